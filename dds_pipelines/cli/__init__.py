@@ -1,0 +1,1 @@
+"""The `dds` command; the only place that prints."""

@@ -1,0 +1,1 @@
+"""A project's folders, settings and strictly typed config files."""

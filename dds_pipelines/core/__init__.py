@@ -1,0 +1,1 @@
+"""Errors, calendars and progress. No I/O."""

@@ -1,0 +1,78 @@
+"""The type of an error decides what happens next: retry, give up, or fix the config."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from dds_pipelines.core.secrets import redact
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault in one config file."""
+
+    file: str
+    field: str
+    message: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        place = ": ".join(part for part in (self.file, self.field) if part)
+        return redact(f"{place}: {self.message.rstrip('.')}. {self.remedy}".rstrip())
+
+
+class DdsError(Exception):
+    """A failure whose message is written for users, and is shown without a traceback."""
+
+    exit_code = 1
+
+
+class TransientError(DdsError):
+    """May pass by itself, so the retry policy applies."""
+
+
+class PermanentError(DdsError):
+    """Cannot pass by itself, so the run fails at once."""
+
+
+class Unreachable(TransientError):
+    """A database, server or folder does not answer or denies access."""
+
+
+class BadData(TransientError):
+    """Input that cannot be read as declared. Its sender may still replace it."""
+
+
+class UsageError(PermanentError):
+    exit_code = 2
+
+
+class InvalidConfig(PermanentError):
+    exit_code = 2
+
+    def __init__(self, *problems: Problem) -> None:
+        self.problems = tuple(dict.fromkeys(problems))
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class Cancelled(DdsError):
+    """A user stopped the run."""
+
+
+def describe(error: BaseException) -> str:
+    """The error as users may read it, free of secrets."""
+    text = str(error).strip()
+    if not isinstance(error, DdsError):
+        text = f"{type(error).__name__}: {text}".rstrip(": ")
+    return redact(text)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a misspelt name."""
+    known = sorted(choices)
+    by_lower_case = {choice.lower(): choice for choice in known}
+    if close := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f'Did you mean "{by_lower_case[close[0]]}"?'
+    if not known:
+        return "There are none yet."
+    return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."

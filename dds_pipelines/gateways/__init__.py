@@ -1,0 +1,1 @@
+"""Mirrors of ERP systems, one tenant and fiscal year at a time."""

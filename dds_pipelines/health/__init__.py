@@ -1,0 +1,1 @@
+"""One set of health rules over the three flows."""

@@ -1,0 +1,1 @@
+"""Full snapshots into history tables, one delivery at a time."""

@@ -1,0 +1,1 @@
+"""Dagster's assets, jobs, schedules, sensors and processes."""

@@ -1,0 +1,1 @@
+"""The run ledger, the retry rule and status mail."""

@@ -1,0 +1,1 @@
+"""Batch readers for databases, files and HTTP, shared by the flows."""

@@ -1,0 +1,1 @@
+"""Table declarations, typed parsing and pandera schemas."""

@@ -1,0 +1,1 @@
+"""Login, permissions, pages, the HTTP API and status endpoints."""
