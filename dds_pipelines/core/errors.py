@@ -25,6 +25,8 @@ class DdsError(Exception):
     """A failure whose message is written for users, and is shown without a traceback."""
 
     exit_code = 1
+    # Such a message stays out of Dagster, where every login can read every event.
+    shows_data = False
 
 
 class TransientError(DdsError):
@@ -41,6 +43,8 @@ class Unreachable(TransientError):
 
 class BadData(TransientError):
     """Input that cannot be read as declared. Its sender may still replace it."""
+
+    shows_data = True
 
 
 class UsageError(PermanentError):

@@ -33,7 +33,8 @@ def connect(url: str) -> Connection:
     remember_passwords_in(url)
     try:
         settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(with_scheme(url))
-        connection = psycopg.connect(autocommit=True, **settings | {"client_encoding": "utf8"})
+        settings["client_encoding"] = "utf8"
+        connection = psycopg.connect(autocommit=True, **settings)
     except psycopg.Error as error:
         reason = " ".join(str(error).split())
         raise Unreachable(redact(f"Cannot connect to {url}: {reason}")) from None

@@ -1,0 +1,3 @@
+from dds_pipelines.cli.main import main
+
+main()

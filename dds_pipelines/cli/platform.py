@@ -1,0 +1,3 @@
+from dds_pipelines.cli.common import command_group
+
+app = command_group("")

@@ -1,0 +1,76 @@
+"""Changes a config file in one step, keeping its comments."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from dds_pipelines.config.documents import read_text
+from dds_pipelines.config.folder import hash_files
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.storage.file_locks import exclusive
+
+
+class EditedMeanwhile(PermanentError):
+    """Someone else saved the file after it was read."""
+
+
+def edit_file(
+    home: Home, path: Path, changes: Mapping[str, Any], *, expected_hash: str | None = None
+) -> None:
+    """Set top-level fields, and remove those given as None. Creates the file if need be.
+
+    Pass users' text through `escape_variables` first. `expected_hash` is `hash_files(path)` from
+    when the file was read.
+    """
+    with exclusive(home.var / "config.lock"):
+        if expected_hash is not None and hash_files(path) != expected_hash:
+            raise EditedMeanwhile(f"{home.label(path)} was changed by someone else meanwhile.")
+        text = read_text(path, home.label(path)) if path.exists() else ""
+        edit = _edited_json if path.suffix.lower() == ".json" else _edited_yaml
+        _replace(path, edit(text, changes))
+
+
+def _apply(document: Any, changes: Mapping[str, Any]) -> Any:
+    for key, value in changes.items():
+        if value is None:
+            document.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(document.get(key), Mapping):
+            # Field by field, so that the comments inside survive.
+            _apply(document[key], dict.fromkeys(document[key]) | dict(value))
+        elif document.get(key) != value:
+            document[key] = value
+    return document
+
+
+def _edited_json(text: str, changes: Mapping[str, Any]) -> str:
+    return (
+        json.dumps(_apply(json.loads(text or "{}"), changes), indent=2, ensure_ascii=False) + "\n"
+    )
+
+
+def _edited_yaml(text: str, changes: Mapping[str, Any]) -> str:
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    output = StringIO()
+    yaml.dump(_apply(yaml.load(text) or {}, changes), output)
+    return output.getvalue()
+
+
+def _replace(path: Path, text: str) -> None:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("w", encoding="utf-8") as file:
+        if path.exists():
+            shutil.copymode(path, draft)
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,93 @@
+"""A folder under config/ whose files all have one model. Each file stands or falls alone."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
+
+T = TypeVar("T")
+ENDINGS = (".yaml", ".yml", ".json")
+
+
+class ConfigFolder(Generic[T]):
+    def __init__(self, home: Home, folder: str, noun: str, model: Any) -> None:
+        self.home, self.folder, self.noun, self.model = home, home.config / folder, noun, model
+        self._loaded: dict[str, T | InvalidConfig] = {}
+
+    @cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        files: dict[str, list[Path]] = {}
+        for path in sorted(self.folder.glob("[!.]*")):
+            if path.suffix.lower() in ENDINGS:
+                files.setdefault(path.stem, []).append(path)
+        return files
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def path(self, name: str) -> Path:
+        if name not in self._files:
+            raise UsageError(f'There is no {self.noun} "{name}". {suggest(name, self._files)}')
+        return self._files[name][0]
+
+    def label(self, name: str) -> str:
+        return self.home.label(self.path(name))
+
+    def get(self, name: str) -> T:
+        if name not in self._loaded:
+            try:
+                self._loaded[name] = self._load(name)
+            except InvalidConfig as error:
+                self._loaded[name] = error
+        loaded = self._loaded[name]
+        if isinstance(loaded, InvalidConfig):
+            raise InvalidConfig(*loaded.problems)
+        return loaded
+
+    def referred_to(self, name: str, file: str, field: str) -> T:
+        """Like `get`, but a wrong name is a problem of the file that holds it."""
+        if name not in self._files:
+            message = f'There is no {self.noun} "{name}"'
+            raise InvalidConfig(Problem(file, field, message, suggest(name, self._files)))
+        return self.get(name)
+
+    def problems(self) -> list[Problem]:
+        found: list[Problem] = []
+        for name in self._files:
+            try:
+                self.get(name)
+            except InvalidConfig as error:
+                found += error.problems
+        return found
+
+    def _load(self, name: str) -> T:
+        path = self.path(name)
+        if twins := self._files[name][1:]:
+            message = f"{twins[0].name} has the same name"
+            raise InvalidConfig(Problem(self.label(name), "", message, "Remove one of them."))
+        spec: T = self.home.load(path, self.model)
+        return spec
+
+
+def hash_files(*paths: Path) -> str:
+    """Identifies the config that a run used. Files as written hold no variable's value."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
+    return digest.hexdigest()[:16]
+
+
+def config_version(home: Home) -> int:
+    """Changes whenever a config file or .env does."""
+    stamps = []
+    for path in sorted([*home.config.rglob("[!.]*.*"), home.root / ".env"]):
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        stamps.append((str(path), status.st_ino, status.st_mtime_ns, status.st_size))
+    return hash(tuple(stamps))

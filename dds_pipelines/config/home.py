@@ -1,0 +1,191 @@
+"""A project on disk: its folders, variables, settings and database."""
+
+import os
+import shutil
+from functools import cached_property
+from io import StringIO
+from pathlib import Path
+from typing import Any, cast
+from zoneinfo import ZoneInfo
+
+from dotenv import dotenv_values
+
+from dds_pipelines.config.documents import read_document, read_text
+from dds_pipelines.config.platform import PlatformSpec
+from dds_pipelines.config.validation import validate
+from dds_pipelines.core.errors import InvalidConfig, Problem, Unreachable, UsageError
+from dds_pipelines.storage.cluster import Cluster, cluster_in
+from dds_pipelines.storage.connections import Connection, connect, is_postgres
+from dds_pipelines.storage.migrations import migrate
+
+PLATFORM_FILE = "config/platform.yaml"
+DEFAULT_URL = "http://127.0.0.1:3000"
+
+
+class Home:
+    """Cheap to make. It reads each file once, so a long-lived process makes new ones."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.config = self.root / "config"
+        self._migrated = False
+
+    @classmethod
+    def find(cls, chosen: str | None = None) -> "Home":
+        home = cls(Path(chosen or os.environ.get("DDS_PROJECT") or "."))
+        if not home.config.is_dir():
+            raise UsageError(
+                f"{home.root} is not a project: it has no config/ folder. "
+                "Choose one with --project or DDS_PROJECT, or create one with `dds init DIR`."
+            )
+        return home
+
+    # Config files
+
+    def path(self, written: str | Path) -> Path:
+        """Relative paths in config start at the project folder."""
+        return self.root / written
+
+    def label(self, path: Path) -> str:
+        """How messages name a file."""
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+    def variable(self, name: str) -> str | None:
+        if name == "DDS_DATABASE_URL":
+            return self.database_url
+        return self._set_variable(name)
+
+    def load(self, path: Path, model: Any) -> Any:
+        """The file as an instance of `model`. Raises InvalidConfig with all its problems."""
+        label = self.label(path)
+        return validate(model, read_document(path, label), label, self.variable)
+
+    @cached_property
+    def settings(self) -> PlatformSpec:
+        return cast(PlatformSpec, _SettingsBySection(self))
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.settings.timezone)
+
+    @property
+    def base_url(self) -> str:
+        latest = self.root / "var" / "url"
+        fallback = latest.read_text() if latest.exists() else DEFAULT_URL
+        return (self.settings.base_url or fallback).rstrip("/")
+
+    def _set_variable(self, name: str) -> str | None:
+        return os.environ[name] if name in os.environ else self._dotenv.get(name)
+
+    @cached_property
+    def _dotenv(self) -> dict[str, str | None]:
+        path = self.root / ".env"
+        text = read_text(path, ".env") if path.exists() else ""
+        return dotenv_values(stream=StringIO(text), interpolate=False)
+
+    # Folders, each created on first use
+
+    @property
+    def var(self) -> Path:
+        return make_folder(self.root / "var")
+
+    def private_folder(self, name: str) -> Path:
+        return make_folder(self.var / name)
+
+    @property
+    def spool(self) -> Path:
+        return self._shared(self.settings.folders.spool, self.settings.folders.spool_group, 0o2750)
+
+    @property
+    def inbox(self) -> Path:
+        return self._shared(self.settings.folders.inbox, self.settings.folders.inbox_group, 0o2770)
+
+    @property
+    def logs(self) -> Path:
+        return self._shared(self.settings.folders.logs, self.settings.folders.logs_group, 0o2750)
+
+    def _shared(self, written: str, group: str | None, mode: int) -> Path:
+        path = self.path(written)
+        if path.is_dir():
+            return path
+        if path.is_relative_to(self.root / "var"):
+            make_folder(self.root / "var")
+        make_folder(path)
+        if group:
+            try:
+                shutil.chown(path, group=group)
+            except (LookupError, OSError) as error:
+                path.rmdir()
+                message = f'Cannot give {written} to the group "{group}": {error}'
+                remedy = "Create the group and join it."
+                raise InvalidConfig(Problem(PLATFORM_FILE, "folders", message, remedy)) from None
+            path.chmod(mode)
+        return path
+
+    # The platform's database
+
+    @property
+    def cluster(self) -> Cluster | None:
+        """The private server, unless DDS_DATABASE_URL names another."""
+        if self._set_variable("DDS_DATABASE_URL"):
+            return None
+        return cluster_in(self.var / "postgres")
+
+    @cached_property
+    def database_url(self) -> str:
+        """Asking for it starts the private server."""
+        if cluster := self.cluster:
+            return cluster.acquire()
+        url = self._set_variable("DDS_DATABASE_URL") or ""
+        if not is_postgres(url):
+            raise UsageError("DDS_DATABASE_URL must start with postgresql://, or be unset.")
+        return url
+
+    def connect(self) -> Connection:
+        """A new connection to the platform's database, with our tables in place."""
+        connection = connect(self.database_url)
+        if not self._migrated:
+            try:
+                migrate(connection, self.database_url)
+            except BaseException:
+                connection.close()
+                raise
+            self._migrated = True
+        return connection
+
+
+def make_folder(path: Path) -> Path:
+    """Closed to other users, unless its parent was set up for a group."""
+    if path.is_dir():
+        return path
+    try:
+        make_folder(path.parent)
+        parent_mode = path.parent.stat().st_mode
+        path.mkdir(mode=0o700, exist_ok=True)
+        if parent_mode & 0o2000:
+            path.chmod(parent_mode & 0o2770)
+    except OSError as error:
+        raise Unreachable(f"Cannot create the folder {path}: {error.strerror}.") from None
+    return path
+
+
+class _SettingsBySection:
+    """Validates only the section asked for: a missing mail password must not stop an import."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    @cached_property
+    def _document(self) -> Any:
+        path = self._home.path(PLATFORM_FILE)
+        return read_document(path, PLATFORM_FILE) if path.exists() else {}
+
+    def __getattr__(self, section: str) -> Any:
+        document = self._document
+        if isinstance(document, dict):
+            # An unknown key may be this very section misspelt, so it counts against all of them.
+            others = PlatformSpec.model_fields.keys() - {section}
+            document = {key: value for key, value in document.items() if key not in others}
+        spec = validate(PlatformSpec, document, PLATFORM_FILE, self._home.variable)
+        setattr(self, section, getattr(spec, section))
+        return getattr(spec, section)

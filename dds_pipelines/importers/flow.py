@@ -1,0 +1,3 @@
+from dds_pipelines.runs.flow import Flow, Loaded
+
+FLOW = Flow("importer", load=lambda home: Loaded(), probe=lambda home: (), models={})

@@ -1,0 +1,75 @@
+"""config/ read into one Project. A broken file takes down only what depends on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dds_pipelines.config.folder import config_version
+from dds_pipelines.config.home import PLATFORM_FILE, Home
+from dds_pipelines.config.platform import PlatformSpec
+from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
+from dds_pipelines.exports.flow import FLOW as EXPORTS
+from dds_pipelines.gateways.flow import FLOW as GATEWAYS
+from dds_pipelines.importers.flow import FLOW as IMPORTERS
+from dds_pipelines.runs.flow import Job
+
+FLOWS = (EXPORTS, GATEWAYS, IMPORTERS)
+
+
+@dataclass(frozen=True)
+class BrokenJob:
+    flow: str
+    name: str
+    problems: Sequence[Problem]
+
+
+@dataclass(frozen=True)
+class Project:
+    home: Home
+    jobs: Sequence[Job]
+    broken: Sequence[BrokenJob]
+    # Every problem of every file, each once.
+    problems: Sequence[Problem]
+
+    def job(self, flow: str, name: str) -> Job:
+        jobs = {job.name: job for job in self.jobs if job.flow == flow}
+        if name in jobs:
+            return jobs[name]
+        for broken in self.broken:
+            if (broken.flow, broken.name) == (flow, name):
+                raise InvalidConfig(*broken.problems)
+        raise UsageError(f'There is no {flow} "{name}". {suggest(name, jobs)}')
+
+
+def load_project(home: Home) -> Project:
+    jobs: list[Job] = []
+    broken: list[BrokenJob] = []
+    problems = _platform_problems(home)
+    for flow in FLOWS:
+        loaded = flow.load(home)
+        jobs += loaded.jobs
+        broken += [BrokenJob(flow.name, *entry) for entry in loaded.broken.items()]
+        problems += loaded.problems
+    problems += [problem for job in broken for problem in job.problems]
+    return Project(home, jobs, broken, list(dict.fromkeys(problems)))
+
+
+_latest: dict[Path, tuple[int, Project]] = {}
+
+
+def current_project(root: Path) -> Project:
+    """For long-lived processes: the project as it is now, read again only after a change."""
+    home = Home(root)
+    version = config_version(home)
+    if root not in _latest or _latest[root][0] != version:
+        _latest[root] = (version, load_project(home))
+    return _latest[root][1]
+
+
+def _platform_problems(home: Home) -> list[Problem]:
+    try:
+        if home.path(PLATFORM_FILE).exists():
+            home.load(home.path(PLATFORM_FILE), PlatformSpec)
+    except InvalidConfig as error:
+        return list(error.problems)
+    return []

@@ -1,0 +1,85 @@
+"""What a flow holds while it works on a run."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import Cancelled
+from dds_pipelines.runs.ledger import Ledger, storable
+from dds_pipelines.runs.model import Outcome, Run
+from dds_pipelines.storage.connections import Connection
+
+MOST_LOG_LINES = 5000
+
+
+class Attempt:
+    def __init__(self, run: Run, clock: Callable[[], datetime] = utc_now) -> None:
+        self.run = run
+        self.log = _LogBuffer(run.id)
+        self._clock = clock
+        self._cancelled = threading.Event()
+        self._interrupters: list[Callable[[], object]] = []
+
+    def check_cancelled(self) -> None:
+        """Cheap enough to call for every batch, from any thread."""
+        if self._cancelled.is_set():
+            raise Cancelled("The run was cancelled.")
+
+    @contextmanager
+    def on_cancel(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Inside the block, a cancel calls `interrupt`, such as `connection.cancel_safe`.
+
+        It is called from another thread, again and again until the block is left.
+        """
+        self._interrupters.append(interrupt)
+        try:
+            yield
+        finally:
+            self._interrupters.remove(interrupt)
+
+    def fence(self, platform: Connection) -> None:
+        """Call last in a transaction that publishes a part of the work.
+
+        For data elsewhere, publish inside a transaction on the platform's database, after this.
+        """
+        Ledger(platform).fence(self.run)
+
+    def succeed(self, platform: Connection, outcome: Outcome) -> None:
+        """Like `fence`, for the last part: the run is a success if the transaction commits."""
+        ledger = Ledger(platform)
+        ledger.fence(self.run, "NO KEY UPDATE")
+        ledger.end(self.run, outcome, self._clock())
+
+    def interrupt(self) -> None:
+        self._cancelled.set()
+        for interrupt in list(self._interrupters):
+            with suppress(Exception):
+                interrupt()
+
+
+class _LogBuffer(logging.Handler):
+    """Collects the attempt's log, so that logging never waits for the database."""
+
+    def __init__(self, run_id: int) -> None:
+        super().__init__(logging.INFO)
+        self._run_id = run_id
+        self._lines: deque[tuple[int, datetime, str, str]] = deque()
+        self._count = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._count += 1
+        if self._count <= MOST_LOG_LINES or record.levelno >= logging.ERROR:
+            at = datetime.fromtimestamp(record.created, UTC)
+            line = (self._run_id, at, record.levelname.lower(), storable(record.getMessage()))
+            self._lines.append(line)
+
+    def store(self, connection: Connection) -> None:
+        with self.lock:  # type: ignore[union-attr]
+            lines, self._lines = self._lines, deque()
+        if lines:
+            query = "INSERT INTO dds.run_log (run_id, at, level, message) VALUES (%s, %s, %s, %s)"
+            connection.cursor().executemany(query, lines)

@@ -1,0 +1,90 @@
+"""What a flow offers to the project, the health rules and the orchestration."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import IntEnum
+from typing import Any, Protocol
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import Problem
+from dds_pipelines.runs.ledger import Ledger
+
+
+class Level(IntEnum):
+    """Higher is worse."""
+
+    INACTIVE = 0
+    OK = 1
+    WARNING = 2
+    OVERDUE = 3
+    FAILED = 4
+
+
+@dataclass(frozen=True)
+class Concern:
+    level: Level
+    # Both are shown to every login, so they quote no data.
+    reason: str
+    next_step: str = ""
+    run_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    # Wakes `claim_due` on time. It may tick too often or miss a tick: the sensor asks as well.
+    cron: str
+    timezone: str
+
+
+class Job(Protocol):
+    """One export job, gateway or importer whose config is valid."""
+
+    @property
+    def flow(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def id(self) -> str:
+        """The ledger's name for it."""
+
+    @property
+    def health_check(self) -> bool: ...
+    @property
+    def schedules(self) -> Sequence[Schedule]: ...
+
+    def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
+        """Claim whatever should have started by now, apart from the paused schedules.
+
+        Called often and from several processes, with `now` up to a minute behind an earlier call.
+        """
+
+    def concerns(self, ledger: Ledger, now: datetime) -> Iterable[Concern]:
+        """What only the flow knows, such as inactive, overdue or locked. It asks no source.
+
+        Failed and retrying runs, warnings and paused schedules are judged by the health rules.
+        """
+
+    def tidy(self, ledger: Ledger, now: datetime) -> None:
+        """Apply retention, and remove what killed runs left behind. Called about hourly."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    jobs: Sequence[Job] = ()
+    # Jobs that cannot run, by name, with the problems of all the files that they depend on.
+    broken: Mapping[str, Sequence[Problem]] = field(default_factory=dict)
+    # Problems of other files, such as a source that no job uses.
+    problems: Sequence[Problem] = ()
+
+
+@dataclass(frozen=True)
+class Flow:
+    name: str
+    # Reads files only, and raises for no fault in them.
+    load: Callable[[Home], Loaded]
+    # For `dds check`: tries each connection and folder of the files that are valid.
+    probe: Callable[[Home], Iterable[Problem]]
+    # The model of each kind of file, by its pattern under config/, such as `exports/*`.
+    models: Mapping[str, Any]

@@ -1,0 +1,106 @@
+"""What the ledger records."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+from uuid import UUID
+
+from dds_pipelines.runs.retry import NO_RETRY, RetryPolicy
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    RETRY = "retry"
+    SUCCESS = "success"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A piece of work that someone wants done."""
+
+    flow: str
+    job: str
+    # `schedule`, `adhoc`, `backfill`, or a word of the flow's own.
+    trigger: str
+    # Names the work for people: in mail, lists and logs.
+    title: str
+    # The same key is granted once per job, for ever. None is always granted.
+    key: str | None = None
+    # A success settles earlier failures of the same scope whose range it covers.
+    scope: str = ""
+    range_start: datetime | None = None
+    range_end: datetime | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # Runs of one batch get one report.
+    batch: UUID | None = None
+    retry: RetryPolicy = field(default_factory=lambda: NO_RETRY)
+    notify: Sequence[str] = ()
+    requested_by: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Claim):
+    id: int
+    state: State
+    attempt: int
+    created_at: datetime
+    due_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    cancel_requested: bool
+    result: Mapping[str, Any]
+    report: Sequence[str]
+    warnings: Sequence[str]
+    error: str | None
+    error_shows_data: bool
+    launch: UUID | None
+    launched_at: datetime | None
+    first_dagster_run_id: str | None
+    dagster_run_id: str | None
+    settled_at: datetime | None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in (State.PENDING, State.RETRY)
+
+    @property
+    def public_error(self) -> str | None:
+        """The error for readers who may not be allowed to see the data."""
+        if self.error and self.error_shows_data:
+            return f"The message may quote data, so it is kept in `dds runs show {self.id}`."
+        return self.error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What an attempt achieved."""
+
+    result: Mapping[str, Any] = field(default_factory=dict)
+    # Lines for the status mail.
+    report: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    # For work that got part of the way. Work that achieved nothing simply raises.
+    failure: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    number: int
+    started_at: datetime
+    ended_at: datetime | None
+    error: str | None
+    config_hash: str
+    dagster_run_id: str | None
+
+
+@dataclass(frozen=True)
+class LogLine:
+    id: int
+    at: datetime
+    level: str
+    message: str

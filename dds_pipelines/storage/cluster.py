@@ -1,0 +1,232 @@
+"""The private PostgreSQL server of a project.
+
+Every process that needs it holds a lease. The first one starts the server and the last one stops
+it. It listens on a socket inside its own closed folder, so it needs no password.
+"""
+
+import atexit
+import hashlib
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+from psycopg import pq
+
+from dds_pipelines.core.errors import PermanentError, Unreachable
+from dds_pipelines.storage.file_locks import exclusive, share, try_exclusive
+from dds_pipelines.storage.programs import find_programs
+
+_PORT = 5432
+_LONGEST_SOCKET_FOLDER = 85
+_PATIENCE_SECONDS = 300
+_SETTINGS = """
+listen_addresses = ''
+unix_socket_directories = '.'
+max_connections = 200
+shared_buffers = 256MB
+work_mem = 16MB
+maintenance_work_mem = 128MB
+max_wal_size = 4GB
+jit = off
+timezone = 'UTC'
+log_checkpoints = off
+log_min_error_statement = panic
+"""
+
+
+class Cluster:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.data = folder / "data"
+        self.log = folder / "server.log"
+        self._kept = folder / "kept"
+        self._lease: IO[str] | None = None
+
+    @property
+    def url(self) -> str:
+        host = quote(str(self._socket_folder()), safe="")
+        return f"postgresql://dds@/postgres?host={host}&port={_PORT}"
+
+    def acquire(self) -> str:
+        """Make sure that the server runs, at least until this process ends."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with exclusive(self.folder / "control.lock"):
+            if self._lease is None:
+                self._lease = share(self.folder / "lease.lock")
+                atexit.register(self.release)
+            if not self.data.exists():
+                self._create()
+            self._start()
+        return self.url
+
+    def release(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease is None:
+            return
+        with suppress(FileNotFoundError), exclusive(self.folder / "control.lock"), lease:
+            if try_exclusive(lease) and not self._kept.exists():
+                self._stop()
+
+    def keep_running(self, keep: bool) -> None:
+        """Whether the server outlives its last lease, for psql and other outside tools."""
+        if keep:
+            self._kept.touch()
+        else:
+            self._kept.unlink(missing_ok=True)
+
+    def is_running(self) -> bool:
+        return self._ping() == pq.Ping.OK
+
+    def _ping(self) -> int:
+        return pq.PGconn.ping(self.url.encode())
+
+    def _socket_folder(self) -> Path:
+        path = os.fsencode(self.data)
+        # libpq reads a comma as the start of a second host.
+        if len(path) <= _LONGEST_SOCKET_FOLDER and b"," not in path:
+            return self.data
+        links = Path(f"/tmp/dds-{os.geteuid()}")
+        links.mkdir(mode=0o700, exist_ok=True)
+        if links.lstat().st_uid != os.geteuid():
+            raise PermanentError(f"{links} belongs to another user. Have it removed.")
+        link = links / hashlib.sha256(path).hexdigest()[:24]
+        with suppress(FileExistsError):
+            link.symlink_to(self.data)
+        return link
+
+    def _create(self) -> None:
+        draft = self.folder / "data.new"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(mode=0o700)
+        locale = "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8"
+        options = ["--username=dds", "--encoding=UTF8", f"--locale={locale}"]
+        options += ["--auth-local=trust", "--auth-host=scram-sha-256"]
+        if self._spawn(find_programs(None) / "initdb", draft, *options).wait():
+            raise PermanentError(f"PostgreSQL could not create {self.data}: {self._last_words()}")
+        with (draft / "postgresql.conf").open("a") as settings:
+            settings.write(_SETTINGS)
+        draft.rename(self.data)
+
+    def _start(self) -> None:
+        server, launches = None, 0
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (answer := self._ping()) != pq.Ping.OK:
+            ended = server is None or server.returncode is not None
+            if ended and answer == pq.Ping.NO_RESPONSE and self._server_pid() is None:
+                # The children of a killed server need a moment to notice and leave.
+                if launches == 5:
+                    raise Unreachable(f"PostgreSQL does not start: {self._last_words()}")
+                time.sleep(launches * 0.3)
+                server, launches = self._launch(), launches + 1
+            if time.monotonic() > deadline:
+                raise Unreachable(f"PostgreSQL does not answer: {self._last_words()}")
+            time.sleep(0.01)
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        for stale in ("postmaster.pid", f".s.PGSQL.{_PORT}.lock"):
+            (self.data / stale).unlink(missing_ok=True)
+        programs = find_programs(int((self.data / "PG_VERSION").read_text()))
+        server = self._spawn(programs / "postgres", self.data, "-p", str(_PORT))
+        threading.Thread(target=server.wait, daemon=True).start()
+        return server
+
+    def _stop(self) -> None:
+        if (pid := self._server_pid()) is None:
+            return
+        os.kill(pid, signal.SIGINT)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while _is_postgres(pid) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _server_pid(self) -> int | None:
+        with suppress(FileNotFoundError, ValueError):
+            pid = int((self.data / "postmaster.pid").read_text().partition("\n")[0])
+            # A copy of a live project carries the original's number, so the folder must match.
+            if _is_postgres(pid) and _works_in(pid, self.data):
+                return pid
+        return None
+
+    def _spawn(self, program: Path, data: Path, *options: str) -> subprocess.Popen[bytes]:
+        environment = {"PATH": os.defpath, "LC_ALL": "C"}
+        with self.log.open("ab") as log, _unprivileged(data) as (path, identity):
+            return subprocess.Popen(
+                [str(program), "-D", path, *options],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=environment,
+                start_new_session=True,
+                **identity,
+            )
+
+    def _last_words(self) -> str:
+        return " ".join(self.log.read_text(errors="replace").splitlines()[-4:])
+
+
+@cache
+def cluster_in(folder: Path) -> Cluster:
+    """One object per folder, since a lease belongs to the whole process."""
+    return Cluster(folder)
+
+
+@contextmanager
+def _unprivileged(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The path by which the server finds its data, and the process options that go with it."""
+    if os.geteuid() != 0:
+        data.chmod(0o700)
+        yield str(data), {}
+        return
+    if data.stat().st_uid == 0:
+        account = _service_account()
+        for path in (*data.rglob("*"), data):
+            os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
+    data.chmod(0o700)
+    owner = data.stat()
+    # An inherited handle reaches the folder without opening any of its parents to that user.
+    handle = os.open(data, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        identity = {"user": owner.st_uid, "group": owner.st_gid, "extra_groups": []}
+        yield f"/proc/self/fd/{handle}", identity | {"pass_fds": [handle]}
+    finally:
+        os.close(handle)
+
+
+def _service_account() -> pwd.struct_passwd:
+    try:
+        return pwd.getpwnam("postgres")
+    except KeyError:
+        return pwd.getpwnam("nobody")
+
+
+def _is_postgres(pid: int) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return process.name() == "postgres" and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _works_in(pid: int, data: Path) -> bool:
+    import psutil
+
+    try:
+        return data.samefile(psutil.Process(pid).cwd())
+    except psutil.AccessDenied:
+        # Root in a container may not look into other users' processes.
+        return psutil.Process(pid).uids().real == data.stat().st_uid
+    except (psutil.Error, OSError):
+        return False
