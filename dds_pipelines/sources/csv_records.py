@@ -1,0 +1,187 @@
+"""Cuts a CSV stream into whole raw records, without parsing their fields."""
+
+import codecs
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.table_shape import Lines
+from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, offsets_of
+
+Opener = Callable[[], IO[bytes]]
+Bytes = npt.NDArray[np.uint8]
+
+_QUOTE, _LF, _CR, _SPACE = b'"\n\r '
+QUOTED = r'"(?:[^"]|"")*"'
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    padded: bool = False  # a space follows each delimiter, also before an opening quote
+
+    @property
+    def escaped(self) -> str:
+        return rf"\x{ord(self.delimiter):02x}"
+
+
+@dataclass(frozen=True)
+class RecordBlock:
+    records: pa.BinaryArray  # valid UTF-8, each with its line end; blank rows are left out
+    lines: Lines  # the line on which each record starts
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def take(self, rows: Any) -> "RecordBlock":
+        """The records at these places, or where this mask is true."""
+        rows = np.asarray(rows)
+        places = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows.astype(np.int64)
+        return RecordBlock(self.records.take(places), self.lines[places])
+
+    def head(self, count: int) -> "RecordBlock":
+        return RecordBlock(self.records[:count], self.lines[:count])
+
+    def raw(self) -> list[bytes]:
+        """Each record as a Python object, such as a hash function takes."""
+        data, cuts = bytes_of(self.records).to_pybytes(), offsets_of(self.records)
+        bounds = (cuts - cuts[0]).tolist()
+        return list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
+
+
+def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator[bytes]:
+    """The stream as UTF-8 without a BOM. If it claims to be UTF-8 already, it is not checked."""
+    with opener() as stream:
+        read: Callable[[int], bytes] = stream.read
+        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+            text = io.TextIOWrapper(stream, encoding, newline="")
+
+            def read(count: int) -> bytes:
+                return text.read(count).encode()
+
+        try:
+            chunk = read(max(size, 4)).removeprefix(codecs.BOM_UTF8)
+            while chunk:
+                yield chunk
+                chunk = read(size)
+        except UnicodeError:
+            raise wrong_encoding(file, encoding) from None
+
+
+def wrong_encoding(place: str, encoding: str) -> BadData:
+    return BadData(
+        f"{place}: the bytes are not {encoding} text. Save the file as UTF-8, or set `encoding` "
+        "to the one that it has, such as windows-1252 or utf-16."
+    )
+
+
+def split_records(
+    chunks: Iterator[bytes], dialect: Dialect, skip_lines: int, file: str, options: FileOptions
+) -> Iterator[RecordBlock]:
+    """The records below the first `skip_lines` lines, about one block per chunk."""
+    rest, line = b"", 1
+    for chunk in _closed(chunks):
+        data = rest + chunk
+        ends = _line_ends(data)
+        if line <= skip_lines and (skipped := min(skip_lines - line + 1, len(ends))):
+            data, ends = data[ends[skipped - 1] :], ends[skipped:] - ends[skipped - 1]
+            line += skipped
+        closing = np.flatnonzero(~_inside_quotes(data, ends - 1, dialect))
+        cuts = np.concatenate(([0], ends[closing])).astype(np.int32)
+        lines = line + np.concatenate(([0], closing + 1))
+        too_long = np.flatnonzero(np.diff(cuts, append=len(data)) > options.max_line_bytes)
+        if len(too_long):
+            raise BadData(
+                f"{file}, line {lines[too_long[0]]}: the row is longer than `max_line_bytes` "
+                f"({options.max_line_bytes:,}). Look for a quote that is never closed."
+            )
+        rest, line = data[cuts[-1] :], int(lines[-1])
+        if len(closing):
+            buffers = [None, pa.py_buffer(cuts), pa.py_buffer(data)]
+            block = RecordBlock(
+                pa.Array.from_buffers(pa.binary(), len(closing), buffers), lines[:-1]
+            )
+            _check_encoding(block, file, options.encoding)
+            _check_quotes(block.take(np.diff(lines) > 1), dialect, file)
+            yield _without_blank_rows(block, dialect)
+    if rest:
+        raise BadData(f"{file}, line {line}: a quote is never closed. The file may be cut off.")
+
+
+def _closed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    chunk = b"\n"
+    for chunk in chunks:
+        yield chunk
+    if not chunk.endswith(b"\n"):
+        yield b"\n"
+
+
+def _line_ends(data: bytes) -> Lines:
+    """The place after each LF, CRLF or lone CR. A last CR may yet be followed by LF."""
+    codes = np.frombuffer(data, np.uint8)
+    if b"\r" not in data:
+        return np.flatnonzero(codes == _LF) + 1
+    controls = np.flatnonzero(codes <= _CR)
+    following = codes[np.minimum(controls + 1, len(codes) - 1)]
+    lone_cr = (codes[controls] == _CR) & (following != _LF) & (controls + 1 < len(codes))
+    return np.asarray(controls[(codes[controls] == _LF) | lone_cr] + 1)
+
+
+def _inside_quotes(data: bytes, places: Lines, dialect: Dialect) -> npt.NDArray[np.bool_]:
+    """Whether each place lies in a quoted field, by the rules of Arrow's parser.
+
+    An even run of quotes changes nothing. An odd run after a delimiter opens or closes a field.
+    Any other odd run closes a field or is plain text (5" disk): either way we are outside.
+    """
+    if b'"' not in data:
+        return np.zeros(len(places), np.bool_)
+    codes = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(codes == _QUOTE)
+    runs = np.flatnonzero(np.diff(quotes, prepend=-2) != 1)
+    odd = quotes[runs[np.diff(runs, append=len(quotes)) & 1 == 1]]
+    before = codes[odd - 1]
+    toggles = (before == ord(dialect.delimiter)) | (before == _LF) | (before == _CR) | (odd == 0)
+    if dialect.padded:
+        toggles |= (before == _SPACE) & (codes[odd - 2] == ord(dialect.delimiter))
+    resets = np.concatenate(([0], np.flatnonzero(~toggles) + 1))
+    passed = np.searchsorted(odd, places)
+    since_reset = passed - resets[np.searchsorted(resets, passed, side="right") - 1]
+    return np.asarray(since_reset & 1 == 1)
+
+
+def _check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
+    try:
+        block.records.cast(pa.string())
+    except pa.ArrowInvalid:
+        try:
+            bytes_of(block.records).to_pybytes().decode()
+        except UnicodeDecodeError as error:
+            line = block.lines[0] + len(re.findall(rb"\r\n?|\n", error.object[: error.start]))
+            raise wrong_encoding(f"{file}, line {line}", encoding) from None
+
+
+def _check_quotes(spanning: RecordBlock, dialect: Dialect, file: str) -> None:
+    """A stray quote would swallow the rows below it, up to the next quote."""
+    if not len(spanning):
+        return
+    field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
+    sound = matches(spanning.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
+    if (row := first_row(pc.invert(sound))) is not None:
+        raise BadData(
+            f"{file}, line {spanning.lines[row]}: a quote opens a field and is not closed at "
+            'its end. Inside quotes, write a quote as "".'
+        )
+
+
+def _without_blank_rows(block: RecordBlock, dialect: Dialect) -> RecordBlock:
+    field = r'[\s\x1a]*(?:"\s*"\s*)?'
+    blank = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*$")
+    return block.take(pc.invert(blank)) if blank.true_count else block

@@ -1,0 +1,52 @@
+"""Settings for reading a table from a file. Config models import this, so it loads no Arrow."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from dds_pipelines.tabular.columns import Notation
+
+
+class FileOptions(Notation, frozen=True, extra="forbid"):
+    """How a file lays out its table. What is left unset is found from the file."""
+
+    format: Literal["csv", "xlsx", "parquet"] | None = Field(
+        None, description="By default the file's ending decides, and an unknown one means CSV."
+    )
+    encoding: str = Field("utf-8", description="Of a CSV file, such as windows-1252 or utf-16.")
+    delimiter: str | None = Field(
+        None,
+        description="Of a CSV file. By default the header decides among tab, `;`, `|` and `,`.",
+    )
+    sheet: str | None = Field(None, description="The worksheet. Needed only if several hold data.")
+    header_line: PositiveInt | None = Field(
+        None, description="The line of the column names. By default titles above it are skipped."
+    )
+    names: tuple[str, ...] = Field(
+        (), description="The columns' names in order, for a file that has no header."
+    )
+    footer_rows: NonNegativeInt | None = Field(
+        None,
+        description="Rows to leave out at the end. Unset, a last row that looks like a total "
+        "is refused; 0 reads it as data.",
+    )
+    max_line_bytes: int = Field(
+        4 * 2**20, ge=1, le=2**28, description="A longer row of a CSV file is refused."
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_is_known(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f'"{encoding}" is no encoding; try windows-1252 or utf-16') from None
+        return encoding
+
+    @field_validator("delimiter")
+    @classmethod
+    def _delimiter_is_one_character(cls, delimiter: str | None) -> str | None:
+        delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
+        if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n\0'):
+            raise ValueError('a delimiter is one ASCII character, such as ";", or the word tab')
+        return delimiter

@@ -1,0 +1,52 @@
+"""Opens a table in a file of any supported format."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePath
+from typing import IO
+
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.sources.csv_records import Opener
+from dds_pipelines.sources.csv_table import CsvTable
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.table import Table
+
+_FORMATS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet"}
+
+
+def open_table(
+    source: Path | Opener,
+    options: FileOptions | None = None,
+    expected: Collection[str] = (),
+    *,
+    name: str | None = None,
+) -> Table:
+    """Read the header. `expected` names help to find it, and give their spelling to its columns.
+
+    `name` stands in messages, and its ending tells the format.
+    """
+    options = options or FileOptions()
+    file = name or (str(source) if isinstance(source, Path) else "The file")
+    opener = opener_of(source) if isinstance(source, Path) else source
+    ending = PurePath(file).suffix.lower()
+    match options.format or _FORMATS.get(ending):
+        case "xlsx":
+            from dds_pipelines.sources.xlsx_table import XlsxTable
+
+            return XlsxTable(opener, file, options, expected)
+        case "parquet":
+            from dds_pipelines.sources.parquet_table import ParquetTable
+
+            return ParquetTable(opener, file, options, expected)
+        case None if ending in (".xls", ".xlsb", ".ods"):
+            raise BadData(f"{file}: {ending} workbooks are not read. Save it as .xlsx or CSV.")
+    return CsvTable(opener, file, options, expected)
+
+
+def opener_of(path: Path) -> Opener:
+    def open_file() -> IO[bytes]:
+        try:
+            return path.open("rb")
+        except OSError as error:
+            raise Unreachable(f"Cannot read {path}: {error.strerror}.") from None
+
+    return open_file

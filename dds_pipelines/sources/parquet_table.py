@@ -1,0 +1,50 @@
+"""A Parquet file as a table. Its columns keep their types."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.csv_records import Opener
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.tabular.cells import type_of
+from dds_pipelines.tabular.columns import ColumnType
+from dds_pipelines.tabular.headers import column_names
+
+_BATCH_CELLS = 500_000
+
+
+class ParquetTable(Table):
+    def __init__(
+        self, opener: Opener, file: str, options: FileOptions, expected: Collection[str]
+    ) -> None:
+        self.file, self.options, self._opener = file, options, opener
+        with self._open() as parquet:
+            schema = parquet.schema_arrow
+        self.names = column_names(schema.names, expected, file)
+        self._fields = dict(zip(self.names, schema, strict=True))
+
+    def stored_type(self, name: str) -> ColumnType:
+        return type_of(self._fields[name].type)
+
+    def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
+        chosen, done = self._chosen(names), 0
+        stored = [self._fields[name].name for name in chosen]
+        size = max(_BATCH_CELLS // max(len(chosen), 8), 1)
+        with self._open() as parquet:
+            for data in parquet.iter_batches(size, columns=stored, use_threads=False):
+                lines = np.arange(done + 1, done + len(data) + 1)
+                yield Batch(self.file, data.select(stored).rename_columns(chosen), lines)
+                done += len(data)
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with self._opener() as stream:
+            try:
+                yield pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
+            except (pa.ArrowException, OSError) as error:
+                raise BadData(f"{self.file} cannot be read as Parquet: {error}") from None

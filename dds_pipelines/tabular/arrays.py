@@ -1,0 +1,119 @@
+"""Small operations on Arrow arrays that the parsers and readers share."""
+
+import unicodedata
+from collections.abc import Callable
+from decimal import MAX_PREC, Context, Decimal
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+NO_TEXT = pa.scalar(None, pa.string())
+_EXACT = Context(prec=MAX_PREC)
+
+
+def single(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(values, pa.ChunkedArray):
+        return values
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+
+
+def offsets_of(text: pa.Array) -> npt.NDArray[np.int32]:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, text.offset * 4)
+
+
+def bytes_of(text: pa.Array) -> pa.Buffer:
+    """All values of a string or binary array, end to end, without a copy."""
+    if not len(text) or text.buffers()[2] is None:
+        return pa.py_buffer(b"")
+    offsets = offsets_of(text)
+    return text.buffers()[2][int(offsets[0]) : int(offsets[-1])]
+
+
+def matches(text: pa.Array, pattern: str) -> pa.Array:
+    """True or False for each value, never null."""
+    found = pc.match_substring_regex(text, pattern)
+    return found.fill_null(False) if found.null_count else found
+
+
+def keep(values: pa.Array, mask: pa.Array) -> pa.Array:
+    """Null wherever the mask is not true."""
+    if mask.true_count == len(mask):
+        return values
+    return pc.if_else(mask, values, pa.scalar(None, values.type))
+
+
+def amend(values: pa.Array, mask: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Apply a costly change only to the values that need it."""
+    if not mask.true_count:
+        return values
+    if mask.true_count == len(mask) - values.null_count:
+        return change(values)
+    return pc.replace_with_mask(values, mask, change(values.filter(mask)))
+
+
+def map_distinct(values: pa.Array, change: Callable[[Any], str | None]) -> pa.Array:
+    """Python for the rare cases that Arrow has no kernel for, once per distinct value."""
+    encoded = values.dictionary_encode()
+    changed = [change(value) for value in encoded.dictionary.to_pylist()]
+    return pa.array(changed, pa.string()).take(encoded.indices)
+
+
+def first_row(mask: pa.Array) -> int | None:
+    return int(pc.index(mask, True).as_py()) if mask.true_count else None
+
+
+def without_nul(text: pa.Array) -> tuple[pa.Array, int]:
+    """PostgreSQL cannot store NUL in text, so it is removed. Also counts the values changed."""
+    if np.frombuffer(bytes_of(text), np.uint8).all():
+        return text, 0
+    return pc.replace_substring(text, "\0", ""), pc.match_substring(text, "\0").true_count
+
+
+def tidy(text: pa.Array) -> pa.Array:
+    """Undo what editors and spreadsheets do to a value. What is then empty becomes null."""
+    raw = bytes_of(text).to_pybytes()
+    if b"=" in raw and b'"' in raw:
+        text = amend(text, matches(text, r'^\s*="[^"]*"\s*$'), _unwrap)
+    if b"\r" in raw:
+        text = pc.replace_substring_regex(text, r"\r\n?", "\n")
+    # The lead bytes of combining accents, Hangul letters and kana voicing marks.
+    if any(lead in raw for lead in (b"\xcc", b"\xcd", b"\xe1", b"\xe3")):
+        text = amend(text, matches(text, r"[\pM\x{1160}-\x{11ff}]"), _compose)
+    if not raw.isascii():
+        text = pc.utf8_trim_whitespace(text)
+    elif b" " in raw or b"\t" in raw or b"\n" in raw or b"\r" in raw:
+        text = pc.ascii_trim_whitespace(text)
+    if len(text) and np.count_nonzero(np.diff(offsets_of(text))) == len(text) - text.null_count:
+        return text
+    return keep(text, pc.not_equal(text, ""))
+
+
+def _unwrap(text: pa.Array) -> pa.Array:
+    return pc.binary_slice(pc.ascii_trim_whitespace(text).view(pa.binary()), 2, -1).view(text.type)
+
+
+def _compose(text: pa.Array) -> pa.Array:
+    return map_distinct(text, lambda value: unicodedata.normalize("NFC", value))
+
+
+def exact_sum(decimals: pa.Array | pa.ChunkedArray) -> Decimal:
+    """The sum of parsed decimals (plain text), to the last digit. Nulls count as nothing."""
+    text = single(decimals).drop_null()
+    if not len(text):
+        return Decimal(0)
+    length = np.diff(offsets_of(text))
+    point = pc.find_substring(text, ".").to_numpy()
+    scale = int(np.where(point < 0, 0, length - point - 1).max())
+    # Arrow's sums wrap around in silence, so leave room for every carry.
+    digits = int(np.where(point < 0, length, point).max()) + scale + len(str(len(text)))
+    if digits <= 18 and (length - point - 1 == scale).all() and (point >= 0).all():
+        units = pc.sum(pc.replace_substring(text, ".", "").cast(pa.int64())).as_py()
+        return Decimal(units).scaleb(-scale, _EXACT)
+    if digits > 76:
+        return reduce(_EXACT.add, map(Decimal, text.to_pylist()))
+    wide_enough = pa.decimal128(38, scale) if digits <= 38 else pa.decimal256(76, scale)
+    return Decimal(pc.sum(text.cast(wide_enough)).as_py())

@@ -1,0 +1,58 @@
+"""Cells as readers deliver them: text, values that already have a type, or a mix of both."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.tabular.arrays import keep, map_distinct, single
+from dds_pipelines.tabular.columns import ColumnType
+
+# A worksheet column. A cell that was a number or a date is spelt plainly, whatever the notation.
+MIXED = pa.struct([("written", pa.string()), ("plain", pa.string())])
+
+
+def unpacked(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, with one type for all kinds of text."""
+    cells = single(cells)
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if cells.type in (pa.large_string(), pa.string_view(), pa.null()):
+        return cells.cast(pa.string())
+    return cells
+
+
+def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Typed values are spelt exactly: a float by the shortest text that gives it back."""
+    cells = unpacked(cells)
+    if cells.type == MIXED:
+        return pc.coalesce(*cells.flatten())
+    if pa.types.is_nested(cells.type):
+        return keep(pa.array(map(to_json, cells.to_pylist()), pa.string()), cells.is_valid())
+    if cells.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(cells.type):
+        return map_distinct(cells, lambda value: f"\\x{value.hex()}")
+    if isinstance(cells.type, pa.BaseExtensionType):
+        return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
+    return cells.cast(pa.string())
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+def type_of(arrow_type: pa.DataType) -> ColumnType:
+    """The column type that holds such values without loss."""
+    if pa.types.is_dictionary(arrow_type):
+        return type_of(arrow_type.value_type)
+    if pa.types.is_timestamp(arrow_type):
+        return "timestamptz" if arrow_type.tz else "timestamp"
+    kinds: dict[ColumnType, bool] = {
+        "decimal": pa.types.is_decimal(arrow_type) or arrow_type == pa.uint64(),
+        "integer": pa.types.is_integer(arrow_type),
+        "float": pa.types.is_floating(arrow_type),
+        "boolean": pa.types.is_boolean(arrow_type),
+        "date": pa.types.is_date(arrow_type),
+        "json": pa.types.is_nested(arrow_type) and arrow_type != MIXED,
+    }
+    return next((kind for kind, fits in kinds.items() if fits), "text")
