@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dds_pipelines.config.folder import config_version
 from dds_pipelines.config.home import PLATFORM_FILE, Home
@@ -41,13 +42,20 @@ class Project:
         raise UsageError(f'There is no {flow} "{name}". {suggest(name, jobs)}')
 
 
+def config_models() -> dict[str, Any]:
+    """The model of each kind of file, by its pattern under config/."""
+    return {"platform": PlatformSpec} | {k: m for flow in FLOWS for k, m in flow.models.items()}
+
+
 def load_project(home: Home) -> Project:
     jobs: list[Job] = []
     broken: list[BrokenJob] = []
     problems = _platform_problems(home)
     for flow in FLOWS:
         loaded = flow.load(home)
-        jobs += loaded.jobs
+        distinct, clashing = _without_clashes(loaded.jobs)
+        jobs += distinct
+        broken += clashing
         broken += [BrokenJob(flow.name, *entry) for entry in loaded.broken.items()]
         problems += loaded.problems
     problems += [problem for job in broken for problem in job.problems]
@@ -64,6 +72,24 @@ def current_project(root: Path) -> Project:
     if root not in _latest or _latest[root][0] != version:
         _latest[root] = (version, load_project(home))
     return _latest[root][1]
+
+
+def _without_clashes(jobs: Sequence[Job]) -> tuple[list[Job], list[BrokenJob]]:
+    """Two jobs must share neither a history nor, as `a-b` and `a_b` would, a name in Dagster."""
+    distinct: list[Job] = []
+    clashing: list[BrokenJob] = []
+    taken: dict[tuple[str, str], Job] = {}
+    # A job that goes by its own name comes first: it has the older claim.
+    for job in sorted(jobs, key=lambda job: job.id != job.name):
+        keys = [("id", job.id), ("name", job.name.replace("-", "_"))]
+        if clash := next((key for key in keys if key in taken), None):
+            message = f'Its {clash[0]} clashes with that of the {job.flow} "{taken[clash].name}"'
+            problem = Problem(f"config/{job.flow}s/{job.name}", clash[0], message, "Change one.")
+            clashing.append(BrokenJob(job.flow, job.name, [problem]))
+        else:
+            taken |= dict.fromkeys(keys, job)
+            distinct.append(job)
+    return sorted(distinct, key=lambda job: job.name), clashing
 
 
 def _platform_problems(home: Home) -> list[Problem]:

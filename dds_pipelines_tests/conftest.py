@@ -21,7 +21,11 @@ SHARED = REPOSITORY.parent / "shared"
 DDS = [sys.executable, "-m", "dds_pipelines"]
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -98,7 +102,9 @@ class ProjectFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, dict):
             content = json.dumps(content, default=str, ensure_ascii=False)
-        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        path.write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
         return path
 
     def sql(self, query, parameters=None):
@@ -148,3 +154,12 @@ def dds(project, capsys):
         return Result(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(scope="session")
+def mariadb(tmp_path_factory):
+    """A real MariaDB server. Call it for the SQLAlchemy URL of a new, empty database."""
+    from dds_pipelines_tests.mariadb import mariadb_server
+
+    with mariadb_server(tmp_path_factory.mktemp("mariadb")) as new_database:
+        yield new_database

@@ -1,3 +1,132 @@
-from dds_pipelines.cli.common import command_group
+"""Commands about the project as a whole."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dds_pipelines.cli.common import command_group, invocation, printable, table
+from dds_pipelines.core.clock import utc_now
+
+if TYPE_CHECKING:
+    from dds_pipelines.health.rules import Health
+    from dds_pipelines.runs.flow import Concern
 
 app = command_group("")
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Created if need be.")],
+    demo: Annotated[bool, typer.Option("--demo", help="With jobs and generated data.")] = False,
+) -> None:
+    """Create a project."""
+    from dds_pipelines.demo.scaffold import create_project
+    from dds_pipelines.demo.upkeep import top_up
+
+    home = create_project(directory, demo)
+    top_up(home, utc_now())
+    text = f"Created {home.root}. Start it with: dds --project {directory} up"
+    invocation(context).answer({"project": home.root}, text)
+
+
+@app.command()
+def check(context: typer.Context) -> None:
+    """List every problem of the config, and try each connection and folder."""
+    from dds_pipelines.health.check import check_project
+
+    call = invocation(context)
+    problems = check_project(call.home)
+    lines = [printable(str(problem)) for problem in problems]
+    lines.append(f"{len(problems)} problem(s)." if problems else "No problems.")
+    call.answer({"problems": [asdict(problem) for problem in problems]}, "\n".join(lines))
+    raise typer.Exit(2 if problems else 0)
+
+
+@app.command()
+def schemas(context: typer.Context) -> None:
+    """Write the JSON Schemas by which editors complete the config files."""
+    from dds_pipelines.config.schemas import write_schemas
+    from dds_pipelines.project import config_models
+
+    call = invocation(context)
+    files = write_schemas(call.home.root, config_models())
+    call.answer({"files": files}, "\n".join(map(str, files)))
+
+
+@app.command()
+def up(
+    context: typer.Context,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 3000,
+) -> None:
+    """Run the platform until Ctrl-C or SIGTERM."""
+    from dds_pipelines.cli.users import first_login
+    from dds_pipelines.orchestration.supervisor import Platform
+
+    call = invocation(context)
+
+    def announce(url: str) -> None:
+        login = first_login(call.home)
+        lines = [f"Dagster: {url}/", f"Health:  {url}/dds/"]
+        if login:
+            lines.append(f"Log in as {login['email']} with the password {login['password']}")
+            lines.append("It is shown only this once.")
+        call.answer({"url": url, "login": login}, "\n".join(lines))
+        print("Ctrl-C stops the platform.", file=sys.stderr)
+
+    Platform(call.home, host, port).run(announce)
+
+
+@app.command()
+def status(context: typer.Context) -> None:
+    """Show how every job is doing, worst first. Exits with 1 if something failed or is overdue."""
+    from dds_pipelines.health.rules import assess
+    from dds_pipelines.project import load_project
+    from dds_pipelines.runs.flow import Level
+
+    call = invocation(context)
+    health = assess(load_project(call.home), utc_now())
+    jobs = [
+        {
+            "flow": job.flow,
+            "name": job.name,
+            "state": job.level.name.lower(),
+            "health_check": job.flagged,
+            "latest_run": job.latest and job.latest.id,
+            "concerns": [_concern(concern) for concern in job.concerns],
+        }
+        for job in health.jobs
+    ]
+    platform = {"healthy": health.is_healthy, "database": health.database_up}
+    platform["daemon"] = health.daemon_up
+    data = {**platform, "concerns": [_concern(c) for c in health.concerns], "jobs": jobs}
+    call.answer(data, _status_text(health))
+    levels = [concern.level for concern in health.concerns] + [job.level for job in health.jobs]
+    raise typer.Exit(1 if max(levels, default=Level.OK) >= Level.OVERDUE else 0)
+
+
+def _concern(concern: "Concern") -> dict[str, object]:
+    return asdict(concern) | {"level": concern.level.name.lower()}
+
+
+def _status_text(health: "Health") -> str:
+    rows = [
+        (
+            job.level.name.lower(),
+            job.flow,
+            job.name,
+            len(job.unfinished) or None,
+            job.latest and f"{job.latest.finished_at:%Y-%m-%d %H:%M}",
+            job.latest and f"{job.latest.state}: {job.latest.title}",
+        )
+        for job in health.jobs
+    ]
+    parts = [table(("STATE", "FLOW", "NAME", "OPEN", "FINISHED (UTC)", "LATEST RUN"), rows)]
+    notes = [("Platform", concern) for concern in health.concerns]
+    notes += [(job.name, concern) for job in health.jobs for concern in job.concerns]
+    parts += [f"{name}: {note.reason}\n  {note.next_step}".rstrip() for name, note in notes]
+    return printable("\n\n".join(parts))

@@ -16,9 +16,12 @@ class Problem:
     message: str
     remedy: str = ""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", redact(self.message))
+
     def __str__(self) -> str:
         place = ": ".join(part for part in (self.file, self.field) if part)
-        return redact(f"{place}: {self.message.rstrip('.')}. {self.remedy}".rstrip())
+        return f"{place}: {self.message.rstrip('.')}. {self.remedy}".rstrip()
 
 
 class DdsError(Exception):

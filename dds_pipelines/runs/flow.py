@@ -86,5 +86,5 @@ class Flow:
     load: Callable[[Home], Loaded]
     # For `dds check`: tries each connection and folder of the files that are valid.
     probe: Callable[[Home], Iterable[Problem]]
-    # The model of each kind of file, by its pattern under config/, such as `exports/*`.
+    # The model of each kind of file, by its pattern under config/, without the ending: `exports/*`.
     models: Mapping[str, Any]

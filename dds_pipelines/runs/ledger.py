@@ -1,6 +1,7 @@
 """The only truth about what ran. Every change of a run's state is one of these methods."""
 
 import json
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import UTC, datetime
@@ -75,6 +76,21 @@ class Ledger:
             "flow = %s AND job = %s AND finished_at IS NULL ORDER BY id", [flow, job]
         )
 
+    def latest_finished(self, jobs: Sequence[tuple[str, str]]) -> list[Run]:
+        """At most one run for each flow and job."""
+        condition = """id = ANY(ARRAY(
+            SELECT (SELECT id FROM dds.runs WHERE flow = f AND job = j AND finished_at IS NOT NULL
+                    ORDER BY id DESC LIMIT 1)
+            FROM unnest(%s::text[], %s::text[]) AS wanted (f, j)))"""
+        return self.select(condition, [[flow for flow, _ in jobs], [job for _, job in jobs]])
+
+    def await_end(self, run: Run, seconds: float) -> Run:
+        deadline = time.monotonic() + seconds
+        while run.finished_at is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            run = self.get(run.id)
+        return run
+
     def attempts(self, run_id: int) -> list[AttemptRecord]:
         columns = ", ".join(field.name for field in fields(AttemptRecord))
         query = f"SELECT {columns} FROM dds.attempts WHERE run_id = %s ORDER BY number"
@@ -147,7 +163,8 @@ class Ledger:
                 return self.get(run.id)
             ended = self._record(current, outcome, now)
             self.connection.execute(
-                "UPDATE dds.attempts SET ended_at = %s, error = %s WHERE run_id = %s AND number = %s",
+                "UPDATE dds.attempts SET ended_at = %s, error = %s "
+                "WHERE run_id = %s AND number = %s",
                 [now, ended.error, run.id, run.attempt],
             )
             if ended.state is State.SUCCESS:
@@ -185,6 +202,11 @@ class Ledger:
         """Stop showing these failures: they are made good, or a user has acknowledged them."""
         values = {"ids": list(run_ids), "now": now}
         self.update("settled_at = %(now)s", f"id = ANY(%(ids)s) AND {UNSETTLED}", values)
+
+    def trim_logs(self, before: datetime) -> None:
+        self.connection.execute("DELETE FROM dds.run_log WHERE at < %s", [before])
+        dead = f"DELETE FROM dds.workers WHERE started_at < %s AND id NOT IN {LIVE_WORKERS}"
+        self.connection.execute(dead, [before])
 
     def update(self, changes: str, condition: str, parameters: Any) -> list[Run]:
         query = f"UPDATE dds.runs SET {changes} WHERE {condition} RETURNING {_RUN_COLUMNS}"

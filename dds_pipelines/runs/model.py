@@ -75,6 +75,12 @@ class Run(Claim):
             return f"The message may quote data, so it is kept in `dds runs show {self.id}`."
         return self.error
 
+    def summary(self) -> dict[str, Any]:
+        """For scripts: the fields that mean the same in every flow."""
+        what = ("id", "flow", "job", "title", "trigger", "requested_by")
+        how = ("state", "attempt", "created_at", "started_at", "finished_at", "error", "warnings")
+        return {name: getattr(self, name) for name in (*what, *how)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:

@@ -27,11 +27,10 @@ from dds_pipelines.core.errors import PermanentError, Unreachable
 from dds_pipelines.storage.file_locks import exclusive, share, try_exclusive
 from dds_pipelines.storage.programs import find_programs
 
-_PORT = 5432
+_SOCKET_PORT = 5432
 _LONGEST_SOCKET_FOLDER = 85
 _PATIENCE_SECONDS = 300
 _SETTINGS = """
-listen_addresses = ''
 unix_socket_directories = '.'
 max_connections = 200
 shared_buffers = 256MB
@@ -51,12 +50,25 @@ class Cluster:
         self.data = folder / "data"
         self.log = folder / "server.log"
         self._kept = folder / "kept"
+        self._address = folder / "address"
         self._lease: IO[str] | None = None
 
     @property
     def url(self) -> str:
         host = quote(str(self._socket_folder()), safe="")
-        return f"postgresql://dds@/postgres?host={host}&port={_PORT}"
+        return f"postgresql://dds@/postgres?host={host}&port={self.address[1]}"
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """Where it listens on the network. The host is empty while it does not."""
+        if not self._address.exists():
+            return "", _SOCKET_PORT
+        host, port = self._address.read_text().split()
+        return host, int(port)
+
+    def listen(self, host: str, port: int) -> None:
+        """Open the server to logins with a password. Call it while the server is stopped."""
+        self._address.write_text(f"{host} {port}")
 
     def acquire(self) -> str:
         """Make sure that the server runs, at least until this process ends."""
@@ -96,11 +108,7 @@ class Cluster:
         # libpq reads a comma as the start of a second host.
         if len(path) <= _LONGEST_SOCKET_FOLDER and b"," not in path:
             return self.data
-        links = Path(f"/tmp/dds-{os.geteuid()}")
-        links.mkdir(mode=0o700, exist_ok=True)
-        if links.lstat().st_uid != os.geteuid():
-            raise PermanentError(f"{links} belongs to another user. Have it removed.")
-        link = links / hashlib.sha256(path).hexdigest()[:24]
+        link = short_path(self.data)
         with suppress(FileExistsError):
             link.symlink_to(self.data)
         return link
@@ -134,10 +142,11 @@ class Cluster:
             time.sleep(0.01)
 
     def _launch(self) -> subprocess.Popen[bytes]:
-        for stale in ("postmaster.pid", f".s.PGSQL.{_PORT}.lock"):
+        host, port = self.address
+        for stale in ("postmaster.pid", f".s.PGSQL.{port}.lock"):
             (self.data / stale).unlink(missing_ok=True)
         programs = find_programs(int((self.data / "PG_VERSION").read_text()))
-        server = self._spawn(programs / "postgres", self.data, "-p", str(_PORT))
+        server = self._spawn(programs / "postgres", self.data, "-h", host, "-p", str(port))
         threading.Thread(target=server.wait, daemon=True).start()
         return server
 
@@ -173,6 +182,15 @@ class Cluster:
 
     def _last_words(self) -> str:
         return " ".join(self.log.read_text(errors="replace").splitlines()[-4:])
+
+
+def short_path(stands_for: Path) -> Path:
+    """A private, lasting name that is short enough for a socket."""
+    folder = Path(f"/tmp/dds-{os.geteuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise PermanentError(f"{folder} belongs to another user. Have it removed.")
+    return folder / hashlib.sha256(os.fsencode(stands_for)).hexdigest()[:24]
 
 
 @cache

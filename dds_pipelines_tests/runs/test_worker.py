@@ -127,8 +127,12 @@ def test_cancel_ends_the_wait_for_a_retry(worker, ledger):
     assert worker.finish([run], succeed)[0].state is State.CANCELLED
 
 
-@pytest.mark.parametrize(("cancel_first", "state", "rows"), [(True, "cancelled", 0), (False, "success", 1)])
-def test_cancel_and_publishing_exclude_each_other(project, worker, ledger, cancel_first, state, rows):
+@pytest.mark.parametrize(
+    ("cancel_first", "state", "rows"), [(True, "cancelled", 0), (False, "success", 1)]
+)
+def test_cancel_and_publishing_exclude_each_other(
+    project, worker, ledger, cancel_first, state, rows
+):
     project.sql("CREATE TABLE result (n int)")
 
     def publish(attempt):
@@ -173,7 +177,9 @@ with Worker(Home(pathlib.Path({str(project.root)!r}))) as worker:
     assert [run.state for run in recovered] == [State.RETRY]
 
 
-@pytest.mark.parametrize(("by_user", "states"), [(True, ["cancelled"] * 2), (False, ["retry", "pending"])])
+@pytest.mark.parametrize(
+    ("by_user", "states"), [(True, ["cancelled"] * 2), (False, ["retry", "pending"])]
+)
 def test_ctrl_c_cancels_but_a_shutdown_does_not(project, ledger, by_user, states):
     def interrupted(attempt):
         raise KeyboardInterrupt

@@ -84,6 +84,7 @@ def upgrade() -> None:
             message text NOT NULL,
             PRIMARY KEY (run_id, id)
         );
+        CREATE INDEX ON dds.run_log (at);
 
         CREATE TABLE dds.paused_schedules (
             flow text,
@@ -91,6 +92,8 @@ def upgrade() -> None:
             schedule text,
             PRIMARY KEY (flow, job, schedule)
         );
+
+        CREATE TABLE dds.flagged_jobs (flow text, name text, PRIMARY KEY (flow, name));
 
         CREATE TABLE dds.heartbeats (name text PRIMARY KEY, at timestamptz NOT NULL, problem text);
     """)

@@ -1,0 +1,52 @@
+"""JSON Schemas, by which editors complete and check the config files."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dds_pipelines.config.validation import adapter
+
+FOLDER = Path("schemas")
+_VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
+
+
+def schema_name(pattern: str) -> str:
+    """`exports/*` gives `exports`, and `importers/*/layout` gives `importers-layout`."""
+    return "-".join(part for part in pattern.removesuffix(".yaml").split("/") if part != "*")
+
+
+def write_schemas(root: Path, models: Mapping[str, Any]) -> list[Path]:
+    (root / FOLDER).mkdir(exist_ok=True)
+    paths = {root / FOLDER / f"{schema_name(pattern)}.json": m for pattern, m in models.items()}
+    for path, model in paths.items():
+        schema = _as_written(adapter(model).json_schema())
+        path.write_text(json.dumps(schema, indent=1, ensure_ascii=False) + "\n", "utf-8")
+    return list(paths)
+
+
+def with_schema_comment(relative: Path, text: str, models: Mapping[str, Any]) -> str:
+    """The line by which the YAML language server finds a file's schema."""
+    for pattern in models:
+        if relative.match(f"config/{pattern.removesuffix('.yaml')}.yaml"):
+            schema = os.path.relpath(FOLDER / f"{schema_name(pattern)}.json", relative.parent)
+            return f"# yaml-language-server: $schema={schema}\n{text}"
+    return text
+
+
+def _as_written(node: Any) -> Any:
+    """Editors see YAML's own types: to them `665033` is a number and `${PORT}` is not."""
+    if isinstance(node, list):
+        return [_as_written(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _as_written(value) for key, value in node.items() if key != "discriminator"}
+    if node.get("format") in ("date-time", "date", "time", "duration"):
+        del node["format"]
+    if node.get("type") == "string" and "enum" not in node and "const" not in node:
+        return node | {"type": ["string", "number", "boolean"]}
+    if node.get("type") in ("integer", "number", "boolean"):
+        notes = {key: node.pop(key) for key in ("title", "description", "default") if key in node}
+        return notes | {"anyOf": [node, _VARIABLE]}
+    return node

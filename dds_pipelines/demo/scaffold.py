@@ -1,0 +1,40 @@
+"""`dds init`: the files of a new project."""
+
+from pathlib import Path
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.config.schemas import with_schema_comment, write_schemas
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.project import config_models
+
+STARTER = Path(__file__).with_name("starter")
+DEMO = Path(__file__).with_name("project")
+_FOLDERS = ("sources", "blocks", "templates", "targets", "exports", "gateways")
+
+
+def project_files(demo: bool) -> dict[Path, str]:
+    models = config_models()
+    files = {Path(".gitignore"): "/var/\n/.env\n/.tmp_dagster_home_*/\n"}
+    for template in (STARTER, DEMO) if demo else (STARTER,):
+        for source in sorted(path for path in template.rglob("*") if path.is_file()):
+            relative = source.relative_to(template)
+            files[relative] = with_schema_comment(relative, source.read_text("utf-8"), models)
+    return files
+
+
+def create_project(root: Path, demo: bool) -> Home:
+    """Files that the folder already holds stay as they are."""
+    home = Home(root)
+    try:
+        if home.config.exists() and any(home.config.iterdir()):
+            raise UsageError(f"{home.root} is a project already. Choose another folder.")
+        for folder in _FOLDERS:
+            (home.config / folder).mkdir(parents=True, exist_ok=True)
+        for relative, text in project_files(demo).items():
+            if not (path := home.root / relative).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, "utf-8")
+        write_schemas(home.root, config_models())
+    except OSError as error:
+        raise UsageError(f"Cannot create a project in {home.root}: {error.strerror}.") from None
+    return home

@@ -1,0 +1,186 @@
+"""Judges every job from the ledger. `dds status`, the health view and /system/health show this."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TypeAlias
+
+import psycopg
+
+from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.project import Project
+from dds_pipelines.runs.flow import Concern, Job, Level
+from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat
+from dds_pipelines.runs.launches import pauses
+from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.model import Run, State
+
+JobKey: TypeAlias = tuple[str, str]
+
+DAEMON_SILENCE = timedelta(seconds=90)
+# How long a due run may wait for its start, behind others, before that counts against its job.
+LONGEST_WAIT = timedelta(hours=1)
+_CHECK = "Correct the file; `dds check` lists every problem."
+
+
+@dataclass(frozen=True)
+class JobHealth:
+    flow: str
+    name: str
+    # None if its config is broken.
+    job: Job | None
+    flagged: bool
+    # Worst first.
+    concerns: Sequence[Concern]
+    latest: Run | None = None
+    unfinished: Sequence[Run] = ()
+
+    @property
+    def level(self) -> Level:
+        return self.concerns[0].level if self.concerns else Level.OK
+
+
+@dataclass(frozen=True)
+class Health:
+    database_up: bool
+    daemon_up: bool
+    # About the platform as a whole, worst first.
+    concerns: Sequence[Concern]
+    # Worst first.
+    jobs: Sequence[JobHealth]
+
+    @property
+    def is_healthy(self) -> bool:
+        """What monitoring is told."""
+        alarming = any(job.flagged and job.level >= Level.OVERDUE for job in self.jobs)
+        return self.database_up and self.daemon_up and not alarming
+
+
+def assess(project: Project, now: datetime) -> Health:
+    try:
+        with project.home.connect() as connection:
+            ledger = Ledger(connection)
+            ledger.recover(now)
+            return _Assessment(project, ledger, now).health()
+    except (DdsError, psycopg.OperationalError) as error:
+        down = Concern(Level.FAILED, describe(error), "Check the database and DDS_DATABASE_URL.")
+        broken = _broken_jobs(project, set())
+        return Health(False, False, [down, *_file_concerns(project)], broken)
+
+
+class _Assessment:
+    """Asks the ledger once for all jobs."""
+
+    def __init__(self, project: Project, ledger: Ledger, now: datetime) -> None:
+        self.project, self.ledger, self.now = project, ledger, now
+        self.beats = heartbeats(ledger.connection)
+        self.pauses = pauses(ledger)
+        self.failed = _by_job(ledger.select(f"{UNSETTLED} ORDER BY id"))
+        self.unfinished = _by_job(ledger.select("finished_at IS NULL ORDER BY id"))
+        self.latest = _by_job(ledger.latest_finished([(j.flow, j.id) for j in project.jobs]))
+
+    def health(self) -> Health:
+        daemon = self.beats.get(DAEMON)
+        daemon_up = daemon is not None and self.now - daemon.at < DAEMON_SILENCE
+        concerns = _file_concerns(self.project)
+        if not daemon_up:
+            reason = "The daemon is not running, so nothing starts by itself."
+            step = "Run `dds up`, and leave the sensor dds_dispatch switched on."
+            concerns.append(Concern(Level.WARNING, reason, step))
+        concerns += [
+            Concern(Level.WARNING, beat.problem, "It is tried again by itself.")
+            for name, beat in self.beats.items()
+            if beat.problem and ":" not in name
+        ]
+        jobs = _broken_jobs(self.project, self._flagged_names())
+        jobs += map(self._job, self.project.jobs)
+        jobs.sort(key=lambda job: (-job.level, job.flow, job.name))
+        return Health(True, daemon_up, concerns, jobs)
+
+    def _flagged_names(self) -> set[JobKey]:
+        """A broken file cannot say whether it is flagged, so the last valid version speaks."""
+        connection = self.ledger.connection
+        stored = set(connection.execute("SELECT flow, name FROM dds.flagged_jobs"))
+        broken = {(job.flow, job.name) for job in self.project.broken}
+        flagged = {(job.flow, job.name) for job in self.project.jobs if job.health_check}
+        flagged |= stored & broken
+        if flagged != stored:
+            with connection.transaction():
+                connection.execute("DELETE FROM dds.flagged_jobs")
+                insert = "INSERT INTO dds.flagged_jobs VALUES (%s, %s) ON CONFLICT DO NOTHING"
+                connection.cursor().executemany(insert, flagged)
+        return flagged
+
+    def _job(self, job: Job) -> JobHealth:
+        key = (job.flow, job.id)
+        latest = next(iter(self.latest[key]), None)
+        concerns = [*self._own_concerns(job), *self._run_concerns(key, latest)]
+        concerns += [
+            Concern(Level.WARNING, f"Paused: {name} is stopped in Dagster.", "Start it there.")
+            for flow, job_id, name in sorted(self.pauses)
+            if (flow, job_id) == key
+        ]
+        if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
+            reason = f"It cannot be started: {beat.problem}"
+            concerns.append(Concern(Level.FAILED, reason, "Run `dds check`."))
+        concerns.sort(key=lambda concern: -concern.level)
+        return JobHealth(
+            job.flow, job.name, job, job.health_check, concerns, latest, self.unfinished[key]
+        )
+
+    def _own_concerns(self, job: Job) -> list[Concern]:
+        try:
+            return list(job.concerns(self.ledger, self.now))
+        except (DdsError, OSError) as error:
+            return [Concern(Level.FAILED, describe(error), "Run `dds check`.")]
+
+    def _run_concerns(self, key: JobKey, latest: Run | None) -> Iterator[Concern]:
+        if failed := self.failed[key]:
+            last = failed[-1]
+            others = f" {len(failed) - 1} more failed before it." if len(failed) > 1 else ""
+            yield Concern(
+                Level.FAILED,
+                f"{last.title} failed: {last.public_error}{others}",
+                f"Run it again, or accept the failure with `dds runs acknowledge {last.id}`.",
+                [run.id for run in failed],
+            )
+        waiting = [run for run in self.unfinished[key] if run.is_waiting]
+        if late := [run for run in waiting if self.now - run.due_at > LONGEST_WAIT]:
+            reason = f"{late[0].title} has waited for its start for over an hour."
+            yield Concern(Level.OVERDUE, reason, "Look at Dagster's run queue.", [late[0].id])
+        if retrying := [run for run in waiting if run.state is State.RETRY]:
+            run = retrying[-1]
+            reason = f"{run.title}, attempt {run.attempt} failed: {run.public_error}"
+            step = f"The next attempt is due at {run.due_at:%Y-%m-%d %H:%M:%S} UTC."
+            yield Concern(Level.WARNING, reason, step, [run.id for run in retrying])
+        if latest and latest.state is State.SUCCESS and latest.warnings:
+            reason = f"{latest.title} succeeded with {len(latest.warnings)} warning(s)."
+            step = f"Read them with `dds runs show {latest.id}`."
+            yield Concern(Level.WARNING, reason, step, [latest.id])
+
+
+def _by_job(runs: Iterable[Run]) -> defaultdict[JobKey, list[Run]]:
+    grouped: defaultdict[JobKey, list[Run]] = defaultdict(list)
+    for run in runs:
+        grouped[run.flow, run.job].append(run)
+    return grouped
+
+
+def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
+    return [
+        JobHealth(
+            broken.flow,
+            broken.name,
+            None,
+            (broken.flow, broken.name) in flagged,
+            [Concern(Level.FAILED, str(problem), _CHECK) for problem in broken.problems],
+        )
+        for broken in project.broken
+    ]
+
+
+def _file_concerns(project: Project) -> list[Concern]:
+    """Broken files that no job depends on."""
+    shown = {problem for job in project.broken for problem in job.problems}
+    return [Concern(Level.FAILED, str(p), _CHECK) for p in project.problems if p not in shown]

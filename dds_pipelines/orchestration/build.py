@@ -1,0 +1,92 @@
+"""A project's Dagster definitions. Each job is built on its own, so none can fail the others."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dagster as dg
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import InvalidConfig, Problem, describe
+from dds_pipelines.orchestration import exports, gateways, importers
+from dds_pipelines.orchestration.dispatch import Dispatcher
+from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.upkeep import upkeep_sensors
+from dds_pipelines.orchestration.wiring import Wiring
+from dds_pipelines.project import current_project
+
+_WIRE: dict[str, Callable[[Home, Any], Wiring]] = {
+    "export": exports.wire,
+    "gateway": gateways.wire,
+    "importer": importers.wire,
+}
+
+
+def build_definitions(home: Home) -> dg.Definitions:
+    for category in (dg.BetaWarning, dg.PreviewWarning):
+        warnings.filterwarnings("ignore", category=category)
+    project = current_project(home.root)
+    wirings, problems = [], list(project.problems)
+    for job in project.jobs:
+        try:
+            wirings.append(_WIRE[job.flow](project.home, job))
+        except InvalidConfig as error:
+            problems += error.problems
+        except Exception as error:
+            problems.append(Problem(dagster_name(job.flow, job.name), "", describe(error)))
+    dispatcher = Dispatcher(home.root, wirings)
+    return dg.Definitions.merge(
+        *(wiring.definitions for wiring in wirings),
+        dispatcher.definitions(),
+        upkeep_sensors(home.root, dispatcher.wirings),
+        _config_errors(problems),
+        # A process per step would double the cost of a small run.
+        dg.Definitions(executor=dg.in_process_executor),
+    )
+
+
+def _config_errors(problems: Sequence[Problem]) -> dg.Definitions:
+    """One asset with a failing check per broken file, and a sensor that fails too."""
+    if not problems:
+        return dg.Definitions()
+    by_key: dict[dg.AssetKey, list[str]] = {}
+    for problem in problems:
+        key = dg.AssetKey(["broken_config", slug(problem.file)])
+        by_key.setdefault(key, []).append(str(problem))
+    everything = "\n".join(map(str, problems))
+
+    @dg.sensor(minimum_interval_seconds=60, default_status=dg.DefaultSensorStatus.RUNNING)
+    def dds_config_errors(context: dg.SensorEvaluationContext) -> None:
+        """Fails for as long as a config file is broken."""
+        for key, lines in by_key.items():
+            _report_once(context.instance, key, "\n".join(lines))
+        raise dg.Failure(everything)
+
+    return dg.Definitions(
+        assets=[_broken_file(key, "\n".join(lines)) for key, lines in by_key.items()],
+        sensors=[dds_config_errors],
+    )
+
+
+def _broken_file(key: dg.AssetKey, text: str) -> dg.AssetsDefinition:
+    @dg.asset(
+        key=key,
+        group_name="broken_config",
+        # Indented, so that Markdown shows it as it is.
+        description="This file is broken:\n\n    " + text.replace("\n", "\n    "),
+        check_specs=[dg.AssetCheckSpec("valid", asset=key)],
+    )
+    def broken_file() -> dg.MaterializeResult[None]:
+        raise dg.Failure(text, allow_retries=False)
+
+    return broken_file
+
+
+def _report_once(instance: dg.DagsterInstance, key: dg.AssetKey, text: str) -> None:
+    latest = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(key, "valid"))
+    if getattr(latest and latest.evaluation, "description", None) != text:
+        instance.report_runless_asset_event(
+            dg.AssetCheckEvaluation(
+                asset_key=key, check_name="valid", passed=False, description=text
+            )
+        )

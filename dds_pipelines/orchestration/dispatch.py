@@ -1,0 +1,195 @@
+"""Schedules and sensors: they claim due work in the ledger, and launch what waits there."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+import dagster as dg
+from dagster._core.scheduler.instigation import InstigatorStatus
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.orchestration.names import LAUNCH_TAG, dagster_name
+from dds_pipelines.orchestration.recovery import recover
+from dds_pipelines.orchestration.wiring import Launch, Wiring
+from dds_pipelines.project import Project, current_project
+from dds_pipelines.runs import launches
+from dds_pipelines.runs.flow import Schedule
+from dds_pipelines.runs.heartbeats import DAEMON, beat, heartbeats, job_heartbeat
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Run
+
+Context: TypeAlias = dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
+
+TICK_SECONDS = 5
+# The sensor leaves a job's schedule this long to start the work itself.
+_HEAD_START = timedelta(seconds=20)
+_CATCH_UP_SECONDS = 30
+
+
+class Dispatcher:
+    def __init__(self, root: Path, wirings: Sequence[Wiring]) -> None:
+        self.root = root
+        self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
+        self._caught_up: tuple[Project | None, float] = (None, 0.0)
+
+    def definitions(self) -> dg.Definitions:
+        wirings = self.wirings.values()
+        return dg.Definitions(
+            schedules=[self._schedule(w, entry) for w in wirings for entry in w.job.schedules],
+            sensors=[
+                self._main_sensor(),
+                *(self._sensor(w, w.sensor) for w in wirings if w.sensor),
+            ],
+        )
+
+    def _main_sensor(self) -> dg.SensorDefinition:
+        @dg.sensor(
+            name="dds_dispatch",
+            description="Starts retries, missed work and runs requested from the pages or the API.",
+            jobs=[job for w in self.wirings.values() for job in _jobs(w).values()] or None,
+            minimum_interval_seconds=TICK_SECONDS,
+            default_status=dg.DefaultSensorStatus.RUNNING,
+        )
+        def dispatch(context: dg.SensorEvaluationContext) -> list[dg.RunRequest]:
+            with self._tick(context) as tick:
+                beat(tick.ledger.connection, DAEMON, tick.now)
+                recover(tick.project, tick.ledger, context.instance, tick.now)
+                launches.store_pauses(tick.ledger, tick.pauses)
+                if self._should_catch_up(tick.project):
+                    for wiring in self.wirings.values():
+                        if not wiring.sensor:
+                            tick.claim_due(wiring, tick.now - _HEAD_START)
+                return tick.launch(list(self.wirings.values()))
+
+        return dispatch
+
+    def _schedule(self, wiring: Wiring, schedule: Schedule) -> dg.ScheduleDefinition:
+        return dg.ScheduleDefinition(
+            name=dagster_name(wiring.job.flow, wiring.job.name, schedule.name),
+            job=_jobs(wiring)[wiring.main_job],
+            cron_schedule=schedule.cron,
+            execution_timezone=schedule.timezone,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+            execution_fn=lambda context: self._start_due(context, wiring),
+        )
+
+    def _sensor(self, wiring: Wiring, suffix: str) -> dg.SensorDefinition:
+        return dg.SensorDefinition(
+            name=dagster_name(wiring.job.flow, wiring.job.name, suffix),
+            job=_jobs(wiring)[wiring.main_job],
+            minimum_interval_seconds=TICK_SECONDS,
+            default_status=dg.DefaultSensorStatus.RUNNING,
+            evaluation_fn=lambda context: self._start_due(context, wiring),
+        )
+
+    def _start_due(self, context: Context, wiring: Wiring) -> list[dg.RunRequest] | dg.SkipReason:
+        with self._tick(context) as tick:
+            tick.claim_due(wiring, tick.now)
+            requests = tick.launch([wiring], only_job=wiring.main_job)
+        return requests or dg.SkipReason("Nothing is due.")
+
+    def _should_catch_up(self, project: Project) -> bool:
+        seen, when = self._caught_up
+        if project is seen and time.monotonic() - when < _CATCH_UP_SECONDS:
+            return False
+        self._caught_up = (project, time.monotonic())
+        return True
+
+    @contextmanager
+    def _tick(self, context: Context) -> Iterator["_Tick"]:
+        project = current_project(self.root)
+        with project.home.connect() as connection:
+            yield _Tick(context, project, Ledger(connection), list(self.wirings.values()))
+
+
+class _Tick:
+    """One job's trouble is noted for the health rules, and never fails the tick of the others."""
+
+    def __init__(
+        self, context: Context, project: Project, ledger: Ledger, wirings: Sequence[Wiring]
+    ) -> None:
+        self.context, self.project, self.ledger, self.wirings = context, project, ledger, wirings
+        self.now = utc_now()
+        self._troubled = {n for n, b in heartbeats(ledger.connection).items() if b.problem}
+
+    @cached_property
+    def pauses(self) -> set[launches.Pause]:
+        states = self.context.instance.all_instigator_state(
+            instigator_statuses={InstigatorStatus.STOPPED}
+        )
+        stopped = {state.instigator_name for state in states}
+        return {
+            (job.flow, job.id, name)
+            for wiring in (self.wirings if stopped else ())
+            for job in [wiring.job]
+            for name in [*(schedule.name for schedule in job.schedules), wiring.sensor]
+            if name and dagster_name(job.flow, job.name, name) in stopped
+        }
+
+    @cached_property
+    def _current_jobs(self) -> dict[tuple[str, str], Any]:
+        return {(job.flow, job.id): job for job in self.project.jobs}
+
+    def claim_due(self, wiring: Wiring, now: datetime) -> None:
+        key = (wiring.job.flow, wiring.job.id)
+        # The files may have changed since the definitions were loaded.
+        if job := self._current_jobs.get(key):
+            with self._guard(wiring):
+                job.claim_due(self.ledger, now, {p[2] for p in self.pauses if p[:2] == key})
+
+    def launch(self, wirings: Sequence[Wiring], only_job: str | None = None) -> list[dg.RunRequest]:
+        def job_of(run: Run) -> tuple[str, str]:
+            return run.flow, run.job
+
+        wanted = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
+        waiting = sorted(launches.launchable(self.ledger, utc_now()), key=job_of)
+        requests: list[dg.RunRequest] = []
+        for key, runs in groupby(waiting, job_of):
+            if key in wanted and key in self._current_jobs:
+                with self._guard(wanted[key]):
+                    for group in launches.belong_together(list(runs)):
+                        for launch in wanted[key].launches(group, self.context.instance):
+                            if only_job in (None, launch.request.job_name):
+                                requests += self._request(launch)
+        return requests
+
+    def _request(self, launch: Launch) -> list[dg.RunRequest]:
+        request, first, token = launch.request, launch.runs[0], uuid4()
+        repository = self.context.repository_def
+        if repository and request.job_name:
+            # Dagster would do this later, and then fail the whole tick on one bad request.
+            target = repository.get_job(request.job_name)
+            if request.partition_key:
+                request.with_resolved_tags_and_config(target, [], self.context.instance)
+        if not launches.mark_launched(self.ledger, launch.runs, token, self.now):
+            return []
+        tags = {LAUNCH_TAG: str(token), "dds/attempt": str(first.attempt + 1)}
+        if first.first_dagster_run_id:
+            tags["dagster/root_run_id"] = first.first_dagster_run_id
+            tags["dagster/parent_run_id"] = first.dagster_run_id or first.first_dagster_run_id
+        return [request.with_replaced_attrs(run_key=str(token), tags={**request.tags, **tags})]
+
+    @contextmanager
+    def _guard(self, wiring: Wiring) -> Iterator[None]:
+        name = job_heartbeat(wiring.job.flow, wiring.job.id)
+        try:
+            yield
+        except Exception as error:
+            hidden = isinstance(error, DdsError) and error.shows_data
+            problem = "Its input cannot be read." if hidden else describe(error)
+            self.context.log.warning(f"{wiring.job.name} cannot be started: {problem}")
+            beat(self.ledger.connection, name, self.now, problem)
+        else:
+            if name in self._troubled:
+                beat(self.ledger.connection, name, self.now)
+
+
+def _jobs(wiring: Wiring) -> dict[str, Any]:
+    return {job.name: job for job in wiring.definitions.jobs or ()}

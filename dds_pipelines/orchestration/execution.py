@@ -1,0 +1,96 @@
+"""The ledger as seen from inside a Dagster run."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import dagster as dg
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.core.secrets import redact
+from dds_pipelines.orchestration.names import LAUNCH_TAG, USER_TAG
+from dds_pipelines.runs.flow import Job
+from dds_pipelines.runs.mail import run_url
+from dds_pipelines.runs.model import Run, State
+from dds_pipelines.runs.worker import Worker
+
+Context: TypeAlias = dg.AssetExecutionContext | dg.OpExecutionContext
+
+_MOST_FAILURES_LISTED = 10
+
+
+@contextmanager
+def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
+    """A worker for this step. Our errors end the step with their message alone."""
+
+    def cancelled_by_user() -> bool:
+        run = context.instance.get_run_by_id(context.run.run_id)
+        stopped = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
+        return run is not None and run.status in stopped
+
+    log, forwarder = logging.getLogger("dds_pipelines"), _InfoForwarder(context.log)
+    log.propagate = False
+    log.addHandler(forwarder)
+    try:
+        with Worker(
+            home, dagster_run_id=context.run.run_id, interrupt_means_cancel=cancelled_by_user
+        ) as worker:
+            yield worker
+    except DdsError as error:
+        reason = "The input cannot be read." if error.shows_data else describe(error)
+        raise dg.Failure(reason, allow_retries=False) from None
+    finally:
+        log.removeHandler(forwarder)
+        log.propagate = True
+
+
+def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | None:
+    """The ledger runs that this Dagster run was launched for.
+
+    None means that a user started it, so the step has to claim its own.
+    """
+    launch = context.run.tags.get(LAUNCH_TAG)
+    # A re-execution from Dagster's UI inherits the tag, but is a new wish.
+    if launch is None or context.run.parent_run_id:
+        return None
+    condition = "flow = %s AND job = %s AND finished_at IS NULL AND launch::text = %s"
+    return worker.adopt(worker.ledger.select(condition, [job.flow, job.id, launch]))
+
+
+def requested_by(context: Context) -> str | None:
+    return context.run.tags.get(USER_TAG)
+
+
+def conclude(context: Context, home: Home, runs: Sequence[Run]) -> None:
+    """Give the Dagster run the colour of its ledger runs. Call it last."""
+    unfinished = [run for run in runs if run.state in (State.FAILED, State.RETRY)]
+    if unfinished:
+        lines = [_failure_line(run) for run in unfinished[:_MOST_FAILURES_LISTED]]
+        if len(runs) > 1:
+            lines.insert(0, f"{len(unfinished)} of {len(runs)} runs did not succeed.")
+        details = {"details": dg.MetadataValue.url(run_url(home, unfinished[0].id))}
+        raise dg.Failure("\n".join(lines), metadata=details, allow_retries=False)
+    if any(run.state is State.CANCELLED for run in runs):
+        context.instance.report_run_canceling(context.run, message="Cancelled by a user.")
+        raise dg.DagsterExecutionInterruptedError
+
+
+def _failure_line(run: Run) -> str:
+    sequel = "No attempt follows."
+    if run.state is State.RETRY:
+        sequel = f"The next attempt is due at {run.due_at:%Y-%m-%d %H:%M:%S} UTC."
+    return f"{run.title}, attempt {run.attempt}: {run.public_error} {sequel}"
+
+
+class _InfoForwarder(logging.Handler):
+    """Warnings and errors may quote data, and every login can read Dagster's log."""
+
+    def __init__(self, target: logging.Logger) -> None:
+        super().__init__(logging.INFO)
+        self._target = target
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO:
+            self._target.info(redact(record.getMessage()))

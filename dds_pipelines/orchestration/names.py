@@ -1,0 +1,34 @@
+"""Names that Dagster accepts, and the tags by which runs are recognised."""
+
+import hashlib
+import keyword
+import re
+
+LOCATION = "dds_pipelines"
+
+FLOW_TAG = "dds/flow"
+JOB_TAG = "dds/job"
+LAUNCH_TAG = "dds/launch"
+# The queue lets one run at a time hold each value of this tag (dagster.yaml).
+SERIAL_TAG = "dds/serial"
+# Who launched a run from Dagster's UI. The web server sets it.
+USER_TAG = "dds/user"
+
+_PLAIN = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
+
+
+def slug(name: str) -> str:
+    """A Dagster name. It depends on `name` alone, so it is the same in every load.
+
+    Hyphens become underscores. Any other change adds a hash, so that `Betrag €` and `Betrag $`
+    stay apart.
+    """
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+    if _PLAIN.fullmatch(name) and not keyword.iskeyword(plain):
+        return plain
+    return f"{plain}_{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("_")
+
+
+def dagster_name(flow: str, job: str, suffix: str = "") -> str:
+    """The name of a job, op, schedule or sensor. No slug holds `__`, so suffixes cannot clash."""
+    return f"{flow}_{slug(job)}" + (f"__{slug(suffix)}" if suffix else "")

@@ -1,0 +1,71 @@
+"""Brings the ledger and Dagster back in step after either side lost a process."""
+
+from datetime import UTC, datetime, timedelta
+
+import dagster as dg
+
+from dds_pipelines.orchestration.names import LAUNCH_TAG
+from dds_pipelines.project import Project
+from dds_pipelines.runs import launches
+from dds_pipelines.runs.ledger import LIVE_WORKERS, Ledger
+
+_RELAUNCH_AFTER = timedelta(seconds=45)
+_FORGET_AFTER = timedelta(minutes=10)
+# How long a Dagster run may be busy outside any worker: starting up, or writing its last events.
+_IDLE_RUN_LIMIT = timedelta(minutes=5)
+_ACTIVE = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+
+
+def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
+    ledger.recover(now)
+    _end_dead_dagster_runs(ledger, instance, now)
+    _relaunch_lost_runs(ledger, instance, now)
+    _drop_runs_of_removed_jobs(project, ledger, now)
+
+
+def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
+    query = f"""SELECT id IN {LIVE_WORKERS}, closed_at FROM dds.workers
+                WHERE dagster_run_id = %s ORDER BY id DESC LIMIT 1"""
+    for record in instance.get_run_records(dg.RunsFilter(statuses=_ACTIVE)):
+        run = record.dagster_run
+        alive, closed_at = ledger.connection.execute(query, [run.run_id]).fetchone() or (
+            False,
+            record.update_timestamp.replace(tzinfo=UTC),
+        )
+        if alive or (closed_at and now - closed_at < _IDLE_RUN_LIMIT):
+            continue
+        end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
+
+
+def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:
+    current = instance.get_run_by_id(run.run_id)
+    if current is None or current.is_finished:
+        return
+    if current.status == dg.DagsterRunStatus.CANCELING:
+        instance.report_run_canceled(current, reason)
+    else:
+        instance.report_run_failed(current, reason)
+
+
+def _relaunch_lost_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
+    for launch, runs in launches.launched_but_waiting(ledger).items():
+        found = instance.get_runs(dg.RunsFilter(tags={LAUNCH_TAG: str(launch)}), limit=1)
+        if found and found[0].status == dg.DagsterRunStatus.CANCELED:
+            ledger.cancel_all([run.id for run in runs], now)
+        elif (not found or found[0].is_finished) and (
+            now - (runs[0].launched_at or now) > _RELAUNCH_AFTER
+        ):
+            launches.release(ledger, launch)
+
+
+def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) -> None:
+    known = {(job.flow, job.id) for job in project.jobs}
+    # A broken file's id is unknown, so any run of its flow may be its own.
+    in_doubt = {job.flow for job in project.broken}
+    removed = [
+        run.id
+        for run in launches.launchable(ledger, now - _FORGET_AFTER)
+        if (run.flow, run.job) not in known and run.flow not in in_doubt
+    ]
+    if removed:
+        ledger.cancel_all(removed, now)

@@ -1,0 +1,92 @@
+"""One supervised process and all that it starts."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from dds_pipelines.core.secrets import redact
+
+_LOG_BYTES, _LOG_COPIES = 10 * 2**20, 3
+
+
+class Service:
+    def __init__(
+        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path
+    ) -> None:
+        self.name, self.log = name, log
+        self._command, self._environment = command, environment
+        self._file = RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=_LOG_COPIES)
+        self._last_lines: deque[str] = deque(maxlen=5)
+        self._process: subprocess.Popen[str] | None = None
+        self.started = 0.0
+
+    def start(self) -> None:
+        self.started = time.monotonic()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.child", *self._command],
+            env=self._environment,
+            cwd=self._environment["DAGSTER_HOME"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        threading.Thread(target=self._record, args=[self._process.stdout], daemon=True).start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def last_words(self) -> str:
+        return "\n".join(self._last_lines)
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
+    def finish(self, deadline: float) -> None:
+        """Wait for its processes until the deadline, then kill those that are left."""
+        while self._members() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._signal(signal.SIGKILL)
+        while self._members():
+            time.sleep(0.01)
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        self._process = None
+
+    def _members(self) -> list[int]:
+        if self._process is None:
+            return []
+        self._process.poll()
+        members = []
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                in_group = os.getpgid(pid) == self._process.pid
+                if in_group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    members.append(pid)
+        return members
+
+    def _signal(self, number: int) -> None:
+        if self._process:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+
+    def _record(self, output: IO[str]) -> None:
+        with output:
+            for line in output:
+                self._last_lines.append(text := redact(line.rstrip()))
+                self._file.handle(logging.makeLogRecord({"msg": text}))

@@ -1,0 +1,174 @@
+"""`dds up`: starts the platform's processes, restarts one that dies, and stops them all."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
+from dds_pipelines.demo.scaffold import STARTER
+from dds_pipelines.demo.upkeep import top_up
+from dds_pipelines.orchestration.child import GRACE_SECONDS
+from dds_pipelines.orchestration.names import LOCATION
+from dds_pipelines.orchestration.service import Service
+from dds_pipelines.storage.cluster import short_path
+from dds_pipelines.storage.file_locks import try_exclusive
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300
+_RESTART_PAUSE_SECONDS = 5
+
+
+class Platform:
+    def __init__(self, home: Home, host: str, port: int) -> None:
+        self.home, self.host, self.port = home, host, port
+        self._dagster_home = home.private_folder("dagster")
+        self._code_socket = short_path(self._dagster_home)
+        self._services: list[Service] = []
+        self._stopping = threading.Event()
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def run(self, announce: Callable[[str], None]) -> None:
+        """Returns after Ctrl-C or SIGTERM, when every process is gone."""
+        with self._only_platform(), _on_stop_signal(self._stopping.set):
+            self._refuse_busy_port()
+            self.home.connect().close()
+            (self.home.var / "url").write_text(self.url)
+            top_up(self.home, utc_now())
+            try:
+                self._start()
+                if not self._stopping.is_set():
+                    announce(self.url)
+                while not self._stopping.wait(1):
+                    self._revive()
+            finally:
+                self._stop()
+
+    def _start(self) -> None:
+        workspace = self._write_dagster_home()
+        log.info("Starting the code server, the daemon and the web server")
+        code = self._add(
+            "code-server",
+            *("dagster", "code-server", "start", "--socket", str(self._code_socket)),
+            *("--module-name", "dds_pipelines.definitions", "--location-name", LOCATION),
+            *("--working-directory", str(self._dagster_home), "--max-workers", "16"),
+        )
+        self._await(code, self._code_socket.exists)
+        web = self._add("web", "dds_pipelines.web", self.host, str(self.port), str(workspace))
+        self._add("daemon", "dagster._daemon", "run", "--workspace", str(workspace))
+        self._await(web, self._port_answers)
+
+    def _add(self, name: str, *command: str) -> Service:
+        environment = os.environ | {
+            "DDS_PROJECT": str(self.home.root),
+            "DAGSTER_HOME": str(self._dagster_home),
+            "PYTHONUNBUFFERED": "1",
+        }
+        try:
+            logs = self.home.logs
+        except InvalidConfig:
+            logs = self.home.private_folder("logs")
+        service = Service(name, command, environment, logs / f"{name}.log")
+        self._services.append(service)
+        service.start()
+        return service
+
+    def _write_dagster_home(self) -> Path:
+        own = self.home.root / "dagster.yaml"
+        settings = own if own.exists() else STARTER / "dagster.yaml"
+        (self._dagster_home / "dagster.yaml").write_bytes(settings.read_bytes())
+        self._code_socket.unlink(missing_ok=True)
+        # A socket in a closed folder, because whoever reaches the code server can run code.
+        server = {"socket": str(self._code_socket), "location_name": LOCATION}
+        workspace = self._dagster_home / "workspace.yaml"
+        workspace.write_text(yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
+        return workspace
+
+    def _await(self, service: Service, is_ready: Callable[[], bool]) -> None:
+        while not is_ready() and not self._stopping.wait(0.05):
+            if not service.is_running or time.monotonic() - service.started > _START_SECONDS:
+                raise PermanentError(
+                    f"The {service.name} process did not start. The end of {service.log}:\n"
+                    + service.last_words
+                )
+
+    def _revive(self) -> None:
+        try:
+            if (cluster := self.home.cluster) and not cluster.is_running():
+                log.warning("PostgreSQL is down; starting it again")
+                cluster.acquire()
+        except DdsError as error:
+            log.error("%s", describe(error))
+            self._stopping.wait(_RESTART_PAUSE_SECONDS)
+        for service in self._services:
+            rested = time.monotonic() - service.started > _RESTART_PAUSE_SECONDS
+            if rested and not service.is_running:
+                log.warning(
+                    "The %s process ended; starting it again (%s)", service.name, service.log
+                )
+                service.finish(deadline=0)
+                service.start()
+
+    def _stop(self) -> None:
+        log.info("Stopping")
+        deadline = time.monotonic() + GRACE_SECONDS
+        for service in reversed(self._services):
+            service.interrupt()
+        for service in reversed(self._services):
+            service.finish(deadline)
+        self._code_socket.unlink(missing_ok=True)
+
+    def _refuse_busy_port(self) -> None:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(self.host, self.port)[0]
+            socket.create_server(address, family=family).close()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise UsageError(
+                f"Cannot listen on port {self.port} of {self.host}: {cause}. "
+                "Choose another with --port or --host."
+            ) from None
+
+    def _port_answers(self) -> bool:
+        with suppress(OSError), socket.create_connection((self.host, self.port), timeout=1):
+            return True
+        return False
+
+    @contextmanager
+    def _only_platform(self) -> Iterator[None]:
+        with (self.home.var / "up.lock").open("a+") as lock:
+            if not try_exclusive(lock):
+                lock.seek(0)
+                raise UsageError(f"This project is already running: {lock.read()}")
+            lock.truncate(0)
+            lock.write(f"{self.url}, process {os.getpid()}.")
+            lock.flush()
+            yield
+
+
+@contextmanager
+def _on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup, a closed terminal is no reason to stop.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

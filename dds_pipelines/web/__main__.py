@@ -1,0 +1,7 @@
+import sys
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.web.server import serve
+
+host, port, workspace = sys.argv[1:]
+serve(Home.find(), host, int(port), workspace)
