@@ -1,6 +1,7 @@
 """A worksheet as a table. Cells that are numbers or dates stay so, whatever their display."""
 
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from dds_pipelines.core.errors import BadData, suggest
 from dds_pipelines.sources.csv_records import Opener
@@ -22,11 +23,33 @@ from dds_pipelines.sources.table_shape import (
     no_header,
     without_footer,
 )
+from dds_pipelines.sources.xlsx_parts import check_unpacked_size, error_cells
 from dds_pipelines.tabular.cells import MIXED
 from dds_pipelines.tabular.headers import column_names, name_key
 
-MAX_UNPACKED_BYTES = 2**30  # a worksheet is held in memory whole
 _BATCH_CELLS = 200_000
+
+
+class _Sheet:
+    def __init__(self, book: CalamineWorkbook, archive: zipfile.ZipFile, name: str, file: str):
+        self.name = name
+        self._errors = error_cells(archive, name, file)
+        self._cells = book.get_sheet_by_name(name, load_merged_cells=False)
+
+    def rows(self, below: int) -> Iterator[tuple[int, list[Any]]]:
+        """Those that are not blank, with their lines."""
+        if self._cells.start is None:
+            return
+        for line, cells in enumerate(self._cells.iter_rows(), 1):
+            for place, error in self._errors.get(line, {}).items():
+                cells[place - self._cells.start[1]] = error
+            if line > below and any(not isinstance(c, str) or c.strip() for c in cells):
+                yield line, cells
+
+    def header(self, expected: Collection[str], options: FileOptions) -> Row | None:
+        top = islice(self.rows((options.header_line or 1) - 1), SAMPLE_ROWS)
+        rows = [Row(line, list(map(_spelt, cells))) for line, cells in top]
+        return find_header(rows, expected, options) if rows else None
 
 
 class XlsxTable(Table):
@@ -35,13 +58,10 @@ class XlsxTable(Table):
     ) -> None:
         self.file, self.options = file, options
         try:
-            self._sheet = self._load(opener)
-        except (CalamineError, zipfile.BadZipFile) as error:
-            raise BadData(f"{file} cannot be read as a workbook: {error}.") from None
-        top = islice(self._rows((options.header_line or 1) - 1), SAMPLE_ROWS)
-        rows = [Row(line, list(map(_spelt, cells))) for line, cells in top]
-        if (header := find_header(rows, expected, options)) is None:
-            raise no_header(file, options)
+            sheets = self._load(opener)
+        except (CalamineError, zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
+            raise BadData(f"{file} cannot be read as an xlsx workbook: {error}.") from None
+        self._sheet, header = self._choose(sheets, expected)
         self._header_line = header.line
         self.names = column_names(header.cells[: header.reach], expected, file)
 
@@ -50,42 +70,37 @@ class XlsxTable(Table):
         whole = without_footer(self._batches(), _last_row, self.file, self.options)
         return (Batch(self.file, batch.data.select(chosen), batch.lines) for batch in whole)
 
-    def _load(self, opener: Opener) -> CalamineSheet:
-        with opener() as stream:
-            if (
-                sum(part.file_size for part in zipfile.ZipFile(stream).infolist())
-                > MAX_UNPACKED_BYTES
-            ):
-                raise BadData(f"{self.file} unpacks to more than 1 GB. Save it as CSV or Parquet.")
+    def _load(self, opener: Opener) -> list[_Sheet]:
+        with opener() as stream, zipfile.ZipFile(stream) as archive:
+            check_unpacked_size(archive, self.file)
             stream.seek(0)
             book = CalamineWorkbook.from_filelike(stream)
-        if wanted := self.options.sheet:
-            for name in book.sheet_names:
-                if name_key(name) == name_key(wanted):
-                    return book.get_sheet_by_name(name)
-            raise BadData(
-                f'{self.file} has no sheet "{wanted}". {suggest(wanted, book.sheet_names)}'
-            )
-        shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        used = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.start is not None]
-        if len(used) > 1:
-            names = ", ".join(f'"{sheet.name}"' for sheet in used)
-            raise BadData(
-                f"{self.file} has data in the sheets {names}. Set `sheet` to one of them."
-            )
-        if not used:
-            raise no_header(self.file, FileOptions())
-        return used[0]
+            sheets = [s for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
+            names = [s.name for s in sheets if s.visible == SheetVisibleEnum.Visible]
+            if wanted := self.options.sheet:
+                names = [s.name for s in sheets if name_key(s.name) == name_key(wanted)]
+                if not names:
+                    remedy = suggest(wanted, book.sheet_names)
+                    raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
+            return [_Sheet(book, archive, name, self.file) for name in names]
 
-    def _rows(self, below: int) -> Iterator[tuple[int, list[Any]]]:
-        if self._sheet.start is None:
-            return
-        for line, cells in enumerate(self._sheet.iter_rows(), 1):
-            if line > below and any(not isinstance(c, str) or c.strip() for c in cells):
-                yield line, cells
+    def _choose(self, sheets: list[_Sheet], expected: Collection[str]) -> tuple[_Sheet, Row]:
+        """Sheets of notes are passed over. Between two that could be meant, only the user knows."""
+        tables = [(s, header) for s in sheets if (header := s.header(expected, self.options))]
+        if not tables:
+            raise no_header(self.file, self.options)
+        likely = (
+            [(sheet, header) for sheet, header in tables if header.known(expected)]
+            or [(sheet, header) for sheet, header in tables if header.filled > 1]
+            or tables
+        )
+        if len(likely) > 1:
+            names = ", ".join(f'"{sheet.name}"' for sheet, _ in likely)
+            raise BadData(f"{self.file} has tables in {names}. Set `sheet` to one of them.")
+        return likely[0]
 
     def _batches(self) -> Iterator[Batch]:
-        rows, width = self._rows(self._header_line), len(self.names)
+        rows, width = self._sheet.rows(self._header_line), len(self.names)
         while some := list(islice(rows, max(_BATCH_CELLS // width, 1))):
             for line, cells in some:
                 if any(_spelt(cell).strip() for cell in cells[width:]):

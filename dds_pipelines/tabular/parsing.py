@@ -67,6 +67,10 @@ class ColumnParser:
             values = self._convert(cells)
         elif cells.type == self.column.arrow_type:
             values = cells
+        elif self.column.type == "integer" and pa.types.is_floating(cells.type):
+            # Beyond 2**53 a float no longer knows its last digits.
+            whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53))
+            values = keep(cells, whole).cast(pa.int64())
         else:
             return self._plain.parse(as_text(cells))
         return Parsed(values, pc.and_not(cells.is_valid(), values.is_valid()))
@@ -105,13 +109,15 @@ class ColumnParser:
                 return f"{shown} is skipped or repeated by a clock change in {notation.timezone}."
             return f"{shown} has an offset. Declare the column as timestamptz, or set `timezone`."
         hint = ""
-        if not re.search(r"\d", value):
+        if value.startswith("#") or not re.search(r"\d", value):
             hint = " If it stands for no value, list it under `missing`."
         elif kind in ("integer", "decimal", "float") and notation.decimal:
             hint = f' `decimal` is set to "{notation.decimal}".'
         elif kind == "date" or kind.startswith("timestamp"):
             hint = " If it is one, state its spelling as `time_format`."
-            if notation.time_format:
+            if re.fullmatch(r"\d{5}([.,]\d+)?", value):
+                hint = " If it is a spreadsheet's day number, format the cells as dates."
+            elif notation.time_format:
                 hint = f' `time_format` is set to "{notation.time_format}".'
         return f"{shown} is not {_WHAT.get(kind, kind)}.{hint}"
 

@@ -1,0 +1,170 @@
+import csv
+import io
+import zipfile
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.sources.csv_table import CsvTable
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.files import open_table
+from dds_pipelines.tabular.arrays import exact_sum
+from dds_pipelines.tabular.columns import Column
+
+NAMES = ("id", "Größe", "amount")
+ROWS = [("0800", "a, b", "9.10"), ("2", 'c"', "-1234.50")]
+CLEAN = 'id,Größe,amount\n0800,"a, b",9.10\n2,"c""",-1234.50\n'
+
+
+def table_of(content, expected=(), **options):
+    data = content.encode() if isinstance(content, str) else content
+    return CsvTable(lambda: io.BytesIO(data), "in.csv", FileOptions(**options), expected)
+
+
+def read(content, expected=NAMES, **options):
+    columns = [Column("id"), Column("Größe"), Column("amount", "decimal")]
+    batches = table_of(content, expected, **options).typed_batches(columns)
+    return [tuple(row.values()) for batch in batches for row in batch.data.to_pylist()]
+
+
+SAME_TABLE = {
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "German Excel": 'id;Größe;amount\n"=""0800""";a, b;9,10\n2;"c""";-1.234,50\n',
+    "tabs and a bare quote": 'id\tGröße\tamount\n0800\ta, b\t9.10\n2\tc"\t-1234.50\n',
+    "sep line": 'sep=~\nid~Größe~amount\n0800~a, b~9.10\n2~c"~-1234.50\n',
+    "title": "Postings, 2024\n\n" + CLEAN,
+    "padded title and details": "Postings,,\nExported,2024-05-01,\n,,\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", '\n\n  \n,,\n"","",""\n'),
+    "delimiter after each row": CLEAN.replace("\n", ",\n"),
+    "delimiter after the header only": CLEAN.replace("\n", ",\n", 1),
+    "delimiter after the data only": CLEAN.replace("0\n", "0,\n"),
+    "spaces after delimiters": 'id, Größe, amount\n0800, "a, b", 9.10\n2, "c""", -1234.50\n',
+    "other order": 'amount,x,Größe,id\n9.10,,"a, b",0800\n-1234.50,,"c""",2\n',
+}
+
+
+@pytest.mark.parametrize("form", SAME_TABLE)
+@pytest.mark.parametrize("expected", [NAMES, ()])
+def test_a_file_as_people_save_it_reads_like_a_clean_one(form, expected):
+    assert read(SAME_TABLE[form], expected) == ROWS
+
+
+def test_headers_match_whatever_their_case_spaces_and_normal_form():
+    assert read(CLEAN.replace("id,Größe,amount", "I D,GRO\u0308SSE ,Amount")) == ROWS
+
+
+def test_names_that_look_alike_are_all_kept():
+    names = table_of("Aa,aA,,x,x\n1,2,3,4,5\n", ["aA", "Aa"]).names
+    assert names == ("Aa", "aA", "Column 3", "x", "x (2)")
+
+
+def test_a_single_column_keeps_its_decimal_commas():
+    (batch,) = table_of("amount\n1,5\n2,5\n").batches()
+    assert batch.data.to_pydict() == {"amount": ["1,5", "2,5"]}
+
+
+def test_settings_read_what_cannot_be_found_out():
+    assert read(CLEAN.encode("utf-16"), encoding="utf-16") == ROWS
+    assert read(CLEAN.encode("cp1252"), encoding="windows-1252") == ROWS
+    assert read(CLEAN.split("\n", 1)[1], names=NAMES) == ROWS
+    assert read(CLEAN, names=NAMES) == ROWS
+    assert read('"odd,title,row\n' + CLEAN, header_line=2) == ROWS
+    assert read(CLEAN + "Total,,5\nEnd of list\n", footer_rows=2) == ROWS
+    assert read(CLEAN + "Total,,5\n", footer_rows=0) == [*ROWS, ("Total", None, "5")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "in.csv is empty"),
+        (CLEAN + "3,x\n", "line 4: the row has 2 fields"),
+        (CLEAN + "3,Doe, John,\n", "line 4: the row has 4 fields"),
+        ("id,Größe,amount\n1,a,2,3\n1,a,2,3\n", "line 2: the row has 4 fields"),
+        (CLEAN + '3,"x,1\n', "line 4: a quote is never closed"),
+        (CLEAN + '3,"x,1\n4,"y",2\n', "line 4: a quote opens a field"),
+        (CLEAN + '3,"x\ny",1\n\n4,z,many\n', 'line 7, column "amount": "many" is not a number'),
+        (CLEAN + "3,x,1,5\n" * 200, "line 2: the row has 3 fields|line 4: the row has 4 fields"),
+        ("id,Größe,amount\n1,a,1.234\n", r'line 2, column "amount": "1.234".*`decimal`'),
+        (CLEAN + "Summe,,5\n", "line 4.*`footer_rows`"),
+        (CLEAN.replace("amount", "amuont"), 'no column "amount". Did you mean "amuont"'),
+        (CLEAN.replace("amount", "id"), 'columns 1 and 3 are both headed "id"'),
+        (CLEAN.encode("cp1252"), "line 1.*`encoding`"),
+        (CLEAN.encode("utf-16"), "line 1.*`encoding`"),
+        (CLEAN.encode() + b"1,a,1\n" * 20_000 + b"1,\xe6,1\n", "line 20004.*`encoding`"),
+        (CLEAN + "1,a,1\n" * 200 + "1," + "x" * 2000 + ",1\n", "line 204.*`max_line_bytes`"),
+        ("x" * 200_000, "line 1.*`max_line_bytes`"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_fault_is_named_with_its_line(content, message):
+    with pytest.raises(BadData, match=message):
+        read(content, max_line_bytes=1000)
+
+
+def test_a_file_that_cannot_be_opened_is_unreachable(tmp_path):
+    with pytest.raises(Unreachable, match="No such file"):
+        open_table(tmp_path / "absent.csv")
+
+
+def test_chosen_records_of_a_zip_member_are_parsed_with_the_whole_columns_notation(tmp_path):
+    with zipfile.ZipFile(tmp_path / "in.zip", "w") as archive:
+        archive.writestr("t.csv", "id;amount\n1;2,5\n\n2;1.234\n")
+        table = CsvTable(lambda: archive.open("t.csv"), "t.csv")
+        (block,) = table.blocks()
+        assert block.raw() == [b"1;2,5\n", b"2;1.234\n"]
+        batch = table.parse(block.take([1]))
+        assert batch.values(table.parser(Column("amount", "decimal"))).to_pylist() == ["1234"]
+        assert list(batch.lines) == [4]
+
+
+FIELD = st.text('ab"; \n\rø\ufeff', max_size=5)
+
+
+@given(
+    st.lists(st.tuples(FIELD, FIELD), max_size=8),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.booleans(),
+    st.integers(1, 40),
+)
+def test_records_and_lines_agree_with_the_standard_library(rows, line_end, quote_all, block_bytes):
+    def field(text):
+        needs_quotes = quote_all or text.startswith('"') or set(text) & set(";\r\n")
+        return '"' + text.replace('"', '""') + '"' if needs_quotes else text
+
+    text = "".join(f"{field(a)};k;{field(b)}{line_end}" for a, b in [("x", "y"), *rows])
+    reader, expected, line = csv.reader(io.StringIO(text, newline=""), delimiter=";"), [], 1
+    for cells in reader:
+        expected.append((line, [cell or None for cell in cells]))
+        line = reader.line_num + 1
+    table = table_of(text, ["x", "k", "y"])
+    batches = [table.parse(block) for block in table.blocks(block_bytes)]
+    found = [
+        (line, list(row.values()))
+        for batch in batches
+        for line, row in zip(batch.lines, batch.data.to_pylist(), strict=True)
+    ]
+    assert found == expected[1:]
+
+
+@given(st.text('a1",;\t \n\r\0\x1aø', max_size=40))
+def test_no_file_crashes_the_reader(content):
+    try:
+        table = table_of(content)
+        widths = {batch.data.num_columns for batch in table.batches()}
+    except BadData as refusal:
+        assert str(refusal).startswith("in.csv")
+    else:
+        assert widths <= {len(table.names)}
+
+
+def test_the_grid_load_year_sums_to_its_published_figure(samples):
+    name = "Netzlast [MWh] Originalauflösungen"
+    table = open_table(samples / "grid_load" / "smard_load_2024_15min.csv")
+    batches = list(table.typed_batches([Column("Datum von", "timestamp"), Column(name, "decimal")]))
+    assert sum(map(len, batches)) == 35136
+    assert sum(exact_sum(batch.data[name]) for batch in batches) == Decimal("465500907.50")

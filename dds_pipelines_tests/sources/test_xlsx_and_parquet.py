@@ -1,0 +1,100 @@
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.files import open_table
+from dds_pipelines.tabular.columns import Column
+
+COLUMNS = [Column("id"), Column("amount", "decimal"), Column("day", "date")]
+HEADER = ["ID", "Amount ", "day"]
+
+
+def read(path, columns=COLUMNS, **options):
+    table = open_table(path, FileOptions(**options), [column.name for column in columns])
+    batches = table.typed_batches(columns)
+    return [tuple(row.values()) for batch in batches for row in batch.data.to_pylist()]
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def save(**sheets):
+        book = openpyxl.Workbook()
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        book.save(tmp_path / "book.XLSX")
+        return tmp_path / "book.XLSX"
+
+    return save
+
+
+def test_typed_and_written_cells_of_one_column_are_each_read_rightly(workbook):
+    rows = [["Title"], [], HEADER, ["0800", 1.234, date(2024, 1, 2)], [], [7, "1.234", "2.1.2024"]]
+    assert read(workbook(Notes=[["Read me"]], Data=rows), decimal=",") == [
+        ("0800", "1.234", date(2024, 1, 2)),
+        ("7", "1234", date(2024, 1, 2)),
+    ]
+
+
+def test_an_error_cell_is_not_taken_for_an_empty_one(workbook):
+    path = workbook(Data=[[], [], [None, *HEADER], [None, "1", 2], [None, "2", "#DIV/0!"]])
+    with pytest.raises(BadData, match='line 5, column "amount": "#DIV/0!"'):
+        read(path)
+    assert read(path, missing=["#DIV/0!"]) == [("1", "2", None), ("2", None, None)]
+
+
+def test_two_sheets_that_could_be_meant_need_a_choice(workbook):
+    path = workbook(Jan=[HEADER, ["1", 1]], Feb=[HEADER, ["2", 2]])
+    with pytest.raises(BadData, match="`sheet`"):
+        read(path)
+    assert read(path, sheet="feb") == [("2", "2", None)]
+
+
+def test_a_sheet_too_large_for_memory_is_refused(workbook):
+    path = workbook(Data=[HEADER])
+    book = openpyxl.load_workbook(path)
+    book["Data"]["XFD5000"] = 1
+    book.save(path)
+    with pytest.raises(BadData, match="XFD5000"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["cut.xlsx", "cut.parquet", "old.xls"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"PK\3\4 and no more")
+    with pytest.raises(BadData, match=name):
+        read(tmp_path / name)
+
+
+def test_parquet_values_stay_exact(tmp_path):
+    moment = datetime(2024, 10, 27, 0, 30, tzinfo=UTC)
+    data = {
+        "amount": [Decimal("1" * 45 + ".230")],
+        "tiny": [Decimal("0.000000010")],
+        "float": [0.1 + 0.2],
+        "small": pa.array([7], pa.int8()),
+        "at": pa.array([moment], pa.timestamp("ns", "Europe/Vienna")),
+        "code": pa.array(["0800"]).dictionary_encode(),
+        "nested": [{"a": [1, None], "b": Decimal("9.10")}],
+    }
+    pq.write_table(pa.table(data), tmp_path / "t.parquet")
+    table = open_table(tmp_path / "t.parquet")
+    columns = [Column(name, table.stored_type(name)) for name in table.names]
+    assert read(tmp_path / "t.parquet", columns, decimal=",") == [
+        (
+            "1" * 45 + ".230",
+            "0.000000010",
+            0.1 + 0.2,
+            7,
+            moment,
+            "0800",
+            '{"a":[1,null],"b":"9.10"}',
+        )
+    ]
