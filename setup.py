@@ -37,10 +37,12 @@ setup(
         "xxhash>=3.5",
     ],
     extras_require={
+        "celery": [f"dagster-celery=={DAGSTER_LIBRARIES}", "celery[redis]>=5.6"],
         "mariadb": ["pymysql>=1.1"],
         "mssql": ["pyodbc>=5"],
         "dev": [
             "aiosmtpd",
+            "build",
             "hypothesis",
             "import-linter",
             "mypy",

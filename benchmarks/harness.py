@@ -126,7 +126,7 @@ def peer_python() -> Path:
     with exclusive(PEERS / "lock"):
         if not installed.exists() or installed.read_text() != _PEER_REQUIREMENTS.read_text():
             subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-            install = [python, "-m", "pip", "install", "--quiet", "-r", _PEER_REQUIREMENTS]
+            install = [python, "-m", "pip", "install", "-qq", "-r", _PEER_REQUIREMENTS]
             subprocess.run(install, check=True)
             shutil.copy(_PEER_REQUIREMENTS, installed)
     return python
@@ -140,12 +140,10 @@ def bench() -> Iterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="dds-bench-") as scratch:
         cluster, port = Cluster(Path(scratch) / "postgres"), free_port()
         cluster.acquire()
-        cluster.release()
         (cluster.data / "pg_hba.conf").write_text(
             "local all all trust\nhost all all 127.0.0.1/32 trust\n"
         )
         cluster.listen("127.0.0.1", port)
-        cluster.acquire()
         try:
             yield Bench(Path(scratch), cluster, port)
         finally:

@@ -36,7 +36,7 @@ def init(
 @app.command()
 def check(context: typer.Context) -> None:
     """List every problem of the config, and try each connection and folder."""
-    from dds_pipelines.health.check import check_project
+    from dds_pipelines.operations.check import check_project
 
     call = invocation(context)
     problems = check_project(call.home)
@@ -79,6 +79,46 @@ def up(
         print("Ctrl-C stops the platform.", file=sys.stderr)
 
     Platform(call.home, host, port).run(announce)
+
+
+@app.command()
+def worker(
+    context: typer.Context,
+    concurrency: Annotated[int, typer.Option(min=1, help="How many runs at once.")] = 2,
+) -> None:
+    """Carry out the platform's runs on this machine. Needs DDS_BROKER_URL."""
+    from dds_pipelines.orchestration.instance import prepare_worker
+
+    prepare_worker(invocation(context).home)
+    from dds_pipelines.orchestration.celery import run_worker
+
+    run_worker(concurrency)
+
+
+@app.command()
+def backup(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The new archive, a .tar file.")],
+) -> None:
+    """Save the whole project and its database. The platform may keep running."""
+    from dds_pipelines.operations.backup import back_up
+
+    call = invocation(context)
+    back_up(call.home, file)
+    call.answer({"file": file.resolve()}, f"Saved {file}. It holds the project's secrets.")
+
+
+@app.command()
+def restore(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An archive of `dds backup`.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Make a project from a backup."""
+    from dds_pipelines.operations.backup import restore_project
+
+    home = restore_project(file, directory)
+    invocation(context).answer({"project": home.root}, f"Restored {home.root}.")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem
 
 LARGEST_FILE_BYTES = 16 * 2**20
 MOST_VALUES = 1_000_000
+MOST_LEVELS = 50
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -49,11 +50,21 @@ def _refuse_explosion(document: Any) -> None:
     while waiting:
         node, depth = waiting.pop()
         count += 1
-        if count > MOST_VALUES or depth > 50:
-            raise ValueError(f"it holds over {MOST_VALUES:,} values or over 50 levels")
+        if count > MOST_VALUES or depth > MOST_LEVELS:
+            raise ValueError(f"it holds over {MOST_VALUES:,} values or over {MOST_LEVELS} levels")
         if isinstance(node, dict | list):
             children = node.values() if isinstance(node, dict) else node
             waiting.extend((child, depth + 1) for child in children)
+
+
+def _refuse_deep_nesting(text: str) -> None:
+    # Before loading, because libyaml's loader recurses until the process crashes.
+    depth = 0
+    for event in yaml.parse(text, _TextLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MOST_LEVELS:
+            raise ValueError(f"it has over {MOST_LEVELS} levels")
 
 
 def read_text(path: Path, label: str) -> str:
@@ -76,6 +87,7 @@ def read_document(path: Path, label: str) -> Any:
                 text, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats
             )
         else:
+            _refuse_deep_nesting(text)
             document = yaml.load(text, _TextLoader)
         _refuse_explosion(document)
     except yaml.MarkedYAMLError as error:

@@ -14,22 +14,30 @@ _VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
 
 def schema_name(pattern: str) -> str:
     """`exports/*` gives `exports`, and `importers/*/layout` gives `importers-layout`."""
-    return "-".join(part for part in pattern.removesuffix(".yaml").split("/") if part != "*")
+    return "-".join(part for part in pattern.split("/") if part != "*")
+
+
+def schema_files(models: Mapping[str, Any]) -> dict[Path, str]:
+    return {
+        FOLDER / f"{schema_name(pattern)}.json": json.dumps(
+            _as_written(adapter(model).json_schema()), indent=1, ensure_ascii=False
+        )
+        for pattern, model in models.items()
+    }
 
 
 def write_schemas(root: Path, models: Mapping[str, Any]) -> list[Path]:
     (root / FOLDER).mkdir(exist_ok=True)
-    paths = {root / FOLDER / f"{schema_name(pattern)}.json": m for pattern, m in models.items()}
-    for path, model in paths.items():
-        schema = _as_written(adapter(model).json_schema())
-        path.write_text(json.dumps(schema, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    return list(paths)
+    files = {root / path: text for path, text in schema_files(models).items()}
+    for path, text in files.items():
+        path.write_text(text, "utf-8")
+    return list(files)
 
 
 def with_schema_comment(relative: Path, text: str, models: Mapping[str, Any]) -> str:
     """The line by which the YAML language server finds a file's schema."""
     for pattern in models:
-        if relative.match(f"config/{pattern.removesuffix('.yaml')}.yaml"):
+        if relative.match(f"config/{pattern}.yaml"):
             schema = os.path.relpath(FOLDER / f"{schema_name(pattern)}.json", relative.parent)
             return f"# yaml-language-server: $schema={schema}\n{text}"
     return text

@@ -75,7 +75,10 @@ def _explain(error: ErrorDetails, written: Any, model: Any) -> tuple[str, str]:
             expected = context.get("expected") or context["expected_tags"]
             return f"{shown} is unknown", suggest(str(written), re.findall("'(.*?)'", expected))
         case "value_error":
-            message, _, remedy = str(context["error"]).partition(". ")
+            text = str(context["error"])
+            if isinstance(written, str):
+                text = text.replace(f'"{error["input"]}"', shown)
+            message, _, remedy = text.partition(". ")
             return message, remedy or "Correct it."
         case "model_type" | "dict_type" | "model_attributes_type":
             return "This is not a set of fields", "Write it as `name: value` lines."

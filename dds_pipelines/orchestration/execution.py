@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 import dagster as dg
@@ -11,6 +12,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import DdsError, describe
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.orchestration.names import LAUNCH_TAG, USER_TAG
+from dds_pipelines.orchestration.recovery import is_cancelled
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
@@ -24,12 +26,7 @@ _MOST_FAILURES_LISTED = 10
 @contextmanager
 def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
     """A worker for this step. Our errors end the step with their message alone."""
-
-    def cancelled_by_user() -> bool:
-        run = context.instance.get_run_by_id(context.run.run_id)
-        stopped = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
-        return run is not None and run.status in stopped
-
+    cancelled_by_user = partial(is_cancelled, context.instance, context.run)
     log, forwarder = logging.getLogger("dds_pipelines"), _InfoForwarder(context.log)
     log.propagate = False
     log.addHandler(forwarder)

@@ -69,3 +69,8 @@ def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) 
     ]
     if removed:
         ledger.cancel_all(removed, now)
+
+
+def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    stopped = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
+    return (instance.get_run_by_id(run.run_id) or run).status in stopped

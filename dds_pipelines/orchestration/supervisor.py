@@ -15,13 +15,14 @@ import yaml
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
-from dds_pipelines.demo.scaffold import STARTER
 from dds_pipelines.demo.upkeep import top_up
 from dds_pipelines.orchestration.child import GRACE_SECONDS
+from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.service import Service
 from dds_pipelines.storage.cluster import short_path
 from dds_pipelines.storage.file_locks import try_exclusive
+from dds_pipelines.storage.ports import why_not_listen
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ class Platform:
     def run(self, announce: Callable[[str], None]) -> None:
         """Returns after Ctrl-C or SIGTERM, when every process is gone."""
         with self._only_platform(), _on_stop_signal(self._stopping.set):
-            self._refuse_busy_port()
+            if reason := why_not_listen(self.host, self.port):
+                raise UsageError(f"{reason} Choose another with --port or --host.")
             self.home.connect().close()
             (self.home.var / "url").write_text(self.url)
             top_up(self.home, utc_now())
@@ -59,7 +61,8 @@ class Platform:
                 self._stop()
 
     def _start(self) -> None:
-        workspace = self._write_dagster_home()
+        write_instance_settings(self.home)
+        workspace = self._write_workspace()
         log.info("Starting the code server, the daemon and the web server")
         code = self._add(
             "code-server",
@@ -73,24 +76,16 @@ class Platform:
         self._await(web, self._port_answers)
 
     def _add(self, name: str, *command: str) -> Service:
-        environment = os.environ | {
-            "DDS_PROJECT": str(self.home.root),
-            "DAGSTER_HOME": str(self._dagster_home),
-            "PYTHONUNBUFFERED": "1",
-        }
         try:
             logs = self.home.logs
         except InvalidConfig:
             logs = self.home.private_folder("logs")
-        service = Service(name, command, environment, logs / f"{name}.log")
+        service = Service(name, command, dagster_environment(self.home), logs / f"{name}.log")
         self._services.append(service)
         service.start()
         return service
 
-    def _write_dagster_home(self) -> Path:
-        own = self.home.root / "dagster.yaml"
-        settings = own if own.exists() else STARTER / "dagster.yaml"
-        (self._dagster_home / "dagster.yaml").write_bytes(settings.read_bytes())
+    def _write_workspace(self) -> Path:
         self._code_socket.unlink(missing_ok=True)
         # A socket in a closed folder, because whoever reaches the code server can run code.
         server = {"socket": str(self._code_socket), "location_name": LOCATION}
@@ -131,17 +126,6 @@ class Platform:
         for service in reversed(self._services):
             service.finish(deadline)
         self._code_socket.unlink(missing_ok=True)
-
-    def _refuse_busy_port(self) -> None:
-        try:
-            family, _, _, _, address = socket.getaddrinfo(self.host, self.port)[0]
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise UsageError(
-                f"Cannot listen on port {self.port} of {self.host}: {cause}. "
-                "Choose another with --port or --host."
-            ) from None
 
     def _port_answers(self) -> bool:
         with suppress(OSError), socket.create_connection((self.host, self.port), timeout=1):

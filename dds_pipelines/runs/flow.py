@@ -88,3 +88,5 @@ class Flow:
     probe: Callable[[Home], Iterable[Problem]]
     # The model of each kind of file, by its pattern under config/, without the ending: `exports/*`.
     models: Mapping[str, Any]
+    # The schemas of the platform's database that hold its results, for `dds db reader`.
+    result_schemas: Callable[[Home], Iterable[str]] = lambda home: ()

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
@@ -25,6 +26,7 @@ from dds_pipelines.storage.connections import Connection, fetch_value
 
 # A worker lives for as long as it holds the advisory lock (WORKER_LOCKS, its id).
 WORKER_LOCKS = 0x646473
+_STARTS_LOCK = 0x6464735F7374
 LIVE_WORKERS = f"""(
     SELECT objid::integer FROM pg_locks
     WHERE locktype = 'advisory' AND classid = {WORKER_LOCKS} AND objsubid = 2 AND granted
@@ -138,6 +140,7 @@ class Ledger:
             AND (worker = %(worker)s OR {UNOWNED})"""
         values = {"id": run.id, "attempt": run.attempt, "now": now, "worker": worker}
         with self.connection.transaction():
+            self.connection.execute("SELECT pg_advisory_xact_lock_shared(%s)", [_STARTS_LOCK])
             for started in self.update(changes, condition, values | {"dagster": dagster_run_id}):
                 self.connection.execute(
                     "INSERT INTO dds.attempts (run_id, number, started_at, config_hash, "
@@ -202,6 +205,15 @@ class Ledger:
         """Stop showing these failures: they are made good, or a user has acknowledged them."""
         values = {"ids": list(run_ids), "now": now}
         self.update("settled_at = %(now)s", f"id = ANY(%(ids)s) AND {UNSETTLED}", values)
+
+    @contextmanager
+    def starts_held_back(self) -> Iterator[None]:
+        """No attempt starts inside the block. Those under way go on."""
+        self.connection.execute("SELECT pg_advisory_lock(%s)", [_STARTS_LOCK])
+        try:
+            yield
+        finally:
+            self.connection.execute("SELECT pg_advisory_unlock(%s)", [_STARTS_LOCK])
 
     def trim_logs(self, before: datetime) -> None:
         self.connection.execute("DELETE FROM dds.run_log WHERE at < %s", [before])

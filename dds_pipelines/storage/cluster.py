@@ -42,6 +42,7 @@ timezone = 'UTC'
 log_checkpoints = off
 log_min_error_statement = panic
 """
+_ACCESS = "local all all trust\nhost all all all scram-sha-256\n"
 
 
 class Cluster:
@@ -51,12 +52,13 @@ class Cluster:
         self.log = folder / "server.log"
         self._kept = folder / "kept"
         self._address = folder / "address"
+        self._server_lock = folder / "server.lock"
         self._lease: IO[str] | None = None
 
     @property
     def url(self) -> str:
         host = quote(str(self._socket_folder()), safe="")
-        return f"postgresql://dds@/postgres?host={host}&port={self.address[1]}"
+        return f"postgresql://dds@/postgres?host={host}&port={_SOCKET_PORT}"
 
     @property
     def address(self) -> tuple[str, int]:
@@ -67,8 +69,17 @@ class Cluster:
         return host, int(port)
 
     def listen(self, host: str, port: int) -> None:
-        """Open the server to logins with a password. Call it while the server is stopped."""
-        self._address.write_text(f"{host} {port}")
+        """Open the server to logins with a password. A change restarts it."""
+        if (host, port) != self.address:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            with exclusive(self.folder / "control.lock"):
+                self._address.write_text(f"{host} {port}")
+                self._stop()
+            self.acquire()
+
+    @property
+    def version(self) -> int:
+        return int((self.data / "PG_VERSION").read_text())
 
     def acquire(self) -> str:
         """Make sure that the server runs, at least until this process ends."""
@@ -98,10 +109,7 @@ class Cluster:
             self._kept.unlink(missing_ok=True)
 
     def is_running(self) -> bool:
-        return self._ping() == pq.Ping.OK
-
-    def _ping(self) -> int:
-        return pq.PGconn.ping(self.url.encode())
+        return pq.PGconn.ping(self.url.encode()) == pq.Ping.OK
 
     def _socket_folder(self) -> Path:
         path = os.fsencode(self.data)
@@ -115,68 +123,79 @@ class Cluster:
 
     def _create(self) -> None:
         draft = self.folder / "data.new"
-        shutil.rmtree(draft, ignore_errors=True)
+        # A killed process may have left its initdb at work.
+        with exclusive(self._server_lock):
+            shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(mode=0o700)
         locale = "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8"
         options = ["--username=dds", "--encoding=UTF8", f"--locale={locale}"]
-        options += ["--auth-local=trust", "--auth-host=scram-sha-256"]
         if self._spawn(find_programs(None) / "initdb", draft, *options).wait():
             raise PermanentError(f"PostgreSQL could not create {self.data}: {self._last_words()}")
         with (draft / "postgresql.conf").open("a") as settings:
             settings.write(_SETTINGS)
+        (draft / "pg_hba.conf").write_text(_ACCESS)
         draft.rename(self.data)
 
     def _start(self) -> None:
-        server, launches = None, 0
+        launches = 0
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (answer := self._ping()) != pq.Ping.OK:
-            ended = server is None or server.returncode is not None
-            if ended and answer == pq.Ping.NO_RESPONSE and self._server_pid() is None:
-                # The children of a killed server need a moment to notice and leave.
-                if launches == 5:
+        while not self.is_running():
+            if not self._has_processes():
+                if launches == 2:
                     raise Unreachable(f"PostgreSQL does not start: {self._last_words()}")
-                time.sleep(launches * 0.3)
-                server, launches = self._launch(), launches + 1
+                self._launch()
+                launches += 1
             if time.monotonic() > deadline:
-                raise Unreachable(f"PostgreSQL does not answer: {self._last_words()}")
+                raise Unreachable(
+                    f"The server of {self.data} does not answer. If it runs on another machine, "
+                    f"use DDS_DATABASE_URL on both. Its log ends: {self._last_words()}"
+                )
             time.sleep(0.01)
 
-    def _launch(self) -> subprocess.Popen[bytes]:
+    def _launch(self) -> None:
+        # The lock has shown that they are stale, even if their process number is in use again.
+        for stale in (self.data / "postmaster.pid", *self.data.glob(".s.PGSQL.*")):
+            stale.unlink(missing_ok=True)
         host, port = self.address
-        for stale in ("postmaster.pid", f".s.PGSQL.{port}.lock"):
-            (self.data / stale).unlink(missing_ok=True)
-        programs = find_programs(int((self.data / "PG_VERSION").read_text()))
+        if port != _SOCKET_PORT:
+            # The socket is named after the port, but our URL must stay the same.
+            (self.data / f".s.PGSQL.{_SOCKET_PORT}").symlink_to(f".s.PGSQL.{port}")
+        programs = find_programs(self.version)
         server = self._spawn(programs / "postgres", self.data, "-h", host, "-p", str(port))
         threading.Thread(target=server.wait, daemon=True).start()
-        return server
 
     def _stop(self) -> None:
-        if (pid := self._server_pid()) is None:
-            return
-        os.kill(pid, signal.SIGINT)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while _is_postgres(pid) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        import psutil
 
-    def _server_pid(self) -> int | None:
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, ValueError, psutil.Error):
             pid = int((self.data / "postmaster.pid").read_text().partition("\n")[0])
-            # A copy of a live project carries the original's number, so the folder must match.
-            if _is_postgres(pid) and _works_in(pid, self.data):
-                return pid
-        return None
+            # In another container the number means another process.
+            if self._has_processes() and (server := psutil.Process(pid)).name() == "postgres":
+                server.send_signal(signal.SIGINT)
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+                while self._has_processes() and time.monotonic() < deadline:
+                    time.sleep(0.005)
+
+    def _has_processes(self) -> bool:
+        """Each of the server's processes inherits this lock, so it is free when all are gone."""
+        with self._server_lock.open("a") as file:
+            return not try_exclusive(file)
 
     def _spawn(self, program: Path, data: Path, *options: str) -> subprocess.Popen[bytes]:
-        environment = {"PATH": os.defpath, "LC_ALL": "C"}
-        with self.log.open("ab") as log, _unprivileged(data) as (path, identity):
+        with (
+            self.log.open("ab") as log,
+            share(self._server_lock) as lock,
+            _unprivileged(data) as (path, handles, identity),
+        ):
             return subprocess.Popen(
                 [str(program), "-D", path, *options],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=environment,
+                env={"PATH": os.defpath, "LC_ALL": "C"},
                 start_new_session=True,
+                pass_fds=[lock.fileno(), *handles],
                 **identity,
             )
 
@@ -200,11 +219,11 @@ def cluster_in(folder: Path) -> Cluster:
 
 
 @contextmanager
-def _unprivileged(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The path by which the server finds its data, and the process options that go with it."""
+def _unprivileged(data: Path) -> Iterator[tuple[str, list[int], dict[str, Any]]]:
+    """The path by which the server finds its data, the handles it needs, and its user."""
     if os.geteuid() != 0:
         data.chmod(0o700)
-        yield str(data), {}
+        yield str(data), [], {}
         return
     if data.stat().st_uid == 0:
         account = _service_account()
@@ -216,7 +235,7 @@ def _unprivileged(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     handle = os.open(data, os.O_RDONLY | os.O_DIRECTORY)
     try:
         identity = {"user": owner.st_uid, "group": owner.st_gid, "extra_groups": []}
-        yield f"/proc/self/fd/{handle}", identity | {"pass_fds": [handle]}
+        yield f"/proc/self/fd/{handle}", [handle], identity
     finally:
         os.close(handle)
 
@@ -226,25 +245,3 @@ def _service_account() -> pwd.struct_passwd:
         return pwd.getpwnam("postgres")
     except KeyError:
         return pwd.getpwnam("nobody")
-
-
-def _is_postgres(pid: int) -> bool:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        return process.name() == "postgres" and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _works_in(pid: int, data: Path) -> bool:
-    import psutil
-
-    try:
-        return data.samefile(psutil.Process(pid).cwd())
-    except psutil.AccessDenied:
-        # Root in a container may not look into other users' processes.
-        return psutil.Process(pid).uids().real == data.stat().st_uid
-    except (psutil.Error, OSError):
-        return False

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+PORT ?= 3000
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: up test test-services faults lint generated bench install
+
+up: $(READY)  ## Run this folder's demo project
+	$(BIN)/dds up --port $(PORT)
+
+test: $(READY)  ## The tests that need nothing but Python
+	$(BIN)/pytest -m "not services"
+
+test-services: $(READY)  ## Those that need Chromium, MariaDB, Redis or a live platform
+	$(BIN)/pytest -m services
+
+faults: $(READY)  ## The long form of the fault suite
+	FAULT_ROUNDS=$(or $(FAULT_ROUNDS),5) $(BIN)/pytest -s --timeout 0 dds_pipelines_tests/faults
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+generated: $(READY)  ## The reference pages, the JSON Schemas and this folder's demo project
+	$(BIN)/python -m tools.generate
+
+bench: $(READY)  ## Us against the peers; needs psql, zip and MariaDB
+	$(BIN)/python -m benchmarks $(ONLY)
+
+install: $(READY)
+
+$(READY): setup.py pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,celery]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Looking after a whole project: check, backup and logins for BI tools."""

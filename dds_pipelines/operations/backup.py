@@ -1,0 +1,146 @@
+"""A whole project in one tar file: its folder under `project/`, and a dump of its database."""
+
+import logging
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from dds_pipelines.config.home import Home, make_folder
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import PermanentError, UsageError
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.storage.connections import connect, fetch_value, with_scheme
+from dds_pipelines.storage.programs import find_programs
+
+log = logging.getLogger(__name__)
+
+_DUMP, _PROJECT = "database.dump", "project"
+_TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
+_MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
+
+
+def back_up(home: Home, file: Path) -> None:
+    file = file.resolve()
+    if file.exists():
+        raise UsageError(f"{file} exists already. Choose another name.")
+    if any(file.is_relative_to(folder) for folder in (home.var, home.config)):
+        raise UsageError("A backup cannot lie in the folders that it saves. Choose another place.")
+    if not os.access(file.parent, os.W_OK):
+        raise UsageError(f"Cannot write to the folder {file.parent}.")
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".dds-backup-") as scratch:
+        draft, dump = Path(scratch, "backup.tar"), Path(scratch, _DUMP)
+        draft.touch(0o600)
+        with tarfile.open(draft, "w") as archive, home.connect() as held, home.connect() as reader:
+            with reader.transaction():
+                # Files and tables must show the same moment, at which no run was half-way.
+                with Ledger(held).starts_held_back():
+                    _await_quiet(Ledger(held))
+                    reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                    snapshot = fetch_value(reader, "SELECT pg_export_snapshot()")
+                    _add_files(archive, home)
+                _postgres_tool(home, "pg_dump", "-Fc", "-Z1", f"--snapshot={snapshot}", "-f", dump)
+            archive.add(dump, _DUMP)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.rename(file)
+
+
+def restore_project(file: Path, root: Path) -> Home:
+    home = Home(root)
+    if home.root.exists() and (home.root.is_file() or any(home.root.iterdir())):
+        raise UsageError(f"{home.root} is not empty. Restore into a new folder.")
+    home.root.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=home.root) as scratch:
+            _unpack(file, Path(scratch))
+            for entry in Path(scratch, _PROJECT).iterdir():
+                entry.rename(home.root / entry.name)
+            make_folder(home.root / "var").chmod(0o700)
+            _load(home, Path(scratch, _DUMP))
+    except BaseException:
+        _empty(home)
+        raise
+    return home
+
+
+def _await_quiet(ledger: Ledger) -> None:
+    announced = False
+    ledger.recover(utc_now())
+    while running := ledger.select("finished_at IS NULL AND state = 'running' LIMIT 1"):
+        if not announced:
+            log.info("Waiting for run %d (%s) to end", running[0].id, running[0].title)
+            announced = True
+        time.sleep(0.2)
+        ledger.recover(utc_now())
+
+
+def _add_files(archive: tarfile.TarFile, home: Home) -> None:
+    in_var = [path for path in sorted(home.var.iterdir()) if path.name not in _MADE_ANEW]
+    archive.dereference = True
+    for top in (*(home.root / name for name in _TOP_LEVEL), *in_var):
+        for path in _walk(top):
+            try:
+                archive.add(path, f"{_PROJECT}/{path.relative_to(home.root)}", recursive=False)
+            except FileNotFoundError:
+                continue  # Retention may remove a file meanwhile.
+    for folder in (home.inbox, home.spool):
+        if not folder.is_relative_to(home.root / "var"):
+            log.warning("%s lies outside var/, so it is not in the backup.", folder)
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    yield path
+    if path.is_dir():
+        yield from sorted(path.rglob("*"))
+
+
+def _unpack(file: Path, folder: Path) -> None:
+    try:
+        with tarfile.open(file) as archive:
+            archive.extractall(folder, filter="data")
+    except (OSError, tarfile.TarError) as error:
+        raise PermanentError(f"Cannot read the backup {file}: {error}") from None
+    if not (folder / _DUMP).is_file() or not (folder / _PROJECT / "config").is_dir():
+        raise PermanentError(f"{file} is not a whole backup of `dds backup`.")
+
+
+def _load(home: Home, dump: Path) -> None:
+    with connect(home.database_url) as connection:
+        if fetch_value(connection, "SELECT 1 FROM pg_namespace WHERE nspname = 'dds'"):
+            raise UsageError(
+                f"The database {connection.info.dbname} holds a project already. Set "
+                "DDS_DATABASE_URL to an empty database, or to nothing for a private one."
+            )
+    options = ("--no-owner", "--no-privileges", "--single-transaction")
+    _postgres_tool(home, "pg_restore", *options, dump)
+    with home.connect() as connection:
+        connection.execute("ANALYZE")
+
+
+def _empty(home: Home) -> None:
+    if (home.root / "var" / "postgres").exists() and (cluster := home.cluster):
+        cluster.release()
+    shutil.rmtree(home.root)
+    home.root.mkdir()
+
+
+def _postgres_tool(home: Home, program: str, *arguments: object) -> None:
+    with connect(home.database_url) as connection:
+        version = connection.info.server_version // 10_000
+    settings = conninfo_to_dict(with_scheme(home.database_url))
+    # Command lines are open to every user of the machine.
+    password = settings.pop("password", None)
+    environment = os.environ | ({"PGPASSWORD": str(password)} if password else {})
+    command = [find_programs(version) / program, "-w", "-d", make_conninfo("", **settings)]
+    done = subprocess.run(
+        list(map(str, [*command, *arguments])), env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise PermanentError(f"{program} failed: {done.stderr.strip()}")

@@ -1,0 +1,107 @@
+"""Logins for BI tools: they read the results, and nothing else."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import psycopg
+from psycopg import sql
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import PermanentError, UsageError, suggest
+from dds_pipelines.project import FLOWS
+from dds_pipelines.storage.cluster import Cluster
+from dds_pipelines.storage.connections import Connection, ensure_schema
+from dds_pipelines.storage.ports import why_not_listen
+
+# Roles belong to the whole server, so each says which database it was made for.
+_MARK = "dds reader of {}"
+_USUAL_PORTS = range(5433, 5533)
+_GRANTS = (
+    "GRANT USAGE ON SCHEMA {schema} TO {role}",
+    "GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role}",
+    "ALTER DEFAULT PRIVILEGES IN SCHEMA {schema} GRANT SELECT ON TABLES TO {role}",
+)
+
+
+@dataclass(frozen=True)
+class Reader:
+    url: str
+    schemas: Sequence[str]
+
+
+def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
+    """Made anew each time, with a new password and the result schemas as they are now."""
+    if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
+        raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
+    results = sorted({schema for flow in FLOWS for schema in flow.result_schemas(home)})
+    for schema in only:
+        if schema not in results:
+            raise UsageError(f'No job writes to the schema "{schema}". {suggest(schema, results)}')
+    schemas, password = list(only or results), secrets.token_urlsafe(24)
+    with home.connect() as connection:
+        try:
+            with connection.transaction():
+                _drop(connection, name)
+                _create(connection, name, password, schemas)
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise PermanentError(f"The database login may not manage logins: {error}") from None
+        host, port, database = connection.info.host, connection.info.port, connection.info.dbname
+    if cluster := home.cluster:
+        if not cluster.address[0]:
+            free = (n for n in _USUAL_PORTS if not why_not_listen("127.0.0.1", n))
+            open_to_network(cluster, "127.0.0.1", next(free, _USUAL_PORTS[0]))
+        host, port = cluster.address
+    place = f"[{host}]" if ":" in host else quote(host, safe="")
+    login = f"{quote(name, safe='')}:{password}"
+    return Reader(f"postgresql://{login}@{place}:{port}/{quote(database, safe='')}", schemas)
+
+
+def remove_reader(home: Home, name: str) -> None:
+    with home.connect() as connection, connection.transaction():
+        if not _drop(connection, name):
+            raise UsageError(f'There is no reader "{name}".')
+
+
+def open_to_network(cluster: Cluster, host: str, port: int) -> None:
+    is_ours = bool(cluster.address[0]) and port == cluster.address[1]
+    if reason := why_not_listen(host, 0 if is_ours else port):
+        raise UsageError(f"{reason} Choose another with `dds db listen`.")
+    cluster.listen(host, port)
+
+
+def _drop(connection: Connection, name: str) -> bool:
+    query = "SELECT shobj_description(oid, 'pg_authid') FROM pg_roles WHERE rolname = %s"
+    found = connection.execute(query, [name]).fetchone()
+    if found is None:
+        return False
+    if found[0] != _MARK.format(connection.info.dbname):
+        raise UsageError(f'The login "{name}" exists and is not a reader of this database.')
+    # DROP OWNED takes back its grants, and only a member may ask for that.
+    statements = "GRANT {0} TO CURRENT_USER; DROP OWNED BY {0}; DROP ROLE {0}"
+    connection.execute(sql.SQL(statements).format(sql.Identifier(name)))
+    return True
+
+
+def _create(connection: Connection, name: str, password: str, schemas: Sequence[str]) -> None:
+    # Hashed here, so that the server's log can never hold the password.
+    hashed = connection.pgconn.encrypt_password(password.encode(), name.encode(), b"scram-sha-256")
+    role, database = sql.Identifier(name), connection.info.dbname
+    statements = """
+        CREATE ROLE {role} LOGIN PASSWORD {password} CONNECTION LIMIT 30;
+        COMMENT ON ROLE {role} IS {mark};
+        ALTER ROLE {role} SET default_transaction_read_only = on;
+        GRANT CONNECT ON DATABASE {database} TO {role}"""
+    connection.execute(
+        sql.SQL(statements).format(
+            role=role,
+            password=hashed.decode(),
+            mark=_MARK.format(database),
+            database=sql.Identifier(database),
+        )
+    )
+    for schema in schemas:
+        ensure_schema(connection, schema)
+        for grant in _GRANTS:
+            connection.execute(sql.SQL(grant).format(schema=sql.Identifier(schema), role=role))
