@@ -28,7 +28,7 @@ setup(
         "python-calamine>=0.12",
         "python-dotenv>=1",
         "python-multipart>=0.0.20",
-        "pyyaml>=6",
+        "pyyaml>=6.0.5",
         "rich>=14",
         "ruamel.yaml>=0.19",
         "sqlalchemy>=2.1",

@@ -57,16 +57,6 @@ def _refuse_explosion(document: Any) -> None:
             waiting.extend((child, depth + 1) for child in children)
 
 
-def _refuse_deep_nesting(text: str) -> None:
-    # Before loading, because libyaml's loader recurses until the process crashes.
-    depth = 0
-    for event in yaml.parse(text, _TextLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MOST_LEVELS:
-            raise ValueError(f"it has over {MOST_LEVELS} levels")
-
-
 def read_text(path: Path, label: str) -> str:
     try:
         if path.stat().st_size > LARGEST_FILE_BYTES:
@@ -87,7 +77,6 @@ def read_document(path: Path, label: str) -> Any:
                 text, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats
             )
         else:
-            _refuse_deep_nesting(text)
             document = yaml.load(text, _TextLoader)
         _refuse_explosion(document)
     except yaml.MarkedYAMLError as error:

@@ -73,7 +73,7 @@ def test_json_and_windows_files_read_alike(read):
         ("count: 1\n\turl: x", "line 2: Invalid YAML"),
         ("- a\n- b", "not a set of fields"),
         ("codes: &a [*a]", "over 50 levels"),
-        ("codes: " + "[" * 200_000, "levels"),
+        ("codes: " + "[" * 200_000, "nesting depth"),
         ("codes: [Größe]".encode("cp1252"), "not UTF-8"),
         ("count: !!python/name:os.system", "Invalid YAML"),
     ],
