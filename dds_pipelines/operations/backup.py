@@ -16,12 +16,13 @@ from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import PermanentError, UsageError
 from dds_pipelines.runs.ledger import Ledger
-from dds_pipelines.storage.connections import connect, fetch_value, with_scheme
-from dds_pipelines.storage.programs import find_programs
+from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
+from dds_pipelines.storage.programs import find_programs, newest_version
 
 log = logging.getLogger(__name__)
 
 _DUMP, _PROJECT = "database.dump", "project"
+_VERSION = "DDS.postgresql"
 _TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
 _MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
 
@@ -37,7 +38,11 @@ def back_up(home: Home, file: Path) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".dds-backup-") as scratch:
         draft, dump = Path(scratch, "backup.tar"), Path(scratch, _DUMP)
         draft.touch(0o600)
-        with tarfile.open(draft, "w") as archive, home.connect() as held, home.connect() as reader:
+        with (
+            home.connect() as held,
+            home.connect() as reader,
+            tarfile.open(draft, "w", pax_headers={_VERSION: str(_major(reader))}) as archive,
+        ):
             with reader.transaction():
                 # Files and tables must show the same moment, at which no run was half-way.
                 with Ledger(held).starts_held_back():
@@ -59,11 +64,11 @@ def restore_project(file: Path, root: Path) -> Home:
     home.root.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=home.root) as scratch:
-            _unpack(file, Path(scratch))
+            version = _unpack(file, Path(scratch))
             for entry in Path(scratch, _PROJECT).iterdir():
                 entry.rename(home.root / entry.name)
             make_folder(home.root / "var").chmod(0o700)
-            _load(home, Path(scratch, _DUMP))
+            _load(home, Path(scratch, _DUMP), version)
     except BaseException:
         _empty(home)
         raise
@@ -101,18 +106,25 @@ def _walk(path: Path) -> Iterator[Path]:
         yield from sorted(path.rglob("*"))
 
 
-def _unpack(file: Path, folder: Path) -> None:
+def _unpack(file: Path, folder: Path) -> int:
+    """Returns the major version of the server that was saved."""
     try:
         with tarfile.open(file) as archive:
             archive.extractall(folder, filter="data")
+            version = archive.pax_headers.get(_VERSION)
     except (OSError, tarfile.TarError) as error:
         raise PermanentError(f"Cannot read the backup {file}: {error}") from None
-    if not (folder / _DUMP).is_file() or not (folder / _PROJECT / "config").is_dir():
+    if not (version and (folder / _DUMP).is_file() and (folder / _PROJECT / "config").is_dir()):
         raise PermanentError(f"{file} is not a whole backup of `dds backup`.")
+    return int(version)
 
 
-def _load(home: Home, dump: Path) -> None:
+def _load(home: Home, dump: Path, version: int) -> None:
+    if cluster := home.cluster:
+        cluster.acquire(version_if_new=max(version, newest_version()))
     with connect(home.database_url) as connection:
+        if _major(connection) < version:
+            raise UsageError(f"This backup needs a server with PostgreSQL {version} or later.")
         if fetch_value(connection, "SELECT 1 FROM pg_namespace WHERE nspname = 'dds'"):
             raise UsageError(
                 f"The database {connection.info.dbname} holds a project already. Set "
@@ -131,9 +143,13 @@ def _empty(home: Home) -> None:
     home.root.mkdir()
 
 
+def _major(connection: Connection) -> int:
+    return connection.info.server_version // 10_000
+
+
 def _postgres_tool(home: Home, program: str, *arguments: object) -> None:
     with connect(home.database_url) as connection:
-        version = connection.info.server_version // 10_000
+        version = _major(connection)
     settings = conninfo_to_dict(with_scheme(home.database_url))
     # Command lines are open to every user of the machine.
     password = settings.pop("password", None)

@@ -25,7 +25,7 @@ from psycopg import pq
 
 from dds_pipelines.core.errors import PermanentError, Unreachable
 from dds_pipelines.storage.file_locks import exclusive, share, try_exclusive
-from dds_pipelines.storage.programs import find_programs
+from dds_pipelines.storage.programs import find_programs, newest_version
 
 _SOCKET_PORT = 5432
 _LONGEST_SOCKET_FOLDER = 85
@@ -81,7 +81,7 @@ class Cluster:
     def version(self) -> int:
         return int((self.data / "PG_VERSION").read_text())
 
-    def acquire(self) -> str:
+    def acquire(self, version_if_new: int | None = None) -> str:
         """Make sure that the server runs, at least until this process ends."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with exclusive(self.folder / "control.lock"):
@@ -89,7 +89,7 @@ class Cluster:
                 self._lease = share(self.folder / "lease.lock")
                 atexit.register(self.release)
             if not self.data.exists():
-                self._create()
+                self._create(version_if_new or newest_version())
             self._start()
         return self.url
 
@@ -121,7 +121,7 @@ class Cluster:
             link.symlink_to(self.data)
         return link
 
-    def _create(self) -> None:
+    def _create(self, version: int) -> None:
         draft = self.folder / "data.new"
         # A killed process may have left its initdb at work.
         with exclusive(self._server_lock):
@@ -129,7 +129,7 @@ class Cluster:
         draft.mkdir(mode=0o700)
         locale = "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8"
         options = ["--username=dds", "--encoding=UTF8", f"--locale={locale}"]
-        if self._spawn(find_programs(None) / "initdb", draft, *options).wait():
+        if self._spawn(find_programs(version) / "initdb", draft, *options).wait():
             raise PermanentError(f"PostgreSQL could not create {self.data}: {self._last_words()}")
         with (draft / "postgresql.conf").open("a") as settings:
             settings.write(_SETTINGS)

@@ -24,12 +24,15 @@ _USUAL_PLACES = (
 )
 
 
-def find_programs(version: int | None) -> Path:
-    """The folder with `postgres` and `initdb`. An existing cluster dictates the version."""
-    found = {_version_in(folder): folder for folder in reversed(list(_candidates()))}
-    if version is None:
-        version = max((v for v in found if v >= OLDEST_VERSION), default=INSTALLED_VERSION)
-    return found.get(version) or _install(version)
+def find_programs(version: int) -> Path:
+    """The folder with `postgres`, `initdb` and `pg_dump` of that major version."""
+    return next((f for f in _candidates() if _version_in(f) == version), None) or _install(version)
+
+
+def newest_version() -> int:
+    """The version for a new cluster. An existing one keeps its own."""
+    versions = map(_version_in, _candidates())
+    return max((v for v in versions if v >= OLDEST_VERSION), default=INSTALLED_VERSION)
 
 
 def _candidates() -> Iterator[Path]:
