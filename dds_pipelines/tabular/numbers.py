@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from dds_pipelines.tabular.arrays import amend, bytes_of, keep, map_distinct, matches
 from dds_pipelines.tabular.evidence import Evidence
 
-_PLAIN = r"^-?(0|[1-9]\d*)(\.\d+)?$"
+_PLAIN = {mark: rf"^-?(0|[1-9]\d*)([{mark}]\d+)?$" for mark in ".,"}
 _EXPONENT = r"([eE][+-]?\d{1,3})?"
 _TWO_READINGS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
 _INT64 = Decimal(-(2**63)), Decimal(2**63 - 1)
@@ -31,14 +31,13 @@ class NumberReader:
 
     def read(self, text: pa.Array) -> pa.Array:
         """Plain text, perhaps with an exponent; null for what is no number."""
-        plain = matches(text, _PLAIN).true_count == len(text) - text.null_count
-        if plain and (self._mark == "." or b"." not in bytes_of(text).to_pybytes()):
-            return text
-        if plain and self._mark is None:
-            in_doubt = matches(text, _TWO_READINGS)
-            self._evidence.hear(".", text, pc.and_not(pc.match_substring(text, "."), in_doubt))
-            if self._evidence.settle(text, in_doubt, self._examine) != ",":
+        raw = bytes_of(text).to_pybytes()
+        mark = "," if b"," in raw else "."
+        if matches(text, _PLAIN[mark]).true_count == len(text) - text.null_count:
+            if mark.encode() not in raw:
                 return text
+            if self._is_decimal_mark(mark, text):
+                return text if mark == "." else pc.replace_substring(text, ",", ".")
         text = _with_plain_signs(text)
         if self._mark:
             return _rewrite(keep(text, matches(text, _WRITTEN_WITH[self._mark])), self._mark)
@@ -47,6 +46,14 @@ class NumberReader:
         if self._evidence.settle(text, in_doubt, self._examine) == ",":
             point = pc.and_not(point, comma)
         return pc.coalesce(_rewrite(keep(text, point), "."), _rewrite(keep(text, comma), ","))
+
+    def _is_decimal_mark(self, mark: str, plain: pa.Array) -> bool:
+        if self._mark:
+            return mark == self._mark
+        in_doubt = matches(plain, _TWO_READINGS)
+        if mark not in self._evidence.witnesses:
+            self._evidence.hear(mark, plain, pc.and_not(pc.match_substring(plain, mark), in_doubt))
+        return self._evidence.settle(plain, in_doubt, self._examine) in (None, mark)
 
     def _hear(self, text: pa.Array) -> tuple[pa.Array, pa.Array, bool]:
         point, comma = matches(text, _WRITTEN_WITH["."]), matches(text, _WRITTEN_WITH[","])

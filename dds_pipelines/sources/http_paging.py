@@ -1,0 +1,182 @@
+"""All rows of a listing, page by page. Whatever could leave the list incomplete is an error."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+import httpx
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.http_client import Api, error_text, shown
+from dds_pipelines.sources.http_spec import (
+    CursorPaging,
+    LinkPaging,
+    Listing,
+    NoPaging,
+    NumberPaging,
+    OffsetPaging,
+)
+from dds_pipelines.sources.json_stream import JsonRows, Record, find, json_of, text_of
+
+# httpx's own reading of this header trims quotes off the link, and cuts it at a semicolon.
+_NEXT_LINK = re.compile(r"""<([^<>]*)>[^<]*;\s*rel=["']?(?:\w+ )*next\b""", re.I)
+_HINTS_AT_MORE = re.compile(
+    r"(@odata\.|@)?(next_?(page)?_?(link|url|cursor|token)?|has_?more)", re.I
+)
+
+
+@dataclass
+class _Page:
+    url: httpx.URL
+    size: int = 0
+    ends: list[Record] = field(default_factory=list)  # its first and last row
+    envelope: Record = field(default_factory=dict)
+    header_link: str | None = None
+
+
+class Pages:
+    """Iterates lists of rows, each of bounded size even where a page is not."""
+
+    def __init__(
+        self,
+        api: Api,
+        listing: Listing,
+        *,
+        error_is_a_field: bool = False,
+        on_notice: Callable[[str], None] | None = None,
+    ) -> None:
+        """With `on_notice`, an error object among the rows is reported there and left out."""
+        self._api, self._listing = api, listing
+        self._error_is_a_field, self._on_notice = error_is_a_field, on_notice
+        self._keys: set[str] = set()
+        self._delivered = self._position = 0
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        url: httpx.URL | None = self._address()
+        visited, previous, total = set(), None, None
+        while url is not None:
+            visited.add(url)
+            page = _Page(url)
+            yield from self._read(page)
+            self._check_progress(page, previous)
+            if total is None and self._listing.total:
+                total = text_of(find(page.envelope, self._listing.total))
+            if (url := self._next(page)) in visited:
+                raise BadData(f"{shown(page.url)} repeats a link or cursor, and would never end.")
+            previous = page
+        self._check_end(page, total)
+
+    def _address(self, **more: object) -> httpx.URL:
+        match paging := self._listing.paging:
+            case OffsetPaging():
+                more = {paging.offset_parameter: self._position, paging.size_parameter: paging.size}
+            case NumberPaging():
+                more = {paging.parameter: paging.first + self._position}
+        return self._api.url(self._listing.path, {**self._listing.query, **more})
+
+    def _read(self, page: _Page) -> Iterator[list[Record]]:
+        name = shown(page.url)
+        with self._api.get(page.url) as response:
+            link = _NEXT_LINK.search(response.headers.get("Link", ""))
+            page.url, page.header_link = response.url, link[1] if link else None
+            if response.status_code == 204:
+                return
+            document = JsonRows(response.iter_bytes(), self._listing.rows, name)
+            for elements in document:
+                self._api.check_cancelled()
+                if rows := self._without_errors(elements, name):
+                    page.size += len(rows)
+                    page.ends = [page.ends[0] if page.ends else rows[0], rows[-1]]
+                    rows = self._unseen(rows)
+                    self._delivered += len(rows)
+                    yield rows
+        page.envelope = document.envelope
+        if error := page.envelope.get("error") or page.envelope.get("errors"):
+            said = error_text(page.envelope) or error_text(error)
+            raise BadData(f"{name} reports an error: {said}")
+        if not document.found:
+            keys = ", ".join(page.envelope) or "none"
+            raise BadData(f"{name} sent no list where `rows` points. The keys at its top: {keys}.")
+
+    def _without_errors(self, elements: list[Any], name: str) -> list[Record]:
+        if set(map(type, elements)) != {dict}:
+            raise BadData(f"{name} sent a list whose elements are not all objects.")
+        if self._error_is_a_field or not any(map(dict.get, elements, repeat("error"))):
+            return elements
+        for notice in (element for element in elements if element.get("error")):
+            message = f"{name} has an error among its rows: {error_text(notice)}"
+            if self._on_notice is None:
+                raise BadData(message)
+            self._on_notice(message)
+        return [element for element in elements if not element.get("error")]
+
+    def _unseen(self, rows: list[Record]) -> list[Record]:
+        if (key := self._listing.key) is None:
+            return rows
+        fresh = []
+        for row in rows:
+            identity = text_of(row.get(key)) or json_of(row)
+            if identity not in self._keys:
+                self._keys.add(identity)
+                fresh.append(row)
+        return fresh
+
+    def _check_progress(self, page: _Page, previous: _Page | None) -> None:
+        if not isinstance(self._listing.paging, OffsetPaging | NumberPaging) or not page.size:
+            return
+        stuck = previous is not None and (page.size, page.ends) == (previous.size, previous.ends)
+        if self._listing.key:  # overlapping pages may repeat, but only within the rows seen
+            stuck = stuck and self._position >= self._delivered
+        if stuck:
+            raise BadData(
+                f"{shown(page.url)} sends the same page again. Check the parameters in `paging`."
+            )
+
+    def _next(self, page: _Page) -> httpx.URL | None:
+        match paging := self._listing.paging:
+            case NoPaging():
+                return None
+            # A short page is not the last: servers cap and filter. Only an empty one is.
+            case OffsetPaging():
+                # How a server counts the surplus of an overlong page is unknown. With a key it is
+                # safe to read too much.
+                self._position += min(page.size, paging.size) if self._listing.key else page.size
+                return self._address() if page.size else None
+            case NumberPaging():
+                self._position += 1
+                return self._address() if page.size else None
+            case CursorPaging():
+                cursor = text_of(find(page.envelope, paging.field) or None)
+                return self._address(**{paging.parameter: cursor}) if cursor else None
+            case LinkPaging(field=str(path)):
+                # OData 4.01 may drop the prefix.
+                link = find(page.envelope, path) or find(
+                    page.envelope, path.replace("@odata.", "@")
+                )
+            case _:
+                link = page.header_link
+        return self._api.follow(page.url, str(link)) if link else None
+
+    def _check_end(self, last: _Page, total: str | None) -> None:
+        name, paging = shown(last.url), self._listing.paging
+        if self._listing.total and total != str(self._delivered):
+            raise BadData(
+                f"{name} gave {self._delivered:,} rows, but its `total` is {total or 'missing'}."
+            )
+        if not isinstance(paging, NoPaging | OffsetPaging | NumberPaging) and (
+            hint := _hint_at_more(last.envelope)
+        ):
+            raise BadData(
+                f'{name} seems to have more pages, by its "{hint}". Set `paging` to follow them.'
+            )
+
+
+def _hint_at_more(envelope: Record) -> str | None:
+    for key, value in envelope.items():
+        if value and value != b"0" and _HINTS_AT_MORE.fullmatch(key):
+            return key
+        if isinstance(value, dict) and (inner := _hint_at_more(value)):
+            return f"{key}.{inner}"
+    return None
