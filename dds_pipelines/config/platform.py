@@ -1,10 +1,12 @@
 """config/platform.yaml"""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from dds_pipelines.config.model import MailAddress, Secret, Spec, Text, ZoneName
+from dds_pipelines.core.confidentiality import Confidentiality
 
 
 class Retention(Spec):
@@ -38,6 +40,45 @@ class Folders(Spec):
     logs_group: Text | None = Field(None, description="A system group that may read them.")
 
 
+class Sessions(Spec):
+    lifetime_hours: int = Field(12, ge=1, le=24 * 90, description="How long a login lasts.")
+
+
+class GroupRights(Spec):
+    role: Literal["user", "admin", "system-admin"] = Field("user", description="The members' role.")
+    clearance: Confidentiality | None = Field(
+        None,
+        description="Their highest confidentiality level. Default: internal for users, "
+        "confidential for admins, strictly_confidential for system admins.",
+    )
+    download: bool = Field(True, description="Whether they may download exported files.")
+
+
+class SingleSignOn(Spec):
+    issuer: Text = Field(description="The OpenID Connect provider's issuer URL.")
+    client_id: Text = Field(description="The client registered there for this platform.")
+    client_secret: Secret | None = Field(None, description="That client's secret, if it has one.")
+    groups: dict[str, GroupRights] = Field(
+        min_length=1, description="The rights of each group. Members of no group are refused."
+    )
+    groups_claim: Text = Field("groups", description="The claim that lists a user's groups.")
+    email_claim: Text = Field("email", description="The claim that holds a user's mail address.")
+    scopes: tuple[Text, ...] = Field(
+        ("openid", "email", "profile"), description="The scopes to ask for."
+    )
+    label: Text = Field("single sign-on", description="The provider's name on the login page.")
+    ca_file: Text | None = Field(None, description="Certificates to trust, as a PEM file.")
+
+    @field_validator("issuer")
+    @classmethod
+    def _encrypted(cls, issuer: str) -> str:
+        url = urlsplit(issuer)
+        local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
+        if url.scheme != "https" and not local:
+            raise ValueError("Logins would cross the network unencrypted. Use an https:// URL.")
+        return issuer
+
+
 class PlatformSpec(Spec):
     base_url: str | None = Field(
         None,
@@ -49,4 +90,8 @@ class PlatformSpec(Spec):
     retention: Retention = Field(default_factory=Retention, description="When files are removed.")
     mail: Mail = Field(default_factory=Mail, description="How status reports are sent.")
     folders: Folders = Field(default_factory=Folders, description="Other places than var/.")
+    sessions: Sessions = Field(default_factory=Sessions, description="How long logins last.")
+    single_sign_on: SingleSignOn | None = Field(
+        None, description="Login through an OpenID Connect provider, beside local accounts."
+    )
     demo: bool = Field(False, description="Keep generating the demo's source data.")

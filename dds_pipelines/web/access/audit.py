@@ -1,0 +1,46 @@
+"""Who changed, started or downloaded what."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from psycopg.rows import class_row
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.runs.ledger import storable
+from dds_pipelines.storage.connections import Connection
+
+_LONGEST_TEXT = 2000
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: int
+    at: datetime
+    actor: str
+    address: str
+    action: str
+    subject: str
+    detail: str
+
+
+def record(
+    connection: Connection, actor: str, address: str, action: str, subject: str, detail: str = ""
+) -> None:
+    texts = [storable(text)[:_LONGEST_TEXT] for text in (actor, address, action, subject, detail)]
+    connection.execute(
+        "INSERT INTO dds.audit (at, actor, address, action, subject, detail) "
+        "VALUES (%s, %s, %s, %s, %s, %s)",
+        [utc_now(), *texts],
+    )
+
+
+def entries(
+    connection: Connection, limit: int, text: str = "", before: int | None = None
+) -> list[Entry]:
+    """Newest first."""
+    query = """
+        SELECT id, at, actor, address, action, subject, detail FROM dds.audit
+        WHERE id < %s AND strpos(lower(concat_ws(' ', actor, action, subject, detail)), lower(%s)) > 0
+        ORDER BY id DESC LIMIT %s"""
+    cursor = connection.cursor(row_factory=class_row(Entry))
+    return cursor.execute(query, [before or 2**63 - 1, text, limit]).fetchall()
