@@ -1,1 +1,1 @@
-"""Time series to ZIP files or a database, one window at a time."""
+"""Time series from databases and files to ZIP files or a staging database, window by window."""

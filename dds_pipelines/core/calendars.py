@@ -1,0 +1,215 @@
+"""Periods, their windows and when each is due.
+
+Windows are half-open, cut by a zone's clock, and held in UTC, because Python compares and
+subtracts times within any other zone by the wall clock.
+"""
+
+from calendar import monthrange
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from functools import cache
+from typing import Literal, NamedTuple, TypeAlias
+from zoneinfo import ZoneInfo
+
+from dds_pipelines.core.errors import UsageError
+
+Period: TypeAlias = Literal[
+    "quarter_hourly", "hourly", "daily", "weekly", "monthly", "quarterly", "yearly"
+]
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECOND = timedelta(microseconds=1)
+YEARS = range(1900, 2200)
+_QUARTER_HOUR = timedelta(minutes=15)
+_MINUTES = {"quarter_hourly": 15, "hourly": 60}
+_DAYS = {"daily": 1, "weekly": 7}
+_MONTHS = {"monthly": 1, "quarterly": 3, "yearly": 12}
+
+
+class Window(NamedTuple):
+    start: datetime
+    end: datetime
+
+    def spelt(self, zone: ZoneInfo) -> str:
+        return " to ".join(spell(moment, zone) for moment in self)
+
+
+@dataclass(frozen=True)
+class Calendar:
+    period: Period
+    zone: ZoneInfo
+
+    def containing(self, moment: datetime) -> Window:
+        moment = moment.astimezone(UTC)
+        if self.period in _MINUTES:
+            start = moment - (moment - EPOCH) % _QUARTER_HOUR
+            end = start + _QUARTER_HOUR
+            while not self._is_boundary(start):
+                start -= _QUARTER_HOUR
+            while not self._is_boundary(end):
+                end += _QUARTER_HOUR
+            return Window(start, end)
+        day = self._first_day(moment.astimezone(self.zone).date())
+        # A clock change at midnight can put a moment's date on the other side of the boundary.
+        while self._midnight(day) > moment:
+            day = self._shifted(day, -1)
+        while self._midnight(self._shifted(day, 1)) <= moment:
+            day = self._shifted(day, 1)
+        return Window(self._midnight(day), self._midnight(self._shifted(day, 1)))
+
+    def last_full(self, now: datetime) -> Window:
+        return self.containing(self.containing(now).start - MICROSECOND)
+
+    def pieces(self, start: datetime, end: datetime) -> Iterator[Window]:
+        """The range cut at each boundary. Only the first and last piece can be partial."""
+        start, end = start.astimezone(UTC), end.astimezone(UTC)
+        while start < end:
+            stop = min(self.containing(start).end, end)
+            yield Window(start, stop)
+            start = stop
+
+    def is_window(self, window: Window) -> bool:
+        return self.containing(window.start) == window
+
+    def due_at(self, window: Window, first_run: datetime) -> datetime:
+        """The moment that lies in the following period as `first_run` lies in its own.
+
+        `first_run` is a clock reading, so that a 02:30 that one day lacks stays 02:30.
+        """
+        if minutes := _MINUTES.get(self.period):
+            delay = timedelta(minutes=first_run.minute % minutes, seconds=first_run.second)
+            return window.end + delay
+        day = self._first_day(window.end.astimezone(self.zone).date())
+        if months := _MONTHS.get(self.period):
+            day = _add_months(day, (first_run.month - 1) % months)
+            day = day.replace(day=min(first_run.day, monthrange(day.year, day.month)[1]))
+        else:
+            day += timedelta(days=first_run.weekday() % _DAYS[self.period])
+        due = datetime.combine(day, first_run.time(), self.zone).astimezone(UTC)
+        return max(due, window.end)
+
+    def latest_due(self, now: datetime, first_run: datetime) -> Window:
+        window = self.last_full(now)
+        while self.due_at(window, first_run) > now:
+            window = self.last_full(window.start)
+        return window
+
+    def cron(self, first_run: datetime = datetime(2001, 1, 1)) -> str:
+        """Ticks when windows are due; by default, at their boundaries. It may tick too often."""
+        if minutes := _MINUTES.get(self.period):
+            return f"{_every(first_run.minute % minutes, 60, minutes)} * * * *"
+        clock = f"{first_run.minute} {first_run.hour}"
+        if months := _MONTHS.get(self.period):
+            day = first_run.day if first_run.day <= 28 else _every(28, first_run.day + 1, 1)
+            chosen = _every((first_run.month - 1) % months + 1, 13, months) if months > 1 else "*"
+            return f"{clock} {day} {chosen} *"
+        return f"{clock} * * {first_run.isoweekday() % 7 if self.period == 'weekly' else '*'}"
+
+    def _is_boundary(self, quarter: datetime) -> bool:
+        if self.period == "quarter_hourly":
+            return True
+        return quarter.astimezone(self.zone).minute < 15
+
+    def _first_day(self, day: date) -> date:
+        if months := _MONTHS.get(self.period):
+            return date(day.year, day.month - (day.month - 1) % months, 1)
+        return day - timedelta(days=day.weekday() % _DAYS[self.period])
+
+    def _shifted(self, day: date, periods: int) -> date:
+        if months := _MONTHS.get(self.period):
+            return _add_months(day, months * periods)
+        return day + timedelta(days=_DAYS[self.period] * periods)
+
+    def _midnight(self, day: date) -> datetime:
+        return datetime.combine(day, time(), self.zone).astimezone(UTC)
+
+
+def _add_months(first: date, months: int) -> date:
+    year, month = divmod(first.year * 12 + first.month - 1 + months, 12)
+    return date(year, month + 1, 1)
+
+
+def _every(first: int, stop: int, step: int) -> str:
+    return ",".join(map(str, range(first, stop, step)))
+
+
+def read_time(text: str) -> datetime:
+    """ISO 8601, with or without an offset. Raises ValueError."""
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        remedy = "Write it like 2024-10-27, 2024-10-27T06:00 or 2024-10-27T06:00+01:00."
+        raise ValueError(f'"{text}" is not an ISO 8601 time. {remedy}') from None
+    if moment.year not in YEARS:
+        raise ValueError(f'"{text}" is out of range. Use the years {YEARS[0]} to {YEARS[-1]}.')
+    return moment
+
+
+def in_utc(moment: datetime, zone: ZoneInfo) -> datetime:
+    """Without an offset, a repeated time is the first, and a skipped one keeps the old offset."""
+    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(UTC)
+
+
+def parse_time(text: str, zone: ZoneInfo) -> datetime:
+    """What a user typed as the bound of a range. A time with two readings or none is refused."""
+    try:
+        moment = read_time(text)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if moment.tzinfo is None and moment.time() != time():
+        first, second = (moment.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
+        if first.utcoffset() != second.utcoffset():
+            raise UsageError(
+                f'A clock change in {zone.key} skips or repeats "{text}". '
+                f"Write {first.isoformat()} or {second.isoformat()}."
+            )
+    return in_utc(moment, zone)
+
+
+def parse_range(start: str, end: str, zone: ZoneInfo) -> Window:
+    window = Window(parse_time(start, zone), parse_time(end, zone))
+    if window.start >= window.end:
+        raise UsageError(f"The range {window.spelt(zone)} is empty. Its end is exclusive.")
+    return window
+
+
+def spell(moment: datetime, zone: ZoneInfo) -> str:
+    exact = moment.second or moment.microsecond
+    return moment.astimezone(zone).isoformat(timespec="auto" if exact else "minutes")
+
+
+def microseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // MICROSECOND
+
+
+def moment_at(microseconds: int) -> datetime:
+    return EPOCH + int(microseconds) * MICROSECOND
+
+
+class ClockChange(NamedTuple):
+    """In seconds: the moment since the epoch, and the offsets east of UTC on either side."""
+
+    at: int
+    before: int
+    after: int
+
+
+def offset_at(zone: ZoneInfo, second: int) -> int:
+    offset = (EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset()
+    return int(offset.total_seconds()) if offset else 0
+
+
+@cache
+def clock_changes(zone: ZoneInfo, year: int) -> tuple[ClockChange, ...]:
+    first, last = (int(datetime(y, 1, 1, tzinfo=UTC).timestamp()) for y in (year, year + 1))
+    changes, before = [], offset_at(zone, first)
+    for day in range(first, last, 86_400):
+        if (after := offset_at(zone, day + 86_400)) != before:
+            low, high = day, day + 86_400
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if offset_at(zone, middle) == before else (low, middle)
+            changes.append(ClockChange(high, before, after))
+            before = after
+    return tuple(changes)

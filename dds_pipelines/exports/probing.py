@@ -1,0 +1,2 @@
+def probe_all(library):
+    return []

@@ -1,0 +1,135 @@
+"""config/sources/"""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dds_pipelines.config.model import SecretUrl, Spec, Text, ZoneName
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.sources.file_options import FileOptions
+
+_UNIT_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_UNIT_SECONDS |= {"d": 86_400, "day": 86_400}
+
+
+def read_interval(text: str) -> timedelta:
+    """`15min` and its like, or `00:15:00` as databases write it. Raises ValueError."""
+    seconds = 0
+    if clock := re.fullmatch(r"(\d{1,2}):(\d\d):(\d\d)", text.strip()):
+        seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    elif written := re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(, 0:00:00)?", text.strip().lower()):
+        seconds = int(written[1]) * _UNIT_SECONDS.get(written[2], 0)
+    if not 0 < seconds <= 86_400:
+        raise ValueError(f'"{text}" is not an interval. Write 30s, 15min, 1h or at most 1d.')
+    return timedelta(seconds=seconds)
+
+
+def _interval(text: str) -> str:
+    read_interval(text)
+    return text
+
+
+Interval = Annotated[str, AfterValidator(_interval)]
+
+
+class Classified(Spec):
+    confidentiality: Confidentiality | None = Field(
+        None,
+        description="The highest level that source, point or variety states applies. "
+        "Default: internal.",
+    )
+
+
+class VarietySpec(Classified):
+    column: Text | None = Field(
+        None, description="The column of its values. Default: `value_column`, else its own name."
+    )
+    interval: Interval | None = Field(
+        None, description="The spacing of its values, such as 15min, to check completeness."
+    )
+    metadata: dict[Text, str | None] = Field(default_factory=dict, description="Such as a unit.")
+
+
+class PointSpec(Classified):
+    metadata: dict[Text, str | None] = Field(default_factory=dict, description="Such as a name.")
+    varieties: dict[Text, VarietySpec | None] = Field(
+        default_factory=dict, description="What is measured there."
+    )
+
+
+class SourceBase(Classified):
+    description: str = Field("", description="A short description.")
+    interval: Interval | None = Field(None, description="For series that state none themselves.")
+
+
+class FileSource(SourceBase, FileOptions, frozen=True):
+    kind: Literal["file"] = Field(description="CSV, xlsx or Parquet files.")
+    path: Text = Field(description="A file, or a pattern with * for several, read in name order.")
+    time_column: Text = Field(description="The column of the timestamps.")
+    point_column: Text | None = Field(
+        None, description="For series in rows: the column that names each row's point."
+    )
+    variety_column: Text | None = Field(
+        None, description="For series in rows: the column that names each row's variety."
+    )
+    value_column: Text | None = Field(
+        None, description="For series in rows: the column of the values."
+    )
+    points: dict[Text, PointSpec] = Field(
+        default_factory=dict,
+        description="The catalogue. With `point_column`, it adds to what the files hold.",
+    )
+    varieties: dict[Text, VarietySpec | None] = Field(
+        default_factory=dict, description="Varieties that every point has."
+    )
+
+    @model_validator(mode="after")
+    def _names_its_series(self) -> Self:
+        if self.variety_column and not self.value_column:
+            raise ValueError("`variety_column` needs a column of values. Add `value_column`.")
+        if not self.point_column and not self.points:
+            raise ValueError("It has no points. List them under `points`, or set `point_column`.")
+        if self.variety_column and not self.point_column and len(self.points) > 1:
+            raise ValueError("The rows of several points cannot be told apart. Set `point_column`.")
+        if not (self.value_column or self.varieties) and not (
+            self.points and all(point.varieties for point in self.points.values())
+        ):
+            raise ValueError("A point has no varieties. Add `varieties`, or set `value_column`.")
+        return self
+
+
+class ValuesTable(Spec):
+    table: Text | None = Field(None, description="A table or view, as NAME or SCHEMA.NAME.")
+    query: Text | None = Field(None, description="A SELECT in place of `table`.")
+    series_column: Text = Field(description="Holds the catalogue's `series`.")
+    time_column: Text = Field(description="Holds the timestamps.")
+    value_column: Text = Field(description="Holds the numbers.")
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.table) == bool(self.query):
+            raise ValueError("The values need one origin. Set either `table` or `query`.")
+        return self
+
+
+class CatalogQuery(Spec):
+    query: Text = Field(
+        description="A SELECT with one row per series and the columns series, point and variety; "
+        "confidentiality and interval are optional."
+    )
+    point_fields: tuple[Text, ...] = Field((), description="Its columns that describe the point.")
+    variety_fields: tuple[Text, ...] = Field((), description="Those that describe the variety.")
+
+
+class SqlSource(SourceBase):
+    kind: Literal["sql"] = Field(description="PostgreSQL, or any database of SQLAlchemy.")
+    url: SecretUrl = Field(description="The database. Keep its password in a ${VARIABLE}.")
+    timezone: ZoneName | None = Field(None, description="The zone of timestamps that have none.")
+    values: ValuesTable = Field(description="One row per series and timestamp.")
+    catalog: CatalogQuery = Field(description="Which series there are.")
+
+
+Source: TypeAlias = FileSource | SqlSource
+SourceSpec = Annotated[Source, Field(discriminator="kind")]

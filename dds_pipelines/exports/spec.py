@@ -1,0 +1,114 @@
+"""config/exports/, templates/, blocks/ and metadata.yaml"""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeAlias
+from zoneinfo import ZoneInfo
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from dds_pipelines.config.model import MailAddress, Spec, Text, ZoneName
+from dds_pipelines.core.calendars import Period, clock_changes, in_utc, read_time
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.runs.retry import Supervised
+
+
+def _time(value: Any) -> Any:
+    # Left to pydantic, 2024 would be a number of seconds since 1970.
+    return value if value is None or isinstance(value, datetime) else read_time(str(value))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Time = Annotated[datetime, BeforeValidator(_time)]
+OneOrMore = Annotated[tuple[Text, ...], BeforeValidator(_listed, json_schema_input_type=Any)]
+
+
+class Authored(Spec):
+    description: str = Field("", description="A short description.")
+    author: MailAddress | None = Field(
+        None, description="The account that may edit it, beside the admins."
+    )
+
+
+class ExportSpec(Authored, Supervised):
+    notes: str = Field("", description="Longer documentation.")
+    template: Text = Field(description="The file in templates/ that selects the series.")
+    target: Text = Field(description="The file in targets/ that says where they go.")
+    period: Literal[Period, "adhoc"] = Field(
+        description="The length of a window, and the spacing of runs. `adhoc` never runs by itself."
+    )
+    timezone: ZoneName = Field(description="The zone of the windows and the exported timestamps.")
+    start: Time = Field(description="The first run, which exports the last full period before it.")
+    backfill_from: Time | None = Field(
+        None, description="How far back backfills may go. Default: the first run's window."
+    )
+    look_back_windows: int = Field(
+        0,
+        ge=0,
+        le=1000,
+        description="Each scheduled run reads this many earlier windows again, and exports "
+        "those whose data has changed as a new revision.",
+    )
+    draft: bool = Field(False, description="A draft can be previewed, but not activated.")
+    active: bool = Field(False, description="Only an active job runs, on schedule or ad hoc.")
+
+    @field_validator("timezone")
+    @classmethod
+    def _hours_are_whole(cls, name: str, info: ValidationInfo) -> str:
+        if info.data.get("period") == "hourly":
+            changes = clock_changes(ZoneInfo(name), utc_now().year)
+            if any((change.after - change.before) % 3600 for change in changes):
+                raise ValueError(
+                    f"The clocks of {name} change by half an hour, so its hours are not all "
+                    "whole. Use quarter_hourly, or another zone."
+                )
+        return name
+
+    @field_validator("backfill_from")
+    @classmethod
+    def _is_before_start(cls, moment: datetime | None, info: ValidationInfo) -> datetime | None:
+        if moment and {"start", "timezone"} <= info.data.keys():
+            zone = ZoneInfo(info.data["timezone"])
+            if in_utc(moment, zone) > in_utc(info.data["start"], zone):
+                raise ValueError("This is later than `start`. Name an earlier date, or remove it.")
+        return moment
+
+    @field_validator("active")
+    @classmethod
+    def _draft_stays_inactive(cls, active: bool, info: ValidationInfo) -> bool:
+        if active and info.data.get("draft"):
+            raise ValueError("A draft cannot be active. Set `draft` or `active` to false.")
+        return active
+
+
+class Search(Spec):
+    """A series must meet every condition. In names and values, * stands for any text."""
+
+    points: OneOrMore = Field((), description="Only these points. * stands for any text.")
+    varieties: OneOrMore = Field((), description="Only these varieties. * stands for any text.")
+    where: dict[Text, OneOrMore] = Field(
+        default_factory=dict, description="Metadata fields, each with the values that it may have."
+    )
+    text: str = Field("", description="Words that must all occur in the names or the metadata.")
+
+
+class BlockSpec(Authored, Search):
+    source: Text = Field(description="The file in sources/ whose catalogue is searched.")
+    labels: dict[Text, Text] = Field(
+        default_factory=dict,
+        description="Names by POINT/VARIETY, for the metadata and the wide layout's header.",
+    )
+
+
+class TemplateSpec(Authored):
+    blocks: OneOrMore = Field(min_length=1, description="The files in blocks/ to export together.")
+
+
+class MetadataField(Spec):
+    caption: Text | None = Field(None, description="Heads the field's column in CSV files.")
+    export: bool = Field(False, description="Whether the field is exported.")
+
+
+MetadataSpec: TypeAlias = dict[Text, MetadataField]
