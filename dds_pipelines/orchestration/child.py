@@ -8,6 +8,8 @@ import threading
 import time
 
 GRACE_SECONDS = 15
+# When this service started, in seconds since 1970.
+STARTED_VARIABLE = "DDS_SERVICE_STARTED"
 
 
 def _end_with_supervisor(lifeline: int) -> None:
@@ -23,5 +25,6 @@ if __name__ == "__main__":
     # A shell starts background commands with Ctrl-C ignored, and children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_end_with_supervisor, args=[lifeline], daemon=True).start()
+    os.environ[STARTED_VARIABLE] = str(time.time())
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

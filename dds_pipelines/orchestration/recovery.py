@@ -1,15 +1,17 @@
 """Brings the ledger and Dagster back in step after either side lost a process."""
 
+import os
 from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
+from dds_pipelines.orchestration.child import STARTED_VARIABLE
 from dds_pipelines.orchestration.names import LAUNCH_TAG
 from dds_pipelines.project import Project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.ledger import LIVE_WORKERS, Ledger
 
-_RELAUNCH_AFTER = timedelta(seconds=45)
+_RELAUNCH_AFTER = timedelta(seconds=30)
 _FORGET_AFTER = timedelta(minutes=10)
 # How long a Dagster run may be busy outside any worker: starting up, or writing its last events.
 _IDLE_RUN_LIMIT = timedelta(minutes=5)
@@ -26,15 +28,16 @@ def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now:
 def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
     query = f"""SELECT id IN {LIVE_WORKERS}, closed_at FROM dds.workers
                 WHERE dagster_run_id = %s ORDER BY id DESC LIMIT 1"""
+    cutoff = now - _IDLE_RUN_LIMIT
+    if isinstance(instance.run_launcher, dg.DefaultRunLauncher):
+        # Such runs are children of the code server, so none has outlived its last start.
+        cutoff = max(cutoff, datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)), UTC))
     for record in instance.get_run_records(dg.RunsFilter(statuses=_ACTIVE)):
         run = record.dagster_run
-        alive, closed_at = ledger.connection.execute(query, [run.run_id]).fetchone() or (
-            False,
-            record.update_timestamp.replace(tzinfo=UTC),
-        )
-        if alive or (closed_at and now - closed_at < _IDLE_RUN_LIMIT):
-            continue
-        end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
+        worker = ledger.connection.execute(query, [run.run_id]).fetchone()
+        alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
+        if not alive and (idle_since is None or idle_since < cutoff):
+            end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
 
 
 def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:

@@ -50,6 +50,13 @@ class Service:
     def is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
+    def has_child(self, word: str) -> bool:
+        """Whether a live child has that word in its command line."""
+        with suppress(psutil.Error):
+            children = psutil.Process(self._process.pid).children() if self._process else []
+            return any(c.status() != psutil.STATUS_ZOMBIE and word in c.cmdline() for c in children)
+        return True
+
     @property
     def last_words(self) -> str:
         return "\n".join(self._last_lines)

@@ -26,6 +26,7 @@ from dds_pipelines.storage.ports import why_not_listen
 
 log = logging.getLogger(__name__)
 
+_CODE_SERVER = "code-server"
 _START_SECONDS = 300
 _RESTART_PAUSE_SECONDS = 5
 
@@ -65,7 +66,7 @@ class Platform:
         workspace = self._write_workspace()
         log.info("Starting the code server, the daemon and the web server")
         code = self._add(
-            "code-server",
+            _CODE_SERVER,
             *("dagster", "code-server", "start", "--socket", str(self._code_socket)),
             *("--module-name", "dds_pipelines.definitions", "--location-name", LOCATION),
             *("--working-directory", str(self._dagster_home), "--max-workers", "16"),
@@ -111,12 +112,19 @@ class Platform:
             self._stopping.wait(_RESTART_PAUSE_SECONDS)
         for service in self._services:
             rested = time.monotonic() - service.started > _RESTART_PAUSE_SECONDS
-            if rested and not service.is_running:
+            if rested and not self._is_whole(service):
                 log.warning(
                     "The %s process ended; starting it again (%s)", service.name, service.log
                 )
                 service.finish(deadline=0)
+                if service.name == _CODE_SERVER:
+                    self._code_socket.unlink(missing_ok=True)
                 service.start()
+
+    def _is_whole(self, service: Service) -> bool:
+        # The code server is a proxy, and goes on listening when the process behind it has died.
+        is_proxy = service.name == _CODE_SERVER and self._code_socket.exists()
+        return service.is_running and (not is_proxy or service.has_child("grpc"))
 
     def _stop(self) -> None:
         log.info("Stopping")
