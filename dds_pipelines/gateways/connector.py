@@ -1,0 +1,98 @@
+"""The interface of a connector: it lists tenants and years, and yields typed batches.
+
+Inventory, slices, atomic load, drift, checks and log are the engine's. To add a kind of source,
+subclass `GatewaySpec` with a `source` model whose `kind` names it, and return the connector from
+`open`. Raise a DdsError for whatever users can mend: it fails only the slices concerned.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from dds_pipelines.gateways.model import Context, Table, Tenant
+from dds_pipelines.gateways.spec import GatewaySpec, TableSpec
+from dds_pipelines.tabular.columns import Column
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+__all__ = [
+    "IN_ROWS",
+    "Column",
+    "Connector",
+    "Context",
+    "GatewaySpec",
+    "Piece",
+    "Rows",
+    "Table",
+    "TableSpec",
+    "Tenant",
+]
+
+
+class InRows(Enum):
+    IN_ROWS = "in rows"
+
+
+IN_ROWS = InRows.IN_ROWS
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a table that is read in one go, such as a file. A slice may have several.
+
+    With IN_ROWS, the engine splits the rows by the tenant column, or by the table's date, year or
+    period column. A date column of type text counts by the ISO date that it starts with.
+    """
+
+    tenant: str | InRows | None = None
+    year: int | InRows | None = None
+    # Such as a hash of the file. While it stays the same, the piece is not read again.
+    fingerprint: str | None = None
+    # For the inventory, where the number is cheap to know. It is checked too.
+    rows: int | None = None
+    # The connector's own note of where to read.
+    place: Any = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch. It may lack columns of its table, and may bring new ones."""
+
+    # One for each column of `data`, in that order, and of the type that `Column.arrow_type` names.
+    columns: Sequence[Column]
+    data: "pa.RecordBatch"
+    # How many rows the source says the whole piece has. Any batch may tell, an empty one too.
+    expected_rows: int | None = None
+
+
+class Connector(ABC):
+    """Open for one run or inventory, and called from one thread."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abstractmethod
+    def tables(self) -> Sequence[Table]:
+        """With all the columns known beforehand. `spec.declared_tables()` is a start."""
+
+    @abstractmethod
+    def tenants(self) -> Sequence[Tenant]:
+        """With their fiscal years. Tenants that only the rows tell need not be listed."""
+
+    @abstractmethod
+    def read(self, table: Table, piece: Piece) -> Iterable[Rows]: ...
+
+    def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterable[Piece]:
+        """By default one for each slice. `tenants` are the chosen ones; others are ignored."""
+        if not table.by_tenant:
+            years = sorted({year for tenant in tenants for year in tenant.years})
+            return [Piece(None, year) for year in years] if table.by_year else [Piece()]
+        if not table.by_year:
+            return [Piece(tenant.key) for tenant in tenants]
+        return [Piece(tenant.key, year) for tenant in tenants for year in tenant.years]
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections and files."""

@@ -1,0 +1,57 @@
+"""Rows from a database driver as Arrow arrays, with no digit lost."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from dds_pipelines.tabular.cells import to_json
+
+_TYPES = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    bytes: pa.binary(),
+    date: pa.date32(),
+}
+
+
+def exact_batch(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+    """A column keeps its type where all its values in this batch share one, and is text otherwise.
+
+    So decimals are always plain text, and SQLite's columns may change type between batches.
+    Times with an offset become instants in UTC.
+    """
+    return pa.record_batch([exact_array(values) for values in zip(*rows, strict=True)], names)
+
+
+def exact_array(values: Sequence[Any]) -> pa.Array:
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) <= 1:
+        kind = kinds.pop() if kinds else str
+        if kind is datetime:
+            aware = next(filter(None, values)).tzinfo is not None
+            return pa.array(values, pa.timestamp("us", "UTC" if aware else None))
+        if kind in _TYPES:
+            with suppress(OverflowError):
+                return pa.array(values, _TYPES[kind])
+    return pa.array(map(_spelt, values), pa.string(), size=len(values))
+
+
+def _spelt(value: Any) -> str | None:
+    match value:
+        case None | str():
+            return value
+        case Decimal():
+            return format(value, "f")
+        case bytes() | bytearray() | memoryview():
+            return f"\\x{value.hex()}"
+        case dict() | list() | tuple():
+            return to_json(value)
+        case timedelta():
+            return f"{value.days} days {value.seconds}.{value.microseconds:06} seconds"
+    return str(value)
