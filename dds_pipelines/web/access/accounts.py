@@ -11,7 +11,7 @@ from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.web.access.model import Account, Rights, Role
-from dds_pipelines.web.access.passwords import hash_password, random_password
+from dds_pipelines.web.access.passwords import forget_attempts, hash_password, random_password
 
 FIRST_ADMIN = "admin@localhost"
 LONGEST_ADDRESS = 254
@@ -87,7 +87,8 @@ class Accounts:
         with self.connection.transaction():
             query = "UPDATE dds.accounts SET password_hash = %s WHERE email = %s"
             self.connection.execute(query, [hashed, account.email])
-            self._delete_from(account.email, "sessions", "login_attempts")
+            self._delete_from(account.email, "sessions")
+            forget_attempts(self.connection, account.email)
 
     def remove(self, email: str, now: datetime) -> None:
         with self.connection.transaction():

@@ -40,7 +40,8 @@ def entries(
     """Newest first."""
     query = """
         SELECT id, at, actor, address, action, subject, detail FROM dds.audit
-        WHERE id < %s AND strpos(lower(concat_ws(' ', actor, action, subject, detail)), lower(%s)) > 0
+        WHERE id < %s
+          AND strpos(lower(concat_ws(' ', actor, action, subject, detail)), lower(%s)) > 0
         ORDER BY id DESC LIMIT %s"""
     cursor = connection.cursor(row_factory=class_row(Entry))
     return cursor.execute(query, [before or 2**63 - 1, text, limit]).fetchall()

@@ -1,5 +1,6 @@
 """Passwords: hashed with argon2id, and guessed at only so often."""
 
+import hashlib
 import math
 import secrets
 import threading
@@ -51,7 +52,7 @@ def is_password_of(
     connection: Connection, email: str, password: str, address: str, now: datetime
 ) -> bool:
     """Raises Throttled. It takes as long, and counts alike, whether or not the account exists."""
-    who = {"email": email, "address": address}
+    who = {"email": _unreadable(email), "address": address}
     _count_attempt(connection, who, now)
     query = "SELECT password_hash FROM dds.accounts WHERE email = %s AND removed_at IS NULL"
     stored = fetch_value(connection, query, [email]) or _decoy()
@@ -63,6 +64,15 @@ def is_password_of(
     forget = "DELETE FROM dds.login_attempts WHERE email = %(email)s AND address = %(address)s"
     connection.execute(forget, who)
     return True
+
+
+def forget_attempts(connection: Connection, email: str) -> None:
+    connection.execute("DELETE FROM dds.login_attempts WHERE email = %s", [_unreadable(email)])
+
+
+def _unreadable(email: str) -> str:
+    # People do type their password into the first field.
+    return hashlib.sha256(email.encode()).hexdigest()[:12]
 
 
 def _count_attempt(connection: Connection, who: dict[str, str], now: datetime) -> None:

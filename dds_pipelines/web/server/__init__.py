@@ -1,14 +1,21 @@
-"""Dagster's web server. The one module that leans on its private API."""
+"""Serves Dagster's UI behind our login. Only this package leans on its web server's private API."""
 
 import dagster as dg
 import uvicorn
 from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._core.workspace.load_target import WorkspaceFileTarget
-from dagster_webserver.app import create_app_from_workspace_process_context
+from starlette.applications import Starlette
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.reloading import reload_on_change
+from dds_pipelines.web.app import create_app
+from dds_pipelines.web.server.webserver import GuardedWebserver
+from dds_pipelines.web.site import Site
+
+
+def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
+    return create_app(site, GuardedWebserver(workspace, site).create_asgi_app())
 
 
 def serve(home: Home, host: str, port: int, workspace: str) -> None:
@@ -19,5 +26,5 @@ def serve(home: Home, host: str, port: int, workspace: str) -> None:
         target = WorkspaceFileTarget(paths=[workspace])
         with WorkspaceProcessContext(instance, target, version=dg.__version__) as context:
             reload_on_change(home.root, lambda: context.reload_code_location(LOCATION))
-            app = create_app_from_workspace_process_context(context)
+            app = guarded_app(Site(home.root), context)
             uvicorn.run(app, host=host, port=port, log_level="warning", timeout_graceful_shutdown=2)

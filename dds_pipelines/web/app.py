@@ -1,0 +1,71 @@
+"""Puts our routes in front of Dagster's, and the login in front of all but a few."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Router
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from dds_pipelines.web import api, monitoring
+from dds_pipelines.web.gate import LoginGate, SameOrigin
+from dds_pipelines.web.pages import (
+    account,
+    blocks,
+    catalogue,
+    gateways,
+    health,
+    importers,
+    job_form,
+    jobs,
+    login,
+    preview,
+    runs,
+    templates,
+    users,
+)
+from dds_pipelines.web.rendering import STATIC, error_response
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.site import Site
+
+_PAGES = (login, account, users, health, runs, jobs, job_form, preview, catalogue, blocks)
+ROUTES: Sequence[Routes] = [
+    module.routes for module in (*_PAGES, templates, gateways, importers, api, monitoring)
+]
+
+
+def create_app(site: Site, dagster: ASGIApp) -> Starlette:
+    ours = Router([route for routes in ROUTES for route in routes.private])
+
+    async def private(scope: Scope, receive: Receive, send: Send) -> None:
+        # Dagster answers any path with its UI, so ours must not fall through to it.
+        is_ours = f"{scope['path']}/".startswith("/dds/")
+        await (ours if is_ours else dagster)(scope, receive, send)
+
+    app = Starlette(
+        routes=[
+            Mount("/dds/static", StaticFiles(directory=STATIC)),
+            *(route for routes in ROUTES for route in routes.public),
+            Mount("", LoginGate(private, site)),
+        ],
+        middleware=[Middleware(SameOrigin, site=site)],
+        exception_handlers={HTTPException: _http_error, Exception: _fault},
+    )
+    app.state.site = site
+    return app
+
+
+def _http_error(request: Request, error: Any) -> Response:
+    reason = "There is nothing at this address." if error.status_code == 404 else error.detail
+    response = error_response(request, error.status_code, reason)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _fault(request: Request, error: Exception) -> Response:
+    return error_response(request, 500, "This is a fault in the platform. web.log has the details.")

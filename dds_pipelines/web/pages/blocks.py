@@ -1,0 +1,135 @@
+"""Blocks: saved searches of a source's catalogue."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from starlette.responses import Response
+
+from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
+from dds_pipelines.exports.catalog import Series
+from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.sources import Sources
+from dds_pipelines.exports.spec import BlockSpec
+from dds_pipelines.web import fields
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.editing import Document, FormErrors, Kind
+from dds_pipelines.web.pages.catalogue import metadata_columns, source_trouble
+from dds_pipelines.web.paging import page_of
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+
+routes = Routes()
+
+BLOCK = Kind(
+    "block",
+    lambda library: library.blocks,
+    {
+        "description": fields.LINE,
+        "author": fields.LINE,
+        "source": fields.LINE,
+        "text": fields.LINE,
+        "points": fields.LIST,
+        "varieties": fields.LIST,
+        "where": fields.CONDITIONS,
+        "labels": fields.LABELS,
+    },
+)
+
+
+@routes.add("GET POST", "/dds/new/block", Role.USER)
+def new_block(visit: Visit) -> Response:
+    document = Document(visit, BLOCK, None)
+    if visit.is_post:
+        return _save(visit, document)
+    searched = ("source", "text", "points", "varieties", "where")
+    return _form(visit, document, {name: visit.query.get(name, "") for name in searched})
+
+
+@routes.add("GET", "/dds/blocks/{name}", Role.USER)
+def block_detail(visit: Visit, name: str) -> Response:
+    document = Document(visit, BLOCK, name)
+    series: Sequence[Series] = ()
+    trouble = ""
+    try:
+        series = _matches(document.library, document.library.block(name).spec)
+    except InvalidConfig as error:
+        trouble = str(error)
+    except DdsError as error:
+        trouble = f"The source cannot be read. {source_trouble(visit, error)}"
+    visible = [one for one in series if visit.account.is_cleared_for(one.confidentiality)]
+    page = page_of(visit, visible)
+    return visit.page(
+        "block",
+        document=document,
+        page=page,
+        columns=metadata_columns(page.rows),
+        has_hidden=len(visible) < len(series),
+        trouble=trouble,
+        used_by=_templates_with(document.library, name),
+    )
+
+
+@routes.add("GET POST", "/dds/blocks/{name}/edit", Role.USER)
+def edit_block(visit: Visit, name: str) -> Response:
+    document = Document(visit, BLOCK, name)
+    document.require_control()
+    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+
+
+@routes.add("POST", "/dds/blocks/{name}/delete", Role.USER)
+def delete_block(visit: Visit, name: str) -> Response:
+    document = Document(visit, BLOCK, name)
+    document.require_control()
+    if users := _templates_with(document.library, name):
+        raise UsageError(f"These templates use {name}, so it stays: {', '.join(users)}.")
+    document.delete()
+    return visit.redirect(link("templates"), f"The block {name} is deleted.")
+
+
+def _save(visit: Visit, document: Document) -> Response:
+    sent = document.submitted()
+    try:
+        document.save(sent, lambda spec: _check(visit, document, spec))
+    except FormErrors as error:
+        return _form(visit, document, sent | {"name": document.name}, error)
+    return visit.redirect(link("blocks", document.name), f"The block {document.name} is saved.")
+
+
+def _check(visit: Visit, document: Document, spec: BlockSpec) -> None:
+    document.library.block(document.name, spec)
+    try:
+        series = _matches(document.library, spec)
+    except DdsError as error:
+        document.refuse("source", f"It cannot be read. {source_trouble(visit, error)}")
+    cleared = [visit.account.is_cleared_for(one.confidentiality) for one in series]
+    if not any(cleared):
+        raise FormErrors({"": "This search matches no series, so every export of it would fail."})
+    if not all(cleared):
+        reason = "This search also matches series above your clearance."
+        raise FormErrors({"": f"{reason} Narrow it, or name the points."})
+
+
+def _matches(library: Library, spec: BlockSpec) -> Sequence[Series]:
+    return Sources(library).search(spec, spec.source)
+
+
+def _templates_with(library: Library, block: str) -> list[str]:
+    users = []
+    for name in library.templates.names:
+        with suppress(InvalidConfig):
+            if block in library.templates.get(name).blocks:
+                users.append(name)
+    return users
+
+
+def _form(
+    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
+) -> Response:
+    return visit.page(
+        "block_form",
+        error.status if error else 200,
+        document=document,
+        values=values,
+        errors=error.errors if error else {},
+        sources={name: name for name in document.library.sources.names},
+    )

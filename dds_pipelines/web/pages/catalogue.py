@@ -1,0 +1,100 @@
+"""Searching the series of all sources."""
+
+from collections.abc import Sequence
+
+from starlette.responses import Response
+
+from dds_pipelines.core.errors import DdsError, UsageError, describe
+from dds_pipelines.exports.catalog import Series, search
+from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.sources import Sources
+from dds_pipelines.exports.spec import Search
+from dds_pipelines.web import fields
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.paging import page_of
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+
+routes = Routes()
+
+_MOST_COLUMNS = 6
+# A field with more values than this is found by words instead.
+_MOST_CHOICES = 60
+_WHERE = "where."
+
+
+@routes.add("GET", "/dds/catalogue", Role.USER)
+def catalogue(visit: Visit) -> Response:
+    values = {name: value.strip() for name, value in visit.query.items()}
+    library = Library(visit.site.home)
+    names = [name for name in library.sources.names if values.get("source") in (None, "", name)]
+    visible, trouble = _visible_series(visit, library, names)
+    wanted = _search(values)
+    found = search(visible, wanted)
+    page = page_of(visit, found)
+    as_block = {name: values.get(name) for name in ("text", "points", "varieties")}
+    as_block["where"] = fields.CONDITIONS.show(wanted.where)
+    return visit.page(
+        "catalogue",
+        page=page,
+        columns=metadata_columns(page.rows),
+        sources={"": "All sources"} | {name: name for name in library.sources.names},
+        choices=_choices(visible),
+        trouble=trouble,
+        block_links={
+            source: link("new", "block", source=source, **as_block)
+            for source in dict.fromkeys(series.source for series in found)
+        },
+        values=values,
+        errors={},
+    )
+
+
+def metadata_columns(series: Sequence[Series]) -> list[str]:
+    return list(dict.fromkeys(name for one in series for name in one.metadata))[:_MOST_COLUMNS]
+
+
+def source_trouble(visit: Visit, error: DdsError) -> str:
+    """What a source says when it fails names hosts and tables, and may quote data."""
+    if visit.account.is_admin and not error.shows_data:
+        return describe(error)
+    return "An admin can see why with `dds check`."
+
+
+def _visible_series(
+    visit: Visit, library: Library, names: Sequence[str]
+) -> tuple[list[Series], dict[str, str]]:
+    visible: list[Series] = []
+    trouble = {}
+    for name in names:
+        try:
+            visible += Sources(library).search(Search(), name, visit.account.rights.clearance)
+        except DdsError as error:
+            trouble[name] = source_trouble(visit, error)
+    return visible, trouble
+
+
+def _search(values: dict[str, str]) -> Search:
+    try:
+        lists = {name: fields.split_list(values.get(name, "")) for name in ("points", "varieties")}
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    where = {
+        name.removeprefix(_WHERE): value
+        for name, value in values.items()
+        if name.startswith(_WHERE) and name != _WHERE and value
+    }
+    return Search.model_validate({"text": values.get("text", ""), "where": where, **lists})
+
+
+def _choices(series: Sequence[Series]) -> dict[str, dict[str, str]]:
+    """The metadata fields that can be picked from a list, by their names in the form."""
+    seen: dict[str, set[str]] = {}
+    for one in series:
+        for name, value in one.metadata.items():
+            seen.setdefault(name, set()).add(value)
+    return {
+        _WHERE + name: {"": "Any"} | {value: value for value in sorted(values) if value}
+        for name, values in seen.items()
+        if 1 < len(values) <= _MOST_CHOICES
+    }

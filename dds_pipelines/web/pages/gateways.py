@@ -1,0 +1,3 @@
+from dds_pipelines.web.routing import Routes
+
+routes = Routes()

@@ -1,0 +1,58 @@
+"""The health view: every export, gateway and importer, worst first."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from starlette.responses import Response
+
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.health.rules import JobHealth, assess
+from dds_pipelines.importers.status import inbox_state
+from dds_pipelines.runs.flow import Level
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.ownership import author_of
+from dds_pipelines.web.paging import matches, page_of
+from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.strips import strip_of
+
+routes = Routes()
+
+_JOBS_PER_PAGE = 50
+
+
+@routes.add("GET", "/dds/", Role.USER)
+def health_view(visit: Visit) -> Response:
+    health = assess(visit.project, visit.now)
+    filters = {name: visit.query.get(name, "") for name in ("state", "q")}
+    # Among equals the few gateways and importers come first, or hundreds of exports bury them.
+    jobs = sorted(health.jobs, key=lambda job: (-job.level, job.flow == "export"))
+    chosen = [
+        job
+        for job in jobs
+        if filters["state"] in ("", job.level.name.lower())
+        and matches(filters["q"], job.flow, job.name, author_of(job.job))
+    ]
+    page = page_of(visit, chosen, _JOBS_PER_PAGE)
+    return visit.page(
+        "health",
+        health=health,
+        counts=Counter(job.level.name.lower() for job in jobs),
+        in_trouble=sum(job.level >= Level.OVERDUE for job in jobs),
+        filters=filters,
+        page=page,
+        rows=[(job, _picture(visit, job)) for job in page.rows],
+    )
+
+
+def _picture(visit: Visit, health: JobHealth) -> dict[str, Any]:
+    job, account = health.job, visit.account
+    picture: dict[str, Any] = {"may_control": account.controls(author_of(job))}
+    # What cannot be read is among the job's concerns already.
+    with suppress(DdsError, OSError):
+        if isinstance(job, ExportJob):
+            picture["cells"] = strip_of(job, visit.ledger, visit.now)
+        elif health.flow == "importer" and account.is_admin:
+            picture["inbox"] = inbox_state(visit.project.home, health.name)
+    return picture

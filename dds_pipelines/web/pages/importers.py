@@ -1,0 +1,53 @@
+"""An importer's inbox, and the buttons that let it go on."""
+
+from starlette.responses import Response
+
+from dds_pipelines.core.errors import InvalidConfig
+from dds_pipelines.importers.loading import importer_names
+from dds_pipelines.importers.status import inbox_state, status, unlock
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.ownership import dagster_link, find_job
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import NotFound, Routes, Visit
+
+routes = Routes()
+
+_RUNS_SHOWN = 20
+
+
+@routes.add("GET", "/dds/importers/{name}", Role.ADMIN)
+def importer_detail(visit: Visit, name: str) -> Response:
+    _require_importer(visit, name)
+    try:
+        importer, problems = find_job(visit, "importer", name), []
+    except InvalidConfig as error:
+        importer, problems = None, list(map(str, error.problems))
+    job_id = importer.id if importer else name
+    imported = "flow = 'importer' AND job = %s AND state = 'success' ORDER BY id DESC LIMIT 1"
+    return visit.page(
+        "importer",
+        name=name,
+        job_id=job_id,
+        description=importer and importer.layout.description,
+        problems=problems,
+        status=status(visit.site.home, name, visit.now),
+        inbox=inbox_state(visit.site.home, name),
+        latest=next(iter(visit.ledger.select(imported, [job_id])), None),
+        runs=visit.ledger.history("importer", job_id, _RUNS_SHOWN),
+        in_dagster=importer and dagster_link(importer),
+    )
+
+
+@routes.add("POST", "/dds/importers/{name}/unlock", Role.ADMIN)
+def unlock_inbox(visit: Visit, name: str) -> Response:
+    _require_importer(visit, name)
+    # Not trimmed: a file's name may end in a space.
+    reject, accept = (str(visit.form.get(key, "")) or None for key in ("reject", "accept_shrink"))
+    done = unlock(visit.site.home, name, reject=reject, accept_shrink=accept)
+    visit.audit("unlock", f"importer {name}", done)
+    return visit.back(link("importers", name), done)
+
+
+def _require_importer(visit: Visit, name: str) -> None:
+    if name not in importer_names(visit.site.home):
+        raise NotFound(f'There is no importer "{name}".')

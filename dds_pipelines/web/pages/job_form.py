@@ -1,0 +1,137 @@
+"""Creating and editing an export job."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import get_args
+
+from starlette.responses import Response
+
+from dds_pipelines.core.calendars import Period
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import DdsError, InvalidConfig
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.sources import Sources
+from dds_pipelines.exports.spec import ExportSpec
+from dds_pipelines.runs.clearance import clearance_of
+from dds_pipelines.runs.retry import RetryPolicy
+from dds_pipelines.web import fields
+from dds_pipelines.web.access.model import Refused, Role, spoken
+from dds_pipelines.web.editing import Document, FormErrors, Kind, comparable
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+
+routes = Routes()
+
+JOB = Kind(
+    "export",
+    lambda library: library.exports,
+    {
+        "description": fields.LINE,
+        "notes": fields.PROSE,
+        "author": fields.LINE,
+        "template": fields.LINE,
+        "target": fields.LINE,
+        "period": fields.LINE,
+        "timezone": fields.LINE,
+        "start": fields.TIME,
+        "backfill_from": fields.TIME,
+        "look_back_windows": fields.NUMBER,
+        "draft": fields.FLAG,
+        "active": fields.FLAG,
+        "health_check": fields.FLAG,
+        "notify": fields.ADDRESSES,
+        **{f"retry.{name}": fields.NUMBER for name in RetryPolicy.model_fields},
+    },
+)
+_PERIODS = {period: period.replace("_", "-").capitalize() for period in get_args(Period)}
+_PERIODS["adhoc"] = "Ad hoc: never by itself"
+
+
+@routes.add("GET POST", "/dds/new/job", Role.USER)
+def new_job(visit: Visit) -> Response:
+    document = Document(visit, JOB, None)
+    if visit.is_post:
+        return _save(visit, document)
+    tomorrow = visit.now.astimezone(visit.zone) + timedelta(days=1)
+    values = {"period": "daily", "timezone": str(visit.zone), "start": f"{tomorrow:%Y-%m-%d}T06:00"}
+    return _form(visit, document, values | {"template": visit.query.get("template", "")})
+
+
+@routes.add("GET POST", "/dds/jobs/{name}/edit", Role.USER)
+def edit_job(visit: Visit, name: str) -> Response:
+    document = Document(visit, JOB, name)
+    document.require_control()
+    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+
+
+def _save(visit: Visit, document: Document) -> Response:
+    sent = document.submitted()
+    if not visit.account.is_system_admin:
+        if sent["health_check"] and not document.values["health_check"]:
+            raise Refused("Only system admins may set the health flag.")
+        sent["health_check"] = document.values["health_check"]
+    try:
+        document.save(sent, lambda spec: _check(visit, document, spec))
+    except FormErrors as error:
+        return _form(visit, document, sent | {"name": document.name}, error)
+    return visit.redirect(link("jobs", document.name), f"{document.name} is saved.")
+
+
+def _check(visit: Visit, document: Document, spec: ExportSpec) -> None:
+    if document.is_new:
+        _require_unused_name(visit, document)
+    job = document.library.job(document.name, spec)
+    level = _level_of(document.library, job)
+    if level is None:
+        return
+    holds = f"This template holds {spoken(level)} data"
+    if not visit.account.is_cleared_for(level):
+        document.refuse("template", f"{holds}, which is above your clearance")
+    of_author = clearance_of(visit.connection, spec.author) if spec.author else None
+    if of_author and level > of_author:
+        document.refuse("template", f"{holds}, which is above the author's clearance")
+    if level > job.target.max_confidentiality:
+        document.refuse("target", f"The template holds {spoken(level)} data, which it refuses")
+
+
+def _level_of(library: Library, job: ExportJob) -> Confidentiality | None:
+    """None while a source is down. The job can still be edited, since each run checks again."""
+    try:
+        return Sources(library).select(job.blocks).confidentiality
+    except DdsError:
+        return None
+
+
+def _require_unused_name(visit: Visit, document: Document) -> None:
+    """The name is the key to a history, and to the rows in a database target."""
+    for job in visit.project.jobs:
+        if job.flow == "export" and comparable(job.id) == comparable(document.name):
+            document.refuse("name", f'The job "{job.name}" has this as its id')
+    if not visit.account.is_admin and visit.ledger.history("export", document.name, 1):
+        document.refuse("name", "A deleted job had this name, and its runs are kept under it")
+
+
+def _form(
+    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
+) -> Response:
+    library = document.library
+    return visit.page(
+        "job_form",
+        error.status if error else 200,
+        document=document,
+        values=values,
+        errors=error.errors if error else {},
+        templates={name: name for name in library.templates.names},
+        targets={name: _describe_target(library, name) for name in library.targets.names},
+        periods=_PERIODS,
+        retry=RetryPolicy(),
+    )
+
+
+def _describe_target(library: Library, name: str) -> str:
+    try:
+        target = library.targets.get(name)
+    except InvalidConfig:
+        return f"{name} (broken)"
+    return f"{name} ({target.kind}, up to {spoken(target.max_confidentiality)})"

@@ -1,0 +1,131 @@
+"""Export jobs: the list, one job, and its buttons."""
+
+from collections.abc import Mapping
+
+from starlette.responses import Response
+
+from dds_pipelines.core.calendars import Calendar, Window
+from dds_pipelines.core.errors import InvalidConfig, UsageError
+from dds_pipelines.exports.activation import set_active
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.editing import Document, FormErrors
+from dds_pipelines.web.ownership import dagster_link, export_job
+from dds_pipelines.web.pages.job_form import JOB
+from dds_pipelines.web.paging import matches, page_of
+from dds_pipelines.web.ranges import range_values, read_range
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.starting import start_export
+from dds_pipelines.web.strips import strip_of
+
+routes = Routes()
+
+_RUNS_SHOWN = 20
+
+
+@routes.add("GET", "/dds/jobs", Role.USER)
+def job_list(visit: Visit) -> Response:
+    search, only_mine = visit.query.get("q", ""), bool(visit.query.get("mine"))
+    jobs = [
+        job
+        for job in visit.project.jobs
+        if isinstance(job, ExportJob)
+        and (job.spec.author == visit.account.email or not only_mine)
+        and matches(search, job.name, job.spec.description, job.spec.author, job.spec.template)
+    ]
+    broken = [
+        job for job in visit.project.broken if job.flow == "export" and matches(search, job.name)
+    ]
+    page = page_of(visit, jobs)
+    latest = visit.ledger.latest_finished([(job.flow, job.id) for job in page.rows])
+    return visit.page(
+        "jobs",
+        page=page,
+        broken=broken if page.number == 1 else [],
+        latest={run.job: run for run in latest},
+        search=search,
+        only_mine=only_mine,
+    )
+
+
+@routes.add("GET", "/dds/jobs/{name}", Role.USER)
+def job_detail(visit: Visit, name: str) -> Response:
+    try:
+        return _detail(visit, export_job(visit, name))
+    except InvalidConfig as error:
+        may_control = visit.account.controls(Document(visit, JOB, name).author)
+        return visit.page("broken_job", name=name, problems=error.problems, may_control=may_control)
+
+
+@routes.add("POST", "/dds/jobs/{name}/run", Role.USER)
+def run_job(visit: Visit, name: str) -> Response:
+    job = export_job(visit, name)
+    visit.account.require_control(job.spec.author)
+    values = {side: visit.field(side) for side in ("from", "to")}
+    try:
+        window = read_range(values, job.zone)
+    except FormErrors as error:
+        return _detail(visit, job, values, error.errors)
+    return visit.redirect(link("runs", start_export(visit, job, [window])[0].id))
+
+
+@routes.add("POST", "/dds/jobs/{name}/activate", Role.USER)
+def activate_job(visit: Visit, name: str) -> Response:
+    return _switch(visit, name, active=True)
+
+
+@routes.add("POST", "/dds/jobs/{name}/deactivate", Role.USER)
+def deactivate_job(visit: Visit, name: str) -> Response:
+    return _switch(visit, name, active=False)
+
+
+@routes.add("POST", "/dds/jobs/{name}/delete", Role.USER)
+def delete_job(visit: Visit, name: str) -> Response:
+    document = Document(visit, JOB, name)
+    document.require_control()
+    try:
+        job = document.library.job(name)
+    except InvalidConfig:
+        job = None
+    if job and job.spec.active:
+        # Or a later job of this name would catch up on all the windows in between.
+        set_active(document.home, name, False, visit.now)
+    document.delete()
+    if job:
+        unfinished = visit.ledger.unfinished(job.flow, job.id)
+        visit.ledger.cancel_all([run.id for run in unfinished], visit.now)
+    return visit.redirect(link("jobs"), f"{name} is deleted. Its runs and files are kept.")
+
+
+def _switch(visit: Visit, name: str, active: bool) -> Response:
+    job = export_job(visit, name)
+    visit.account.require_control(job.spec.author)
+    if active and job.spec.draft:
+        raise UsageError(f"{name} is a draft. Edit it, and untick Draft first.")
+    set_active(visit.site.home, name, active, visit.now)
+    visit.audit("activate" if active else "deactivate", f"export {name}")
+    return visit.back(link("jobs", name), f"{name} is {'active' if active else 'inactive'}.")
+
+
+def _detail(
+    visit: Visit,
+    job: ExportJob,
+    values: Mapping[str, str] | None = None,
+    errors: Mapping[str, str] | None = None,
+) -> Response:
+    return visit.page(
+        "job",
+        400 if errors else 200,
+        job=job,
+        may_control=visit.account.controls(job.spec.author),
+        cells=strip_of(job, visit.ledger, visit.now),
+        runs=visit.ledger.history(job.flow, job.id, _RUNS_SHOWN),
+        in_dagster=dagster_link(job),
+        values=values or range_values(_usual_range(visit, job), job.zone),
+        errors=errors or {},
+    )
+
+
+def _usual_range(visit: Visit, job: ExportJob) -> Window:
+    return (job.calendar if job.is_periodic else Calendar("daily", job.zone)).last_full(visit.now)

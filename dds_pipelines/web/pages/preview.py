@@ -1,0 +1,139 @@
+"""What a job would export, as charts, a table and a file. Nothing is stored."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import IO, Any
+from urllib.parse import quote
+from zoneinfo import ZoneInfo
+
+from starlette.responses import Response, StreamingResponse
+
+from dds_pipelines.config.model import ZoneName
+from dds_pipelines.config.validation import validate
+from dds_pipelines.config.variables import escape_variables
+from dds_pipelines.core.calendars import Calendar, Window, moment_at, spell
+from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
+from dds_pipelines.exports import access
+from dds_pipelines.exports.catalog import EmptyBlock, Series
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.preview import Preview, preview
+from dds_pipelines.web.access.model import Refused, Role
+from dds_pipelines.web.chart import Chart, Line, draw
+from dds_pipelines.web.editing import FormErrors
+from dds_pipelines.web.ownership import export_job
+from dds_pipelines.web.paging import page_of
+from dds_pipelines.web.ranges import range_values, read_range
+from dds_pipelines.web.rendering import HEADERS, link
+from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.sampling import Sample, first_rows, sample
+
+routes = Routes()
+
+_DEFAULT_DAYS = 14
+# As many as there are colours.
+_SERIES_PER_PAGE = 8
+
+
+@routes.add("GET", "/dds/jobs/{name}/preview", Role.USER)
+def preview_job(visit: Visit, name: str) -> Response:
+    job = export_job(visit, name)
+    values = _asked(visit, job)
+    form = {"job": job, "values": values, "shown": None}
+    try:
+        window, zone = _read(values)
+        with _opened(visit, job, window, zone) as data:
+            form["shown"] = _shown(visit, data, window, zone)
+    except FormErrors as error:
+        return visit.page("preview", error.status, errors=error.errors, **form)
+    visit.audit("preview", f"export {name}", window.spelt(zone))
+    download = link("jobs", name, "preview", "download", **values)
+    return visit.page("preview", errors={}, download=download, **form)
+
+
+@routes.add("GET", "/dds/jobs/{name}/preview/download", Role.USER)
+def download_preview(visit: Visit, name: str) -> Response:
+    visit.account.require_download_right()
+    job = export_job(visit, name)
+    window, zone = _read(_asked(visit, job))
+    is_csv = visit.query.get("format") == "csv"
+    with ExitStack() as until_written:
+        # Whole before the first byte is sent, so that a failure cannot pass for a short file.
+        # It has no name, and is gone once it is closed.
+        file = until_written.enter_context(tempfile.TemporaryFile(dir=job.home.var))
+        with _opened(visit, job, window, zone) as data:
+            (data.write_csv if is_csv else data.write_zip)(file)
+        visit.audit("download preview", f"export {name}", window.spelt(zone))
+        until_written.pop_all()
+    days = "_".join(f"{moment.astimezone(zone):%Y-%m-%d}" for moment in window)
+    file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else 'zip'}")
+    headers = HEADERS | {"Content-Disposition": f"attachment; filename*=utf-8''{file_name}"}
+    headers["Content-Length"] = str(file.seek(0, 2))
+    kind = f"text/csv; charset={job.csv.encoding}" if is_csv else "application/zip"
+    return StreamingResponse(_chunks(file), headers=headers, media_type=kind)
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while chunk := file.read(2**20):
+            yield chunk
+
+
+def _asked(visit: Visit, job: ExportJob) -> dict[str, str]:
+    """By default the last two weeks, today included."""
+    days = Calendar("daily", job.zone)
+    first = days.containing(visit.now.astimezone(job.zone) - timedelta(days=_DEFAULT_DAYS - 1))
+    usual = range_values(Window(first.start, days.containing(visit.now).end), job.zone)
+    usual["zone"] = job.spec.timezone
+    return {name: visit.query.get(name, "").strip() or usual[name] for name in usual}
+
+
+def _read(values: dict[str, str]) -> tuple[Window, ZoneInfo]:
+    try:
+        zone = ZoneInfo(validate(ZoneName, escape_variables(values["zone"]), "", lambda _: None))
+    except InvalidConfig as error:
+        raise FormErrors({"zone": str(error).lstrip(": ")}) from None
+    return read_range(values, zone), zone
+
+
+@contextmanager
+def _opened(visit: Visit, job: ExportJob, window: Window, zone: ZoneInfo) -> Iterator[Preview]:
+    try:
+        with preview(job, window, zone, visit.account.rights.clearance) as data:
+            yield data
+    except access.Refused as error:
+        raise Refused(str(error)) from None
+    except (EmptyBlock, UsageError) as error:
+        raise FormErrors({"": describe(error)}) from None
+    except DdsError as error:
+        reason = "A source cannot be read. The job's author and admins can see why."
+        is_theirs = visit.account.controls(job.spec.author)
+        raise FormErrors({"": describe(error) if is_theirs else reason}, 503) from None
+
+
+def _shown(visit: Visit, data: Preview, window: Window, zone: ZoneInfo) -> dict[str, Any]:
+    page = page_of(visit, range(len(data.series)), _SERIES_PER_PAGE)
+    series = [data.series[number] for number in page.rows]
+    samples = sample(data.batches(), range(page.rows[0], page.rows[-1] + 1), window)
+    return {
+        "page": page,
+        "total": data.rows,
+        "series": list(zip(series, samples, strict=True)),
+        "charts": _charts(series, samples, window, zone),
+        "rows": [(spell(moment_at(time), zone), cells) for time, cells in first_rows(samples)],
+        "warnings": data.warnings,
+    }
+
+
+def _charts(
+    series: Sequence[Series], samples: Sequence[Sample], window: Window, zone: ZoneInfo
+) -> list[Chart]:
+    """One per variety, since volts and kilowatt-hours cannot share an axis."""
+    lines: dict[str, list[Line]] = {}
+    for colour, (one, values) in enumerate(zip(series, samples, strict=True)):
+        unit = one.metadata.get("unit")
+        title = f"{one.variety}, in {unit}" if unit else one.variety
+        lines.setdefault(title, []).append(Line(one.heading, colour, values, one.interval))
+    return [chart for title in lines if (chart := draw(title, lines[title], window, zone))]

@@ -1,0 +1,138 @@
+"""Templates: the blocks that a job exports together."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from starlette.responses import Response
+
+from dds_pipelines.config.folder import ConfigFolder
+from dds_pipelines.core.errors import InvalidConfig, TransientError, UsageError
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.sources import Sources
+from dds_pipelines.exports.spec import TemplateSpec
+from dds_pipelines.web import fields
+from dds_pipelines.web.access.model import Role, spoken
+from dds_pipelines.web.editing import Document, FormErrors, Kind
+from dds_pipelines.web.paging import matches
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+
+routes = Routes()
+
+TEMPLATE = Kind(
+    "template",
+    lambda library: library.templates,
+    {"description": fields.LINE, "author": fields.LINE, "blocks": fields.LIST},
+)
+
+
+@routes.add("GET", "/dds/templates", Role.USER)
+def template_list(visit: Visit) -> Response:
+    library, search = Library(visit.site.home), visit.query.get("q", "")
+    return visit.page(
+        "templates",
+        templates=_specs(library.templates, search),
+        blocks=_specs(library.blocks, search),
+        search=search,
+    )
+
+
+@routes.add("GET POST", "/dds/new/template", Role.USER)
+def new_template(visit: Visit) -> Response:
+    document = Document(visit, TEMPLATE, None)
+    if visit.is_post:
+        return _save(visit, document)
+    return _form(visit, document, {"blocks": fields.LIST.show(visit.query.getlist("block"))})
+
+
+@routes.add("GET", "/dds/templates/{name}", Role.USER)
+def template_detail(visit: Visit, name: str) -> Response:
+    document, blocks, trouble = Document(visit, TEMPLATE, name), [], ""
+    try:
+        blocks = document.library.template(name)
+    except InvalidConfig as error:
+        trouble = str(error)
+    return visit.page(
+        "template",
+        document=document,
+        blocks={block.name: block.spec for block in blocks},
+        trouble=trouble,
+        used_by=_jobs_with(visit, document.library, name),
+    )
+
+
+@routes.add("GET POST", "/dds/templates/{name}/edit", Role.USER)
+def edit_template(visit: Visit, name: str) -> Response:
+    document = Document(visit, TEMPLATE, name)
+    document.require_control()
+    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+
+
+@routes.add("POST", "/dds/templates/{name}/delete", Role.USER)
+def delete_template(visit: Visit, name: str) -> Response:
+    document = Document(visit, TEMPLATE, name)
+    document.require_control()
+    if users := _jobs_with(visit, document.library, name):
+        raise UsageError(f"These jobs use {name}, so it stays: {', '.join(users)}.")
+    document.delete()
+    return visit.redirect(link("templates"), f"The template {name} is deleted.")
+
+
+def _save(visit: Visit, document: Document) -> Response:
+    sent = document.submitted() | {"blocks": fields.LIST.show(visit.fields("blocks"))}
+    try:
+        document.save(sent, lambda spec: _check(visit, document, spec))
+    except FormErrors as error:
+        return _form(visit, document, sent | {"name": document.name}, error)
+    notice = f"The template {document.name} is saved."
+    return visit.redirect(link("templates", document.name), notice)
+
+
+def _check(visit: Visit, document: Document, spec: TemplateSpec) -> None:
+    blocks = document.library.template(document.name, spec)
+    # With a source down, or a block empty, it falls to the runs to check.
+    with suppress(TransientError):
+        level = Sources(document.library).select(blocks).confidentiality
+        if not visit.account.is_cleared_for(level):
+            document.refuse("blocks", f"They hold {spoken(level)} data, above your clearance")
+
+
+def _specs(folder: ConfigFolder[Any], search: str = "") -> dict[str, Any]:
+    """None for a broken file."""
+    specs: dict[str, Any] = dict.fromkeys(folder.names)
+    for name in specs:
+        with suppress(InvalidConfig):
+            specs[name] = folder.get(name)
+    return {
+        name: spec
+        for name, spec in specs.items()
+        if matches(search, name, spec and spec.description, spec and spec.author)
+    }
+
+
+def _jobs_with(visit: Visit, library: Library, template: str) -> list[str]:
+    specs = {job.name: job.spec for job in visit.project.jobs if isinstance(job, ExportJob)}
+    for job in visit.project.broken:
+        # Its own file may be whole, and a block or a source at fault.
+        with suppress(InvalidConfig, UsageError):
+            if job.flow == "export":
+                specs[job.name] = library.exports.get(job.name)
+    return sorted(name for name, spec in specs.items() if spec.template == template)
+
+
+def _form(
+    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
+) -> Response:
+    blocks, chosen = _specs(document.library.blocks), fields.split_list(values["blocks"])
+    return visit.page(
+        "template_form",
+        error.status if error else 200,
+        document=document,
+        values=values,
+        errors=error.errors if error else {},
+        chosen=chosen,
+        # The chosen ones keep their order, which decides between labels.
+        blocks={name: blocks[name] for name in (*chosen, *blocks) if name in blocks},
+    )

@@ -1,0 +1,200 @@
+"""Turns plain functions into routes. Each route states the least role that may call it."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import UTC, tzinfo
+from functools import cached_property
+from typing import Any, TypeAlias
+from urllib.parse import parse_qsl, quote, unquote
+
+import psycopg
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
+from dds_pipelines.project import Project
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.storage.connections import Connection
+from dds_pipelines.web.access import audit
+from dds_pipelines.web.access.model import Account, Refused, Role
+from dds_pipelines.web.gate import (
+    READING,
+    client_address,
+    configured_url,
+    cookie_name,
+    has_token,
+    local_path,
+)
+from dds_pipelines.web.rendering import error_response, html_response, wants_json
+from dds_pipelines.web.site import Site
+
+log = logging.getLogger(__name__)
+
+LARGEST_BODY_BYTES = 2**20
+_MOST_FIELDS = 20_000
+
+
+class NotFound(UsageError):
+    """The URL names nothing."""
+
+
+class Gone(UsageError):
+    """The URL named something once."""
+
+
+_STATUS = ((Refused, 403), (NotFound, 404), (Gone, 410), (Unreachable, 503), (InvalidConfig, 409))
+
+
+class Visit:
+    """One request, and what is needed to answer it."""
+
+    def __init__(self, site: Site, request: Request, body: bytes, resources: ExitStack) -> None:
+        self.site, self.request, self.body, self._resources = site, request, body, resources
+        self.query = request.query_params
+        self.now = utc_now()
+
+    @property
+    def account(self) -> Account:
+        account: Account = self.request.user
+        return account
+
+    @property
+    def is_post(self) -> bool:
+        return self.request.method == "POST"
+
+    @cached_property
+    def project(self) -> Project:
+        return self.site.project
+
+    @cached_property
+    def connection(self) -> Connection:
+        return self._resources.enter_context(self.site.connection())
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.connection)
+
+    @cached_property
+    def zone(self) -> tzinfo:
+        with suppress(InvalidConfig):
+            return self.site.home.zone
+        return UTC
+
+    @cached_property
+    def form(self) -> FormData:
+        try:
+            text = self.body.decode()
+            fields = parse_qsl(text, keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+        except ValueError:
+            raise UsageError("This is not a form that a page of ours has sent.") from None
+        return FormData([*fields])
+
+    def field(self, name: str) -> str:
+        return str(self.form.get(name, "")).replace("\r\n", "\n").strip()
+
+    def fields(self, name: str) -> list[str]:
+        return [str(value) for value in self.form.getlist(name)]
+
+    def number(self, name: str, default: int = 0) -> int:
+        """A whole number from the query string."""
+        text = self.query.get(name) or str(default)
+        if not (text.isascii() and text.isdigit() and len(text) < 19):
+            raise UsageError(f'"{name}" must be a whole number.')
+        return int(text)
+
+    def audit(self, action: str, subject: str, detail: str = "", actor: str = "") -> None:
+        address = client_address(self.request)
+        audit.record(self.connection, actor or self.account.email, address, action, subject, detail)
+
+    def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
+        notice = unquote(self.cookie("notice"))
+        values = {"zone": self.zone, "notice": notice} | values
+        response = html_response(self.request, template, status, **values)
+        if notice:
+            self.set_cookie(response, "notice", "", seconds=0)
+        return response
+
+    def redirect(self, url: str, notice: str = "") -> Response:
+        response = RedirectResponse(url, 303)
+        if notice:
+            self.set_cookie(response, "notice", quote(notice[:400]), seconds=30)
+        return response
+
+    def back(self, fallback: str, notice: str = "") -> Response:
+        """To the page that held the button."""
+        return self.redirect(local_path(self.field("back"), fallback), notice)
+
+    def cookie(self, purpose: str) -> str:
+        return self.request.cookies.get(cookie_name(self.request, purpose), "")
+
+    def set_cookie(self, response: Response, purpose: str, value: str, seconds: int) -> None:
+        # A proxy that ends TLS may not say so, but then base_url does.
+        through_proxy = configured_url(self.site) == f"https://{self.request.url.netloc}"
+        secure = through_proxy or self.request.url.scheme == "https"
+        name = cookie_name(self.request, purpose)
+        response.set_cookie(name, value, seconds, secure=secure, httponly=True, samesite="lax")
+
+
+Handler: TypeAlias = Callable[..., Response]
+
+
+class Routes:
+    def __init__(self) -> None:
+        self.public: list[Route] = []
+        self.private: list[Route] = []
+
+    def add(self, methods: str, path: str, least: Role | None) -> Callable[[Handler], Handler]:
+        """The handler gets a Visit and the path's parts. `least` None needs no login."""
+
+        def register(handler: Handler) -> Handler:
+            async def endpoint(request: Request) -> Response:
+                body = await _read_body(request)
+                return await run_in_threadpool(_answer, request, body, handler, least)
+
+            route = Route(path, endpoint, methods=methods.split(), name=handler.__name__)
+            (self.private if least else self.public).append(route)
+            return handler
+
+        return register
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_BODY_BYTES:
+            raise HTTPException(413, "A request may hold at most 1 MB.")
+    return bytes(body)
+
+
+def _answer(request: Request, body: bytes, handler: Handler, least: Role | None) -> Response:
+    try:
+        with ExitStack() as resources:
+            visit = Visit(request.app.state.site, request, body, resources)
+            if least:
+                _admit(visit, least)
+            sent = (request.scope["path"].encode(), request.scope["query_string"], body)
+            if any(b"\0" in part or b"%00" in part for part in sent):
+                raise UsageError("The request holds a NUL character.")
+            return handler(visit, **request.path_params)
+    except DdsError as error:
+        status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
+        return error_response(request, status, describe(error))
+    except psycopg.OperationalError as error:
+        log.warning("%s", describe(error))
+        return error_response(request, 503, "The database does not answer. Try again shortly.")
+
+
+def _admit(visit: Visit, least: Role) -> None:
+    if visit.account.rights.role.rank < least.rank:
+        raise Refused("This is for admins.")
+    # Or a leaked token could mint others, and outlive its own revocation.
+    request = visit.request
+    if has_token(request) and request.method not in READING and not wants_json(request):
+        raise Refused("A token cannot send the pages' forms. Use /dds/api/.")

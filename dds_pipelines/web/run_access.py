@@ -1,0 +1,102 @@
+"""One run as one account may see and handle it. The pages and the API both go through here."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.publications import ExportedFile, exported_file
+from dds_pipelines.runs.clearance import clearance_of
+from dds_pipelines.runs.flow import Job
+from dds_pipelines.runs.model import LogLine, Run
+from dds_pipelines.web.ownership import author_of
+from dds_pipelines.web.routing import Gone, NotFound, Visit
+
+_CANCEL_WAIT_SECONDS = 1
+
+
+class RunAccess:
+    def __init__(self, visit: Visit, number: int) -> None:
+        self._visit, self._account = visit, visit.account
+        found = visit.ledger.select("id = %s", [number]) if number < 2**63 else []
+        if not found:
+            raise NotFound(f"There is no run {number}.")
+        self.run = found[0]
+
+    @cached_property
+    def job(self) -> Job | None:
+        """None once it is deleted, or while its config is broken."""
+        key = (self.run.flow, self.run.job)
+        return next((job for job in self._visit.project.jobs if (job.flow, job.id) == key), None)
+
+    @property
+    def subject(self) -> str:
+        return f"{self.run.flow} {self.job.name if self.job else self.run.job}"
+
+    @cached_property
+    def _author(self) -> str | None:
+        return author_of(self.job)
+
+    @property
+    def may_control(self) -> bool:
+        return self._account.controls(self._author)
+
+    def require_control(self) -> None:
+        self._account.require_control(self._author)
+
+    @cached_property
+    def sees_data(self) -> bool:
+        """Errors, warnings and reports may quote the data."""
+        return self.may_control and self._account.is_cleared_for(self._level)
+
+    @cached_property
+    def _level(self) -> Confidentiality:
+        """How confidential the run's data is or, until it has succeeded, may be."""
+        if self.run.flow != "export":
+            return Confidentiality.PUBLIC
+        if recorded := self.run.result.get("confidentiality"):
+            return Confidentiality(recorded)
+        if not isinstance(self.job, ExportJob):
+            return Confidentiality.CONFIDENTIAL
+        of_author = self._author and clearance_of(self._visit.connection, self._author)
+        of_target = self.job.target.max_confidentiality
+        return min(of_author, of_target) if of_author else of_target
+
+    @property
+    def has_file(self) -> bool:
+        return self.run.flow == "export" and "file" in self.run.result
+
+    def file(self) -> ExportedFile:
+        """Raises unless the account may download it now."""
+        visit = self._visit
+        self._account.require_download_right()
+        found = exported_file(visit.site.home, visit.connection, self.run, visit.now)
+        if found is None:
+            raise NotFound(f"Run {self.run.id} has no file.")
+        self._account.require_clearance(self._level)
+        if found.available:
+            return found
+        day = found.expires_at.astimezone(visit.zone).date()
+        fate = f"expired on {day}" if found.expires_at <= visit.now else "has been taken away"
+        raise Gone(f"The file of run {self.run.id} {fate}. Export its range again for a new one.")
+
+    @property
+    def error(self) -> str | None:
+        return self.run.error if self.sees_data else self.run.public_error
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self.run.warnings if self.sees_data else ()
+
+    def log(self, after: int = 0) -> list[LogLine]:
+        lines = self._visit.ledger.log(self.run.id, after)
+        return lines if self.sees_data else [line for line in lines if line.level == "info"]
+
+    def cancel(self) -> Run:
+        self.require_control()
+        ledger = self._visit.ledger
+        if self.run.finished_at is None:
+            self._visit.audit("cancel", self.subject, f"run {self.run.id}")
+        asked = ledger.cancel(self.run.id, self._visit.now)
+        self.run = ledger.await_end(asked, _CANCEL_WAIT_SECONDS)
+        return self.run

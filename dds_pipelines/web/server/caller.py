@@ -1,0 +1,65 @@
+"""Who sent a request to Dagster, and whose job each of Dagster's things belongs to."""
+
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+from dagster._core.workspace.context import WorkspaceRequestContext
+from starlette.requests import HTTPConnection
+
+from dds_pipelines.orchestration.names import dagster_name
+from dds_pipelines.web import ownership
+from dds_pipelines.web.access import audit
+from dds_pipelines.web.access.model import Account
+from dds_pipelines.web.gate import client_address
+from dds_pipelines.web.site import Site
+
+# Runs that start from an asset's page all have this job, whatever they select.
+ANY_ASSETS = "__ASSET_JOB"
+# Stands for what is no single job's own, and so is left to admins.
+UNKNOWN = "?"
+
+
+class Caller:
+    """Things are identified by the Dagster name of a job, schedule or sensor."""
+
+    def __init__(
+        self, site: Site, request: HTTPConnection, workspace: WorkspaceRequestContext
+    ) -> None:
+        self._site, self._request, self.workspace = site, request, workspace
+        self.account: Account = request.user
+
+    def audit(self, action: str, subject: str, detail: str = "") -> None:
+        address = client_address(self._request)
+        with self._site.connection() as connection:
+            audit.record(
+                connection, self.account.email, address, f"Dagster: {action}", subject, detail
+            )
+
+    def author_of(self, name: str) -> str | None:
+        return self._jobs.get(name.partition("__")[0], ("", None))[1]
+
+    def title_of(self, name: str) -> str:
+        return self._jobs.get(name.partition("__")[0], (name, None))[0]
+
+    def controls(self, name: str) -> bool:
+        return self.account.controls(self.author_of(name))
+
+    def name_of(self, selector: Any) -> str:
+        """For an asset, a check, or one of Dagster's selectors."""
+        if isinstance(selector, dg.AssetCheckKey):
+            selector = selector.asset_key
+        if not isinstance(selector, dg.AssetKey):
+            name = getattr(selector, "job_name", None) or getattr(selector, "schedule_name", None)
+            return name or UNKNOWN
+        graph = self.workspace.asset_graph
+        jobs = graph.get(selector).job_names if graph.has(selector) else ()
+        names = {job.partition("__")[0] for job in jobs if not job.startswith(ANY_ASSETS)}
+        return names.pop() if len(names) == 1 else UNKNOWN
+
+    @cached_property
+    def _jobs(self) -> dict[str, tuple[str, str | None]]:
+        return {
+            dagster_name(job.flow, job.name): (f"{job.flow} {job.name}", ownership.author_of(job))
+            for job in self._site.project.jobs
+        }

@@ -1,0 +1,174 @@
+"""Decides on each GraphQL mutation. One that is not listed here is refused to everyone.
+
+The check sits on the resolvers, behind the parser. Aliases, fragments, variables and several
+mutations in one request have all been resolved by then, over HTTP and the websocket alike.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from dagster_graphql.schema.errors import GrapheneUnauthorizedError
+from dagster_graphql.schema.runs import parse_run_config_input
+from graphql import GraphQLError, GraphQLField, GraphQLSchema, get_named_type
+
+from dds_pipelines.orchestration.names import USER_TAG
+from dds_pipelines.web.access.model import Refused
+from dds_pipelines.web.server import targets
+from dds_pipelines.web.server.caller import UNKNOWN, Caller
+
+Resolver: TypeAlias = Callable[..., Any]
+
+FOR_AUTHORS: Mapping[str, targets.Targets] = {
+    "launchRun": targets.launch,
+    "launchPipelineExecution": targets.launch,
+    "launchMultipleRuns": targets.launch,
+    "launchRunReexecution": targets.launch,
+    "launchPipelineReexecution": targets.launch,
+    "terminateRun": targets.runs,
+    "terminateRuns": targets.runs,
+    "terminatePipelineExecution": targets.runs,
+    "launchPartitionBackfill": targets.new_backfill,
+    "cancelPartitionBackfill": targets.backfill,
+    "resumePartitionBackfill": targets.backfill,
+    "reexecutePartitionBackfill": targets.backfill,
+    "startSchedule": targets.schedule,
+    "stopRunningSchedule": targets.schedule,
+    "resetSchedule": targets.schedule,
+}
+FOR_ADMINS = frozenset(
+    """startSensor stopSensor resetSensor setSensorCursor sensorDryRun scheduleDryRun deleteRun
+    deletePipelineRun reloadRepositoryLocation reloadWorkspace wipeAssets reportRunlessAssetEvents
+    reportAssetCheckEvaluations addDynamicPartition deleteDynamicPartitions setConcurrencyLimit
+    deleteConcurrencyLimit freeConcurrencySlots freeConcurrencySlotsForRun
+    setAutoMaterializePaused""".split()  # noqa: SIM905
+)
+# The UI sends these by itself. One hides a welcome dialog, and telemetry is off.
+FOR_EVERYONE = frozenset({"setNuxSeen", "logTelemetry"})
+
+# Other tags with a prefix steer the queue, the launcher or the ledger. A job's own come back
+# from its definition.
+_KEPT_TAGS = re.compile(
+    r"[^/]+|dagster/(partition(/.+|_set)?|asset_partition_range_(start|end)|from_ui|is_asset_job"
+    r"|(solid|step)_selection|is_resume_retry)"
+)
+# Where each button finds the job that it belongs to. Dagster would go by `owners` for these.
+_BUTTONS: Mapping[str, Callable[[Caller, Any], str]] = {
+    "hasLaunchExecutionPermission": lambda caller, job: job._remote_job.name,
+    "hasLaunchReexecutionPermission": lambda caller, job: job._remote_job.name,
+    "hasMaterializePermission": lambda caller, asset: caller.name_of(asset._remote_node.key),
+    "hasStartPermission": lambda caller, state: state._instigator_state.instigator_name,
+    "hasStopPermission": lambda caller, state: state._instigator_state.instigator_name,
+}
+
+
+def guard_schema(schema: GraphQLSchema) -> None:
+    for kind in schema.type_map.values():
+        for name, field in getattr(kind, "fields", {}).items():
+            if not isinstance(field, GraphQLField) or field.resolve is None:
+                continue
+            if kind is schema.mutation_type:
+                field.resolve = _mutation(name, field, field.resolve)
+            elif name in _BUTTONS:
+                field.resolve = _button(_BUTTONS[name])
+            elif "runConfigData" in field.args:
+                field.resolve = _config_query(field.resolve)
+
+
+def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:
+    results = getattr(get_named_type(field.type), "types", ())
+    can_say_no = any(result.name == "UnauthorizedError" for result in results)
+
+    def guarded(root: Any, info: Any, **arguments: Any) -> Any:
+        if name in FOR_EVERYONE:
+            return resolve(root, info, **arguments)
+        caller: Caller = info.context.caller
+        touched = set(FOR_AUTHORS[name](caller, arguments)) if name in FOR_AUTHORS else set()
+        subject = ", ".join(sorted(set(map(caller.title_of, touched - {UNKNOWN}))))
+        try:
+            _require_right(caller, name, touched)
+            _make_launches_safe(caller, arguments)
+        except Refused as refusal:
+            caller.audit(f"{name} refused", subject, str(refusal))
+            if can_say_no:
+                return GrapheneUnauthorizedError(message=str(refusal))  # type: ignore[no-untyped-call]
+            return GraphQLError(str(refusal))
+        caller.audit(name, subject, json.dumps(arguments, default=str, ensure_ascii=False))
+        return resolve(root, info, **arguments)
+
+    return guarded
+
+
+def _require_right(caller: Caller, name: str, touched: set[str]) -> None:
+    if name not in FOR_AUTHORS and name not in FOR_ADMINS:
+        raise Refused(f"{name} is switched off on this platform.")
+    for target in touched or {UNKNOWN}:
+        caller.account.require_control(caller.author_of(target))
+
+
+def _make_launches_safe(caller: Caller, arguments: targets.Arguments) -> None:
+    for launch in targets.launches_in(arguments):
+        _check_run_config(launch.get("runConfigData"))
+        launch["executionMetadata"] = dict(launch.get("executionMetadata") or {})
+        _retag(caller, launch["executionMetadata"], "tags")
+    if backfill := arguments.get("backfillParams"):
+        _check_run_config(backfill.get("runConfigData"))
+        _retag(caller, backfill, "tags")
+    if again := arguments.get("reexecutionParams"):
+        _retag(caller, again, "extraTags")
+
+
+def _retag(caller: Caller, holder: Any, field: str) -> None:
+    tags = {t["key"]: t["value"] for t in holder.get(field) or () if _KEPT_TAGS.fullmatch(t["key"])}
+    # Dagster shows `user` as the one who launched the run.
+    tags |= dict.fromkeys((USER_TAG, "user"), caller.account.email)
+    holder[field] = [{"key": key, "value": value} for key, value in tags.items()]
+
+
+def _check_run_config(given: Any) -> None:
+    """Dagster's config can read variables, load pickles and name folders. Ours needs none of it."""
+    for path in _settings(parse_run_config_input(given or {}, raise_on_error=False)):
+        is_of_step = path[:1] == ("ops",) and path[2:3] == ("config",)
+        if "env" in path[1:]:
+            raise Refused("Run config cannot read environment variables.")
+        if path and not is_of_step and path[0] not in ("execution", "loggers"):
+            raise Refused(f"Run config cannot set {'.'.join(path)}, only ops.NAME.config.")
+
+
+def _settings(config: Any) -> Iterator[tuple[str, ...]]:
+    """The path of each value that is set."""
+    waiting: list[tuple[tuple[str, ...], Any]] = [((), config)]
+    for _ in range(100_000):
+        if not waiting:
+            return
+        path, node = waiting.pop()
+        if len(path) > 20:
+            break
+        if isinstance(node, Mapping | list):
+            children = node.items() if isinstance(node, Mapping) else enumerate(node)
+            waiting += [((*path, str(key)), child) for key, child in children]
+        elif node is not None:
+            yield path
+    raise Refused("The run config is too large.")
+
+
+def _config_query(resolve: Resolver) -> Resolver:
+    """A query that checks config would quote a variable's value in its error."""
+
+    def guarded(root: Any, info: Any, **arguments: Any) -> Any:
+        try:
+            _check_run_config(arguments.get("runConfigData"))
+        except Refused as refusal:
+            return GraphQLError(str(refusal))
+        return resolve(root, info, **arguments)
+
+    return guarded
+
+
+def _button(name_of: Callable[[Caller, Any], str]) -> Resolver:
+    def is_enabled(thing: Any, info: Any) -> bool:
+        caller: Caller = info.context.caller
+        return caller.account.is_admin or caller.controls(name_of(caller, thing))
+
+    return is_enabled

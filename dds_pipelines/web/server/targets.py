@@ -1,0 +1,100 @@
+"""The jobs that a mutation would touch, read from its arguments."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import dagster as dg
+
+from dds_pipelines.web.server.caller import ANY_ASSETS, UNKNOWN, Caller
+
+Arguments: TypeAlias = Mapping[str, Any]
+Targets: TypeAlias = Callable[[Caller, Arguments], Iterator[str]]
+
+
+def launch(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    for launch in launches_in(arguments):
+        yield from _selected(caller, launch["selector"])
+        lineage = launch.get("executionMetadata") or {}
+        for run_id in filter(None, (lineage.get("rootRunId"), lineage.get("parentRunId"))):
+            yield from _run(caller, run_id)
+    if again := arguments.get("reexecutionParams"):
+        yield from _run(caller, again["parentRunId"])
+
+
+def launches_in(arguments: Arguments) -> list[Any]:
+    given = [arguments.get("executionParams"), *(arguments.get("executionParamsList") or ())]
+    return [launch for launch in given if launch]
+
+
+def runs(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    for run_id in arguments["runIds"] if "runIds" in arguments else [arguments["runId"]]:
+        yield from _run(caller, run_id)
+
+
+def new_backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    backfill = arguments["backfillParams"]
+    if selector := backfill.get("selector"):
+        yield _partition_set(caller, selector["partitionSetName"])
+    keys = list(backfill.get("assetSelection") or ())
+    keys += [entry["assetKey"] for entry in backfill.get("partitionsByAssets") or () if entry]
+    yield from (_asset(caller, key) for key in keys)
+
+
+def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    again = arguments.get("reexecutionParams") or {}
+    found = caller.workspace.instance.get_backfill(
+        arguments.get("backfillId") or again.get("parentRunId", "")
+    )
+    if found and found.partition_set_origin:
+        yield _partition_set(caller, found.partition_set_origin.partition_set_name)
+    if found:
+        yield from map(caller.name_of, found.asset_selection or ())
+
+
+def schedule(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    if selector := arguments.get("scheduleSelector"):
+        yield selector["scheduleName"]
+        return
+    # Dagster checks the right by one of the two ids, and stops the schedule by the other.
+    names: dict[str, str] = {}
+    for repository in _repositories(caller):
+        for entry in repository.get_schedules():
+            names[entry.get_remote_origin_id()] = names[entry.selector_id] = entry.name
+    for given in filter(None, arguments.values()):
+        yield from (names.get(part, UNKNOWN) for part in given.split("::"))
+
+
+def _selected(caller: Caller, selector: Arguments) -> Iterator[str]:
+    jobs = {selector.get("jobName"), selector.get("pipelineName")} - {None}
+    keys = list(selector.get("assetSelection") or ())
+    if ANY_ASSETS in jobs and (not keys or selector.get("solidSelection")):
+        yield UNKNOWN
+    keys += [check["assetKey"] for check in selector.get("assetCheckSelection") or ()]
+    yield from (str(job) for job in jobs - {ANY_ASSETS})
+    yield from (_asset(caller, key) for key in keys)
+
+
+def _run(caller: Caller, run_id: str) -> Iterator[str]:
+    run = caller.workspace.instance.get_run_by_id(run_id)
+    if run and run.job_name != ANY_ASSETS:
+        yield run.job_name
+    elif run and run.asset_selection:
+        yield from map(caller.name_of, {*run.asset_selection, *(run.asset_check_selection or ())})
+    else:
+        yield UNKNOWN
+
+
+def _asset(caller: Caller, key: Arguments) -> str:
+    return caller.name_of(dg.AssetKey(key["path"])) if key["path"] else UNKNOWN
+
+
+def _partition_set(caller: Caller, name: str) -> str:
+    for repository in _repositories(caller):
+        if repository.has_partition_set(name):
+            return str(repository.get_partition_set(name).job_name)
+    return UNKNOWN
+
+
+def _repositories(caller: Caller) -> list[Any]:
+    locations = caller.workspace.code_locations
+    return [found for location in locations for found in location.get_repositories().values()]

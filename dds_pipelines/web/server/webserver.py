@@ -1,0 +1,119 @@
+"""Dagster's web server, told who is asking."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from dagster._core.workspace.context import WorkspaceProcessContext, WorkspaceRequestContext
+from dagster._core.workspace.permissions import PermissionResult, Permissions
+from dagster_webserver.webserver import DagsterWebserver
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from dds_pipelines.web.rendering import error_response
+from dds_pipelines.web.server.caller import Caller
+from dds_pipelines.web.server.guard import guard_schema
+from dds_pipelines.web.site import Site
+
+_AUTHORS_MAY = (
+    Permissions.LAUNCH_PIPELINE_EXECUTION,
+    Permissions.LAUNCH_PIPELINE_REEXECUTION,
+    Permissions.TERMINATE_PIPELINE_EXECUTION,
+    Permissions.LAUNCH_PARTITION_BACKFILL,
+    Permissions.CANCEL_PARTITION_BACKFILL,
+    Permissions.START_SCHEDULE,
+    Permissions.STOP_RUNNING_SCHEDULE,
+)
+# They read files on the server, and nothing of ours has notebooks or captured logs.
+_DROPPED = ("/notebook", "/dagit/notebook", "/logs/{path:path}")
+_WAY_BACK = """<a href="/dds/" id="dds-link" title="Logged in as {email}" style="position: fixed;
+right: 16px; bottom: 16px; z-index: 20; padding: 7px 14px; border-radius: 16px; color: #fff;
+background: #1f5f8b; font: 600 13px system-ui, sans-serif; text-decoration: none;
+box-shadow: 0 1px 4px #0005">dds: health and jobs</a></body>"""
+
+
+class CallerContext(WorkspaceRequestContext):
+    """Makes Dagster's own checks, and so its buttons, follow our rules."""
+
+    def __init__(self, process: WorkspaceProcessContext, site: Site, request: HTTPConnection):
+        super().__init__(
+            process.instance,
+            process.get_current_workspace(),
+            process,
+            process.version,
+            request,
+            read_only=not request.user.is_admin,
+        )
+        self.caller = Caller(site, request, self)
+
+    @property
+    def show_instance_config(self) -> bool:
+        return self.caller.account.is_admin
+
+    def viewer_has_any_owner_definition_permissions(self) -> bool:
+        return True
+
+    def get_owners_for_selector(self, selector: Any) -> Sequence[str]:
+        # From config/ and not from the definitions, which lag behind a change of author.
+        author = self.caller.author_of(self.caller.name_of(selector))
+        return [author] if author else []
+
+    def permissions_for_owner(self, *, owner: str) -> Mapping[str, PermissionResult]:
+        granted = _AUTHORS_MAY if owner == self.caller.account.email else ()
+        return dict.fromkeys(granted, PermissionResult(True, None))
+
+
+class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext]):
+    """Expects `request.user`, so it belongs behind the login gate."""
+
+    def __init__(self, process: WorkspaceProcessContext, site: Site) -> None:
+        self._site = site
+        super().__init__(process)
+
+    def _make_request_context(self, conn: HTTPConnection) -> CallerContext:
+        return CallerContext(self._process_context, self._site, conn)
+
+    def build_graphql_schema(self) -> Any:
+        schema = super().build_graphql_schema()
+        guard_schema(schema.graphql_schema)
+        return schema
+
+    def build_routes(self) -> list[BaseRoute]:
+        routes = []
+        for route in super().build_routes():  # type: ignore[no-untyped-call]
+            if route.path in _DROPPED:
+                continue
+            changes = "POST" in (getattr(route, "methods", None) or ())
+            routes.append(
+                self._for_admins(route) if changes and route.path != "/graphql" else route
+            )
+        return routes
+
+    async def graphql_http_endpoint(self, request: Request) -> Response:
+        # Dagster would carry out a mutation by GET, which any link can send.
+        if request.method == "POST":
+            answer: Response = await super().graphql_http_endpoint(request)
+            return answer
+        refusal = error_response(request, 405, "Send GraphQL by POST.")
+        refusal.headers["Allow"] = "POST"
+        return refusal
+
+    def index_html_endpoint(self, request: Request) -> Response:
+        page = super().index_html_endpoint(request)
+        link = _WAY_BACK.format(email=escape(request.user.email))
+        headers = {key: value for key, value in page.headers.items() if key != "content-length"}
+        headers["X-Frame-Options"] = "DENY"
+        return HTMLResponse(page.body.replace(b"</body>", link.encode()), headers=headers)
+
+    def _for_admins(self, route: Route) -> Route:
+        async def endpoint(request: Request) -> Response:
+            if not request.user.is_admin:
+                return error_response(request, 403, "This is for admins.")
+            caller = self._make_request_context(request).caller
+            await run_in_threadpool(caller.audit, "report", request.scope["path"])
+            answer: Response = await route.endpoint(request)
+            return answer
+
+        return Route(route.path, endpoint, methods=["POST"])

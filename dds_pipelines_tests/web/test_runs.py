@@ -1,0 +1,228 @@
+"""Runs on the pages and in the API, downloads, and what monitoring is told."""
+
+import io
+import re
+import zipfile
+
+import pytest
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.runs.heartbeats import DAEMON, beat
+from dds_pipelines_tests.web.conftest import PASSWORD, problems_on
+from dds_pipelines_tests.web.plant import (
+    ADMIN,
+    AUTHOR,
+    DAY,
+    JOB,
+    READINGS,
+    STRANGER,
+    carry_out,
+    request_run,
+    write_importer,
+)
+
+
+def data_in(answer):
+    return zipfile.ZipFile(io.BytesIO(answer.content)).read("data.csv").decode().splitlines()
+
+
+def fail_a_run(plant, client):
+    plant.write("readings.csv", READINGS.replace("3.50", "SECRET-VALUE"))
+    number = request_run(client)
+    assert carry_out(plant, number).state == "failed"
+    plant.write("readings.csv", READINGS)
+    return number
+
+
+def test_a_script_starts_follows_and_downloads_a_run(web, plant):
+    script = web.script(AUTHOR)
+    number = request_run(script)
+    assert script.get(f"/dds/api/runs/{number}").json()["state"] == "pending"
+    carry_out(plant, number)
+    run = script.get(f"/dds/api/runs/{number}").json()
+    assert (run["state"], run["result"]["rows"], run["requested_by"]) == ("success", 48, AUTHOR)
+    assert str(plant.root) not in str(run["result"])
+    assert not script.get(run["url"], params={"after": run["log"][-1]["id"]}).json()["log"]
+    assert "river,level,2024-05-01T03:00:00+00:00,3.50" in data_in(script.get(run["download"]))
+    assert [entry[1] for entry in web.audit()] == ["start", "download"]
+
+
+def test_a_backfill_gives_one_run_per_missing_window(web, plant):
+    script = web.script(AUTHOR)
+    carry_out(plant, request_run(script))
+    body = {"from": "2024-05-01", "to": "2024-05-04", "missing": True}
+    runs = script.post("/dds/api/exports/daily/backfills", json=body).json()["runs"]
+    assert [run["from"][:10] for run in runs] == ["2024-05-02", "2024-05-03"]
+    listed = script.get("/dds/api/runs?state=pending&job=daily&limit=1").json()["runs"]
+    assert [run["id"] for run in listed] == [runs[-1]["id"]]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ('{"from": "\\ud800"}', "not valid JSON"),
+        ("[]", "not a set of fields"),
+        ('{"form": "2024-05-01"}', 'Did you mean "from"?'),
+        ('{"from": "2024-05-01"}', "Give both"),
+        ('{"from": "2024-05-02", "to": "2024-05-01"}', "is empty"),
+        ('{"from": "${DDS_DATABASE_URL}", "to": "x"}', '"${DDS_DATABASE_URL}" is not'),
+        (" " * 2**21, "at most 1 MB"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_request_names_its_fault(web, plant, body, message):
+    answer = web.script(AUTHOR).post("/dds/api/exports/daily/runs", content=body)
+    assert answer.status_code in (400, 413) and message in answer.json()["error"]
+    assert plant.sql("SELECT * FROM dds.runs") == []
+
+
+def test_odd_addresses_get_an_answer_and_no_fault(web, plant):
+    browser = web.user(ADMIN, "admin")
+    urls = ["runs/" + "9" * 30, "runs?before=x", "runs?job=%00", "jobs/%00", "jobs/..%2Fx", "none"]
+    urls += ["jobs/nothing/edit", "audit?before=" + "9" * 30, "api/runs/7", "blocks/x", "user"]
+    assert {browser.get(f"/dds/{url}").status_code for url in urls} == {400, 404}
+
+
+def test_an_inactive_job_starts_by_no_route(web, plant):
+    browser = web.user(AUTHOR)
+    failed = fail_a_run(plant, browser)
+    browser.post("/dds/jobs/daily/deactivate")
+    answers = [
+        browser.post("/dds/jobs/daily/run", data=DAY),
+        browser.post(f"/dds/runs/{failed}/again"),
+        browser.post("/dds/api/exports/daily/runs", json=DAY),
+        browser.post("/dds/api/exports/daily/backfills", json=DAY),
+    ]
+    assert all(a.status_code == 400 and "inactive" in a.text for a in answers)
+
+
+def test_the_ad_hoc_form_marks_a_bad_range(web, plant):
+    answer = web.user(AUTHOR).post("/dds/jobs/daily/run", data={"from": "", "to": "tomorrow"})
+    assert problems_on(answer).keys() == {"from", "to"}
+
+
+def test_a_waiting_run_is_cancelled_and_a_finished_one_stays(web, plant):
+    browser = web.user(AUTHOR)
+    waiting = request_run(browser)
+    assert ">Cancel<" in browser.get(f"/dds/runs/{waiting}").text
+    assert browser.post(f"/dds/api/runs/{waiting}/cancel").json()["state"] == "cancelled"
+    done = carry_out(plant, request_run(browser)).id
+    assert "already ended" in browser.post(f"/dds/runs/{done}/cancel", follow_redirects=True).text
+    assert browser.get(f"/dds/api/runs/{done}").json()["state"] == "success"
+
+
+def test_a_mail_link_leads_through_login_to_the_file(web, plant):
+    link = f"/dds/runs/{carry_out(plant, request_run(web.user(AUTHOR))).id}/download"
+    web.add(STRANGER)
+    browser = web.anonymous()
+    destination = re.search(
+        'name="next" value="(.*?)"', browser.get(link, follow_redirects=True).text
+    )
+    form = {"email": STRANGER, "password": PASSWORD, "next": destination[1]}
+    landing = browser.post("/dds/login", data=form, follow_redirects=True)
+    assert landing.headers["refresh"] == f"0; url={link}"
+    assert len(data_in(browser.get(link))) == 49
+
+
+def test_a_download_needs_the_right_and_the_clearance(web, plant):
+    admin = web.user(ADMIN, "admin")
+    secret, usual = (carry_out(plant, request_run(admin, job)).id for job in ("secret", "daily"))
+    assert admin.get(f"/dds/runs/{secret}/download").status_code == 200
+    assert web.user(AUTHOR).get(f"/dds/runs/{secret}/download").status_code == 403
+    barred = web.user(STRANGER, "system-admin", download=False)
+    assert barred.get(f"/dds/runs/{usual}/download").status_code == 403
+    assert barred.get("/dds/jobs/daily/preview/download", params=DAY).status_code == 403
+    # The file keeps its level, whatever becomes of its job.
+    plant.write("config/exports/secret.yaml", JOB)
+    assert web.user(AUTHOR).get(f"/dds/runs/{secret}/download").status_code == 403
+
+
+def test_an_expired_file_says_so(web, plant):
+    browser = web.user(AUTHOR)
+    number = carry_out(plant, request_run(browser)).id
+    plant.sql("UPDATE dds.export_publications SET published_at = '2024-05-02 12:00Z'")
+    answer = browser.get(f"/dds/runs/{number}/download")
+    assert answer.status_code == 410 and "expired on 2024-05-16" in answer.text
+    assert "expired on 2024-05-16" in browser.get(f"/dds/runs/{number}").text
+
+
+def test_a_lowered_clearance_stops_the_authors_next_run(web, plant, dds):
+    number = request_run(web.user(AUTHOR))
+    dds("user", "set", AUTHOR, "--clearance", "public")
+    assert "up to public" in carry_out(plant, number).error
+
+
+def test_data_in_an_error_is_shown_only_to_those_who_control_the_job_and_are_cleared(web, plant):
+    author = web.user(AUTHOR)
+    number = fail_a_run(plant, author)
+    own = [f"/dds/runs/{number}", f"/dds/api/runs/{number}"]
+    assert all("SECRET-VALUE" in author.get(url).text for url in own)
+    for other in (web.user(STRANGER), web.user(ADMIN, "admin", "public")):
+        for url in (*own, "/dds/", "/dds/runs", "/dds/api/runs", "/dds/jobs/daily"):
+            answer = other.get(url)
+            assert answer.status_code == 200 and "SECRET-VALUE" not in answer.text
+
+
+@pytest.mark.parametrize("remedy", ["acknowledge", "again"])
+def test_a_failure_stays_in_view_until_it_is_exported_or_acknowledged(web, plant, remedy):
+    browser = web.user(AUTHOR)
+    failed = fail_a_run(plant, browser)
+    carry_out(plant, request_run(browser, **{"from": "2024-05-02", "to": "2024-05-03"}))
+    page = browser.get("/dds/").text
+    assert f"Open run {failed}" in page
+    assert re.findall('data-job="(.*?)"', page) == ["daily", "secret"]
+    answer = browser.post(f"/dds/runs/{failed}/{remedy}", data={"earlier": "1"})
+    if remedy == "again":
+        carry_out(plant, int(answer.headers["location"].rpartition("/")[2]))
+    assert f"Open run {failed}" not in browser.get("/dds/").text
+
+
+def test_monitoring_is_alarmed_by_flagged_jobs_and_the_daemon_only(web, plant):
+    monitor = web.anonymous()
+    assert monitor.get("/system/health").text == "UNHEALTHY\ndatabase: up\ndaemon: down\n"
+    beat(web.connection, DAEMON, utc_now())
+    fail_a_run(plant, web.user(AUTHOR))
+    assert monitor.get("/system/health").status_code == 200
+    plant.write("config/exports/daily.yaml", JOB + "    health_check: true\n")
+    answer = monitor.get("/system/health", headers={"Accept": "application/json"})
+    assert answer.status_code == 503
+    assert answer.json() == {
+        "healthy": False,
+        "database": True,
+        "daemon": True,
+        "jobs": [{"flow": "export", "name": "daily", "state": "failed"}],
+    }
+
+
+def test_with_the_database_down_monitoring_is_told_and_nobody_gets_in(web, plant, server):
+    write_importer(plant)
+    browser = web.user(AUTHOR)
+    name = web.connection.info.dbname
+    server.admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+    ending = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s"
+    server.admin.execute(ending, [name])
+    answers = [browser.get(url) for url in ("/system/health", "/shops/status", "/dds/", "/")]
+    assert [answer.status_code for answer in answers] == [503, 500, 503, 503]
+    assert "database: down" in answers[0].text
+    assert not any(name in answer.text for answer in answers)
+    server.admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    assert browser.get("/dds/").status_code == 200
+
+
+def test_a_locked_inbox_shows_in_the_status_until_an_admin_sets_the_delivery_aside(web, plant, dds):
+    write_importer(plant)
+    monitor, admin = web.anonymous(), web.user(ADMIN, "admin")
+    assert monitor.get("/shops/status").text == "OK\nLast import: Never run\n"
+    assert monitor.get("/other/status").status_code == 404
+    plant.write("var/inbox/shops/<b>.zip", "not a ZIP")
+    assert dds("import", "run", "shops").code == 1
+    assert monitor.get("/shops/status").status_code == 500
+    for url in ("/dds/", "/dds/importers/shops"):
+        assert "Set &lt;b&gt;.zip aside" in admin.get(url).text
+    outside = admin.post("/dds/importers/shops/unlock", data={"reject": "../../../readings.csv"})
+    assert outside.status_code == 400
+    admin.post("/dds/importers/shops/unlock", data={"reject": "<b>.zip"})
+    assert monitor.get("/shops/status").status_code == 200
+    assert web.audit() == [(ADMIN, "unlock", "importer shops")]
