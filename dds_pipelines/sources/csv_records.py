@@ -78,8 +78,8 @@ def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator
 
 def wrong_encoding(place: str, encoding: str) -> BadData:
     return BadData(
-        f"{place}: the bytes are not {encoding} text. Save the file as UTF-8, or set `encoding` "
-        "to the one that it has, such as windows-1252 or utf-16."
+        f"{place}: the bytes are not {encoding} text. Set `encoding` to the one that the "
+        "file has, such as utf-8, windows-1252 or utf-16."
     )
 
 

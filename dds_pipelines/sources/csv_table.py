@@ -67,7 +67,7 @@ class CsvTable(Table):
         self.header_line = best.header.line
         self._skip_lines = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
         # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
-        self._width = max(best.usual_width(), len(self.names))
+        self._width = max(best.usual_width(), 1 if pad_short_rows else len(self.names))
         self._widths = {self._width, len(best.header.cells)}
 
     def blocks(self, block_bytes: int | None = None) -> Iterator[RecordBlock]:

@@ -1,10 +1,21 @@
 """Settings for reading a table from a file. Config models import this, so it loads no Arrow."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from dds_pipelines.tabular.columns import Notation
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'"{name}" is not an encoding. Try windows-1252 or utf-16.') from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_encoding)]
 
 
 class FileOptions(Notation, frozen=True, extra="forbid"):
@@ -13,7 +24,9 @@ class FileOptions(Notation, frozen=True, extra="forbid"):
     format: Literal["csv", "xlsx", "parquet"] | None = Field(
         None, description="By default the file's ending decides, and an unknown one means CSV."
     )
-    encoding: str = Field("utf-8", description="Of a CSV file, such as windows-1252 or utf-16.")
+    encoding: Encoding = Field(
+        "utf-8", description="Of a CSV file, such as windows-1252 or utf-16."
+    )
     delimiter: str | None = Field(
         None,
         description="Of a CSV file. By default the header decides among tab, `;`, `|` and `,`.",
@@ -34,19 +47,10 @@ class FileOptions(Notation, frozen=True, extra="forbid"):
         4 * 2**20, ge=1, le=2**28, description="A longer row of a CSV file is refused."
     )
 
-    @field_validator("encoding")
-    @classmethod
-    def _encoding_is_known(cls, encoding: str) -> str:
-        try:
-            "a".encode(encoding)
-        except LookupError:
-            raise ValueError(f'"{encoding}" is no encoding; try windows-1252 or utf-16') from None
-        return encoding
-
     @field_validator("delimiter")
     @classmethod
     def _delimiter_is_one_character(cls, delimiter: str | None) -> str | None:
         delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
         if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n\0'):
-            raise ValueError('a delimiter is one ASCII character, such as ";", or the word tab')
+            raise ValueError('This is not one ASCII character. Write one such as ";", or tab.')
         return delimiter

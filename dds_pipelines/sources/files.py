@@ -27,8 +27,7 @@ def open_table(
     options = options or FileOptions()
     file = name or (str(source) if isinstance(source, Path) else "The file")
     opener = opener_of(source) if isinstance(source, Path) else source
-    ending = PurePath(file).suffix.lower()
-    match options.format or _FORMATS.get(ending):
+    match format_of(file, options):
         case "xlsx":
             from dds_pipelines.sources.xlsx_table import XlsxTable
 
@@ -37,9 +36,13 @@ def open_table(
             from dds_pipelines.sources.parquet_table import ParquetTable
 
             return ParquetTable(opener, file, options, expected)
-        case None if ending in (".xls", ".xlsb", ".ods"):
+        case None if (ending := PurePath(file).suffix.lower()) in (".xls", ".xlsb", ".ods"):
             raise BadData(f"{file}: {ending} workbooks are not read. Save it as .xlsx or CSV.")
     return CsvTable(opener, file, options, expected)
+
+
+def format_of(name: str, options: FileOptions) -> str | None:
+    return options.format or _FORMATS.get(PurePath(name).suffix.lower())
 
 
 def opener_of(path: Path) -> Opener:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -92,14 +92,19 @@ class Table(ABC):
             lambda: (batch.data[column.name] for batch in self.batches([column.name])),
         )
 
-    def typed_batches(self, columns: Sequence[Column]) -> Iterator[Batch]:
+    def typed_batches(
+        self, columns: Sequence[Column], warn: Callable[[str], None] = log.warning
+    ) -> Iterator[Batch]:
         """Batches of parsed values. The first cell that does not fit is an error."""
         names, parsers = [column.name for column in columns], list(map(self.parser, columns))
         for batch in self.batches(names):
             values = pa.record_batch([batch.values(parser) for parser in parsers], names)
             yield Batch(self.file, values, batch.lines)
+        self.report_nul(parsers, warn)
+
+    def report_nul(self, parsers: Iterable[ColumnParser], warn: Callable[[str], None]) -> None:
         if changed := sum(parser.nul_values for parser in parsers):
-            log.warning("%s: NUL characters were removed from %d values.", self.file, changed)
+            warn(f"{self.file}: NUL characters were removed from {changed} values.")
 
     def _chosen(self, names: Sequence[str] | None) -> list[str]:
         self.require(names or ())

@@ -42,7 +42,7 @@ def copy_batches(
                 if sending:
                     sending.result()
                 # The server works on this batch while the next one is read and parsed.
-                sending = sender.submit(_send, copy, data)
+                sending = sender.submit(send, copy, data)
             if sending:
                 sending.result()
         return cursor.rowcount
@@ -60,7 +60,8 @@ def _is_writable(kind: pa.DataType) -> bool:
     return bool(kind == pa.string() or pa.types.is_primitive(kind))
 
 
-def _send(copy: psycopg.Copy, data: Any) -> None:
+def send(copy: psycopg.Copy, data: Any) -> None:
+    """Write bytes to a COPY, and wait until they have left this process."""
     server, view = copy.connection.pgconn, memoryview(data).cast("B")
     with selectors.DefaultSelector() as selector:
         selector.register(server.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)

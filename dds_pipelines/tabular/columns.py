@@ -54,7 +54,7 @@ class Column:
         }.get(self.type, pa.string())
 
 
-class Notation(BaseModel, frozen=True, extra="forbid"):
+class Notation(BaseModel, frozen=True, extra="forbid", defer_build=True):
     """How a file writes its values. What is left unset is settled from each column's values."""
 
     decimal: Literal[".", ","] | None = Field(
@@ -89,4 +89,6 @@ class Notation(BaseModel, frozen=True, extra="forbid"):
         try:
             return name if name is None else ZoneInfo(name).key
         except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(f'"{name}" is no time zone; write one like Europe/Vienna') from None
+            raise ValueError(
+                f'"{name}" is not a time zone. Write one like Europe/Vienna.'
+            ) from None

@@ -73,8 +73,8 @@ def pattern_of(time_format: str) -> str:
             pattern += part.replace(r">\d{1,2}", r">\d\d") if packed else part
         else:
             known = " ".join(f"%{letter}" for letter in _DIRECTIVES)
-            raise ValueError(f"%{directive} is unknown in a time format; use {known}")
+            raise ValueError(f"%{directive} is unknown in a time format. Use {known}.")
     parts = re.findall(r"\?P<(\w+)>", pattern)
     if len(set(parts)) < len(parts) or not {"year", "short_year"} & set(parts):
-        raise ValueError("a time format names the year (%Y or %y), and no part twice")
+        raise ValueError("The format lacks the year, or has a part twice. Use %Y or %y once.")
     return f"^{pattern}$"

@@ -1,0 +1,1 @@
+"""Sources other than SQL databases. Each `*_spec` module is its config, and loads quickly."""

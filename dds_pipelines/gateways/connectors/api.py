@@ -1,0 +1,109 @@
+"""What the connectors of JSON APIs share."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from urllib.parse import quote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData, DdsError
+from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.sources.http_client import Api
+from dds_pipelines.sources.http_paging import Pages
+from dds_pipelines.sources.http_spec import Listing, Server
+from dds_pipelines.sources.json_batches import JsonBatches
+from dds_pipelines.sources.json_stream import Record, find, text_of
+from dds_pipelines.tabular.arrays import first_row
+from dds_pipelines.tabular.columns import Notation
+
+
+@dataclass(frozen=True)
+class Days:
+    """Half-open. None leaves a side open."""
+
+    start: date | None
+    end: date | None
+
+    def hold(self, days: pa.Array) -> pa.Array:
+        """Null where there is no date."""
+        inside = pc.greater_equal(days, self.start or date.min)
+        return pc.and_(inside, pc.less(days, self.end)) if self.end else inside
+
+
+class ApiConnector(Connector):
+    # The names of fields that are no data.
+    ignored_fields: str | None = None
+
+    def __init__(
+        self, server: Server, context: Context, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(context)
+        self.api = Api(server, context.home.root, headers, context.check_cancelled)
+        # Tenants whose years could not be listed. They fail, and the others go on.
+        self.unreadable: dict[str, DdsError] = {}
+        self._said: set[str] = set()
+
+    def close(self) -> None:
+        self.api.close()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.context.warn(message)
+
+    def failed_pieces(self, tenants: Sequence[Tenant]) -> list[Piece]:
+        """Their `place` is the error that reading them raises."""
+        keys = [tenant.key for tenant in tenants if tenant.key in self.unreadable]
+        return [Piece(key, place=self.unreadable[key]) for key in keys]
+
+    def records(self, listing: Listing) -> list[Record]:
+        """For short lists, such as that of the tenants."""
+        return [row for rows in Pages(self.api, listing) for row in rows]
+
+    def typed(
+        self, table: Table, lists: Iterable[list[Record]], **notation: str | None
+    ) -> Iterator[Rows]:
+        declared = [Column(c.name, c.type) for c in table.columns if isinstance(c, Column)]
+        settings = {"decimal": ".", "exact_text": True, "timezone": self.context.timezone}
+        reader = JsonBatches(
+            table.name, declared, Notation.model_validate(settings | notation), self.ignored_fields
+        )
+        for data in reader.read(lists):
+            yield Rows(list(reader.columns.values()), data)
+        for name in list(reader.columns)[len(declared) :]:
+            self.warn_once(
+                f'{table.name} has the undeclared field "{name}", which is staged as text.'
+            )
+        if reader.repaired_values:
+            self.context.warn(
+                f"{table.name}: NUL or half characters were removed from "
+                f"{reader.repaired_values} values."
+            )
+
+    def check_days(self, table: Table, rows: Rows, days: Days) -> None:
+        """A server that ignores a filter would put every row into every year."""
+        values = rows.data[table.spec.date_column]
+        if pa.types.is_timestamp(values.type) and values.type.tz:
+            values = pc.local_timestamp(values.cast(pa.timestamp("us", self.context.timezone)))
+        if not pa.types.is_temporal(values.type):
+            raise BadData(f'{table.name}: the `date_column` "{table.spec.date_column}" is no date.')
+        if (row := first_row(pc.invert(days.hold(values.cast(pa.date32()))))) is not None:
+            raise BadData(
+                f"{table.name}: the server sent a row of {values[row]}, which is outside the "
+                "fiscal year that was asked for. Check the request's filter."
+            )
+
+
+def field_of(record: Record, field: str, what: str) -> str:
+    if not (text := text_of(find(record, field))):
+        raise BadData(f'A row of {what} has no "{field}". Its fields: {", ".join(record)}.')
+    return text
+
+
+def segment(text: str) -> str:
+    """A value as one step of a path, whatever it holds."""
+    if text in (".", ".."):
+        raise BadData(f'"{text}" cannot be part of an address.')
+    return quote(text, safe="")

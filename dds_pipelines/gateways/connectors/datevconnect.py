@@ -1,0 +1,170 @@
+"""DATEVconnect Accounting. A tenant is a consultant's and a client's number, such as 1001-456."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+
+from dds_pipelines.core.errors import BadData, DdsError, TransientError
+from dds_pipelines.gateways.connector import Column, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connectors.api import ApiConnector, field_of, segment
+from dds_pipelines.gateways.connectors.datevconnect_postings import (
+    Balances,
+    date_filter,
+    ranges,
+    within,
+)
+from dds_pipelines.gateways.connectors.datevconnect_spec import (
+    CLIENTS,
+    FISCAL_YEARS,
+    DatevGateway,
+    endpoints,
+)
+from dds_pipelines.sources.http_paging import Pages
+from dds_pipelines.sources.http_spec import Listing, NoPaging, OffsetPaging
+from dds_pipelines.sources.json_stream import Record, text_of
+
+_POSTINGS, _BALANCES = "account-postings", "accounting-sums-and-balances"
+# Rows name neither their year nor their parent. Two short years may share one slice.
+_YEAR_ID, _PARENT_ID = "_fiscal_year_id", "_parent_id"
+
+
+@dataclass(frozen=True)
+class FiscalYear:
+    client: Record
+    record: Record
+    id: str
+    begins: date
+    tenant: str
+
+    @classmethod
+    def of(cls, client: Record, record: Record) -> "FiscalYear":
+        fields = ("id", "consultant_number", "client_number")
+        year_id, *numbers = (field_of(record, field, FISCAL_YEARS) for field in fields)
+        try:
+            begins = date.fromisoformat(year_id)
+        except ValueError:
+            raise BadData(f'The id "{year_id}" of a fiscal year is not its first day.') from None
+        return cls(client, record, year_id, begins, "-".join(numbers))
+
+    @property
+    def path(self) -> str:
+        return f"{_years_path(self.client)}/{segment(self.id)}"
+
+
+class DatevConnector(ApiConnector):
+    def __init__(self, spec: DatevGateway, context: Context) -> None:
+        super().__init__(spec.source, context)
+        self._spec = spec
+        self._unlisted: list[Tenant] = []
+
+    def tables(self) -> list[Table]:
+        tables = []
+        for table in self._spec.declared_tables():
+            endpoint = endpoints()[table.name]
+            types = endpoint.columns | getattr(table.spec, "columns", {})
+            added = [_PARENT_ID] * bool(endpoint.parent) + [_YEAR_ID] * table.by_year
+            columns = [*(Column(*entry) for entry in types.items()), *map(Column, added)]
+            tables.append(replace(table, columns=columns))
+        return tables
+
+    def tenants(self) -> list[Tenant]:
+        tenants = []
+        for key, years in self._years.items():
+            tenant = _tenant(key, years[-1].client)
+            tenants.append(replace(tenant, years=sorted({year.begins.year for year in years})))
+        return tenants + self._unlisted
+
+    def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
+        yield from self.failed_pieces(tenants)
+        for key in (tenant.key for tenant in tenants if tenant.key not in self.unreadable):
+            years = self._years.get(key, [])
+            if table.by_year:
+                yield from (Piece(key, year.begins.year, place=year) for year in years)
+            elif years:
+                yield Piece(key, place=years[-1])
+
+    def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
+        if isinstance(year := piece.place, DdsError):
+            raise year
+        if table.name == CLIENTS:
+            return self.typed(table, [[year.client]])
+        if table.name == _POSTINGS:
+            return self._postings(table, year)
+        lists = [[year.record]] if table.name == FISCAL_YEARS else self._lists(table.name, year)
+        return self.typed(table, ([row | {_YEAR_ID: year.id} for row in rows] for rows in lists))
+
+    def _lists(self, name: str, year: FiscalYear) -> Iterator[list[Record]]:
+        if not (parent := endpoints()[name].parent):
+            yield from Pages(self.api, self._listing(name, f"{year.path}/{name}"))
+            return
+        for record in self.records(self._listing(parent, f"{year.path}/{parent}")):
+            parent_id = field_of(record, "id", parent)
+            path = f"{year.path}/{parent}/{segment(parent_id)}/{name}"
+            for rows in Pages(self.api, self._listing(name, path)):
+                yield [row | {_PARENT_ID: parent_id} for row in rows]
+
+    def _postings(self, table: Table, year: FiscalYear) -> Iterator[Rows]:
+        source, balances = self._spec.source, Balances()
+        for days in ranges(year.begins, source.posting_days):
+            listing = self._listing(_POSTINGS, f"{year.path}/{_POSTINGS}", **date_filter(days))
+            for rows in self.typed(table, Pages(self.api, listing)):
+                data = within(rows.data, days, _YEAR_ID, year.id)
+                balances.add(data)
+                yield replace(rows, data=data)
+        if source.compare_balances:
+            self._compare(balances, year)
+
+    def _compare(self, balances: Balances, year: FiscalYear) -> None:
+        place = f"Tenant {year.tenant}, fiscal year {year.id}"
+        try:
+            stated = [row for rows in self._lists(_BALANCES, year) for row in rows]
+            if differences := balances.differences(stated):
+                self.context.warn(
+                    f"{place}: the postings of {len(differences)} accounts do not add up to their "
+                    f"balances, such as {'; '.join(differences[:3])}."
+                )
+        except TransientError as error:
+            self.context.warn(f"{place}: the postings were not compared with the balances. {error}")
+
+    def _listing(self, name: str, path: str, **query: str) -> Listing:
+        endpoint, size = endpoints()[name], self._spec.source.page_size
+        paged = OffsetPaging(
+            kind="offset", offset_parameter="skip", size_parameter="top", size=size
+        )
+        paging = paged if endpoint.paged else NoPaging(kind="none")
+        return Listing(path=path, query=endpoint.query | query, paging=paging, key=endpoint.key)
+
+    @cached_property
+    def _years(self) -> dict[str, list[FiscalYear]]:
+        """By tenant. The numbers are on the fiscal year, so each client's years are listed."""
+        # With several data paths the list may be incomplete, and then says so among its rows.
+        pages = Pages(self.api, self._listing(CLIENTS, CLIENTS), on_notice=self.warn_once)
+        clients = {field_of(row, "id", CLIENTS): row for rows in pages for row in rows}
+        years = defaultdict(list)
+        for guid, client in clients.items():
+            try:
+                records = self.records(self._listing(FISCAL_YEARS, _years_path(client)))
+                for year in [FiscalYear.of(client, record) for record in records]:
+                    years[year.tenant].append(year)
+            except TransientError as error:
+                self.unreadable[guid] = error
+                self._unlisted.append(_tenant(guid, client))
+        for key, found in years.items():
+            found.sort(key=lambda year: year.begins)
+            if len({year.id for year in found}) < len(found):
+                self.unreadable[key] = BadData(
+                    f"Two clients have the numbers {key} and the same fiscal year, perhaps in two "
+                    "data paths. Limit the account's rights to one of them."
+                )
+        return dict(years)
+
+
+def _years_path(client: Record) -> str:
+    return f"{CLIENTS}/{segment(field_of(client, 'id', CLIENTS))}/{FISCAL_YEARS}"
+
+
+def _tenant(key: str, client: Record) -> Tenant:
+    name, *aliases = (text_of(client.get(field)) or "" for field in ("name", "number", "id"))
+    return Tenant(key, name, aliases=list(filter(None, aliases)))

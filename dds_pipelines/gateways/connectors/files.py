@@ -1,0 +1,111 @@
+"""Tables in CSV, xlsx and Parquet files, with tenant and year in the path or in columns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from dds_pipelines.core.errors import DdsError, Unreachable
+from dds_pipelines.gateways.connector import IN_ROWS, Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns
+from dds_pipelines.gateways.connectors.files_spec import FilesGateway
+from dds_pipelines.gateways.connectors.folders import File, list_files, path_pattern, tenants_of
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.files import format_of, open_table
+from dds_pipelines.sources.table import Table as FileTable
+from dds_pipelines.tabular.columns import Column
+
+_ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
+
+
+class FilesConnector(Connector):
+    def __init__(self, spec: FilesGateway, context: Context) -> None:
+        super().__init__(context)
+        self._spec = spec
+        self._columns: dict[str, dict[str, Column]] = {}  # by table, as far as files have shown
+
+    def tables(self) -> list[Table]:
+        return list(map(self._described, self._spec.declared_tables()))
+
+    def tenants(self) -> list[Tenant]:
+        pieces = (piece for table in self._spec.declared_tables() for piece in self._matches(table))
+        return tenants_of((piece.tenant, piece.year) for piece in pieces)
+
+    def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
+        chosen = {tenant.key for tenant in tenants}
+        for piece in self._matches(table):
+            if not self._spec.table_spec(table).in_path("tenant") or piece.tenant in chosen:
+                yield replace(piece, fingerprint=piece.place.fingerprint())
+
+    def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
+        file: File = piece.place
+        with file.unchanged():
+            source = self._open(table, file)
+            source.require(needed_columns(table, piece, self._spec))
+            declared = self._spec.table_spec(table).columns
+            if absent := [name for name in declared if name not in source.names]:
+                self.context.warn(f"{file.name} lacks {', '.join(absent)}, so they are NULL there.")
+            columns = [self._columns[table.name][name] for name in source.names]
+            for batch in source.typed_batches(columns, self.context.warn):
+                yield Rows(columns, batch.data)
+
+    @cached_property
+    def _files(self) -> list[File]:
+        return list_files(self.context.home.path(self._spec.source.path))
+
+    def _matches(self, table: Table) -> Iterator[Piece]:
+        spec = self._spec.table_spec(table)
+        pattern = path_pattern(spec.files or f"{table.name}.*")
+        in_column = spec.tenant_column or self._spec.tenants.column
+        tenant = (IN_ROWS if in_column else self._spec.tenants.single) if table.by_tenant else None
+        for file in self._files:
+            if not (match := pattern.fullmatch(file.name)):
+                continue
+            if spec.files or file.name.lower().endswith(_ENDINGS):
+                found = match.groupdict()
+                year = int(found["year"]) if "year" in found else IN_ROWS if table.by_year else None
+                yield Piece(found.get("tenant", tenant), year, place=file)
+
+    def _described(self, table: Table) -> Table:
+        files = [piece.place for piece in self._matches(table)]
+        if not files:
+            # More likely a wrong pattern or a share that is not mounted than books that are gone.
+            pattern = self._spec.table_spec(table).files or f"{table.name}.*"
+            error = Unreachable(f'No file in {self._spec.source.path} matches "{pattern}".')
+            return replace(table, error=error)
+        for file in files:
+            # A workbook is loaded whole even for its header, so one of them has to do.
+            if (
+                table.name not in self._columns
+                or format_of(file.name, self._options(table)) != "xlsx"
+            ):
+                with suppress(DdsError, OSError):  # reading it will fail its own slices
+                    self._open(table, file)
+        found = self._columns.get(table.name, {})
+        absent = [column for name, column in self._declared(table).items() if name not in found]
+        return replace(table, columns=[*found.values(), *absent])
+
+    def _open(self, table: Table, file: File) -> FileTable:
+        declared = self._declared(table)
+        expected = [*(declared | self._columns.get(table.name, {}))]
+        source = open_table(file.path, self._options(table), expected, name=file.name)
+        known, given = (
+            self._columns.setdefault(table.name, {}),
+            self._spec.table_spec(table).columns,
+        )
+        for name in source.names:
+            stored = Column(name, source.stored_type(name))
+            keeps_its_type = stored.type != "text" and name not in given
+            known.setdefault(name, stored if keeps_its_type else declared.get(name, stored))
+        return source
+
+    def _declared(self, table: Table) -> dict[str, Column]:
+        return declared_columns(table, self._spec.table_spec(table).columns, self._spec)
+
+    def _options(self, table: Table) -> FileOptions:
+        settings = {
+            name: getattr(level, name)
+            for level in (self._spec.source, self._spec.table_spec(table))
+            for name in level.model_fields_set & FileOptions.model_fields.keys()
+        }
+        return FileOptions.model_construct(**settings)

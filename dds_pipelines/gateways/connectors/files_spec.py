@@ -1,0 +1,116 @@
+"""The gateway files of plain files and of DATEV exports."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from dds_pipelines.config.model import Spec, Text
+from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connectors.presets import PresetGateway
+from dds_pipelines.sources.file_options import Encoding, FileOptions
+from dds_pipelines.tabular.columns import ColumnType
+
+POSTINGS = "Buchungsstapel"
+EXTF_TABLES = {  # by format category
+    "21": POSTINGS,
+    "16": "Debitoren/Kreditoren",
+    "20": "Kontenbeschriftungen",
+    "46": "Zahlungsbedingungen",
+    "48": "Diverse Adressen",
+    "65": "Wiederkehrende Buchungen",
+}
+
+
+def _pattern(written: str) -> str:
+    pattern = written.replace("\\", "/").removeprefix("./")
+    if pattern.startswith("/") or ".." in pattern.split("/"):
+        raise ValueError("The pattern leaves the folder. Start it at `source.path`.")
+    if unknown := set(re.findall(r"\{(.*?)\}", pattern)) - {"tenant", "year"}:
+        raise ValueError(f"{{{unknown.pop()}}} is unknown. Use {{tenant}} or {{year}}.")
+    return pattern
+
+
+class FilesSource(FileOptions, Spec, frozen=True):
+    kind: Literal["files"] = Field(description="CSV, xlsx and Parquet files in a folder.")
+    path: Text = Field(description="The folder. The other settings here hold for all tables.")
+
+
+class FilesTable(FileOptions, TableSpec, frozen=True):
+    files: Annotated[Text, AfterValidator(_pattern)] | None = Field(
+        None,
+        description="A pattern below the folder, with *, **, ?, {tenant} and {year}, in any letter "
+        "case. Default: the table's name with any ending.",
+    )
+    columns: dict[Text, ColumnType] = Field(
+        default_factory=dict, description="Types by column. All others are staged as text."
+    )
+
+    def in_path(self, placeholder: str) -> bool:
+        return f"{{{placeholder}}}" in (self.files or "")
+
+
+class FilesGateway(GatewaySpec):
+    source: FilesSource = Field(description="The folder to read.")
+    datasets: dict[Text, dict[Text, FilesTable]] = Field(  # type: ignore[assignment]
+        description="The tables, by dataset and name."
+    )
+
+    def open(self, context: Context) -> Connector:
+        from dds_pipelines.gateways.connectors.files import FilesConnector
+
+        return FilesConnector(self, context)
+
+    def table_spec(self, table: Table) -> FilesTable:
+        return self.datasets[table.dataset][table.name]
+
+    @property
+    def has_tenants(self) -> bool:
+        specs = (spec for tables in self.datasets.values() for spec in tables.values())
+        return super().has_tenants or any(spec.in_path("tenant") for spec in specs)
+
+    def declared_tables(self) -> list[Table]:
+        tables = []
+        for table in super().declared_tables():
+            spec = self.table_spec(table)
+            named = bool(spec.tenant_column or self.tenants.column or self.tenants.single)
+            by_tenant = spec.in_path("tenant") or (named and not spec.shared)
+            by_year = spec.in_path("year") or table.by_year
+            tables.append(replace(table, by_tenant=by_tenant, by_year=by_year))
+        return tables
+
+    def faults(self) -> Iterator[tuple[str, str, str]]:
+        yield from super().faults()
+        for table in self.declared_tables():
+            spec, field = self.table_spec(table), f"datasets.{table.dataset}.{table.name}"
+            if spec.in_path("year") and spec.year_source:
+                yield field, "The fiscal year is given by the path and by a column", "Keep one."
+            if spec.in_path("tenant") and (spec.shared or spec.tenant_column):
+                yield field, "The path gives the tenant", "Remove `shared` and `tenant_column`."
+
+
+class ExtfSource(Spec):
+    kind: Literal["datev_extf"] = Field(description="Files in the DATEV format (EXTF or DTVF).")
+    path: Text = Field(description="The folder, which is searched with its subfolders.")
+    encoding: Encoding = Field("windows-1252", description="Some programs write utf-8 instead.")
+
+
+class ExtfGateway(PresetGateway):
+    source: ExtfSource = Field(description="The folder to read.")
+
+    def open(self, context: Context) -> Connector:
+        from dds_pipelines.gateways.connectors.datev_extf import ExtfConnector
+
+        return ExtfConnector(self, context)
+
+    def preset(self) -> list[Table]:
+        return [
+            Table(name, "accounting" if name == POSTINGS else "master_data")
+            for name in EXTF_TABLES.values()
+        ]
+
+    def declared_tables(self) -> list[Table]:
+        """Only the files tell which master data there is."""
+        return [t for t in self.chosen_tables() if self.datasets or t.name == POSTINGS]

@@ -1,0 +1,101 @@
+"""Finds files in a folder, and proves whether they have changed."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.gateways.connector import Tenant
+from dds_pipelines.sources.files import opener_of
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_PLACEHOLDERS = {"{tenant}": "[^/]+?", "{year}": r"(?<![0-9])[12][0-9]{3}"}
+# Hidden files, lock files of office programs, and copies that are still under way.
+_NO_DATA = re.compile(r"^(\.|~\$|__MACOSX$)|(~|\.(tmp|part|filepart|crdownload|bak))$", re.I)
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    name: str  # below the folder
+    state: tuple[int, ...]  # when it was found
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content: a program that keeps size and time of change cannot hide an edit."""
+        digest = xxhash.xxh3_128()
+        with opener_of(self.path)() as stream:
+            while chunk := stream.read(2**18):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    def fingerprint(self) -> str | None:
+        """None if it cannot be read, which then fails its own slices and no others."""
+        try:
+            return f"{self.name} {self.digest}"
+        except (Unreachable, OSError):
+            return None
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unreachable(f"Cannot read {self.path}: {error.strerror}.") from None
+        if _state(self.path) != self.state:
+            raise BadData(f"{self.name} changed while it was read. Wait until it is complete.")
+
+
+def list_files(folder: Path) -> list[File]:
+    def refuse(error: OSError) -> None:
+        # Passed over, its files would seem deleted, and their slices would be emptied.
+        raise Unreachable(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not _NO_DATA.search(name) and Path(parent, name).resolve() not in visited
+        )
+        for path in (Path(parent, name) for name in names if not _NO_DATA.search(name)):
+            name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="replace")
+            found.append(File(path, unicodedata.normalize("NFC", name), _state(path)))
+    return sorted(found, key=lambda file: file.name)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def path_pattern(pattern: str) -> re.Pattern[str]:
+    """With the groups `tenant` and `year`. One that is used twice must be the same twice."""
+    expression = ""
+    for part in re.split(r"(\*\*/?|[*?]|\{\w+\})", unicodedata.normalize("NFC", pattern)):
+        if part not in _PLACEHOLDERS:
+            expression += _WILDCARDS.get(part, re.escape(part))
+        elif f"(?P<{part[1:-1]}>" in expression:
+            expression += f"(?P={part[1:-1]})"
+        else:
+            expression += f"(?P<{part[1:-1]}>{_PLACEHOLDERS[part]})"
+    return re.compile(expression, re.I)
+
+
+def tenants_of(slices: Iterable[tuple[object, object]]) -> list[Tenant]:
+    years: dict[str, set[int]] = {}
+    for tenant, year in slices:
+        if isinstance(tenant, str):
+            years.setdefault(tenant, set()).update([year] if isinstance(year, int) else [])
+    return [Tenant(key, years=sorted(years[key])) for key in sorted(years)]

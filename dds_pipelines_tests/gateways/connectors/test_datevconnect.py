@@ -1,0 +1,159 @@
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+from dds_pipelines_tests.gateways.connectors.datev_server import (
+    BASE,
+    INCOMPLETE,
+    LOGIN,
+    Datev,
+    posting,
+)
+from dds_pipelines_tests.sources.web_server import Reply, to_json
+
+NORTH, SOUTH = "0b7c5a1e-0000-4000-8000-000000000001", "0b7c5a1e-0000-4000-8000-000000000002"
+POSTINGS = "account-postings"
+ONLY_POSTINGS = {"datasets": {"accounting": {POSTINGS: {}}}}
+
+
+@pytest.fixture
+def datev(gateway, serve):
+    datev = Datev()
+    datev.server = serve(datev)
+    datev.client(NORTH, "456", "Nord GmbH")
+    datev.client(SOUTH, 457, "Süd KG")  # the number is a string or an integer
+    datev.north = datev.year(
+        NORTH, "2024-01-01", "2024-12-31", [posting(1, "2024-01-01", 850000, 5)]
+    )
+    datev.south = datev.year(
+        SOUTH, "2024-01-01", "2024-12-31", [posting(2, "2024-05-01", 850000, 7)]
+    )
+    datev.source = {"kind": "datevconnect", "url": datev.server.url + BASE, "auth": LOGIN}
+    datev.source |= {"page_size": 2, "max_attempts": 1}
+    gateway.write(datev.source, **ONLY_POSTINGS)
+    return datev
+
+
+def test_the_whole_preset_stages_with_what_rows_leave_out_added(gateway, datev):
+    link, quantity = 'BEDI "4711"', Decimal("123456789012.3456")
+    nested = {"open_item_information": {"due": Decimal("1.10")}}
+    entry = posting(
+        1, "2024-01-01", 850000, 5, document_link=link, kost_quantity=quantity, **nested
+    )
+    datev.lists[f"{datev.north}/{POSTINGS}"] = [entry]
+    datev.lists[f"{datev.north}/debitors"] = [{"id": "1", "banks": [{"iban": "DE02"}]}]
+    datev.lists[f"{datev.north}/cost-systems"] = [{"id": 1}, {"id": 2}]
+    datev.lists[f"{datev.north}/cost-systems/2/cost-centers"] = [{"id": n} for n in "abc"]
+    datev.lists[f"{datev.north}/general-ledger-accounts"] = [{"id": n} for n in range(5)]
+    gateway.write(datev.source)
+    assert len(gateway.run("--tenant", "1001-456")) == 14
+    assert gateway.warnings == 0
+    columns = "date, document_link, kost_quantity, open_item_information, amount_credit"
+    assert gateway.rows(POSTINGS, f"{columns}, _tenant, _fiscal_year") == [
+        (date(2024, 1, 1), link, quantity, '{"due":1.10}', None, "1001-456", 2024)
+    ]
+    assert gateway.rows("debitors", "banks") == [('[{"iban":"DE02"}]',)]
+    assert gateway.rows("cost-centers", "id, _parent_id") == [(n, "2") for n in "abc"]
+    assert len(gateway.rows("general-ledger-accounts", "id")) == 5
+    assert gateway.rows("clients", "number, name") == [("456", "Nord GmbH")]
+
+
+@pytest.mark.parametrize("known_as", ["1001-457", "457", "Süd KG", SOUTH])
+def test_a_tenant_is_chosen_as_its_users_know_it(gateway, datev, known_as):
+    assert gateway.run("--tenant", known_as) == {(POSTINGS, "1001-457", 2024): "loaded"}
+
+
+def test_the_inventory_downloads_no_postings(gateway, datev):
+    result = gateway.dds("gateway", "inventory", "g", "--json")
+    assert "1001-456" in result.out
+    assert "Nord GmbH" in result.out
+    assert {request.path.rsplit("/")[-1] for request in datev.server.requests} == {
+        "clients",
+        "fiscal-years",
+    }
+
+
+def test_ranges_take_each_posting_once_even_outside_the_year(gateway, datev):
+    days = [date.fromordinal(date(2022, 12, 20).toordinal() + n) for n in range(400)]
+    postings = [posting(n, str(day), 44000000, "-0.01") for n, day in enumerate(days)]
+    datev.year(NORTH, "2023-01-01", "2023-12-31", postings)
+    gateway.run("--year", "2023")
+    assert gateway.rows(POSTINGS, "count(*), count(DISTINCT id)") == [(400, 400)]
+    asked = [request.query for request in datev.server.requests if request.path.endswith(POSTINGS)]
+    assert len(asked) == 12
+    assert all("filter" in query for query in asked)
+    assert gateway.warnings == 0
+
+
+def test_two_short_years_share_a_slice_and_a_column_tells_them_apart(gateway, datev):
+    datev.year(NORTH, "2025-01-01", "2025-03-31", [posting(1, "2025-03-31", 1, 1)])
+    datev.year(NORTH, "2025-04-01", "2026-03-31", [posting(1, "2026-03-31", 1, 2)])
+    assert gateway.run("--year", "2025") == {(POSTINGS, "1001-456", 2025): "loaded"}
+    assert gateway.rows(POSTINGS, "_fiscal_year_id, amount_debit") == [
+        ("20250101", 1),
+        ("20250401", 2),
+    ]
+
+
+def test_postings_that_miss_their_balance_load_with_a_warning(gateway, datev):
+    datev.lists[f"{datev.north}/accounting-sums-and-balances"][0] |= {
+        "balance_debit_credit_identifier": "H"
+    }
+    assert set(gateway.run().values()) == {"loaded"}
+    assert gateway.warnings == 1
+    assert "850000 with 5.00 against -5.00" in gateway.log
+
+
+def test_open_items_on_overlong_pages_arrive_once_with_fields_the_documents_lack(gateway, datev):
+    numbers = [1, "2", "2", "2", "2", "2", "2", "2", 3, 4, 4]
+    items = [{"id": n, "open_item_number": number} for n, number in enumerate(numbers)]
+    items[0] |= {"balancing_type": "manual", "brand_new": True}
+    datev.lists[f"{datev.north}/accounts-receivable"] = items
+    gateway.write(datev.source)
+    gateway.run("--dataset", "open_items")
+    columns = "count(*), count(DISTINCT id), max(balancing_type), max(brand_new)"
+    assert gateway.rows("accounts-receivable", columns) == [(11, 11, "manual", "true")]
+
+
+def test_an_incomplete_client_list_is_reported_and_deletes_nothing(gateway, datev):
+    gateway.run()
+    datev.lists["/clients"][1] = INCOMPLETE
+    gateway.write(datev.source | {"page_size": 10}, **ONLY_POSTINGS)
+    gateway.run()
+    assert "REW11041" in gateway.log
+    assert gateway.rows(POSTINGS, "_tenant") == [("1001-456",), ("1001-457",)]
+
+
+@pytest.mark.parametrize(
+    ("path", "fault", "message"),
+    [
+        (f"/20240101/{POSTINGS}", to_json([posting(9, "2024-01-05", 1, 1)] * 2)[:-9], "cut off"),
+        (f"/20240101/{POSTINGS}", [INCOMPLETE], "REW11041"),
+        (f"/20240101/{POSTINGS}", b"<ArrayOfAccountPosting/>", "XML"),
+        ("", Reply({"error": "DCO10007", "request_id": "r-17"}, 400), "DCO10007 r-17"),
+    ],
+    ids=["truncated", "error among rows", "XML", "years refused"],
+)
+def test_a_fault_of_one_client_keeps_its_rows_and_spares_the_others(
+    gateway, datev, path, fault, message
+):
+    gateway.run()
+    datev.faults[f"{NORTH}/fiscal-years{path}"] = fault
+    datev.lists[f"{datev.south}/{POSTINGS}"][0]["id"] = 3
+    gateway.run(code=1)
+    assert message in gateway.log
+    assert gateway.rows(POSTINGS, "id") == [("1",), ("3",)]
+
+
+def test_one_client_in_two_data_paths_is_not_staged_twice(gateway, datev):
+    datev.client("copy", 456, "Nord GmbH")
+    datev.year("copy", "2024-01-01", "2024-12-31", [posting(1, "2024-01-01", 850000, 5)])
+    gateway.run(code=1)
+    assert "Two clients have the numbers 1001-456" in gateway.log
+    assert gateway.rows(POSTINGS, "_tenant") == [("1001-457",)]
+
+
+def test_a_misspelt_table_is_a_config_fault(gateway):
+    gateway.write({"kind": "datevconnect"}, datasets={"d": {"debtors": {}}})
+    assert 'Did you mean "debitors"?' in gateway.faults()

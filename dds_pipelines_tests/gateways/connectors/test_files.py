@@ -1,0 +1,163 @@
+import os
+from datetime import date
+from decimal import Decimal
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.gateways.connectors.folders import list_files, path_pattern
+
+SOURCE = {"kind": "files", "path": "data"}
+BY_PATH = {"files": "{tenant}/{year}/*", "columns": {"Amount": "decimal", "Day": "date"}}
+CLEAN = "Account,Amount,Day\n0800,1234.50,2024-01-13\n"
+
+
+@pytest.fixture
+def books(gateway):
+    gateway.write(SOURCE, datasets={"accounting": {"Postings": BY_PATH}})
+    return gateway
+
+
+def test_every_format_and_spelling_gives_the_same_row(books, project):
+    project.write("data/a/2024/1.csv", CLEAN)
+    project.write(
+        "data/a/2024/2.CSV", "Liste\n\nDAY ;account;amount\n13.01.2024;0800;1.234,50\n;;\n"
+    )
+    project.write("data/a/2024/~$3.xlsx", "a lock file")
+    book = openpyxl.Workbook()
+    book.active.append(["Account", "Amount", "Day"])
+    book.active.append(["0800", 1234.5, date(2024, 1, 13)])
+    book.save(project.root / "data/a/2024/3.xlsx")
+    typed = {"Account": ["0800"], "Amount": [Decimal("1234.50")], "Day": [date(2024, 1, 13)]}
+    pq.write_table(pa.table(typed), project.root / "data/a/2024/4.parquet")
+    books.run()
+    row = (1, "0800", Decimal("1234.50"), date(2024, 1, 13), "a", 2024)
+    assert books.rows("Postings", "*") == [row] * 4
+
+
+def test_only_slices_whose_content_changed_are_loaded_again(books, project):
+    first, second = (project.write(f"data/a/{year}/1.csv", CLEAN) for year in (2023, 2024))
+    extra = project.write("data/b/2024/2.csv", CLEAN)
+    project.write("data/b/2024/1.csv", CLEAN)
+    books.run()
+    first.touch()
+    before = second.stat()
+    second.write_text(CLEAN.replace("0800", "0900"))
+    os.utime(second, ns=(before.st_atime_ns, before.st_mtime_ns))
+    extra.unlink()
+    assert books.run() == {
+        ("Postings", "a", 2023): "unchanged",
+        ("Postings", "a", 2024): "loaded",
+        ("Postings", "b", 2024): "loaded",
+    }
+    assert books.rows("Postings", '"Account"') == [("0800",), ("0800",), ("0900",)]
+
+
+def test_an_ambiguous_file_keeps_its_old_rows_until_a_setting_decides(books, project):
+    for tenant in "ab":
+        project.write(f"data/{tenant}/2024/1.csv", CLEAN)
+    books.run()
+    project.write("data/b/2024/1.csv", CLEAN.replace("2024-01-13", "01/02/2024"))
+    assert books.run(code=1) == {
+        ("Postings", "a", 2024): "unchanged",
+        ("Postings", "b", 2024): "failed",
+    }
+    assert 'b/2024/1.csv, line 2, column "Day"' in books.log
+    assert "`date_order`" in books.log
+    assert books.rows("Postings", '"Day"') == [(date(2024, 1, 13),)] * 2
+    books.write(SOURCE | {"date_order": "dmy"}, datasets={"accounting": {"Postings": BY_PATH}})
+    books.run()
+    assert books.rows("Postings", '"Day"') == [(date(2024, 1, 13),), (date(2024, 2, 1),)]
+
+
+def test_a_column_that_only_some_files_have_is_kept(books, project):
+    project.write("data/a/2024/1.csv", CLEAN)
+    project.write("data/b/2024/1.csv", "Amount,Note\n1,new\n")
+    books.run()
+    assert books.rows("Postings", '"Account", "Note"') == [("0800", None), (None, "new")]
+    assert "lacks Day" in books.log
+
+
+@pytest.mark.parametrize("left", ["data", "elsewhere"])
+def test_a_folder_that_is_empty_or_gone_empties_nothing(books, project, left):
+    project.write("data/a/2024/1.csv", CLEAN)
+    books.run()
+    (project.root / "data").rename(project.root / "unmounted")
+    (project.root / left).mkdir()
+    assert books.dds("gateway", "run", "g").code == 1
+    assert len(books.rows("Postings", "*")) == 1
+
+
+def test_tenant_and_year_come_from_columns_and_rows_without_them_are_kept(gateway, project):
+    rows = "firm;day;amount\n007;30.06.2024;1,5\n007;01.07.2024;2\n;01.07.2024;3\n007;;4\n"
+    project.write("data/postings.csv", rows)
+    table = {"date_column": "Day", "sums": ["Amount"]}
+    settings = {"tenants": {"column": "Firm"}, "fiscal_year_start": "07-01"}
+    gateway.write(SOURCE, datasets={"accounting": {"Postings": table}}, **settings)
+    gateway.run()
+    assert gateway.rows("Postings", '"Amount", _tenant, _fiscal_year') == [
+        (Decimal("1.5"), "007", 2023),
+        (2, "007", 2024),
+        (3, None, 2024),
+        (4, "007", None),
+    ]
+
+
+def test_the_finance_sample_stages_with_its_published_figures(gateway, samples):
+    keys = ["FinanceKey", "DateKey", "OrganizationKey", "GroupKey", "ScenarioKey", "AccountKey"]
+    facts = {"names": [*keys, "Amount", "Date"], "date_column": "Date", "sums": ["Amount"]}
+    gateway.write(
+        {"kind": "files", "path": samples / "finance"},
+        tenants={"column": "OrganizationKey"},
+        fiscal_year_start="07-01",
+        datasets={
+            "accounting": {"FactFinance": facts},
+            "master_data": {
+                "DimOrganization": {"names": ["OrganizationKey", *"bcde"]},
+                "DimAccount": {"names": list("abcdefghij"), "shared": True},
+            },
+        },
+    )
+    assert sum(table == "FactFinance" for table, *_ in gateway.run()) == 32
+    figures = 'count(*), sum("Amount")::text'
+    assert gateway.rows("FactFinance", figures) == [(39409, "1358640412.6999999990684979")]
+    assert gateway.rows("FactFinance", figures, "WHERE _tenant = '3' GROUP BY _fiscal_year") == [
+        (1120, "12590282.0"),
+        (1444, "51526070.4000000000007"),
+        (1961, "52073239.0"),
+        (602, "17813755.0"),
+    ]
+    assert [len(gateway.rows(name, "*")) for name in ("DimAccount", "DimOrganization")] == [99, 14]
+    assert set(gateway.run().values()) == {"unchanged"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "found"),
+    [
+        ("{tenant}_{year}*.csv", "Nord_Ost_2024-01.CSV", {"tenant": "Nord_Ost", "year": "2024"}),
+        ("**/*{year}*.csv", "x/y/gl_20191231.csv", {"year": "2019"}),
+        ("{tenant}/{tenant}.csv", "a/b.csv", None),
+        ("[a].csv", "[a].csv", {}),
+        ("*.csv", "old/a.csv", None),
+    ],
+)
+def test_path_patterns(pattern, name, found):
+    match = path_pattern(pattern).fullmatch(name)
+    assert (match and match.groupdict()) == found
+
+
+def test_a_file_that_grows_while_it_is_read_fails(tmp_path):
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    (file,) = list_files(tmp_path)
+    with pytest.raises(BadData, match="changed while it was read"), file.unchanged():
+        file.path.write_text("a\n1\n2\n")
+
+
+def test_a_pattern_that_cannot_work_is_a_config_fault(gateway):
+    gateway.write(SOURCE, datasets={"d": {"A": {"files": "../*"}, "B": {"files": "{client}.csv"}}})
+    faults = gateway.faults()
+    assert "leaves the folder" in faults
+    assert "{client} is unknown" in faults
