@@ -12,6 +12,12 @@ from dds_pipelines.gateways.spec import GatewaySpec
 ENTRY_POINTS = "dds_pipelines.connectors"
 BUILT_IN = {
     "sql": "dds_pipelines.gateways.sql.spec:SqlGateway",
+    "files": "dds_pipelines.gateways.connectors.files_spec:FilesGateway",
+    "datev_extf": "dds_pipelines.gateways.connectors.files_spec:ExtfGateway",
+    "http": "dds_pipelines.gateways.connectors.http_spec:HttpGateway",
+    "datevconnect": "dds_pipelines.gateways.connectors.datevconnect_spec:DatevGateway",
+    "odata": "dds_pipelines.gateways.connectors.odata_spec:ODataGateway",
+    "business_central": "dds_pipelines.gateways.connectors.odata_spec:BusinessCentralGateway",
 }
 
 
