@@ -1,3 +1,189 @@
-from dds_pipelines.cli.common import command_group
+"""`dds import`"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dds_pipelines.cli.common import command_group, invocation, printable, table
+from dds_pipelines.core.errors import describe
+
+if TYPE_CHECKING:
+    from dds_pipelines.importers.importer import Importer
+    from dds_pipelines.importers.inbox import Delivery
+    from dds_pipelines.runs.model import Run
 
 app = command_group("Import snapshots into history tables.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The folder under config/importers/.")]
+_COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    name: Name,
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="Default: the inbox.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Report the changes, and keep none.")
+    ] = False,
+) -> None:
+    """Import the given deliveries in that order, or else the inbox in name order."""
+    from dds_pipelines.importers.loading import load_importer
+
+    call = invocation(context)
+    importer = load_importer(call.home, name)
+    given = [importer.inbox.given(file) for file in files or ()]
+    results = _try_out(importer, given) if dry_run else _import(importer, given)
+    text = "\n\n".join(map(_result_text, results)) or f"{importer.inbox.folder} holds no delivery."
+    if dry_run:
+        text += "\n\nThis was a dry run: nothing was changed."
+    elif lock := importer.inbox.current_lock():
+        from dds_pipelines.importers.importer import unlock_advice
+
+        text += f"\n\nThe inbox is locked. {unlock_advice(name, lock)}"
+    call.answer({"dry_run": dry_run, "deliveries": results}, printable(text))
+    if any(result["state"] != "success" for result in results):
+        raise typer.Exit(1)
+
+
+@app.command()
+def status(context: typer.Context, name: Name) -> None:
+    """The two lines of /NAME/status. Exits with 1 where that page answers 500."""
+    from dds_pipelines.importers import status as rules
+    from dds_pipelines.importers.importer import unlock_advice
+
+    call = invocation(context)
+    found = rules.status(call.home, name)
+    data = {"ok": found.ok, "http_code": found.http_code, "lines": found.text.splitlines()}
+    call.answer(data, found.text)
+    if found.lock:
+        advice = f"{found.lock.reason} {unlock_advice(name, found.lock)}"
+        print(printable(advice.strip()), file=sys.stderr)
+    if not found.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def unlock(
+    context: typer.Context,
+    name: Name,
+    reject: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Move this delivery to var/rejected/.")
+    ] = None,
+    accept_shrink: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Let this delivery close most rows.")
+    ] = None,
+) -> None:
+    """Let the importer go on after a hard error."""
+    from dds_pipelines.importers.inbox import Inbox
+    from dds_pipelines.importers.loading import require_importer
+    from dds_pipelines.importers.status import unlock_with
+
+    call = invocation(context)
+    require_importer(call.home, name)
+    inbox = Inbox(call.home, name)
+    done = unlock_with(
+        inbox,
+        reject=None if reject is None else inbox.given(reject),
+        accept_shrink=None if accept_shrink is None else inbox.given(accept_shrink),
+    )
+    call.answer({"message": done}, printable(done))
+
+
+@app.command()
+def runs(
+    context: typer.Context,
+    name: Name,
+    limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 30,
+) -> None:
+    """The latest deliveries, each with the time as of which it can be read back."""
+    from dds_pipelines.importers.loading import load_importer
+    from dds_pipelines.runs.ledger import Ledger
+
+    call = invocation(context)
+    importer = load_importer(call.home, name)
+    with call.home.connect() as connection:
+        results = list(map(_of_run, Ledger(connection).history(importer.flow, importer.id, limit)))
+    rows = [
+        [r["run"], r["state"], r["delivery"], r["valid_from"]]
+        + [sum(counts[count] for counts in r["tables"]) for count in _COUNTS]
+        for r in results
+    ]
+    headers = ["RUN", "STATE", "DELIVERY", "VALID FROM", *map(str.upper, _COUNTS)]
+    call.answer({"deliveries": results}, table(headers, rows))
+
+
+@app.command()
+def layout(
+    context: typer.Context,
+    delivery: Annotated[Path, typer.Argument(metavar="ZIP", help="A delivery.")],
+    encoding: Annotated[str | None, typer.Option(help="That of its files, if not UTF-8.")] = None,
+) -> None:
+    """Draft a complete layout.yaml, with types and keys, from a delivery."""
+    from dds_pipelines.core.errors import UsageError
+    from dds_pipelines.importers.drafting import draft_layout
+    from dds_pipelines.importers.loading import load_importers
+
+    call = invocation(context)
+    try:
+        importers = list(load_importers(call.home)[0].values())
+    except UsageError:
+        importers = []
+    text = draft_layout(delivery, importers, encoding)
+    call.answer({"layout": text}, text)
+
+
+def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
+    from dds_pipelines.importers.run import Request, import_deliveries
+    from dds_pipelines.runs.worker import Worker
+
+    request = Request(trigger="adhoc", deliveries=given, wait=True)
+    with Worker(importer.home) as worker:
+        return list(map(_of_run, import_deliveries(importer, worker, request)))
+
+
+def _try_out(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
+    from dds_pipelines.importers.run import dry_run
+
+    return [
+        {
+            "run": None,
+            "state": "failed" if outcome.failure else "success",
+            "delivery": delivery.name,
+            "valid_from": None,
+            "tables": outcome.result.get("tables", []),
+            "report": outcome.report,
+            "warnings": outcome.warnings,
+            "error": outcome.failure and describe(outcome.failure),
+        }
+        for delivery, outcome in dry_run(importer, given or importer.inbox.deliveries())
+    ]
+
+
+def _of_run(run: "Run") -> dict[str, Any]:
+    return {
+        "run": run.id,
+        "state": run.state,
+        "delivery": run.parameters["delivery"],
+        "valid_from": run.result.get("valid_from"),
+        "tables": run.result.get("tables", []),
+        "report": run.report,
+        "warnings": run.warnings,
+        "error": run.error,
+    }
+
+
+def _result_text(result: Mapping[str, Any]) -> str:
+    facts = [result["state"]]
+    facts += [f"valid from {result['valid_from']}"] if result["valid_from"] else []
+    facts += [f"{len(result['warnings'])} warning(s)"] if result["warnings"] else []
+    rows = [[counts["table"], *(counts[name] for name in _COUNTS)] for counts in result["tables"]]
+    details = [table(["TABLE", *map(str.upper, _COUNTS)], rows)] if rows else result["report"]
+    # The log has told of a real run's error already.
+    error = [result["error"]] if result["error"] and result["run"] is None else []
+    return "\n".join([f"{result['delivery']}: {', '.join(facts)}", *details, *error])

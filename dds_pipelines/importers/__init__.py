@@ -1,1 +1,1 @@
-"""Full snapshots into history tables, one delivery at a time."""
+"""Full snapshots, delivered as ZIPs of CSV files, kept as history tables."""

@@ -1,3 +1,47 @@
-from dds_pipelines.runs.flow import Flow, Loaded
+import os
+from collections.abc import Iterator
 
-FLOW = Flow("importer", load=lambda home: Loaded(), probe=lambda home: (), models={})
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import DdsError, Problem, describe
+from dds_pipelines.importers.importer import FLOW_NAME, Importer, default_key
+from dds_pipelines.importers.loading import load, load_importers
+from dds_pipelines.importers.spec import Layout
+from dds_pipelines.runs.flow import Flow
+
+
+def _probe(home: Home) -> Iterator[Problem]:
+    for importer in load_importers(home)[0].values():
+        yield from _folder_problems(importer)
+        yield from _invalid_defaults(importer)
+
+
+def _folder_problems(importer: Importer) -> Iterator[Problem]:
+    label, remedy = importer.home.label(importer.layout_path), "Check its rights."
+    try:
+        importer.inbox.deliveries()
+        for folder in (importer.inbox.folder, importer.home.logs):
+            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                yield Problem(label, "", f"Cannot write to {folder}", remedy)
+    except DdsError as error:
+        yield Problem(label, "", describe(error), remedy)
+
+
+def _invalid_defaults(importer: Importer) -> Iterator[Problem]:
+    label = importer.home.label(importer.properties_path)
+    for file in importer.files.values():
+        for name, text in importer.defaults_of(file).items():
+            from dds_pipelines.importers.rows import parse_default
+
+            try:
+                parse_default(file, name, text)
+            except ValueError as error:
+                yield Problem(label, default_key(file, name), str(error), "Correct it.")
+
+
+FLOW = Flow(
+    FLOW_NAME,
+    load=load,
+    probe=_probe,
+    models={"importers/*/layout": Layout},
+    result_schemas=lambda home: {found.schema for found in load_importers(home)[0].values()},
+)

@@ -1,8 +1,139 @@
+"""An importer in Dagster: one asset per history table, filled by a sensor on the inbox."""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import dagster as dg
+
 from dds_pipelines.config.home import Home
-from dds_pipelines.orchestration.wiring import Wiring
+from dds_pipelines.importers.importer import SENSOR, Importer
+from dds_pipelines.importers.spec import FileSpec
+from dds_pipelines.orchestration.execution import (
+    conclude,
+    dagster_worker,
+    launched_runs,
+    requested_by,
+)
+from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, job_tags
+from dds_pipelines.runs import launches
+from dds_pipelines.runs.model import Run
+
+_CHECKS = {
+    "headers": "The file has every expected header, and no other.",
+    "fields": "Every value is of its column's type, and no key comes twice.",
+    "row_count": "The table has one open row for each key in the file, which is not cut off.",
+}
+_SHOWN_COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
 
 
-def wire(home: Home, job: Any) -> Wiring:
-    raise NotImplementedError
+def wire(home: Home, importer: Importer) -> Wiring:
+    name = dagster_name(importer.flow, importer.name)
+    tables = _tables(home, importer)
+    job = dg.define_asset_job(
+        name,
+        [tables],
+        description="Imports the deliveries that wait in the inbox.",
+        tags=job_tags(importer, serial=True),
+    )
+    return Wiring(
+        job=importer,
+        definitions=dg.Definitions(assets=[tables], jobs=[job]),
+        main_job=name,
+        launches=lambda runs, instance: [Launch(runs, dg.RunRequest(job_name=name))],
+        events=lambda run, instance: _events(importer, run),
+        sensor=SENSOR,
+    )
+
+
+def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
+    specs = [_asset(importer, name, file) for name, file in importer.files.items()]
+
+    @dg.multi_asset(
+        name=dagster_name(importer.flow, importer.name, "deliveries"),
+        specs=specs,
+        check_specs=[
+            dg.AssetCheckSpec(check, asset=spec.key, description=description)
+            for spec in specs
+            for check, description in _CHECKS.items()
+        ],
+        # An empty inbox yields nothing, and a delivery fills all tables whichever are selected.
+        can_subset=True,
+    )
+    def history_tables(context: dg.AssetExecutionContext):  # type: ignore[no-untyped-def]
+        from dds_pipelines.importers.run import Request, import_deliveries
+
+        ended = []
+        with dagster_worker(context, home) as worker:
+            launched = launched_runs(context, worker, importer)
+            trigger = "adhoc" if launched is None else SENSOR
+            request = Request(trigger=trigger, requested_by=requested_by(context))
+            # An empty list: the run was cancelled, or the command line has taken it over.
+            for run in import_deliveries(importer, worker, request) if launched != [] else ():
+                ended.append(run)
+                yield from _events(importer, run)
+                launches.mark_shown(worker.ledger, [run])
+        if not ended:
+            context.log.info("No delivery is ready in the inbox.")
+        conclude(context, home, ended)
+
+    return history_tables
+
+
+def _key(importer: Importer, table: str) -> dg.AssetKey:
+    return dg.AssetKey(["importers", slug(importer.name), slug(table)])
+
+
+def _asset(importer: Importer, name: str, file: FileSpec) -> dg.AssetSpec:
+    columns = [dg.TableColumn(header, file.column(header).type) for header in file.listed]
+    return dg.AssetSpec(
+        _key(importer, file.table),
+        group_name=dagster_name(importer.flow, importer.name),
+        description=f"The history of {name}. {importer.layout.description}".strip(),
+        kinds={"postgres", "csv"},
+        metadata={
+            "dagster/table_name": f"{importer.schema}.{file.table}",
+            "dagster/column_schema": dg.TableSchema(columns),
+            "key": ", ".join(file.key) or "the whole row",
+            "layout": "incomplete" if file.incomplete else "complete",
+        },
+    )
+
+
+def _events(importer: Importer, run: Run) -> Iterator[Event]:
+    result = run.result
+    origin = {"delivery": run.parameters["delivery"], "run": run.id}
+    for counts in result.get("tables", ()):
+        key = _key(importer, counts["table"])
+        metadata = {name: counts[name] for name in _SHOWN_COUNTS} | origin
+        metadata |= {"dagster/row_count": counts["open_now"], "valid_from": result["valid_from"]}
+        yield dg.AssetMaterialization(key, metadata=metadata)
+        yield from _checks(key, counts)
+    for table, count in result.get("deleted", {}).items():
+        metadata = origin | {"dagster/row_count": 0, "deleted": count}
+        yield dg.AssetMaterialization(_key(importer, table), metadata=metadata)
+    if "failed_check" in result:
+        yield dg.AssetCheckEvaluation(
+            asset_key=_key(importer, result["failed_table"]),
+            check_name=result["failed_check"],
+            passed=False,
+            description=run.public_error,
+            metadata=origin,
+        )
+
+
+def _checks(key: dg.AssetKey, counts: Mapping[str, Any]) -> Iterator[Event]:
+    """Soft errors show as warnings. A hard error has no counts, since nothing was written."""
+    faults = {
+        "headers": {"unexpected_headers": counts["unexpected_headers"]},
+        "fields": {"unreliable_rows": counts["unreliable"], "duplicates": counts["duplicates"]},
+        "row_count": {"difference": counts["open_now"] - counts["rows"] + counts["duplicates"]},
+    }
+    for check, found in faults.items():
+        yield dg.AssetCheckEvaluation(
+            asset_key=key,
+            check_name=check,
+            passed=not any(found.values()),
+            severity=dg.AssetCheckSeverity.WARN,
+            metadata=found,
+        )

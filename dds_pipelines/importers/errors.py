@@ -1,0 +1,36 @@
+"""Hard errors. Each stops the import and locks the inbox; soft errors are warnings."""
+
+from dds_pipelines.core.errors import PermanentError
+
+
+class HardError(PermanentError):
+    # The Dagster check that this error fails, if it concerns one table.
+    check: str | None = None
+
+    def __init__(self, message: str, table: str | None = None) -> None:
+        super().__init__(message)
+        self.table = table
+
+
+class BadZip(HardError):
+    """Unreadable, past a limit, or without one of its files."""
+
+
+class BadHeaders(HardError):
+    check, shows_data = "headers", True
+
+
+class BadRows(HardError):
+    check, shows_data = "fields", True
+
+
+class Shrinks(HardError):
+    check = "row_count"
+
+
+class SqlFailed(HardError):
+    shows_data = True
+
+
+class InboxLocked(PermanentError):
+    pass

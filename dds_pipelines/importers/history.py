@@ -1,0 +1,182 @@
+"""A history table in PostgreSQL: its shape, its view and function, and what we know about it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from psycopg import Cursor, sql
+
+from dds_pipelines.importers.errors import HardError
+from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
+
+KEY, UNRELIABLE = "UniqueCurrentKey", "Unreliable"
+VALID_FROM, VALID_TO, MODIFIED = "ValidFrom", "ValidTo", "ModifiedDate"
+OWN_COLUMNS = (KEY, VALID_FROM, VALID_TO, MODIFIED, UNRELIABLE)
+OPEN = "2999-12-31 00:00:00+00"
+# Columns of our work tables. No header starts with a space.
+HASH, LINE = " hash", " line"
+
+_TAKEN = (*OWN_COLUMNS, "tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
+_LONGEST_NAME = 63
+
+
+def stored_name(header: str) -> str:
+    """The header itself, unless the name is taken or too long for PostgreSQL."""
+    if header in _TAKEN:
+        return f"{header} (file)"
+    if len(header.encode()) <= _LONGEST_NAME:
+        return header
+    start = header.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
+    return f"{start}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
+
+
+def names(columns: Sequence[str], alias: str | None = None) -> sql.Composed:
+    prefix = [alias] if alias else []
+    return sql.SQL(", ").join(sql.Identifier(*prefix, column) for column in columns)
+
+
+@dataclass
+class History:
+    connection: Connection
+    schema: str
+    name: str
+    # The rest is its row of dds.history_tables, as this import found it.
+    id: int
+    headers: Sequence[str]
+    key: Sequence[str]
+    latest_stamp: datetime | None
+    unfinished: str | None
+    rules: str | None
+    open_rows: int | None
+
+    @classmethod
+    def find(cls, connection: Connection, schema: str, name: str) -> "History":
+        """Holds its row until the transaction ends, so a change by hand waits for the import."""
+        query = """
+            INSERT INTO dds.history_tables AS known (schema_name, table_name) VALUES (%s, %s)
+            ON CONFLICT (schema_name, table_name) DO UPDATE SET rules = known.rules
+            RETURNING id, headers, key, latest_stamp, unfinished, rules, open_rows"""
+        (row,) = connection.execute(query, [schema, name])
+        history = cls(connection, schema, name, *row)
+        if not history.columns():
+            history.headers = ()
+        return history
+
+    @property
+    def table(self) -> sql.Identifier:
+        return sql.Identifier(self.schema, self.name)
+
+    @property
+    def fingerprints(self) -> sql.Identifier:
+        """The key of each open row, with the hash of the record that last delivered it."""
+        return sql.Identifier("dds", f"fingerprints_{self.id}")
+
+    def work_table(self, purpose: str) -> sql.Identifier:
+        return sql.Identifier("pg_temp", f"{purpose}_{self.id}")
+
+    def compose(self, statement: str, **parts: Any) -> sql.Composed:
+        """Values go in as literals: a bound statement could not name a column such as `Tax %`."""
+        own = {
+            "table": self.table,
+            "fingerprints": self.fingerprints,
+            "current": sql.Identifier(self.schema, f"{self.name}_current"),
+            "as_of": sql.Identifier(self.schema, f"{self.name}_as_of"),
+            "key": sql.Identifier(KEY),
+            "hash": sql.Identifier(HASH),
+            "line": sql.Identifier(LINE),
+            "open": OPEN,
+        }
+        return sql.SQL(statement).format(**own, **parts)
+
+    def run(self, statement: str, **parts: Any) -> Cursor[tuple[Any, ...]]:
+        return self.connection.execute(self.compose(statement, **parts), prepare=False)
+
+    def value(self, statement: str, **parts: Any) -> Any:
+        query = self.compose(statement, **parts)
+        return next(self.connection.execute(query, prepare=False, binary=True))[0]
+
+    def record(self, **changes: Any) -> None:
+        settings = sql.SQL(", ").join(sql.SQL("{} = %s").format(sql.Identifier(n)) for n in changes)
+        query = sql.SQL("UPDATE dds.history_tables SET {} WHERE id = %s").format(settings)
+        self.connection.execute(query, [*changes.values(), self.id])
+
+    def columns(self) -> dict[str, str]:
+        """The file's columns with their SQL types. Empty if there is no such table."""
+        query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
+                   WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+                   ORDER BY attnum"""
+        found: dict[str, str] = dict(self.connection.execute(query, [self.table.as_string()]))
+        if found and not found.keys() >= set(OWN_COLUMNS):
+            raise HardError(
+                f"{self.schema}.{self.name} exists and is no history table. "
+                "Choose another `table` or `schema` in the layout."
+            )
+        return {name: kind for name, kind in found.items() if name not in OWN_COLUMNS}
+
+    def identity(self) -> str | None:
+        """Changes with all that could alter rows unnoticed by the trigger. None without that."""
+        query = """
+            SELECT concat_ws(' ', t.oid, t.xmin, pg_relation_filenode(tgrelid), (
+                SELECT string_agg(concat_ws(':', attnum, attname, atttypid), ' ' ORDER BY attnum)
+                FROM pg_attribute WHERE attrelid = tgrelid AND attnum > 0))
+            FROM pg_trigger t
+            WHERE tgrelid = to_regclass(%s) AND tgname = 'dds_changed' AND tgenabled <> 'D'"""
+        found: str | None = fetch_value(self.connection, query, [self.table.as_string()])
+        return found
+
+    def create(self, columns: Mapping[str, str]) -> None:
+        """Without its index, which is quicker to build once the first rows are in."""
+        ensure_schema(self.connection, self.schema)
+        statements = """
+            CREATE TABLE {table} ({columns},
+                {key} text COLLATE "C" NOT NULL,
+                "ValidFrom" timestamptz NOT NULL,
+                "ValidTo" timestamptz NOT NULL DEFAULT {open},
+                "ModifiedDate" timestamptz NOT NULL,
+                "Unreliable" jsonb);
+            CREATE TRIGGER dds_changed AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table}
+                FOR EACH STATEMENT EXECUTE FUNCTION dds.distrust_fingerprints();
+            DROP TABLE IF EXISTS {fingerprints};
+            CREATE TABLE {fingerprints} ({key} text COLLATE "C" NOT NULL, {hash} uuid NOT NULL)"""
+        self.run(statements, columns=definitions(columns))
+        self.create_views()
+
+    def create_index(self) -> None:
+        """Open rows share their ValidTo, so the database itself refuses a second one for a key."""
+        self.run('CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")')
+
+    def create_views(self) -> None:
+        body = sql.SQL('SELECT * FROM {} WHERE "ValidFrom" <= $1 AND $1 < "ValidTo"')
+        statements = """
+            CREATE OR REPLACE VIEW {current} AS SELECT * FROM {table} WHERE "ValidTo" = {open};
+            CREATE OR REPLACE FUNCTION {as_of}(timestamptz) RETURNS SETOF {table}
+                LANGUAGE sql STABLE AS {body}"""
+        self.run(statements, body=body.format(self.table).as_string(self.connection))
+
+    def add_columns(self, columns: Mapping[str, str]) -> None:
+        self.run("ALTER TABLE {table} {added}", added=definitions(columns, "ADD COLUMN "))
+        self.create_views()
+
+    def rename_column(self, old: str, new: str) -> None:
+        statements = """ALTER TABLE {table} RENAME COLUMN {old} TO {new};
+                        ALTER VIEW IF EXISTS {current} RENAME COLUMN {old} TO {new}"""
+        self.run(statements, old=sql.Identifier(old), new=sql.Identifier(new))
+
+    def clean(self) -> int:
+        """Remove every row, and forget the headers. Returns how many rows there were."""
+        self.record(headers=[], unfinished=None, rules=None)
+        if not self.columns():
+            return 0
+        count: int = self.value("SELECT count(*) FROM {table}")
+        self.run("TRUNCATE {table}, {fingerprints}")
+        return count
+
+
+def definitions(columns: Mapping[str, str], prefix: str = "") -> sql.Composed:
+    """The types are our own words, or the catalogue's."""
+    return sql.SQL(", ").join(
+        sql.SQL(prefix) + sql.Identifier(name) + sql.SQL(f" {kind}")
+        for name, kind in columns.items()
+    )

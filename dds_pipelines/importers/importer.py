@@ -1,0 +1,169 @@
+"""One importer whose config is valid: what it expects, and when it has work."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.importers.inbox import Delivery, Inbox, Lock, Mode
+from dds_pipelines.importers.properties import DEFAULT_PREFIX, Properties
+from dds_pipelines.importers.spec import FileSpec, Layout
+from dds_pipelines.runs.flow import Concern, Level, Schedule
+from dds_pipelines.runs.ledger import UNSETTLED, Ledger, WorkerDied
+from dds_pipelines.runs.model import Claim, Run, State
+from dds_pipelines.storage.connections import fetch_value, try_lock
+
+FLOW_NAME = "importer"
+SENSOR = "inbox"
+# A delivery that kills its process, say by the memory it needs, must not do so for ever.
+MOST_DEATHS = 3
+
+
+@dataclass(frozen=True)
+class Importer:
+    home: Home
+    name: str
+    layout_path: Path
+    properties_path: Path
+    layout: Layout
+    properties: Properties
+    defaults: Mapping[str, str]
+    # The layout's files, each with the options that it inherits.
+    files: Mapping[str, FileSpec]
+
+    @property
+    def flow(self) -> str:
+        return FLOW_NAME
+
+    @property
+    def id(self) -> str:
+        return self.layout.id or self.name
+
+    @property
+    def health_check(self) -> bool:
+        return self.layout.health_check
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        return ()
+
+    @property
+    def schema(self) -> str:
+        return self.layout.schema_name or self.name
+
+    @property
+    def inbox(self) -> Inbox:
+        return Inbox(self.home, self.name)
+
+    @property
+    def writer_lock(self) -> tuple[str, str]:
+        """By schema, which unlike the importer's name cannot change under a running import."""
+        return FLOW_NAME, self.schema
+
+    def defaults_of(self, file: FileSpec) -> dict[str, str]:
+        keys = {name: default_key(file, name) for name in file.columns}
+        return {name: self.defaults[key] for name, key in keys.items() if key in self.defaults}
+
+    def ready_at(self, delivery: Delivery) -> datetime:
+        return delivery.changed_at + timedelta(seconds=self.properties.stabilization_seconds)
+
+    def claim_for(self, delivery: Delivery, trigger: str, requested_by: str | None = None) -> Claim:
+        return Claim(
+            flow=FLOW_NAME,
+            job=self.id,
+            trigger=trigger,
+            title=f"{self.name} {delivery.name}",
+            parameters={
+                "delivery": delivery.name,
+                "identity": delivery.identity,
+                "mode": delivery.mode.value,
+            },
+            notify=self.layout.notify,
+            requested_by=requested_by,
+        )
+
+    def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
+        if SENSOR in paused or not self.inbox.deliveries():
+            return
+        with ledger.connection.transaction():
+            # Whoever holds the lock is importing, and goes on to the inbox's end.
+            if not try_lock(ledger.connection, *self.writer_lock):
+                return
+            if self.inbox.current_lock() or ledger.unfinished(FLOW_NAME, self.id):
+                return
+            for first in self.inbox.deliveries()[:1]:
+                if self.ready_at(first) <= now and not self._is_given_up(ledger, first, now):
+                    ledger.claim([self.claim_for(first, SENSOR)], now)
+
+    def _is_given_up(self, ledger: Ledger, delivery: Delivery, now: datetime) -> bool:
+        """Locks the inbox if taking the delivery up again would undo a cancel, or never end."""
+        latest = ledger.history(FLOW_NAME, self.id, MOST_DEATHS)
+        tries = [run for run in latest if is_run_of(run, delivery) and not run.settled_at]
+        if tries and tries[0].state is State.CANCELLED:
+            reason = "Its import was cancelled."
+        elif [run.error for run in tries] == [str(WorkerDied())] * MOST_DEATHS:
+            reason = f"The process died {MOST_DEATHS} times during its import."
+        else:
+            return False
+        self.inbox.lock(Lock(delivery.name, str(tries[0].id), "stopped", reason))
+        mark_handled(ledger, tries, now)
+        return True
+
+    def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:
+        if lock := self.inbox.current_lock():
+            yield Concern(
+                Level.FAILED,
+                f"The inbox is locked{' at ' * bool(lock.delivery)}{lock.delivery}. {lock.reason}",
+                unlock_advice(self.name, lock),
+                [int(lock.run)] if lock.run.isdecimal() else [],
+            )
+        if self.is_overdue(ledger, now):
+            days = self.properties.most_days_between_runs
+            reason = f"No delivery has been imported for over {days:g} days."
+            yield Concern(Level.OVERDUE, reason, "Ask the sender why none has reached the inbox.")
+
+    def is_overdue(self, ledger: Ledger, now: datetime) -> bool:
+        """Counted from the last import, or else from the first try. Never before that."""
+        if (days := self.properties.most_days_between_runs) is None:
+            return False
+        query = """SELECT coalesce(
+            (SELECT finished_at FROM dds.runs WHERE flow = %(flow)s AND job = %(job)s
+                AND state = 'success' AND parameters->>'mode' <> %(clean)s
+             ORDER BY id DESC LIMIT 1),
+            (SELECT created_at FROM dds.runs WHERE flow = %(flow)s AND job = %(job)s
+             ORDER BY id LIMIT 1))"""
+        values = {"flow": FLOW_NAME, "job": self.id, "clean": Mode.CLEAN.value}
+        since = fetch_value(ledger.connection, query, values)
+        return since is not None and now - since > timedelta(days=days)
+
+    def tidy(self, ledger: Ledger, now: datetime) -> None:
+        self.inbox.trim_archive(now - timedelta(days=self.home.settings.retention.delivery_days))
+
+
+def default_key(file: FileSpec, column: str) -> str:
+    return f"{DEFAULT_PREFIX}{file.table}.{column}"
+
+
+def is_run_of(run: Run, delivery: Delivery) -> bool:
+    return run.parameters.get("identity") == delivery.identity
+
+
+def mark_handled(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
+    """These runs no longer speak against their delivery."""
+    ledger.update("settled_at = %s", "id = ANY(%s)", [now, [run.id for run in runs]])
+
+
+def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: datetime) -> None:
+    condition = f"{UNSETTLED} AND flow = %s AND job = %s AND parameters->>'delivery' = %s"
+    mark_handled(ledger, ledger.select(condition, [FLOW_NAME, job_id, delivery.name]), now)
+
+
+def unlock_advice(name: str, lock: Lock) -> str:
+    command = f"dds import unlock {name}"
+    if lock.cause == "shrink":
+        return (
+            f"If the delivery is whole, run `{command} --accept-shrink FILE`; "
+            f"if not, `{command} --reject FILE`."
+        )
+    return f"Remove the cause and run `{command}`; add `--reject FILE` to set the delivery aside."

@@ -1,0 +1,200 @@
+"""The folder that deliveries arrive in, its lock, and the archive of finished ones."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+
+from dds_pipelines.config.home import Home, make_folder
+from dds_pipelines.core.errors import Unreachable, UsageError, suggest
+from dds_pipelines.runs.ledger import storable
+
+LOCK_FILE = "LOCKED"
+_STAMP = "%Y%m%dT%H%M%S.%fZ"
+_LONGEST_LOCK_TEXT = 2**16
+
+
+class Mode(StrEnum):
+    WHOLE = "whole"
+    TRANSACTIONAL = "transactional"
+    CLEAN = "cleandb"
+
+
+@dataclass(frozen=True)
+class Delivery:
+    # Its path within the inbox, or the file's name if it was given from elsewhere.
+    name: str
+    path: Path
+    size: int
+    # Tells this file from any other that had, or will have, its name.
+    identity: str
+    # When it, or any file of its subfolder, last changed.
+    changed_at: datetime
+    in_inbox: bool
+
+    @property
+    def mode(self) -> Mode:
+        # Only the exact spelling may empty the tables.
+        if self.path.name.startswith(Mode.CLEAN):
+            return Mode.CLEAN
+        chunked = self.path.name.lower().startswith(Mode.TRANSACTIONAL)
+        return Mode.TRANSACTIONAL if chunked else Mode.WHOLE
+
+
+@dataclass(frozen=True)
+class Lock:
+    """The lines of LOCKED. The inbox's group can read them, so they quote no data."""
+
+    delivery: str = ""
+    run: str = ""
+    # `shrink` if an operator may accept the delivery as it is.
+    cause: str = ""
+    reason: str = ""
+
+
+class Inbox:
+    def __init__(self, home: Home, importer: str) -> None:
+        self.home, self.importer = home, importer
+
+    @property
+    def folder(self) -> Path:
+        return make_folder(self.home.inbox / self.importer)
+
+    @property
+    def archive_folder(self) -> Path:
+        return self.home.var / "archive" / self.importer
+
+    @property
+    def rejected_folder(self) -> Path:
+        return self.home.var / "rejected" / self.importer
+
+    # Deliveries
+
+    def deliveries(self) -> list[Delivery]:
+        """In the order of their import."""
+        folder = self.folder
+        found = sorted(_files(folder), key=lambda entry: entry[0].parts)
+        newest: dict[str, float] = {}
+        for path, status in found:
+            # Not the modification time: a copy may carry over that of its original.
+            newest[path.parts[0]] = max(newest.get(path.parts[0], 0), status.st_ctime)
+        return [
+            _delivery(str(path), folder / path, status, newest[path.parts[0]], in_inbox=True)
+            for path, status in found
+            if str(path) != LOCK_FILE
+        ]
+
+    def named(self, name: str) -> Delivery:
+        """A name is looked up, and never becomes a path."""
+        waiting = {delivery.name: delivery for delivery in self.deliveries()}
+        if name not in waiting:
+            remedy = suggest(name, waiting) if waiting else "It is empty."
+            raise UsageError(f'The inbox holds no delivery "{name}". {remedy}')
+        return waiting[name]
+
+    def given(self, written: str) -> Delivery:
+        """A delivery from the command line: a path, or a name in the inbox."""
+        path, waiting = Path(written), self.deliveries()
+        for delivery in waiting:
+            if _located(delivery.path) == _located(path):
+                return delivery
+        if path.is_file():
+            status = path.stat()
+            return _delivery(path.name, path.absolute(), status, status.st_ctime, in_inbox=False)
+        if any(delivery.name == written for delivery in waiting):
+            return self.named(written)
+        raise UsageError(f"{written} is neither a file nor a delivery in {self.folder}.")
+
+    def archive(self, delivery: Delivery, now: datetime) -> None:
+        """A file that was replaced during its import stays, as a new delivery."""
+        with suppress(FileNotFoundError):
+            if delivery.in_inbox and _identity(delivery.path.stat()) == delivery.identity:
+                self._move(delivery, self.archive_folder, now)
+
+    def set_aside(self, delivery: Delivery, now: datetime) -> Path:
+        return self._move(delivery, self.rejected_folder, now)
+
+    def trim_archive(self, before: datetime) -> None:
+        for folder in self.archive_folder.glob("*Z"):
+            with suppress(ValueError):
+                if datetime.strptime(folder.name, _STAMP).replace(tzinfo=UTC) < before:
+                    shutil.rmtree(folder)
+
+    def _move(self, delivery: Delivery, destination: Path, now: datetime) -> Path:
+        inbox = self.folder
+        relative = delivery.path.relative_to(inbox)
+        target = destination / now.astimezone(UTC).strftime(_STAMP) / relative
+        make_folder(target.parent)
+        try:
+            shutil.move(delivery.path, target)
+        except OSError as error:
+            shutil.rmtree(destination / target.relative_to(destination).parts[0], True)
+            raise Unreachable(
+                f"Cannot move {delivery.name} from the inbox to {destination}: {error.strerror}. "
+                "Check the rights and the free space of both folders."
+            ) from None
+        with suppress(OSError):
+            for emptied in relative.parents[:-1]:
+                (inbox / emptied).rmdir()
+        return target
+
+    # The lock
+
+    def current_lock(self) -> Lock | None:
+        path = self.folder / LOCK_FILE
+        if not path.exists():
+            return None
+        fields = {}
+        with suppress(OSError):
+            if path.is_file() and not path.is_symlink():
+                with path.open(encoding="utf-8", errors="replace") as file:
+                    lines = file.read(_LONGEST_LOCK_TEXT).splitlines()
+                fields = dict(line.partition(": ")[::2] for line in lines)
+        return Lock(**{name: fields.get(name, "") for name in vars(Lock())})
+
+    def lock(self, lock: Lock) -> None:
+        text = "".join(f"{k}: {' '.join(v.splitlines())}\n" for k, v in vars(lock).items())
+        # Created anew, so that a link under its name is never written through.
+        with (
+            suppress(FileExistsError),
+            (self.folder / LOCK_FILE).open("x", encoding="utf-8") as file,
+        ):
+            file.write(text)
+
+    def unlock(self) -> None:
+        (self.folder / LOCK_FILE).unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Hidden names are left alone: transfer tools write to them, and rename when done."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise Unreachable(f"Cannot read {error.filename}: {error.strerror}. Check its rights.")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(parent, name) for name in files if not name.startswith(".")):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    yield path.relative_to(folder), path.stat()
+
+
+def _located(path: Path) -> Path:
+    return path.absolute().parent.resolve() / path.name
+
+
+def _identity(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
+
+
+def _delivery(
+    name: str, path: Path, status: os.stat_result, changed: float, in_inbox: bool
+) -> Delivery:
+    shown = storable(name if name.isprintable() else ascii(name)[1:-1])
+    changed_at = datetime.fromtimestamp(changed, UTC)
+    return Delivery(shown, path, status.st_size, _identity(status), changed_at, in_inbox)

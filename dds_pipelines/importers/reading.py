@@ -1,0 +1,102 @@
+"""Streams one delivered file as batches that are ready for COPY."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.importers.contents import DeliveredFile
+from dds_pipelines.importers.errors import BadRows
+from dds_pipelines.importers.fingerprints import NEVER_MATCHES, Digests, Mask, as_hex, digests_of
+from dds_pipelines.importers.history import HASH, KEY, LINE, UNRELIABLE, stored_name
+from dds_pipelines.importers.rows import RowMaker
+from dds_pipelines.sources.csv_records import RecordBlock
+from dds_pipelines.tabular.arrays import bytes_of
+from dds_pipelines.tabular.columns import Column
+
+T = TypeVar("T")
+
+# Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
+BATCH_BYTES = 8 * 2**20
+BATCH_ROWS = 100_000
+BLOCK_BYTES = 2**20
+
+
+class FileReader:
+    def __init__(
+        self, file: DeliveredFile, defaults: Mapping[str, str], check_cancelled: Callable[[], None]
+    ) -> None:
+        self.file, self._defaults, self._check_cancelled = file, defaults, check_cancelled
+        self.columns = [stored_name(header) for header in file.headers]
+        self.records = 0
+        self.forget_warnings()
+
+    def forget_warnings(self) -> None:
+        spec, csv = self.file.spec, self.file.csv
+        parsers = {h: csv.parser(Column(h, spec.column(h).type)) for h in self.file.headers}
+        self._maker = RowMaker(spec, parsers, self._defaults)
+
+    def warnings(self) -> Iterator[str]:
+        return self._maker.warnings(self.file.csv.file)
+
+    def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
+        """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
+        try:
+            with closing(_read_ahead(self._chosen(choose))) as gathered:
+                for block, digests in gathered:
+                    yield self._batch(block, digests)
+        except BadData as error:
+            raise BadRows(str(error), self.file.spec.table) from error
+
+    def _chosen(
+        self, choose: Callable[[Digests], Mask] | None
+    ) -> Iterator[tuple[RecordBlock, Digests]]:
+        member = self.file.member
+        held: list[tuple[RecordBlock, Digests]] = []
+        self.records = size = count = read = 0
+        progress = Progress(self.file.spec.table, member.file_size >> 20, "MB")
+        for block in self.file.csv.blocks(BLOCK_BYTES):
+            self._check_cancelled()
+            self.records += len(block)
+            read += len(bytes_of(block.records))
+            progress.advance((read >> 20) - progress.done)
+            digests = digests_of(block)
+            if choose and not (chosen := choose(digests)).all():
+                block, digests = block.take(chosen), digests[chosen]
+            if len(block):
+                held.append((block, digests))
+            size, count = size + len(bytes_of(block.records)), count + len(block)
+            if size >= BATCH_BYTES or count >= BATCH_ROWS:
+                yield _joined(held)
+                held, size, count = [], 0, 0
+        if held:
+            yield _joined(held)
+
+    def _batch(self, block: RecordBlock, digests: Digests) -> pa.RecordBatch:
+        rows = self._maker.rows(self.file.csv.parse(block, self.file.headers))
+        hashes = pc.if_else(rows.unreliable.is_valid(), NEVER_MATCHES, as_hex(digests))
+        return pa.record_batch(
+            [*rows.values, rows.unreliable, rows.key, hashes, pa.array(block.lines)],
+            [*self.columns, UNRELIABLE, KEY, HASH, LINE],
+        )
+
+
+def _joined(parts: list[tuple[RecordBlock, Digests]]) -> tuple[RecordBlock, Digests]:
+    records = pa.concat_arrays([block.records for block, _ in parts])
+    lines = np.concatenate([block.lines for block, _ in parts])
+    return RecordBlock(records, lines), np.concatenate([digests for _, digests in parts])
+
+
+def _read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """Makes the next item in a second thread, while the caller works on this one."""
+    with ThreadPoolExecutor(1, "read") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

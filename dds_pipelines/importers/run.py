@@ -1,0 +1,193 @@
+"""Works through an inbox, or through given deliveries: one ledger run for each."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import psycopg
+
+from dds_pipelines.config.folder import hash_files
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
+from dds_pipelines.importers.engine import Import
+from dds_pipelines.importers.errors import HardError, InboxLocked, Shrinks
+from dds_pipelines.importers.importer import (
+    FLOW_NAME,
+    Importer,
+    is_run_of,
+    mark_handled,
+    unlock_advice,
+)
+from dds_pipelines.importers.inbox import Delivery, Lock
+from dds_pipelines.importers.logs import Logs, open_logs
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.runs.ledger import Superseded
+from dds_pipelines.runs.model import Outcome, Run, State
+from dds_pipelines.runs.worker import Worker
+from dds_pipelines.storage.connections import Connection, try_lock
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    trigger: str
+    requested_by: str | None = None
+    # Without any, the inbox is worked through.
+    deliveries: Sequence[Delivery] = ()
+    # Whether to wait for a delivery that is still growing, or leave it to the sensor.
+    wait: bool = False
+
+
+def import_deliveries(importer: Importer, worker: Worker, request: Request) -> Iterator[Run]:
+    """Yields each run when it has ended, and stops after one that did not succeed."""
+    with _sole_writer(importer) as connection, open_logs(importer) as logs:
+        session = _Session(importer, worker, request, connection, logs)
+        try:
+            for delivery in session.deliveries():
+                run = session.import_one(delivery)
+                yield run
+                if run.state is not State.SUCCESS:
+                    break
+                session.archive(delivery)
+        finally:
+            session.drop_unused_claims()
+
+
+def dry_run(
+    importer: Importer, deliveries: Sequence[Delivery]
+) -> Iterator[tuple[Delivery, Outcome]]:
+    """The real import, each delivery on top of the one before, in a transaction that is undone."""
+    with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
+        for delivery in deliveries:
+            work = Import(importer, delivery, connection, _Unpublished())
+            try:
+                yield delivery, work.run(utc_now())
+            except DdsError as error:
+                yield delivery, Outcome(failure=error, warnings=work.warnings)
+                return
+
+
+class _Unpublished:
+    def check_cancelled(self) -> None: ...
+    def fence(self, platform: Connection) -> None: ...
+    def succeed(self, platform: Connection, outcome: Outcome) -> None: ...
+
+
+@contextmanager
+def _sole_writer(importer: Importer) -> Iterator[Connection]:
+    """The lock lasts over all commits, and ends with the very connection that writes."""
+    with importer.home.connect() as connection:
+        if not try_lock(connection, *importer.writer_lock):
+            log.info("Waiting for another import into the schema %s to end.", importer.schema)
+        query = "SELECT pg_advisory_lock(hashtextextended(%s, 0))"
+        connection.execute(query, [repr(importer.writer_lock)])
+        yield connection
+
+
+class _Session:
+    def __init__(
+        self,
+        importer: Importer,
+        worker: Worker,
+        request: Request,
+        connection: Connection,
+        logs: Logs,
+    ) -> None:
+        self.importer, self.worker, self.request = importer, worker, request
+        self.connection, self.logs, self.inbox = connection, logs, importer.inbox
+        # What the sensor has claimed.
+        self._claimed = worker.adopt(worker.ledger.unfinished(FLOW_NAME, importer.id))
+
+    def deliveries(self) -> Iterator[Delivery]:
+        self._require_unlocked()
+        if self.request.deliveries:
+            yield from self.request.deliveries
+            return
+        announced = None
+        # Looked at anew each time: files come, grow and go while we work.
+        while (waiting := self.inbox.deliveries()) and not self.inbox.current_lock():
+            first = waiting[0]
+            if self._is_imported(first):
+                self.archive(first)
+            elif (seconds := (self.importer.ready_at(first) - utc_now()).total_seconds()) <= 0:
+                yield first
+            elif not self.request.wait:
+                return
+            else:
+                if first.name != announced:
+                    log.info("Waiting until %s has stopped growing.", announced := first.name)
+                time.sleep(min(seconds, 1))
+
+    def import_one(self, delivery: Delivery) -> Run:
+        run = next((run for run in self._claimed if is_run_of(run, delivery)), None)
+        if run is None:
+            request = self.request
+            claim = self.importer.claim_for(delivery, request.trigger, request.requested_by)
+            (run,) = self.worker.claim([claim])
+        config_hash = hash_files(self.importer.layout_path, self.importer.properties_path)
+        run = self.worker.attempt(run, partial(self._work, delivery), config_hash)
+        self.logs.sla(run, self.worker.clock())
+        if run.state is State.CANCELLED and delivery.in_inbox:
+            self.inbox.lock(
+                Lock(delivery.name, str(run.id), "stopped", "Its import was cancelled.")
+            )
+            mark_handled(self.worker.ledger, [run], self.worker.clock())
+        return run
+
+    def archive(self, delivery: Delivery) -> None:
+        try:
+            self.inbox.archive(delivery, self.worker.clock())
+        except Unreachable as error:
+            self.logs.trace(error)
+            self.inbox.lock(Lock(delivery.name, "", "error", f"It was imported. {error}"))
+            raise
+
+    def drop_unused_claims(self) -> None:
+        """Their deliveries are gone, have grown again, or wait behind a lock."""
+        ledger, now = self.worker.ledger, self.worker.clock()
+        with suppress(psycopg.OperationalError):
+            if unused := self.worker.adopt(self._claimed):
+                mark_handled(ledger, unused, now)
+                ledger.cancel_all([run.id for run in unused], now)
+
+    def _require_unlocked(self) -> None:
+        if lock := self.inbox.current_lock():
+            advice = unlock_advice(self.importer.name, lock)
+            why = f"{lock.delivery}: {lock.reason} " if lock.reason else ""
+            raise InboxLocked(f"Inbox is locked: Inbox[{self.inbox.folder}]. {why}{advice}")
+
+    def _is_imported(self, delivery: Delivery) -> bool:
+        """True if a process died between its last commit and archiving the file."""
+        condition = "flow = %s AND job = %s AND state = 'success' ORDER BY id DESC LIMIT 1"
+        latest = self.worker.ledger.select(condition, [FLOW_NAME, self.importer.id])
+        return any(is_run_of(run, delivery) for run in latest)
+
+    def _work(self, delivery: Delivery, attempt: Attempt) -> Outcome:
+        log.info("Importing %s (%s bytes).", delivery.name, f"{delivery.size:,}")
+        work = Import(self.importer, delivery, self.connection, attempt)
+        try:
+            with attempt.on_cancel(self.connection.cancel_safe):
+                outcome = work.run(self.worker.clock())
+        except (Cancelled, Superseded):
+            raise
+        except Exception as error:
+            self.logs.trace(error)
+            self.inbox.lock(_lock_for(delivery, attempt.run, error))
+            result = {"delivery": delivery.name}
+            if isinstance(error, HardError) and error.check and error.table:
+                result |= {"failed_check": error.check, "failed_table": error.table}
+            return Outcome(failure=error, warnings=work.warnings, result=result)
+        log.info("Imported %s.\n%s", delivery.name, "\n".join(outcome.report))
+        return outcome
+
+
+def _lock_for(delivery: Delivery, run: Run, error: Exception) -> Lock:
+    reason = describe(error)
+    if not isinstance(error, DdsError) or error.shows_data:
+        reason = f"Its import failed; `dds runs show {run.id}` says why."
+    cause = "shrink" if isinstance(error, Shrinks) else "error"
+    return Lock(delivery.name, str(run.id), cause, reason)

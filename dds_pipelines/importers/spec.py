@@ -1,0 +1,149 @@
+"""config/importers/NAME/layout.yaml"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
+
+from dds_pipelines.config.model import ResultSchema, Spec, Text
+from dds_pipelines.core.errors import suggest
+from dds_pipelines.runs.retry import Recipients
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.tabular.headers import name_key
+
+# The view and the function beside each table add a suffix, and PostgreSQL's names end at 63.
+LONGEST_TABLE_NAME = 55
+
+
+def _table_name(name: str) -> str:
+    if len(name.encode()) > LONGEST_TABLE_NAME or not name.isprintable():
+        raise ValueError(
+            f"A table's name is printable and has at most {LONGEST_TABLE_NAME} bytes. "
+            "Choose another."
+        )
+    return name
+
+
+def _header(name: str) -> str:
+    if not name.split():
+        raise ValueError("A column's name is empty. Write it as in the file's header.")
+    return " ".join(name.split())
+
+
+def member_key(name: str) -> str:
+    """Equal for members that differ only in their folder, letter case or spaces."""
+    return name_key(name.replace("\\", "/").rpartition("/")[2])
+
+
+def _refuse_repeats(what: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f'The {what} "{name}" occurs twice. Give each its own name.')
+
+
+Header = Annotated[str, AfterValidator(_header)]
+
+
+class ColumnSpec(Spec):
+    type: Literal["text", "integer", "decimal", "boolean", "date", "timestamp", "timestamptz"] = (
+        Field("text", description="What the values are parsed and stored as.")
+    )
+    on_error: Literal["fail", "default", "empty"] = Field(
+        "empty",
+        description="`fail`: an unparseable or empty value is a hard error. `default`: either is "
+        "replaced by field.default.TABLE.FIELD from config.properties. `empty`: an unparseable "
+        "value becomes NULL.",
+    )
+
+
+class _CsvOptions(FileOptions, frozen=True, defer_build=True):
+    format: Literal["csv"] | None = Field(None, description="Deliveries hold CSV files only.")
+    sheet: None = Field(None, description="Not used: deliveries hold CSV files only.")
+
+
+class FileSpec(_CsvOptions, frozen=True):
+    table: Annotated[Text, AfterValidator(_table_name)] = Field(
+        description="The history table that the file fills."
+    )
+    also_named: tuple[Text, ...] = Field((), description="Other names that the file may have.")
+    key: tuple[Header, ...] = Field(
+        (), description="The columns that identify a row. Without any, the whole row is the key."
+    )
+    columns: dict[Header, ColumnSpec] = Field(
+        default_factory=dict, description="The headers that every delivery must have."
+    )
+    incomplete: bool = Field(
+        False,
+        description="Keep unlisted columns as text, and expect them in every later delivery. "
+        "Otherwise they are skipped with a warning.",
+    )
+    retired: tuple[Header, ...] = Field(
+        (), description="Headers that are neither expected nor loaded any more."
+    )
+    on_duplicate: Literal["fail", "first", "last"] = Field(
+        "fail", description="Which row wins where one key comes with different values."
+    )
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not self.columns and not self.incomplete:
+            raise ValueError("It lists no columns. Add `columns`, or set `incomplete: true`.")
+        _refuse_repeats("key column", self.key)
+        for name in self.key:
+            if name not in self.columns and not self.incomplete:
+                remedy = suggest(name, self.columns)
+                raise ValueError(f'The key column "{name}" is not under `columns`. {remedy}')
+        for name in self.retired:
+            if name in self.listed:
+                raise ValueError(f'"{name}" is both listed and retired. Remove one of the two.')
+        return self
+
+    @property
+    def listed(self) -> list[str]:
+        return list(dict.fromkeys([*self.columns, *self.key]))
+
+    def column(self, name: str) -> ColumnSpec:
+        return self.columns.get(name) or ColumnSpec()
+
+
+class Limits(Spec):
+    unpacked_megabytes: PositiveInt = Field(
+        20_000, description="A delivery that unpacks to more is refused."
+    )
+    members: PositiveInt = Field(1000, description="A ZIP with more entries is refused.")
+
+
+class Layout(_CsvOptions, frozen=True):
+    """File options given here hold for every file that does not set its own."""
+
+    description: str = Field("", description="What the register is.")
+    id: Text | None = Field(
+        None, description="Keeps the runs across a rename: set it to the folder's former name."
+    )
+    schema_name: ResultSchema | None = Field(
+        None, alias="schema", description="Holds the tables. Default: the importer's name."
+    )
+    files: dict[Text, FileSpec] = Field(
+        min_length=1, description="The files of a delivery by name, in the order of their import."
+    )
+    limits: Limits = Field(default_factory=Limits, description="What a delivery may not exceed.")
+    notify: Recipients = Field((), description="Up to three addresses for status reports.")
+    health_check: bool = Field(False, description="Whether a failure turns /system/health to 503.")
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        _refuse_repeats("table", (file.table for file in self.files.values()))
+        names = (other for name, file in self.files.items() for other in (name, *file.also_named))
+        _refuse_repeats("file", map(member_key, names))
+        return self
+
+    def files_with_options(self, zone: str) -> dict[str, FileSpec]:
+        shared = {name: getattr(self, name) for name in FileOptions.model_fields}
+        shared["timezone"] = self.timezone or zone
+        return {
+            name: file.model_copy(
+                update={k: v for k, v in shared.items() if k not in file.model_fields_set}
+            )
+            for name, file in self.files.items()
+        }

@@ -1,0 +1,167 @@
+"""What monitoring and operators see of an importer, and what they can do about it.
+
+Everything here goes by the importer's name, and works while its config is broken.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from pathlib import Path
+
+import psycopg
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
+from dds_pipelines.importers.importer import FLOW_NAME, Importer, settle_failures
+from dds_pipelines.importers.inbox import Delivery, Inbox, Lock
+from dds_pipelines.importers.loading import load_importers, require_importer
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Run, State
+from dds_pipelines.storage.connections import try_lock
+
+
+@dataclass(frozen=True)
+class Status:
+    ok: bool
+    state: str
+    last_import: str
+    lock: Lock | None = None
+
+    @property
+    def http_code(self) -> int:
+        return 200 if self.ok else 500
+
+    @property
+    def text(self) -> str:
+        return f"{self.state}\n{self.last_import}"
+
+
+@dataclass(frozen=True)
+class InboxState:
+    folder: Path
+    lock: Lock | None
+    # In the order of their import.
+    waiting: Sequence[Delivery]
+
+
+def status(home: Home, name: str, now: datetime | None = None) -> Status:
+    """Raises only UsageError, for a name that is no importer's."""
+    require_importer(home, name)
+    now, importer = now or utc_now(), _if_valid(home, name)
+    fault, latest = None, None
+    try:
+        with home.connect() as connection:
+            ledger = Ledger(connection)
+            ledger.recover(now)
+            latest = _latest_import(ledger, importer.id if importer else name)
+            if importer and importer.is_overdue(ledger, now):
+                fault = "Is overdue"
+        last_import = _last_import_line(latest, _zone(home))
+    except (DdsError, psycopg.Error, OSError):
+        fault, last_import = "Database is _NOT_ running correctly", "Last import: Unknown"
+    if importer is None:
+        fault = fault or "Configuration is _NOT_ valid"
+    inbox_fault, lock = _inbox_fault(Inbox(home, name))
+    fault = inbox_fault or fault
+    running = latest is not None and latest.state is State.RUNNING
+    state = fault or ("OK, import is running" if running else "OK")
+    return Status(not fault, state, last_import, lock)
+
+
+def inbox_state(home: Home, name: str) -> InboxState:
+    require_importer(home, name)
+    inbox = Inbox(home, name)
+    return InboxState(inbox.folder, inbox.current_lock(), inbox.deliveries())
+
+
+def unlock(
+    home: Home, name: str, *, reject: str | None = None, accept_shrink: str | None = None
+) -> str:
+    """Let the importer go on, and say what was done. Deliveries are named as in `inbox_state`."""
+    require_importer(home, name)
+    inbox = Inbox(home, name)
+    return unlock_with(
+        inbox,
+        reject=None if reject is None else inbox.named(reject),
+        accept_shrink=None if accept_shrink is None else inbox.named(accept_shrink),
+    )
+
+
+def unlock_with(inbox: Inbox, *, reject: Delivery | None, accept_shrink: Delivery | None) -> str:
+    if reject and accept_shrink:
+        raise UsageError("Either set a delivery aside or accept it, not both.")
+    done = ""
+    if reject:
+        done = _set_aside(inbox, reject)
+    if accept_shrink:
+        with inbox.home.connect() as connection:
+            connection.execute(
+                "INSERT INTO dds.accepted_shrinks VALUES (%s, %s) ON CONFLICT DO NOTHING",
+                [inbox.importer, accept_shrink.identity],
+            )
+        done = f"{accept_shrink.name} may shrink the tables. "
+    was_locked = inbox.current_lock() is not None
+    inbox.unlock()
+    return done + ("The inbox is unlocked." if was_locked else "The inbox was not locked.")
+
+
+def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
+    importer, now = _if_valid(inbox.home, inbox.importer), utc_now()
+    with inbox.home.connect() as connection, connection.transaction():
+        if (
+            importer
+            and not inbox.current_lock()
+            and not try_lock(connection, *importer.writer_lock)
+        ):
+            raise UsageError("An import is running. Wait for its end, or cancel it.")
+        job_id = importer.id if importer else inbox.importer
+        settle_failures(Ledger(connection), job_id, delivery, now)
+        if not delivery.in_inbox:
+            return f"{delivery.name} is not in the inbox, and stays where it is. "
+        return f"{delivery.name} is set aside as {inbox.set_aside(delivery, now)}. "
+
+
+def _if_valid(home: Home, name: str) -> Importer | None:
+    return load_importers(home)[0].get(name)
+
+
+def _inbox_fault(inbox: Inbox) -> tuple[str | None, Lock | None]:
+    try:
+        if lock := inbox.current_lock():
+            return f"Inbox is locked: Inbox[{inbox.folder}]", lock
+        inbox.deliveries()
+    except InvalidConfig:
+        return "Configuration is _NOT_ valid", None
+    except (DdsError, OSError):
+        return "Inbox is _NOT_ readable", None
+    return None, None
+
+
+def _latest_import(ledger: Ledger, job_id: str) -> Run | None:
+    condition = "flow = %s AND job = %s AND started_at IS NOT NULL ORDER BY id DESC LIMIT 1"
+    return next(iter(ledger.select(condition, [FLOW_NAME, job_id])), None)
+
+
+def _zone(home: Home) -> tzinfo:
+    with suppress(InvalidConfig):
+        return home.zone
+    return UTC
+
+
+def _last_import_line(run: Run | None, zone: tzinfo) -> str:
+    def spelt(time: datetime) -> str:
+        return time.astimezone(zone).isoformat(timespec="milliseconds")
+
+    if run is None or run.started_at is None:
+        return "Last import: Never run"
+    started = f"Last import started at: {spelt(run.started_at)}"
+    if run.finished_at is None:
+        return f"{started} and is still running"
+    seconds = int((run.finished_at - run.started_at).total_seconds())
+    outcome = "SUCCESS" if run.state is State.SUCCESS else "FAILURE"
+    return (
+        f"{started} and ended at: {spelt(run.finished_at)}. "
+        f"Processing took {seconds} seconds. Outcome was {outcome}"
+    )
