@@ -127,7 +127,7 @@ def remove(context: typer.Context, email: Email) -> None:
         account = accounts.get(email)
         accounts.remove(account.email, utc_now())
         _audit(accounts, "remove user", account.email)
-    text = f"Removed {account.email}. Its jobs may export only public data until they get a new author."
+    text = f"Removed {account.email}. Its jobs export only public data until they get a new author."
     invocation(context).answer({"removed": account.email}, text)
 
 

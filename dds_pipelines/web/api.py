@@ -12,14 +12,16 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.exports.claims import backfill_windows, missing_windows
+from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways.selection import Names
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.ownership import export_job
+from dds_pipelines.web.ownership import export_job, find_job
 from dds_pipelines.web.pages.runs import find_runs
 from dds_pipelines.web.rendering import json_response, link
 from dds_pipelines.web.routing import Routes, Visit
 from dds_pipelines.web.run_access import RunAccess
-from dds_pipelines.web.starting import start_export
+from dds_pipelines.web.starting import start_export, start_refresh
 
 routes = Routes()
 T = TypeVar("T", bound=Spec)
@@ -36,6 +38,13 @@ class BackfillRequest(Spec):
     start: str = Field(alias="from")
     end: str = Field(alias="to")
     missing: bool = False
+
+
+class RefreshRequest(Spec):
+    tenants: Names = ()
+    years: Names = ()
+    datasets: Names = ()
+    force: bool = False
 
 
 @routes.add("POST", "/dds/api/exports/{name}/runs", Role.USER)
@@ -61,6 +70,13 @@ def api_start_backfill(visit: Visit, name: str) -> Response:
     if asked.missing:
         windows = missing_windows(job, visit.ledger, windows)
     return _accepted(start_export(visit, job, windows, "backfill") if windows else [])
+
+
+@routes.add("POST", "/dds/api/gateways/{name}/runs", Role.ADMIN)
+def api_start_refresh(visit: Visit, name: str) -> Response:
+    gateway, asked = find_job(visit, "gateway", name), _body(visit, RefreshRequest)
+    wish = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
+    return _accepted(start_refresh(visit, gateway, [wish]))
 
 
 @routes.add("GET", "/dds/api/runs", Role.USER)

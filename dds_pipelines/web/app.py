@@ -54,13 +54,13 @@ def create_app(site: Site, dagster: ASGIApp) -> Starlette:
             Mount("", LoginGate(private, site)),
         ],
         middleware=[Middleware(SameOrigin, site=site)],
-        exception_handlers={HTTPException: _http_error, Exception: _fault},
+        exception_handlers={HTTPException: http_error, Exception: _fault},
     )
     app.state.site = site
     return app
 
 
-def _http_error(request: Request, error: Any) -> Response:
+def http_error(request: Request, error: Any) -> Response:
     reason = "There is nothing at this address." if error.status_code == 404 else error.detail
     response = error_response(request, error.status_code, reason)
     response.headers.update(error.headers or {})

@@ -4,7 +4,7 @@ from typing import Any
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.orchestration.names import LOCATION, dagster_name
+from dds_pipelines.orchestration.names import LOCATION, dagster_name, slug
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.web.routing import NotFound, Visit
 
@@ -28,4 +28,6 @@ def export_job(visit: Visit, name: str) -> ExportJob:
 
 
 def dagster_link(job: Job) -> str:
+    if job.flow == "export":
+        return f"/assets/exports/{slug(job.name)}"
     return f"/locations/{LOCATION}/jobs/{dagster_name(job.flow, job.name)}"

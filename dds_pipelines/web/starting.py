@@ -1,10 +1,14 @@
 """Starting runs, from the pages and from the API. The platform picks them up within seconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.exports.claims import request_runs
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.claims import request_runs, window_of
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.routing import Visit
 
@@ -22,8 +26,30 @@ def start_export(
     return runs
 
 
+def start_refresh(visit: Visit, gateway: Gateway, wishes: Iterable[Wish]) -> list[Run]:
+    visit.account.require_control(None)
+    claims = [gateway.claim_of(wish, requested_by=visit.account.email) for wish in wishes]
+    with visit.connection.transaction():
+        runs = visit.ledger.claim(claims, visit.now)
+        titles = "; ".join(run.title for run in runs)
+        visit.audit("start", f"gateway {gateway.name}", f"{_numbers(runs)}: {titles}")
+    return runs
+
+
+def start_again(visit: Visit, job: Job | None, runs: Sequence[Run]) -> list[Run]:
+    """The same work as that of the runs, so that its success settles their failures."""
+    if isinstance(job, ExportJob):
+        windows = sorted(set(map(window_of, runs)))
+        return start_export(visit, job, windows, "backfill" if windows[1:] else "adhoc")
+    if isinstance(job, Gateway):
+        # A TRUNCATE was confirmed for one run only.
+        wishes = {run.scope: replace(Wish.of(run), truncate=None) for run in runs}
+        return start_refresh(visit, job, wishes.values())
+    raise UsageError("Only runs of existing export jobs and gateways can be started again.")
+
+
 def started_notice(runs: Sequence[Run]) -> str:
-    return f"Requested {_numbers(runs)}." if runs else "There is nothing to start."
+    return f"Requested {_numbers(runs)}."
 
 
 def _numbers(runs: Sequence[Run]) -> str:

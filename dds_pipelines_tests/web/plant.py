@@ -42,6 +42,7 @@ JOB = f"""
     active: true
     retry: {{max_attempts: 1, interval_seconds: 60}}
 """
+POSTINGS = "Firm,Day,Amount\n<a>,2023-05-01,1.50\n<a>,2023-06-01,2.50\nb,2024-05-01,4.00\n"
 LAYOUT = """
     files:
       shops.csv: {table: Shops, key: [Id], columns: {Id: {type: text}, Name: {type: text}}}
@@ -66,6 +67,14 @@ def write_exports(project):
 def write_importer(project):
     project.write("config/importers/shops/layout.yaml", LAYOUT)
     project.write("config/importers/shops/config.properties", "sdm.stabilizationPeriod=0")
+
+
+def write_gateway(project):
+    project.write("books/Postings.csv", POSTINGS)
+    table = {"date_column": "Day", "columns": {"Day": "date", "Amount": "decimal"}}
+    gateway = {"source_id": 1, "source": {"kind": "files", "path": "books"}}
+    gateway |= {"tenants": {"column": "Firm"}, "datasets": {"ledger": {"Postings": table}}}
+    project.write("config/gateways/books.yaml", gateway | {"retry": {"max_attempts": 1}})
 
 
 def carry_out(project, number):

@@ -18,6 +18,7 @@ from dds_pipelines_tests.web.plant import (
     STRANGER,
     carry_out,
     request_run,
+    write_gateway,
     write_importer,
 )
 
@@ -226,3 +227,32 @@ def test_a_locked_inbox_shows_in_the_status_until_an_admin_sets_the_delivery_asi
     admin.post("/dds/importers/shops/unlock", data={"reject": "<b>.zip"})
     assert monitor.get("/shops/status").status_code == 200
     assert web.audit() == [(ADMIN, "unlock", "importer shops")]
+
+
+def test_the_grid_shows_admins_what_is_staged_and_refreshes_one_tenant_year(web, plant, dds):
+    write_gateway(plant)
+    admin = web.user(ADMIN, "admin")
+    assert "Nothing is staged yet" in admin.get("/dds/").text
+    assert dds("gateway", "run", "books").code == 0
+    for url in ("/dds/", "/dds/gateways/books"):
+        page = admin.get(url).text
+        assert re.findall(r"<span>(\d+ rows?)<small>✓", page) == ["2 rows", "1 row"]
+        assert 'aria-label="Refresh &lt;a&gt;, 2023"' in page
+    assert "2 rows" not in web.user(AUTHOR).get("/dds/").text
+    admin.post("/dds/gateways/books/refresh", data={"tenant": "<a>", "year": "2023"})
+    script = web.script(ADMIN)
+    script.post("/dds/api/gateways/books/runs", json={"tenants": ["b"], "years": 2024})
+    titles = [run["title"] for run in script.get("/dds/api/runs?state=pending").json()["runs"]]
+    assert titles == [
+        "books: tenants b; fiscal years 2024",
+        "books: tenants <a>; fiscal years 2023",
+    ]
+
+
+def test_a_failed_refresh_is_started_again_with_the_same_scope(web, plant, dds):
+    write_gateway(plant)
+    (plant.root / "books/Postings.csv").unlink()
+    assert dds("gateway", "run", "books", "--year", 2023).code == 1
+    web.user(ADMIN, "admin").post("/dds/runs/1/again")
+    failed, again = plant.sql("SELECT state, scope FROM dds.runs ORDER BY id")
+    assert again == ("pending", failed[1])

@@ -1,3 +1,96 @@
-from dds_pipelines.web.routing import Routes
+"""A gateway's inventory as a grid of tenants and fiscal years, and the buttons that refresh it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import psycopg
+from starlette.responses import Response
+
+from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.inventory import Grid, GridRow, Stock, grid_of
+from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.ownership import dagster_link, find_job
+from dds_pipelines.web.paging import matches, page_of
+from dds_pipelines.web.rendering import link
+from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.starting import start_refresh, started_notice
 
 routes = Routes()
+
+_RUNS_SHOWN = 10
+_TENANTS_PER_PAGE = 50
+_GLANCE_TENANTS, _GLANCE_YEARS = 6, 3
+_GLANCE_SECONDS = 2
+
+
+@routes.add("GET", "/dds/gateways/{name}", Role.ADMIN)
+def gateway_detail(visit: Visit, name: str) -> Response:
+    try:
+        gateway: Gateway = find_job(visit, "gateway", name)
+    except InvalidConfig as error:
+        values = {"name": name, "flow": "gateway", "may_edit": False}
+        return visit.page("broken_job", problems=error.problems, **values)
+    found, search = _read(gateway), visit.query.get("q", "")
+    grid = Grid([], []) if isinstance(found, str) else found
+    rows = [row for row in sorted(grid.rows, key=_is_fine) if matches(search, row.label)]
+    page = page_of(visit, rows, _TENANTS_PER_PAGE)
+    return visit.page(
+        "gateway",
+        gateway=gateway,
+        trouble=found if isinstance(found, str) else "",
+        grid=Grid(grid.years, page.rows),
+        page=page,
+        search=search,
+        errors_of=[(row, cell) for row in page.rows for cell in _cells(row) if cell.error],
+        runs=visit.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
+        in_dagster=dagster_link(gateway),
+    )
+
+
+@routes.add("POST", "/dds/gateways/{name}/refresh", Role.ADMIN)
+def refresh_gateway(visit: Visit, name: str) -> Response:
+    gateway: Gateway = find_job(visit, "gateway", name)
+    force = bool(visit.field("force"))
+    wish = wish_for(gateway, visit.fields("tenant"), visit.fields("year"), force=force)
+    runs = start_refresh(visit, gateway, [wish])
+    return visit.back(link("runs", runs[0].id), started_notice(runs))
+
+
+def glances(gateways: Sequence[Gateway]) -> dict[str, dict[str, object]]:
+    """A corner of each one's grid, for the health view, which a silent target must not hold up."""
+    pool = ThreadPoolExecutor(8)
+    readings = {gateway.name: pool.submit(_read, gateway) for gateway in gateways}
+    done = wait(readings.values(), _GLANCE_SECONDS).done
+    pool.shutdown(wait=False, cancel_futures=True)
+    return {
+        name: _glance(reading.result() if reading in done else "Its target is slow to answer.")
+        for name, reading in readings.items()
+    }
+
+
+def _glance(grid: Grid | str) -> dict[str, object]:
+    if isinstance(grid, str):
+        return {"trouble": grid}
+    rows = sorted(grid.rows, key=_is_fine)[:_GLANCE_TENANTS]
+    bad = {year for row in rows for year, cell in row.years.items() if cell.check != "passed"}
+    kept = sorted(grid.years, key=lambda year: (year in bad, year or 0))[-_GLANCE_YEARS:]
+    is_part = len(rows) < len(grid.rows) or len(kept) < len(grid.years)
+    corner = Grid([year for year in grid.years if year in kept], rows)
+    return {"grid": corner, "whole": grid if is_part else None}
+
+
+def _read(gateway: Gateway) -> Grid | str:
+    try:
+        return grid_of(gateway)
+    except (DdsError, psycopg.Error) as error:
+        return describe(error)
+
+
+def _cells(row: GridRow) -> list[Stock]:
+    return [*filter(None, [row.yearless]), *row.years.values()]
+
+
+def _is_fine(row: GridRow) -> bool:
+    return all(cell.check == "passed" for cell in _cells(row))

@@ -1,6 +1,7 @@
 """The health view: every export, gateway and importer, worst first."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,11 +9,13 @@ from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.health.rules import JobHealth, assess
 from dds_pipelines.importers.status import inbox_state
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import author_of
+from dds_pipelines.web.pages.gateways import glances
 from dds_pipelines.web.paging import matches, page_of
 from dds_pipelines.web.routing import Routes, Visit
 from dds_pipelines.web.strips import strip_of
@@ -35,6 +38,8 @@ def health_view(visit: Visit) -> Response:
         and matches(filters["q"], job.flow, job.name, author_of(job.job))
     ]
     page = page_of(visit, chosen, _JOBS_PER_PAGE)
+    gateways = [job.job for job in page.rows if isinstance(job.job, Gateway)]
+    grids = glances(gateways if visit.account.is_admin else [])
     return visit.page(
         "health",
         health=health,
@@ -42,17 +47,19 @@ def health_view(visit: Visit) -> Response:
         in_trouble=sum(job.level >= Level.OVERDUE for job in jobs),
         filters=filters,
         page=page,
-        rows=[(job, _picture(visit, job)) for job in page.rows],
+        rows=[(job, _picture(visit, job, grids)) for job in page.rows],
     )
 
 
-def _picture(visit: Visit, health: JobHealth) -> dict[str, Any]:
+def _picture(visit: Visit, health: JobHealth, grids: Mapping[str, Any]) -> dict[str, Any]:
     job, account = health.job, visit.account
     picture: dict[str, Any] = {"may_control": account.controls(author_of(job))}
     # What cannot be read is among the job's concerns already.
     with suppress(DdsError, OSError):
         if isinstance(job, ExportJob):
             picture["cells"] = strip_of(job, visit.ledger, visit.now)
+        elif isinstance(job, Gateway):
+            picture |= grids.get(job.name, {})
         elif health.flow == "importer" and account.is_admin:
             picture["inbox"] = inbox_state(visit.project.home, health.name)
     return picture

@@ -54,8 +54,9 @@ def job_detail(visit: Visit, name: str) -> Response:
     try:
         return _detail(visit, export_job(visit, name))
     except InvalidConfig as error:
-        may_control = visit.account.controls(Document(visit, JOB, name).author)
-        return visit.page("broken_job", name=name, problems=error.problems, may_control=may_control)
+        may_edit = visit.account.controls(Document(visit, JOB, name).author)
+        values = {"name": name, "flow": "export", "may_edit": may_edit}
+        return visit.page("broken_job", problems=error.problems, **values)
 
 
 @routes.add("POST", "/dds/jobs/{name}/run", Role.USER)

@@ -5,15 +5,13 @@ from typing import Any
 from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.exports.claims import window_of
-from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.runs.ledger import UNSETTLED
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.rendering import HEADERS, link
 from dds_pipelines.web.routing import Routes, Visit
 from dds_pipelines.web.run_access import RunAccess
-from dds_pipelines.web.starting import start_export, started_notice
+from dds_pipelines.web.starting import start_again, started_notice
 
 routes = Routes()
 
@@ -71,13 +69,10 @@ def cancel_run(visit: Visit, number: int) -> Response:
 
 @routes.add("POST", "/dds/runs/{number:int}/again", Role.USER)
 def run_again(visit: Visit, number: int) -> Response:
-    """Exports the run's range again or, with `earlier`, those of all the job's open failures."""
+    """With `earlier`, also the job's open failures before it."""
     access = RunAccess(visit, number)
     access.require_control()
-    if not isinstance(access.job, ExportJob):
-        raise UsageError("Only a run of an existing export job can be started again here.")
-    windows = sorted({window_of(run) for run in _with_earlier_failures(visit, access.run)})
-    runs = start_export(visit, access.job, windows, "backfill" if windows[1:] else "adhoc")
+    runs = start_again(visit, access.job, _with_earlier_failures(visit, access.run))
     return visit.back(link("runs", runs[0].id), started_notice(runs))
 
 

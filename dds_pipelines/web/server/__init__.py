@@ -5,17 +5,20 @@ import uvicorn
 from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._core.workspace.load_target import WorkspaceFileTarget
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.reloading import reload_on_change
-from dds_pipelines.web.app import create_app
+from dds_pipelines.web.app import create_app, http_error
 from dds_pipelines.web.server.webserver import GuardedWebserver
 from dds_pipelines.web.site import Site
 
 
 def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
-    return create_app(site, GuardedWebserver(workspace, site).create_asgi_app())
+    handlers = {HTTPException: http_error}
+    dagster = GuardedWebserver(workspace, site).create_asgi_app(exception_handlers=handlers)
+    return create_app(site, dagster)
 
 
 def serve(home: Home, host: str, port: int, workspace: str) -> None:

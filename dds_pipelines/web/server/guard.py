@@ -73,17 +73,18 @@ def guard_schema(schema: GraphQLSchema) -> None:
             elif name in _BUTTONS:
                 field.resolve = _button(_BUTTONS[name])
             elif "runConfigData" in field.args:
-                field.resolve = _config_query(field.resolve)
+                field.resolve = _config_query(field, field.resolve)
 
 
 def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:
     results = getattr(get_named_type(field.type), "types", ())
     can_say_no = any(result.name == "UnauthorizedError" for result in results)
 
-    def guarded(root: Any, info: Any, **arguments: Any) -> Any:
+    def guarded(root: Any, info: Any, **given: Any) -> Any:
         if name in FOR_EVERYONE:
-            return resolve(root, info, **arguments)
+            return resolve(root, info, **given)
         caller: Caller = info.context.caller
+        arguments = _as_in_schema(field, given)
         touched = set(FOR_AUTHORS[name](caller, arguments)) if name in FOR_AUTHORS else set()
         subject = ", ".join(sorted(set(map(caller.title_of, touched - {UNKNOWN}))))
         try:
@@ -95,9 +96,15 @@ def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:
                 return GrapheneUnauthorizedError(message=str(refusal))  # type: ignore[no-untyped-call]
             return GraphQLError(str(refusal))
         caller.audit(name, subject, json.dumps(arguments, default=str, ensure_ascii=False))
-        return resolve(root, info, **arguments)
+        return resolve(root, info, **given)
 
     return guarded
+
+
+def _as_in_schema(field: GraphQLField, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Some resolvers get their arguments in snake case."""
+    names = {argument.out_name or name: name for name, argument in field.args.items()}
+    return {names[key]: value for key, value in given.items()}
 
 
 def _require_right(caller: Caller, name: str, touched: set[str]) -> None:
@@ -153,12 +160,12 @@ def _settings(config: Any) -> Iterator[tuple[str, ...]]:
     raise Refused("The run config is too large.")
 
 
-def _config_query(resolve: Resolver) -> Resolver:
+def _config_query(field: GraphQLField, resolve: Resolver) -> Resolver:
     """A query that checks config would quote a variable's value in its error."""
 
     def guarded(root: Any, info: Any, **arguments: Any) -> Any:
         try:
-            _check_run_config(arguments.get("runConfigData"))
+            _check_run_config(_as_in_schema(field, arguments).get("runConfigData"))
         except Refused as refusal:
             return GraphQLError(str(refusal))
         return resolve(root, info, **arguments)

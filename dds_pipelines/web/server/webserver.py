@@ -8,6 +8,7 @@ from dagster._core.workspace.context import WorkspaceProcessContext, WorkspaceRe
 from dagster._core.workspace.permissions import PermissionResult, Permissions
 from dagster_webserver.webserver import DagsterWebserver
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
@@ -93,12 +94,12 @@ class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext])
 
     async def graphql_http_endpoint(self, request: Request) -> Response:
         # Dagster would carry out a mutation by GET, which any link can send.
-        if request.method == "POST":
-            answer: Response = await super().graphql_http_endpoint(request)
-            return answer
-        refusal = error_response(request, 405, "Send GraphQL by POST.")
-        refusal.headers["Allow"] = "POST"
-        return refusal
+        if request.method != "POST":
+            raise HTTPException(405, "Send GraphQL by POST.", {"Allow": "POST"})
+        if (await request.body()).lstrip().startswith(b"["):
+            raise HTTPException(400, "Send one GraphQL request at a time, not a list.")
+        answer: Response = await super().graphql_http_endpoint(request)
+        return answer
 
     def index_html_endpoint(self, request: Request) -> Response:
         page = super().index_html_endpoint(request)
