@@ -1,3 +1,290 @@
-from dds_pipelines.cli.common import command_group
+"""`dds export`"""
 
-app = command_group("Export time series.")
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from zoneinfo import ZoneInfo
+
+import typer
+
+from dds_pipelines.cli.common import Invocation, command_group, invocation, table
+from dds_pipelines.cli.runs import cancel
+from dds_pipelines.core.calendars import Window, parse_range, spell
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from dds_pipelines.exports.job import ExportJob
+    from dds_pipelines.runs.model import Run
+
+log = logging.getLogger(__name__)
+
+app = command_group("Export time series to files or a staging database.")
+
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A file in config/exports/.")]
+_FROM = typer.Option("--from", metavar="TIME", help="ISO 8601; without offset, in the job's zone.")
+_TO = typer.Option("--to", metavar="TIME", help="The end of the range, exclusive.")
+Replace = Annotated[
+    bool,
+    typer.Option(
+        "--replace", help="In a database target, first delete the job's rows in the range."
+    ),
+]
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    name: JobName,
+    start: Annotated[str | None, _FROM] = None,
+    end: Annotated[str | None, _TO] = None,
+    replace: Replace = False,
+) -> None:
+    """Export any range, by default the last full period. Retries happen in the foreground."""
+    call = invocation(context)
+    job = _job(call, name)
+    job.require_active()
+    _export(call, job, [_range(job, start, end)], "adhoc", replace, look_back=start is None)
+
+
+@app.command()
+def backfill(
+    context: typer.Context,
+    name: JobName,
+    start: Annotated[str, _FROM],
+    end: Annotated[str, _TO],
+    missing: Annotated[
+        bool, typer.Option("--missing", help="Only windows that have never succeeded.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the windows.")] = False,
+    replace: Replace = False,
+) -> None:
+    """Export the whole windows within a range, with one result each."""
+    from dds_pipelines.exports.claims import backfill_windows, missing_windows
+    from dds_pipelines.runs.ledger import Ledger
+
+    call = invocation(context)
+    job = _job(call, name)
+    job.require_active()
+    windows = backfill_windows(job, parse_range(start, end, job.zone), utc_now())
+    if missing:
+        with call.home.connect() as connection:
+            windows = missing_windows(job, Ledger(connection), windows)
+    if not windows:
+        call.answer({"runs": []}, "No window is missing.")
+    elif dry_run:
+        planned = [
+            {"state": "pending", **_bounds(job, w), "rows": None, "file": None} for w in windows
+        ]
+        lines = [window.spelt(job.zone) for window in windows]
+        text = "\n".join([*lines, f"{len(windows)} window(s) would be exported."])
+        call.answer({"runs": planned}, text)
+    else:
+        _export(call, job, windows, "backfill", replace)
+
+
+@app.command()
+def preview(
+    context: typer.Context,
+    name: JobName,
+    start: Annotated[str | None, _FROM] = None,
+    end: Annotated[str | None, _TO] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Another zone than the job's.")
+    ] = None,
+) -> None:
+    """Print the data.csv that a run would write. Nothing is stored or recorded."""
+    _load_arrow_alone()
+    from io import BytesIO
+
+    from dds_pipelines.exports.preview import preview
+
+    call = invocation(context)
+    job, zone = _job(call, name), _zone(timezone)
+    window = _range(job, start, end, zone)
+    with preview(job, window, zone) as found:
+        if call.as_json:
+            found.write_csv(text := BytesIO())
+            data = {"warnings": found.warnings, "csv": text.getvalue().decode(job.csv.codec)}
+            call.answer(_bounds(job, window) | found.counts | data)
+        else:
+            found.write_csv(sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+        for warning in found.warnings:
+            log.warning("%s", warning)
+
+
+@app.command()
+def runs(
+    context: typer.Context,
+    name: JobName,
+    limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
+) -> None:
+    """A job's latest runs, newest first."""
+    from dds_pipelines.runs.ledger import Ledger
+
+    call = invocation(context)
+    job = _job(call, name)
+    with call.home.connect() as connection:
+        ledger = Ledger(connection)
+        ledger.recover(utc_now())
+        _answer(call, job, ledger.history(job.flow, job.id, limit))
+
+
+app.command()(cancel)
+
+
+@app.command()
+def activate(context: typer.Context, name: JobName) -> None:
+    """Let a job run. Its schedule goes on from the last full period."""
+    _set_active(invocation(context), name, True)
+
+
+@app.command()
+def deactivate(context: typer.Context, name: JobName) -> None:
+    """Stop a job from running, on schedule and ad hoc."""
+    _set_active(invocation(context), name, False)
+
+
+@app.command()
+def catalog(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORD]...", help="Must all occur in the names or the metadata."),
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
+    point: Annotated[list[str] | None, typer.Option(help="Only these; * is any text.")] = None,
+    variety: Annotated[list[str] | None, typer.Option(help="Only these; * is any text.")] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A condition on the metadata.")
+    ] = None,
+    block: Annotated[str | None, typer.Option(help="Only what this block matches now.")] = None,
+) -> None:
+    """Search the catalogue of points and varieties."""
+    from dds_pipelines.exports.catalog import search
+    from dds_pipelines.exports.library import Library
+    from dds_pipelines.exports.sources import Sources
+    from dds_pipelines.exports.spec import Search
+
+    call = invocation(context)
+    library = Library(call.home)
+    wanted = Search.model_construct(
+        points=tuple(point or ()),
+        varieties=tuple(variety or ()),
+        where=_conditions(where or ()),
+        text=" ".join(words or ()),
+    )
+    sources = Sources(library)
+    if block:
+        found = search(sources.select([library.block(block)]).series, wanted)
+    else:
+        found = sources.search(wanted, source)
+        for problem in () if source else library.sources.problems():
+            log.warning("This source was left out: %s", problem)
+    fields = ("source", "point", "variety", "label", "confidentiality", "interval", "metadata")
+    entries = [{field: getattr(series, field) for field in fields} for series in found]
+    rows = [
+        (*(entry[f] for f in fields[:-1]), ", ".join(map("=".join, entry["metadata"].items())))
+        for entry in entries
+    ]
+    text = table([field.upper() for field in fields], rows) if rows else "No series matches."
+    call.answer({"series": entries}, text)
+
+
+def _conditions(written: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    conditions: dict[str, tuple[str, ...]] = {}
+    for condition in written:
+        field, equals, value = condition.partition("=")
+        if not equals:
+            raise UsageError(f'--where "{condition}" is not FIELD=VALUE.')
+        conditions[field] = (*conditions.get(field, ()), value)
+    return conditions
+
+
+def _export(
+    call: Invocation,
+    job: "ExportJob",
+    windows: Sequence[Window],
+    trigger: str,
+    replace: bool,
+    look_back: bool = False,
+) -> None:
+    _load_arrow_alone()
+    from dds_pipelines.exports.run import export_in_foreground
+
+    ended = export_in_foreground(job, windows, trigger, replace=replace, look_back=look_back)
+    _answer(call, job, ended)
+    if any(run.state != "success" for run in ended):
+        raise typer.Exit(1)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def _load_arrow_alone() -> None:
+    """pyarrow tries once to import pandas, which takes as long as exporting a million values."""
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pyarrow.array([])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def _job(call: Invocation, name: str) -> "ExportJob":
+    from dds_pipelines.exports.library import Library
+
+    return Library(call.home).job(name)
+
+
+def _zone(name: str | None) -> ZoneInfo | None:
+    from zoneinfo import available_timezones
+
+    if name is not None and name not in (known := available_timezones()):
+        raise UsageError(f'"{name}" is not a time zone. {suggest(name, known)}')
+    return ZoneInfo(name) if name else None
+
+
+def _range(
+    job: "ExportJob", start: str | None, end: str | None, zone: ZoneInfo | None = None
+) -> Window:
+    if start is None and end is None:
+        return job.calendar.last_full(utc_now())
+    if start is None or end is None:
+        raise UsageError("Give both --from and --to, or neither for the last full period.")
+    return parse_range(start, end, zone or job.zone)
+
+
+def _set_active(call: Invocation, name: str, active: bool) -> None:
+    from dds_pipelines.exports.activation import set_active
+
+    set_active(call.home, name, active, utc_now())
+    call.answer({"job": name, "active": active}, f"{name} is {'active' if active else 'inactive'}.")
+
+
+def _bounds(job: "ExportJob", window: Window) -> dict[str, Any]:
+    return {"from": window.start.astimezone(job.zone), "to": window.end.astimezone(job.zone)}
+
+
+def _answer(call: Invocation, job: "ExportJob", runs: Sequence["Run"]) -> None:
+    from dds_pipelines.exports.claims import window_of
+
+    entries, rows = [], []
+    for run in runs:
+        window, count = window_of(run), run.result.get("rows")
+        file: Path | None = call.home.spool / run.result["file"] if "file" in run.result else None
+        entries.append(
+            {**run.summary(), **run.result, **_bounds(job, window), "rows": count, "file": file}
+        )
+        start, end = (spell(moment, job.zone) for moment in window)
+        result = run.error or (call.home.label(file) if file else next(iter(run.report[-1:]), None))
+        rows.append((run.id, run.state, run.attempt, run.trigger, start, end, count, result))
+    headers = ("RUN", "STATE", "ATTEMPTS", "TRIGGER", "FROM", "TO", "VALUES", "RESULT")
+    call.answer({"runs": entries}, table(headers, rows) if rows else "It has not run yet.")

@@ -83,7 +83,7 @@ def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]
         if not found:
             raise EmptyBlock(
                 f'The block "{block.name}" matches no series of the source "{block.spec.source}". '
-                f"`dds export catalog {block.spec.source}` lists what there is."
+                f"`dds export catalog --source {block.spec.source}` lists what there is."
             )
         warnings += _idle_names(block, found)
         for series in found:

@@ -75,6 +75,8 @@ def request_runs(
         }
         ids = [under_way[window] for window in windows if window in under_way]
         runs = ledger.update("due_at = least(due_at, %s)", "id = ANY(%s)", [now, ids])
+        if ids:
+            log.info("%d range(s) are under way already, and are not started twice.", len(ids))
         claims = [claim_for(job, w, trigger, **details) for w in windows if w not in under_way]
         runs += ledger.claim(claims, now, worker)
     return sorted(runs, key=window_of)
@@ -125,8 +127,13 @@ def window_runs(
 
 
 def missing_windows(job: "ExportJob", ledger: Ledger, windows: Sequence[Window]) -> list[Window]:
+    """Those that have not been exported since they ended."""
     runs = runs_within(job, ledger, Window(windows[0].start, windows[-1].end))
-    exported = {window_of(run) for run in runs if run.state is State.SUCCESS}
+    exported = {
+        window_of(run)
+        for run in runs
+        if run.state is State.SUCCESS and run.created_at >= window_of(run).end
+    }
     return [window for window in windows if window not in exported]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from dds_pipelines.config.folder import hash_files
@@ -19,10 +20,13 @@ from dds_pipelines.exports.target_spec import CsvFormat, FileTarget, Target
 from dds_pipelines.runs.flow import Concern, Schedule
 from dds_pipelines.runs.ledger import Ledger
 
+if TYPE_CHECKING:
+    from dds_pipelines.exports.library import Library
+
 
 @dataclass(frozen=True)
 class ExportJob:
-    home: Home
+    library: "Library"
     name: str
     spec: ExportSpec
     blocks: Sequence[Block]
@@ -32,6 +36,10 @@ class ExportJob:
     # Its own file first.
     files: Sequence[Path]
     flow: str = "export"
+
+    @property
+    def home(self) -> Home:
+        return self.library.home
 
     @property
     def id(self) -> str:

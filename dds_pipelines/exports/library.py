@@ -49,7 +49,7 @@ class Library:
         files += [self.blocks.path(block.name) for block in template]
         files += [self.sources.path(block.spec.source) for block in template]
         files.append(self._metadata_path)
-        return ExportJob(self.home, name, job, template, target, captions, files)
+        return ExportJob(self, name, job, template, target, captions, files)
 
     def template(self, name: str, spec: TemplateSpec | None = None) -> list[Block]:
         template = spec or self.templates.get(name)

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from functools import lru_cache
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, Field, model_validator
@@ -14,6 +15,7 @@ _UNIT_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 36
 _UNIT_SECONDS |= {"d": 86_400, "day": 86_400}
 
 
+@lru_cache
 def read_interval(text: str) -> timedelta:
     """`15min` and its like, or `00:15:00` as databases write it. Raises ValueError."""
     seconds = 0

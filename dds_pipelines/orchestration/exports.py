@@ -1,8 +1,242 @@
+"""An export job in Dagster: an asset with a partition per window, and a job for any range.
+
+Run config holds a range and nothing else, so it cannot reach another job's data.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
+import dagster as dg
+from dagster._core.definitions.utils import is_valid_owner
+
 from dds_pipelines.config.home import Home
-from dds_pipelines.orchestration.wiring import Wiring
+from dds_pipelines.core.calendars import Window, parse_range, spell
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.claims import backfill_windows, request_runs, window_of
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.library import Library
+from dds_pipelines.orchestration.execution import (
+    Context,
+    conclude,
+    dagster_worker,
+    launched_runs,
+    requested_by,
+)
+from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, job_tags
+from dds_pipelines.runs import launches
+from dds_pipelines.runs.mail import run_url
+from dds_pipelines.runs.model import Run, State
+from dds_pipelines.runs.worker import Worker
+
+KEY_FORMAT = "%Y-%m-%dT%H:%M%z"
+_CHECK = "complete"
+_RANGE_TAGS = ("dagster/asset_partition_range_start", "dagster/asset_partition_range_end")
+_CHECKED = ("expected", "delivered", "missing", "gaps", "duplicates")
+_RANGE_CONFIG = {
+    "start": dg.Field(str, description="ISO 8601. Without an offset, in the job's time zone."),
+    "end": dg.Field(str, description="Likewise. The range ends just before it."),
+}
 
 
-def wire(home: Home, job: Any) -> Wiring:
-    raise NotImplementedError
+def wire(home: Home, job: ExportJob) -> Wiring:
+    export = _Export(job)
+    main_job = export.windows_job if job.is_periodic else export.range_job
+    return Wiring(job, export.definitions(), main_job, export.launches, export.events)
+
+
+def partitions_of(job: ExportJob) -> dg.TimeWindowPartitionsDefinition:
+    return dg.TimeWindowPartitionsDefinition(
+        start=job.earliest.astimezone(job.zone).strftime(KEY_FORMAT),
+        cron_schedule=job.calendar.cron(),
+        timezone=job.spec.timezone,
+        fmt=KEY_FORMAT,
+    )
+
+
+class _Export:
+    def __init__(self, job: ExportJob) -> None:
+        self.job, self.key = job, dg.AssetKey(["exports", slug(job.name)])
+        self.windows_job = dagster_name(job.flow, job.name)
+        self.range_job = dagster_name(job.flow, job.name, "adhoc")
+        self._range_op = dagster_name(job.flow, job.name, "range")
+        self.partitions = partitions_of(job) if job.is_periodic else None
+
+    def definitions(self) -> dg.Definitions:
+        jobs: list[Any] = [self._any_range()]
+        if self.partitions is None:
+            return dg.Definitions(assets=[self._asset_spec()], jobs=jobs)
+        windows = dg.define_asset_job(
+            self.windows_job,
+            dg.AssetSelection.assets(self.key),
+            description=self.job.spec.description or None,
+            tags=job_tags(self.job, serial=False),
+            owners=self._owners,
+        )
+        return dg.Definitions(assets=[self._asset()], jobs=[windows, *jobs])
+
+    def launches(self, runs: Sequence[Run], instance: dg.DagsterInstance) -> Iterator[Launch]:
+        """Windows in a row share a Dagster run. Any other range gets its own."""
+        stretch: list[Run] = []
+        for run in sorted(runs, key=window_of):
+            if self._partition(window_of(run)) is None:
+                start, end = (spell(moment, self.job.zone) for moment in window_of(run))
+                config = {"ops": {self._range_op: {"config": {"start": start, "end": end}}}}
+                yield Launch([run], dg.RunRequest(job_name=self.range_job, run_config=config))
+                continue
+            if stretch and stretch[-1].range_end != run.range_start:
+                yield self._launch_windows(stretch)
+                stretch = []
+            stretch.append(run)
+        if stretch:
+            yield self._launch_windows(stretch)
+
+    def events(self, run: Run, instance: dg.DagsterInstance) -> Iterator[Event]:
+        window, result = window_of(run), run.result
+        partition = self._partition(window)
+        about: dict[str, Any] = {
+            "range": window.spelt(self.job.zone),
+            "details": dg.MetadataValue.url(run_url(self.job.home, run.id)),
+        }
+        if run.state is not State.SUCCESS:
+            state = {"state": str(run.state), "attempt": run.attempt, "error": run.public_error}
+            yield dg.AssetObservation(self.key, partition=partition, metadata=about | state)
+            return
+        metadata = {**about, **result, "dagster/row_count": result["rows"]}
+        if self.partitions and partition is None:
+            # Only whole windows count towards the partitions.
+            yield dg.AssetObservation(self.key, metadata=metadata)
+            return
+        yield dg.AssetMaterialization(self.key, partition=partition, metadata=metadata)
+        if partition:
+            yield dg.AssetCheckEvaluation(
+                asset_key=self.key,
+                check_name=_CHECK,
+                passed=not (result["missing"] or result["duplicates"]),
+                severity=dg.AssetCheckSeverity.WARN,
+                metadata={name: result[name] for name in _CHECKED},
+                partition=partition,
+            )
+
+    @property
+    def _owners(self) -> list[str] | None:
+        author = self.job.spec.author
+        # Dagster refuses some addresses that are valid, such as admin@localhost.
+        return [author] if author and is_valid_owner(author) else None
+
+    def _asset_spec(self) -> dg.AssetSpec:
+        job, spec = self.job, self.job.spec
+        state = "draft" if spec.draft else "active" if spec.active else "inactive"
+        return dg.AssetSpec(
+            self.key,
+            description=spec.description or None,
+            group_name="exports",
+            owners=self._owners,
+            partitions_def=self.partitions,
+            skippable=True,
+            kinds={"csv" if job.target.kind == "files" else "postgres"},
+            metadata={
+                "state": state,
+                **spec.model_dump(include={"period", "timezone", "template", "target"}),
+                "file": job.home.label(job.files[0]),
+            },
+        )
+
+    def _asset(self) -> dg.AssetsDefinition:
+        description = "Every series with an interval has all its values, and none has one twice."
+        check = dg.AssetCheckSpec(
+            _CHECK, asset=self.key, description=description, partitions_def=self.partitions
+        )
+
+        @dg.multi_asset(
+            name=dagster_name(self.job.flow, self.job.name, "windows"),
+            specs=[self._asset_spec()],
+            check_specs=[check],
+            can_subset=True,
+            backfill_policy=dg.BackfillPolicy.single_run(),
+        )
+        def export_windows(context: dg.AssetExecutionContext) -> Iterator[Any]:
+            yield from self._step(context.op_execution_context)
+
+        return export_windows
+
+    def _any_range(self) -> dg.JobDefinition:
+        @dg.op(name=self._range_op, config_schema=_RANGE_CONFIG, out={})
+        def export_range(context: dg.OpExecutionContext) -> Iterator[Any]:
+            yield from self._step(context)
+
+        @dg.job(
+            name=self.range_job,
+            description=f"Exports any range of {self.job.name}, in {self.job.spec.timezone}.",
+            tags=job_tags(self.job, serial=False),
+            owners=self._owners,
+        )
+        def any_range() -> None:
+            export_range()
+
+        return any_range
+
+    def _step(self, context: dg.OpExecutionContext) -> Iterator[Event]:
+        from dds_pipelines.exports.run import Exporter
+
+        home, ended = Home(self.job.home.root), []
+        with dagster_worker(context, home) as worker:
+            job = Library(home).job(self.job.name)
+            runs = launched_runs(context, worker, job)
+            if runs is None:
+                runs = self._claim(context, worker, job)
+            with Exporter(job, worker, runs) as exporter:
+                for run in sorted(runs, key=window_of):
+                    ended.append(worker.attempt(run, exporter, job.config_hash))
+                    yield from self.events(ended[-1], context.instance)
+                    launches.mark_shown(worker.ledger, ended[-1:])
+        conclude(context, home, ended)
+
+    def _claim(self, context: dg.OpExecutionContext, worker: Worker, job: ExportJob) -> list[Run]:
+        job.require_active()
+        if context.op_def.name == self._range_op:
+            windows = [parse_range(context.op_config["start"], context.op_config["end"], job.zone)]
+        else:
+            windows = backfill_windows(job, _chosen_span(context, job), worker.clock())
+        runs = request_runs(
+            job,
+            worker.ledger,
+            windows,
+            worker.clock(),
+            trigger="backfill" if len(windows) > 1 else "adhoc",
+            requested_by=requested_by(context),
+            worker=worker.id,
+        )
+        return worker.adopt(runs)
+
+    def _launch_windows(self, runs: Sequence[Run]) -> Launch:
+        first, last = (self._key_of(window_of(run).start) for run in (runs[0], runs[-1]))
+        if first == last:
+            return Launch(runs, dg.RunRequest(job_name=self.windows_job, partition_key=first))
+        tags = dict(zip(_RANGE_TAGS, (first, last), strict=True))
+        return Launch(runs, dg.RunRequest(job_name=self.windows_job, tags=tags))
+
+    def _key_of(self, start: datetime) -> str:
+        return start.astimezone(self.job.zone).strftime(KEY_FORMAT)
+
+    def _partition(self, window: Window) -> str | None:
+        job, key = self.job, self._key_of(window.start)
+        if self.partitions and job.calendar.is_window(window) and window.start >= job.earliest:
+            return key if self.partitions.has_partition_key(key) else None
+        return None
+
+
+def _chosen_span(context: Context, job: ExportJob) -> Window:
+    """From the keys as they were given: Dagster would take 02:07 for the window after it."""
+    tags, windows = context.run.tags, []
+    for name in _RANGE_TAGS:
+        key = tags.get(name) or tags.get("dagster/partition", "")
+        try:
+            start = datetime.strptime(key, KEY_FORMAT)
+        except ValueError:
+            raise UsageError("Choose a partition, or use the job for ad hoc ranges.") from None
+        if (window := job.calendar.containing(start)).start.timestamp() != start.timestamp():
+            raise UsageError(f"No {job.spec.period} window starts at {key}.")
+        windows.append(window)
+    return Window(windows[0].start, windows[1].end)

@@ -1,0 +1,245 @@
+"""Exports against `psql | zip -1` and DuckDB, and on shapes that nothing was tuned to.
+
+BENCH_PARTS=files,database,shapes,year chooses among the parts.
+"""
+
+import json
+import os
+import shutil
+import zipfile
+from dataclasses import dataclass
+from datetime import date, timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from benchmarks.harness import Bench, Contender, bench, dds, peer_python, scaled
+from dds_pipelines.storage.connections import connect
+
+RANGE = ("--from", "2020-01-01", "--to", "2030-01-01")
+DUCKDB = Path(__file__).parent / "peers" / "export_duckdb.py"
+STAMP = """to_char(ts, 'YYYY-MM-DD"T"HH24:MI:SSTZH:TZM')"""
+QUARTER_HOURS = "timestamptz '2024-01-01 00:00+01' + step * interval '15 min'"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A table of readings."""
+
+    title: str
+    series: int = 200
+    values: int = 10_000_000
+    time: str = QUARTER_HOURS
+    value: str = "round((random() * 2000 - 200)::numeric, 3)"
+    kind: str = "numeric(12, 3)"
+    order: str = "series_id, step"
+    indexed: bool = True
+
+
+STANDARD = Shape("200 series")
+AWKWARD = (
+    Shape("Stored in time order", order="step, series_id"),
+    Shape("No index", indexed=False),
+    Shape("20,000 short series", series=20_000),
+    Shape(
+        "Nine tenths NULL", value="CASE WHEN random() < 0.1 THEN round(random()::numeric, 3) END"
+    ),
+    Shape("Floats", kind="double precision", value="round(random() * 2000000) / 1000"),
+    Shape("Irregular timestamps", time=f"{QUARTER_HOURS} + random() * interval '14 min'"),
+)
+
+
+class Workload:
+    def __init__(self, stage: Bench, shape: Shape) -> None:
+        self.stage, self.shape, self.url = stage, shape, stage.new_database("meters")
+        with connect(self.url) as source:
+            source.execute(f"""
+                SELECT setseed(0.42);
+                CREATE TABLE series AS
+                    SELECT id, 'UW-' || lpad((id / 4)::text, 5, '0') AS station,
+                           (ARRAY['current', 'energy', 'power', 'voltage'])[id % 4 + 1] AS code
+                    FROM generate_series(0, {shape.series - 1}) AS id;
+                CREATE TABLE readings (series_id integer, ts timestamptz, value {shape.kind});
+                INSERT INTO readings SELECT series_id, {shape.time}, {shape.value}
+                    FROM generate_series(0, {shape.series - 1}) AS series_id,
+                         generate_series(0, {max(scaled(shape.values) // shape.series, 1) - 1}) step
+                    ORDER BY {shape.order}""")
+            if shape.indexed:
+                source.execute("ALTER TABLE readings ADD PRIMARY KEY (series_id, ts)")
+            source.execute("VACUUM ANALYZE")
+            totals = "SELECT count(*), count(value), sum(value::numeric) FROM readings"
+            self.rows, *self.totals = source.execute(totals).fetchall()[0]
+        self.platform = stage.new_database("platform")
+        self.project = stage.project("exports", _config(self.url), self.platform)
+        self.output = self.project / "var" / "spool" / "out"
+
+    def ours(self, layout: str) -> Contender:
+        return self._zipping("dds", dds(self.project, "export", "run", layout, *RANGE), layout)
+
+    def peers(self, layout: str) -> list[Contender]:
+        query = f"""SELECT station AS point, code AS variety, {STAMP} AS timestamp, value
+                    FROM readings JOIN series ON id = series_id ORDER BY series_id, ts"""
+        if layout == "wide":
+            # It relies on every series having every timestamp, which makes it the fastest way.
+            query = f"""SELECT {STAMP} || ',' || string_agg(value::text, ',' ORDER BY series_id)
+                        FROM readings GROUP BY ts ORDER BY ts"""
+        script = self.stage.folder / "export.sql"
+        options = "(FORMAT csv, HEADER)" if layout == "long" else ""
+        header = ",".join(["timestamp", *map(str, range(self.shape.series))])
+        script.write_text(
+            "SET TimeZone = 'Europe/Vienna'; SET work_mem = '256MB';\n"
+            + (f"\\echo {header}\n" if layout == "wide" else "")
+            + f"COPY ({query}) TO STDOUT {options};"
+        )
+        into_zip = f"| zip -q1 {self.output}/peer.zip -"
+        duckdb = f"{peer_python()} {DUCKDB} {self.url} {layout} {into_zip}"
+        return [
+            self._zipping("psql \\| zip -1", f"psql -qX {self.url} -f {script} {into_zip}", layout),
+            self._zipping("DuckDB \\| zip -1", duckdb, layout),
+        ]
+
+    def clear(self) -> None:
+        shutil.rmtree(self.output, ignore_errors=True)
+        self.output.mkdir(parents=True)
+
+    def verify(self, first_value_column: int) -> str:
+        """The count and the exact sum of the values in all files."""
+        count, total, files = 0, Decimal(0), sorted(self.output.glob("*.zip"))
+        for path in files:
+            with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as data:
+                names = data.readline().decode().strip().split(",")
+                if not data.peek(1):
+                    continue
+                types = dict.fromkeys(names[first_value_column:], pa.decimal128(18, 3))
+                batches = pyarrow.csv.open_csv(
+                    data,
+                    pyarrow.csv.ReadOptions(column_names=names, block_size=2**26),
+                    convert_options=pyarrow.csv.ConvertOptions(
+                        column_types=types, include_columns=list(types)
+                    ),
+                )
+                for column in (column for batch in batches for column in batch.columns):
+                    count += len(column) - column.null_count
+                    total += pc.sum(column, min_count=0).as_py()
+        assert [count, total] == self.totals, (count, total, self.totals)
+        return f"{sum(path.stat().st_size for path in files) / 1e6:.0f} MB in {len(files)} file(s)"
+
+    def _zipping(self, name: str, command: object, layout: str) -> Contender:
+        first = 3 if layout == "long" else 1
+        return Contender(name, command, self.clear, lambda: self.verify(first))
+
+
+def _config(url: str) -> dict[str, str]:
+    columns = {"series_column": "series_id", "time_column": "ts", "value_column": "value"}
+    query = "SELECT id AS series, station AS point, code AS variety FROM series"
+    job = {"template": "all", "period": "daily", "timezone": "Europe/Vienna", "active": True}
+    job["start"] = "2024-01-02"
+    files = {
+        "sources/meters": {
+            "kind": "sql",
+            "url": url,
+            "interval": "15min",
+            "values": {"table": "readings", **columns},
+            "catalog": {"query": query},
+        },
+        "sources/file": {
+            "kind": "file",
+            "path": "readings.csv",
+            "interval": "15min",
+            **{f"{name}_column": name for name in ("point", "variety", "value", "time")},
+        },
+        "blocks/all": {"source": "meters"},
+        "blocks/file": {"source": "file"},
+        "templates/all": {"blocks": ["all"]},
+        "templates/file": {"blocks": ["file"]},
+        "targets/long": {"kind": "files", "directory": "out"},
+        "targets/wide": {"kind": "files", "directory": "out", "csv": {"layout": "wide"}},
+        "targets/staging": {"kind": "database"},
+        **{f"exports/{name}": job | {"target": name} for name in ("long", "wide", "staging")},
+        "exports/file": job | {"target": "long", "template": "file"},
+    }
+    return {f"config/{name}.yaml": json.dumps(content) for name, content in files.items()}
+
+
+def to_files(stage: Bench) -> None:
+    work = Workload(stage, STANDARD)
+    for layout in ("long", "wide"):
+        title = f"Export, {work.rows:,} values of 200 series, {layout}"
+        stage.compare(title, [work.ours(layout), *work.peers(layout)])
+
+
+def to_database(stage: Bench) -> None:
+    work = Workload(stage, Shape("Staging", values=2_000_000))
+    ours = dds(work.project, "export", "run", "staging", *RANGE)
+    rows = """SELECT 'staging', 'meters', station, code, ts, value
+              FROM readings JOIN series ON id = series_id ORDER BY series_id, ts"""
+    pipe = (
+        f'psql -qX {work.url} -c "COPY ({rows}) TO STDOUT" | '
+        f'psql -qX {work.platform} -c "COPY exports.export_values FROM STDIN"'
+    )
+
+    def clear() -> None:
+        with connect(work.platform) as target:
+            if target.execute("SELECT to_regclass('exports.export_values')").fetchall()[0][0]:
+                target.execute("TRUNCATE exports.export_values")
+
+    def verify() -> None:
+        with connect(work.platform) as target:
+            found = target.execute("SELECT count(value), sum(value) FROM exports.export_values")
+            assert list(found.fetchall()[0]) == work.totals
+
+    contenders = [
+        Contender("dds", ours, clear, verify),
+        Contender("psql \\| psql", pipe, clear, verify),
+        Contender("dds, over the same rows again", ours, verify=verify),
+    ]
+    stage.compare(f"Export, {work.rows:,} values to a database", contenders)
+
+
+def awkward_shapes(stage: Bench) -> None:
+    for shape in AWKWARD:
+        work = Workload(stage, shape)
+        contenders = [work.ours("long"), work.peers("long")[0]]
+        # With timestamps of their own, the series would leave the wide layout almost all empty.
+        if shape.time == QUARTER_HOURS:
+            wide = work.ours("wide")
+            contenders.append(Contender("dds, wide", wide.command, wide.prepare, wide.verify))
+        stage.compare(f"Export, {work.rows:,} values: {shape.title}", contenders)
+
+
+def year_of_windows(stage: Bench) -> None:
+    work = Workload(stage, Shape("A year", series=100, values=100 * 366 * 96, order="step, 1"))
+    rows = f"""SELECT station AS point, code AS variety, {STAMP} AS time, value
+               FROM readings JOIN series ON id = series_id ORDER BY ts, series_id"""
+    with connect(work.url) as source, (work.project / "readings.csv").open("wb") as file:
+        with source.cursor().copy(f"COPY ({rows}) TO STDOUT (FORMAT csv, HEADER)") as copy:
+            file.writelines(copy)
+    days = -(-work.rows // (100 * 96))
+    span = ("--from", "2024-01-01", "--to", date(2024, 1, 1) + timedelta(days))
+    contenders = [
+        Contender(
+            name, dds(work.project, "export", verb, job, *span), work.clear, lambda: work.verify(3)
+        )
+        for name, verb, job in (
+            ("from a CSV file, by day", "backfill", "file"),
+            ("from a CSV file, in one", "run", "file"),
+            ("from PostgreSQL, by day", "backfill", "long"),
+            ("from PostgreSQL, in one", "run", "long"),
+        )
+    ]
+    stage.compare(f"Export, {days} daily windows of {work.rows:,} values in all", contenders)
+
+
+def main() -> None:
+    parts = {"files": to_files, "database": to_database, "shapes": awkward_shapes}
+    parts["year"] = year_of_windows
+    with bench() as stage:
+        for name in os.environ.get("BENCH_PARTS", ",".join(parts)).split(","):
+            parts[name](stage)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,4 @@
+description: What large customers are billed for
+source: meters
+where: {site: customer}
+varieties: ["*_energy"]

@@ -1,0 +1,7 @@
+description: Last week's load as a spreadsheet
+template: grid-load
+target: controlling
+period: weekly
+timezone: Europe/Vienna
+start: 2026-01-05T07:00:00
+active: true

@@ -1,0 +1,4 @@
+kind: files
+description: Plain CSV for the transmission operator
+directory: operator
+max_confidentiality: internal

@@ -1,0 +1,2 @@
+description: Energy of the large customers
+blocks: [customer-energy]

@@ -1,0 +1,2 @@
+description: Load of the substations
+blocks: [substation-load]

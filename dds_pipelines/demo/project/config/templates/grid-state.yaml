@@ -1,0 +1,2 @@
+description: Everything that the substations measure
+blocks: [substation-load, power-quality]

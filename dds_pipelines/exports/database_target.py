@@ -1,0 +1,180 @@
+"""Publishes an export into staging tables, in one transaction."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from datetime import datetime
+
+import numpy as np
+import psycopg
+import pyarrow as pa
+from psycopg import sql
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.exports import publications
+from dds_pipelines.exports.descriptions import describe_series
+from dds_pipelines.exports.extraction import Extract
+from dds_pipelines.exports.outcomes import fingerprint, success
+from dds_pipelines.exports.stamps import Stamps
+from dds_pipelines.exports.target_spec import DatabaseTarget
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.runs.model import Outcome
+from dds_pipelines.storage.connections import Connection, connect, ensure_schema, fetch_value, lock
+from dds_pipelines.storage.copy import copy_batches
+from dds_pipelines.tabular.arrays import keep
+
+_TABLES = {
+    "export_values": """job text, source text, point text, variety text, "timestamp" timestamptz,
+        value numeric, PRIMARY KEY (job, source, point, variety, "timestamp")""",
+    "export_points": """job text, source text, point text, metadata jsonb NOT NULL,
+        PRIMARY KEY (job, source, point)""",
+    "export_varieties": """job text, source text, point text, variety text, label text,
+        metadata jsonb NOT NULL, PRIMARY KEY (job, source, point, variety)""",
+}
+_COLUMNS = ("job", "source", "point", "variety", "timestamp", "value")
+_COPY_ROWS = 40_000
+
+
+def connect_target(home: Home, target: DatabaseTarget) -> Connection:
+    return connect(target.url.get_secret_value() if target.url else home.database_url)
+
+
+def publish_rows(
+    extract: Extract,
+    target: DatabaseTarget,
+    attempt: Attempt,
+    platform: Connection,
+    clock: Callable[[], datetime],
+) -> Outcome:
+    job, run = extract.job, attempt.run
+    try:
+        with closing(connect_target(job.home, target)) as connection, ExitStack() as writing:
+            writing.enter_context(attempt.on_cancel(connection.cancel_safe))
+            tables = _Tables(connection, target.schema_name, extract)
+            tables.create()
+            writing.enter_context(connection.transaction())
+            lock(connection, "export values", target.schema_name, job.id)
+            changes = tables.write(replace=bool(run.parameters.get("replace")))
+            ledger = connection if target.is_on_platform(job.home) else platform
+            with ledger.transaction():
+                lock(ledger, "export", job.id)
+                revision = publications.next_revision(ledger, run)
+                publication = publications.reserve(ledger, run, revision, None)
+                publications.confirm(ledger, publication, clock(), fingerprint(extract))
+                done = ", ".join(f"{count:,} {what}" for what, count in changes.items())
+                report = [f"Table: {target.schema_name}.export_values ({done})"]
+                outcome = success(extract, revision, report, **changes)
+                attempt.succeed(ledger, outcome)
+                if ledger is not connection:
+                    # The data first: after a crash in between, the retry writes the same rows.
+                    writing.close()
+    except (psycopg.Error, Unreachable) as error:
+        attempt.check_cancelled()
+        reason = isinstance(error, psycopg.Error) and error.diag.message_primary
+        kind = BadData if isinstance(error, psycopg.DataError) else Unreachable
+        raise kind(f'The target "{job.spec.target}" cannot be written: {reason or error}') from None
+    return outcome
+
+
+class _Tables:
+    def __init__(self, connection: Connection, schema: str, extract: Extract) -> None:
+        self._connection, self._schema, self._extract = connection, schema, extract
+        self._values = sql.Identifier(schema, "export_values")
+        names = [(series.source, series.point, series.variety) for series in extract.series]
+        self._names = [list(column) for column in zip(*names, strict=True)]
+
+    def create(self) -> None:
+        """A table that exists is left as it is, so it may be a hypertable or have more indexes."""
+        connection = self._connection
+        query = "SELECT array_agg(tablename::text) FROM pg_tables WHERE schemaname = %s"
+        present = fetch_value(connection, query, [self._schema]) or ()
+        for name in _TABLES.keys() - set(present):
+            ensure_schema(connection, self._schema)
+            with connection.transaction():
+                lock(connection, "export tables", self._schema)
+                create = sql.SQL("CREATE TABLE IF NOT EXISTS {} ({})")
+                table = sql.Identifier(self._schema, name)
+                connection.execute(create.format(table, sql.SQL(_TABLES[name])))
+
+    def write(self, replace: bool) -> dict[str, int]:
+        """How many rows were deleted, and how many inserted or changed."""
+        changes = {"deleted": self._delete()} if replace else {}
+        if not replace and self._holds_any():
+            changes["written"] = self._merge()
+        else:
+            changes["written"] = copy_batches(self._connection, self._values, self._batches())
+        self._describe()
+        return changes
+
+    def _delete(self) -> int:
+        query = sql.SQL('DELETE FROM {} WHERE job = %s AND "timestamp" >= %s AND "timestamp" < %s')
+        values = [self._extract.job.id, *self._extract.window]
+        return self._connection.execute(query.format(self._values), values).rowcount
+
+    def _holds_any(self) -> bool:
+        query = sql.SQL("""
+            SELECT true
+            FROM unnest(%b::text[], %b::text[], %b::text[]) AS s (source, point, variety),
+            LATERAL (SELECT FROM {} v WHERE job = %s AND v.source = s.source AND v.point = s.point
+                     AND v.variety = s.variety AND "timestamp" >= %s AND "timestamp" < %s
+                     ORDER BY "timestamp" LIMIT 1) AS found LIMIT 1""").format(self._values)
+        values = [*self._names, self._extract.job.id, *self._extract.window]
+        return bool(fetch_value(self._connection, query, values))
+
+    def _merge(self) -> int:
+        connection = self._connection
+        create = sql.SQL(
+            "CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS SELECT {} FROM {} LIMIT 0"
+        )
+        columns = sql.SQL(", ").join(map(sql.Identifier, _COLUMNS))
+        connection.execute(create.format(columns, self._values))
+        copy_batches(connection, sql.Identifier("pg_temp", "arriving"), self._batches())
+        # Compared as text, because 9.1 and 9.10 are equal numbers.
+        merge = sql.SQL("""
+            INSERT INTO {} AS v ({}) SELECT * FROM pg_temp.arriving
+            ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE
+            SET value = excluded.value WHERE v.value::text IS DISTINCT FROM excluded.value::text""")
+        return connection.execute(merge.format(self._values, columns)).rowcount
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        extract = self._extract
+        names, stamps = list(map(pa.array, self._names)), Stamps(None, extract.clock)
+        for tile in extract.tiles():
+            is_last = np.append(~tile.repeats()[1:], True)
+            tile = tile.where(is_last)
+            columns = [
+                pa.repeat(extract.job.id, len(tile)),
+                *(name.take(tile.series) for name in names),
+                stamps.spell(tile.times),
+                keep(tile.values, pa.array(~tile.is_missing())),
+            ]
+            yield from pa.table(columns, _COLUMNS).to_batches(_COPY_ROWS)
+
+    def _describe(self) -> None:
+        for name, described in describe_series(self._extract).items():
+            table = sql.Identifier(self._schema, f"export_{name}")
+            keys = ["job", *(field for field in described.names if field != "label")]
+            others = ["metadata", *(field for field in described.names if field == "label")]
+            rows = [
+                {field: text or None for field, text in zip(described.names, key, strict=True)}
+                | {"job": self._extract.job.id, "metadata": metadata}
+                for key, metadata in described.entries.items()
+            ]
+            query = sql.SQL("""
+                INSERT INTO {table} AS t ({columns})
+                SELECT {columns} FROM json_populate_recordset(NULL::{table}, %s::json)
+                ON CONFLICT ({keys}) DO UPDATE SET ({others}) = ROW({new})
+                WHERE ROW({old}) IS DISTINCT FROM ROW({new})""").format(
+                table=table,
+                columns=_listed([*keys, *others]),
+                keys=_listed(keys),
+                others=_listed(others),
+                old=_listed(others, "t"),
+                new=_listed(others, "excluded"),
+            )
+            self._connection.execute(query, [json.dumps(rows)])
+
+
+def _listed(columns: list[str], *table: str) -> sql.Composed:
+    return sql.SQL(", ").join(sql.Identifier(*table, column) for column in columns)

@@ -1,0 +1,137 @@
+"""Reads a job's series from all its sources, for one window or several in a row."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import groupby
+from typing import Any, cast
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from dds_pipelines.core.calendars import Window, microseconds
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.exports.access import require_clearance, require_exportable
+from dds_pipelines.exports.catalog import Selection
+from dds_pipelines.exports.clocks import Clock
+from dds_pipelines.exports.completeness import Tally
+from dds_pipelines.exports.findings import Findings, Oddity
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.readings import Readings
+from dds_pipelines.exports.request import Request, Watch
+from dds_pipelines.exports.sources import Sources
+from dds_pipelines.exports.spool import Spool
+
+TILE_ROWS = 160_000
+_TILE_BYTES = 12 * 2**20
+
+
+class Extraction:
+    """The values wait in a file without a name, of which nothing outlasts the process."""
+
+    def __init__(
+        self, job: ExportJob, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
+    ) -> None:
+        """Each window starts where the one before it ends."""
+        self.job, self.selection, self.windows, self.zone = job, selection, windows, zone
+        self.span = Window(windows[0].start, windows[-1].end)
+        edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
+        self.findings = Findings(selection.series, edges, zone)
+        self._file = tempfile.TemporaryFile(dir=job.home.private_folder("tmp"))  # noqa: SIM115
+        self.spool = Spool(self._file, edges, len(selection.series), job.csv.layout == "wide")
+
+    def read(self, sources: Sources, watch: Watch) -> None:
+        progress, first = Progress("Reading", unit="values"), 0
+        for name, group in groupby(self.selection.series, lambda series: series.source):
+            request = Request(list(group), first, self.span, self.findings)
+            with closing(cast(Any, sources.reader(name).read(request))) as batches:
+                for readings in batches:
+                    watch.check_cancelled()
+                    self.spool.add(readings)
+                    progress.advance(len(readings))
+            first += len(request.series)
+        self.spool.flush()
+
+    @cached_property
+    def tile_rows(self) -> int:
+        longest = max(len(series.point) + len(series.variety) for series in self.selection.series)
+        return min(TILE_ROWS, _TILE_BYTES // (longest + 40))
+
+    def close(self) -> None:
+        # Closing writes what a full disk has refused before.
+        with suppress(OSError):
+            self._file.close()
+
+
+def extract_all(
+    job: ExportJob,
+    windows: Sequence[Window],
+    watch: Watch,
+    *,
+    clearance: Confidentiality | None,
+    who: str,
+    zone: ZoneInfo | None = None,
+) -> Extraction:
+    """Evaluate the blocks, refuse what may not be exported, and read the rest. Close the result."""
+    sources = Sources(job.library, watch)
+    selection = sources.select(job.blocks)
+    require_exportable(job, selection.series)
+    require_clearance(selection.series, clearance, who)
+    extraction = Extraction(job, selection, windows, zone or job.zone)
+    try:
+        extraction.read(sources, watch)
+    except BaseException as error:
+        extraction.close()
+        if isinstance(error, OSError):
+            raise Unreachable(f"The values cannot be read into var/tmp: {error}") from None
+        raise
+    return extraction
+
+
+class Extract:
+    """One window of an extraction. What it says of the values holds after a pass over `tiles`."""
+
+    def __init__(self, extraction: Extraction, index: int, watch: Watch) -> None:
+        self._extraction, self._index, self._watch = extraction, index, watch
+        self.job, self.zone = extraction.job, extraction.zone
+        self.selection, self.series = extraction.selection, extraction.selection.series
+        self.window = extraction.windows[index]
+        self.clock = Clock(self.zone, self.window)
+        self.rows = extraction.spool.count(index)
+        self.remarks = list(extraction.selection.warnings)
+        self.tally: Tally
+
+    def tiles(self) -> Iterator[Readings]:
+        findings, progress = self._extraction.findings, Progress("Writing", self.rows, "values")
+        findings.forget(self._index, Oddity.duplicates)
+        self.tally = Tally(self.series, self.clock, digest=self.job.spec.look_back_windows > 0)
+        for tile in self._extraction.spool.tiles(self._index, self._extraction.tile_rows):
+            self._watch.check_cancelled()
+            if (repeats := tile.repeats()).any():
+                findings.add(Oddity.duplicates, tile.where(repeats))
+            self.tally.add(tile, repeats)
+            yield tile
+            progress.advance(len(tile))
+        self.tally.finish()
+
+    def inspect(self) -> None:
+        for _ in self.tiles():
+            pass
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """They quote no value, so every login may see them."""
+        found = self._extraction.findings.counts(self._index)
+        return {"rows": self.rows, "series": len(self.series), **self.tally.totals(), **found}
+
+    @property
+    def warnings(self) -> list[str]:
+        lines = [*self.remarks, *self._extraction.findings.warnings(self._index)]
+        if self.rows == self.tally.empty.sum():
+            lines.append(f"There are no values from {self.window.spelt(self.zone)}.")
+        elif shortfall := self.tally.shortfall(self.zone):
+            lines.append(shortfall)
+        return lines

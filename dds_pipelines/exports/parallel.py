@@ -1,0 +1,25 @@
+"""Work in threads whose results keep their order. Arrow, NumPy, ISA-L and libpq release the GIL."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_order(
+    pool: Executor, tasks: Iterable[Callable[[], T]], ahead: int
+) -> Generator[T, None, None]:
+    """At most `ahead` tasks are under way or waiting to be collected while the caller works."""
+    started: deque[Future[T]] = deque()
+    try:
+        for task in tasks:
+            started.append(pool.submit(task))
+            if len(started) > ahead:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        for future in started:
+            future.cancel()

@@ -1,0 +1,52 @@
+"""A job's query and formatting, with nothing stored and nothing in the ledger."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import IO
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+
+from dds_pipelines.core.calendars import Window
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.exports.archive import write_zip
+from dds_pipelines.exports.extraction import Extract, extract_all
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.layouts import data_csv
+from dds_pipelines.exports.request import Unwatched
+from dds_pipelines.tabular.arrays import keep
+
+
+class Preview(Extract):
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """`series` is a place in `self.series`, and `value` is exact text, or null.
+
+        Each series comes in time order, but may be spread over several batches.
+        """
+        for tile in self.tiles():
+            times = pa.array(tile.times, pa.timestamp("us", "UTC"))
+            values = keep(tile.values, pa.array(~tile.is_missing()))
+            yield pa.record_batch([tile.series, times, values], ["series", "timestamp", "value"])
+
+    def write_csv(self, stream: IO[bytes]) -> None:
+        for piece in data_csv(self):
+            stream.write(piece())
+
+    def write_zip(self, file: IO[bytes]) -> None:
+        """`file` must be seekable."""
+        write_zip(file, self, utc_now(), {"preview": True})
+
+
+@contextmanager
+def preview(
+    job: ExportJob,
+    window: Window,
+    zone: ZoneInfo | None = None,
+    clearance: Confidentiality | None = None,
+) -> Iterator[Preview]:
+    """Also for drafts and inactive jobs. It refuses what the job's target would."""
+    watch = Unwatched()
+    extraction = extract_all(job, [window], watch, clearance=clearance, who="You", zone=zone)
+    with closing(extraction):
+        yield Preview(extraction, 0, watch)

@@ -1,0 +1,191 @@
+"""Carries out export runs."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Self
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.calendars import Window
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe
+from dds_pipelines.exports import publications
+from dds_pipelines.exports.claims import claim_for, request_runs, window_of
+from dds_pipelines.exports.extraction import Extract, Extraction, extract_all
+from dds_pipelines.exports.file_target import publish_file
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.outcomes import fingerprint
+from dds_pipelines.exports.target_spec import FileTarget
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.runs.clearance import clearance_of
+from dds_pipelines.runs.model import Outcome, Run
+from dds_pipelines.runs.worker import Worker
+
+log = logging.getLogger(__name__)
+
+MOST_WINDOWS_READ_AT_ONCE = 3000
+
+
+def export_in_foreground(
+    job: ExportJob,
+    windows: Sequence[Window],
+    trigger: str,
+    *,
+    replace: bool = False,
+    look_back: bool = False,
+) -> list[Run]:
+    """Take each range to its end, and then the revisions that the look-back finds."""
+    with Worker(job.home) as worker:
+        ledger, now = worker.ledger, worker.clock()
+        asked = request_runs(
+            job, ledger, windows, now, trigger=trigger, replace=replace, worker=worker.id
+        )
+        ended: dict[int, Run] = {}
+        waiting = asked
+        while waiting:
+            own = worker.adopt(waiting)
+            with Exporter(job, worker, own, look_back=look_back) as exporter:
+                ended |= {run.id: run for run in worker.finish(own, exporter, job.config_hash)}
+            asked, look_back = [*asked, *exporter.revisions], False
+            ended |= _ended_elsewhere(worker, [run for run in waiting if run.id not in ended])
+            waiting = [run for run in asked if run.id not in ended or not ended[run.id].finished_at]
+            ended = {number: run for number, run in ended.items() if run.finished_at}
+        job.tidy(worker.ledger, worker.clock())
+        return [ended[run.id] for run in asked]
+
+
+def _ended_elsewhere(worker: Worker, runs: Sequence[Run]) -> dict[int, Run]:
+    """Wait a moment for runs that another process was already working on."""
+    if not runs:
+        return {}
+    worker.ledger.recover(worker.clock())
+    worker.ledger.await_end(runs[0], seconds=1)
+    return {run.id: run for run in worker.ledger.select("id = ANY(%s)", [[r.id for r in runs]])}
+
+
+class Exporter:
+    """The work of some runs of one job, for `Worker.attempt` and `Worker.finish`.
+
+    Windows that follow each other are read from the sources in one go, and published one by one.
+    """
+
+    def __init__(
+        self, job: ExportJob, worker: Worker, runs: Sequence[Run], *, look_back: bool = False
+    ) -> None:
+        """Scheduled runs look back in any case."""
+        self.job, self._worker, self._look_back = job, worker, look_back
+        self.config_hash = job.config_hash
+        # Runs that the look-back has claimed for this worker.
+        self.revisions: list[Run] = []
+        self._upcoming = {window.start: window for window in map(window_of, runs)}
+        self._extraction: Extraction | None = None
+        self._unused: dict[Window, int] = {}
+        self._reach = MOST_WINDOWS_READ_AT_ONCE
+        self._fresh: set[Window] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._discard()
+
+    def __call__(self, attempt: Attempt) -> Outcome:
+        window, platform = window_of(attempt.run), self._worker.ledger.connection
+        self._upcoming.pop(window.start, None)
+        if attempt.run.attempt > 1 or self.job.config_hash != self.config_hash:
+            self._reload()
+        job = self.job
+        job.require_active()
+        publications.remove_unfinished(job.home, platform)
+        extract = self._extract(window, attempt)
+        self._fresh.add(window)
+        if job.spec.look_back_windows and (self._look_back or attempt.run.trigger == "schedule"):
+            extract.remarks += self._claim_revisions(window, attempt)
+        if isinstance(job.target, FileTarget):
+            outcome = publish_file(extract, job.target, attempt, platform, self._worker.clock)
+        else:
+            from dds_pipelines.exports.database_target import publish_rows
+
+            outcome = publish_rows(extract, job.target, attempt, platform, self._worker.clock)
+        for warning in outcome.warnings:
+            log.warning("%s", warning)
+        log.info(
+            "Run %d exported %s values: %s", attempt.run.id, f"{extract.rows:,}", attempt.run.title
+        )
+        return outcome
+
+    def _reload(self) -> None:
+        """The files may have been corrected, or the job deactivated, since the run was claimed."""
+        job = Library(Home(self.job.home.root)).job(self.job.name)
+        if job.config_hash != self.config_hash:
+            self._discard()
+        self.job, self.config_hash = job, job.config_hash
+
+    def _extract(self, window: Window, attempt: Attempt) -> Extract:
+        # Each window is served once, so that a retry reads the sources again.
+        if self._extraction is None or window not in self._unused:
+            self._discard()
+            self._extraction = self._read_ahead(window, attempt)
+            self._unused = {w: index for index, w in enumerate(self._extraction.windows)}
+        return Extract(self._extraction, self._unused.pop(window), attempt)
+
+    def _read_ahead(self, window: Window, attempt: Attempt) -> Extraction:
+        """Bad data halves the stretch until it fails no other window than its own."""
+        windows = [window]
+        while len(windows) < self._reach and (following := self._upcoming.get(windows[-1].end)):
+            windows.append(following)
+        while True:
+            try:
+                extraction = self._read(windows, attempt)
+            except BadData:
+                self._reach = max(len(windows) // 2, 1)
+                if len(windows) == 1:
+                    raise
+                windows = windows[: self._reach]
+            else:
+                self._reach = min(self._reach * 2, MOST_WINDOWS_READ_AT_ONCE)
+                return extraction
+
+    def _read(self, windows: Sequence[Window], attempt: Attempt) -> Extraction:
+        author, connection = self.job.spec.author, self._worker.ledger.connection
+        clearance = clearance_of(connection, author) if author else None
+        return extract_all(self.job, windows, attempt, clearance=clearance, who="The job's author")
+
+    def _claim_revisions(self, window: Window, attempt: Attempt) -> list[str]:
+        """Claim the recent windows whose data has changed. Trouble with them is only a warning."""
+        job, ledger, start = self.job, self._worker.ledger, window.start
+        for _ in range(job.spec.look_back_windows if job.is_periodic else 0):
+            start = job.calendar.last_full(start).start
+        published = publications.latest_revisions(
+            ledger.connection, job.id, Window(start, window.start)
+        )
+        windows = list(job.calendar.pieces(start, window.start)) if published else []
+        self._fresh.update(map(window_of, ledger.unfinished(job.flow, job.id)))
+        due = [
+            w for w in windows if w not in self._fresh and w in published and published[w].digest
+        ]
+        if not due:
+            return []
+        self._fresh.update(due)
+        windows = windows[windows.index(due[0]) : windows.index(due[-1]) + 1]
+        try:
+            with closing(self._read(windows, attempt)) as extraction:
+                for earlier in due:
+                    known = published[earlier]
+                    extract = Extract(extraction, windows.index(earlier), attempt)
+                    extract.inspect()
+                    selection, digest = fingerprint(extract)
+                    if selection == known.selection and digest != known.digest:
+                        key = f"{earlier.start.isoformat()} after {known.id}: {digest}"
+                        claim = claim_for(job, earlier, "revision", key=key)
+                        self.revisions += self._worker.claim([claim])
+        except Cancelled:
+            raise
+        except DdsError as error:
+            return [f"Earlier windows could not be checked for late data: {describe(error)}"]
+        return []
+
+    def _discard(self) -> None:
+        if self._extraction:
+            self._extraction.close()
+        self._extraction, self._unused = None, {}
