@@ -23,7 +23,7 @@ _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: igzip_lib.IgzipDecompressor,
     zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
 }
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: tuple[Any, ...] = (
     zipfile.BadZipFile,
     EOFError,
     OSError,
