@@ -1,3 +1,192 @@
-from dds_pipelines.cli.common import command_group
+"""dds gateway ..."""
 
-app = command_group("Mirror ERP systems.")
+import sys
+from dataclasses import asdict, replace
+from datetime import UTC
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dds_pipelines.cli.common import command_group, invocation, printable, table
+from dds_pipelines.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from dds_pipelines.gateways.gateway import Gateway, Wish
+    from dds_pipelines.gateways.inventory import Stock
+
+app = command_group("Mirror ERP systems by tenant and fiscal year.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME|FILE", help="A gateway, or a gateway file.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation.")]
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    name: Name,
+    tenant: Annotated[list[str] | None, typer.Option(help="A key or name; repeatable.")] = None,
+    year: Annotated[
+        list[str] | None, typer.Option(help="2024, current, previous or 2020..2023; repeatable.")
+    ] = None,
+    dataset: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Reload unchanged slices too.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="Only what failed last time.")] = False,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Empty the chosen tables of all their rows first.")
+    ] = False,
+    also_source_id: Annotated[
+        list[int] | None,
+        typer.Option(help="Another DatenquellenID whose rows --truncate may take."),
+    ] = None,
+    yes: Yes = False,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Wait for further attempts, as the retry policy says.")
+    ] = False,
+) -> None:
+    """Refresh the staging tables. Unchanged slices are skipped."""
+    from dds_pipelines.gateways.report import Report
+    from dds_pipelines.gateways.requests import only_failed, wish_for
+    from dds_pipelines.gateways.run import Runner, check_tenants
+    from dds_pipelines.runs.worker import Worker
+
+    call, gateway = invocation(context), _gateway(context, name)
+    wish = wish_for(gateway, tenant or (), year or (), dataset or (), force)
+    check_tenants(gateway, tenant or ())
+    if truncate and failed:
+        raise UsageError("--truncate would lose what --failed does not load again. Choose one.")
+    if truncate:
+        wish = replace(wish, truncate=also_source_id or [])
+        _confirm_truncate(gateway, wish, yes)
+    if (chosen := only_failed(gateway, wish) if failed else wish) is None:
+        call.answer(Report().summary(), "Nothing has failed.")
+        return
+    with Worker(call.home) as worker:
+        runner = Runner(gateway, worker)
+        [claimed] = worker.claim([gateway.claim_of(chosen, retried=retry and not truncate)])
+        ended = runner.finish(claimed)
+    data = runner.report.summary() | {"run": ended.id, "state": ended.state}
+    data["errors"] = data["errors"] or int(ended.state != "success")
+    call.answer(data, f"Run {ended.id}, {ended.state}: {runner.report.sentence()}")
+    if ended.state != "success":
+        raise typer.Exit(runner.report.exit_code)
+
+
+@app.command()
+def inventory(
+    context: typer.Context,
+    name: Name,
+    tables: Annotated[bool, typer.Option("--tables", help="A line for each table.")] = False,
+    cached: Annotated[bool, typer.Option("--cached", help="Do not ask the source.")] = False,
+) -> None:
+    """Tenants, fiscal years and datasets, with their rows in source and staging."""
+    from dds_pipelines.gateways.inventory import stock_of
+    from dds_pipelines.gateways.run import take_inventory
+
+    gateway = _gateway(context, name)
+    errors = [] if cached else take_inventory(gateway).errors
+    stock = stock_of(gateway, "table" if tables else "dataset")
+    headers = ["TENANT", "NAME", "YEAR", "DATASET", "TABLE" if tables else "TABLES"]
+    headers += ["IN SOURCE", "STAGED", "REFRESHED (UTC)", "CHECK"]
+    text = table(headers, map(_inventory_line, stock)) if stock else "Nothing has been found yet."
+    invocation(context).answer({"errors": len(errors), "inventory": list(map(asdict, stock))}, text)
+    if errors:
+        raise typer.Exit(1)
+
+
+@app.command()
+def setup(
+    context: typer.Context,
+    name: Name,
+    no_tables: Annotated[
+        bool, typer.Option("--no-tables", help="Only the schema, its books and the inventory view.")
+    ] = False,
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Print the script, and change nothing.")
+    ] = False,
+) -> None:
+    """Prepare the target. A run does this too; loaded rows always stay."""
+    from dds_pipelines.gateways.setup import script, set_up
+
+    call, gateway = invocation(context), _gateway(context, name)
+    if sql:
+        text = script(gateway, with_tables=not no_tables)
+        call.answer({"sql": text}, text)
+    else:
+        tables = set_up(gateway, with_tables=not no_tables)
+        text = f'The schema "{gateway.schema}" is set up, with {len(tables)} staging table(s).'
+        call.answer({"schema": gateway.schema, "tables": tables}, text)
+
+
+@app.command()
+def purge(
+    context: typer.Context,
+    name: Name,
+    tenant: Annotated[str, typer.Option(help="The tenant's key or name.")],
+    yes: Yes = False,
+) -> None:
+    """Remove one tenant's rows from all the gateway's tables."""
+    from dds_pipelines.gateways import removal
+
+    gateway = _gateway(context, name)
+    if not yes:
+        rows = removal.purge(gateway, tenant, dry_run=True)
+        _confirm(f"This removes {sum(rows.values()):,} staged rows of the tenant {tenant}.")
+    rows = removal.purge(gateway, tenant, dry_run=False)
+    text = f"Removed {sum(rows.values()):,} rows of the tenant {tenant} from {len(rows)} table(s)."
+    invocation(context).answer({"tenant": tenant, "rows": rows}, printable(text))
+
+
+@app.command()
+def draft(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="The new gateway's name.")],
+    url: Annotated[str, typer.Option(help="The source, best as a variable: '${ERP_URL}'.")],
+    schema: Annotated[str | None, typer.Option(help="The tables' schema.")] = None,
+    tables: Annotated[
+        list[str] | None, typer.Option("--table", help="A name or pattern; repeatable.")
+    ] = None,
+    tenant_column: Annotated[str | None, typer.Option(help="Default: a guess.")] = None,
+) -> None:
+    """Read a SQL source's tables, and write config/gateways/NAME.yaml for you to review."""
+    from dds_pipelines.gateways.sql.draft import write_draft
+
+    call = invocation(context)
+    path = write_draft(call.home, name, url, schema, tables or ["*"], tenant_column)
+    text = f"Wrote {call.home.label(path)}. Review it, then run `dds gateway inventory {name}`."
+    call.answer({"file": str(path)}, text)
+
+
+def _gateway(context: typer.Context, name: str) -> "Gateway":
+    from dds_pipelines.gateways.flow import find_gateway
+
+    return find_gateway(invocation(context).home, name)
+
+
+def _confirm_truncate(gateway: "Gateway", wish: "Wish", yes: bool) -> None:
+    from dds_pipelines.gateways.removal import refuse_foreign_rows, rows_by_source
+
+    selection = gateway.selection(wish.select)
+    names = [t.name for t in gateway.known_tables() if selection.has_dataset(t.dataset)]
+    with gateway.connect() as target:
+        rows = rows_by_source(target, gateway, names)
+    refuse_foreign_rows(gateway, rows, wish.truncate or ())
+    if not yes:
+        _confirm(
+            f"TRUNCATE removes all {rows.total():,} rows of {len(names)} table(s), also those of "
+            "tenants and years that this run does not load, and blocks readers while it loads."
+        )
+
+
+def _confirm(consequence: str) -> None:
+    if not sys.stdin.isatty():
+        raise UsageError(f"{consequence} Add --yes to confirm.")
+    if not typer.confirm(f"{printable(consequence)} Go on?", err=True):
+        raise UsageError("Nothing was changed.")
+
+
+def _inventory_line(stock: "Stock") -> list[object]:
+    tenant = stock.tenant or "(none)" if stock.by_tenant else "-"
+    year = str(stock.fiscal_year or "(none)") if stock.by_year else "-"
+    refreshed = stock.refreshed_at and f"{stock.refreshed_at.astimezone(UTC):%Y-%m-%d %H:%M}"
+    place = [tenant, stock.tenant_name, year, stock.dataset, stock.table or stock.tables]
+    return [*place, stock.source_rows, stock.staged_rows, refreshed, stock.check]

@@ -45,6 +45,8 @@ class Piece:
 
     With IN_ROWS, the engine splits the rows by the tenant column, or by the table's date, year or
     period column. A date column of type text counts by the ISO date that it starts with.
+
+    If a piece without a year fails in a table that has years, all that tenant's years are kept.
     """
 
     tenant: str | InRows | None = None

@@ -1,3 +1,100 @@
+"""The gateway files of a project."""
+
+from collections.abc import Iterator
+from itertools import permutations
+from pathlib import Path
+
+from dds_pipelines.config.documents import read_document
+from dds_pipelines.config.folder import ENDINGS, ConfigFolder
+from dds_pipelines.config.home import Home
+from dds_pipelines.config.validation import validate
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, UsageError
+from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway
+from dds_pipelines.gateways.kinds import any_built_in, model_of
+from dds_pipelines.gateways.spec import GatewaySpec
 from dds_pipelines.runs.flow import Flow, Loaded
 
-FLOW = Flow("gateway", load=lambda home: Loaded(), probe=lambda home: (), models={})
+
+def read_gateway(home: Home, path: Path) -> Gateway:
+    file = home.label(path)
+    document = read_document(path, file)
+    spec: GatewaySpec = validate(model_of(document, file), document, file, home.variable)
+    if problems := [Problem(file, *fault) for fault in spec.faults()]:
+        raise InvalidConfig(*problems)
+    return Gateway(home, path.stem, path, spec)
+
+
+class _Folder(ConfigFolder[Gateway]):
+    def __init__(self, home: Home) -> None:
+        super().__init__(home, "gateways", "gateway", None)
+
+    def _load(self, name: str) -> Gateway:
+        if twins := self._files[name][1:]:
+            message = f"{twins[0].name} has the same name"
+            raise InvalidConfig(Problem(self.label(name), "", message, "Remove one of them."))
+        return read_gateway(self.home, self.path(name))
+
+    def valid(self) -> tuple[list[Gateway], dict[str, list[Problem]]]:
+        gateways, broken = [], {}
+        for name in self.names:
+            try:
+                gateways.append(self.get(name))
+            except InvalidConfig as error:
+                broken[name] = list(error.problems)
+        return gateways, broken
+
+
+def find_gateway(home: Home, name_or_path: str) -> Gateway:
+    folder, path = _Folder(home), Path(name_or_path)
+    if name_or_path in folder.names or path.suffix.lower() not in ENDINGS:
+        gateway = folder.get(name_or_path)
+    elif found := [place for place in (path.absolute(), home.path(path)) if place.is_file()]:
+        gateway = read_gateway(home, found[0])
+    else:
+        raise UsageError(f"There is no file {name_or_path}.")
+    # A file elsewhere that has a gateway's name stands in for it.
+    others = [other for other in folder.valid()[0] if other.name != gateway.name]
+    if problems := [problem for other in others if (problem := _clash(gateway, other))]:
+        raise InvalidConfig(*problems)
+    return gateway
+
+
+def _clash(one: Gateway, other: Gateway) -> Problem | None:
+    """Tables that only the source knows are guarded at run time, by the target's books."""
+    if (one.target_identity, one.spec.source_id) != (other.target_identity, other.spec.source_id):
+        return None
+    shared = {t.name for t in one.known_tables()} & {t.name for t in other.known_tables()}
+    if not shared:
+        return None
+    message = (
+        f'The gateway "{other.name}" fills {min(shared)} under the DatenquellenID '
+        f"{one.spec.source_id} too, so the two would overwrite each other"
+    )
+    return Problem(one.file, "source_id", message, "Give each its own source_id.")
+
+
+def load(home: Home) -> Loaded:
+    gateways, broken = _Folder(home).valid()
+    for one, other in permutations(gateways, 2):
+        if problem := _clash(one, other):
+            broken.setdefault(one.name, []).append(problem)
+    return Loaded([gateway for gateway in gateways if gateway.name not in broken], broken)
+
+
+def probe(home: Home) -> Iterator[Problem]:
+    from dds_pipelines.gateways.setup import problems_of
+
+    for gateway in _Folder(home).valid()[0]:
+        try:
+            yield from problems_of(gateway)
+        except InvalidConfig as error:
+            yield from error.problems
+        except DdsError as error:
+            yield Problem(gateway.file, "source", str(error), "Check the source and its login.")
+
+
+def result_schemas(home: Home) -> set[str]:
+    return {gateway.schema for gateway in _Folder(home).valid()[0] if not gateway.spec.target.url}
+
+
+FLOW = Flow(FLOW_NAME, load, probe, {"gateways/*": any_built_in()}, result_schemas)

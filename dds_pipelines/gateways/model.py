@@ -58,14 +58,15 @@ class Table:
         for name in sorted(self.spec.exact):
             if name not in types:
                 raise TableUnfit(f'{self.name} has no column "{name}". {suggest(name, types)}')
-            if not _is_decimal(types[name]) and types[name] not in _INTEGERS:
+            if not is_exact_number(types[name]):
                 raise TableUnfit(
                     f'The column "{name}" of {self.name} is {types[name]}, not a number. '
                     "Take it out of `sums`, `decimals` and `balance`."
                 )
 
 
-_INTEGERS = ("smallint", "integer", "bigint")
+def is_exact_number(sql_type: str) -> bool:
+    return _is_decimal(sql_type) or sql_type in ("smallint", "integer", "bigint")
 
 
 def _is_decimal(sql_type: str) -> bool:
@@ -112,6 +113,11 @@ class Context:
     def timezone(self) -> str:
         return self.spec.timezone or self.home.settings.timezone
 
+    @property
+    def chosen_timezone(self) -> str | None:
+        """None where nobody chose one, so that a source's own zone can stand in."""
+        return self.spec.timezone or (self.timezone if self.timezone != "UTC" else None)
+
     def year_start(self, tenant: str | None) -> str:
         return self.spec.tenants.fiscal_year_starts.get(tenant or "", self.spec.fiscal_year_start)
 
@@ -132,12 +138,9 @@ class Source(ABC):
 
     @abstractmethod
     def survey(
-        self, table: Table, selection: Selection, spool: "TableSpool | None"
+        self, table: Table, selection: Selection, spool: "TableSpool"
     ) -> dict[TenantYear, Found]:
-        """At least the chosen slices. Without a spool nothing will be loaded, so counts suffice.
-
-        A tenant whose years are unknown because it cannot be read has an error under year None.
-        """
+        """At least the chosen slices. A tenant that cannot be read has an error under any year."""
 
     @abstractmethod
     def extract(self, table: Table, keys: Collection[TenantYear], spool: "TableSpool") -> None:

@@ -48,7 +48,7 @@ class SqlDatabase:
         self._cursor: Any = None
         try:
             self.connection = self._engine.connect()
-            self._driver: Any = self.connection.connection.driver_connection
+            self.driver: Any = self.connection.connection.driver_connection
             for statement in _SESSION_SETUP.get(self.dialect, ()):
                 self.connection.exec_driver_sql(statement)
             self.connection.commit()
@@ -107,12 +107,12 @@ class SqlDatabase:
         """Stop the running query. Call it from another thread, as `Attempt.on_cancel` does."""
         with suppress(Exception):
             if self.dialect == "sqlite":
-                self._driver.interrupt()
+                self.driver.interrupt()
             elif self.dialect == "mysql":
                 with self._engine.connect() as other:
-                    other.exec_driver_sql(f"KILL QUERY {int(self._driver.thread_id())}")
-            elif hasattr(self._driver, "cancel"):
-                self._driver.cancel()
+                    other.exec_driver_sql(f"KILL QUERY {int(self.driver.thread_id())}")
+            elif hasattr(self.driver, "cancel"):
+                self.driver.cancel()
             else:
                 self._cursor.cancel()
 

@@ -51,6 +51,9 @@ class SqlTable(TableSpec):
             json_schema_input_type=Via | list[Via],
         ),
     ] = Field((), description="The parent, or a chain of parents, that holds tenant or date.")
+    as_text: Names = Field(
+        (), description="Columns to store as text, such as a SQLite column of mixed values."
+    )
 
 
 class TenantNames(Spec):

@@ -1,0 +1,217 @@
+"""What a target knows of its slices. It commits together with their rows."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from psycopg.rows import class_row
+from psycopg.types.json import Jsonb
+
+from dds_pipelines.gateways.books_schema import SLICE_KEY
+from dds_pipelines.gateways.model import Sum, Table, TableUnfit, Tenant, as_sum
+from dds_pipelines.gateways.names import quote, staged_column_name, staged_table_name
+from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.runs.ledger import storable
+from dds_pipelines.storage.connections import Connection
+
+# A table's name and one of its slices, with the values to store.
+Entry = tuple[str, TenantYear, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class StoredSlice:
+    source_rows: int | None
+    staged_rows: int
+    loaded_rows: int | None
+    sums: Mapping[str, str] | None
+    fingerprint: str | None
+    loaded_at: datetime | None
+    # When the source was read. A run that began earlier must not overwrite this one's rows.
+    refreshed_at: datetime | None
+    error: str | None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.source_rows == 0 and self.staged_rows == 0 and self.error is None
+
+    def sum_of(self, name: str) -> Sum:
+        return as_sum((self.sums or {}).get(name))
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    table_name: str
+    gateway: str
+    source: str
+    dataset: str
+    by_tenant: bool
+    by_year: bool
+    # The staged name of each of the source's columns.
+    columns: Mapping[str, str]
+    # Those that the source named before its rows were read.
+    declared_columns: Sequence[str]
+    vanished_columns: Sequence[str]
+    memory: dict[str, Any]
+    error: str | None
+
+
+class Books:
+    def __init__(self, target: Connection, schema: str, source_id: int, gateway: str) -> None:
+        self.target, self.source_id, self.gateway = target, source_id, gateway
+        # Queries here have parameters, so a percent sign in the name must be doubled.
+        self._schema = quote(schema).replace("%", "%%")
+        self._mine = {"source_id": source_id, "gateway": gateway}
+
+    def _execute(self, query: str, **values: Any) -> Any:
+        return self.target.execute(query, self._mine | values)
+
+    # Tables
+
+    def tables(self, name: str | None = None) -> dict[str, StoredTable]:
+        """All that have this DatenquellenID, whichever their gateway."""
+        columns = ", ".join(StoredTable.__dataclass_fields__)
+        query = f"SELECT {columns} FROM {self._schema}._dds_tables WHERE source_id = %(source_id)s"
+        query += "" if name is None else " AND table_name = %(name)s"
+        cursor = self.target.cursor(row_factory=class_row(StoredTable))
+        return {t.table_name: t for t in cursor.execute(query, self._mine | {"name": name})}
+
+    def own_tables(self) -> list[StoredTable]:
+        return [table for table in self.tables().values() if table.gateway == self.gateway]
+
+    def claim_table(self, table: Table, source: str) -> None:
+        """A table passes to another gateway only if that reads the same source, as on a rename."""
+        query = f"""
+            INSERT INTO {self._schema}._dds_tables AS t
+                (source_id, table_name, staged_name, gateway, source, dataset, by_tenant, by_year)
+            VALUES (%(source_id)s, %(name)s, %(staged)s, %(gateway)s, %(source)s, %(dataset)s,
+                    %(by_tenant)s, %(by_year)s)
+            ON CONFLICT (source_id, table_name) DO UPDATE
+            SET gateway = excluded.gateway, source = excluded.source, dataset = excluded.dataset
+            WHERE t.gateway = excluded.gateway OR t.source = excluded.source"""
+        staged = staged_table_name(table.name)
+        if not self._execute(query, **vars(table), staged=staged, source=source).rowcount:
+            owner = self.tables()[table.name].gateway
+            raise TableUnfit(
+                f'The gateway "{owner}" fills {table.name} under the DatenquellenID '
+                f"{self.source_id} from another source, and the two would overwrite each other. "
+                f"Give this one another source_id or, if it replaces that one, `id: {owner}`."
+            )
+
+    def update_table(self, name: str, **values: Any) -> None:
+        changes = ", ".join(f"{column} = %({column})s" for column in values)
+        query = f"""UPDATE {self._schema}._dds_tables SET {changes}
+            WHERE source_id = %(source_id)s AND gateway = %(gateway)s AND table_name = %(name)s"""
+        stored = {k: Jsonb(v) if isinstance(v, dict | list) else v for k, v in values.items()}
+        self._execute(query, name=name, **stored)
+
+    def note_columns(
+        self, name: str, columns: Iterable[str], declared: list[str], vanished: Collection[str]
+    ) -> None:
+        mapping = {column: staged_column_name(column) for column in columns}
+        self.update_table(
+            name, columns=mapping, declared_columns=declared, vanished_columns=sorted(vanished)
+        )
+
+    def reshape(self, table: Table) -> None:
+        """For a table without rows, which is now split in another way."""
+        query = f"""DELETE FROM {self._schema}._dds_slices
+            WHERE source_id = %(source_id)s AND table_name = %(table)s"""
+        self._execute(query, table=table.name)
+        self.update_table(table.name, by_tenant=table.by_tenant, by_year=table.by_year)
+
+    # Tenants
+
+    def tenants(self) -> list[Tenant]:
+        query = f"""SELECT tenant, name, aliases FROM {self._schema}._dds_tenants
+            WHERE source_id = %(source_id)s AND gateway = %(gateway)s"""
+        return [Tenant(key, name, (), aliases) for key, name, aliases in self._execute(query)]
+
+    def note_tenants(self, present: Iterable[Tenant], vanished: Iterable[str]) -> None:
+        rows = {key: {"tenant": key, "vanished": True} for key in vanished}
+        rows |= {t.key: {"tenant": t.key, "name": t.name, "aliases": t.aliases} for t in present}
+        query = f"""
+            INSERT INTO {self._schema}._dds_tenants AS t
+            SELECT %(source_id)s, %(gateway)s, tenant, coalesce(name, ''), coalesce(aliases, '{{}}'),
+                CASE WHEN vanished THEN now() END
+            FROM jsonb_to_recordset(%(rows)s::jsonb)
+                AS new (tenant text, name text, aliases text[], vanished boolean)
+            ORDER BY tenant
+            ON CONFLICT (source_id, gateway, tenant) DO UPDATE
+            SET name = coalesce(nullif(excluded.name, ''), t.name),
+                aliases = coalesce(nullif(excluded.aliases, '{{}}'), t.aliases),
+                vanished_at = CASE WHEN excluded.vanished_at IS NOT NULL
+                                   THEN least(t.vanished_at, excluded.vanished_at) END"""
+        self._execute(query, rows=json.dumps(list(rows.values())))
+
+    def forget_tenant(self, tenant: str | None) -> None:
+        self._execute(
+            f"""DELETE FROM {self._schema}._dds_tenants WHERE source_id = %(source_id)s
+                AND gateway = %(gateway)s AND tenant = %(tenant)s""",
+            tenant=tenant,
+        )
+        self._execute(
+            f"""DELETE FROM {self._schema}._dds_slices s USING {self._schema}._dds_tables t
+                WHERE (s.source_id, s.table_name) = (t.source_id, t.table_name) AND t.by_tenant
+                  AND t.source_id = %(source_id)s AND t.gateway = %(gateway)s
+                  AND s.tenant IS NOT DISTINCT FROM %(tenant)s""",
+            tenant=tenant,
+        )
+
+    # Slices
+
+    def slices(
+        self, table: str, tenants: Collection[str | None] | None = None
+    ) -> dict[TenantYear, StoredSlice]:
+        query = f"""
+            SELECT tenant, fiscal_year, {", ".join(StoredSlice.__dataclass_fields__)}
+            FROM {self._schema}._dds_slices
+            WHERE source_id = %(source_id)s AND table_name = %(table)s"""
+        if tenants is not None:
+            query += " AND coalesce(tenant, '') = ANY(%(tenants)s)"
+        rows = self._execute(query, table=table, tenants=[t or "" for t in tenants or ()])
+        return {TenantYear(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
+
+    def write(self, entries: Iterable[Entry], unless: str = "false") -> None:
+        """All entries have the same fields. `unless` spares stored rows `s`, given `excluded`.
+
+        In one statement and one order, so that two runs cannot deadlock.
+        """
+        rows = [
+            {"table_name": table, "tenant": key.tenant, "fiscal_year": key.year, **values}
+            for table, key, values in entries
+        ]
+        if not rows:
+            return
+        names = list(rows[0])
+        query = f"""
+            INSERT INTO {self._schema}._dds_slices AS s (source_id, {", ".join(names)})
+            SELECT %(source_id)s, {", ".join(names)}
+            FROM json_populate_recordset(NULL::{self._schema}._dds_slices, %(rows)s::json)
+            ORDER BY table_name, tenant, fiscal_year
+            ON CONFLICT ({SLICE_KEY}) DO UPDATE
+            SET {", ".join(f"{name} = excluded.{name}" for name in names[3:])}
+            WHERE ({unless}) IS NOT TRUE"""
+        self._execute(query, rows=json.dumps(rows, default=str))
+
+    def fail(self, failures: Iterable[tuple[str, TenantYear, str]]) -> None:
+        self.write((table, key, {"error": storable(error)}) for table, key, error in failures)
+
+    def forget_slices(self, table: str) -> None:
+        """Of every DatenquellenID, as TRUNCATE does."""
+        query = f"DELETE FROM {self._schema}._dds_slices WHERE table_name = %(table)s"
+        self._execute(query, table=table)
+
+    # Progress
+
+    def note_progress(self, run_id: int | None, step: str, done: int, total: int | None) -> None:
+        self.clear_progress()
+        query = f"""INSERT INTO {self._schema}._dds_progress VALUES
+            (pg_backend_pid(), %(gateway)s, %(run)s, %(step)s, %(done)s, %(total)s, now())"""
+        self._execute(query, run=run_id, step=step, done=done, total=total)
+
+    def clear_progress(self) -> None:
+        """Also that of runs which were killed."""
+        self._execute(f"""DELETE FROM {self._schema}._dds_progress
+            WHERE pid = pg_backend_pid() OR pid NOT IN (SELECT pid FROM pg_stat_activity)""")

@@ -1,0 +1,219 @@
+"""Makes a `Connector` the source that the engine works with."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, suggest
+from dds_pipelines.gateways.connector import IN_ROWS, Connector, InRows, Piece, Rows
+from dds_pipelines.gateways.model import Found, Source, SqlColumn, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.names import digest
+from dds_pipelines.gateways.routing import spool_batch
+from dds_pipelines.gateways.selection import Selection, TenantYear
+from dds_pipelines.gateways.spool import TableSpool
+from dds_pipelines.gateways.widening import is_float, widest
+from dds_pipelines.tabular.arrays import keep
+from dds_pipelines.tabular.cells import as_text
+from dds_pipelines.tabular.columns import Column
+
+
+class ConnectorSource(Source):
+    def __init__(self, connector: Connector) -> None:
+        self._connector, self._context = connector, connector.context
+        self._pieces: dict[str, dict[TenantYear, list[Piece]]] = {}
+        self._in_rows: set[str] = set()
+
+    def tables(self) -> Sequence[Table]:
+        return [
+            replace(table, columns=[_exact(table, column) for column in table.columns])
+            for table in self._connector.tables()
+        ]
+
+    @cached_property
+    def _listed(self) -> Sequence[Tenant]:
+        return self._connector.tenants()
+
+    def named_tenants(self) -> Sequence[Tenant]:
+        return self._listed
+
+    def tenants(self) -> Sequence[Tenant]:
+        listed = {tenant.key for tenant in self._listed}
+        return [*self._listed, *map(Tenant, sorted(self._in_rows - listed))]
+
+    def close(self) -> None:
+        self._connector.close()
+
+    def survey(
+        self, table: Table, selection: Selection, spool: TableSpool
+    ) -> dict[TenantYear, Found]:
+        chosen = [t for t in self._listed if not table.by_tenant or selection.has_tenant(t.key)]
+        pieces = list(self._connector.pieces(table, chosen))
+        by_slice = self._pieces[table.name] = defaultdict(list)
+        if any(IN_ROWS in (piece.tenant, piece.year) for piece in pieces):
+            return self._survey_by_reading(table, pieces, selection, spool)
+        for piece in pieces:
+            by_slice[_known_key(table, piece)].append(piece)
+        found = {}
+        for key, group in by_slice.items():
+            # It may hide any of the tenant's years, so a failure must be known before they are judged.
+            is_undated = table.by_year and key.year is None and selection.has_tenant(key.tenant)
+            error = self._read_all(table, group, spool) if is_undated else None
+            found[key] = Found(_total_rows(group), fingerprint=_fingerprint(group), error=error)
+        return found
+
+    def extract(self, table: Table, keys: Collection[TenantYear], spool: TableSpool) -> None:
+        # Pieces that hold several slices may have been read by the survey.
+        for key in sorted(keys, key=lambda key: key.order):
+            if key in spool.slices or key in spool.errors:
+                continue
+            pieces = self._pieces[table.name][key]
+            if error := self._read_all(table, pieces, spool):
+                for other, same in self._pieces[table.name].items():
+                    if same is pieces:
+                        spool.fail(other, error)
+
+    def _survey_by_reading(
+        self, table: Table, pieces: list[Piece], selection: Selection, spool: TableSpool
+    ) -> dict[TenantYear, Found]:
+        """Only the rows tell the slices, so they are remembered while the pieces stay the same."""
+        per_tenant = table.by_tenant and all(piece.tenant is not IN_ROWS for piece in pieces)
+        groups: defaultdict[str | None, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            groups[_known_key(table, piece).tenant if per_tenant else None].append(piece)
+        found = {}
+        for tenant, group in groups.items():
+            if per_tenant and not selection.has_tenant(tenant):
+                continue
+            evidence, remembered = _fingerprint(group), spool.memory.get(tenant or "")
+            if evidence is None or remembered is None or remembered[0] != evidence:
+                before = set(spool.slices)
+                if error := self._read_all(table, group, spool):
+                    if not per_tenant:
+                        raise error
+                    found[TenantYear(tenant, None)] = Found(error=error)
+                    continue
+                read = [(key, s) for key, s in spool.slices.items() if key not in before]
+                listing = [[*key, s.rows, s.content.hexdigest()] for key, s in read]
+                remembered = spool.memory[tenant or ""] = [evidence, listing]
+            for *key, rows, content in remembered[1]:
+                found[TenantYear(*key)] = Found(rows, fingerprint=content)
+                self._pieces[table.name][TenantYear(*key)] = group
+        self._in_rows |= {key.tenant for key in found if key.tenant}
+        return found
+
+    def _read_all(self, table: Table, pieces: list[Piece], spool: TableSpool) -> DdsError | None:
+        try:
+            for piece in pieces:
+                self._read(table, piece, spool)
+        except Cancelled:
+            raise
+        except DdsError as error:
+            return error
+        except Exception as error:
+            return BadData(f"The connector failed: {describe(error)}")
+        return None
+
+    def _read(self, table: Table, piece: Piece, spool: TableSpool) -> None:
+        count, expected = 0, piece.rows
+        for rows in self._connector.read(table, piece):
+            self._context.check_cancelled()
+            count += rows.data.num_rows
+            expected = expected if rows.expected_rows is None else rows.expected_rows
+            batch = _noted(table, rows, spool)
+            if batch.num_rows:
+                tenants = self._tenants_of(table, piece, batch)
+                years = self._years_of(table, piece, batch, tenants)
+                summed = replace(table, columns=list(spool.columns.values())).summed
+                spool_batch(spool, batch, tenants, years, summed)
+        if expected not in (None, count):
+            raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
+
+    def _tenants_of(self, table: Table, piece: Piece, batch: pa.RecordBatch) -> pa.Array:
+        if not table.by_tenant or piece.tenant is not IN_ROWS:
+            return pa.repeat(pa.scalar(_known_key(table, piece).tenant, pa.string()), len(batch))
+        name = table.spec.tenant_column or self._context.spec.tenants.column
+        text = as_text(_column(table, batch, name))
+        return keep(text, pc.not_equal(text, ""))
+
+    def _years_of(
+        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array
+    ) -> pa.Array:
+        if not table.by_year or piece.year is not IN_ROWS:
+            return pa.repeat(pa.scalar(_known_key(table, piece).year, pa.int64()), len(batch))
+        values = _column(table, batch, table.spec.year_source)
+        if not table.spec.date_column:
+            return _number_in(as_text(values), r"^(?P<n>\d{4})")
+        encoded = pc.dictionary_encode(tenants, null_encoding="encode")
+        starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
+        start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
+        return pc.divide(pc.subtract(_day_numbers(values, self._context.timezone), start), 10_000)
+
+
+def _day_numbers(values: pa.Array, zone: str) -> pa.Array:
+    """20240630 for 30 June 2024."""
+    if not pa.types.is_temporal(values.type):
+        digits = pc.replace_substring(as_text(values), "-", "")
+        return _number_in(digits, r"^(?P<n>\d{4}(?:0[1-9]|1[0-2])[0-3]\d)")
+    if getattr(values.type, "tz", None):
+        values = values.cast(pa.timestamp("us", zone))
+    month_and_day = pc.add(pc.multiply(pc.month(values), 100), pc.day(values))
+    return pc.add(pc.multiply(pc.year(values), 10_000), month_and_day)
+
+
+def _number_in(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.extract_regex(text, pattern).flatten()[0].cast(pa.int64())
+
+
+def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
+    if name in batch.schema.names:
+        return batch[name]
+    if any(column.name == name for column in table.columns):
+        return pa.nulls(len(batch), pa.string())
+    remedy = suggest(name or "", batch.schema.names)
+    raise TableUnfit(f'{table.name} has no column "{name}". {remedy}')
+
+
+def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:
+    """The batch under its columns' names, once the spool knows those columns."""
+    for column in (_exact(table, column) for column in rows.columns):
+        known = spool.columns.setdefault(column.name, column)
+        if known.sql_type != column.sql_type:
+            wide = widest(known.sql_type, column.sql_type)
+            # Any value can be spelt as text, and an integer fits a float.
+            if known.sql_type == "text" or (
+                is_float(known.sql_type) and column.sql_type == "bigint"
+            ):
+                continue
+            if wide is None:
+                raise BadData(
+                    f'The column "{column.name}" of {table.name} is {known.sql_type} in one place '
+                    f"and {column.sql_type} in another. Declare its type."
+                )
+            spool.columns[column.name] = SqlColumn(column.name, wide)
+    return rows.data.rename_columns([column.name for column in rows.columns])
+
+
+def _exact(table: Table, column: Column | SqlColumn) -> Column | SqlColumn:
+    is_money = is_float(column.sql_type) and column.name in table.spec.exact
+    return Column(column.name, "decimal") if is_money else column
+
+
+def _known_key(table: Table, piece: Piece) -> TenantYear:
+    tenant = None if not table.by_tenant or isinstance(piece.tenant, InRows) else piece.tenant
+    year = None if not table.by_year or isinstance(piece.year, InRows) else piece.year
+    return TenantYear(tenant or None, year)
+
+
+def _total_rows(pieces: list[Piece]) -> int | None:
+    counts = [piece.rows for piece in pieces if piece.rows is not None]
+    return sum(counts) if len(counts) == len(pieces) else None
+
+
+def _fingerprint(pieces: list[Piece]) -> str | None:
+    if any(piece.fingerprint is None for piece in pieces):
+        return None
+    return digest(*((piece.tenant, piece.year, piece.fingerprint) for piece in pieces))

@@ -1,0 +1,242 @@
+"""A gateway as the platform sees it, and the wishes that its runs carry out."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Self
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+from pydantic import SecretStr
+
+from dds_pipelines.config.folder import hash_files
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.gateways.books import Books
+from dds_pipelines.gateways.model import Table
+from dds_pipelines.gateways.names import digest
+from dds_pipelines.gateways.selection import NONE, Select, Selection, TenantYear
+from dds_pipelines.gateways.spec import GatewaySpec
+from dds_pipelines.runs.flow import Concern, Level, Schedule
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Claim, Run
+from dds_pipelines.runs.retry import NO_RETRY
+from dds_pipelines.storage.connections import Connection, connect
+
+FLOW_NAME = "gateway"
+_GRACE = timedelta(hours=1)
+_LOGIN = re.compile(r"(?<=://)[^/]*@|[?&](password|pwd|user)=[^&]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a run is to do. It is stored with the run, so every attempt does the same."""
+
+    select: Select = field(default_factory=Select)
+    force: bool = False
+    # Narrow the selection to these tenant-years and tables.
+    only: frozenset[TenantYear] | None = None
+    tables: Sequence[str] = ()
+    parallel: int | None = None
+    # Given only to TRUNCATE first: the other DatenquellenIDs whose rows may go.
+    truncate: Sequence[int] | None = None
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        stored = dict(run.parameters)
+        stored["select"] = Select.model_validate(stored["select"])
+        if stored["only"] is not None:
+            stored["only"] = frozenset(TenantYear(*key) for key in stored["only"])
+        return cls(**stored)
+
+    def parameters(self) -> dict[str, Any]:
+        only = self.only and sorted(self.only, key=lambda key: key.order)
+        return vars(self) | {"select": self.select.model_dump(), "only": only}
+
+    def narrowed(self, keys: Collection[TenantYear]) -> "Wish":
+        tenants = sorted({key.tenant or NONE for key in keys})
+        years = sorted({NONE if key.year is None else str(key.year) for key in keys})
+        if not all(year == NONE or (year.isdigit() and len(year) < 5) for year in years):
+            years = ["all"]
+        select = self.select.overridden(tenants=tenants, fiscal_years=years)
+        return Wish(**vars(self) | {"select": select, "only": frozenset(keys)})
+
+    def __str__(self) -> str:
+        many = self.only is not None and len(self.only) > 1
+        parts = [f"{len(self.only or ())} tenant-years" if many else str(self.select)]
+        parts += [f"{len(self.tables)} table(s)"] if self.tables else []
+        return "; ".join(
+            parts + ["forced"] * self.force + ["truncate"] * (self.truncate is not None)
+        )
+
+
+@dataclass(frozen=True)
+class Gateway:
+    home: Home
+    name: str
+    path: Path
+    spec: GatewaySpec
+    flow = FLOW_NAME
+
+    @property
+    def id(self) -> str:
+        return self.spec.id or self.name
+
+    @property
+    def file(self) -> str:
+        return self.home.label(self.path)
+
+    @property
+    def config_hash(self) -> str:
+        return hash_files(self.path)
+
+    @property
+    def health_check(self) -> bool:
+        return self.spec.health_check
+
+    @property
+    def schema(self) -> str:
+        return self.spec.target.schema_name
+
+    @property
+    def timezone(self) -> str:
+        return self.spec.timezone or self.home.settings.timezone
+
+    @property
+    def target_identity(self) -> tuple[str, str]:
+        """Equal for gateways that surely share their staging tables."""
+        url = self.spec.target.url
+        return _without_login(url) if url else "", self.schema
+
+    @property
+    def source_identity(self) -> str:
+        """Where the source is, whatever the login."""
+        source = self.spec.source
+        places = [
+            getattr(source, name, None) for name in ("url", "base_url", "path", "schema_name")
+        ]
+        places += getattr(self.spec.tenants, "databases", {}).values() if not any(places) else []
+        return digest(source.kind, *(_without_login(place) for place in places if place))
+
+    def connect(self) -> Connection:
+        """To the target."""
+        url = self.spec.target.url
+        return connect(url.get_secret_value()) if url else self.home.connect()
+
+    def books(self, target: Connection) -> Books:
+        return Books(target, self.schema, self.spec.source_id, self.id)
+
+    def selection(self, select: Select, only: frozenset[TenantYear] | None = None) -> Selection:
+        today = utc_now().astimezone(ZoneInfo(self.timezone)).date()
+        starts = self.spec.tenants.fiscal_year_starts
+        return Selection(select, today, self.spec.fiscal_year_start, starts, only)
+
+    # The tables that patterns and connectors bring are known only after a look at the source.
+
+    def known_tables(self) -> list[Table]:
+        """Without columns, and without asking any database."""
+        try:
+            found = [Table(*entry) for entry in json.loads(self._tables_file.read_text("utf-8"))]
+        except (OSError, ValueError):
+            found = []
+        return list({t.name: t for t in (*found, *self.spec.declared_tables())}.values())
+
+    def remember_tables(self, tables: Iterable[Table]) -> None:
+        declared = {table.name for table in self.spec.declared_tables()}
+        entries = [
+            [t.name, t.dataset, t.by_tenant, t.by_year] for t in tables if t.name not in declared
+        ]
+        text, path = json.dumps(entries), self._tables_file
+        if text != (path.read_text("utf-8") if path.exists() else "[]"):
+            draft = self.home.private_folder("definitions") / f".{path.name}.{os.getpid()}"
+            draft.write_text(text, "utf-8")
+            draft.replace(path)
+
+    @property
+    def _tables_file(self) -> Path:
+        return self.home.root / "var" / "definitions" / f"gateway-{digest(self.id)}.json"
+
+    # Runs
+
+    def claim_of(
+        self,
+        wish: Wish,
+        trigger: str = "adhoc",
+        *,
+        requested_by: str | None = None,
+        key: str | None = None,
+        retried: bool = True,
+    ) -> Claim:
+        return Claim(
+            flow=FLOW_NAME,
+            job=self.id,
+            trigger=trigger,
+            title=f"{self.name}: {wish}",
+            key=key,
+            scope=digest(wish.select.model_dump(), wish.parameters()["only"], list(wish.tables)),
+            parameters=wish.parameters(),
+            retry=self.spec.retry if retried else NO_RETRY,
+            notify=self.spec.notify,
+            requested_by=requested_by,
+        )
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        entries = self.spec.schedules.items()
+        return [Schedule(name, entry.cron, self.timezone) for name, entry in entries]
+
+    def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
+        """Only a schedule's latest time counts: one refresh makes up for any number of missed."""
+        names = [name for name in self.spec.schedules if name not in paused]
+        if not self.spec.active or not names:
+            return
+        busy = {(run.key or "").rpartition("@")[0] for run in ledger.unfinished(FLOW_NAME, self.id)}
+        for name in names:
+            due, entry = self._latest_time(name, now), self.spec.schedules[name]
+            last = self._last_claimed(ledger, name)
+            if name not in busy and (last is None or last < due):
+                wish = Wish(self.spec.select_of(name), entry.force, parallel=entry.parallel)
+                ledger.claim(
+                    [self.claim_of(wish, "schedule", key=f"{name}@{due.isoformat()}")], now
+                )
+
+    def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:
+        if not self.spec.active:
+            yield Concern(Level.INACTIVE, "It is inactive.", f"Set `active: true` in {self.file}.")
+            return
+        for name in self.spec.schedules:
+            due, last = self._latest_time(name, now - _GRACE), self._last_claimed(ledger, name)
+            if last is not None and last < due:
+                reason = (
+                    f'The refresh "{name}" that was due at {due:%Y-%m-%d %H:%M} UTC has not begun.'
+                )
+                yield Concern(
+                    Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
+                )
+
+    def tidy(self, ledger: Ledger, now: datetime) -> None:
+        ledger.connection.execute(
+            """DELETE FROM dds.gateway_events USING dds.runs WHERE runs.id = run_id
+               AND flow = %s AND job = %s AND shown_in_dagster AND finished_at IS NOT NULL""",
+            [FLOW_NAME, self.id],
+        )
+
+    def _latest_time(self, schedule: str, now: datetime) -> datetime:
+        after = (now + timedelta(seconds=1)).astimezone(ZoneInfo(self.timezone))
+        return next(CronSim(self.spec.schedules[schedule].cron, after, reverse=True)).astimezone(
+            UTC
+        )
+
+    def _last_claimed(self, ledger: Ledger, schedule: str) -> datetime | None:
+        condition = "flow = %s AND job = %s AND starts_with(key, %s) ORDER BY id DESC LIMIT 1"
+        for run in ledger.select(condition, [FLOW_NAME, self.id, f"{schedule}@"]):
+            return datetime.fromisoformat((run.key or "").rpartition("@")[2])
+        return None
+
+
+def _without_login(place: object) -> str:
+    return _LOGIN.sub("", place.get_secret_value() if isinstance(place, SecretStr) else str(place))

@@ -1,0 +1,71 @@
+"""Ways to ask for a refresh."""
+
+from collections.abc import Iterable
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.selection import ALL
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Run
+
+
+def wish_for(
+    gateway: Gateway,
+    tenants: Iterable[str] = (),
+    years: Iterable[int | str] = (),
+    datasets: Iterable[str] = (),
+    force: bool = False,
+) -> Wish:
+    """What is left empty is chosen by the gateway's own `select`."""
+    tenants, datasets = tuple(tenants), tuple(datasets)
+    known = {table.dataset for table in gateway.known_tables()} | set(gateway.spec.datasets)
+    for name in datasets:
+        if known and name not in (*known, *ALL):
+            raise UsageError(f'There is no dataset "{name}". {suggest(name, known)}')
+    if "" in tenants:
+        raise UsageError('A tenant cannot be empty. Rows without one are chosen by "(none)".')
+    select = gateway.spec.select.overridden(
+        tenants=tenants, fiscal_years=map(str, years), datasets=datasets
+    )
+    return Wish(select, force)
+
+
+def request_refresh(
+    ledger: Ledger,
+    gateway: Gateway,
+    *,
+    tenants: Iterable[str] = (),
+    years: Iterable[int | str] = (),
+    datasets: Iterable[str] = (),
+    force: bool = False,
+    requested_by: str | None = None,
+) -> Run:
+    """Claim a run, which the platform starts within seconds."""
+    wish = wish_for(gateway, tenants, years, datasets, force)
+    return ledger.claim([gateway.claim_of(wish, requested_by=requested_by)], utc_now())[0]
+
+
+def only_failed(gateway: Gateway, wish: Wish) -> Wish | None:
+    """The part of the wish whose last refresh failed, or None if there is none."""
+    with gateway.connect() as target:
+        books = gateway.books(target)
+        tables = books.own_tables() if has_books(target, gateway.schema) else []
+        if not tables:
+            return wish
+        selection, current = (
+            gateway.selection(wish.select),
+            {t.name for t in gateway.known_tables()},
+        )
+        tables = [t for t in tables if selection.has_dataset(t.dataset) and t.table_name in current]
+        # Such an error may hide slices that the books have never heard of.
+        if any(table.error for table in tables):
+            return wish
+        keys = {
+            key
+            for table in tables
+            for key, stored in books.slices(table.table_name).items()
+            if stored.error and selection.has(key, table.by_tenant, table.by_year)
+        }
+    return wish.narrowed(keys) if keys else None

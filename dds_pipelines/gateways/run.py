@@ -1,0 +1,129 @@
+"""Carries out a gateway's runs and inventories."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+
+import psycopg
+
+from dds_pipelines.core.errors import DdsError, UsageError
+from dds_pipelines.gateways.books_schema import ensure_books, has_books
+from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway, Wish
+from dds_pipelines.gateways.refresh import refresh
+from dds_pipelines.gateways.report import Report, SliceResult
+from dds_pipelines.gateways.requests import only_failed
+from dds_pipelines.gateways.selection import ALL, NONE
+from dds_pipelines.gateways.spool import SpoolFile
+from dds_pipelines.gateways.survey import Survey, open_source, tenant_keys, unknown_tenant
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.model import Outcome, Run, State
+from dds_pipelines.runs.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, gateway: Gateway, worker: Worker) -> None:
+        self.gateway, self.worker = gateway, worker
+        # Of the latest attempt.
+        self.report = Report()
+
+    def attempt(self, run: Run) -> Run:
+        return self._settle(self.worker.attempt(run, self._work, self.gateway.config_hash))
+
+    def finish(self, run: Run) -> Run:
+        return self._settle(self.worker.finish([run], self._work, self.gateway.config_hash)[0])
+
+    def _work(self, attempt: Attempt) -> Outcome:
+        self.report = Report()
+        try:
+            refresh(self.gateway, attempt, self.report)
+        finally:
+            with suppress(DdsError, psycopg.Error):
+                self._store_events(attempt.run)
+        return self.report.outcome()
+
+    def _store_events(self, run: Run) -> None:
+        rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(self.report)]
+        with self.gateway.home.connect() as platform:
+            platform.execute(
+                """INSERT INTO dds.gateway_events VALUES (%s, %s::jsonb) ON CONFLICT (run_id)
+                   DO UPDATE SET slices = gateway_events.slices || excluded.slices""",
+                [run.id, json.dumps(rows)],
+            )
+
+    def _settle(self, run: Run) -> Run:
+        """An earlier failure is made good once none of its slices is failed any more."""
+        if run.state is not State.SUCCESS:
+            return run
+        ledger: Ledger = self.worker.ledger
+        condition = f"{UNSETTLED} AND flow = %s AND job = %s AND id < %s"
+        wish = Wish.of(run)
+        is_whole = wish.select == self.gateway.spec.select and not wish.only and not wish.tables
+        with suppress(DdsError, psycopg.Error):
+            failures = ledger.select(condition, [FLOW_NAME, run.job, run.id])
+            by_scope = {failure.scope: failure for failure in failures}
+            mended = {
+                scope
+                for scope, failure in by_scope.items()
+                if (is_whole or failure.result.get("failed"))
+                and only_failed(self.gateway, Wish.of(failure)) is None
+            }
+            ledger.settle([f.id for f in failures if f.scope in mended], self.worker.clock())
+        return run
+
+
+def _worth_showing(report: Report) -> Iterator[SliceResult]:
+    """What changed. A table in which nothing did shows its newest slice, to count as fresh."""
+    results = report.ordered()
+    loaded = {result.table for result in results if result.outcome == "loaded"}
+    unchanged = [s for s in results if s.outcome == "unchanged" and s.table not in loaded]
+    yield from {s.table: s for s in sorted(unchanged, key=lambda s: s.key.year or 0)}.values()
+    yield from (result for result in results if result.outcome != "unchanged")
+    yield from (
+        s for s in results if s.outcome == "unchanged" and (s.table, s.key) in report.mended
+    )
+
+
+def take_inventory(gateway: Gateway) -> Report:
+    """Count every slice in source and target, and note it in the books. Nothing is loaded."""
+    report = Report()
+    with (
+        gateway.connect() as target,
+        closing(SpoolFile(gateway.home.private_folder("tmp"))) as file,
+        open_source(gateway, report.warn, lambda: None) as source,
+    ):
+        ensure_books(target, gateway.schema)
+        stock = Survey(gateway, source, gateway.books(target), file, report)
+        stock.choose(Wish())
+        stock.for_each(stock.keep_shape)
+        for mirror in stock.mirrors:
+            mirror.spool.counts_only = True
+        stock.take_stock(lambda: None)
+        stock.note()
+    return report
+
+
+def check_tenants(gateway: Gateway, names: Sequence[str]) -> None:
+    """Refuse a misspelt tenant before it becomes a run. The source is asked only if need be."""
+    names = [name for name in names if name not in (*ALL, NONE)]
+    if not names:
+        return
+    with gateway.connect() as target:
+        known = gateway.books(target).tenants() if has_books(target, gateway.schema) else []
+    if set(tenant_keys(names, known)) <= {tenant.key for tenant in known}:
+        return
+    try:
+        with open_source(gateway, log.debug, lambda: None) as source:
+            listed = source.tenants()
+    except DdsError:
+        # The run reports that, and records it.
+        return
+    # A connector that lists none finds its tenants in the rows.
+    if not listed and gateway.spec.has_tenants:
+        return
+    known += listed
+    for name in set(tenant_keys(names, known)) - {tenant.key for tenant in known}:
+        raise UsageError(unknown_tenant(name, known))

@@ -1,0 +1,121 @@
+"""Rows wait on disk by slice, so that a source is read once and in any order."""
+
+import os
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from xxhash import xxh3_128
+
+from dds_pipelines.core.errors import DdsError, Unreachable
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.gateways.model import AnyColumn, Sum, Table
+from dds_pipelines.gateways.selection import TenantYear
+
+_READ_BYTES = 512 * 1024
+
+
+class Layout(NamedTuple):
+    """Rows hold _fiscal_year and _tenant where they apply, the DatenquellenID, then `columns`."""
+
+    format: Literal["binary", "csv"]
+    columns: tuple[str, ...]
+
+
+class SpoolFile:
+    """It has no name, so not even a killed run leaves it behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._size = folder, 0
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def append(self, data: Any) -> int:
+        start, view = self._size, memoryview(data)
+        try:
+            while view:
+                written = os.pwrite(self._file.fileno(), view, self._size)
+                self._size, view = self._size + written, view[written:]
+        except OSError as error:
+            raise Unreachable(f"Cannot spool rows in {self._folder}: {error.strerror}.") from None
+        return start
+
+    def read(self, start: int, length: int) -> Iterator[bytes]:
+        for at in range(start, start + length, _READ_BYTES):
+            yield os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
+
+
+@dataclass
+class Spooled:
+    rows: int = 0
+    # Added up while reading, unless the source does so itself.
+    sums: dict[str, Sum] = field(default_factory=dict)
+    # Start, length and rows of each run of bytes.
+    segments: dict[Layout, "array[int]"] = field(default_factory=dict)
+    content: xxh3_128 = field(default_factory=xxh3_128)
+
+
+class TableSpool:
+    def __init__(self, file: SpoolFile, table: Table, source_id: int) -> None:
+        self.file, self.table, self.source_id = file, table, source_id
+        # By source name: the types of the staging table, which binary rows must have.
+        self.staged_types: Mapping[str, str] = {}
+        # An inventory needs neither sums nor fingerprints.
+        self.counts_only = False
+        # Kept from run to run for the source's own use, while the table's config stays the same.
+        self.memory: dict[str, Any] = {}
+        self.progress = Progress(f"Reading {table.name}")
+        self.columns: dict[str, AnyColumn] = {column.name: column for column in table.columns}
+        self.slices: dict[TenantYear, Spooled] = {}
+        self.errors: dict[TenantYear, DdsError] = {}
+        # How many values were changed, by column and rule.
+        self.amended: Counter[tuple[str, str]] = Counter()
+
+    def slice(self, key: TenantYear) -> Spooled:
+        if (found := self.slices.get(key)) is None:
+            found = self.slices[key] = Spooled()
+        return found
+
+    def add(
+        self, layout: Layout, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]
+    ) -> None:
+        """`parts` gives each slice's start and length within `data`, and its number of rows."""
+        view = memoryview(data).cast("B")
+        base = self.file.append(view)
+        for key, (start, length, rows) in parts.items():
+            spooled = self.slice(key)
+            if layout not in spooled.segments:
+                spooled.segments[layout] = array("q")
+                spooled.content.update(repr(layout).encode())
+            spooled.segments[layout].extend((base + start, length, rows))
+            spooled.content.update(view[start : start + length])
+            spooled.rows += rows
+        self.progress.advance(sum(part[2] for part in parts.values()))
+
+    def discard(self, key: TenantYear) -> None:
+        self.slices.pop(key, None)
+        self.errors.pop(key, None)
+
+    def fail(self, key: TenantYear, error: DdsError) -> None:
+        self.errors.setdefault(key, error)
+
+    def chunks(self, keys: list[TenantYear], layout: Layout) -> Iterator[tuple[bytes, int]]:
+        """Bytes to send, and how many rows they complete."""
+        waiting: list[bytes] = []
+        size = done = 0
+        for key in keys:
+            segments = iter(self.slice(key).segments.get(layout, ()))
+            for start, length, rows in zip(segments, segments, segments, strict=True):
+                for data in self.file.read(start, length):
+                    waiting.append(data)
+                    if (size := size + len(data)) >= _READ_BYTES // 2:
+                        yield b"".join(waiting), done
+                        waiting, size, done = [], 0, 0
+                done += rows
+        yield b"".join(waiting), done

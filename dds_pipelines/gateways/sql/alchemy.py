@@ -1,0 +1,177 @@
+"""Any database that SQLAlchemy knows, streamed in batches."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy.exc import NoSuchTableError, SAWarning
+
+from dds_pipelines.gateways.routing import spool_batch
+from dds_pipelines.gateways.spool import TableSpool
+from dds_pipelines.gateways.sql.alchemy_types import source_column
+from dds_pipelines.gateways.sql.database import Database, Field, Query, Relation, SourceColumn
+from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.tabular.cells import as_text
+
+
+class Alchemy(Database):
+    """Standard SQL, and no trust in snapshots. The dialects that we know refine it."""
+
+    def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
+        self.db, self.check_cancelled = db, check_cancelled
+        self._dialect = db.connection.dialect
+        with db.explained():
+            self._inspector = sa.inspect(db.connection)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def interrupt(self) -> None:
+        self.db.interrupt()
+
+    def rows(self, query: str) -> Sequence[Sequence[Any]]:
+        try:
+            rows: Sequence[Sequence[Any]] = self.db.rows(query)
+            return rows
+        finally:
+            self.check_cancelled()
+
+    # The catalogue
+
+    def schemas(self) -> Sequence[str]:
+        with self.db.explained():
+            return self._inspector.get_schema_names()
+
+    def table_names(self, schema: str | None) -> Sequence[str]:
+        with self.db.explained():
+            return [
+                *self._inspector.get_table_names(schema),
+                *self._inspector.get_view_names(schema),
+            ]
+
+    def describe(self, schema: str | None, name: str) -> Relation | None:
+        if name not in self.table_names(schema):
+            return None
+        with self.db.explained(), warnings.catch_warnings(action="ignore", category=SAWarning):
+            try:
+                columns = self._inspector.get_columns(name, schema)
+                key = self._inspector.get_pk_constraint(name, schema)["constrained_columns"]
+            except NoSuchTableError:
+                return None
+        described = [self.column(column["name"], column["type"]) for column in columns]
+        return Relation(schema, name, described, key, self.has_snapshot(schema, name))
+
+    def column(self, name: str, kind: sa.types.TypeEngine[Any]) -> SourceColumn:
+        return source_column(name, kind, self.db.dialect)
+
+    def has_snapshot(self, schema: str | None, name: str) -> bool:
+        return False
+
+    def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
+        with self.db.explained():
+            keys = self._inspector.get_foreign_keys(relation.name, relation.schema)
+        return [
+            (
+                key["referred_table"],
+                dict(zip(key["constrained_columns"], key["referred_columns"], strict=False)),
+            )
+            for key in keys
+            if key["referred_schema"] in (None, relation.schema)
+        ]
+
+    # Expressions
+
+    def quote(self, name: str) -> str:
+        return self._undoubled(self._dialect.identifier_preparer.quote_identifier(name), name)
+
+    def literal(self, text: str) -> str:
+        return self._undoubled(self._compiled(sa.literal(text, sa.Unicode())), text)
+
+    def _undoubled(self, spelt: str, text: str) -> str:
+        # Our queries have no parameters, so a driver would not undo SQLAlchemy's doubling.
+        return spelt.replace("%%", "%") if spelt.count("%") > text.count("%") else spelt
+
+    def _compiled(self, expression: sa.ColumnElement[Any]) -> str:
+        return str(
+            expression.compile(dialect=self._dialect, compile_kwargs={"literal_binds": True})
+        )
+
+    def text(self, value: str) -> str:
+        return f"CAST({value} AS VARCHAR(255))"
+
+    def tenant_text(self, field: Field) -> str:
+        return f"NULLIF(RTRIM({self.text(field.sql)}), '')"
+
+    def fiscal_year(self, field: Field, start: str, zone: str | None) -> str:
+        year, month, day = self.date_parts(field)
+        is_early = f"{month} * 100 + {day} < {int(start.replace('-', ''))}"
+        if start == "01-01":
+            return year
+        return f"({year} - CASE WHEN {is_early} THEN 1 ELSE 0 END)"
+
+    def date_parts(self, field: Field) -> tuple[str, str, str]:
+        """Year, month and day as numbers. The year is NULL where the value is no date."""
+        if field.column.kind in ("date", "timestamp", "instant"):
+            year, month, day = (
+                self._compiled(sa.extract(part, sa.literal_column("?"))).replace("?", field.sql)
+                for part in ("year", "month", "day")
+            )
+            return year, month, day
+        text = self.text(field.sql)
+        digits = f"REPLACE({text}, '-', '')"
+        is_german = f"{text} LIKE '__.__.____%'"
+        year, month, day = (
+            f"(CASE WHEN {is_german} THEN {self.number(text, *german)} "
+            f"ELSE {self.number(digits, *iso)} END)"
+            for german, iso in (((7, 4), (1, 4)), ((4, 2), (5, 2)), ((1, 2), (7, 2)))
+        )
+        is_date = f"{year} > 0 AND {month} BETWEEN 1 AND 12 AND {day} BETWEEN 1 AND 31"
+        return f"(CASE WHEN {is_date} THEN {year} END)", month, day
+
+    def number(self, text: str, start: int, length: int) -> str:
+        """The digits at that place, or NULL."""
+        return f"CAST(SUBSTRING({text}, {start}, {length}) AS INTEGER)"
+
+    def leading_year(self, field: Field) -> str:
+        year = self.number(self.text(field.sql), 1, 4)
+        return f"(CASE WHEN {year} >= 1000 THEN {year} END)"
+
+    def exact_sum(self, field: Field) -> str | None:
+        return f"SUM({field.sql})" if field.column.kind == "decimal" else None
+
+    def may_narrow_by(self, column: SourceColumn) -> bool:
+        return False
+
+    # Rows
+
+    def spool(self, query: Query, spool: TableSpool) -> None:
+        names = [field.column.name for field in query.fields]
+        summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
+        summed = [name for name in summed if name in spool.table.summed]
+        for tenants, years, *values in self.read(query):
+            self.check_cancelled()
+            pairs = zip(query.fields, values, strict=True)
+            arrays = [self.storable(field.column, array, spool) for field, array in pairs]
+            batch = pa.record_batch(arrays, names)
+            spool_batch(spool, batch, as_text(tenants), years.cast(pa.int64()), summed)
+
+    def read(self, query: Query) -> Iterator[Sequence[pa.Array]]:
+        """Tenant, year and the fields, in batches."""
+        values = [query.tenant or "NULL", query.year or "NULL", *map(self.value, query.fields)]
+        listed = ", ".join(f"{value} AS c{number}" for number, value in enumerate(values))
+        for batch in self.db.batches(
+            f"SELECT {listed} FROM {query.source} WHERE {query.condition}"
+        ):
+            yield batch.columns
+
+    def value(self, field: Field) -> str:
+        return field.sql
+
+    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
+        """The values as PostgreSQL accepts them for the staging column."""
+        if column.sql_type == "real" and spool.staged_types[column.name].startswith("numeric"):
+            # The shortest text that gives the narrow float back.
+            return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))
+        return values

@@ -1,0 +1,23 @@
+"""Chooses the reader for a URL."""
+
+from collections.abc import Callable
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.gateways.sql.alchemy import Alchemy
+from dds_pipelines.gateways.sql.mariadb import MariaDb
+from dds_pipelines.gateways.sql.sql_server import SqlServer
+from dds_pipelines.gateways.sql.sqlite import Sqlite
+from dds_pipelines.sources.sql import SqlDatabase
+
+_READERS: dict[str, type[Alchemy]] = {"mysql": MariaDb, "mssql": SqlServer}
+
+
+def open_dialect(url: str, home: Home, check_cancelled: Callable[[], None]) -> Alchemy:
+    db = SqlDatabase(url, home.root)
+    try:
+        if db.dialect == "sqlite":
+            return Sqlite(db, check_cancelled, home.private_folder("tmp"))
+        return _READERS.get(db.dialect, Alchemy)(db, check_cancelled)
+    except BaseException:
+        db.close()
+        raise

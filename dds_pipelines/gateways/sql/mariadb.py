@@ -1,0 +1,74 @@
+"""MariaDB and MySQL. InnoDB's tables are read from one snapshot."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.gateways.spool import TableSpool
+from dds_pipelines.gateways.sql.alchemy import Alchemy
+from dds_pipelines.gateways.sql.database import Field, SourceColumn
+from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.tabular.arrays import keep, matches
+
+NO_DATE_RULE = "a date that does not exist, such as 0000-00-00, became NULL"
+_NO_DATE = (
+    r"^0000|^....-00|^....-..-00|^....-02-3|^....-(04|06|09|11)-31"
+    r"|^(..([02468][1235679]|[13579][01345789])|([02468][1235679]|[13579][01345789])00)-02-29"
+)
+
+
+class MariaDb(Alchemy):
+    compares_text_loosely = True
+
+    def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
+        super().__init__(db, check_cancelled)
+        self._engines: dict[str | None, dict[str, str | None]] = {}
+        db.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+
+    def has_snapshot(self, schema: str | None, name: str) -> bool:
+        if schema not in self._engines:
+            place = self.literal(schema) if schema else "DATABASE()"
+            query = f"SELECT table_name, engine FROM information_schema.tables WHERE table_schema = {place}"
+            self._engines[schema] = {table: engine for table, engine in self.rows(query)}
+        return self._engines[schema].get(name) == "InnoDB"
+
+    def text(self, value: str) -> str:
+        return f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"
+
+    def tenant_text(self, field: Field) -> str:
+        # ZEROFILL pads the text of a number.
+        value = f"{field.sql} + 0" if field.column.kind == "integer" else field.sql
+        return f"NULLIF(RTRIM({self.text(value)}) COLLATE utf8mb4_bin, '')"
+
+    def date_parts(self, field: Field) -> tuple[str, str, str]:
+        if field.column.kind not in ("date", "timestamp"):
+            return super().date_parts(field)
+        year, month, day = (f"{part}({field.sql})" for part in ("YEAR", "MONTH", "DAY"))
+        return f"IF({year} AND {month} AND {day}, {year}, NULL)", month, day
+
+    def number(self, text: str, start: int, length: int) -> str:
+        return f"CAST(SUBSTRING({text}, {start}, {length}) AS SIGNED)"
+
+    def exact_sum(self, field: Field) -> str | None:
+        return f"SUM({field.sql})" if field.column.kind in ("decimal", "integer") else None
+
+    def may_narrow_by(self, column: SourceColumn) -> bool:
+        return column.kind in ("date", "timestamp")
+
+    def value(self, field: Field) -> str:
+        column = field.column
+        if column.sql_type == "bytea":
+            return f"CONCAT(CHAR(92 USING utf8mb4), 'x', HEX({field.sql}))"
+        # FLOAT is shown with six digits, and FLOAT(M,D) with D places, unless it is widened.
+        if column.kind == "float":
+            return self.text(f"{field.sql} + 0e0")
+        return self.text(f"{field.sql} + 0" if column.reading == "bits" else field.sql)
+
+    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
+        if column.kind in ("date", "timestamp"):
+            is_no_date = matches(values, _NO_DATE)
+            spool.amended[column.name, NO_DATE_RULE] += is_no_date.true_count
+            return keep(values, pc.invert(is_no_date))
+        return super().storable(column, values, spool)

@@ -1,0 +1,142 @@
+"""Where tenants keep their tables: together, or each under a prefix, a schema or a database."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from pydantic import SecretStr
+
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.gateways.model import Context
+from dds_pipelines.gateways.sql.database import Database, Relation
+from dds_pipelines.gateways.sql.spec import SqlGateway, matches
+from dds_pipelines.storage.connections import is_postgres
+
+# PostgreSQL cuts names at 63 bytes, and so may cut the GUID.
+_APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
+_BASE_APP = "$437dbf0e"
+_SUM_INDEX = "$VSIFT$"
+
+
+class Place:
+    """The tables of one tenant, or of all. `tenant` is None where the rows have to tell."""
+
+    def __init__(
+        self,
+        tenant: str | None,
+        connect: Callable[[], Database],
+        schema: str | None,
+        physical: dict[str, list[str]] | None = None,
+    ) -> None:
+        self.tenant, self._connect, self._schema = tenant, connect, schema
+        # By table: its names in the source, where they differ.
+        self._physical = physical
+        self._described: dict[str, list[Relation]] = {}
+
+    @property
+    def database(self) -> Database:
+        return self._connect()
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        if self._physical is not None:
+            return list(self._physical)
+        return self.database.table_names(self._schema or self.database.default_schema)
+
+    def relations(self, name: str) -> list[Relation]:
+        """The table, then the companions that hold the fields of its extensions."""
+        if name not in self._described:
+            physical = [name] if self._physical is None else self._physical.get(name, [])
+            schema = self._schema or self.database.default_schema
+            found = [r for one in physical if (r := self.database.describe(schema, one))]
+            self._described[name] = sorted(found, key=_precedence)
+        return self._described[name]
+
+
+def _precedence(relation: Relation) -> tuple[bool, bool, int]:
+    is_base = _BASE_APP in relation.name.lower() or not _APP.search(relation.name)
+    return relation.name.endswith("$ext"), not is_base, -len(relation.columns)
+
+
+class Places:
+    def __init__(self, spec: SqlGateway, context: Context) -> None:
+        self.spec, self.context = spec, context
+        self.open: dict[str, Database] = {}
+        self._refused: dict[str, DdsError] = {}
+        self._of_tenants: dict[str | None, Sequence[Place]] = {}
+        self._shared: dict[str | None, Sequence[Place]] = {}
+
+    @property
+    def are_tenants(self) -> bool:
+        """Whether a row's tenant is its place's."""
+        return self.spec.has_tenants and not self.spec.tenants.column
+
+    def shared(self, schema: str | None) -> Sequence[Place]:
+        schema, url = schema or self.spec.source.schema_name, self.spec.source.url
+        if url and schema not in self._shared:
+            place = Place(None, self._connector(url), schema)
+            if self.spec.tenants.table_prefix:
+                unprefixed = self._by_prefix(place).get("", {})
+                place = Place(None, self._connector(url), schema, unprefixed)
+            self._shared[schema] = [place]
+        return self._shared.get(schema, ())
+
+    def of_tenants(self, schema: str | None) -> Sequence[Place]:
+        schema = schema or self.spec.source.schema_name
+        if schema not in self._of_tenants:
+            self._of_tenants[schema] = self._find(schema)
+        return self._of_tenants[schema]
+
+    def _find(self, schema: str | None) -> Sequence[Place]:
+        tenants, url = self.spec.tenants, self.spec.source.url
+        if tenants.databases or url is None:
+            return [Place(t, self._connector(u), schema) for t, u in tenants.databases.items()]
+        connect = self._connector(url)
+        if tenants.schemas:
+            names = [n for n in connect().schemas() if any(matches(p, n) for p in tenants.schemas)]
+            return [
+                Place(name, connect, name) for name in names if name != self.spec.target.schema_name
+            ]
+        if tenants.table_prefix:
+            by_prefix = self._by_prefix(Place(None, connect, schema))
+            return [Place(p, connect, schema, tables) for p, tables in by_prefix.items() if p]
+        return [Place(tenants.single, connect, schema)] if tenants.single else self.shared(schema)
+
+    def _by_prefix(self, whole: Place) -> dict[str, dict[str, list[str]]]:
+        found: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for physical in whole.names:
+            if _SUM_INDEX not in physical:
+                plain = _APP.sub("", physical)
+                prefix, _, name = plain.partition(self.spec.tenants.table_prefix or "")
+                prefix, name = (prefix, name) if prefix and name else ("", plain)
+                found[prefix][name].append(physical)
+        return {prefix: dict(tables) for prefix, tables in found.items()}
+
+    def _connector(self, secret: SecretStr) -> Callable[[], Database]:
+        url = secret.get_secret_value()
+
+        def connect() -> Database:
+            if url in self._refused:
+                raise self._refused[url]
+            if url not in self.open:
+                try:
+                    self.open[url] = open_database(url, self.context)
+                except DdsError as error:
+                    self._refused[url] = error
+                    raise
+            return self.open[url]
+
+        return connect
+
+
+def open_database(url: str, context: Context) -> Database:
+    if is_postgres(url):
+        from dds_pipelines.gateways.sql.postgres import Postgres
+
+        return Postgres(url, context.check_cancelled)
+    from dds_pipelines.gateways.sql.dialects import open_dialect
+
+    return open_dialect(url, context.home, context.check_cancelled)

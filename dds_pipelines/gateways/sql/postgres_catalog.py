@@ -1,0 +1,124 @@
+"""What PostgreSQL's catalogue says of a source's tables."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dds_pipelines.gateways.names import literal
+from dds_pipelines.gateways.sql.database import Kind, Relation, SourceColumn
+
+SCHEMAS = r"""SELECT nspname FROM pg_namespace
+    WHERE nspname NOT LIKE 'pg\_%' AND nspname <> 'information_schema' ORDER BY 1"""
+# After a restore to an earlier time, transaction numbers are used again, on a new timeline.
+TIMELINE = """SELECT system_identifier, timeline_id
+    FROM pg_control_system(), pg_control_checkpoint()"""
+SHARED_DEFINITIONS = """SELECT
+    (SELECT oid FROM pg_database WHERE datname = current_database()),
+    (SELECT md5(array_agg((oid, enumlabel) ORDER BY oid)::text) FROM pg_enum),
+    (SELECT md5(array_agg((attrelid, attnum, attname, atttypid) ORDER BY attrelid, attnum)::text)
+     FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid WHERE relkind = 'c'),
+    current_setting('lc_monetary')"""
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("int2", "int4", "int8"), "integer"),
+    **dict.fromkeys(("numeric", "money"), "decimal"),
+    **dict.fromkeys(("float4", "float8"), "float"),
+    **dict.fromkeys(("text", "varchar", "bpchar"), "text"),
+    "date": "date",
+    "timestamp": "timestamp",
+    "timestamptz": "instant",
+}
+# A table's partitions and heirs, which reading it takes in.
+_FAMILY = """WITH RECURSIVE family (member) AS (
+    SELECT {} UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member)"""
+
+
+def table_names(schema: str) -> str:
+    return f"""SELECT relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = {literal(schema)} AND relkind IN ('r', 'p', 'v', 'm', 'f')
+          AND NOT relispartition ORDER BY 1"""
+
+
+def foreign_keys(relation: Relation) -> str:
+    return f"""SELECT parent.relname, json_object_agg(own.attname, other.attname)
+        FROM pg_constraint k JOIN pg_class parent ON parent.oid = confrelid,
+            unnest(conkey, confkey) AS pair (own_number, other_number), pg_attribute own, pg_attribute other
+        WHERE contype = 'f' AND conrelid = {_oid(relation.schema or "", relation.name)}
+          AND parent.relnamespace = k.connamespace AND NOT parent.relispartition
+          AND (own.attrelid, own.attnum) = (conrelid, own_number)
+          AND (other.attrelid, other.attnum) = (confrelid, other_number)
+        GROUP BY k.oid, parent.relname ORDER BY k.oid"""
+
+
+def identity(relations: Sequence[Relation]) -> str:
+    """Partitions are told apart in each row's version, so that a new one changes no old slice."""
+    oids = ", ".join(_oid(relation.schema or "", relation.name) for relation in relations)
+    return f"""{_FAMILY.format(f"unnest(ARRAY[{oids}])")}
+        SELECT (SELECT bool_and(relfilenode = pg_relation_filenode(oid)) IS NOT FALSE
+                FROM pg_class JOIN family ON oid = member WHERE relkind IN ('r', 'm')),
+            oid, relfilenode,
+            (SELECT array_agg((attnum, attname, atttypid, atttypmod, attmissingval::text,
+                               pg_get_expr(adbin, adrelid)) ORDER BY attnum)::text
+             FROM pg_attribute LEFT JOIN pg_attrdef
+                 ON (adrelid, adnum) = (attrelid, attnum) AND attgenerated <> ''
+             WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped)
+        FROM pg_class WHERE oid IN ({oids}) ORDER BY oid"""
+
+
+def describe(rows: Callable[[str], Sequence[Any]], schema: str, name: str) -> Relation | None:
+    found = rows(f"""{_FAMILY.format(_oid(schema, name))}
+        SELECT min(member) FILTER (WHERE relname = {literal(name)}::name),
+            bool_and(relkind IN ('r', 'p', 'm'))
+                AND current_setting('server_version_num')::integer >= 120000
+                AND has_table_privilege({_oid(schema, name)}, 'SELECT'),
+            ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute
+                      ON attrelid = indrelid AND attnum = ANY(indkey)
+                  WHERE indrelid = {_oid(schema, name)} AND indisprimary)
+        FROM family JOIN pg_class ON oid = member""")
+    oid, has_row_versions, key = found[0]
+    if oid is None:
+        return None
+    columns = [_column(*row) for row in rows(_columns(_oid(schema, name)))]
+    return Relation(schema, name, columns, key, has_row_versions=has_row_versions)
+
+
+def _oid(schema: str, name: str) -> str:
+    return f"""(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = {literal(schema)} AND relname = {literal(name)}::name
+          AND relkind IN ('r', 'p', 'v', 'm', 'f'))"""
+
+
+def _columns(oid: str) -> str:
+    """Follows domains and arrays down to the type of a single value."""
+    return f"""WITH RECURSIVE chain AS (
+            SELECT attnum, attname, atttypid AS type, atttypmod AS modifier, false AS is_array,
+                false AS has_domain, 0 AS depth
+            FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped
+            UNION ALL
+            SELECT attnum, attname, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+                greatest(modifier, typtypmod), is_array OR typtype <> 'd',
+                has_domain OR typtype = 'd', depth + 1
+            FROM chain JOIN pg_type ON oid = type
+            WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
+        SELECT DISTINCT ON (attnum) attname, typname, format_type(type, modifier), is_array,
+            has_domain, typtype = 'c',
+            oid < 10000 AND typtype IN ('b', 'r', 'm') AND typsend <> 0 AND typreceive <> 0
+                AND typname !~ '^(reg|pg_)'
+        FROM chain JOIN pg_type ON oid = type ORDER BY attnum, depth DESC"""
+
+
+def _column(
+    name: str,
+    type_name: str,
+    spelt: str,
+    is_array: bool,
+    has_domain: bool,
+    is_composite: bool,
+    is_portable: bool,
+) -> SourceColumn:
+    if is_composite:
+        return SourceColumn(name, "text", "other", "json")
+    # Enums and the types of extensions exist in the source alone. Money's scale is its locale's.
+    staged = "numeric" if type_name == "money" else spelt if is_portable else "text"
+    kind = _KINDS.get(type_name, "other") if is_portable and not is_array else "other"
+    reading = "cast" if has_domain or staged != spelt else ""
+    return SourceColumn(name, staged + "[]" * is_array, kind, reading)

@@ -1,0 +1,45 @@
+"""SQL Server, whose snapshots are off until an administrator allows them."""
+
+from collections.abc import Callable
+
+from dds_pipelines.gateways.sql.alchemy import Alchemy
+from dds_pipelines.gateways.sql.database import Field, SourceColumn
+from dds_pipelines.sources.sql import SqlDatabase
+
+
+class SqlServer(Alchemy):
+    count = "COUNT_BIG(*)"
+    has_blank_dates = True
+    compares_text_loosely = True
+
+    def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
+        state = "SELECT snapshot_isolation_state FROM sys.databases WHERE database_id = DB_ID()"
+        self._has_snapshots = bool(db.rows(state)[0][0] == 1)
+        with db.explained():
+            db.connection.rollback()
+            # READ COMMITTED frees each lock as soon as its row is read.
+            level = "SNAPSHOT" if self._has_snapshots else "READ COMMITTED"
+            db.connection.execution_options(isolation_level=level)
+        super().__init__(db, check_cancelled)
+
+    def has_snapshot(self, schema: str | None, name: str) -> bool:
+        return self._has_snapshots
+
+    def text(self, value: str) -> str:
+        return f"CAST({value} AS NVARCHAR(255))"
+
+    def tenant_text(self, field: Field) -> str:
+        return f"({super().tenant_text(field)} COLLATE Latin1_General_BIN2)"
+
+    def number(self, text: str, start: int, length: int) -> str:
+        return f"TRY_CAST(SUBSTRING({text}, {start}, {length}) AS INTEGER)"
+
+    def may_narrow_by(self, column: SourceColumn) -> bool:
+        return column.kind in ("date", "timestamp", "instant")
+
+    def value(self, field: Field) -> str:
+        if field.column.reading == "offset":
+            return f"CONVERT(VARCHAR(40), {field.sql}, 121)"
+        return (
+            f"CAST({field.sql} AS NVARCHAR(MAX))" if field.column.reading == "text" else field.sql
+        )

@@ -1,0 +1,118 @@
+"""SQLite, whose columns hold whatever was put into them."""
+
+import sqlite3
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlalchemy import types
+
+from dds_pipelines.gateways.spool import TableSpool
+from dds_pipelines.gateways.sql.alchemy import Alchemy
+from dds_pipelines.gateways.sql.database import Field, Relation, SourceColumn
+from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.tabular.arrays import keep
+
+EMPTY_RULE = "empty text where a number or date belongs became NULL"
+_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
+# What a column that is declared as a date holds, from narrow to wide.
+_DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
+
+
+class Sqlite(Alchemy):
+    def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None], folder: Path) -> None:
+        # Without a write-ahead log, a reader would lock writers out for as long as it reads.
+        if db.rows("PRAGMA journal_mode")[0][0] != "wal":
+            db = _private_copy(db, folder)
+        super().__init__(db, check_cancelled)
+        db.rows("BEGIN")
+        db.rows("SELECT count(*) FROM sqlite_master")
+
+    def has_snapshot(self, schema: str | None, name: str) -> bool:
+        return True
+
+    def column(self, name: str, kind: types.TypeEngine[Any]) -> SourceColumn:
+        """SQLite enforces no length, precision or scale, so staging must not either."""
+        column = super().column(name, kind)
+        if isinstance(kind, types.NullType):
+            return replace(column, reading="untyped")
+        loose = {"integer": "bigint", "decimal": "numeric", "text": "text"}
+        return replace(column, sql_type=loose.get(column.kind, column.sql_type))
+
+    def describe(self, schema: str | None, name: str) -> Relation | None:
+        if (relation := super().describe(schema, name)) is None:
+            return None
+        dated = [column for column in relation.columns if column.kind in ("date", "timestamp")]
+        if not dated:
+            return relation
+        spans = ", ".join(f"min({s}), max({s})" for s in map(self._spelling, dated))
+        found = iter(self.rows(f"SELECT {spans} FROM {self.name_of(relation)}")[0])
+        settled = {c.name: _dated(c, next(found), next(found)) for c in dated}
+        return replace(relation, columns=[settled.get(c.name, c) for c in relation.columns])
+
+    def _spelling(self, column: SourceColumn) -> str:
+        value = self.quote(column.name)
+        return f"""CASE WHEN {value} IS NULL OR {value} = '' THEN NULL
+            WHEN {value} NOT GLOB '{_DAY}*' THEN {_OTHER} WHEN length({value}) = 10 THEN {_DAYS}
+            WHEN substr({value}, 14) GLOB '*[-+Z]*' THEN {_INSTANTS} ELSE {_TIMES} END"""
+
+    def text(self, value: str) -> str:
+        return f"CAST({value} AS TEXT)"
+
+    def tenant_text(self, field: Field) -> str:
+        return f"(NULLIF({self.text(field.sql)}, '') COLLATE BINARY)"
+
+    def date_parts(self, field: Field) -> tuple[str, str, str]:
+        """By the day as it is written, whatever its offset."""
+        if field.column.kind not in ("date", "timestamp", "instant"):
+            return super().date_parts(field)
+        year, month, day = (self.number(field.sql, *place) for place in ((1, 4), (6, 2), (9, 2)))
+        return f"NULLIF({year}, 0)", month, day
+
+    def number(self, text: str, start: int, length: int) -> str:
+        return f"CAST(substr({text}, {start}, {length}) AS INTEGER)"
+
+    def exact_sum(self, field: Field) -> None:
+        """It adds up in floats."""
+
+    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
+        staged = spool.staged_types[column.name]
+        if staged == "bytea" and values.type == pa.string():
+            return values
+        if staged not in ("text", "bytea") and values.type == pa.string():
+            is_empty = pc.equal(values, "")
+            spool.amended[column.name, EMPTY_RULE] += is_empty.true_count
+            return keep(values, pc.invert(is_empty)) if is_empty.true_count else values
+        return values
+
+    def value(self, field: Field) -> str:
+        if field.column.sql_type == "bytea":
+            return f"CAST({field.sql} AS BLOB)"
+        return field.sql
+
+
+def _dated(column: SourceColumn, narrowest: int | None, widest: int | None) -> SourceColumn:
+    """The type that holds every value of the whole column as it is."""
+    if widest == _OTHER or (widest == _INSTANTS and narrowest != _INSTANTS):
+        return replace(column, sql_type="text", kind="other")
+    if widest == _INSTANTS:
+        return replace(column, sql_type="timestamp with time zone", kind="instant")
+    if widest == _TIMES:
+        return replace(column, sql_type="timestamp without time zone", kind="timestamp")
+    return column
+
+
+def _private_copy(db: SqlDatabase, folder: Path) -> SqlDatabase:
+    """Copying pages takes about a second for each gigabyte. The file is gone once it is open."""
+    with db, db.explained(), tempfile.NamedTemporaryFile(dir=folder) as file:
+        with closing(sqlite3.connect(file.name)) as copy:
+            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            db.driver.backup(copy)
+        opened = SqlDatabase(f"sqlite:///{file.name}", folder)
+    opened.label = db.label
+    return opened

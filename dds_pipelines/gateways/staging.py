@@ -1,0 +1,134 @@
+"""The rows of one staging table."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from dds_pipelines.gateways.model import Sum, Table, as_sum
+from dds_pipelines.gateways.names import (
+    FISCAL_YEAR,
+    SOURCE_ID,
+    TENANT,
+    any_key,
+    literal,
+    one_of,
+    quote,
+    staged_column_name,
+    staged_table_name,
+)
+from dds_pipelines.gateways.selection import Selection, TenantYear
+from dds_pipelines.gateways.spool import Layout
+from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.copy import send
+
+BINARY_HEADER, BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+# Other writers extend a table by up to 512 pages at a time, and leave most of them empty.
+_SPARE_PAGES = 1024
+# The planner cannot guess how few groups there are, and would sort every row instead.
+FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.001"
+
+
+@dataclass(frozen=True)
+class Totals:
+    rows: int
+    sums: dict[str, Sum]
+    # The first and the last row's place: with them, a table needs no index to find a slice.
+    places: tuple[str, str] | None = None
+
+
+class StagingTable:
+    def __init__(self, schema: str, source_id: int, table: Table) -> None:
+        self.table, self.source_id = table, source_id
+        self.name = quote(schema, staged_table_name(table.name))
+
+    def chosen_totals(
+        self, target: Connection, selection: Selection, summed: Sequence[str]
+    ) -> dict[TenantYear, Totals]:
+        conditions = [f"{quote(SOURCE_ID)} = {self.source_id}"]
+        if self.table.by_tenant and selection.tenants is not None:
+            conditions.append(one_of(TENANT, selection.tenants, literal))
+        if self.table.by_year and (bounds := selection.year_bounds):
+            conditions.append(f"{FISCAL_YEAR} BETWEEN {bounds[0]} AND {bounds[1]}")
+        return self._totals(target, " AND ".join(conditions), summed, with_places=True)
+
+    def delete(
+        self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
+    ) -> None:
+        """`known` are the slices' totals, if no run has written to them since those were taken."""
+        statement = f"DELETE FROM {self.name} WHERE {self._holds(keys)}"
+        if known is not None:
+            places = [place for totals in known for place in totals.places or ()]
+            if not places:
+                return
+            ordered = sorted(places, key=lambda place: tuple(map(int, place[1:-1].split(","))))
+            within = f"ctid BETWEEN '{ordered[0]}' AND '{ordered[-1]}'"
+            if target.execute(f"{statement} AND {within}").rowcount == sum(t.rows for t in known):
+                return
+        target.execute(statement)
+
+    def first_new_page(self, target: Connection) -> int:
+        query = "SELECT pg_relation_size(%s::regclass) / current_setting('block_size')::integer"
+        return max(int(fetch_value(target, query, [self.name])) - _SPARE_PAGES, 0)
+
+    def copy(
+        self,
+        target: Connection,
+        layout: Layout,
+        chunks: Iterable[tuple[bytes, int]],
+        advance: Callable[[int], None],
+    ) -> None:
+        own = [FISCAL_YEAR] * self.table.by_year + [TENANT] * self.table.by_tenant + [SOURCE_ID]
+        names = ", ".join(map(quote, [*own, *map(staged_column_name, layout.columns)]))
+        statement = f"COPY {self.name} ({names}) FROM STDIN (FORMAT {layout.format})"
+        with target.cursor() as cursor, cursor.copy(statement) as copy:
+            if layout.format == "binary":
+                copy.write(BINARY_HEADER)
+            for data, rows in chunks:
+                send(copy, data)
+                advance(rows)
+            if layout.format == "binary":
+                copy.write(BINARY_TRAILER)
+
+    def written_totals(
+        self,
+        target: Connection,
+        keys: list[TenantYear],
+        summed: Sequence[str],
+        page: int,
+        rows: int,
+    ) -> dict[TenantYear, Totals]:
+        """The `rows` just written are mostly at the table's end, from `page` on."""
+        condition = self._holds(keys)
+        if page:
+            found = self._totals(target, f"{condition} AND ctid >= '({page},0)'", summed)
+            if sum(totals.rows for totals in found.values()) == rows:
+                return found
+        return self._totals(target, condition, summed)
+
+    def _holds(self, keys: list[TenantYear]) -> str:
+        def tenants_are(tenants: set[str | None]) -> str:
+            return one_of(TENANT, tenants, literal) if self.table.by_tenant else "true"
+
+        def year_is(year: int | None) -> str:
+            if not self.table.by_year:
+                return "true"
+            return f"{FISCAL_YEAR} IS NULL" if year is None else f"{FISCAL_YEAR} = {year}"
+
+        return f"{any_key(keys, tenants_are, year_is)} AND {quote(SOURCE_ID)} = {self.source_id}"
+
+    def _totals(
+        self, target: Connection, condition: str, summed: Sequence[str], with_places: bool = False
+    ) -> dict[TenantYear, Totals]:
+        fields = [
+            TENANT if self.table.by_tenant else "NULL::text",
+            FISCAL_YEAR if self.table.by_year else "NULL::integer",
+            "count(*)",
+            "min(ctid)::text, max(ctid)::text" if with_places else "NULL, NULL",
+            *(f"sum({quote(staged_column_name(name))})" for name in summed),
+        ]
+        query = f"SELECT {', '.join(fields)} FROM {self.name} WHERE {condition} GROUP BY 1, 2"
+        return {
+            TenantYear(tenant, year): Totals(
+                rows, dict(zip(summed, map(as_sum, sums), strict=True)), first and (first, last)
+            )
+            for tenant, year, rows, first, last, *sums in target.execute(query)
+        }
