@@ -56,6 +56,8 @@ class Api:
             timeout=httpx.Timeout(server.timeout_seconds, connect=server.connect_timeout_seconds),
             headers={"User-Agent": f"dds-pipelines/{__version__}"},
         )
+        # Once a request has used up its attempts, hundreds of slices must not each wait as long.
+        self._is_down = False
         self._token_lock = threading.Lock()
         self._token, self._renew_at = "", 0.0
 
@@ -127,12 +129,14 @@ class Api:
                     raise Unreachable(f"{failure} {remedy}") from None
             else:
                 if response.status_code not in _PASSING:
+                    self._is_down = False
                     return response
                 with closing(response):
                     failure, asked = _refusal(response), retry_after(response, time.time())
             if asked and asked > self.server.max_wait_seconds:
                 raise Unreachable(f"{failure} It asks for {asked:.0f} s, over `max_wait_seconds`.")
-            if attempt >= self.server.max_attempts:
+            if attempt >= self.server.max_attempts or (self._is_down and asked is None):
+                self._is_down = True
                 break
             backoff = min(
                 self.server.backoff_seconds * 2 ** (attempt - 1), _LONGEST_BACKOFF_SECONDS

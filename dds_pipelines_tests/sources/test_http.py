@@ -293,3 +293,12 @@ def test_values_arrive_exactly_and_undeclared_fields_as_text():
 def test_a_value_that_does_not_fit_its_type_is_named():
     with pytest.raises(BadData, match=r'row 2, field "n": "10\.25" is not a whole number'):
         batches_of([{"n": 10}, {"n": Decimal("10.25")}], Column("n", "integer"))
+
+
+def test_a_server_that_is_down_is_waited_for_once_not_once_per_request(serve):
+    server = serve(lambda _: Reply(b"", 502))
+    api = Api(Server(url=server.url, backoff_seconds=0.001), Path())
+    for _ in range(3):
+        with pytest.raises(Unreachable, match="502"):
+            list(Pages(api, Listing(path="rows")))
+    assert len(server.requests) == 6 + 1 + 1

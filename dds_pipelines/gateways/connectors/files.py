@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from dds_pipelines.core.errors import DdsError, Unreachable
+from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns
 from dds_pipelines.gateways.connectors.files_spec import FilesGateway
@@ -33,9 +33,16 @@ class FilesConnector(Connector):
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         chosen = {tenant.key for tenant in tenants}
+        originals: dict[tuple[object, ...], str] = {}
         for piece in self._matches(table):
-            if not self._spec.table_spec(table).in_path("tenant") or piece.tenant in chosen:
-                yield replace(piece, fingerprint=piece.place.fingerprint())
+            if self._spec.table_spec(table).in_path("tenant") and piece.tenant not in chosen:
+                continue
+            file: File = piece.place
+            if fingerprint := file.fingerprint():
+                original = originals.setdefault((piece.tenant, piece.year, file.digest), file.name)
+                if original != file.name:
+                    self.context.warn(f"{original} and {file.name} are equal. Both are loaded.")
+            yield replace(piece, fingerprint=fingerprint)
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         file: File = piece.place
@@ -61,7 +68,7 @@ class FilesConnector(Connector):
         for file in self._files:
             if not (match := pattern.fullmatch(file.name)):
                 continue
-            if spec.files or file.name.lower().endswith(_ENDINGS):
+            if spec.files or file.name[len(table.name) :].lower() in _ENDINGS:
                 found = match.groupdict()
                 year = int(found["year"]) if "year" in found else IN_ROWS if table.by_year else None
                 yield Piece(found.get("tenant", tenant), year, place=file)
@@ -73,6 +80,9 @@ class FilesConnector(Connector):
             pattern = self._spec.table_spec(table).files or f"{table.name}.*"
             error = Unreachable(f'No file in {self._spec.source.path} matches "{pattern}".')
             return replace(table, error=error)
+        if len(files) > 1 and not self._spec.table_spec(table).files:
+            names = " and ".join(file.name for file in files)
+            return replace(table, error=BadData(f"There are {names}. Name one under `files`."))
         for file in files:
             # A workbook is loaded whole even for its header, so one of them has to do.
             if (

@@ -161,3 +161,14 @@ def test_a_pattern_that_cannot_work_is_a_config_fault(gateway):
     faults = gateway.faults()
     assert "leaves the folder" in faults
     assert "{client} is unknown" in faults
+
+
+def test_files_that_would_double_rows_are_pointed_out(gateway, project):
+    for name in ("A.csv", "A.old.csv", "B.csv", "B.txt", "C 1.csv", "C 1 (2).csv"):
+        project.write(f"data/{name}", CLEAN)
+    tables = {"a": {"A": {}}, "b": {"B": {}}, "c": {"C": {"files": "C *"}}}
+    gateway.write(SOURCE, datasets=tables)
+    gateway.run(code=1)
+    assert len(gateway.rows("A", "*")) == 1
+    assert "There are B.csv and B.txt" in gateway.log
+    assert "C 1 (2).csv and C 1.csv are equal" in gateway.log
