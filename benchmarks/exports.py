@@ -6,6 +6,7 @@ BENCH_PARTS=files,database,shapes,year chooses among the parts.
 import json
 import os
 import shutil
+import subprocess
 import zipfile
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -214,9 +215,8 @@ def year_of_windows(stage: Bench) -> None:
     work = Workload(stage, Shape("A year", series=100, values=100 * 366 * 96, order="step, 1"))
     rows = f"""SELECT station AS point, code AS variety, {STAMP} AS time, value
                FROM readings JOIN series ON id = series_id ORDER BY ts, series_id"""
-    with connect(work.url) as source, (work.project / "readings.csv").open("wb") as file:
-        with source.cursor().copy(f"COPY ({rows}) TO STDOUT (FORMAT csv, HEADER)") as copy:
-            file.writelines(copy)
+    copy = ["psql", "-qX", work.url, "-c", f"COPY ({rows}) TO STDOUT (FORMAT csv, HEADER)"]
+    subprocess.run([*copy, "-o", work.project / "readings.csv"], check=True)
     days = -(-work.rows // (100 * 96))
     span = ("--from", "2024-01-01", "--to", date(2024, 1, 1) + timedelta(days))
     contenders = [

@@ -42,7 +42,7 @@ _RANGE_CONFIG = {
 
 def wire(home: Home, job: ExportJob) -> Wiring:
     export = _Export(job)
-    main_job = export.windows_job if job.is_periodic else export.range_job
+    main_job = dagster_name(job.flow, job.name)
     return Wiring(job, export.definitions(), main_job, export.launches, export.events)
 
 
@@ -59,7 +59,7 @@ class _Export:
     def __init__(self, job: ExportJob) -> None:
         self.job, self.key = job, dg.AssetKey(["exports", slug(job.name)])
         self.windows_job = dagster_name(job.flow, job.name)
-        self.range_job = dagster_name(job.flow, job.name, "adhoc")
+        self.range_job = dagster_name(job.flow, job.name, "adhoc" if job.is_periodic else "")
         self._range_op = dagster_name(job.flow, job.name, "range")
         self.partitions = partitions_of(job) if job.is_periodic else None
 

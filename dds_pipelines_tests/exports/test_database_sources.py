@@ -1,0 +1,130 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+
+from dds_pipelines.exports import postgres_source
+from dds_pipelines_tests.exports.conftest import COLUMNS
+
+AUTUMN = ("--from", "2024-10-27", "--to", "2024-10-28")
+
+
+def hourly(*values):
+    return [(1, f"2024-05-01 {hour:02}:00+02", value) for hour, value in enumerate(values)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        ("numeric", ["12345678901234567.89", "0.123456789012345678", "9.10", None, "NaN"]),
+        ("double precision", ["0.30000000000000004", "1e-320", "-Infinity", None]),
+        ("real", ["0.1", None]),
+        ("bigint", ["-9223372036854775808"]),
+        ("text", ["-42.50", None]),
+    ],
+)
+def test_postgres_values_arrive_as_they_are(setup, kind, values):
+    setup.postgres(*hourly(*values), value=kind)
+    assert setup.export().values == [value or "" for value in values]
+
+
+@pytest.mark.parametrize("text", ["=A1", "1,500", "1\n2"])
+def test_text_that_is_no_plain_number_is_refused(setup, text):
+    setup.postgres(*hourly("1", text), value="text")
+    assert "A/load at 2024-05-01T01:00+02:00" in setup.failure()
+
+
+def test_timestamps_without_a_zone_are_read_in_the_sources_zone(setup):
+    rows = [(1, f"2024-10-27 {t}", n) for n, t in enumerate(["01:00", "01:00", "03:00"])]
+    setup.postgres(*rows, time="timestamp")
+    assert "timezone: The timestamps carry no offset" in setup.failure(*AUTUMN)
+    setup.sql_source("${DDS_DATABASE_URL}", timezone="Europe/London")
+    export = setup.export(*AUTUMN)
+    stamps = [row["timestamp"][11:] for row in export.rows()]
+    assert stamps == ["02:00:00+02:00", "02:00:00+01:00", "04:00:00+01:00"]
+    assert export.manifest["counts"]["unsure_local_times"] == 2
+
+
+def test_every_way_of_reading_gives_the_same_file(setup, project, monkeypatch):
+    setup.postgres()
+    project.sql("""
+        INSERT INTO readings SELECT n % 3, timestamptz '2024-04-30 21:00Z' + n * interval '9 s', n
+        FROM generate_series(1, 12000) n ORDER BY md5(n::text)""")
+    expected = project.sql("""
+        SELECT value::text FROM readings WHERE series_id > 0
+        AND ts >= '2024-05-01 00:00+02' AND ts < '2024-05-02 00:00+02' ORDER BY series_id, ts""")
+    whole = setup.export()
+    assert whole.values == [value for (value,) in expected]
+    monkeypatch.setattr(postgres_source, "PACK_BLOCKS", 7)
+    assert setup.export().lines == whole.lines
+    monkeypatch.setattr(postgres_source, "PACK_ROWS", 500)
+    query = "SELECT * FROM readings WHERE value::text LIKE '%' -- all;"
+    setup.sql_source("${DDS_DATABASE_URL}", values={"query": query, **COLUMNS})
+    assert setup.export().lines == whole.lines
+
+
+def test_series_ids_and_column_names_stay_text(setup, project):
+    project.sql(
+        """CREATE TABLE public."Meß werte" ("i'd" varchar(20), ts timestamptz, value integer)"""
+    )
+    key = "a'\"{},%s\\"
+    project.sql('INSERT INTO "Meß werte" VALUES (%s, %s, 7)', [key, "2024-05-01 12:00Z"])
+    query = """SELECT "i'd" AS series, 'P' AS point, 'v' AS variety FROM "Meß werte";"""
+    values = {**COLUMNS, "table": "public.Meß werte", "series_column": "i'd"}
+    setup.sql_source("${DDS_DATABASE_URL}", values=values, catalog={"query": query})
+    assert setup.export().values == ["7"]
+
+
+def test_a_source_query_cannot_write(setup, project):
+    setup.postgres(catalog={"query": "DELETE FROM series RETURNING id AS series"})
+    assert "read-only" in setup.failure()
+    assert project.sql("SELECT count(*) FROM series") == [(2,)]
+
+
+def test_sqlite(setup, project):
+    rows = [
+        (1, "2024-04-30 23:59:59", 0),
+        (1, "2024-05-01T00:00:00", 0.1),
+        (1, "2024-04-30T23:00:00Z", "12345678901234567.89"),
+        (2, "2024-05-01 23:59:59.5", None),
+        (2, "2024-05-02", 5),
+        (3, "2024-05-01 12:00", "of another series"),
+    ]
+    with closing(sqlite3.connect(project.root / "plant.db")) as database, database:
+        database.executescript("""
+            CREATE TABLE series (id, station); INSERT INTO series VALUES (1, 'A'), (2, 'B');
+            CREATE TABLE readings (series_id, ts, value)""")
+        database.executemany("INSERT INTO readings VALUES (?, ?, ?)", rows)
+    setup.sql_source("sqlite:///plant.db", timezone="Europe/Vienna")
+    assert setup.export().lines == [
+        "A,load,2024-05-01T00:00:00+02:00,0.1",
+        "A,load,2024-05-01T01:00:00+02:00,12345678901234567.89",
+        "B,load,2024-05-01T23:59:59.500000+02:00,",
+    ]
+    seconds = "SELECT series_id, strftime('%s', ts, '+00:00') + 0 AS ts, value FROM readings"
+    setup.sql_source("sqlite:///plant.db", values={"query": seconds, **COLUMNS})
+    assert "neither timestamps nor ISO 8601 text" in setup.failure()
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(
+    ("time", "kind", "value", "hour"),
+    [
+        ("DATETIME(6)", "DECIMAL(38,20)", "123456789012345678.00000000000000000010", "12"),
+        ("TIMESTAMP NULL", "DOUBLE", "0.30000000000000004", "09"),
+        ("DATETIME", "FLOAT", "1.2345678", "12"),
+    ],
+)
+def test_mariadb(setup, mariadb, time, kind, value, hour):
+    url = mariadb()
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as database:
+        for statement in (
+            "SET time_zone = '+05:00'",
+            "CREATE TABLE series AS SELECT 1 AS id, 'Ä' AS station",
+            f"CREATE TABLE readings (series_id INT, ts {time}, value {kind})",
+            f"INSERT INTO readings VALUES (1, '2024-05-01 12:00', {value}), (1, '2024-05-03', 1)",
+        ):
+            database.exec_driver_sql(statement)
+    setup.sql_source(url, timezone="Europe/Vienna")
+    assert setup.export().lines == [f"Ä,load,2024-05-01T{hour}:00:00+02:00,{value}"]
