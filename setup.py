@@ -14,6 +14,7 @@ setup(
         "alembic>=1.13",
         "argon2-cffi>=23.1",
         "authlib>=1.6",
+        "cronsim>=2.6",
         "httpx>=0.28",
         "isal>=1.7",
         "jinja2>=3.1",

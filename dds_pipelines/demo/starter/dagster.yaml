@@ -36,3 +36,6 @@ retention:
 
 telemetry:
   enabled: false
+
+nux:
+  enabled: false
