@@ -26,7 +26,6 @@ _TIME_SCALES: Sequence[tuple[timedelta, Period, str]] = (
 @dataclass(frozen=True)
 class Line:
     heading: str
-    colour: int
     sample: Sample
     # The spacing of its values, if the catalogue states one.
     interval: timedelta | None

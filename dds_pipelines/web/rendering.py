@@ -59,7 +59,8 @@ def html_response(
 ) -> Response:
     common = {"account": request.scope.get("user"), "request": request, "zone": UTC}
     page = _templates().get_template(f"{template}.html").render(common | values)
-    return HTMLResponse(page, status, HEADERS)
+    # A file's name need not be valid text.
+    return HTMLResponse(page.encode(errors="replace"), status, HEADERS)
 
 
 def error_response(request: HTTPConnection, status: int, reason: str) -> Response:
@@ -90,6 +91,12 @@ def _local(moment: datetime, zone: tzinfo, pattern: str = "%Y-%m-%d %H:%M") -> s
 
 def _counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _words(value: object) -> str:
+    """A config value as prose."""
+    special = {"adhoc": "ad hoc", "quarter_hourly": "quarter-hourly"}
+    return special.get(str(value), str(value).replace("_", " "))
 
 
 def _with_code(text: str) -> Markup:
@@ -128,6 +135,6 @@ def _templates() -> jinja2.Environment:
         "local": _local,
         "number": "{:,}".format,
         "with_code": _with_code,
-        "words": lambda value: str(getattr(value, "value", value)).replace("_", " "),
+        "words": _words,
     }
     return environment

@@ -123,7 +123,7 @@ class Visit:
     def redirect(self, url: str, notice: str = "") -> Response:
         response = RedirectResponse(url, 303)
         if notice:
-            self.set_cookie(response, "notice", quote(notice[:400]), seconds=30)
+            self.set_cookie(response, "notice", quote(notice[:400], errors="replace"), seconds=30)
         return response
 
     def back(self, fallback: str, notice: str = "") -> Response:

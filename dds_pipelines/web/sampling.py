@@ -45,7 +45,9 @@ class Sample:
         np.maximum.at(self.high, slots, values[drawable])
 
 
-def sample(batches: Iterable[pa.RecordBatch], wanted: range, window: Window) -> list[Sample]:
+def sample(
+    batches: Iterable[pa.RecordBatch], wanted: Iterable[int], window: Window
+) -> list[Sample]:
     """One for each of the series whose numbers are `wanted`. A series comes in time order."""
     samples = {number: Sample() for number in wanted}
     for batch in batches:

@@ -102,6 +102,7 @@ def dagster(server, tmp_path_factory):
         dg.instance_for_test(overrides=SETTINGS) as instance,
         WorkspaceProcessContext(instance, target) as workspace,
     ):
+        assert workspace.create_request_context().code_location_errors() == []
         web = Dagster(project, workspace)
         yield web
         web.close()

@@ -9,6 +9,12 @@ from dds_pipelines_tests.web.plant import ADMIN, AUTHOR, JOB, ROOT, STRANGER, re
 
 EDIT, NEW = "/dds/jobs/daily/edit", "/dds/new/job"
 JOB_FORM = {"name": "mine", "template": "works", "target": "files"}
+LOST_SOURCE = """
+    kind: sql
+    url: sqlite:///lost.db
+    catalog: {query: SELECT 1}
+    values: {table: t, series_column: s, time_column: t, value_column: v}
+"""
 
 
 def spec_of(plant, name="daily"):
@@ -123,7 +129,10 @@ def test_only_an_admin_names_another_author(web, plant):
     assert submit(web.user(AUTHOR), NEW, **JOB_FORM, author=ROOT).status_code == 403
     submit(web.user(AUTHOR), EDIT, author="")
     assert spec_of(plant).author == AUTHOR
-    submit(web.user(ADMIN, "admin"), EDIT, author=STRANGER)
+    admin = web.user(ADMIN, "admin")
+    assert "no such account" in problems_on(submit(admin, EDIT, author=STRANGER))["author"]
+    web.add(STRANGER)
+    submit(admin, EDIT, author=STRANGER)
     assert web.user(AUTHOR).get(EDIT).status_code == 403
 
 
@@ -133,6 +142,20 @@ def test_a_job_holds_nothing_above_its_editor_its_author_or_its_target(web, plan
     assert "your clearance" in problems_on(submit(author, EDIT, **vault))["template"]
     assert "author's clearance" in problems_on(submit(admin, EDIT, **vault))["template"]
     assert "target" in problems_on(submit(admin, "/dds/jobs/secret/edit", target="files"))
+
+
+def test_an_empty_block_does_not_switch_the_check_off(web, plant):
+    plant.write("config/blocks/empty.yaml", {"source": "meters", "points": "nowhere"})
+    plant.write("config/templates/mixed.yaml", {"blocks": ["empty", "vault"]})
+    answer = submit(web.user(AUTHOR), EDIT, template="mixed", target="safe")
+    assert "your clearance" in problems_on(answer)["template"]
+
+
+def test_while_its_source_is_down_a_job_can_be_edited_but_not_pointed_elsewhere(web, plant):
+    plant.write("config/sources/meters.yaml", LOST_SOURCE)
+    browser = web.user(AUTHOR)
+    assert submit(browser, EDIT, period="weekly").status_code == 303
+    assert "cannot be read" in problems_on(submit(browser, EDIT, template="vault"))["template"]
 
 
 def test_an_author_mends_a_broken_job(web, plant):
@@ -159,9 +182,7 @@ def test_the_catalogue_shows_only_what_the_user_is_cleared_for(web, plant):
 
 
 def test_a_source_that_is_down_is_named_and_the_others_are_searched(web, plant):
-    source = {"kind": "sql", "url": "sqlite:///lost.db", "catalog": {"query": "SELECT 1"}}
-    columns = {f"{name}_column": name for name in ("series", "time", "value")}
-    plant.write("config/sources/lost.yaml", source | {"values": {"table": "t"} | columns})
+    plant.write("config/sources/lost.yaml", LOST_SOURCE)
     page = web.user(AUTHOR).get("/dds/catalogue").text
     assert "lost cannot be read" in page and "<td>mill</td>" in page and "lost.db" not in page
 

@@ -33,7 +33,7 @@ def test_a_draft_is_previewed_in_any_zone_and_nothing_is_stored(web, plant):
     browser, asked = web.user(STRANGER), DAY | {"zone": "America/New_York"}
     page = browser.get(PREVIEW, params=asked).text
     assert "48 values in 2 series" in page and page.count("<svg") == 2
-    assert re.search(r"2024-05-01T00:00-04:00</td><td[^>]*>104</td><td[^>]*>4.50<", page)
+    assert re.search(r"2024-05-01T00:00-04:00</td><td[^>]*>4.50</td><td[^>]*>104<", page)
     archive = browser.get(f"{PREVIEW}/download", params=asked)
     data = zipfile.ZipFile(io.BytesIO(archive.content)).read("data.csv")
     assert b"river,level,2024-05-01T00:00:00-04:00,4.50" in data
@@ -45,9 +45,8 @@ def test_a_draft_is_previewed_in_any_zone_and_nothing_is_stored(web, plant):
 def test_the_default_range_is_two_weeks(web, plant):
     page = web.user(AUTHOR).get(PREVIEW).text
     start, end = map(datetime.fromisoformat, re.findall('datetime-local" value="(.*?)"', page))
-    assert (
-        end - start == timedelta(days=14) and start < datetime.now(UTC).replace(tzinfo=None) < end
-    )
+    assert end - start == timedelta(days=14)
+    assert datetime.now(UTC) - end.replace(tzinfo=UTC) < timedelta(minutes=61)
     assert "no values in this range" in page
 
 
@@ -70,7 +69,7 @@ def test_a_bad_range_or_zone_is_marked(web, plant):
 def test_the_chart_keeps_every_extreme_inside_its_frame(values):
     [one], window = sampled({at: repr(values[at]) for at in sorted(values)})
     assert (one.low.min(), one.high.max()) == (min(values.values()), max(values.values()))
-    chart = draw("", [Line("", 0, one, None)], window, ZoneInfo("UTC"))
+    chart = draw("", [Line("", one, None)], window, ZoneInfo("UTC"))
     heights = map(float, re.findall(r"[ V]([-\d.]+)", chart.paths[0][1]))
     assert all(TOP <= height <= TOP + HEIGHT for height in heights)
     assert len({label for _, label in chart.value_marks}) == len(chart.value_marks)
@@ -79,7 +78,7 @@ def test_the_chart_keeps_every_extreme_inside_its_frame(values):
 def test_a_gap_in_the_values_is_a_gap_in_the_line():
     values = dict.fromkeys(range(0, 2000, 15), "1") | {900: None, 1500: "NaN"}
     [one], window = sampled(values)
-    chart = draw("", [Line("", 0, one, 15 * MINUTE)], window, ZoneInfo("UTC"))
+    chart = draw("", [Line("", one, 15 * MINUTE)], window, ZoneInfo("UTC"))
     assert chart.paths[0][1].count("M") == 3
 
 

@@ -1,6 +1,7 @@
 """Runs on the pages and in the API, downloads, and what monitoring is told."""
 
 import io
+import os
 import re
 import zipfile
 
@@ -256,3 +257,24 @@ def test_a_failed_refresh_is_started_again_with_the_same_scope(web, plant, dds):
     web.user(ADMIN, "admin").post("/dds/runs/1/again")
     failed, again = plant.sql("SELECT state, scope FROM dds.runs ORDER BY id")
     assert again == ("pending", failed[1])
+
+
+def test_a_delivery_that_would_empty_a_table_waits_for_the_accept_button(web, plant, dds):
+    write_importer(plant)
+    for name, rows in (("1.zip", "1,corner\n"), ("2.zip", "")):
+        with zipfile.ZipFile(plant.write(f"var/inbox/shops/{name}", b""), "w") as delivery:
+            delivery.writestr("shops.csv", f"Id,Name\n{rows}")
+    assert dds("import", "run", "shops").code == 1
+    admin = web.user(ADMIN, "admin")
+    assert 'name="accept_shrink" value="2.zip"' in admin.get("/dds/").text
+    admin.post("/dds/importers/shops/unlock", data={"accept_shrink": "2.zip"})
+    assert dds("import", "run", "shops").code == 0
+    assert "2.zip: 0 rows, 0 new, 0 changed, 1 closed" in admin.get("/dds/").text
+
+
+def test_a_file_name_that_is_not_text_breaks_no_page(web, plant):
+    write_importer(plant)
+    plant.write(os.fsdecode(b"var/inbox/shops/\xe6.zip"), "")
+    admin = web.user(ADMIN, "admin")
+    assert admin.get("/dds", follow_redirects=True).status_code == 200
+    assert admin.get("/dds/importers/shops").status_code == 200

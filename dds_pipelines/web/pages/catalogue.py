@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from starlette.responses import Response
 
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, UsageError, describe
-from dds_pipelines.exports.catalog import Series, search
+from dds_pipelines.exports.catalog import Block, Series, search
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import Search
@@ -52,6 +53,13 @@ def catalogue(visit: Visit) -> Response:
 
 def metadata_columns(series: Sequence[Series]) -> list[str]:
     return list(dict.fromkeys(name for one in series for name in one.metadata))[:_MOST_COLUMNS]
+
+
+def highest_level(library: Library, blocks: Sequence[Block]) -> Confidentiality:
+    """Of what the blocks match now. Unlike a run, it does not mind one that is empty."""
+    sources = Sources(library)
+    found = (one for block in blocks for one in sources.search(block.spec, block.spec.source))
+    return max({one.confidentiality for one in found}, default=Confidentiality.PUBLIC)
 
 
 def source_trouble(visit: Visit, error: DdsError) -> str:

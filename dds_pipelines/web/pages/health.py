@@ -1,7 +1,7 @@
 """The health view: every export, gateway and importer, worst first."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.health.rules import JobHealth, assess
 from dds_pipelines.importers.status import inbox_state
-from dds_pipelines.runs.flow import Level
+from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import author_of
 from dds_pipelines.web.pages.gateways import glances
@@ -54,6 +54,7 @@ def health_view(visit: Visit) -> Response:
 def _picture(visit: Visit, health: JobHealth, grids: Mapping[str, Any]) -> dict[str, Any]:
     job, account = health.job, visit.account
     picture: dict[str, Any] = {"may_control": account.controls(author_of(job))}
+    picture["concerns"] = list(_worth_showing(health.concerns))
     # What cannot be read is among the job's concerns already.
     with suppress(DdsError, OSError):
         if isinstance(job, ExportJob):
@@ -63,3 +64,13 @@ def _picture(visit: Visit, health: JobHealth, grids: Mapping[str, Any]) -> dict[
         elif health.flow == "importer" and account.is_admin:
             picture["inbox"] = inbox_state(visit.project.home, health.name)
     return picture
+
+
+def _worth_showing(concerns: Sequence[Concern]) -> Iterator[Concern]:
+    """The badge says "inactive" already, and a locked inbox says why its run failed."""
+    told: set[int] = set()
+    for concern in concerns:
+        is_repeat = concern.run_ids and told.issuperset(concern.run_ids)
+        if concern.level is not Level.INACTIVE and not is_repeat:
+            yield concern
+        told.update(concern.run_ids)

@@ -7,17 +7,15 @@ from typing import get_args
 from starlette.responses import Response
 
 from dds_pipelines.core.calendars import Period
-from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import ExportSpec
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.retry import RetryPolicy
 from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Refused, Role, spoken
 from dds_pipelines.web.editing import Document, FormErrors, Kind, comparable
+from dds_pipelines.web.pages.catalogue import highest_level, source_trouble
 from dds_pipelines.web.rendering import link
 from dds_pipelines.web.routing import Routes, Visit
 
@@ -82,25 +80,24 @@ def _check(visit: Visit, document: Document, spec: ExportSpec) -> None:
     if document.is_new:
         _require_unused_name(visit, document)
     job = document.library.job(document.name, spec)
-    level = _level_of(document.library, job)
-    if level is None:
-        return
+    of_author = clearance_of(visit.connection, spec.author) if spec.author else None
+    if spec.author != document.author and of_author is None:
+        document.refuse("author", "There is no such account")
+    try:
+        level = highest_level(document.library, job.blocks)
+    except DdsError as error:
+        # Its schedule or its retries may need a change just when a source is down.
+        before = (document.values["template"], document.values["target"], document.author)
+        if (spec.template, spec.target, spec.author) == before:
+            return
+        document.refuse("template", f"Its source cannot be read. {source_trouble(visit, error)}")
     holds = f"This template holds {spoken(level)} data"
     if not visit.account.is_cleared_for(level):
         document.refuse("template", f"{holds}, which is above your clearance")
-    of_author = clearance_of(visit.connection, spec.author) if spec.author else None
     if of_author and level > of_author:
         document.refuse("template", f"{holds}, which is above the author's clearance")
     if level > job.target.max_confidentiality:
         document.refuse("target", f"The template holds {spoken(level)} data, which it refuses")
-
-
-def _level_of(library: Library, job: ExportJob) -> Confidentiality | None:
-    """None while a source is down. The job can still be edited, since each run checks again."""
-    try:
-        return Sources(library).select(job.blocks).confidentiality
-    except DdsError:
-        return None
 
 
 def _require_unused_name(visit: Visit, document: Document) -> None:

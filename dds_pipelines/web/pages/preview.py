@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
+from datetime import UTC, timedelta
 from typing import IO, Any
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from dds_pipelines.config.model import ZoneName
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
-from dds_pipelines.core.calendars import Calendar, Window, moment_at, spell
+from dds_pipelines.core.calendars import Window, moment_at, spell
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
 from dds_pipelines.exports import access
 from dds_pipelines.exports.catalog import EmptyBlock, Series
@@ -82,10 +82,10 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _asked(visit: Visit, job: ExportJob) -> dict[str, str]:
-    """By default the last two weeks, today included."""
-    days = Calendar("daily", job.zone)
-    first = days.containing(visit.now.astimezone(job.zone) - timedelta(days=_DEFAULT_DAYS - 1))
-    usual = range_values(Window(first.start, days.containing(visit.now).end), job.zone)
+    # Up to the last full hour, so that values which are not due yet do not count as missing.
+    end = visit.now.astimezone(job.zone).replace(minute=0, second=0, microsecond=0)
+    start = end - timedelta(days=_DEFAULT_DAYS)
+    usual = range_values(Window(start.astimezone(UTC), end.astimezone(UTC)), job.zone)
     usual["zone"] = job.spec.timezone
     return {name: visit.query.get(name, "").strip() or usual[name] for name in usual}
 
@@ -114,9 +114,10 @@ def _opened(visit: Visit, job: ExportJob, window: Window, zone: ZoneInfo) -> Ite
 
 
 def _shown(visit: Visit, data: Preview, window: Window, zone: ZoneInfo) -> dict[str, Any]:
-    page = page_of(visit, range(len(data.series)), _SERIES_PER_PAGE)
+    by_variety = sorted(range(len(data.series)), key=lambda number: data.series[number].variety)
+    page = page_of(visit, by_variety, _SERIES_PER_PAGE)
     series = [data.series[number] for number in page.rows]
-    samples = sample(data.batches(), range(page.rows[0], page.rows[-1] + 1), window)
+    samples = sample(data.batches(), page.rows, window)
     return {
         "page": page,
         "total": data.rows,
@@ -132,8 +133,8 @@ def _charts(
 ) -> list[Chart]:
     """One per variety, since volts and kilowatt-hours cannot share an axis."""
     lines: dict[str, list[Line]] = {}
-    for colour, (one, values) in enumerate(zip(series, samples, strict=True)):
+    for one, values in zip(series, samples, strict=True):
         unit = one.metadata.get("unit")
         title = f"{one.variety}, in {unit}" if unit else one.variety
-        lines.setdefault(title, []).append(Line(one.heading, colour, values, one.interval))
+        lines.setdefault(title, []).append(Line(one.heading, values, one.interval))
     return [chart for title in lines if (chart := draw(title, lines[title], window, zone))]

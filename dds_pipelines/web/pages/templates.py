@@ -7,14 +7,14 @@ from typing import Any
 from starlette.responses import Response
 
 from dds_pipelines.config.folder import ConfigFolder
-from dds_pipelines.core.errors import InvalidConfig, TransientError, UsageError
+from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import TemplateSpec
 from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role, spoken
 from dds_pipelines.web.editing import Document, FormErrors, Kind
+from dds_pipelines.web.pages.catalogue import highest_level, source_trouble
 from dds_pipelines.web.paging import matches
 from dds_pipelines.web.rendering import link
 from dds_pipelines.web.routing import Routes, Visit
@@ -92,11 +92,12 @@ def _save(visit: Visit, document: Document) -> Response:
 
 def _check(visit: Visit, document: Document, spec: TemplateSpec) -> None:
     blocks = document.library.template(document.name, spec)
-    # With a source down, or a block empty, it falls to the runs to check.
-    with suppress(TransientError):
-        level = Sources(document.library).select(blocks).confidentiality
-        if not visit.account.is_cleared_for(level):
-            document.refuse("blocks", f"They hold {spoken(level)} data, above your clearance")
+    try:
+        level = highest_level(document.library, blocks)
+    except DdsError as error:
+        document.refuse("blocks", f"A source cannot be read. {source_trouble(visit, error)}")
+    if not visit.account.is_cleared_for(level):
+        document.refuse("blocks", f"They hold {spoken(level)} data, above your clearance")
 
 
 def _specs(folder: ConfigFolder[Any], search: str = "") -> dict[str, Any]:
