@@ -1,6 +1,6 @@
 """A register of 500,000 rows by 60 columns, against dlt's `scd2` and a bare COPY.
 
-Arguments choose the parts: peers (the default), shapes, history, memory.
+Arguments choose the parts: first_load and next_load (the default), shapes, history, memory.
 """
 
 import json
@@ -147,17 +147,22 @@ def _bare_copy(stage: Bench, delivery: Path) -> Contender:
     return Contender("unzip and COPY", command, prepare, lambda: "no history, no checks")
 
 
-def peers(stage: Bench, first: Path) -> None:
-    targets = [Target(stage, name) for name in ("ours", "csv", "parquet")]
+def _everyone(stage: Bench) -> list[Target]:
+    return [Target(stage, name) for name in ("ours", "csv", "parquet")]
+
+
+def first_load(stage: Bench, first: Path) -> None:
+    contenders = [target.contender(None, first, ROWS, after(0)) for target in _everyone(stage)]
+    title = f"Import, {ROWS:,} rows by {len(TYPES)} columns: first load"
+    stage.compare(title, [*contenders, _bare_copy(stage, first)])
+
+
+def next_load(stage: Bench, first: Path) -> None:
     second = write_delivery(stage.folder / "second.zip", ROWS, after(1))
-    changed = int(after(1)(np.arange(ROWS)).sum())
-    stage.compare(
-        f"Import, {ROWS:,} rows by {len(TYPES)} columns: first load",
-        [*(t.contender(None, first, ROWS, after(0)) for t in targets), _bare_copy(stage, first)],
-    )
+    total = ROWS + int(after(1)(np.arange(ROWS)).sum())
     stage.compare(
         f"Import, {ROWS:,} rows by {len(TYPES)} columns: 2% changed",
-        [target.contender(first, second, ROWS + changed, after(1)) for target in targets],
+        [target.contender(first, second, total, after(1)) for target in _everyone(stage)],
     )
 
 
@@ -203,10 +208,10 @@ def memory(stage: Bench, first: Path) -> None:
 
 
 def main(*parts: str) -> None:
-    known = {part.__name__: part for part in (peers, shapes, history, memory)}
+    known = {part.__name__: part for part in (first_load, next_load, shapes, history, memory)}
     with bench() as stage:
         first = write_delivery(stage.folder / "first.zip", ROWS, after(0))
-        for part in parts or ["peers"]:
+        for part in parts or ["first_load", "next_load"]:
             known[part](stage, first)
 
 

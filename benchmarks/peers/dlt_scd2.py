@@ -54,6 +54,8 @@ def entities():
             yield batch.append_column("row_hash", pa.array(list(hashes)))
 
 
+# dlt insists on a password, which the server does not ask for.
+url = url.replace("@", ":unused@")
 # At the default work_mem, the second load does not end within minutes.
 destination = dlt.destinations.postgres(f"{url}?options=-cwork_mem%3D256MB")
 pipeline = dlt.pipeline("scd2", folder, destination=destination, dataset_name="register")

@@ -141,7 +141,9 @@ def layout(
 def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
     from dds_pipelines.importers.run import Request, import_deliveries
     from dds_pipelines.runs.worker import Worker
+    from dds_pipelines.tabular.validation import warm_up
 
+    warm_up()
     request = Request(trigger="adhoc", deliveries=given, wait=True)
     with Worker(importer.home) as worker:
         return list(map(_of_run, import_deliveries(importer, worker, request)))

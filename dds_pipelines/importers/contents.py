@@ -49,6 +49,14 @@ def matching(archive: Zip, name: str, spec: FileSpec) -> list[zipfile.ZipInfo]:
     return [member for member in archive.members if member_key(member.filename) in keys]
 
 
+def open_csv(
+    archive: Zip, member: zipfile.ZipInfo, spec: FileSpec, expected: Sequence[str]
+) -> CsvTable:
+    # The reader numbers a repeated header, and refuses the repeat of one that it is told to find.
+    distinct = [name for name in expected if f"{name} (2)" not in expected]
+    return CsvTable(archive.opener(member), shown(member), spec, distinct)
+
+
 def _members(archive: Zip, files: Mapping[str, FileSpec], warn: Warn) -> dict[str, zipfile.ZipInfo]:
     found = {name: matching(archive, name, spec) for name, spec in files.items()}
     if missing := [name for name, members in found.items() if not members]:
@@ -79,7 +87,7 @@ def _read_header(
     if spec.incomplete:
         settled = set(map(name_key, [*expected, *spec.retired]))
         expected += [name for name in fixed if name_key(name) not in settled]
-    csv = CsvTable(archive.opener(member), shown(member), spec, [*expected, *spec.retired])
+    csv = open_csv(archive, member, spec, [*expected, *spec.retired])
     place = f"{csv.file}, line {csv.header_line}"
     if len(csv.names) > MOST_COLUMNS:
         raise BadHeaders(f"{place}: it has over {MOST_COLUMNS} columns, more than a table holds.")

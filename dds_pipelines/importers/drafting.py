@@ -12,13 +12,12 @@ from pydantic import BaseModel
 
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
-from dds_pipelines.importers.contents import matching
+from dds_pipelines.importers.contents import matching, open_csv
 from dds_pipelines.importers.errors import BadZip
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.importers.profiling import Profile, profile
 from dds_pipelines.importers.spec import LONGEST_TABLE_NAME, FileSpec, Limits
 from dds_pipelines.importers.zips import Zip, open_zip, shown
-from dds_pipelines.sources.csv_table import CsvTable
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None
                     FileSpec, _written(spec) | {"encoding": encoding}, "", lambda name: None
                 )
                 own |= {"encoding": encoding} if owner else {}
-            csv = CsvTable(archive.opener(member), shown(member), spec, spec.listed)
+            csv = open_csv(archive, member, spec, spec.listed)
             found = profile(csv, [header for header in csv.names if header not in spec.retired])
             lines += _file_lines(name, spec, own, found)
     return "\n".join(lines)

@@ -29,6 +29,7 @@ from dds_pipelines.tabular.validation import total_failures
 log = logging.getLogger(__name__)
 
 GUARDED_FROM_ROWS = 100
+_ACCEPTED = "FROM dds.accepted_shrinks WHERE importer = %s AND delivery_identity = %s"
 # Work tables have no statistics, and a wrong guess must not make a join quadratic.
 _SESSION = """SET enable_nestloop = off; SET jit = off; SET work_mem = '64MB';
               SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC'; DISCARD TEMP"""
@@ -138,8 +139,7 @@ class Import:
             for c in shrinking
         )
         name, delivery = self.importer.name, self.delivery
-        query = "SELECT 1 FROM dds.accepted_shrinks WHERE importer = %s AND delivery_identity = %s"
-        if not fetch_value(self.connection, query, [name, delivery.identity]):
+        if not fetch_value(self.connection, f"SELECT 1 {_ACCEPTED}", [name, delivery.identity]):
             raise Shrinks(
                 f"{delivery.name} may be cut off. {facts} Nothing was closed. If it is whole, "
                 f"accept it with `dds import unlock {name} --accept-shrink FILE`.",
@@ -171,6 +171,7 @@ class Import:
             plan.history.record(unfinished=None, rules=rules, open_rows=plan.counts.open_now)
         tables = [plan.counts for plan in plans]
         _reconcile(tables)
+        self.connection.execute(f"DELETE {_ACCEPTED}", [self.importer.name, self.delivery.identity])
         result = {"valid_from": stamp.isoformat(), "tables": list(map(asdict, tables))}
         return self._succeed(result, list(map(_report_line, tables)))
 

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Iterator
 
 from dds_pipelines.config.home import Home
@@ -16,14 +15,10 @@ def _probe(home: Home) -> Iterator[Problem]:
 
 
 def _folder_problems(importer: Importer) -> Iterator[Problem]:
-    label, remedy = importer.home.label(importer.layout_path), "Check its rights."
     try:
         importer.inbox.deliveries()
-        for folder in (importer.inbox.folder, importer.home.logs):
-            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                yield Problem(label, "", f"Cannot write to {folder}", remedy)
     except DdsError as error:
-        yield Problem(label, "", describe(error), remedy)
+        yield Problem(importer.home.label(importer.layout_path), "", describe(error))
 
 
 def _invalid_defaults(importer: Importer) -> Iterator[Problem]:

@@ -102,7 +102,7 @@ class Importer:
         tries = [run for run in latest if is_run_of(run, delivery) and not run.settled_at]
         if tries and tries[0].state is State.CANCELLED:
             reason = "Its import was cancelled."
-        elif [run.error for run in tries] == [str(WorkerDied())] * MOST_DEATHS:
+        elif sum(map(has_died, tries)) == MOST_DEATHS:
             reason = f"The process died {MOST_DEATHS} times during its import."
         else:
             return False
@@ -147,6 +147,15 @@ def default_key(file: FileSpec, column: str) -> str:
 
 def is_run_of(run: Run, delivery: Delivery) -> bool:
     return run.parameters.get("identity") == delivery.identity
+
+
+def latest_started(ledger: Ledger, job_id: str) -> Run | None:
+    condition = "flow = %s AND job = %s AND started_at IS NOT NULL ORDER BY id DESC LIMIT 1"
+    return next(iter(ledger.select(condition, [FLOW_NAME, job_id])), None)
+
+
+def has_died(run: Run) -> bool:
+    return run.error == str(WorkerDied())
 
 
 def mark_handled(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:

@@ -1,5 +1,6 @@
 """The folder that deliveries arrive in, its lock, and the archive of finished ones."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from pathlib import Path
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.errors import Unreachable, UsageError, suggest
 from dds_pipelines.runs.ledger import storable
+
+log = logging.getLogger(__name__)
 
 LOCK_FILE = "LOCKED"
 _STAMP = "%Y%m%dT%H%M%S.%fZ"
@@ -77,6 +80,9 @@ class Inbox:
     def deliveries(self) -> list[Delivery]:
         """In the order of their import."""
         folder = self.folder
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            # It could be neither emptied nor locked, so its first delivery would repeat for ever.
+            raise Unreachable(f"Cannot read and write the inbox {folder}. Check its rights.")
         found = sorted(_files(folder), key=lambda entry: entry[0].parts)
         newest: dict[str, float] = {}
         for path, status in found:
@@ -159,11 +165,13 @@ class Inbox:
     def lock(self, lock: Lock) -> None:
         text = "".join(f"{k}: {' '.join(v.splitlines())}\n" for k, v in vars(lock).items())
         # Created anew, so that a link under its name is never written through.
-        with (
-            suppress(FileExistsError),
-            (self.folder / LOCK_FILE).open("x", encoding="utf-8") as file,
-        ):
-            file.write(text)
+        try:
+            with (self.folder / LOCK_FILE).open("x", encoding="utf-8") as file:
+                file.write(text)
+        except FileExistsError:
+            pass
+        except OSError as error:
+            log.error("Cannot write %s in %s: %s.", LOCK_FILE, self.folder, error.strerror)
 
     def unlock(self) -> None:
         (self.folder / LOCK_FILE).unlink(missing_ok=True)

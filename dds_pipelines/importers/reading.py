@@ -25,7 +25,8 @@ T = TypeVar("T")
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 8 * 2**20
 BATCH_ROWS = 100_000
-BLOCK_BYTES = 2**20
+# Small enough for the processor's cache.
+BLOCK_BYTES = 2**19
 
 
 class FileReader:

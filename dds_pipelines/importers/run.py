@@ -17,7 +17,9 @@ from dds_pipelines.importers.errors import HardError, InboxLocked, Shrinks
 from dds_pipelines.importers.importer import (
     FLOW_NAME,
     Importer,
+    has_died,
     is_run_of,
+    latest_started,
     mark_handled,
     unlock_advice,
 )
@@ -27,7 +29,7 @@ from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded
 from dds_pipelines.runs.model import Outcome, Run, State
 from dds_pipelines.runs.worker import Worker
-from dds_pipelines.storage.connections import Connection, try_lock
+from dds_pipelines.storage.connections import Connection, lock_for_session, try_lock
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +85,7 @@ def _sole_writer(importer: Importer) -> Iterator[Connection]:
     with importer.home.connect() as connection:
         if not try_lock(connection, *importer.writer_lock):
             log.info("Waiting for another import into the schema %s to end.", importer.schema)
-        query = "SELECT pg_advisory_lock(hashtextextended(%s, 0))"
-        connection.execute(query, [repr(importer.writer_lock)])
+        lock_for_session(connection, *importer.writer_lock)
         yield connection
 
 
@@ -129,8 +130,15 @@ class _Session:
             claim = self.importer.claim_for(delivery, request.trigger, request.requested_by)
             (run,) = self.worker.claim([claim])
         config_hash = hash_files(self.importer.layout_path, self.importer.properties_path)
-        run = self.worker.attempt(run, partial(self._work, delivery), config_hash)
-        self.logs.sla(run, self.worker.clock())
+        if (before := latest_started(self.worker.ledger, self.importer.id)) and has_died(before):
+            self.logs.sla(before, self.worker.clock())
+        try:
+            run = self.worker.attempt(run, partial(self._work, delivery), config_hash)
+        except BaseException:
+            with suppress(psycopg.Error):
+                self._note_end(self.worker.ledger.get(run.id))
+            raise
+        self._note_end(run)
         if run.state is State.CANCELLED and delivery.in_inbox:
             self.inbox.lock(
                 Lock(delivery.name, str(run.id), "stopped", "Its import was cancelled.")
@@ -153,6 +161,11 @@ class _Session:
             if unused := self.worker.adopt(self._claimed):
                 mark_handled(ledger, unused, now)
                 ledger.cancel_all([run.id for run in unused], now)
+
+    def _note_end(self, run: Run) -> None:
+        """A run that died gets its line from the next one."""
+        if run.started_at and run.finished_at and not has_died(run):
+            self.logs.sla(run, self.worker.clock())
 
     def _require_unlocked(self) -> None:
         if lock := self.inbox.current_lock():

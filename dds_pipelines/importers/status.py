@@ -14,7 +14,7 @@ import psycopg
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
-from dds_pipelines.importers.importer import FLOW_NAME, Importer, settle_failures
+from dds_pipelines.importers.importer import Importer, latest_started, settle_failures
 from dds_pipelines.importers.inbox import Delivery, Inbox, Lock
 from dds_pipelines.importers.loading import load_importers, require_importer
 from dds_pipelines.runs.ledger import Ledger
@@ -55,7 +55,7 @@ def status(home: Home, name: str, now: datetime | None = None) -> Status:
         with home.connect() as connection:
             ledger = Ledger(connection)
             ledger.recover(now)
-            latest = _latest_import(ledger, importer.id if importer else name)
+            latest = latest_started(ledger, importer.id if importer else name)
             if importer and importer.is_overdue(ledger, now):
                 fault = "Is overdue"
         last_import = _last_import_line(latest, _zone(home))
@@ -135,13 +135,8 @@ def _inbox_fault(inbox: Inbox) -> tuple[str | None, Lock | None]:
     except InvalidConfig:
         return "Configuration is _NOT_ valid", None
     except (DdsError, OSError):
-        return "Inbox is _NOT_ readable", None
+        return "Inbox is _NOT_ accessible", None
     return None, None
-
-
-def _latest_import(ledger: Ledger, job_id: str) -> Run | None:
-    condition = "flow = %s AND job = %s AND started_at IS NOT NULL ORDER BY id DESC LIMIT 1"
-    return next(iter(ledger.select(condition, [FLOW_NAME, job_id])), None)
 
 
 def _zone(home: Home) -> tzinfo:

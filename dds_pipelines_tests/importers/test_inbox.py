@@ -168,6 +168,7 @@ def test_a_killed_import_is_not_running_and_is_taken_up_again(register, ledger):
     assert register.status()[1] == "OK" and register.current() == [("1", "old")]
     assert eventually(lambda: tick(register, ledger), 10) == ["delivery.zip"]
     assert register.run().code == 0 and register.current() == [("1", "new")]
+    assert re.findall(r"Result=(\w+)", register.log("-sla")) == ["OK", "ERROR", "OK"]
 
 
 def test_a_cancelled_import_writes_nothing_and_is_not_taken_up_again(register, ledger):

@@ -30,6 +30,13 @@ def test_an_incomplete_layout_keeps_everything_and_learns_its_headers(register):
     assert register.run().code == 0
 
 
+def test_repeated_and_blank_headers_are_kept_from_delivery_to_delivery(register):
+    register.layout(**UNKNOWN)
+    for new in (1, 0):
+        assert register.counts(units("1;a;b;c", header="Id;Name;;Name")) == (new, 0, 0)
+    assert register.current("Name", "Column 3", "Name (2)") == [("a", "b", "c")]
+
+
 def test_a_refused_delivery_fixes_no_headers(register):
     register.layout(incomplete=True)
     register.refuse(units(";a;;x", header="Id;Name;Since;Odd"))
