@@ -25,8 +25,8 @@ from dds_pipelines.exports.request import Request, Watch
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spool import Spool
 
-TILE_ROWS = 160_000
-_TILE_BYTES = 12 * 2**20
+TILE_ROWS = 100_000
+_TILE_BYTES = 8 * 2**20
 
 
 class Extraction:

@@ -22,6 +22,7 @@ from dds_pipelines.tabular.arrays import bytes_of
 Task: TypeAlias = Callable[[], Any]
 
 MOST_CELLS_AT_ONCE = 600_000
+_SAMPLE_EVERY = 97
 
 
 def data_csv(extract: Extract) -> Iterator[Task]:
@@ -50,6 +51,7 @@ class _Long(_Layout):
         super().__init__(extract)
         text = self.text
         self.header = ["point", "variety", "timestamp", "value"]
+        self._known: tuple[Numbers, pa.Array] = np.array([np.iinfo(np.int64).min]), pa.array([""])
         self._openings = pa.array(
             [f"{text.newline}{text.row((s.point, s.variety))}{text.delimiter}" for s in self.series]
         )
@@ -58,8 +60,7 @@ class _Long(_Layout):
         yield partial(self._rows, tile)
 
     def _rows(self, tile: Readings) -> Any:
-        times, which = _distinct(tile.times)
-        stamps = pc.binary_join_element_wise(self.stamps(times), "", self.text.delimiter)
+        stamps, which = self._stamps_of(tile.times)
         first, last = tile.series[0], tile.series[-1]
         pool = [self.text.numbers(tile.values), stamps, self._openings[first : last + 1]]
         picks = np.empty((len(tile), 3), np.int32)
@@ -67,6 +68,18 @@ class _Long(_Layout):
         np.add(which, len(tile), out=picks[:, 1])
         picks[:, 2] = np.arange(len(tile), dtype=np.int32)
         return self.finished(pc.take(pa.concat_arrays(pool), picks.ravel(), boundscheck=False))
+
+    def _stamps_of(self, times: Numbers) -> tuple[pa.Array, Numbers]:
+        """Series mostly share their timestamps, so those of an earlier tile are tried first."""
+        known, stamps = self._known
+        for tried in (times[::_SAMPLE_EVERY], times):
+            which = np.searchsorted(known, tried)
+            if not (known.take(which, mode="clip") == tried).all():
+                known, which = _distinct(times)
+                stamps = pc.binary_join_element_wise(self.stamps(known), "", self.text.delimiter)
+                self._known = known, stamps
+                break
+        return stamps, which
 
 
 class _Wide(_Layout):
@@ -102,18 +115,18 @@ class _Wide(_Layout):
 
 
 def _distinct(times: Numbers) -> tuple[Numbers, Numbers]:
-    """The distinct times, and the place of each time among them."""
+    """The distinct times in order, and the place of each time among them."""
     encoded = pa.array(times).dictionary_encode()
-    return np.asarray(encoded.dictionary), np.asarray(encoded.indices)
+    distinct = np.asarray(encoded.dictionary)
+    order = np.argsort(distinct, kind="stable")
+    ranks = np.empty(len(distinct), np.int32)
+    ranks[order] = np.arange(len(distinct))
+    return distinct[order], ranks[np.asarray(encoded.indices)]
 
 
 def _wide_rows(tile: Readings) -> tuple[Numbers, Numbers]:
     """Each row's time, and each reading's row. A duplicate gets a further row of its time."""
-    times, which = _distinct(tile.times)
-    order = np.argsort(times)
-    ranks = np.empty(len(times), np.int32)
-    ranks[order] = np.arange(len(times))
-    times, rows = times[order], ranks[which]
+    times, rows = _distinct(tile.times)
     if not (repeats := tile.repeats()).any():
         return times, rows
     places = np.arange(len(tile))

@@ -224,7 +224,7 @@ class _Query:
         places, sizes = np.frombuffer(row[0], ">i4").reshape(-1, 2).T
         series = np.repeat((places + (self._request.first - 1)).astype(np.int32), sizes)
         ends = np.flatnonzero(np.frombuffer(row[2], np.uint8) == ord("\n"))
-        text = row[2].replace(b"\n", b"")
+        text = row[2].translate(None, b"\n")
         offsets = np.empty(len(series) + 1, np.int32)
         offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
         times = np.frombuffer(row[1], ">i8") + _YEAR_2000

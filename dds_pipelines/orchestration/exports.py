@@ -4,7 +4,7 @@ Run config holds a range and nothing else, so it cannot reach another job's data
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, time
 from typing import Any
 
 import dagster as dg
@@ -46,9 +46,17 @@ def wire(home: Home, job: ExportJob) -> Wiring:
     return Wiring(job, export.definitions(), main_job, export.launches, export.events)
 
 
+def partition_key(job: ExportJob, start: datetime) -> str:
+    local = start.astimezone(job.zone)
+    if local.hour and job.spec.period not in ("quarter_hourly", "hourly"):
+        # Where a clock change skips midnight, Dagster keeps 00:00 and the offset before it.
+        local = datetime.combine(local.date(), time(), job.zone)
+    return local.strftime(KEY_FORMAT)
+
+
 def partitions_of(job: ExportJob) -> dg.TimeWindowPartitionsDefinition:
     return dg.TimeWindowPartitionsDefinition(
-        start=job.earliest.astimezone(job.zone).strftime(KEY_FORMAT),
+        start=partition_key(job, job.earliest),
         cron_schedule=job.calendar.cron(),
         timezone=job.spec.timezone,
         fmt=KEY_FORMAT,
@@ -211,17 +219,14 @@ class _Export:
         return worker.adopt(runs)
 
     def _launch_windows(self, runs: Sequence[Run]) -> Launch:
-        first, last = (self._key_of(window_of(run).start) for run in (runs[0], runs[-1]))
+        first, last = (partition_key(self.job, window_of(run).start) for run in (runs[0], runs[-1]))
         if first == last:
             return Launch(runs, dg.RunRequest(job_name=self.windows_job, partition_key=first))
         tags = dict(zip(_RANGE_TAGS, (first, last), strict=True))
         return Launch(runs, dg.RunRequest(job_name=self.windows_job, tags=tags))
 
-    def _key_of(self, start: datetime) -> str:
-        return start.astimezone(self.job.zone).strftime(KEY_FORMAT)
-
     def _partition(self, window: Window) -> str | None:
-        job, key = self.job, self._key_of(window.start)
+        job, key = self.job, partition_key(self.job, window.start)
         if self.partitions and job.calendar.is_window(window) and window.start >= job.earliest:
             return key if self.partitions.has_partition_key(key) else None
         return None
