@@ -103,7 +103,8 @@ class Race:
         return Contender("dds", command, self.prepare, self.verify)
 
     def dlt(self, name: str, script: str, source: object, mode: str) -> Contender:
-        command = [peer_python(), PEERS / script, source, self.url, self.work, mode]
+        url = self.url.replace("@", ":unused@")  # dlt insists on a password
+        command = [peer_python(), PEERS / script, source, url, self.work, mode]
         return Contender(name, command, self.prepare, self.verify)
 
     def prepare(self) -> None:
@@ -111,11 +112,13 @@ class Race:
         with connect(self.url) as connection:
             connection.execute("DROP SCHEMA IF EXISTS staging CASCADE")
 
-    def verify(self) -> None:
+    def verify(self) -> str:
         with connect(self.url) as connection:
             found = connection.execute("SELECT count(*), sum(amount) FROM staging.postings")
-            if (figures := found.fetchone()) != self.expected:
-                raise AssertionError(f"staged {figures}, expected {self.expected}")
+            ((count, total),) = found.fetchall()
+        if count != self.expected[0] or abs(Decimal(total) - self.expected[1]) > 1:
+            raise AssertionError(f"staged {count} rows with {total}, expected {self.expected}")
+        return "exact" if total == self.expected[1] else "amounts are floats"
 
 
 def main() -> None:
@@ -129,8 +132,11 @@ def main() -> None:
             f"{len(rows):,} rows of 10 columns from a CSV file",
             [
                 race.ours("files", {"kind": "files", "path": str(folder)}, {}),
-                race.dlt("dlt filesystem, Arrow to CSV", "dlt_files.py", folder, "csv"),
-                race.dlt("dlt filesystem, Arrow to ADBC", "dlt_files.py", folder, "parquet"),
+                race.dlt("dlt filesystem, read_csv", "dlt_files.py", folder, "pandas"),
+                race.dlt(
+                    "dlt filesystem, read_csv_duckdb to Arrow", "dlt_files.py", folder, "duckdb"
+                ),
+                race.dlt("dlt filesystem, own pyarrow reader", "dlt_files.py", folder, "own"),
             ],
         )
         listing = {"path": "postings", "rows": "data", "paging": {"kind": "link", "field": "next"}}

@@ -26,7 +26,7 @@ def main(api, url, work, mode):
     resource = {"name": "postings", "endpoint": endpoint, "write_disposition": "replace"}
     if mode == "rows":
         money = {"data_type": "decimal", "precision": 18, "scale": 2}
-        resource["columns"] = {"amount": money, "tax": money, "day": {"data_type": "date"}}
+        resource["columns"] = {"amount": {**money}, "tax": {**money}, "day": {"data_type": "date"}}
     (source,) = rest_api_resources({"client": {"base_url": api}, "resources": [resource]})
     if mode == "arrow":
         source.add_step(as_arrow)

@@ -91,7 +91,7 @@ class CsvTable(Table):
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
-        return (self.parse(block, chosen) for block in self.blocks())
+        return (self.parse(block, chosen) for block in self.blocks(BLOCK_BYTES // 2))
 
     def _sample(self) -> str:
         data, lines = b"", 0

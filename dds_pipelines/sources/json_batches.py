@@ -1,7 +1,7 @@
 """Turns JSON rows into typed Arrow batches."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any
@@ -34,6 +34,7 @@ class JsonBatches:
         self._name, self._ignored, self._rows = name, ignored, 0
         self._notation = notation
         self._parsers: dict[str, ColumnParser] = {}
+        self._irregular: set[str] = set()
 
     @property
     def repaired_values(self) -> int:
@@ -56,24 +57,43 @@ class JsonBatches:
         if new := {n for n in unknown if not (self._ignored and re.search(self._ignored, n))}:
             in_order = dict.fromkeys(chain.from_iterable(rows))
             self.columns |= {name: Column(name) for name in in_order if name in new}
+        cells = self._cells(rows, [name for name in self.columns if name in present])
         arrays = [
-            self._values(column, list(map(dict.get, rows, repeat(name))))
-            if name in present
+            self._values(column, cells[name])
+            if name in cells
             else pa.nulls(len(rows), column.arrow_type)
             for name, column in self.columns.items()
         ]
         self._rows += len(rows)
         return pa.record_batch(arrays, list(self.columns))
 
-    def _values(self, column: Column, values: list[Any]) -> pa.Array:
+    def _cells(self, rows: list[Record], names: list[str]) -> dict[str, pa.Array]:
+        """Arrow takes flat fields from all rows in one call. The others go through Python."""
+        flat = {
+            name: pa.bool_() if kind == "boolean" else pa.string()
+            for name in names
+            if (kind := self.columns[name].type) != "json" and name not in self._irregular
+        }
+        cells = {}
+        with suppress(pa.ArrowException, UnicodeError):
+            cells = dict(zip(flat, pa.array(rows, pa.struct(flat)).flatten(), strict=True))
+        for name in names - cells.keys():
+            values = list(map(dict.get, rows, repeat(name)))
+            try:
+                cells[name] = pa.array(values, flat[name])
+            except (KeyError, pa.ArrowException, UnicodeError):
+                self._irregular.add(name)
+                cells[name] = _spelt(
+                    values, json_of if self.columns[name].type == "json" else text_of
+                )
+        return cells
+
+    def _values(self, column: Column, text: pa.Array) -> pa.Array:
         if column.type == "json":
-            values = [None if value is None else json_of(value) for value in values]
-            column = Column(column.name)
-        elif column.type == "boolean" and set(map(type, values)) <= {bool, type(None)}:
-            return pa.array(values, pa.bool_())
+            column = Column(column.name)  # it is JSON already
         if column.name not in self._parsers:
             self._parsers[column.name] = ColumnParser(column, self._notation)
-        parser, text = self._parsers[column.name], _as_text(values)
+        parser = self._parsers[column.name]
         try:
             parsed, invalid = parser.parse(text)
         except Ambiguous as error:
@@ -84,8 +104,6 @@ class JsonBatches:
         return parsed
 
 
-def _as_text(values: list[Any]) -> pa.Array:
-    with suppress(pa.ArrowException, UnicodeError):
-        return pa.array(values, pa.string())
-    texts = map(text_of, values)
+def _spelt(values: list[Any], spell: Callable[[Any], str | None]) -> pa.Array:
+    texts = (None if value is None else spell(value) for value in values)
     return pa.array([text and _HALF_CHARACTER.sub("\0", text) for text in texts], pa.string())

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -60,6 +61,15 @@ class Batch:
         return values
 
 
+def one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Prepares the next batch on another core while the caller works on this one."""
+    with ThreadPoolExecutor(1, "read-ahead") as reader:
+        coming = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield batch
+
+
 class Table(ABC):
     """A table whose header has been read. Its rows can be read any number of times."""
 
@@ -97,9 +107,12 @@ class Table(ABC):
     ) -> Iterator[Batch]:
         """Batches of parsed values. The first cell that does not fit is an error."""
         names, parsers = [column.name for column in columns], list(map(self.parser, columns))
-        for batch in self.batches(names):
+
+        def typed(batch: Batch) -> Batch:
             values = pa.record_batch([batch.values(parser) for parser in parsers], names)
-            yield Batch(self.file, values, batch.lines)
+            return Batch(self.file, values, batch.lines)
+
+        yield from one_ahead(map(typed, self.batches(names)))
         self.report_nul(parsers, warn)
 
     def report_nul(self, parsers: Iterable[ColumnParser], warn: Callable[[str], None]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import psycopg
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 from psycopg import sql
 
@@ -50,14 +51,19 @@ def copy_batches(
 
 def to_csv(batch: pa.RecordBatch | pa.Table) -> pa.Buffer:
     """COPY's CSV format: all text is quoted, so only NULL is an empty field."""
-    arrays = [values if _is_writable(values.type) else as_text(values) for values in batch.columns]
+    arrays = list(map(_writable, batch.columns))
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(pa.table(arrays, batch.schema.names), sink, _WRITE_OPTIONS)
     return sink.getvalue()
 
 
-def _is_writable(kind: pa.DataType) -> bool:
-    return bool(kind == pa.string() or pa.types.is_primitive(kind))
+def _writable(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    kind = values.type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        # Arrow spells a time with a zone twenty times slower than one without.
+        in_utc = values.cast(pa.timestamp(kind.unit)).cast(pa.string())
+        return pc.binary_join_element_wise(in_utc, "", "Z")
+    return values if kind == pa.string() or pa.types.is_primitive(kind) else as_text(values)
 
 
 def send(copy: psycopg.Copy, data: Any) -> None:

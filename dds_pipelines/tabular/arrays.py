@@ -11,7 +11,6 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-NO_TEXT = pa.scalar(None, pa.string())
 _EXACT = Context(prec=MAX_PREC)
 
 

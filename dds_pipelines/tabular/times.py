@@ -96,6 +96,9 @@ def _read_iso(text: pa.Array) -> Times | None:
     with suppress(pa.ArrowInvalid):
         sample.cast(UTC)
         instants = text.cast(UTC).cast(pa.int64())
+        if pc.ends_with(text, "Z").true_count == len(text) - text.null_count:
+            local = _since_year_one(instants.cast(LOCAL))
+            return Times(local, keep(pa.repeat(0, len(text)), local.is_valid()))
         if matches(text, r"[+-]\d\d:\d\d$").true_count == len(text) - text.null_count:
             clock = pc.binary_slice(text.view(pa.binary()), 0, -6).view(pa.string())
         else:
