@@ -133,8 +133,8 @@ class Books:
         rows |= {t.key: {"tenant": t.key, "name": t.name, "aliases": t.aliases} for t in present}
         query = f"""
             INSERT INTO {self._schema}._dds_tenants AS t
-            SELECT %(source_id)s, %(gateway)s, tenant, coalesce(name, ''), coalesce(aliases, '{{}}'),
-                CASE WHEN vanished THEN now() END
+            SELECT %(source_id)s, %(gateway)s, tenant, coalesce(name, ''),
+                coalesce(aliases, '{{}}'), CASE WHEN vanished THEN now() END
             FROM jsonb_to_recordset(%(rows)s::jsonb)
                 AS new (tenant text, name text, aliases text[], vanished boolean)
             ORDER BY tenant

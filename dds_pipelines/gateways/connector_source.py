@@ -59,7 +59,7 @@ class ConnectorSource(Source):
             by_slice[_known_key(table, piece)].append(piece)
         found = {}
         for key, group in by_slice.items():
-            # It may hide any of the tenant's years, so a failure must be known before they are judged.
+            # It may hide any of the tenant's years, so a failure must be known beforehand.
             is_undated = table.by_year and key.year is None and selection.has_tenant(key.tenant)
             error = self._read_all(table, group, spool) if is_undated else None
             found[key] = Found(_total_rows(group), fingerprint=_fingerprint(group), error=error)

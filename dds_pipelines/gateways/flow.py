@@ -24,7 +24,7 @@ def read_gateway(home: Home, path: Path) -> Gateway:
     return Gateway(home, path.stem, path, spec)
 
 
-class _Folder(ConfigFolder[Gateway]):
+class GatewayFolder(ConfigFolder[Gateway]):
     def __init__(self, home: Home) -> None:
         super().__init__(home, "gateways", "gateway", None)
 
@@ -45,7 +45,7 @@ class _Folder(ConfigFolder[Gateway]):
 
 
 def find_gateway(home: Home, name_or_path: str) -> Gateway:
-    folder, path = _Folder(home), Path(name_or_path)
+    folder, path = GatewayFolder(home), Path(name_or_path)
     if name_or_path in folder.names or path.suffix.lower() not in ENDINGS:
         gateway = folder.get(name_or_path)
     elif found := [place for place in (path.absolute(), home.path(path)) if place.is_file()]:
@@ -74,7 +74,7 @@ def _clash(one: Gateway, other: Gateway) -> Problem | None:
 
 
 def load(home: Home) -> Loaded:
-    gateways, broken = _Folder(home).valid()
+    gateways, broken = GatewayFolder(home).valid()
     for one, other in permutations(gateways, 2):
         if problem := _clash(one, other):
             broken.setdefault(one.name, []).append(problem)
@@ -84,7 +84,7 @@ def load(home: Home) -> Loaded:
 def probe(home: Home) -> Iterator[Problem]:
     from dds_pipelines.gateways.setup import problems_of
 
-    for gateway in _Folder(home).valid()[0]:
+    for gateway in GatewayFolder(home).valid()[0]:
         try:
             yield from problems_of(gateway)
         except InvalidConfig as error:
@@ -94,7 +94,9 @@ def probe(home: Home) -> Iterator[Problem]:
 
 
 def result_schemas(home: Home) -> set[str]:
-    return {gateway.schema for gateway in _Folder(home).valid()[0] if not gateway.spec.target.url}
+    return {
+        gateway.schema for gateway in GatewayFolder(home).valid()[0] if not gateway.spec.target.url
+    }
 
 
 FLOW = Flow(FLOW_NAME, load, probe, {"gateways/*": any_built_in()}, result_schemas)

@@ -4,8 +4,10 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 from zoneinfo import ZoneInfo
@@ -63,7 +65,7 @@ class Wish:
         if not all(year == NONE or (year.isdigit() and len(year) < 5) for year in years):
             years = ["all"]
         select = self.select.overridden(tenants=tenants, fiscal_years=years)
-        return Wish(**vars(self) | {"select": select, "only": frozenset(keys)})
+        return replace(self, select=select, only=frozenset(keys))
 
     def __str__(self) -> str:
         many = self.only is not None and len(self.only) > 1
@@ -218,6 +220,17 @@ class Gateway:
                     Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
                 )
 
+    def longest_age(self, dataset: str) -> timedelta:
+        """By default twice the longest pause of the most frequent schedule, or a week."""
+        if hours := self.spec.max_age_hours:
+            return timedelta(hours=hours)
+        pauses = [
+            _longest_pause(entry.cron)
+            for name, entry in self.spec.schedules.items()
+            if self.selection(self.spec.select_of(name)).has_dataset(dataset)
+        ]
+        return 2 * min(pauses) if pauses else timedelta(weeks=1)
+
     def tidy(self, ledger: Ledger, now: datetime) -> None:
         ledger.connection.execute(
             """DELETE FROM dds.gateway_events USING dds.runs WHERE runs.id = run_id
@@ -236,6 +249,13 @@ class Gateway:
         for run in ledger.select(condition, [FLOW_NAME, self.id, f"{schedule}@"]):
             return datetime.fromisoformat((run.key or "").rpartition("@")[2])
         return None
+
+
+@cache
+def _longest_pause(cron: str) -> timedelta:
+    # From a Friday, so that a weekend is among the first times.
+    times = islice(CronSim(cron, datetime(2001, 1, 5)), 400)
+    return max(later - earlier for earlier, later in pairwise(times))
 
 
 def _without_login(place: object) -> str:

@@ -54,7 +54,8 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
     query = f"""
         SELECT tenant, tenant_name, fiscal_year, by_tenant, by_year, {dataset} AS dataset,
             {table} AS table, count(*) AS tables,
-            CASE WHEN count(source_rows) = count(*) THEN sum(source_rows)::bigint END AS source_rows,
+            CASE WHEN count(source_rows) = count(*) THEN sum(source_rows)::bigint END
+                AS source_rows,
             sum(staged_rows)::bigint AS staged_rows, min(refreshed_at) AS refreshed_at,
             (%(checks)s::text[])[max(array_position(%(checks)s::text[], check_result))] AS check,
             min(error) AS error

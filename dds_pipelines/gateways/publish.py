@@ -72,7 +72,7 @@ class Publisher:
         self._counting = threading.Lock()
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
-        """Shared tables first, then tenants' tables, then years, so that no row lacks its parent."""
+        """Shared tables first, then tenants' tables, then years: no row lacks its parent."""
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
         shared = [[unit] for unit in units if unit.group.startswith("table")]
         stages = [shared] + [

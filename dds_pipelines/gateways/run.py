@@ -1,17 +1,17 @@
 """Carries out a gateway's runs and inventories."""
 
-import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import psycopg
 
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.gateways.books_schema import ensure_books, has_books
+from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway, Wish
 from dds_pipelines.gateways.refresh import refresh
-from dds_pipelines.gateways.report import Report, SliceResult
+from dds_pipelines.gateways.report import Report
 from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.selection import ALL, NONE
 from dds_pipelines.gateways.spool import SpoolFile
@@ -42,17 +42,8 @@ class Runner:
             refresh(self.gateway, attempt, self.report)
         finally:
             with suppress(DdsError, psycopg.Error):
-                self._store_events(attempt.run)
+                store_events(self.gateway.home, attempt.run, self.report)
         return self.report.outcome()
-
-    def _store_events(self, run: Run) -> None:
-        rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(self.report)]
-        with self.gateway.home.connect() as platform:
-            platform.execute(
-                """INSERT INTO dds.gateway_events VALUES (%s, %s::jsonb) ON CONFLICT (run_id)
-                   DO UPDATE SET slices = gateway_events.slices || excluded.slices""",
-                [run.id, json.dumps(rows)],
-            )
 
     def _settle(self, run: Run) -> Run:
         """An earlier failure is made good once none of its slices is failed any more."""
@@ -73,18 +64,6 @@ class Runner:
             }
             ledger.settle([f.id for f in failures if f.scope in mended], self.worker.clock())
         return run
-
-
-def _worth_showing(report: Report) -> Iterator[SliceResult]:
-    """What changed. A table in which nothing did shows its newest slice, to count as fresh."""
-    results = report.ordered()
-    loaded = {result.table for result in results if result.outcome == "loaded"}
-    unchanged = [s for s in results if s.outcome == "unchanged" and s.table not in loaded]
-    yield from {s.table: s for s in sorted(unchanged, key=lambda s: s.key.year or 0)}.values()
-    yield from (result for result in results if result.outcome != "unchanged")
-    yield from (
-        s for s in results if s.outcome == "unchanged" and (s.table, s.key) in report.mended
-    )
 
 
 def take_inventory(gateway: Gateway) -> Report:

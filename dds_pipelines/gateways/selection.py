@@ -89,7 +89,7 @@ class Select(Spec):
     )
     fiscal_years: Annotated[Years, AfterValidator(_unless_all)] = Field(
         ALL,
-        description="`all`, or years such as 2024, current, previous, current-2 and 2020..previous.",
+        description="`all`, or such as 2024, current, previous, current-2 and 2020..previous.",
     )
     datasets: Annotated[Names, AfterValidator(_unless_all)] = Field(
         ALL, description="Names of datasets, or `all`."

@@ -160,6 +160,13 @@ class GatewaySpec(Supervised):
     )
     active: bool = Field(True, description="Whether schedules and inventories start by themselves.")
     parallel: Parallel = Field(2, description="How many transactions load slices at once.")
+    max_age_hours: int | None = Field(
+        None,
+        ge=1,
+        le=24 * 366 * 10,
+        description="When Dagster calls a table stale. Default: after twice the longest pause of "
+        "its most frequent schedule, or after a week.",
+    )
     inventory_minutes: int = Field(
         360, ge=1, description="How often the platform looks for new tenants and years."
     )
@@ -171,7 +178,7 @@ class GatewaySpec(Supervised):
         datasets = document.get("datasets") if isinstance(document, dict) else None
         if not isinstance(datasets, dict):
             return document
-        filled = {
+        filled: dict[str, Any] = {
             dataset: {name: {} if table is None else table for name, table in tables.items()}
             if isinstance(tables, dict)
             else tables

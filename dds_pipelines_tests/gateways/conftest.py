@@ -3,7 +3,8 @@ import pytest
 from dds_pipelines.storage.connections import connect
 
 POSTINGS = """
-    CREATE TABLE postings (id integer PRIMARY KEY, tenant text, day date, amount numeric(12,2), note text);
+    CREATE TABLE postings (
+        id integer PRIMARY KEY, tenant text, day date, amount numeric(12,2), note text);
     INSERT INTO postings VALUES
         (1, 'a', '2023-05-01', 10.00, 'one'), (2, 'a', '2024-05-01', 20.50, 'two'),
         (3, 'a', '2024-06-01', -5.10, 'three'), (4, 'b', '2023-05-01', 40.00, 'four'),

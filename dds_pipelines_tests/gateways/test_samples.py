@@ -100,8 +100,8 @@ def test_chinook_stages_its_floats_as_the_decimals_they_stand_for(source, sample
     names = {s["table"] for s in source.run().json["slices"]}
     assert len(names) == 11
     for table, amount in (("Invoice", '"Total"'), ("InvoiceLine", '"UnitPrice" * "Quantity"')):
-        query = f'SELECT sum({amount}) FROM staging."{table}" GROUP BY _fiscal_year ORDER BY _fiscal_year'
-        totals = [f"{total:.2f}" for (total,) in source.project.sql(query)]
+        query = f'SELECT _fiscal_year, sum({amount}) FROM staging."{table}" GROUP BY 1 ORDER BY 1'
+        totals = [f"{total:.2f}" for _, total in source.project.sql(query)]
         assert totals == ["449.46", "481.45", "469.58", "477.53", "450.58"]
 
     def plain(value):

@@ -23,16 +23,17 @@ class MariaDb(Alchemy):
 
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
         super().__init__(db, check_cancelled)
-        self._engines: dict[str | None, dict[str, str | None]] = {}
+        self._innodb: dict[str | None, set[str]] = {}
         db.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
 
     def has_snapshot(self, schema: str | None, name: str) -> bool:
-        if schema not in self._engines:
+        if schema not in self._innodb:
             place = self.literal(schema) if schema else "DATABASE()"
-            query = f"SELECT table_name, engine FROM information_schema.tables WHERE table_schema = {place}"
-            self._engines[schema] = {table: engine for table, engine in self.rows(query)}
-        return self._engines[schema].get(name) == "InnoDB"
+            query = f"""SELECT table_name FROM information_schema.tables
+                WHERE table_schema = {place} AND engine = 'InnoDB'"""
+            self._innodb[schema] = {table for (table,) in self.rows(query)}
+        return name in self._innodb[schema]
 
     def text(self, value: str) -> str:
         return f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"

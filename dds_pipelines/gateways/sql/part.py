@@ -43,10 +43,10 @@ class Part:
         if table.by_tenant and self.tenant is None:
             hint = "the tenant. Add `shared: true`, `tenant_column`, or `via` a table that has it"
             self._tenant_field = self._find(column or "", hint)
-        name = self.spec.year_source
-        self._year_field = self._find(name, "the fiscal year") if name else None
-        self._tenant_sql = self._tenant_field and self.db.tenant_text(self._tenant_field)
-        self._year_sql = self._year_field and self._year_of(self._year_field)
+        year = self.spec.year_source
+        self._year_field = self._find(year, "the fiscal year") if year else None
+        self._tenant_sql = self.db.tenant_text(self._tenant_field) if self._tenant_field else None
+        self._year_sql = self._year_of(self._year_field) if self._year_field else None
 
     @property
     def has_snapshot(self) -> bool:

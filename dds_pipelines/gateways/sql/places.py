@@ -67,6 +67,10 @@ class Places:
         self._of_tenants: dict[str | None, Sequence[Place]] = {}
         self._shared: dict[str | None, Sequence[Place]] = {}
 
+    def close(self) -> None:
+        for database in self.open.values():
+            database.close()
+
     @property
     def are_tenants(self) -> bool:
         """Whether a row's tenant is its place's."""

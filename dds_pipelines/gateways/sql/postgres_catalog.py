@@ -41,7 +41,8 @@ def table_names(schema: str) -> str:
 def foreign_keys(relation: Relation) -> str:
     return f"""SELECT parent.relname, json_object_agg(own.attname, other.attname)
         FROM pg_constraint k JOIN pg_class parent ON parent.oid = confrelid,
-            unnest(conkey, confkey) AS pair (own_number, other_number), pg_attribute own, pg_attribute other
+            unnest(conkey, confkey) AS pair (own_number, other_number),
+            pg_attribute own, pg_attribute other
         WHERE contype = 'f' AND conrelid = {_oid(relation.schema or "", relation.name)}
           AND parent.relnamespace = k.connamespace AND NOT parent.relispartition
           AND (own.attrelid, own.attnum) = (conrelid, own_number)

@@ -24,8 +24,7 @@ class SqlSource(Source):
         self._whole: dict[Part, set[TenantYear]] = {}
 
     def close(self) -> None:
-        for database in self._places.open.values():
-            database.close()
+        self._places.close()
 
     def interrupt(self) -> None:
         for database in list(self._places.open.values()):

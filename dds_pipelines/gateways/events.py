@@ -1,0 +1,47 @@
+"""The slices of a run that are worth showing in Dagster, kept until it has shown them."""
+
+import json
+
+from dds_pipelines.config.home import Home
+from dds_pipelines.gateways.gateway import Wish
+from dds_pipelines.gateways.report import Report, SliceResult
+from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.runs.model import Run
+from dds_pipelines.storage.connections import fetch_value
+
+
+def store_events(home: Home, run: Run, report: Report) -> None:
+    rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(run, report)]
+    with home.connect() as platform:
+        # Once an attempt has been shown, the next one starts afresh.
+        platform.execute(
+            """INSERT INTO dds.gateway_events VALUES (%s, %s::jsonb) ON CONFLICT (run_id)
+               DO UPDATE SET slices = CASE
+                   WHEN (SELECT shown_in_dagster FROM dds.runs WHERE id = excluded.run_id)
+                   THEN '[]' ELSE gateway_events.slices END || excluded.slices""",
+            [run.id, json.dumps(rows)],
+        )
+
+
+def stored_events(home: Home, run: Run) -> list[SliceResult]:
+    with home.connect() as platform:
+        query = "SELECT slices FROM dds.gateway_events WHERE run_id = %s"
+        rows = fetch_value(platform, query, [run.id]) or []
+    return [
+        SliceResult(table, TenantYear(tenant, year), *how) for table, tenant, year, *how in rows
+    ]
+
+
+def _worth_showing(run: Run, report: Report) -> list[SliceResult]:
+    """What changed, and what was picked in Dagster, which expects an answer for each partition.
+
+    A table in which nothing changed shows its newest slice, so that it counts as fresh.
+    """
+    results = report.ordered()
+    if Wish.of(run).tables:
+        return results
+    changed = [s for s in results if s.outcome != "unchanged" or (s.table, s.key) in report.mended]
+    fresh = {s.table for s in changed if s.outcome != "failed"}
+    others = [s for s in results if s.outcome == "unchanged" and s.table not in fresh]
+    newest = {s.table: s for s in sorted(others, key=lambda s: s.key.year or 0)}
+    return [*newest.values(), *changed]
