@@ -102,6 +102,8 @@ class _Refresh:
             stock.take_stock(self._tick)
             stock.note()
             for mirror in stock.mirrors:
+                if self.wish.truncate is not None:
+                    mirror.chosen &= set(mirror.found)
                 self._extract(stock, mirror, mirror.chosen)
             self._read_until_steady(stock)
         stock.for_each(self._complete)

@@ -1,0 +1,104 @@
+"""Tenants as real systems hold them, and the choice among them."""
+
+from decimal import Decimal
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.storage.connections import connect
+
+from .test_values import use_sqlite
+
+BASE, OTHER = "437dbf0e-84ff-417a-965d-ed2bb9650972", "11111111-2222-3333-4444-555555555555"
+
+
+def test_navision_companies_share_one_table_with_the_union_of_their_columns(source):
+    script = f"""
+        CREATE TABLE Company (Name TEXT);
+        CREATE TABLE "CRONUS USA, Inc_$G_L Entry${BASE}" (
+            "Entry No_" INTEGER PRIMARY KEY, "Posting Date" DATETIME, Amount DECIMAL(38,20));
+        CREATE TABLE "CRONUS USA, Inc_$G_L Entry${OTHER}" ("Entry No_" INTEGER PRIMARY KEY, Project TEXT);
+        CREATE TABLE "Süd$G_L Entry" ("Entry No_" INTEGER, "Posting Date" DATETIME, Region TEXT);
+        CREATE VIEW "Süd$G_L Entry$VSIFT$0" AS SELECT 1;
+        INSERT INTO "CRONUS USA, Inc_$G_L Entry${BASE}" VALUES
+            (1, '2024-12-31 23:59:59', 2.5), (2, '1753-01-01 00:00:00', 1);
+        INSERT INTO "CRONUS USA, Inc_$G_L Entry${OTHER}" VALUES (1, 'bridge');
+        INSERT INTO "Süd$G_L Entry" VALUES (3, '2024-03-31 00:00:00', 'south')"""
+    tenants = {"table_prefix": "$", "fiscal_year_starts": {"Süd": "04-01"}}
+    use_sqlite(source, script, {"*": {"date_column": "Posting Date"}}, tenants=tenants)
+    assert {s["table"] for s in source.run().json["slices"]} == {"Company", "G_L Entry"}
+    columns = '"Entry No_", "Amount", "Project", "Region", _tenant, _fiscal_year'
+    assert source.staged(columns, "G_L Entry") == [
+        (1, Decimal("2.5"), "bridge", None, "CRONUS USA, Inc_", 2024),
+        (2, 1, None, None, "CRONUS USA, Inc_", None),
+        (3, None, None, "south", "Süd", 2023),
+    ]
+    assert source.dds("gateway", "draft", "nav", "--url", "sqlite:///erp.db").code == 0
+    assert len(source.loaded(name="nav")) == 4
+
+
+def test_each_schema_is_a_tenant(source):
+    source.sql("""CREATE SCHEMA m1; CREATE SCHEMA m2; CREATE TABLE rates AS SELECT 1 AS id;
+        CREATE TABLE m1.postings AS SELECT 1::smallint AS id, 1.5::numeric(3,1) AS amount;
+        CREATE TABLE m2.postings AS SELECT 2::bigint AS id""")
+    source.configure({"postings": {}, "rates": {"shared": True}}, tenants={"schemas": "m?"})
+    source.run()
+    assert source.staged("id, amount, _tenant") == [(1, Decimal("1.5"), "m1"), (2, None, "m2")]
+    source.sql("DELETE FROM m1.postings; DROP SCHEMA m2 CASCADE")
+    assert "Tenant m2 is no longer in the source" in source.run().err
+    assert source.staged() == [2]
+
+
+def test_a_tenant_whose_database_is_down_keeps_its_rows_and_stops_no_other(erp, server):
+    south = server.new_database()
+    with connect(south) as connection:
+        connection.execute("CREATE TABLE postings AS SELECT 9 AS id, date '2024-01-01' AS day")
+    erp.configure(source={"kind": "sql"}, tenants={"databases": {"north": erp.url, "south": south}})
+    assert erp.loaded() == {("north", 2023), ("north", 2024), ("south", 2024)}
+    erp.sql("DELETE FROM postings WHERE id = 1")
+    down = {"north": erp.url, "south": south.replace("/test_", "/gone_")}
+    erp.configure(source={"kind": "sql"}, tenants={"databases": down})
+    assert erp.outcomes(code=1)["south", 2024] == "failed"
+    assert erp.staged() == [2, 3, 4, 5, 9]
+
+
+def test_a_parent_whose_key_repeats_is_refused_rather_than_doubling_rows(erp):
+    erp.sql("CREATE TABLE lines AS SELECT date '2023-05-01' AS day")
+    erp.configure({"lines": {"via": {"table": "postings", "key": "day"}}})
+    assert "day is not unique in postings" in erp.run(code=1).err
+
+
+def test_each_tenant_has_its_own_year_start_and_can_be_chosen_by_name(erp):
+    erp.sql("CREATE TABLE firms AS SELECT 'b' AS code, 'Bau GmbH' AS title")
+    names = {"table": "firms", "key": "code", "name": "title"}
+    erp.configure(
+        tenants={"column": "tenant", "names": names, "fiscal_year_starts": {"b": "05-02"}}
+    )
+    assert erp.loaded("--tenant", "bau gmbh") == {("b", 2022), ("b", 2023)}
+    assert erp.loaded("--year", "2023") == {("a", 2023)}
+    assert 'Did you mean "Bau GmbH"' in erp.run("--tenant", "Bau GmbG", code=2).err
+
+
+def test_the_selection_has_rolling_years_and_exclusions_which_options_replace(erp):
+    year = utc_now().year
+    erp.sql("CREATE TABLE accounts AS SELECT 1 AS id")
+    for tenant, offset in (("a", 0), ("a", 1), ("a", 2), ("b", 0)):
+        number = 10 + offset + 5 * (tenant == "b")
+        erp.sql(
+            "INSERT INTO postings VALUES (%s, %s, %s)", [number, tenant, f"{year - offset}-06-01"]
+        )
+    erp.configure(
+        datasets={
+            "books": {"postings": {"date_column": "day"}},
+            "other": {"accounts": {"shared": True}},
+        },
+        select={
+            "fiscal_years": ["current", "previous"],
+            "exclude_tenants": "b",
+            "exclude_datasets": "other",
+        },
+    )
+    assert erp.loaded() == {("a", year), ("a", year - 1)}
+    assert erp.loaded("--tenant", "b", "--year", "..2023") == {("b", 2023)}
+    assert erp.loaded("--dataset", "other") == {(None, None)}
+    assert "no rows of the fiscal year 1999" in erp.run("--year", "1999").err
+    assert 'Did you mean "books"' in erp.run("--dataset", "book", code=2).err
+    assert "not a fiscal year" in erp.run("--year", "soon", code=2).err
