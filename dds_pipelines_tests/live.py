@@ -4,8 +4,9 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -34,13 +35,21 @@ def command(root, *arguments, **options):
 
 
 class LivePlatform:
-    def __init__(self, root):
-        self.root, self.port = root, free_port()
+    def __init__(self, root, program):
+        self.root, self.program, self.port = root, program, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.process = self.login = self._token = None
 
     def start(self):
-        line = [*DDS, "--project", str(self.root), "up", "--port", str(self.port), "--json"]
+        line = [
+            *self.program,
+            "--project",
+            str(self.root),
+            "up",
+            "--port",
+            str(self.port),
+            "--json",
+        ]
         self.process = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
         answer = json.loads(self.process.stdout.readline())
         assert "error" not in answer, answer
@@ -51,8 +60,28 @@ class LivePlatform:
         self.process.stdout.close()
         return self.process.wait(60)
 
-    def processes(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+    def processes(self, words=""):
+        """Those that it has started, and whose command line holds the words."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] if words in " ".join(process.cmdline()) else []
+        return found
+
+    @contextmanager
+    def reported_on_failure(self):
+        try:
+            yield
+        except Exception:
+            self._report()
+            raise
+
+    def _report(self):
+        parts = [command(self.root, *call).stdout for call in (["status"], ["runs", "list"])]
+        for log in sorted(self.root.glob("var/logs/*.log")):
+            lines = [line for line in log.read_text().splitlines() if "INFO" not in line]
+            parts += [f"--- {log.name}", *lines[-25:]]
+        sys.stderr.write("\n".join(parts))
 
     @property
     def headers(self):
@@ -71,11 +100,12 @@ class LivePlatform:
 
 
 @contextmanager
-def live_platform(root):
-    platform = LivePlatform(root)
+def live_platform(root, program=DDS):
+    platform = LivePlatform(root, program)
     try:
         platform.start()
-        yield platform
+        with platform.reported_on_failure():
+            yield platform
     finally:
         if platform.process.poll() is None:
             platform.stop()

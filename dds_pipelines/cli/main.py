@@ -35,6 +35,8 @@ app.add_typer(users.app, name="user")
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # What we write is closed to other users; who may read as a group is up to each folder.
+    os.umask(0o027)
     sys.exit(run(sys.argv[1:]))
 
 

@@ -69,6 +69,9 @@ class ConfigFolder(Generic[T]):
         if twins := self._files[name][1:]:
             message = f"{twins[0].name} has the same name"
             raise InvalidConfig(Problem(self.label(name), "", message, "Remove one of them."))
+        return self.parse(path)
+
+    def parse(self, path: Path) -> T:
         spec: T = self.home.load(path, self.model)
         return spec
 
@@ -82,9 +85,10 @@ def hash_files(*paths: Path) -> str:
 
 
 def config_version(home: Home) -> int:
-    """Changes whenever a config file or .env does."""
+    """Changes with a config file, .env, or what a run has noted for the definitions."""
+    noted = home.root.glob("var/definitions/[!.]*.json")
     stamps = []
-    for path in sorted([*home.config.rglob("[!.]*.*"), home.root / ".env"]):
+    for path in sorted([*home.config.rglob("[!.]*.*"), home.root / ".env", *noted]):
         try:
             status = path.stat()
         except OSError:

@@ -1,7 +1,7 @@
 """A project on disk: its folders, variables, settings and database."""
 
+import grp
 import os
-import shutil
 from functools import cached_property
 from io import StringIO
 from pathlib import Path
@@ -106,20 +106,20 @@ class Home:
 
     def _shared(self, written: str, group: str | None, mode: int) -> Path:
         path = self.path(written)
-        if path.is_dir():
-            return path
-        if path.is_relative_to(self.root / "var"):
-            make_folder(self.root / "var")
-        make_folder(path)
-        if group:
-            try:
-                shutil.chown(path, group=group)
-            except (LookupError, OSError) as error:
-                path.rmdir()
-                message = f'Cannot give {written} to the group "{group}": {error}'
-                remedy = "Create the group and join it."
-                raise InvalidConfig(Problem(PLATFORM_FILE, "folders", message, remedy)) from None
-            path.chmod(mode)
+        is_under_var = path.is_relative_to(self.var)
+        # A folder elsewhere that someone else has set up stays as it is.
+        is_ours = is_under_var or not path.exists()
+        try:
+            group_id = grp.getgrnam(group).gr_gid if group else None
+            make_folder(path)
+            if group_id is not None and is_ours:
+                _open_to_group(path, group_id, mode)
+            if group_id is not None and is_under_var and not self.var.stat().st_mode & 0o001:
+                self.var.chmod(0o711)
+        except (KeyError, OSError):
+            message = f'Cannot open {written} to the group "{group}"'
+            remedy = "Create the group, and make the platform's user a member."
+            raise InvalidConfig(Problem(PLATFORM_FILE, "folders", message, remedy)) from None
         return path
 
     # The platform's database
@@ -167,6 +167,16 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise Unreachable(f"Cannot create the folder {path}: {error.strerror}.") from None
     return path
+
+
+def _open_to_group(folder: Path, group_id: int, mode: int) -> None:
+    status = folder.stat()
+    if (status.st_gid, status.st_mode & 0o7777) == (group_id, mode):
+        return
+    for path in (*folder.rglob("*"), folder):
+        if not path.is_symlink() and path.stat().st_uid == os.geteuid():
+            os.chown(path, -1, group_id)
+            path.chmod(mode if path.is_dir() else 0o640)
 
 
 class _SettingsBySection:

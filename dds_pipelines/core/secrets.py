@@ -1,7 +1,8 @@
 """Keeps passwords out of everything that people read."""
 
+import json
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
 # Masking a very short secret would shred ordinary words, and thereby give it away.
@@ -14,7 +15,11 @@ _known: set[str] = set()
 
 
 def remember_secret(secret: str) -> None:
-    _known.update(form for form in (secret, unquote(secret)) if len(form) >= _SHORTEST_MASKED)
+    if len(secret) >= _SHORTEST_MASKED:
+        # Drivers and servers quote it in their own spelling.
+        for plain in {secret, unquote(secret)}:
+            in_urls = (quote(plain), quote(plain, safe=""), quote_plus(plain))
+            _known.update((plain, *in_urls, json.dumps(plain)[1:-1], repr(plain)[1:-1]))
 
 
 def remember_passwords_in(url: str) -> None:

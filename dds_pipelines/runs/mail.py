@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from email import policy
 from email.message import EmailMessage
 from email.utils import format_datetime
 
@@ -96,7 +97,8 @@ def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
     if len(runs) > _MOST_RUNS_LISTED:
         parts.append(f"... and {len(runs) - _MOST_RUNS_LISTED} more runs.")
     sender = home.settings.mail.sender
-    message = EmailMessage()
+    # Folding would split the subject and the links, which people copy and scripts read.
+    message = EmailMessage(policy.default.clone(max_line_length=998))
     message["Subject"] = " ".join(f"[dds] {subject}".split())
     message["From"], message["To"] = sender, ", ".join(first.notify)
     message["Date"] = format_datetime(now)
@@ -104,7 +106,8 @@ def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
     stamp = f"{first.created_at:%Y%m%d%H%M%S%f}"
     message["Message-ID"] = f"<{stamp}-run-{first.id}@{sender.partition('@')[2]}>"
     message["Auto-Submitted"] = "auto-generated"
-    message.set_content("\n\n".join(parts) + "\n", cte="quoted-printable")
+    text = "\n\n".join(parts) + "\n"
+    message.set_content(text, cte=None if text.isascii() else "quoted-printable")
     return message
 
 

@@ -39,6 +39,7 @@ maintenance_work_mem = 128MB
 max_wal_size = 4GB
 jit = off
 timezone = 'UTC'
+search_path = 'public'
 log_checkpoints = off
 log_min_error_statement = panic
 """

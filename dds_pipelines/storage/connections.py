@@ -56,6 +56,11 @@ def lock(connection: Connection, *name: object) -> None:
     connection.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [repr(name)])
 
 
+def lock_for_session(connection: Connection, *name: object) -> None:
+    """Like `lock`, but held until the connection closes."""
+    connection.execute("SELECT pg_advisory_lock(hashtextextended(%s, 0))", [repr(name)])
+
+
 def try_lock(connection: Connection, *name: object) -> bool:
     """Like `lock`, but answers False instead of waiting."""
     query = "SELECT pg_try_advisory_xact_lock(hashtextextended(%s, 0))"

@@ -84,7 +84,7 @@ def settle(stage):
         [(due,)] = scenario.sql(f"{reports} WHERE notify <> '{{}}'")
         return len({message["Message-ID"] for message in stage.mail.messages}) == due
 
-    eventually(lambda: patiently(work_has_ended), 240)
+    eventually(lambda: patiently(work_has_ended), 150)
     eventually(
         lambda: patiently(lambda: platform.graphql(ACTIVE_RUNS)["runsOrError"] == {"count": 0})
     )
@@ -141,7 +141,7 @@ def test_nothing_is_lost_doubled_or_half_written(stage, fault, number):
         pytest.skip("filling a disk needs the right to mount one")
     stage.random = random.Random(f"{SEED} {fault.__name__} {number}")
     stage.scenario.next_round()
-    with watched(stage.scenario):
+    with stage.platform.reported_on_failure(), watched(stage.scenario):
         start_all_flows_together(stage)
         time.sleep(stage.random.uniform(0, LATEST_STRIKE_SECONDS))
         stage.tally.update(f"struck {flow}" for flow in running_flows(stage.scenario))

@@ -23,27 +23,27 @@ TO = ["desk@example.org"]
 class MailServer:
     """Takes mail only after STARTTLS and a login."""
 
-    def __init__(self, project):
+    def __init__(self, project, password="open-sesame"):
         authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         authority.issue_cert("127.0.0.1").configure_cert(tls)
         authority.cert_pem.write_to_path(project.root / "ca.pem")
         self.project, self.messages, self.port = project, [], free_port()
-        self.controller = Controller(
-            self,
+        self.options = dict(
             hostname="127.0.0.1",
             port=self.port,
             tls_context=tls,
             require_starttls=True,
             auth_required=True,
             authenticator=lambda *call: AuthResult(
-                success=call[-1].password == b"open-sesame", handled=False
+                success=call[-1].password == password.encode(), handled=False
             ),
         )
+        self.password = password
         self.configure()
 
-    def configure(self, **changes):
+    def configure(self, others=(), **changes):
         mail = {"host": "127.0.0.1", "port": self.port, "ca_file": "ca.pem", "username": "dds"}
-        settings = {"mail": mail | {"password": "open-sesame"} | changes}
+        settings = {"mail": mail | {"password": self.password} | changes, **dict(others)}
         self.project.write("config/platform.yaml", settings)
 
     async def handle_RCPT(self, server, session, envelope, address, options):
@@ -58,12 +58,15 @@ class MailServer:
         )
         return "250 OK"
 
-    def __enter__(self):
+    def start(self):
+        self.controller = Controller(self, **self.options)
         self.controller.start()
         return self
 
-    def __exit__(self, *_):
+    def stop(self, *_):
         self.controller.stop()
+
+    __enter__, __exit__ = start, stop
 
     @property
     def subjects(self):

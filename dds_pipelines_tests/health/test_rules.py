@@ -1,0 +1,68 @@
+from datetime import timedelta
+
+import pytest
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.health.rules import assess
+from dds_pipelines.project import load_project
+from dds_pipelines.runs.flow import Level
+from dds_pipelines.runs.heartbeats import DAEMON, beat
+from dds_pipelines.runs.worker import Worker
+from dds_pipelines_tests.runs.test_worker import claim, fail, succeed
+
+LAYOUT = {"files": {"a.csv": {"table": "Units", "key": ["Id"], "columns": {"Id": {}}}}}
+
+
+@pytest.fixture
+def health(project):
+    with project.home.connect() as connection:
+        beat(connection, DAEMON, utc_now())
+    configure(project, "flagged", health_check=True)
+    configure(project, "plain", health_check=False)
+    return lambda later=timedelta(): assess(load_project(project.home), utc_now() + later)
+
+
+def configure(project, name, **fields):
+    project.write(f"config/importers/{name}/layout.yaml", LAYOUT | fields)
+
+
+def work(project, job, how):
+    with Worker(project.home) as worker:
+        return worker.finish(worker.claim([claim(flow="importer", job=job)]), how)[0]
+
+
+def levels(health):
+    return [(job.name, job.level) for job in health.jobs]
+
+
+def test_only_a_flagged_failure_alarms_and_the_worst_comes_first(project, health):
+    work(project, "plain", fail)
+    assert levels(health()) == [("plain", Level.FAILED), ("flagged", Level.OK)]
+    assert health().is_healthy
+    work(project, "flagged", fail)
+    assert not health().is_healthy
+    work(project, "flagged", succeed)
+    assert health().is_healthy
+
+
+def test_an_acknowledged_failure_no_longer_counts(project, health, dds):
+    run = work(project, "flagged", fail)
+    assert dds("status").code == 1
+    assert dds("runs", "acknowledge", run.id).code == 0
+    assert dds("status").code == 0 and health().is_healthy
+
+
+def test_breaking_a_flagged_file_alarms(project, health):
+    assert health().is_healthy
+    project.write("config/importers/flagged/layout.yaml", "files: [")
+    assert not health().is_healthy
+
+
+def test_a_silent_daemon_alarms(health):
+    assert not health(later=timedelta(minutes=5)).is_healthy
+
+
+def test_two_jobs_cannot_share_a_history(project, health):
+    configure(project, "copy", id="plain")
+    worst = health().jobs[0]
+    assert (worst.name, worst.level) == ("copy", Level.FAILED)

@@ -1,0 +1,27 @@
+import dagster as dg
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.orchestration.names import slug
+from dds_pipelines_tests.faults.scenario import Scenario
+
+
+def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, empty_database):
+    Scenario(project.root, empty_database, project.url)
+    project.write("config/exports/typo.yaml", "period: dayly")
+    project.write("config/gateways/Größe.yaml", "source: [")
+    definitions = build_definitions(project.home)
+    dg.Definitions.validate_loadable(definitions)
+    specs = definitions.resolve_all_asset_specs()
+    broken = [spec.description for spec in specs if spec.group_name == "broken_config"]
+    assert len(broken) == 2 and 'Did you mean "daily"?' in broken[0]
+    assert {"export_meters", "gateway_erp", "importer_register"} <= {
+        j.name for j in definitions.jobs
+    }
+
+
+@given(st.text(min_size=1), st.text(min_size=1))
+def test_names_stay_apart_in_dagster(one, other):
+    dg.AssetsDefinition(specs=[dg.AssetSpec("a", group_name=slug(one))])
+    assert slug(one) != slug(other) or one.replace("-", "_") == other.replace("-", "_")

@@ -1,0 +1,108 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.live import command, eventually, free_port, live_platform
+
+SUCCEEDED = "SELECT DISTINCT flow FROM dds.runs WHERE state = 'success' ORDER BY 1"
+ALL_FLOWS = [("export",), ("gateway",), ("importer",)]
+BROKEN = """{ assetNodes(group: {groupName: "broken_config", repositoryName: "__repository__",
+    repositoryLocationName: "dds_pipelines"}) { description } }"""
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def new_project(root, *options):
+    command(root, "init", root, *options, check=True)
+    project = ProjectFolder(root, "")
+    project.url = project.home.cluster.url
+    return project
+
+
+def test_a_port_in_use_gets_a_clear_message(dds):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = dds("up", "--port", port)
+    assert result.code == 2
+    assert f"port {port} of 127.0.0.1: Address already in use" in result.err
+
+
+@pytest.mark.services
+def test_the_demo_runs_all_flows_by_itself_and_outlives_a_broken_file(tmp_path):
+    demo = new_project(tmp_path / "demo", "--demo")
+    with live_platform(demo.root) as platform:
+        eventually(lambda: demo.sql(SUCCEEDED) == ALL_FLOWS)
+        second = command(demo.root, "up", "--port", free_port())
+        assert second.returncode == 2
+        assert f"already running: {platform.url}" in second.stderr
+        listening = {
+            connection.laddr.ip
+            for process in platform.processes()
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        }
+        assert listening == {"127.0.0.1"}
+
+        demo.write("config/exports/typo.yaml", "period: dayly")
+        [asset] = eventually(lambda: platform.graphql(BROKEN)["assetNodes"])
+        assert 'Did you mean "daily"?' in asset["description"]
+        status = command(demo.root, "status")
+        assert status.returncode == 1 and "config/exports/typo.yaml: period" in status.stdout
+        eventually(lambda: not demo.sql("SELECT FROM dds.runs WHERE state <> 'success'"))
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_signal_leaves_no_process_behind(tmp_path, number):
+    project = new_project(tmp_path / "project")
+    with live_platform(project.root) as platform:
+        processes = platform.processes()
+        assert platform.processes("postgres") and platform.processes("code-server")
+        assert platform.stop(number) == 0
+    eventually(lambda: all(map(is_gone, processes)), seconds=1)
+
+
+@pytest.mark.services
+def test_services_end_with_a_supervisor_that_was_killed(project):
+    with live_platform(project.root) as platform:
+        processes = platform.processes()
+        assert not platform.processes("bin/postgres"), "it uses DDS_DATABASE_URL"
+        platform.stop(signal.SIGKILL)
+    eventually(lambda: all(map(is_gone, processes)), seconds=30)
+    schemas = "SELECT DISTINCT schemaname FROM pg_tables WHERE tablename = 'runs' ORDER BY 1"
+    assert project.sql(schemas) == [("dagster",), ("dds",)]
+
+
+@pytest.mark.services
+def test_plain_dagster_dev_needs_no_step(tmp_path):
+    demo = new_project(tmp_path / "demo", "--demo")
+    port, programs = free_port(), Path(sys.executable).parent
+
+    def answers():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/server_info").is_success
+
+    with subprocess.Popen(
+        [programs / "dagster", "dev", "--port", str(port)],
+        cwd=demo.root,
+        env=os.environ | {"PATH": f"{programs}:{os.environ['PATH']}"},
+    ) as dev:
+        try:
+            eventually(answers)
+            eventually(lambda: demo.sql(SUCCEEDED) == ALL_FLOWS, seconds=200)
+        finally:
+            dev.terminate()
+    eventually(lambda: not demo.home.cluster.is_running(), seconds=60)
