@@ -58,6 +58,7 @@ class Api:
         )
         # Once a request has used up its attempts, hundreds of slices must not each wait as long.
         self._is_down = False
+        self._has_answered = False
         self._token_lock = threading.Lock()
         self._token, self._renew_at = "", 0.0
 
@@ -127,7 +128,10 @@ class Api:
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
                     remedy = "Set `ca_file` to the server's certificate or its issuer's."
                     raise Unreachable(f"{failure} {remedy}") from None
+                if attempt > 1 and not self._has_answered:  # most likely a wrong address
+                    self._is_down = True
             else:
+                self._has_answered = True
                 if response.status_code not in _PASSING:
                     self._is_down = False
                     return response
@@ -230,8 +234,9 @@ def _basic(user: str, password: str) -> str:
 
 
 def _trust(server: Server, folder: Path) -> ssl.SSLContext:
-    """The machine's certificates, which include a company's own, and those of `ca_file`."""
-    context = ssl.create_default_context()
+    """The public authorities, the machine's (a company's own among them), and `ca_file`."""
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
     if server.ca_file:
         try:
             context.load_verify_locations(folder / server.ca_file)

@@ -213,8 +213,10 @@ def test_a_wait_can_be_cancelled(serve):
 
 
 def test_a_silent_server_times_out(serve):
+    server = serve(lambda _: time.sleep(1))
     with pytest.raises(Unreachable, match="timed out"):
-        ids(serve(lambda _: time.sleep(0.5)), timeout_seconds=0.05, max_attempts=2)
+        ids(server, timeout_seconds=0.1)
+    assert len(server.requests) <= 2
 
 
 def test_a_private_certificate_needs_the_ca_file(serve, tmp_path):

@@ -119,7 +119,7 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
         raise wrong_encoding(label, encoding)
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
     field = dict(enumerate((cell.strip() for cell in next(reader)), 1))
-    titles = next(filter(any, reader), [])
+    titles = next((cells for cells in reader if any(map(str.strip, cells))), [])
     if not titles or titles[0].strip()[:1].isdigit():
         raise BadData(f"{label}: line 2 must hold the column titles.")
     while not titles[-1].strip() and len(titles) > 1:

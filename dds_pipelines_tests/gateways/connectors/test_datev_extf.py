@@ -68,7 +68,7 @@ def test_lines_of_any_producer_are_read_by_position(extf, project):
 def test_a_year_spans_files_and_keeps_equal_rows_but_not_a_copied_file(extf, project):
     project.write("data/EXTF_1.csv", batch(posting(), posting()))
     project.write("data/EXTF_1 (2).csv", batch(posting(), posting()))
-    project.write("data/EXTF_2.csv", batch(posting()))
+    project.write("data/EXTF_2.csv", batch(posting(), titles=f" \r\n{TITLES}"))
     project.write("data/notes.csv", "a;b\n")
     extf.run()
     assert extf.rows("Buchungsstapel", "_file") == [("EXTF_1.csv",)] * 2 + [("EXTF_2.csv",)]
