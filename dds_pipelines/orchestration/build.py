@@ -1,7 +1,7 @@
 """A project's Dagster definitions. Each job is built on its own, so none can fail the others."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dagster as dg
@@ -76,7 +76,7 @@ def _broken_file(key: dg.AssetKey, text: str) -> dg.AssetsDefinition:
         description="This file is broken:\n\n    " + text.replace("\n", "\n    "),
         check_specs=[dg.AssetCheckSpec("valid", asset=key)],
     )
-    def broken_file() -> Iterator[Any]:
+    def broken_file() -> dg.MaterializeResult:  # type: ignore[type-arg]
         raise dg.Failure(text, allow_retries=False)
 
     return broken_file

@@ -28,16 +28,16 @@ class MailServer:
         authority.issue_cert("127.0.0.1").configure_cert(tls)
         authority.cert_pem.write_to_path(project.root / "ca.pem")
         self.project, self.messages, self.port = project, [], free_port()
-        self.options = dict(
-            hostname="127.0.0.1",
-            port=self.port,
-            tls_context=tls,
-            require_starttls=True,
-            auth_required=True,
-            authenticator=lambda *call: AuthResult(
+        self.options = {
+            "hostname": "127.0.0.1",
+            "port": self.port,
+            "tls_context": tls,
+            "require_starttls": True,
+            "auth_required": True,
+            "authenticator": lambda *call: AuthResult(
                 success=call[-1].password == password.encode(), handled=False
             ),
-        )
+        }
         self.password = password
         self.configure()
 
