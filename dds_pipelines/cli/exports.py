@@ -96,7 +96,7 @@ def preview(
     ] = None,
 ) -> None:
     """Print the data.csv that a run would write. Nothing is stored or recorded."""
-    _load_arrow_alone()
+    _prepare_arrow()
     from io import BytesIO
 
     from dds_pipelines.exports.preview import preview
@@ -212,7 +212,7 @@ def _export(
     replace: bool,
     look_back: bool = False,
 ) -> None:
-    _load_arrow_alone()
+    _prepare_arrow()
     from dds_pipelines.exports.run import export_in_foreground
 
     ended = export_in_foreground(job, windows, trigger, replace=replace, look_back=look_back)
@@ -227,10 +227,14 @@ class _NoPandas:
             raise ImportError(name)
 
 
-def _load_arrow_alone() -> None:
-    """pyarrow tries once to import pandas, which takes as long as exporting a million values."""
+def _prepare_arrow() -> None:
+    """For a process that does nothing but export."""
     import pyarrow
 
+    # The default allocator holds on to some 25 MB more for each thread.
+    if "jemalloc" in pyarrow.supported_memory_backends():
+        pyarrow.set_memory_pool(pyarrow.jemalloc_memory_pool())
+    # pyarrow tries once to import pandas, which takes as long as exporting a million values.
     sys.meta_path.insert(0, finder := _NoPandas())
     try:
         pyarrow.array([])

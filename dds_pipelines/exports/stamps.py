@@ -4,14 +4,16 @@ A format is cut into parts that depend on the day, the time of day or the offset
 has few distinct values, so Python spells those and Arrow puts the pieces together.
 """
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.core.calendars import microseconds
 from dds_pipelines.exports.clocks import DAY, SECOND, Clock
 from dds_pipelines.exports.readings import Numbers
 from dds_pipelines.exports.target_spec import CLOCK_CODES, DAY_CODES, TIME_CODE
@@ -24,8 +26,14 @@ _EPOCH = datetime(1970, 1, 1)
 class Stamps:
     def __init__(self, pattern: str | None, clock: Clock) -> None:
         self._clock = clock
+        first, last = (microseconds(moment) // DAY for moment in clock.span)
+        ranges = {
+            "day": range(first - 1, last + 2),
+            "second": range(86_400),
+            "offset": range(clock.after.min() // SECOND, clock.after.max() // SECOND + 1),
+        }
         self._parts = [
-            (unit, part, cache(partial(_spell, unit, part)))
+            (unit, part, _Spellings(unit, part, ranges[unit]) if unit in ranges else None)
             for unit, part in _parts(pattern or _ISO)
         ]
 
@@ -35,15 +43,36 @@ class Stamps:
         days, seconds = local // DAY, local // SECOND
         numbers = {"day": days, "second": seconds - days * 86_400, "offset": offsets // SECOND}
         fractions, pieces = local - seconds * SECOND, []
-        for unit, part, spell in self._parts:
-            if unit != "fraction":
-                pieces.append(_by_distinct(numbers[unit], spell))
+        for unit, part, spellings in self._parts:
+            if spellings:
+                pieces.append(spellings.of(numbers[unit]))
             elif part == "%f":
                 pieces.append(_six_digits(fractions))
             elif fractions.any():
                 dotted = pc.binary_replace_slice(_six_digits(fractions), 0, 0, ".")
                 pieces.append(pc.if_else(fractions > 0, dotted, ""))
         return pc.binary_join_element_wise(*pieces, "")
+
+
+class _Spellings:
+    """The texts of one part, each spelt when it first occurs. Several threads may ask."""
+
+    def __init__(self, unit: str, part: str, possible: range) -> None:
+        self._spell, self._lowest = partial(_spell, unit, part), possible.start
+        # 0 stands for a number that has not occurred.
+        self._places, self._texts = np.zeros(len(possible), np.int32), pa.array([""])
+        self._lock = threading.Lock()
+
+    def of(self, numbers: Numbers) -> pa.Array:
+        shifted = numbers - self._lowest
+        with self._lock:
+            if not (places := self._places[shifted]).all():
+                new = np.flatnonzero(np.bincount(shifted[places == 0]))
+                texts = pa.array(list(map(self._spell, (new + self._lowest).tolist())))
+                self._places[new] = np.arange(len(new)) + len(self._texts)
+                self._texts = pa.concat_arrays([self._texts, texts])
+                places = self._places[shifted]
+        return self._texts.take(places)
 
 
 def _parts(pattern: str) -> Iterator[tuple[str, str]]:
@@ -74,18 +103,6 @@ def _spell(unit: str, part: str, number: int) -> str:
     moment = _EPOCH.replace(tzinfo=timezone(timedelta(seconds=number)))
     with_colon = moment.isoformat().removeprefix(_EPOCH.isoformat())
     return moment.strftime(TIME_CODE.sub(lambda c: with_colon if c[0] == "%:z" else c[0], part))
-
-
-def _by_distinct(numbers: Numbers, spell: Callable[[int], str]) -> pa.Array:
-    """The numbers lie close together, so a table finds the distinct ones."""
-    lowest = numbers.min()
-    shifted = numbers - lowest
-    present = np.zeros(shifted.max() + 1, bool)
-    present[shifted] = True
-    distinct = np.flatnonzero(present)
-    places = np.empty(len(present), np.int32)
-    places[distinct] = np.arange(len(distinct))
-    return pa.array(list(map(spell, (distinct + lowest).tolist()))).take(places[shifted])
 
 
 def _six_digits(fractions: Numbers) -> pa.Array:
