@@ -120,13 +120,13 @@ class Survey:
         self.books.reshape(table)
 
     def take_stock(self, check_cancelled: Callable[[], None]) -> None:
+        self._check_cancelled = check_cancelled
         for mirror in self.mirrors:
             mirror.stored = self.books.slices(mirror.table.name)
         with self.gateway.connect() as target, ThreadPoolExecutor(1, "totals") as pool:
             counting = pool.submit(self._count_staged, target, list(self.mirrors))
             try:
                 for mirror in list(self.mirrors):
-                    check_cancelled()
                     self.ask_source(mirror)
                 while not wait([counting], 0.25).done:
                     check_cancelled()
@@ -148,8 +148,10 @@ class Survey:
             self._stop(mirror, error)
             return
         except DdsError as error:
+            self._check_cancelled()
             self._block(mirror, None, error)
             return
+        self._check_cancelled()
         for key, entry in found.items():
             if entry.error and self.selection.has_tenant(key.tenant):
                 self._block(mirror, key.tenant, entry.error)

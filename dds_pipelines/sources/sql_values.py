@@ -39,6 +39,10 @@ def exact_array(values: Sequence[Any]) -> pa.Array:
         if kind in _TYPES:
             with suppress(OverflowError):
                 return pa.array(values, _TYPES[kind])
+    if kinds == {int, float}:
+        # Arrow refuses an integer that no float equals.
+        with suppress(pa.ArrowInvalid, OverflowError):
+            return pa.array(values, pa.float64())
     return pa.array(map(_spelt, values), pa.string(), size=len(values))
 
 

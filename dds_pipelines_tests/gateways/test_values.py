@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from random import Random
 
 import pytest
 import sqlalchemy as sa
@@ -216,7 +217,8 @@ def test_sqlite_writers_are_neither_blocked_nor_seen_during_a_refresh(source, mo
 
 
 @pytest.fixture
-def maria(source, mariadb):
+def maria(source, mariadb, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.sql.packed._FEW_ROWS", 1)
     url = mariadb()
     source.configure(YEARLY, source={"kind": "sql", "url": url})
     engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
@@ -292,3 +294,42 @@ def test_without_a_snapshot_a_slice_is_read_until_its_totals_hold_still(
     source.run(code=code)
     staged = dict(source.staged("tenant, amount"))
     assert (staged.get(1), staged[2]) == (total, 50)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_sqlite_rows_are_the_same_whether_fetched_packed_or_one_by_one(source, packed):
+    chance = Random(7)
+    texts = ["", "plain", 'ä"\n\\,', None]
+    rows = [
+        (
+            n,
+            chance.choice(texts),
+            chance.randrange(-(10**9), 10**9) / 100,
+            chance.choice([b"", b"\0a", None]),
+        )
+        for n in range(6000)
+    ]
+    rows[300] = (300, "a\x1fb", 0.1 + 0.2, None)
+    rows[5999] = (5999, "x", 2**62 + 1, None)
+    key = "" if packed else "WITHOUT ROWID"
+    script = (
+        f"CREATE TABLE postings (id INTEGER PRIMARY KEY, note TEXT, amount NUMERIC, raw BLOB) {key}"
+    )
+    use_sqlite(source, script, {"postings": {}})
+    with closing(sqlite3.connect(source.project.root / "erp.db")) as file, file:
+        file.executemany("INSERT INTO postings VALUES (?, ?, ?, ?)", rows)
+    source.run()
+    expected = [(n, note, Decimal(repr(amount)), raw) for n, note, amount, raw in rows]
+    assert source.staged("id, note, amount, raw") == expected
+
+
+@pytest.mark.services
+def test_mariadb_is_walked_by_a_key_of_several_columns_without_gap_or_repeat(source, maria):
+    maria("""CREATE TABLE postings (tenant VARCHAR(5), id INT, day DATE, note MEDIUMTEXT,
+        PRIMARY KEY (tenant, id))""")
+    maria("""INSERT INTO postings SELECT ELT(1 + seq % 3, 'a', 'Ä!', 'B'), seq, '2024-01-01',
+        CASE seq WHEN 900 THEN CHAR(31) WHEN 4000 THEN REPEAT('ü', 4500000) END FROM seq_1_to_6000""")
+    source.run()
+    assert source.staged() == list(range(1, 6001))
+    lengths = source.project.sql("SELECT id, length(note) FROM staging.postings WHERE note > ''")
+    assert sorted(lengths) == [(900, 1), (4000, 4_500_000)]

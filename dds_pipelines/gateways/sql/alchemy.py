@@ -1,8 +1,10 @@
 """Any database that SQLAlchemy knows, streamed in batches."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -14,6 +16,8 @@ from dds_pipelines.gateways.sql.alchemy_types import source_column
 from dds_pipelines.gateways.sql.database import Database, Field, Query, Relation, SourceColumn
 from dds_pipelines.sources.sql import SqlDatabase
 from dds_pipelines.tabular.cells import as_text
+
+Batches: TypeAlias = Generator[Sequence[pa.Array], None, None]
 
 
 class Alchemy(Database):
@@ -32,11 +36,8 @@ class Alchemy(Database):
         self.db.interrupt()
 
     def rows(self, query: str) -> Sequence[Sequence[Any]]:
-        try:
-            rows: Sequence[Sequence[Any]] = self.db.rows(query)
-            return rows
-        finally:
-            self.check_cancelled()
+        rows: Sequence[Sequence[Any]] = self.db.rows(query)
+        return rows
 
     # The catalogue
 
@@ -150,14 +151,17 @@ class Alchemy(Database):
         names = [field.column.name for field in query.fields]
         summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
         summed = [name for name in summed if name in spool.table.summed]
-        for tenants, years, *values in self.read(query):
-            self.check_cancelled()
-            pairs = zip(query.fields, values, strict=True)
-            arrays = [self.storable(field.column, array, spool) for field, array in pairs]
-            batch = pa.record_batch(arrays, names)
-            spool_batch(spool, batch, as_text(tenants), years.cast(pa.int64()), summed)
+        with closing(
+            _read_ahead(self.read(query, spool.progress.total), self.interrupt)
+        ) as batches:
+            for tenants, years, *values in batches:
+                self.check_cancelled()
+                pairs = zip(query.fields, values, strict=True)
+                arrays = [as_text(self.storable(f.column, array, spool)) for f, array in pairs]
+                batch = pa.record_batch(arrays, names)
+                spool_batch(spool, batch, as_text(tenants), years.cast(pa.int64()), summed)
 
-    def read(self, query: Query) -> Iterator[Sequence[pa.Array]]:
+    def read(self, query: Query, rows: int | None) -> Batches:
         """Tenant, year and the fields, in batches."""
         values = [query.tenant or "NULL", query.year or "NULL", *map(self.value, query.fields)]
         listed = ", ".join(f"{value} AS c{number}" for number, value in enumerate(values))
@@ -175,3 +179,16 @@ class Alchemy(Database):
             # The shortest text that gives the narrow float back.
             return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))
         return values
+
+
+def _read_ahead(batches: Batches, interrupt: Callable[[], None]) -> Batches:
+    """The database works on the next batch while this one is spooled."""
+    with closing(batches), ThreadPoolExecutor(1, "read") as reader:
+        coming = reader.submit(next, batches, None)
+        try:
+            while (batch := coming.result()) is not None:
+                coming = reader.submit(next, batches, None)
+                yield batch
+        finally:
+            if not coming.done():
+                interrupt()

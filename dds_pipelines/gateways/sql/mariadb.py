@@ -1,13 +1,13 @@
 """MariaDB and MySQL. InnoDB's tables are read from one snapshot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.gateways.spool import TableSpool
-from dds_pipelines.gateways.sql.alchemy import Alchemy
-from dds_pipelines.gateways.sql.database import Field, SourceColumn
+from dds_pipelines.gateways.sql.database import Field, Relation, SourceColumn
+from dds_pipelines.gateways.sql.packed import BLOCK_BYTES, NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql import SqlDatabase
 from dds_pipelines.tabular.arrays import keep, matches
 
@@ -18,12 +18,14 @@ _NO_DATE = (
 )
 
 
-class MariaDb(Alchemy):
+class MariaDb(Packed):
     compares_text_loosely = True
 
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
         super().__init__(db, check_cancelled)
         self._innodb: dict[str | None, set[str]] = {}
+        self._longest = min(db.rows("SELECT @@max_allowed_packet")[0][0] // 2, 2 * BLOCK_BYTES)
+        db.rows(f"SET SESSION group_concat_max_len = {self._longest}")
         db.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
 
@@ -66,6 +68,18 @@ class MariaDb(Alchemy):
         if column.kind == "float":
             return self.text(f"{field.sql} + 0e0")
         return self.text(f"{field.sql} + 0" if column.reading == "bits" else field.sql)
+
+    def key_of(self, relation: Relation) -> Sequence[str]:
+        kinds = {column.name: column.kind for column in relation.columns}
+        is_plain = all(kinds[name] in ("integer", "text") for name in relation.primary_key)
+        return [self.quote(name) for name in relation.primary_key] if is_plain else ()
+
+    def joined(self, value: str) -> str:
+        return f"GROUP_CONCAT(IFNULL({value}, '{NULL}') SEPARATOR '{SEPARATOR}')"
+
+    def fits(self, text: str) -> bool:
+        # The limit counts bytes, and a character has up to four.
+        return 4 * len(text) < self._longest - 4 or len(text.encode()) < self._longest - 4
 
     def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
         if column.kind in ("date", "timestamp"):

@@ -2,7 +2,7 @@
 
 import sqlite3
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from sqlalchemy import types
 
 from dds_pipelines.gateways.spool import TableSpool
-from dds_pipelines.gateways.sql.alchemy import Alchemy
 from dds_pipelines.gateways.sql.database import Field, Relation, SourceColumn
+from dds_pipelines.gateways.sql.packed import NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql import SqlDatabase
 from dds_pipelines.tabular.arrays import keep
 
@@ -24,7 +24,7 @@ _DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
 
 
-class Sqlite(Alchemy):
+class Sqlite(Packed):
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None], folder: Path) -> None:
         # Without a write-ahead log, a reader would lock writers out for as long as it reads.
         if db.rows("PRAGMA journal_mode")[0][0] != "wal":
@@ -82,8 +82,6 @@ class Sqlite(Alchemy):
 
     def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
         staged = spool.staged_types[column.name]
-        if staged == "bytea" and values.type == pa.string():
-            return values
         if staged not in ("text", "bytea") and values.type == pa.string():
             is_empty = pc.equal(values, "")
             spool.amended[column.name, EMPTY_RULE] += is_empty.true_count
@@ -94,6 +92,30 @@ class Sqlite(Alchemy):
         if field.column.sql_type == "bytea":
             return f"CAST({field.sql} AS BLOB)"
         return field.sql
+
+    def key_of(self, relation: Relation) -> Sequence[str]:
+        query = f"SELECT sql FROM sqlite_master WHERE type = 'table' AND name = {self.literal(relation.name)}"
+        definitions = [text.lower() for (text,) in self.rows(query)]
+        return ["_rowid_"] if definitions and "rowid" not in definitions[0] else ()
+
+    def joined(self, value: str) -> str:
+        return f"group_concat(ifnull({value}, '{NULL}'), '{SEPARATOR}')"
+
+    def packable(self, field: Field) -> str:
+        value = field.sql
+        if field.column.sql_type == "bytea":
+            return f"CASE WHEN {value} NOTNULL THEN '\\x' || hex({value}) END"
+        if field.column.kind in ("decimal", "float"):
+            # SQLite prints 15 digits of a float. Millionths travel instead, if they give it back.
+            millionths = f"CAST(round({value} * 1e6) AS INTEGER)"
+            is_exact = f"{millionths} / 1e6 = {value}"
+            return f"CASE WHEN {is_exact} THEN {millionths} WHEN {value} NOTNULL THEN '{SEPARATOR}' END"
+        return f"CASE WHEN typeof({value}) IN ('real', 'blob') THEN '{SEPARATOR}' ELSE {value} END"
+
+    def unpacked(self, field: Field, values: pa.Array) -> pa.Array:
+        if field.column.kind not in ("decimal", "float"):
+            return values
+        return pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
 
 
 def _dated(column: SourceColumn, narrowest: int | None, widest: int | None) -> SourceColumn:

@@ -1,0 +1,116 @@
+"""Fetches thousands of rows as one text for each column, which Arrow then takes apart.
+
+A Python driver needs up to a microsecond for each value: more than all the rest of a load.
+"""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.gateways.sql.alchemy import Alchemy, Batches
+from dds_pipelines.gateways.sql.database import Field, Query, Relation
+from dds_pipelines.tabular.arrays import keep
+
+SEPARATOR = "\x1f"
+NULL = f"~{secrets.token_urlsafe(9)}"
+BLOCK_BYTES = 4 * 2**20
+_FIRST_ROWS, _MOST_ROWS = 256, 50_000
+# So few rows may have an index that finds them, and walking the whole key would be slower.
+_FEW_ROWS = 2000
+
+
+class Packed(Alchemy):
+    """A table is walked by its key. Rows that cannot be packed are fetched one by one."""
+
+    @abstractmethod
+    def key_of(self, relation: Relation) -> Sequence[str]:
+        """Quoted columns that are unique, never NULL and in an index; none if it has no such."""
+
+    @abstractmethod
+    def joined(self, value: str) -> str:
+        """An aggregate of a group's values with SEPARATOR between them, and NULL for none."""
+
+    def packable(self, field: Field) -> str:
+        """A value that has no exact text gives SEPARATOR, which spoils the count."""
+        return self.value(field)
+
+    def unpacked(self, field: Field, values: pa.Array) -> pa.Array:
+        return values
+
+    def fits(self, text: str) -> bool:
+        """Whether the database has surely not cut this aggregate short."""
+        return True
+
+    def read(self, query: Query, rows: int | None) -> Batches:
+        key = self.key_of(query.relation) if rows is None or rows > _FEW_ROWS else ()
+        if not key:
+            yield from super().read(query, rows)
+            return
+        size, start, misses = _FIRST_ROWS, None, 0
+        while True:
+            end = self._row_after(query.relation, key, start, size)
+            bounds = [_after(key, start, "t0.")] if start else []
+            bounds += [_up_to(key, end, "t0.")] if end else []
+            part = replace(query, condition=" AND ".join([*bounds, query.condition]))
+            if (columns := self._packed(part) if misses < 3 else None) is None:
+                misses += 1
+                yield from super().read(part, rows)
+            elif columns:
+                misses, row_bytes = 0, sum(c.nbytes for c in columns) / len(columns[0])
+                size = max(1, min(int(BLOCK_BYTES / row_bytes), size * 8, _MOST_ROWS))
+                yield columns
+            else:
+                size = min(size * 2, max(size, _FEW_ROWS * 4))
+            if (start := end) is None:
+                return
+            # Once packing has failed again and again, it is given up for this table.
+            size = _MOST_ROWS if misses >= 3 else size
+
+    def _row_after(
+        self, relation: Relation, key: Sequence[str], start: Sequence[str] | None, rows: int
+    ) -> list[str] | None:
+        """The key of the row that lies so many rows on, as literals."""
+        names, where = ", ".join(key), f"WHERE {_after(key, start)}" if start else ""
+        query = f"SELECT {names} FROM {self.name_of(relation)} {where} ORDER BY {names}"
+        for found in self.rows(f"{query} LIMIT 1 OFFSET {rows - 1}"):
+            return [str(v) if isinstance(v, int) else self.literal(str(v)) for v in found]
+        return None
+
+    def _packed(self, query: Query) -> list[pa.Array] | None:
+        values = [query.tenant or "NULL", query.year or "NULL", *map(self.packable, query.fields)]
+        listed = ", ".join(map(self.joined, values))
+        [(count, *texts)] = self.rows(
+            f"SELECT COUNT(*), {listed} FROM {query.source} WHERE {query.condition}"
+        )
+        if not count:
+            return []
+        if not all(isinstance(text, str) and self.fits(text) for text in texts):
+            return None
+        columns = [_split(text) for text in texts]
+        if any(len(column) != count for column in columns):
+            return None
+        return [*columns[:2], *map(self.unpacked, query.fields, columns[2:])]
+
+
+def _split(text: str) -> pa.Array:
+    values = pc.split_pattern(pa.array([text], pa.string()), SEPARATOR).values
+    return keep(values, pc.not_equal(values, NULL)) if NULL in text else values
+
+
+def _after(key: Sequence[str], values: Sequence[str], alias: str = "") -> str:
+    """Spelt out, since MariaDB uses no index to compare whole rows."""
+    first = f"{alias}{key[0]} > {values[0]}"
+    if len(key) == 1:
+        return first
+    return f"({first} OR {alias}{key[0]} = {values[0]} AND {_after(key[1:], values[1:], alias)})"
+
+
+def _up_to(key: Sequence[str], values: Sequence[str], alias: str) -> str:
+    name, value = f"{alias}{key[0]}", values[0]
+    if len(key) == 1:
+        return f"{name} <= {value}"
+    return f"({name} < {value} OR {name} = {value} AND {_up_to(key[1:], values[1:], alias)})"
