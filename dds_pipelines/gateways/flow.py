@@ -28,11 +28,8 @@ class GatewayFolder(ConfigFolder[Gateway]):
     def __init__(self, home: Home) -> None:
         super().__init__(home, "gateways", "gateway", None)
 
-    def _load(self, name: str) -> Gateway:
-        if twins := self._files[name][1:]:
-            message = f"{twins[0].name} has the same name"
-            raise InvalidConfig(Problem(self.label(name), "", message, "Remove one of them."))
-        return read_gateway(self.home, self.path(name))
+    def parse(self, path: Path) -> Gateway:
+        return read_gateway(self.home, path)
 
     def valid(self) -> tuple[list[Gateway], dict[str, list[Problem]]]:
         gateways, broken = [], {}

@@ -1,5 +1,7 @@
 """What is loaded, what is skipped, and what a failure leaves behind."""
 
+import errno
+import os
 import signal
 import subprocess
 from decimal import Decimal
@@ -254,3 +256,32 @@ def test_a_target_in_another_database_keeps_its_own_books(erp, server):
         assert target.execute(query).fetchall() == [(5, "passed")]
         target.execute('UPDATE "100% mirror"._dds_format SET version = 99')
     assert "Upgrade dds-pipelines" in erp.run(code=1).err
+
+
+@pytest.mark.parametrize("fault", ["connection", "disk"])
+def test_a_fault_in_mid_stream_keeps_the_old_rows(erp, monkeypatch, fault):
+    erp.run()
+    erp.sql("""INSERT INTO postings
+        SELECT n, 'a', '2024-01-01', 1, repeat('x', 1000) FROM generate_series(10, 9000) n""")
+
+    def strike():
+        if fault == "disk":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        erp.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'COPY (%'")
+
+    before(monkeypatch, os, "pwrite", strike)
+    message = {"disk": "No space left", "connection": "was lost"}[fault]
+    assert message in erp.run(code=1).err
+    assert erp.staged() == [1, 2, 3, 4, 5]
+    assert erp.loaded() == {("a", 2024)}
+
+
+def test_a_retry_loads_what_failed_and_mails_the_outcome(erp):
+    erp.configure(retry={"interval_seconds": 0}, notify=["ops@example.org"])
+    erp.run()
+    erp.project.sql("CREATE SEQUENCE tries")
+    trigger(erp, "IF NEW.id = 4 AND nextval('tries') < 4 THEN RAISE 'not yet'; END IF")
+    assert erp.loaded("--force", "--retry") == {("b", 2023)}
+    assert erp.project.sql("SELECT max(attempt) FROM dds.runs") == [(2,)]
+    mails = [path.read_text() for path in (erp.project.root / "var" / "mail").iterdir()]
+    assert any("1 slice(s) loaded with 1 rows, 3 unchanged" in mail for mail in mails)

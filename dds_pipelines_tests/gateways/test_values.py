@@ -333,3 +333,22 @@ def test_mariadb_is_walked_by_a_key_of_several_columns_without_gap_or_repeat(sou
     assert source.staged() == list(range(1, 6001))
     lengths = source.project.sql("SELECT id, length(note) FROM staging.postings WHERE note > ''")
     assert sorted(lengths) == [(900, 1), (4000, 4_500_000)]
+
+
+def test_an_instant_without_a_chosen_zone_is_a_warning_and_the_platforms_zone_settles_it(source):
+    source.sql("CREATE TABLE postings AS SELECT timestamptz '2024-01-01T00:00:00+01:00' AS day")
+    source.configure(tenants=None)
+    assert "Set `timezone`" in source.run().err
+    source.project.write("config/platform.yaml", "timezone: Europe/Vienna")
+    assert source.run().json["warnings"] == 0
+    assert source.staged("_fiscal_year") == [2024]
+
+
+def test_a_dialect_that_we_do_not_know_is_read_by_standard_sql(erp, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.sql.places.is_postgres", lambda url: False)
+    erp.sql("""ALTER TABLE postings ADD "5% tags" text[] DEFAULT '{x}';
+        UPDATE postings SET tenant = '1%' WHERE id = 5""")
+    erp.configure(fiscal_year_start="05-15")
+    assert erp.loaded() == {("a", 2022), ("a", 2023), ("a", 2024), ("b", 2022), ("1%", 2023)}
+    assert erp.staged('amount, "5% tags"')[0] == (Decimal("-5.10"), '["x"]')
+    assert erp.loaded("--force", "--tenant", "1%") == {("1%", 2023)}

@@ -64,6 +64,8 @@ class Database(ABC):
     count = "COUNT(*)"
     # Whether its systems write 1753-01-01 for no date.
     has_blank_dates = False
+    # Whether an instant loses the offset that it was written with.
+    forgets_offsets = False
     # Whether `column IN (texts)` finds at least the rows whose `tenant_text` is among them.
     compares_text_loosely = False
 

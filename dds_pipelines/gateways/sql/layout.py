@@ -116,6 +116,11 @@ class Layout:
             table.check_columns()
         except DdsError as error:
             return Located(replace(table, error=error))
+        if not self.context.chosen_timezone and any(part.needs_zone for part in parts):
+            self.context.warn(
+                f"The dates of {table.name} are instants, and no zone says on which day they "
+                "fall, so the source's own is used. Set `timezone` in the gateway's file."
+            )
         return Located(table, parts, errors)
 
     def _missing(self, table: Table) -> TableUnfit:

@@ -52,6 +52,11 @@ class Part:
     def has_snapshot(self) -> bool:
         return all(relation.has_snapshot for relation in self.relations)
 
+    @property
+    def needs_zone(self) -> bool:
+        field = self._year_field
+        return bool(field and field.column.kind == "instant" and self.db.forgets_offsets)
+
     def staged_type(self, column: SourceColumn) -> str:
         if column.name in self.spec.as_text:
             return "text"

@@ -25,7 +25,7 @@ _SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeo
 
 
 class Postgres(Database):
-    compares_text_loosely = True
+    compares_text_loosely = forgets_offsets = True
 
     def __init__(self, url: str, check_cancelled: Callable[[], None]) -> None:
         self._label, self.check_cancelled = redact(url), check_cancelled
