@@ -19,11 +19,13 @@ from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.mariadb import mariadb_server
 
 PEER = Path(__file__).parent / "peers" / "dlt_gateway.py"
-COLUMNS = """id bigint PRIMARY KEY, tenant integer, posted date, document varchar(20), line smallint,
-    account varchar(10), contra varchar(10), centre integer, amount numeric(18,2), tax numeric(18,2),
-    rate {rate}, currency varchar(3), narrative varchar(80), created {timestamp}"""
+COLUMNS = """id bigint PRIMARY KEY, tenant integer, posted date, document varchar(20),
+    line smallint, account varchar(10), contra varchar(10), centre integer, amount numeric(18,2),
+    tax numeric(18,2), rate {rate}, currency varchar(3), narrative varchar(80),
+    created {timestamp}"""
 # Four tenants by five years. Tenants alternate from row to row, and no index finds a slice.
-ROWS = """SELECT n::bigint, 1 + n % 4, date '2020-01-01' + ((n - 1)::bigint * 1827 / {rows})::integer,
+ROWS = """SELECT n::bigint, 1 + n % 4,
+        date '2020-01-01' + ((n - 1)::bigint * 1827 / {rows})::integer,
         'RE-' || n / 3, n % 3, (1000 + h % 8000)::text, (10000 + h % 60000)::text,
         NULLIF(h % 40, 0), h % 2000000 / 100.0 - 10000, h % 380000 / 100.0,
         round(h / 1000000000.0, {places}), 'EUR', 'Rechnung ' || md5(n::text),
@@ -160,9 +162,12 @@ def mariadb(stage: Bench) -> None:
     folder.mkdir()
     with mariadb_server(folder) as new_database:
         url, dump = new_database(), folder / "ledger.tsv"
-        with connect(source) as connection, dump.open("wb") as file:
-            with connection.cursor().copy("COPY ledger TO STDOUT") as copy:
-                file.writelines(copy)
+        with (
+            connect(source) as connection,
+            dump.open("wb") as file,
+            connection.cursor().copy("COPY ledger TO STDOUT") as copy,
+        ):
+            file.writelines(copy)
         with sa.create_engine(url, poolclass=sa.NullPool).begin() as maria:
             columns = COLUMNS.format(rate="numeric(18,6)", timestamp="datetime")
             maria.exec_driver_sql(f"CREATE TABLE ledger ({columns})")
@@ -190,7 +195,8 @@ def shapes(stage: Bench) -> None:
     tenants, url = scaled(200), stage.new_database("many")
     body = f"""SELECT tenant, make_date(year, 6, n) AS posted, n / 4.0 AS amount, n * 1.5 AS rate,
         'Beleg ' || n AS narrative
-        FROM generate_series(1, 10) n, generate_series(2020, 2024) year, generate_series(1, {tenants}) tenant"""
+        FROM generate_series(1, 10) n, generate_series(2020, 2024) year,
+            generate_series(1, {tenants}) tenant"""
     wide = ", ".join(
         f"n + {k} AS i{k}, (n / 8.0)::numeric(12,3) AS d{k}, 'v' || n AS t{k}" for k in range(99)
     )
@@ -213,8 +219,9 @@ def shapes(stage: Bench) -> None:
 
     rows, url = scaled(100_000), stage.new_database("wide")
     with connect(url) as source:
-        source.execute(f"""CREATE TABLE ledger AS SELECT n % 4 AS tenant, date '2024-01-01' AS posted,
-            1.5 AS amount, 2.5 AS rate, 'x' AS narrative, {wide} FROM generate_series(1, {rows}) n""")
+        source.execute(f"""CREATE TABLE ledger AS SELECT n % 4 AS tenant,
+            date '2024-01-01' AS posted, 1.5 AS amount, 2.5 AS rate, 'x' AS narrative, {wide}
+            FROM generate_series(1, {rows}) n""")
         expected = source.execute(TOTALS.format("ledger")).fetchone()
     case = Case(stage, "wide", url, expected)
     stage.compare(f"Gateway, {rows:,} rows of 302 columns", [case.ours(), case.dlt()])

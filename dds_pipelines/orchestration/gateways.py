@@ -179,7 +179,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
             return dg.SkipReason(describe(error))
         now, config = time.time(), gateway.config_hash
         # A schedule's first run starts at once, and takes stock itself.
-        first = [now, config] if gateway.schedules else [0, ""]
+        first = (now, config) if gateway.schedules else (0.0, "")
         taken_at, taken_with = json.loads(context.cursor) if context.cursor else first
         is_due = taken_with != config or now - taken_at > gateway.spec.inventory_minutes * 60
         if not is_due or not gateway.spec.active:

@@ -103,8 +103,8 @@ def test_setup_prints_a_script_or_applies_it_with_or_without_tables(erp):
 
 
 def test_a_draft_runs_as_it_is_and_holds_no_password(source):
-    source.sql("""CREATE TABLE "Beleg: alt" (nr integer PRIMARY KEY, "Mandant" integer, belegdatum date,
-            betrag float8);
+    source.sql("""CREATE TABLE "Beleg: alt" (nr integer PRIMARY KEY, "Mandant" integer,
+            belegdatum date, betrag float8);
         CREATE TABLE lines (beleg integer REFERENCES "Beleg: alt"); CREATE TABLE units (id integer);
         INSERT INTO "Beleg: alt" VALUES (1, 7, '2024-01-01', 0.1); INSERT INTO lines VALUES (1)""")
     url = source.url + "&password=hunter22"

@@ -15,7 +15,8 @@ def test_navision_companies_share_one_table_with_the_union_of_their_columns(sour
         CREATE TABLE Company (Name TEXT);
         CREATE TABLE "CRONUS USA, Inc_$G_L Entry${BASE}" (
             "Entry No_" INTEGER PRIMARY KEY, "Posting Date" DATETIME, Amount DECIMAL(38,20));
-        CREATE TABLE "CRONUS USA, Inc_$G_L Entry${OTHER}" ("Entry No_" INTEGER PRIMARY KEY, Project TEXT);
+        CREATE TABLE "CRONUS USA, Inc_$G_L Entry${OTHER}" (
+            "Entry No_" INTEGER PRIMARY KEY, Project TEXT);
         CREATE TABLE "Süd$G_L Entry" ("Entry No_" INTEGER, "Posting Date" DATETIME, Region TEXT);
         CREATE VIEW "Süd$G_L Entry$VSIFT$0" AS SELECT 1;
         INSERT INTO "CRONUS USA, Inc_$G_L Entry${BASE}" VALUES

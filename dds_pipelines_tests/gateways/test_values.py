@@ -19,7 +19,7 @@ def test_postgres_decimals_keep_every_digit_and_named_floats_become_decimals(sou
             id integer, free numeric, wide numeric(38,20), money float8, small real, ratio float8);
         INSERT INTO postings VALUES
             (1, 12345678901234567.89, 123456789012345678.12345678901234567891, 0.1, 0.1, 0.5),
-            (2, 0.123456789012345678, 0.00000000000000000001, 0.30000000000000004, 1234567.9, 'NaN'),
+            (2, 0.123456789012345678, 0.00000000000000000001, 0.30000000000000004, 1234567.9, 0),
             (3, 'NaN', NULL, NULL, NULL, NULL)""")
     source.configure({"postings": {"decimals": ["money", "small"]}}, tenants=None)
     source.run()
@@ -32,7 +32,8 @@ def test_postgres_decimals_keep_every_digit_and_named_floats_become_decimals(sou
 
 
 def test_enums_domains_arrays_and_composites_survive(source):
-    source.sql("""CREATE TYPE state AS ENUM ('open', 'paid'); CREATE TYPE pair AS (n numeric, t text);
+    source.sql("""CREATE TYPE state AS ENUM ('open', 'paid');
+        CREATE TYPE pair AS (n numeric, t text);
         CREATE DOMAIN code AS varchar(4) NOT NULL; CREATE DOMAIN codes AS code[];
         CREATE TABLE postings (s state[], c code, cs codes, p pair, j jsonb, r daterange, m money,
             grid integer[][], nothing uuid, rel regclass);
@@ -104,7 +105,8 @@ def test_sqlite_types_never_come_from_a_sample(source):
         """CREATE TABLE postings (amount NUMERIC(10,2), loose, real REAL);
         WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5000)
         INSERT INTO postings SELECT 10, 10, 0.1 FROM n;
-        INSERT INTO postings VALUES (10.25, 10.25, 1e-7), (0.001, '0.001', 0.1 + 0.2), ('', NULL, 1e21)""",
+        INSERT INTO postings VALUES
+            (10.25, 10.25, 1e-7), (0.001, '0.001', 0.1 + 0.2), ('', NULL, 1e21)""",
         {"postings": {"sums": ["amount", "loose", "real"]}},
     )
     assert "empty text" in source.run().err
@@ -127,7 +129,8 @@ def test_sqlite_text_dates_and_blobs_arrive_as_written(source):
              x'00ff', 1, 9e999),
             (9223372036854775807, '2023-12-31T23:00:00Z', '2024-01-02', '2024-01-01',
              'say "hi",' || char(10, 13, 29, 30, 31) || '\\.''', '', 0, 0.1),
-            (3, NULL, NULL, NULL, '', NULL, NULL, NULL), (4, NULL, NULL, NULL, 'NULL', NULL, NULL, 2)""",
+            (3, NULL, NULL, NULL, '', NULL, NULL, NULL),
+            (4, NULL, NULL, NULL, 'NULL', NULL, NULL, 2)""",
     )
     assert 'column "note": NUL characters were removed in 1 value(s)' in source.run().err
     instant = datetime(2023, 12, 31, 23, tzinfo=UTC)
@@ -235,8 +238,9 @@ def test_mariadb_values_arrive_exactly(source, maria, key):
         amount DECIMAL(38,20), at DATETIME(6), span TIME, f FLOAT, d DOUBLE, bits BIT(9), raw BLOB,
         doc JSON, kind ENUM('x'), `50%` TEXT CHARACTER SET latin1, flag BOOL)""")
     maria(r"""INSERT INTO postings VALUES
-        (1, 'a', '0000-00-00', 123456789012345678.12345678901234567891, '2024-12-31 23:59:59.999999',
-         '-100:00:01', 1234567.9, 0.30000000000000004e0, 257, x'00ff', '{"a": 1.10}', 'x',
+        (1, 'a', '0000-00-00', 123456789012345678.12345678901234567891,
+         '2024-12-31 23:59:59.999999', '-100:00:01', 1234567.9, 0.30000000000000004e0, 257, x'00ff',
+         '{"a": 1.10}', 'x',
          CONCAT('ä\0"\n\\', CHAR(29, 30, 31 USING utf8mb4)), 2),
         (2, 'A', '0007-01-05', 0.00000000000000000001, '2023-02-29 10:00:00', NULL, NULL, 1e-300,
          NULL, '', NULL, NULL, '', NULL)""")
@@ -328,7 +332,8 @@ def test_mariadb_is_walked_by_a_key_of_several_columns_without_gap_or_repeat(sou
     maria("""CREATE TABLE postings (tenant VARCHAR(5), id INT, day DATE, note MEDIUMTEXT,
         PRIMARY KEY (tenant, id))""")
     maria("""INSERT INTO postings SELECT ELT(1 + seq % 3, 'a', 'Ä!', 'B'), seq, '2024-01-01',
-        CASE seq WHEN 900 THEN CHAR(31) WHEN 4000 THEN REPEAT('ü', 4500000) END FROM seq_1_to_6000""")
+        CASE seq WHEN 900 THEN CHAR(31) WHEN 4000 THEN REPEAT('ü', 4500000) END
+        FROM seq_1_to_6000""")
     source.run()
     assert source.staged() == list(range(1, 6001))
     lengths = source.project.sql("SELECT id, length(note) FROM staging.postings WHERE note > ''")

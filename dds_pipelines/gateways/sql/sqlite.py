@@ -94,7 +94,8 @@ class Sqlite(Packed):
         return field.sql
 
     def key_of(self, relation: Relation) -> Sequence[str]:
-        query = f"SELECT sql FROM sqlite_master WHERE type = 'table' AND name = {self.literal(relation.name)}"
+        name = self.literal(relation.name)
+        query = f"SELECT sql FROM sqlite_master WHERE type = 'table' AND name = {name}"
         definitions = [text.lower() for (text,) in self.rows(query)]
         return ["_rowid_"] if definitions and "rowid" not in definitions[0] else ()
 
@@ -108,8 +109,8 @@ class Sqlite(Packed):
         if field.column.kind in ("decimal", "float"):
             # SQLite prints 15 digits of a float. Millionths travel instead, if they give it back.
             millionths = f"CAST(round({value} * 1e6) AS INTEGER)"
-            is_exact = f"{millionths} / 1e6 = {value}"
-            return f"CASE WHEN {is_exact} THEN {millionths} WHEN {value} NOTNULL THEN '{SEPARATOR}' END"
+            return f"""CASE WHEN {millionths} / 1e6 = {value} THEN {millionths}
+                WHEN {value} NOTNULL THEN '{SEPARATOR}' END"""
         return f"CASE WHEN typeof({value}) IN ('real', 'blob') THEN '{SEPARATOR}' ELSE {value} END"
 
     def unpacked(self, field: Field, values: pa.Array) -> pa.Array:
