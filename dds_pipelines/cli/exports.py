@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from zoneinfo import ZoneInfo
@@ -76,7 +77,8 @@ def backfill(
         call.answer({"runs": []}, "No window is missing.")
     elif dry_run:
         planned = [
-            {"state": "pending", **_bounds(job, w), "rows": None, "file": None} for w in windows
+            {"state": "pending", **_bounds(job.zone, w), "rows": None, "file": None}
+            for w in windows
         ]
         lines = [window.spelt(job.zone) for window in windows]
         text = "\n".join([*lines, f"{len(windows)} window(s) would be exported."])
@@ -96,9 +98,9 @@ def preview(
     ] = None,
 ) -> None:
     """Print the data.csv that a run would write. Nothing is stored or recorded."""
-    _prepare_arrow()
-    from io import BytesIO
+    from dds_pipelines.exports.arrow_setup import prepare_arrow
 
+    prepare_arrow()
     from dds_pipelines.exports.preview import preview
 
     call = invocation(context)
@@ -108,7 +110,7 @@ def preview(
         if call.as_json:
             found.write_csv(text := BytesIO())
             data = {"warnings": found.warnings, "csv": text.getvalue().decode(job.csv.codec)}
-            call.answer(_bounds(job, window) | found.counts | data)
+            call.answer(_bounds(job.zone, window) | found.counts | data)
         else:
             found.write_csv(sys.stdout.buffer)
             sys.stdout.buffer.flush()
@@ -123,14 +125,16 @@ def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
 ) -> None:
     """A job's latest runs, newest first."""
+    from dds_pipelines.exports.library import Library
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
-    job = _job(call, name)
+    # Its own file is enough, so that the history can be read while a source is broken.
+    spec = Library(call.home).exports.get(name)
     with call.home.connect() as connection:
         ledger = Ledger(connection)
         ledger.recover(utc_now())
-        _answer(call, job, ledger.history(job.flow, job.id, limit))
+        _answer(call, ZoneInfo(spec.timezone), ledger.history("export", spec.id or name, limit))
 
 
 app.command()(cancel)
@@ -212,34 +216,15 @@ def _export(
     replace: bool,
     look_back: bool = False,
 ) -> None:
-    _prepare_arrow()
+    from dds_pipelines.exports.arrow_setup import prepare_arrow
+
+    prepare_arrow()
     from dds_pipelines.exports.run import export_in_foreground
 
     ended = export_in_foreground(job, windows, trigger, replace=replace, look_back=look_back)
-    _answer(call, job, ended)
+    _answer(call, job.zone, ended)
     if any(run.state != "success" for run in ended):
         raise typer.Exit(1)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ImportError(name)
-
-
-def _prepare_arrow() -> None:
-    """For a process that does nothing but export."""
-    import pyarrow
-
-    # The default allocator holds on to some 25 MB more for each thread.
-    if "jemalloc" in pyarrow.supported_memory_backends():
-        pyarrow.set_memory_pool(pyarrow.jemalloc_memory_pool())
-    # pyarrow tries once to import pandas, which takes as long as exporting a million values.
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pyarrow.array([])
-    finally:
-        sys.meta_path.remove(finder)
 
 
 def _job(call: Invocation, name: str) -> "ExportJob":
@@ -273,11 +258,11 @@ def _set_active(call: Invocation, name: str, active: bool) -> None:
     call.answer({"job": name, "active": active}, f"{name} is {'active' if active else 'inactive'}.")
 
 
-def _bounds(job: "ExportJob", window: Window) -> dict[str, Any]:
-    return {"from": window.start.astimezone(job.zone), "to": window.end.astimezone(job.zone)}
+def _bounds(zone: ZoneInfo, window: Window) -> dict[str, Any]:
+    return {"from": window.start.astimezone(zone), "to": window.end.astimezone(zone)}
 
 
-def _answer(call: Invocation, job: "ExportJob", runs: Sequence["Run"]) -> None:
+def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"]) -> None:
     from dds_pipelines.exports.claims import window_of
 
     entries, rows = [], []
@@ -285,9 +270,9 @@ def _answer(call: Invocation, job: "ExportJob", runs: Sequence["Run"]) -> None:
         window, count = window_of(run), run.result.get("rows")
         file: Path | None = call.home.spool / run.result["file"] if "file" in run.result else None
         entries.append(
-            {**run.summary(), **run.result, **_bounds(job, window), "rows": count, "file": file}
+            {**run.summary(), **run.result, **_bounds(zone, window), "rows": count, "file": file}
         )
-        start, end = (spell(moment, job.zone) for moment in window)
+        start, end = (spell(moment, zone) for moment in window)
         result = run.error or (call.home.label(file) if file else next(iter(run.report[-1:]), None))
         rows.append((run.id, run.state, run.attempt, run.trigger, start, end, count, result))
     headers = ("RUN", "STATE", "ATTEMPTS", "TRIGGER", "FROM", "TO", "VALUES", "RESULT")

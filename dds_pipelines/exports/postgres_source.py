@@ -7,7 +7,7 @@ sides the cost per row, which is most of what even a binary COPY takes.
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
@@ -114,11 +114,10 @@ class PostgresReader:
         with ExitStack() as stack:
             idle.put(connection)
             shared = fetch_value(connection, "SELECT pg_export_snapshot()")
-            try:
+            # A login may be allowed one connection only.
+            with suppress(Unreachable):
                 for _ in range(count - 1):
                     idle.put(stack.enter_context(self._snapshot(shared)))
-            except Unreachable:
-                pass  # A login that is allowed one connection only.
             pool = stack.enter_context(ThreadPoolExecutor(count, "postgres"))
             tasks = (partial(read_blocks, first) for first in range(0, blocks, PACK_BLOCKS))
             for packs in stack.enter_context(closing(in_order(pool, tasks, count + 1))):
@@ -157,11 +156,13 @@ class PostgresReader:
     @contextmanager
     def _snapshot(self, shared: str | None = None) -> Iterator[Connection]:
         """A read-only transaction that a cancel interrupts."""
+        failure = f'The source "{self.name}" cannot be read'
         try:
-            with (
-                closing(connect(self.spec.url.get_secret_value())) as connection,
-                self._watch.on_cancel(connection.cancel_safe),
-            ):
+            connection = connect(self.spec.url.get_secret_value())
+        except Unreachable as error:
+            raise Unreachable(f"{failure}: {error}") from None
+        try:
+            with closing(connection), self._watch.on_cancel(connection.cancel_safe):
                 connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
                 if shared:
                     connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(shared))
@@ -173,14 +174,11 @@ class PostgresReader:
                 )
                 yield connection
                 connection.execute("COMMIT")
-        except (psycopg.Error, Unreachable) as error:
+        except psycopg.Error as error:
             self._watch.check_cancelled()
-            reason = isinstance(error, psycopg.Error) and error.diag.message_primary
-            is_down = isinstance(
-                error, Unreachable | psycopg.OperationalError | psycopg.ProgrammingError
-            )
-            message = f'The source "{self.name}" cannot be read: {reason or error}'
-            raise (Unreachable if is_down else BadData)(message) from None
+            is_down = isinstance(error, psycopg.OperationalError | psycopg.ProgrammingError)
+            kind = Unreachable if is_down else BadData
+            raise kind(f"{failure}: {error.diag.message_primary or error}") from None
 
 
 class _Query:

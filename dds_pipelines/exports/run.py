@@ -50,7 +50,10 @@ def export_in_foreground(
             ended |= _ended_elsewhere(worker, [run for run in waiting if run.id not in ended])
             waiting = [run for run in asked if run.id not in ended or not ended[run.id].finished_at]
             ended = {number: run for number, run in ended.items() if run.finished_at}
-        job.tidy(worker.ledger, worker.clock())
+        try:
+            job.tidy(worker.ledger, worker.clock())
+        except (OSError, DdsError) as error:
+            log.warning("Old files could not be removed: %s", describe(error))
         return [ended[run.id] for run in asked]
 
 

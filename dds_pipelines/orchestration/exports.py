@@ -13,7 +13,7 @@ from dagster._core.definitions.utils import is_valid_owner
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.claims import backfill_windows, request_runs, window_of
+from dds_pipelines.exports.claims import backfill_windows, request_runs, runs_within, window_of
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
 from dds_pipelines.orchestration.execution import (
@@ -165,7 +165,8 @@ class _Export:
             backfill_policy=dg.BackfillPolicy.single_run(),
         )
         def export_windows(context: dg.AssetExecutionContext) -> Iterator[Any]:
-            yield from self._step(context.op_execution_context)
+            step = self._step if context.selected_asset_keys else self._repeat_checks
+            yield from step(context.op_execution_context)
 
         return export_windows
 
@@ -186,6 +187,9 @@ class _Export:
         return any_range
 
     def _step(self, context: dg.OpExecutionContext) -> Iterator[Event]:
+        from dds_pipelines.exports.arrow_setup import prepare_arrow
+
+        prepare_arrow()
         from dds_pipelines.exports.run import Exporter
 
         home, ended = Home(self.job.home.root), []
@@ -200,6 +204,14 @@ class _Export:
                     yield from self.events(ended[-1], context.instance)
                     launches.mark_shown(worker.ledger, ended[-1:])
         conclude(context, home, ended)
+
+    def _repeat_checks(self, context: dg.OpExecutionContext) -> Iterator[Event]:
+        """The check alone exports nothing: it says what each window's latest export found."""
+        with dagster_worker(context, self.job.home) as worker:
+            runs = runs_within(self.job, worker.ledger, _chosen_span(context, self.job))
+        for run in {window_of(run): run for run in runs if run.state is State.SUCCESS}.values():
+            events = self.events(run, context.instance)
+            yield from (event for event in events if isinstance(event, dg.AssetCheckEvaluation))
 
     def _claim(self, context: dg.OpExecutionContext, worker: Worker, job: ExportJob) -> list[Run]:
         job.require_active()

@@ -1,6 +1,7 @@
 from datetime import timedelta
 from typing import get_args
 
+import dagster as dg
 import pytest
 
 from dds_pipelines.core.calendars import Period, Window
@@ -60,6 +61,16 @@ def test_a_range_of_partitions_gives_one_result_each_and_shows_no_data(execute, 
     assert not result.success and done == ["2024-05-01", "2024-05-03"]
     assert [check.passed for check in result.get_asset_check_evaluations()] == [True, False]
     assert "oops" not in str(result.all_events)
+
+
+def test_the_check_alone_exports_nothing(execute, setup):
+    setup.export()
+    job = wire(setup.project.home, setup.loaded()).definitions.resolve_job_def("export_meters")
+    check = dg.AssetCheckKey(dg.AssetKey(["exports", "meters"]), "complete")
+    alone = job.get_subset(asset_selection=set(), asset_check_selection={check})
+    result = alone.execute_in_process(partition_key="2024-05-01T00:00+0200")
+    assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
+    assert len(setup.spooled()) == 1
 
 
 def test_an_unaligned_key_is_refused(execute, setup):

@@ -1,0 +1,23 @@
+"""Sets pyarrow up for a process that does nothing but export."""
+
+import sys
+
+import pyarrow as pa
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def prepare_arrow() -> None:
+    # The default allocator holds on to some 25 MB more for each thread.
+    if "jemalloc" in pa.supported_memory_backends():
+        pa.set_memory_pool(pa.jemalloc_memory_pool())
+    # pyarrow tries once to import pandas, which takes as long as exporting a million values.
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(finder)
