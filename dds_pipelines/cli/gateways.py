@@ -1,8 +1,10 @@
 """dds gateway ..."""
 
+import os
 import sys
 from dataclasses import asdict, replace
 from datetime import UTC
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -157,9 +159,14 @@ def draft(
 
 
 def _gateway(context: typer.Context, name: str) -> "Gateway":
+    from dds_pipelines.config.home import Home
     from dds_pipelines.gateways.flow import find_gateway
 
-    return find_gateway(invocation(context).home, name)
+    call = invocation(context)
+    # A file and its variables are enough, as in a container: this folder then serves as project.
+    if Path(name).is_file() and not (call.project or os.environ.get("DDS_PROJECT")):
+        call.home = Home(Path())
+    return find_gateway(call.home, name)
 
 
 def _confirm_truncate(gateway: "Gateway", wish: "Wish", yes: bool) -> None:

@@ -94,12 +94,14 @@ class _Refresh:
             open_source(self.gateway, self.report.warn, self._tick) as source,
             self.attempt.on_cancel(source.interrupt),
         ):
-            stock = self.stock = Survey(self.gateway, source, self.books, file, self.report)
-            stock.choose(self.wish)
+            stock = self.stock = Survey(
+                self.gateway, source, self.books, file, self.report, self.wish, self._tick
+            )
+            stock.choose()
             if self.wish.truncate is None:
                 stock.for_each(stock.keep_shape)
             stock.for_each(self._prepare)
-            stock.take_stock(self._tick)
+            stock.take_stock()
             stock.note()
             for mirror in stock.mirrors:
                 if self.wish.truncate is not None:
@@ -293,7 +295,7 @@ class _Refresh:
 
     def _fail_the_rest(self, message: str) -> None:
         selection = self.gateway.selection(self.wish.select, self.wish.only)
-        selection = getattr(self.stock, "selection", selection)
+        selection = self.stock.selection if self.stock else selection
         for table in self.books.own_tables():
             name = table.table_name
             if selection.has_dataset(table.dataset) and name in (self.wish.tables or [name]):

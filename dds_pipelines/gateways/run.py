@@ -75,12 +75,12 @@ def take_inventory(gateway: Gateway) -> Report:
         open_source(gateway, report.warn, lambda: None) as source,
     ):
         ensure_books(target, gateway.schema)
-        stock = Survey(gateway, source, gateway.books(target), file, report)
-        stock.choose(Wish())
+        stock = Survey(gateway, source, gateway.books(target), file, report, Wish(), lambda: None)
+        stock.choose()
         stock.for_each(stock.keep_shape)
         for mirror in stock.mirrors:
             mirror.spool.counts_only = True
-        stock.take_stock(lambda: None)
+        stock.take_stock()
         stock.note()
     return report
 

@@ -64,18 +64,31 @@ def unknown_tenant(name: str, tenants: Sequence[Tenant]) -> str:
 
 class Survey:
     def __init__(
-        self, gateway: Gateway, source: Source, books: Books, file: SpoolFile, report: Report
+        self,
+        gateway: Gateway,
+        source: Source,
+        books: Books,
+        file: SpoolFile,
+        report: Report,
+        wish: Wish,
+        check_cancelled: Callable[[], None],
     ) -> None:
         self.gateway, self.source, self.books, self.report = gateway, source, books, report
-        self._file = file
+        self._file, self._wish, self._check_cancelled = file, wish, check_cancelled
+        self.selection = gateway.selection(wish.select, wish.only)
         self.mirrors: list[Mirror] = []
         # Tables that were stopped or could not be read, with the reason.
         self.table_errors: dict[str, str] = {}
         # By group of tables and tenant (None for all): what no slice may be loaded without.
         self.blocked: dict[tuple[str, str | None], str] = {}
         self.kept_tenants: set[str] = set()
+        self._stored_tables = books.tables()
+        self._named: Sequence[Tenant] = ()
+        # Whether a tenant that no survey has met is surely not in the source.
+        self._covers_all = False
 
-    def choose(self, wish: Wish) -> None:
+    def choose(self) -> None:
+        wish = self._wish
         self._named = self.source.named_tenants()
         known = [*self._named, *self.books.tenants()]
         chosen = {
@@ -88,7 +101,6 @@ class Survey:
         for name in {*wish.select.datasets, *wish.select.exclude_datasets} - {*ALL, *datasets}:
             raise UsageError(f'There is no dataset "{name}". {suggest(name, datasets)}')
         self.gateway.remember_tables(tables)
-        self._stored_tables = self.books.tables()
         self.mirrors = [
             self._mirror(table)
             for table in tables
@@ -119,8 +131,7 @@ class Survey:
             )
         self.books.reshape(table)
 
-    def take_stock(self, check_cancelled: Callable[[], None]) -> None:
-        self._check_cancelled = check_cancelled
+    def take_stock(self) -> None:
         for mirror in self.mirrors:
             mirror.stored = self.books.slices(mirror.table.name)
         with self.gateway.connect() as target, ThreadPoolExecutor(1, "totals") as pool:
@@ -129,7 +140,7 @@ class Survey:
                 for mirror in list(self.mirrors):
                     self.ask_source(mirror)
                 while not wait([counting], 0.25).done:
-                    check_cancelled()
+                    self._check_cancelled()
             except BaseException:
                 while not wait([counting], 0.05).done:
                     target.cancel_safe()

@@ -111,9 +111,13 @@ def events(
     tables = {table.name: table for table in gateway.known_tables()}
     shown = [(result, tables[result.table]) for result in results if result.table in tables]
     add_partitions(instance, gateway, ((r.key, t.by_tenant, t.by_year) for r, t in shown))
-    for result, table in shown:
-        key = asset_key(gateway, table.name)
-        partition = Partitions(gateway, table.by_tenant, table.by_year).key(result.key)
+    places = {
+        name: (asset_key(gateway, name), Partitions(gateway, table.by_tenant, table.by_year))
+        for name, table in tables.items()
+    }
+    for result, _ in shown:
+        key, partitions = places[result.table]
+        partition = partitions.key(result.key)
         details: dict[str, Any] = {"outcome": result.outcome, "run": run.id}
         has_failed = result.outcome == "failed"
         if not has_failed:

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from dds_pipelines.cli import main
 from dds_pipelines.demo import erp as demo
 from dds_pipelines.demo.scaffold import DEMO
 from dds_pipelines.gateways.flow import find_gateway
@@ -175,3 +176,12 @@ def test_the_demo_erp_has_three_balanced_years_of_three_tenants_and_keeps_growin
     assert source.loaded() == set()
     demo.top_up(source.project.home, now + timedelta(days=1))
     assert source.loaded(table="journal") == {("100", 2026), ("200", 2026), ("300", 2025)}
+
+
+def test_a_gateway_runs_alone_from_its_file_and_variables(erp, tmp_path, monkeypatch):
+    erp.configure(source={"kind": "sql", "url": "${ERP_URL}"}).rename(tmp_path / "alone.yaml")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ERP_URL", erp.url)
+    monkeypatch.setenv("DDS_DATABASE_URL", erp.project.url)
+    assert main.run(["gateway", "run", "alone.yaml"]) == 0
+    assert erp.staged() == [1, 2, 3, 4, 5]

@@ -4,7 +4,9 @@ import errno
 import os
 import signal
 import subprocess
+import time
 from decimal import Decimal
+from random import Random
 
 import pytest
 
@@ -285,3 +287,28 @@ def test_a_retry_loads_what_failed_and_mails_the_outcome(erp):
     assert erp.project.sql("SELECT max(attempt) FROM dds.runs") == [(2,)]
     mails = [path.read_text() for path in (erp.project.root / "var" / "mail").iterdir()]
     assert any("1 slice(s) loaded with 1 rows, 3 unchanged" in mail for mail in mails)
+
+
+@pytest.mark.services
+def test_loads_killed_at_random_leave_each_tenant_year_wholly_old_or_wholly_new(source):
+    source.sql("""CREATE TABLE postings AS SELECT n AS id, n % 3 AS tenant,
+            make_date(2020 + n % 2, 1, 1) AS day, 0 AS version FROM generate_series(1, 90000) n;
+        ALTER TABLE postings ADD PRIMARY KEY (id);
+        CREATE TABLE lines AS SELECT id, version FROM postings""")
+    source.configure(LINES)
+    source.run()
+    state = """SELECT count(*), count(DISTINCT version), max(version) FROM (
+            SELECT _tenant, _fiscal_year, version FROM staging.postings UNION ALL
+            SELECT _tenant, _fiscal_year, version FROM staging.lines) AS rows
+        GROUP BY _tenant, _fiscal_year"""
+    chance, line = Random(4), [*DDS, "--project", source.project.root, "gateway", "run", "erp"]
+    for version in range(1, 7):
+        source.sql(f"UPDATE postings SET version = {version}; UPDATE lines SET version = {version}")
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as run:
+            mark = "committed" if version % 2 else "lines: 2 columns"
+            assert any(mark in logged for logged in run.stderr)
+            time.sleep(chance.uniform(0, 0.15))
+            run.kill()
+        assert [row[:2] for row in source.project.sql(state)] == [(30000, 1)] * 6
+    source.run()
+    assert source.project.sql(state) == [(30000, 1, 6)] * 6
