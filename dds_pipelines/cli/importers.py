@@ -1,5 +1,6 @@
 """`dds import`"""
 
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from dds_pipelines.importers.importer import Importer
     from dds_pipelines.importers.inbox import Delivery
     from dds_pipelines.runs.model import Run
+
+log = logging.getLogger(__name__)
 
 app = command_group("Import snapshots into history tables.")
 
@@ -131,10 +134,17 @@ def layout(
 
     call = invocation(context)
     try:
-        importers = list(load_importers(call.home)[0].values())
+        importers, broken = load_importers(call.home)
     except UsageError:
-        importers = []
-    text = draft_layout(delivery, importers, encoding)
+        importers, broken = {}, {}
+    for name in broken:
+        # As after `dds import layout ZIP > layout.yaml`, which empties the file first.
+        log.warning(
+            "The config of %s is empty or broken, so the draft cannot keep its table names. "
+            "If it has a history, compare them before you import.",
+            name,
+        )
+    text = draft_layout(delivery, list(importers.values()), encoding)
     call.answer({"layout": text}, text)
 
 

@@ -55,7 +55,8 @@ def adapt(history: History, file: DeliveredFile, scratch: Path, warn: Warn) -> N
         history.add_columns(added)
     retyped = {name: kind for name, kind in wanted.items() if stored.get(name, kind) != kind}
     for name, kind in retyped.items():
-        if "text" not in (stored[name], kind) and (stored[name], kind) not in _WIDENINGS:
+        is_safe = "text" in (stored[name], kind) or (stored[name], kind) in _WIDENINGS
+        if not is_safe and history.value("SELECT EXISTS (SELECT FROM {table})"):
             raise HardError(
                 f'{history.name}: the column "{name}" holds {stored[name]}, and storing it as '
                 f"{kind} could lose data. Keep its type in the layout, or choose text."

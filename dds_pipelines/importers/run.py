@@ -106,7 +106,11 @@ class _Session:
     def deliveries(self) -> Iterator[Delivery]:
         self._require_unlocked()
         if self.request.deliveries:
-            yield from self.request.deliveries
+            for given in self.request.deliveries:
+                if given.in_inbox and not given.path.exists():
+                    log.warning("%s has left the inbox meanwhile.", given.name)
+                else:
+                    yield given
             return
         announced = None
         # Looked at anew each time: files come, grow and go while we work.

@@ -64,7 +64,8 @@ def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
         try:
             file = stack.enter_context(_BoundedReads(io.FileIO(path)))
         except OSError as error:
-            remedy = "Give the importer the right to read it."
+            denied = isinstance(error, PermissionError)
+            remedy = "Give the importer the right to read it." if denied else "Check the path."
             raise BadZip(
                 f"The ZIP file {name} cannot be read: {error.strerror}. {remedy}"
             ) from None

@@ -78,6 +78,22 @@ def test_a_name_that_comes_again_is_a_new_delivery_until_retention_removes_it(re
         assert len(list(importer.inbox.archive_folder.rglob("*.zip"))) == left
 
 
+def test_a_given_delivery_that_has_been_taken_meanwhile_is_no_error(register):
+    path = register.deliver(units("1;a;"))
+    result = register.run(path, "delivery.zip")
+    assert result.code == 0 and len(result.json["deliveries"]) == 1 and not register.is_locked
+
+
+def test_a_hard_error_in_a_given_file_locks_the_inbox_too(register):
+    register.load(many(200))
+    path = register.project.write("small.zip", zipped(many(3)))
+    assert register.run(path).code == 1 and register.is_locked
+    register.unlock("--accept-shrink", path)
+    assert register.run(path).code == 0 and len(register.current()) == 3
+    register.load(many(200))
+    assert register.run(path).code == 1
+
+
 def test_a_file_name_that_is_no_text_is_imported(register):
     assert register.load(units("1;a;"), os.fsdecode(b'k\xf8b"\n.zip'))["state"] == "success"
     assert len(register.log("-sla").splitlines()) == 1

@@ -99,6 +99,10 @@ def test_a_change_of_type_that_could_lose_data_is_refused(register):
     register.load(units("1;a;2020-01-01 10:00"))
     register.layout()
     assert "could lose data" in register.refuse(units("1;a;2020-01-01"))
+    register.properties("clean.db.enabled=true")
+    register.deliver(b"", "cleandb")
+    register.unlock()
+    assert register.run().code == 0 and register.current("Since") == [(date(2020, 1, 1),)]
 
 
 def test_a_draft_has_types_that_lose_nothing_and_a_key(register):
