@@ -181,8 +181,16 @@ def test_the_cancel_button_stops_a_long_query(platform, new_page, provider):
 def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, new_page, provider):
     page = as_author(new_page, provider, "/dds/jobs/secret")
     press(page, "In Dagster ↗")
-    materialize = page.get_by_role("button", name=re.compile("^Materialize")).first
+    materialize = page.get_by_role("button", name="Materialize").first
     expect(materialize).to_be_disabled(timeout=60_000)
+
+    page.goto("/assets/exports/daily")
+    materialize.click()
+    page.get_by_role("button", name="Latest").click()
+    page.get_by_role("button", name=re.compile("Launch")).click()
+    expect(page.get_by_text(re.compile("Launched run|Created backfill"))).to_be_visible(
+        timeout=30_000
+    )
 
     page.goto("/locations/dds_pipelines/jobs/export_daily__adhoc/playground")
     page.locator(".CodeMirror").first.click(timeout=60_000)
@@ -193,7 +201,9 @@ def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, ne
     expect(
         page.get_by_text("RUN_ENQUEUED").or_(page.get_by_text("STEP_START")).first
     ).to_be_visible(timeout=RUN_MILLISECONDS)
-    eventually(lambda: "success" in command(platform.root, "export", "runs", "daily").stdout)
-    press(page, "dds: health and jobs")
+    eventually(
+        lambda: command(platform.root, "export", "runs", "daily").stdout.count("success") == 2
+    )
+    press(page, "← dds")
     press(page, "daily")
-    expect(page.locator("tbody tr")).to_contain_text(AUTHOR)
+    expect(page.locator("tbody tr")).to_contain_text([AUTHOR, AUTHOR])

@@ -1,6 +1,7 @@
 """Export jobs: the list, one job, and its buttons."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from starlette.responses import Response
 
@@ -85,17 +86,14 @@ def deactivate_job(visit: Visit, name: str) -> Response:
 def delete_job(visit: Visit, name: str) -> Response:
     document = Document(visit, JOB, name)
     document.require_control()
-    try:
-        job = document.library.job(name)
-    except InvalidConfig:
-        job = None
-    if job and job.spec.active:
+    job_id = name
+    with suppress(InvalidConfig):
         # Or a later job of this name would catch up on all the windows in between.
         set_active(document.home, name, False, visit.now)
+        job_id = document.folder.get(name).id or name
     document.delete()
-    if job:
-        unfinished = visit.ledger.unfinished(job.flow, job.id)
-        visit.ledger.cancel_all([run.id for run in unfinished], visit.now)
+    unfinished = visit.ledger.unfinished("export", job_id)
+    visit.ledger.cancel_all([run.id for run in unfinished], visit.now)
     return visit.redirect(link("jobs"), f"{name} is deleted. Its runs and files are kept.")
 
 

@@ -29,10 +29,10 @@ _AUTHORS_MAY = (
 )
 # They read files on the server, and nothing of ours has notebooks or captured logs.
 _DROPPED = ("/notebook", "/dagit/notebook", "/logs/{path:path}")
-_WAY_BACK = """<a href="/dds/" id="dds-link" title="Logged in as {email}" style="position: fixed;
-right: 16px; bottom: 16px; z-index: 20; padding: 7px 14px; border-radius: 16px; color: #fff;
-background: #1f5f8b; font: 600 13px system-ui, sans-serif; text-decoration: none;
-box-shadow: 0 1px 4px #0005">dds: health and jobs</a></body>"""
+# In the free part of Dagster's side bar, and narrow enough for when that is collapsed.
+_WAY_BACK = """<a href="/dds/" title="Health, jobs and logout of {email}" style="position: fixed;
+left: 8px; bottom: 196px; z-index: 10; padding: 6px 8px; border-radius: 8px; color: #fff;
+background: #1f5f8b; font: 600 13px Arial, sans-serif; text-decoration: none">← dds</a></body>"""
 
 
 class CallerContext(WorkspaceRequestContext):
