@@ -5,15 +5,22 @@ Finding the URL here, rather than in dagster.yaml, keeps it off command lines an
 """
 
 import getpass
+from functools import cache
 from typing import Any
 
+from dagster import DagsterInstance
 from dagster._serdes import ConfigurableClassData
 from dagster_postgres import DagsterPostgresStorage
+from dagster_postgres.utils import create_pg_engine, set_pg_statement_timeout
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import URL
+from sqlalchemy import URL, Engine, event
 
 from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.runs.heartbeats import beat
 from dds_pipelines.storage.connections import ensure_schema, fetch_value, lock, with_scheme
+
+_ready: set[str] = set()
 
 
 class ProjectStorage(DagsterPostgresStorage):
@@ -25,24 +32,43 @@ class ProjectStorage(DagsterPostgresStorage):
     def from_config_value(
         cls, inst_data: ConfigurableClassData | None, config_value: Any
     ) -> "ProjectStorage":
-        return cls.of(Home.find(), inst_data)
-
-    @classmethod
-    def of(cls, home: Home, inst_data: ConfigurableClassData | None = None) -> "ProjectStorage":
+        home = Home.find()
         url = _dagster_url(home.database_url)
-        created = "SELECT 1 FROM dds.heartbeats WHERE name = 'dagster tables'"
-        with home.connect() as connection:
-            if fetch_value(connection, created):
-                return cls(url, should_autocreate_tables=False, inst_data=inst_data)
+        _create_tables(home, url)
+        storage = cls(url, should_autocreate_tables=False, inst_data=inst_data)
+        use_pool(storage)
+        return storage
+
+
+def use_pool(storage: DagsterInstance | ProjectStorage, statement_timeout_ms: int = 0) -> None:
+    """Dagster's own engines connect anew for every event, or else miss a database restart."""
+    parts: list[Any] = [storage.run_storage, storage.event_log_storage, storage.schedule_storage]
+    for part in parts:
+        part._engine = _engine(part.postgres_url, statement_timeout_ms)
+
+
+@cache
+def _engine(url: str, statement_timeout: int) -> Engine:
+    engine = create_pg_engine(
+        url, isolation_level="AUTOCOMMIT", pool_size=3, max_overflow=30, pool_pre_ping=True
+    )
+    if statement_timeout:
+        event.listen(engine, "connect", lambda c, _: set_pg_statement_timeout(c, statement_timeout))
+    return engine
+
+
+def _create_tables(home: Home, url: str) -> None:
+    if url in _ready:
+        return
+    created = "SELECT 1 FROM dds.heartbeats WHERE name = 'dagster tables'"
+    with home.connect() as connection:
+        if not fetch_value(connection, created):
             ensure_schema(connection, "dagster")
             with connection.transaction():
                 lock(connection, "dagster tables")
-                storage = cls(url, inst_data=inst_data)
-                connection.execute(
-                    "INSERT INTO dds.heartbeats VALUES ('dagster tables', now()) "
-                    "ON CONFLICT DO NOTHING"
-                )
-                return storage
+                DagsterPostgresStorage(url)
+                beat(connection, "dagster tables", utc_now())
+    _ready.add(url)
 
 
 def _dagster_url(url: str) -> str:
