@@ -136,7 +136,9 @@ def postgres(stage: Bench) -> None:
 
 
 def copy_to(source: str, insert: Callable[[list], object]) -> None:
+    """Decimals go as floats, as from a program: SQLite's own parser is off by a bit at times."""
     with connect(source) as connection, connection.cursor().copy("COPY ledger TO STDOUT") as copy:
+        copy.set_types(["text"] * 8 + ["float8"] * 3 + ["text"] * 3)
         rows = copy.rows()
         while batch := list(islice(rows, 20_000)):
             insert(batch)
@@ -220,7 +222,8 @@ def shapes(stage: Bench) -> None:
     rows, url = scaled(100_000), stage.new_database("wide")
     with connect(url) as source:
         source.execute(f"""CREATE TABLE ledger AS SELECT n % 4 AS tenant,
-            date '2024-01-01' AS posted, 1.5 AS amount, 2.5 AS rate, 'x' AS narrative, {wide}
+            date '2024-01-01' AS posted, 1.5::numeric(9,2) AS amount, 2.5 AS rate,
+            'x' AS narrative, {wide}
             FROM generate_series(1, {rows}) n""")
         expected = source.execute(TOTALS.format("ledger")).fetchone()
     case = Case(stage, "wide", url, expected)

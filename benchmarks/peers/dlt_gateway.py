@@ -16,7 +16,8 @@ import dlt
 import sqlalchemy as sa
 from dlt.sources.sql_database import sql_table
 
-source, url, work = sys.argv[1:]
+# dlt insists on a password, which these servers do not ask for.
+source, url, work = (argument.replace("dds@", "dds:any@") for argument in sys.argv[1:])
 
 
 def unbounded_as_text(query, table):
@@ -29,12 +30,19 @@ def text_type(kind):
     return sa.Text() if isinstance(kind, sa.Numeric) and kind.precision is None else kind
 
 
+def float_type(kind):
+    """connectorx reads SQLite's decimals as floats, which ADBC cannot write to a numeric."""
+    return sa.Double() if isinstance(kind, sa.Numeric) else kind
+
+
 options = {"backend_kwargs": {"return_type": "arrow_stream"}}
 if source.startswith("postgres"):
     options |= {"query_adapter_callback": unbounded_as_text, "type_adapter_callback": text_type}
 elif source.startswith("sqlite"):
+    options["type_adapter_callback"] = float_type
     options["backend_kwargs"]["conn"] = "sqlite://" + source.removeprefix("sqlite:///")
-ledger = sql_table(source, "ledger", backend="connectorx", chunk_size=100_000, **options)
+engine = sa.create_engine(source.replace("postgresql:", "postgresql+psycopg2:"))
+ledger = sql_table(engine, "ledger", backend="connectorx", chunk_size=100_000, **options)
 pipeline = dlt.pipeline(
     "gateway", work, destination=dlt.destinations.postgres(url), dataset_name="staging"
 )

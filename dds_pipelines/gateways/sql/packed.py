@@ -7,6 +7,7 @@ import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,7 +39,7 @@ class Packed(Alchemy):
         """A value that has no exact text gives SEPARATOR, which spoils the count."""
         return self.value(field)
 
-    def unpacked(self, field: Field, values: pa.Array) -> pa.Array:
+    def unpacked(self, query: Query, field: Field, values: pa.Array) -> pa.Array:
         return values
 
     def fits(self, text: str) -> bool:
@@ -93,7 +94,7 @@ class Packed(Alchemy):
         columns = [_split(text) for text in texts]
         if any(len(column) != count for column in columns):
             return None
-        return [*columns[:2], *map(self.unpacked, query.fields, columns[2:])]
+        return [*columns[:2], *map(partial(self.unpacked, query), query.fields, columns[2:])]
 
 
 def _split(text: str) -> pa.Array:

@@ -13,14 +13,16 @@ import pyarrow.compute as pc
 from sqlalchemy import types
 
 from dds_pipelines.gateways.spool import TableSpool
-from dds_pipelines.gateways.sql.database import Field, Relation, SourceColumn
+from dds_pipelines.gateways.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sql.packed import NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.sources.sql_values import exact_array
 from dds_pipelines.tabular.arrays import keep
+from dds_pipelines.tabular.cells import as_text
 
 EMPTY_RULE = "empty text where a number or date belongs became NULL"
-_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
-# What a column that is declared as a date holds, from narrow to wide.
+_DAY = "[0-9]???-??-??"
+# What a column that is declared as a date may hold.
 _DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
 
 
@@ -50,16 +52,18 @@ class Sqlite(Packed):
         dated = [column for column in relation.columns if column.kind in ("date", "timestamp")]
         if not dated:
             return relation
-        spans = ", ".join(f"min({s}), max({s})" for s in map(self._spelling, dated))
-        found = iter(self.rows(f"SELECT {spans} FROM {self.name_of(relation)}")[0])
-        settled = {c.name: _dated(c, next(found), next(found)) for c in dated}
+        spellings = ", ".join(map(self._spelling, dated))
+        found = self.rows(f"SELECT DISTINCT {spellings} FROM {self.name_of(relation)}")
+        settled = {c.name: _dated(c, {row[n] for row in found}) for n, c in enumerate(dated)}
         return replace(relation, columns=[settled.get(c.name, c) for c in relation.columns])
 
     def _spelling(self, column: SourceColumn) -> str:
         value = self.quote(column.name)
-        return f"""CASE WHEN {value} IS NULL OR {value} = '' THEN NULL
-            WHEN {value} NOT GLOB '{_DAY}*' THEN {_OTHER} WHEN length({value}) = 10 THEN {_DAYS}
-            WHEN substr({value}, 14) GLOB '*[-+Z]*' THEN {_INSTANTS} ELSE {_TIMES} END"""
+        return f"""CASE WHEN {value} GLOB '{_DAY}' THEN {_DAYS}
+            WHEN {value} GLOB '{_DAY}???:??:??' THEN {_TIMES}
+            WHEN {value} IS NULL OR {value} = '' THEN NULL
+            WHEN {value} NOT GLOB '{_DAY}???:??*' THEN {_OTHER}
+            WHEN substr({value}, 17) GLOB '*[-+Z]*' THEN {_INSTANTS} ELSE {_TIMES} END"""
 
     def text(self, value: str) -> str:
         return f"CAST({value} AS TEXT)"
@@ -107,25 +111,36 @@ class Sqlite(Packed):
         if field.column.sql_type == "bytea":
             return f"CASE WHEN {value} NOTNULL THEN '\\x' || hex({value}) END"
         if field.column.kind in ("decimal", "float"):
-            # SQLite prints 15 digits of a float. Millionths travel instead, if they give it back.
+            # SQLite prints 15 digits of a float. Millionths travel instead if they give it back,
+            # and otherwise the row's number, by which the value is fetched.
             millionths = f"CAST(round({value} * 1e6) AS INTEGER)"
             return f"""CASE WHEN {millionths} / 1e6 = {value} THEN {millionths}
-                WHEN {value} NOTNULL THEN '{SEPARATOR}' END"""
+                WHEN {value} NOTNULL THEN '#' || t0._rowid_ END"""
         return f"CASE WHEN typeof({value}) IN ('real', 'blob') THEN '{SEPARATOR}' ELSE {value} END"
 
-    def unpacked(self, field: Field, values: pa.Array) -> pa.Array:
+    def unpacked(self, query: Query, field: Field, values: pa.Array) -> pa.Array:
         if field.column.kind not in ("decimal", "float"):
             return values
-        return pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
+        is_row = pc.starts_with(values, "#").fill_null(False)
+        millionths = keep(values, pc.invert(is_row)).cast(pa.int64())
+        numbers = as_text(pc.divide(millionths.cast(pa.float64(), safe=False), 1e6))
+        if not is_row.true_count:
+            return numbers
+        rows = [int(mark[1:]) for mark in values.filter(is_row).to_pylist()]
+        wanted = f"t0._rowid_ IN ({', '.join(map(str, rows))})"
+        by_row = f"SELECT t0._rowid_, {field.sql} FROM {query.source} WHERE {wanted}"
+        fetched = {row: value for row, value in self.rows(by_row)}  # noqa: C416
+        exact = as_text(exact_array([fetched[row] for row in rows]))
+        return pc.replace_with_mask(numbers, is_row, exact)
 
 
-def _dated(column: SourceColumn, narrowest: int | None, widest: int | None) -> SourceColumn:
+def _dated(column: SourceColumn, spellings: set[int | None]) -> SourceColumn:
     """The type that holds every value of the whole column as it is."""
-    if widest == _OTHER or (widest == _INSTANTS and narrowest != _INSTANTS):
+    if _OTHER in spellings or (_INSTANTS in spellings and spellings & {_DAYS, _TIMES}):
         return replace(column, sql_type="text", kind="other")
-    if widest == _INSTANTS:
+    if _INSTANTS in spellings:
         return replace(column, sql_type="timestamp with time zone", kind="instant")
-    if widest == _TIMES:
+    if _TIMES in spellings:
         return replace(column, sql_type="timestamp without time zone", kind="timestamp")
     return column
 
