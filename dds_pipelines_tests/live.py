@@ -1,6 +1,7 @@
 """A real `dds up` for tests."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -79,7 +80,9 @@ class LivePlatform:
     def _report(self):
         parts = [command(self.root, *call).stdout for call in (["status"], ["runs", "list"])]
         for log in sorted(self.root.glob("var/logs/*.log")):
-            lines = [line for line in log.read_text().splitlines() if "INFO" not in line]
+            lines = [
+                line for line in log.read_text().splitlines() if not re.search("INFO|DEBUG", line)
+            ]
             parts += [f"--- {log.name}", *lines[-25:]]
         sys.stderr.write("\n".join(parts))
 

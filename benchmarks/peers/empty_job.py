@@ -1,0 +1,13 @@
+"""The least that a Dagster run can cost."""
+
+import dagster as dg
+
+
+@dg.op
+def nothing() -> None:
+    pass
+
+
+@dg.job(executor_def=dg.in_process_executor)
+def empty() -> None:
+    nothing()
