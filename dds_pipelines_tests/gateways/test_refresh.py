@@ -179,15 +179,22 @@ def test_writes_during_a_refresh_are_not_seen_by_it(erp, monkeypatch):
     assert erp.staged("count(*), sum(amount)") == [(5, Decimal("115.40"))]
 
 
-def test_a_table_that_is_truncated_and_refilled_under_the_snapshot_empties_nothing(
-    erp, monkeypatch
+@pytest.mark.parametrize("table", ["postings", "base"])
+@pytest.mark.parametrize(
+    "refill",
+    [
+        "CREATE TEMP TABLE c AS TABLE {0}; TRUNCATE {0}; INSERT INTO {0} TABLE c",
+        "ALTER TABLE postings RENAME TO old; CREATE TABLE postings AS TABLE old",
+    ],
+)
+def test_a_table_that_is_refilled_under_the_snapshot_empties_nothing(
+    erp, monkeypatch, table, refill
 ):
+    if table == "base":
+        erp.sql("ALTER TABLE postings RENAME TO base; CREATE VIEW postings AS TABLE base")
     erp.run()
-    refill = (
-        "CREATE TEMP TABLE c AS TABLE postings; TRUNCATE postings; INSERT INTO postings TABLE c"
-    )
-    before(monkeypatch, SqlSource, "survey", lambda: erp.sql(refill))
-    assert "truncated or rewritten" in erp.run(code=1).err
+    before(monkeypatch, SqlSource, "survey", lambda: erp.sql(refill.format(table)))
+    assert "truncated, rewritten or replaced" in erp.run(code=1).err
     assert erp.staged() == [1, 2, 3, 4, 5]
 
 

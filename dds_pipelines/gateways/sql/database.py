@@ -33,6 +33,8 @@ class Relation:
     has_snapshot: bool = True
     # Whether the database keeps a version of each row, as PostgreSQL does for real tables.
     has_row_versions: bool = False
+    # The database's own number for it.
+    number: int = 0
 
 
 @dataclass(frozen=True)

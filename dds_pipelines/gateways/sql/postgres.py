@@ -80,9 +80,11 @@ class Postgres(Database):
 
     def identity(self, relations: Sequence[Relation]) -> object:
         found = self.rows(catalog.identity(relations))
-        # A table that was truncated or rewritten after a snapshot began looks empty to it.
+        # A table that got new storage after a snapshot began looks empty to it.
         if not all(is_current for is_current, *_ in found):
-            raise TransientError("The table was truncated or rewritten while it was being read.")
+            raise TransientError(
+                "The table was truncated, rewritten or replaced while it was being read."
+            )
         return self._server_identity, found
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dds_pipelines.gateways.names import literal
+from dds_pipelines.gateways.names import literal, quote
 from dds_pipelines.gateways.sql.database import Kind, Relation, SourceColumn
 
 SCHEMAS = r"""SELECT nspname FROM pg_namespace
@@ -27,9 +27,17 @@ _KINDS: dict[str, Kind] = {
     "timestamp": "timestamp",
     "timestamptz": "instant",
 }
-# A table's partitions and heirs, which reading it takes in.
-_FAMILY = """WITH RECURSIVE family (member) AS (
-    SELECT {} UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member)"""
+_HEIRS = "SELECT inhrelid FROM pg_inherits WHERE inhparent = member"
+_UNDER_VIEW = """SELECT refobjid FROM pg_rewrite
+    JOIN pg_depend ON (classid, objid) = ('pg_rewrite'::regclass, pg_rewrite.oid)
+    WHERE ev_class = member AND refclassid = 'pg_class'::regclass
+      AND (SELECT relkind FROM pg_class WHERE oid = member) = 'v'"""
+
+
+def _family(start: str, step: str) -> str:
+    """The relations that reading those of `start` takes in."""
+    return f"""WITH RECURSIVE family (member) AS (
+        {start} UNION SELECT next FROM family, LATERAL ({step}) AS step (next))"""
 
 
 def table_names(schema: str) -> str:
@@ -43,7 +51,7 @@ def foreign_keys(relation: Relation) -> str:
         FROM pg_constraint k JOIN pg_class parent ON parent.oid = confrelid,
             unnest(conkey, confkey) AS pair (own_number, other_number),
             pg_attribute own, pg_attribute other
-        WHERE contype = 'f' AND conrelid = {_oid(relation.schema or "", relation.name)}
+        WHERE contype = 'f' AND conrelid = {relation.number}
           AND parent.relnamespace = k.connamespace AND NOT parent.relispartition
           AND (own.attrelid, own.attnum) = (conrelid, own_number)
           AND (other.attrelid, other.attnum) = (confrelid, other_number)
@@ -51,11 +59,17 @@ def foreign_keys(relation: Relation) -> str:
 
 
 def identity(relations: Sequence[Relation]) -> str:
-    """Partitions are told apart in each row's version, so that a new one changes no old slice."""
-    oids = ", ".join(_oid(relation.schema or "", relation.name) for relation in relations)
-    return f"""{_FAMILY.format(f"unnest(ARRAY[{oids}])")}
-        SELECT (SELECT bool_and(relfilenode = pg_relation_filenode(oid)) IS NOT FALSE
-                FROM pg_class JOIN family ON oid = member WHERE relkind IN ('r', 'm')),
+    """First: whether the names still lead to the storage that the snapshot knows.
+
+    Partitions are told apart in each row's version, so that a new one changes no old slice.
+    """
+    oids = ", ".join(str(relation.number) for relation in relations)
+    names = ", ".join(f"to_regclass({literal(quote(r.schema or '', r.name))})" for r in relations)
+    step = _HEIRS if all(r.has_row_versions for r in relations) else f"{_HEIRS} UNION {_UNDER_VIEW}"
+    return f"""{_family(f"SELECT unnest(ARRAY[{oids}]::oid[])", step)}
+        SELECT ARRAY[{names}]::oid[] = ARRAY[{oids}]::oid[] AND NOT EXISTS (
+                SELECT FROM pg_class WHERE oid = ANY(ARRAY(TABLE family)) AND relfilenode <> 0
+                    AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid)),
             oid, relfilenode,
             (SELECT array_agg((attnum, attname, atttypid, atttypmod, attmissingval::text,
                                pg_get_expr(adbin, adrelid)) ORDER BY attnum)::text
@@ -66,29 +80,24 @@ def identity(relations: Sequence[Relation]) -> str:
 
 
 def describe(rows: Callable[[str], Sequence[Any]], schema: str, name: str) -> Relation | None:
-    found = rows(f"""{_FAMILY.format(_oid(schema, name))}
-        SELECT min(member) FILTER (WHERE relname = {literal(name)}::name),
-            bool_and(relkind IN ('r', 'p', 'm'))
+    found = rows(f"""SELECT c.oid,
+            ({_family("SELECT c.oid", _HEIRS)} SELECT bool_and(relkind IN ('r', 'p', 'm'))
+             FROM pg_class WHERE oid = ANY(ARRAY(TABLE family)))
                 AND current_setting('server_version_num')::integer >= 120000
-                AND has_table_privilege({_oid(schema, name)}, 'SELECT'),
+                AND has_table_privilege(c.oid, 'SELECT'),
             ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute
                       ON attrelid = indrelid AND attnum = ANY(indkey)
-                  WHERE indrelid = {_oid(schema, name)} AND indisprimary)
-        FROM family JOIN pg_class ON oid = member""")
-    oid, has_row_versions, key = found[0]
-    if oid is None:
-        return None
-    columns = [_column(*row) for row in rows(_columns(_oid(schema, name)))]
-    return Relation(schema, name, columns, key, has_row_versions=has_row_versions)
+                  WHERE indrelid = c.oid AND indisprimary)
+        FROM pg_class c
+        WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {literal(schema)})
+          AND relname = {literal(name)}::name AND relkind IN ('r', 'p', 'v', 'm', 'f')""")
+    for oid, has_row_versions, key in found:
+        columns = [_column(*row) for row in rows(_columns(oid))]
+        return Relation(schema, name, columns, key, has_row_versions=has_row_versions, number=oid)
+    return None
 
 
-def _oid(schema: str, name: str) -> str:
-    return f"""(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE nspname = {literal(schema)} AND relname = {literal(name)}::name
-          AND relkind IN ('r', 'p', 'v', 'm', 'f'))"""
-
-
-def _columns(oid: str) -> str:
+def _columns(oid: int) -> str:
     """Follows domains and arrays down to the type of a single value."""
     return f"""WITH RECURSIVE chain AS (
             SELECT attnum, attname, atttypid AS type, atttypmod AS modifier, false AS is_array,
