@@ -108,8 +108,8 @@ class _Export:
             "details": dg.MetadataValue.url(run_url(self.job.home, run.id)),
         }
         if run.state is not State.SUCCESS:
-            state = {"state": str(run.state), "attempt": run.attempt, "error": run.public_error}
-            yield dg.AssetObservation(self.key, partition=partition, metadata=about | state)
+            about |= {"state": str(run.state), "attempt": run.attempt, "error": run.public_error}
+            yield dg.AssetObservation(self.key, partition=partition, metadata=about)
             return
         metadata = {**about, **result, "dagster/row_count": result["rows"]}
         if self.partitions and partition is None:
