@@ -146,9 +146,14 @@ class Changes:
         return staged
 
     def _digests(self, source: str) -> DigestSet:
-        query = f"WITH found AS ({source}) SELECT string_agg(uuid_send({{hash}}), '') FROM found"
-        data = self.history.value(query, **self._tables)
-        return DigestSet(fingerprints.from_bytes(data or b""))
+        # In parts, since libpq keeps a buffer of its largest row for as long as it is connected.
+        statement = f"""
+            WITH found AS ({source})
+            SELECT string_agg(uuid_send({{hash}}), '') FROM found
+            GROUP BY uuid_hash({{hash}}) & 31"""
+        query = self.history.compose(statement, **self._tables)
+        parts = self.history.connection.cursor().stream(query, binary=True)
+        return DigestSet(fingerprints.from_bytes(b"".join(part for (part,) in parts)))
 
     def _forget(self, digests: Digests) -> None:
         """Their rows are missing from the file, unless a staged row has the same key."""

@@ -16,7 +16,7 @@ Mask = npt.NDArray[np.bool_]
 
 # Stands for rows that are parsed each time, so that each delivery reports their warnings.
 NEVER_MATCHES = "0" * 32
-# Each costs about 40 bytes of memory. Larger tables go without.
+# Each takes 20 bytes of memory, and twice that while they are sorted. Larger tables go without.
 MOST_FINGERPRINTS = 4_000_000
 
 

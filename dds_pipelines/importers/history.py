@@ -94,8 +94,7 @@ class History:
         return self.connection.execute(self.compose(statement, **parts), prepare=False)
 
     def value(self, statement: str, **parts: Any) -> Any:
-        query = self.compose(statement, **parts)
-        return next(self.connection.execute(query, prepare=False, binary=True))[0]
+        return next(self.run(statement, **parts))[0]
 
     def record(self, **changes: Any) -> None:
         settings = sql.SQL(", ").join(sql.SQL("{} = %s").format(sql.Identifier(n)) for n in changes)

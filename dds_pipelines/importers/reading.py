@@ -23,7 +23,7 @@ from dds_pipelines.tabular.columns import Column
 T = TypeVar("T")
 
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
-BATCH_BYTES = 8 * 2**20
+BATCH_BYTES = 6 * 2**20
 BATCH_ROWS = 100_000
 # Small enough for the processor's cache.
 BLOCK_BYTES = 2**19
