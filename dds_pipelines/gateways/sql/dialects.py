@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import pyarrow as pa
+
 from dds_pipelines.config.home import Home
 from dds_pipelines.gateways.sql.alchemy import Alchemy
 from dds_pipelines.gateways.sql.mariadb import MariaDb
@@ -13,6 +15,8 @@ _READERS: dict[str, type[Alchemy]] = {"mysql": MariaDb, "mssql": SqlServer}
 
 
 def open_dialect(url: str, home: Home, check_cancelled: Callable[[], None]) -> Alchemy:
+    # Arrow's own allocator would hold on to some 50 MB more for the two threads that read.
+    pa.set_memory_pool(pa.system_memory_pool())
     db = SqlDatabase(url, home.root)
     try:
         if db.dialect == "sqlite":

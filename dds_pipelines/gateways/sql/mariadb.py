@@ -24,7 +24,7 @@ class MariaDb(Packed):
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
         super().__init__(db, check_cancelled)
         self._innodb: dict[str | None, set[str]] = {}
-        self._longest = min(db.rows("SELECT @@max_allowed_packet")[0][0] // 2, 2 * BLOCK_BYTES)
+        self._longest = min(db.rows("SELECT @@max_allowed_packet")[0][0] // 2, 4 * BLOCK_BYTES)
         db.rows(f"SET SESSION group_concat_max_len = {self._longest}")
         db.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
@@ -74,8 +74,13 @@ class MariaDb(Packed):
         is_plain = all(kinds[name] in ("integer", "text") for name in relation.primary_key)
         return [self.quote(name) for name in relation.primary_key] if is_plain else ()
 
-    def joined(self, value: str) -> str:
-        return f"GROUP_CONCAT(IFNULL({value}, '{NULL}') SEPARATOR '{SEPARATOR}')"
+    def joined(self, values: Sequence[str]) -> Sequence[str]:
+        row = ", ".join(f"IFNULL({value}, '{NULL}')" for value in values)
+        return [f"GROUP_CONCAT(CONCAT_WS('{SEPARATOR}', {row}) SEPARATOR '{SEPARATOR}')"]
+
+    def packable(self, field: Field) -> str:
+        needs_no_cast = field.column.kind in ("integer", "decimal", "date", "timestamp")
+        return field.sql if needs_no_cast else self.value(field)
 
     def fits(self, text: str) -> bool:
         # The limit counts bytes, and a character has up to four.

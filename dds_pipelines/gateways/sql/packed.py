@@ -1,4 +1,4 @@
-"""Fetches thousands of rows as one text for each column, which Arrow then takes apart.
+"""Fetches thousands of rows as a few long texts, which Arrow then takes apart.
 
 A Python driver needs up to a microsecond for each value: more than all the rest of a load.
 """
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,8 +19,8 @@ from dds_pipelines.tabular.arrays import keep
 
 SEPARATOR = "\x1f"
 NULL = f"~{secrets.token_urlsafe(9)}"
-BLOCK_BYTES = 4 * 2**20
-_FIRST_ROWS, _MOST_ROWS = 256, 50_000
+BLOCK_BYTES = 2 * 2**20
+_FIRST_ROWS, _MOST_ROWS = 256, 20_000
 # So few rows may have an index that finds them, and walking the whole key would be slower.
 _FEW_ROWS = 2000
 
@@ -32,8 +33,8 @@ class Packed(Alchemy):
         """Quoted columns that are unique, never NULL and in an index; none if it has no such."""
 
     @abstractmethod
-    def joined(self, value: str) -> str:
-        """An aggregate of a group's values with SEPARATOR between them, and NULL for none."""
+    def joined(self, values: Sequence[str]) -> Sequence[str]:
+        """An aggregate for each value, or one for all, with SEPARATOR between and NULL for none."""
 
     def packable(self, field: Field) -> str:
         """A value that has no exact text gives SEPARATOR, which spoils the count."""
@@ -83,7 +84,7 @@ class Packed(Alchemy):
 
     def _packed(self, query: Query) -> list[pa.Array] | None:
         values = [query.tenant or "NULL", query.year or "NULL", *map(self.packable, query.fields)]
-        listed = ", ".join(map(self.joined, values))
+        listed = ", ".join(self.joined(values))
         [(count, *texts)] = self.rows(
             f"SELECT COUNT(*), {listed} FROM {query.source} WHERE {query.condition}"
         )
@@ -91,15 +92,17 @@ class Packed(Alchemy):
             return []
         if not all(isinstance(text, str) and self.fits(text) for text in texts):
             return None
-        columns = [_split(text) for text in texts]
-        if any(len(column) != count for column in columns):
+        columns, width = [_split(text) for text in texts], len(values) // len(texts)
+        if any(len(column) != count * width for column in columns):
             return None
+        if width > 1:
+            columns = [columns[0].take(np.arange(n, count * width, width)) for n in range(width)]
+        columns = [keep(column, pc.not_equal(column, NULL)) for column in columns]
         return [*columns[:2], *map(partial(self.unpacked, query), query.fields, columns[2:])]
 
 
 def _split(text: str) -> pa.Array:
-    values = pc.split_pattern(pa.array([text], pa.string()), SEPARATOR).values
-    return keep(values, pc.not_equal(values, NULL)) if NULL in text else values
+    return pc.split_pattern(pa.array([text], pa.string()), SEPARATOR).values
 
 
 def _after(key: Sequence[str], values: Sequence[str], alias: str = "") -> str:

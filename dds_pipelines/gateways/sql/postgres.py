@@ -16,7 +16,7 @@ from dds_pipelines.gateways.sql import postgres_catalog as catalog
 from dds_pipelines.gateways.sql.database import Database, Field, Query, Relation
 from dds_pipelines.gateways.sql.postgres_copy import binary_rows
 from dds_pipelines.gateways.staging import FEW_GROUPS
-from dds_pipelines.storage.connections import connect
+from dds_pipelines.storage.connections import RESERVED_SCHEMAS, connect
 
 # Rows are copied in the same order each time, and nothing is cut short by the login's settings.
 _SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeout = 0;
@@ -33,7 +33,9 @@ class Postgres(Database):
         self._connection.prepare_threshold = None
         self._connection.execute(_SESSION)
         self._connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SAVEPOINT start")
-        self.default_schema = self.rows("SELECT current_schema()")[0][0]
+        # In the platform's database, a login named dds would come upon our own tables first.
+        path = self.rows("SELECT current_schemas(false)::text[]")[0][0]
+        self.default_schema = next((name for name in path if name not in RESERVED_SCHEMAS), None)
 
     def close(self) -> None:
         self._connection.close()

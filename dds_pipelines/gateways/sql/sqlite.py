@@ -103,8 +103,8 @@ class Sqlite(Packed):
         definitions = [text.lower() for (text,) in self.rows(query)]
         return ["_rowid_"] if definitions and "rowid" not in definitions[0] else ()
 
-    def joined(self, value: str) -> str:
-        return f"group_concat(ifnull({value}, '{NULL}'), '{SEPARATOR}')"
+    def joined(self, values: Sequence[str]) -> Sequence[str]:
+        return [f"group_concat(ifnull({value}, '{NULL}'), '{SEPARATOR}')" for value in values]
 
     def packable(self, field: Field) -> str:
         value = field.sql
@@ -113,9 +113,14 @@ class Sqlite(Packed):
         if field.column.kind in ("decimal", "float"):
             # SQLite prints 15 digits of a float. Millionths travel instead if they give it back,
             # and otherwise the row's number, by which the value is fetched.
-            millionths = f"CAST(round({value} * 1e6) AS INTEGER)"
+            millionths = f"CAST({value} * 1e6 + ({value} > 0) - 0.5 AS INTEGER)"
             return f"""CASE WHEN {millionths} / 1e6 = {value} THEN {millionths}
                 WHEN {value} NOTNULL THEN '#' || t0._rowid_ END"""
+        if field.column.kind in ("date", "timestamp", "instant"):
+            return value
+        if field.column.kind == "text":
+            # Only a blob sorts after all text, and a comparison is cheaper than typeof.
+            return f"CASE WHEN {value} >= x'' THEN '{SEPARATOR}' ELSE {value} END"
         return f"CASE WHEN typeof({value}) IN ('real', 'blob') THEN '{SEPARATOR}' ELSE {value} END"
 
     def unpacked(self, query: Query, field: Field, values: pa.Array) -> pa.Array:
