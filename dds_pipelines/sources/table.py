@@ -86,11 +86,12 @@ class Table(ABC):
         return "text"
 
     def require(self, names: Iterable[str]) -> None:
-        if missing := [name for name in names if name not in self.names]:
+        present = set(self.names)
+        if missing := [name for name in names if name not in present]:
             raise BadData(
                 "\n".join(
                     f'{self.file} has no column "{name}". {suggest(name, self.names)}'
-                    for name in missing
+                    for name in missing[:20]
                 )
             )
 

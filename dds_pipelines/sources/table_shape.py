@@ -3,6 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -19,6 +20,11 @@ Lines = npt.NDArray[np.int64]
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt", re.I)
 
 
+@lru_cache(4)
+def _keys(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(name_key, names))
+
+
 class Row(NamedTuple):
     line: int
     cells: Sequence[str]
@@ -33,7 +39,7 @@ class Row(NamedTuple):
         return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
     def known(self, expected: Collection[str]) -> int:
-        return len(set(map(name_key, self.cells)) & set(map(name_key, expected)))
+        return len(_keys(tuple(expected)).intersection(map(name_key, self.cells)))
 
 
 def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOptions) -> Row | None:

@@ -1,7 +1,7 @@
 """Matches the names in a file with the names that were declared."""
 
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from dds_pipelines.core.errors import BadData
@@ -15,11 +15,12 @@ def name_key(name: str) -> str:
 def column_names(header: Sequence[str], expected: Iterable[str], file: str) -> tuple[str, ...]:
     """A distinct name for each header cell, spelt as expected where it matches."""
     names = [unicodedata.normalize("NFC", " ".join(c.replace("\0", "").split())) for c in header]
-    keys, written, wanted = [name_key(name) for name in names], list(names), list(expected)
+    wanted = dict.fromkeys(expected)
+    exactly, alike = defaultdict(list), defaultdict(list)
+    for place, name in enumerate(names):
+        (exactly[name] if name in wanted else alike[name_key(name)]).append(place)
     for name in wanted:
-        places = [i for i, other in enumerate(written) if other == name] or [
-            i for i, key in enumerate(keys) if key == name_key(name) and names[i] not in wanted
-        ]
+        places = exactly.get(name) or alike.pop(name_key(name), [])
         if len(places) > 1:
             raise BadData(
                 f'{file}: columns {places[0] + 1} and {places[1] + 1} are both headed "{name}". '
