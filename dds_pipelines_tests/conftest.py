@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.cli.main import run
 from dds_pipelines.config.home import Home
@@ -55,6 +56,11 @@ class Server:
         self.admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
+    def drop(self, url):
+        self.admin.execute(
+            f"DROP DATABASE IF EXISTS {conninfo_to_dict(url)['dbname']} WITH (FORCE)"
+        )
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
@@ -69,7 +75,8 @@ def server(tmp_path_factory):
 @pytest.fixture
 def empty_database(server):
     """The URL of a database with nothing in it, to play a source or another target."""
-    return server.new_database()
+    yield (url := server.new_database())
+    server.drop(url)
 
 
 @pytest.fixture(scope="session")
@@ -110,12 +117,14 @@ class ProjectFolder:
     def sql(self, query, parameters=None):
         with connect(self.url) as connection:
             cursor = connection.execute(query, parameters)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
 
 @pytest.fixture
 def project(server, tmp_path):
-    return ProjectFolder(tmp_path / "project", server.new_database("migrated"))
+    url = server.new_database("migrated")
+    yield ProjectFolder(tmp_path / "project", url)
+    server.drop(url)
 
 
 @pytest.fixture

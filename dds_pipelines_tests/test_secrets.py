@@ -88,7 +88,8 @@ def plant(scenario, api):
         "keys": {"source": http | {"headers": {"Key": secret("h")}, "query": {"key": secret("q")}}},
     }
     for number, (name, fields) in enumerate(gateways.items(), 10):
-        tables = {"source_id": number, "datasets": {"all": {"batches": {}}}}
+        table = {"path": "batches"} if fields["source"]["kind"] == "http" else {}
+        tables = {"source_id": number, "datasets": {"all": {"batches": table}}}
         scenario.write(f"config/gateways/{name}.yaml", tables | ONCE | fields)
     return list(exports), list(gateways)
 
@@ -152,7 +153,7 @@ def test_no_password_reaches_a_log_page_mail_event_or_export(server, tmp_path):
                 body = span if path.startswith("exports") else {}
                 url = f"{platform.url}/dds/api/{path}/runs"
                 httpx.post(url, json=body, headers=platform.headers, timeout=60).raise_for_status()
-            places |= {str(p): str(p.cmdline()) for p in platform.processes() if p.is_running()}
+            assert not platform.processes(MARK)
             eventually(lambda: not scenario.states(), 240)
             failures = 2 * (len(exports) + len(gateways))
             eventually(lambda: sum("Failed" in subject for subject in mail.subjects) == failures)

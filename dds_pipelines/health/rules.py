@@ -115,7 +115,10 @@ class _Assessment:
     def _job(self, job: Job) -> JobHealth:
         key = (job.flow, job.id)
         latest = next(iter(self.latest[key]), None)
-        concerns = [*self._own_concerns(job), *self._run_concerns(key, latest)]
+        own = self._own_concerns(job)
+        explained = {run_id for concern in own for run_id in concern.run_ids}
+        failed = [run for run in self.failed[key] if run.id not in explained]
+        concerns = [*own, *self._run_concerns(key, failed, latest)]
         concerns += [
             Concern(Level.WARNING, f"Paused: {name} is stopped in Dagster.", "Start it there.")
             for flow, job_id, name in sorted(self.pauses)
@@ -135,8 +138,10 @@ class _Assessment:
         except (DdsError, OSError) as error:
             return [Concern(Level.FAILED, describe(error), "Run `dds check`.")]
 
-    def _run_concerns(self, key: JobKey, latest: Run | None) -> Iterator[Concern]:
-        if failed := self.failed[key]:
+    def _run_concerns(
+        self, key: JobKey, failed: Sequence[Run], latest: Run | None
+    ) -> Iterator[Concern]:
+        if failed:
             last = failed[-1]
             others = f" {len(failed) - 1} more failed before it." if len(failed) > 1 else ""
             yield Concern(

@@ -48,11 +48,11 @@ def test_the_demo_runs_all_flows_by_itself_and_outlives_a_broken_file(tmp_path):
         second = command(demo.root, "up", "--port", free_port())
         assert second.returncode == 2
         assert f"already running: {platform.url}" in second.stderr
+        ours = {process.pid for process in platform.processes()}
         listening = {
             connection.laddr.ip
-            for process in platform.processes()
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
+            for connection in psutil.net_connections()
+            if connection.pid in ours and connection.status == psutil.CONN_LISTEN
         }
         assert listening == {"127.0.0.1"}
 
