@@ -1,6 +1,7 @@
 """Brings a staging table in line with its source: first a plan, then a short transaction."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -26,6 +27,9 @@ from dds_pipelines.storage.connections import Connection, fetch_value, lock
 log = logging.getLogger(__name__)
 
 MOST_COLUMNS = 1590
+_KEY_TYPES = re.compile(
+    r"(smallint|integer|bigint|numeric|text|character( varying)?|uuid)(\(.*\))?"
+)
 
 
 @dataclass(frozen=True)
@@ -181,6 +185,11 @@ class _Planner:
         if staged != SOURCE_ID and staged not in self.wanted:
             remedy = suggest(name, self.wanted)
             raise TableUnfit(f'{self.table.name} has no column "{name}" for a join key. {remedy}')
+        if not _KEY_TYPES.fullmatch(kind := self.wanted.get(staged, "integer")):
+            raise TableUnfit(
+                f'The column "{name}" of {self.table.name} is {kind}, whose text depends on '
+                "settings. Make join keys of numbers, text and UUIDs."
+            )
         # Escaped, so that ("a|b", "c") and ("a", "b|c") stay two keys.
         return rf"replace(replace({quote(staged)}::text, E'\\', E'\\\\'), '|', E'\\|')"
 

@@ -19,7 +19,7 @@ from dds_pipelines.gateways.names import (
 )
 from dds_pipelines.gateways.publish import lock_units
 from dds_pipelines.gateways.selection import NONE
-from dds_pipelines.gateways.survey import tenant_keys, unknown_tenant
+from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.storage.connections import Connection, fetch_value
 
 log = logging.getLogger(__name__)

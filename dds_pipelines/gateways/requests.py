@@ -7,6 +7,7 @@ from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.gateways.books_schema import has_books
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.selection import ALL
+from dds_pipelines.gateways.tenants import with_keys
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 
@@ -54,10 +55,8 @@ def only_failed(gateway: Gateway, wish: Wish) -> Wish | None:
         tables = books.own_tables() if has_books(target, gateway.schema) else []
         if not tables:
             return wish
-        selection, current = (
-            gateway.selection(wish.select),
-            {t.name for t in gateway.known_tables()},
-        )
+        selection = gateway.selection(with_keys(wish.select, books.tenants()), wish.only)
+        current = set(wish.tables) or {table.name for table in gateway.known_tables()}
         tables = [t for t in tables if selection.has_dataset(t.dataset) and t.table_name in current]
         # Such an error may hide slices that the books have never heard of.
         if any(table.error for table in tables):

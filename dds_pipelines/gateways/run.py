@@ -15,7 +15,8 @@ from dds_pipelines.gateways.report import Report
 from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.selection import ALL, NONE
 from dds_pipelines.gateways.spool import SpoolFile
-from dds_pipelines.gateways.survey import Survey, open_source, tenant_keys, unknown_tenant
+from dds_pipelines.gateways.survey import Survey, open_source
+from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger
 from dds_pipelines.runs.model import Outcome, Run, State

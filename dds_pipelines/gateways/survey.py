@@ -14,9 +14,10 @@ from dds_pipelines.gateways.mirror import Mirror
 from dds_pipelines.gateways.model import Context, Source, Table, TableUnfit, Tenant
 from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT, digest
 from dds_pipelines.gateways.report import Report, SliceResult
-from dds_pipelines.gateways.selection import ALL, NONE
+from dds_pipelines.gateways.selection import ALL
 from dds_pipelines.gateways.spool import SpoolFile, TableSpool
 from dds_pipelines.gateways.staging import FEW_GROUPS, StagingTable
+from dds_pipelines.gateways.tenants import with_keys
 from dds_pipelines.storage.connections import Connection
 
 log = logging.getLogger(__name__)
@@ -34,32 +35,6 @@ def open_source(
         source = ConnectorSource(source)
     with closing(source):
         yield source
-
-
-def tenant_keys(names: Sequence[str], tenants: Sequence[Tenant]) -> tuple[str, ...]:
-    """A key stands for itself. A name or alias stands for the one tenant that has it."""
-    keys = {tenant.key for tenant in tenants}
-
-    def key_of(name: str) -> str:
-        if name in keys or name in (*ALL, NONE):
-            return name
-        meant = {t.key for t in tenants if name.casefold() in map(str.casefold, _names(t))}
-        if len(meant) > 1:
-            raise UsageError(
-                f'"{name}" names the tenants {" and ".join(sorted(meant))}. Use a key.'
-            )
-        return meant.pop() if meant else name
-
-    return tuple(map(key_of, names))
-
-
-def _names(tenant: Tenant) -> list[str]:
-    return [tenant.key, tenant.name, *tenant.aliases]
-
-
-def unknown_tenant(name: str, tenants: Sequence[Tenant]) -> str:
-    known = {known for tenant in tenants for known in _names(tenant) if known}
-    return f'There is no tenant "{name}". {suggest(name, known)}'
 
 
 class Survey:
@@ -91,11 +66,7 @@ class Survey:
         wish = self._wish
         self._named = self.source.named_tenants()
         known = [*self._named, *self.books.tenants()]
-        chosen = {
-            field: tenant_keys(getattr(wish.select, field), known)
-            for field in ("tenants", "exclude_tenants")
-        }
-        self.selection = self.gateway.selection(wish.select.model_copy(update=chosen), wish.only)
+        self.selection = self.gateway.selection(with_keys(wish.select, known), wish.only)
         tables = self.source.tables()
         datasets = {table.dataset for table in tables} | set(self.gateway.spec.datasets)
         for name in {*wish.select.datasets, *wish.select.exclude_datasets} - {*ALL, *datasets}:

@@ -123,6 +123,7 @@ def test_a_draft_runs_as_it_is_and_holds_no_password(source):
         ({"tables": {"posting": {}}}, 'Did you mean "postings"'),
         ({"tables": {"postings": {"date_column": "Day"}}}, 'Did you mean "day"'),
         ({"tables": {"postings": {"sums": "note"}}}, "not a number"),
+        ({"tables": {"postings": {"join_keys": {"key": "day"}}}}, "numbers, text and UUIDs"),
         ({"tenants": {"column": "firm"}}, "shared: true"),
         ({"source": {"kind": "sql", "url": "sqlite:///none.db"}}, "There is no SQLite file"),
         ({"source": {"kind": "sql", "url": "mssql+pyodbc://x/y"}}, "dds-pipelines[mssql]"),

@@ -75,6 +75,11 @@ def test_each_tenant_has_its_own_year_start_and_can_be_chosen_by_name(erp):
     )
     assert erp.loaded("--tenant", "bau gmbh") == {("b", 2022), ("b", 2023)}
     assert erp.loaded("--year", "2023") == {("a", 2023)}
+    erp.project.sql("ALTER TABLE staging.postings ADD CONSTRAINT no CHECK (id <> 4) NOT VALID")
+    erp.run("--force", "--tenant", "Bau GmbH", code=1)
+    assert erp.outcomes("--failed", "--force", "--tenant", "Bau GmbH", code=1) == {
+        ("b", 2022): "failed"
+    }
     assert 'Did you mean "Bau GmbH"' in erp.run("--tenant", "Bau GmbG", code=2).err
 
 
