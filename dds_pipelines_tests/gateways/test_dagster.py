@@ -1,0 +1,55 @@
+"""A gateway's definitions, run in this process."""
+
+import dagster as dg
+import pytest
+
+from dds_pipelines.gateways.flow import find_gateway
+from dds_pipelines.orchestration.gateways import wire
+from dds_pipelines.orchestration.runless import report_runless
+from dds_pipelines.runs.ledger import Ledger
+
+pytestmark = pytest.mark.filterwarnings("ignore::dagster.PreviewWarning")
+
+
+def wiring(erp):
+    return wire(erp.project.home, find_gateway(erp.project.home, "erp"))
+
+
+def shown(erp, instance, run_id):
+    with erp.project.home.connect() as connection:
+        events = list(wiring(erp).events(Ledger(connection).get(run_id), instance))
+    for event in events:
+        report_runless(instance, event)
+    return [event.partition for event in events if isinstance(event, dg.AssetMaterialization)]
+
+
+def test_command_line_runs_show_what_changed_and_keep_an_unchanged_table_fresh(erp):
+    instance = dg.DagsterInstance.ephemeral()
+    erp.run()
+    assert shown(erp, instance, 1) == ["2023|a", "2024|a", "2023|b", "2024|b"]
+    erp.sql("INSERT INTO postings VALUES (6, 'a', '2019-01-01')")
+    erp.run()
+    assert shown(erp, instance, 2) == ["2019|a"]
+    assert "2019" in instance.get_dynamic_partitions("gateway_erp__fiscal_year")
+    erp.run()
+    assert shown(erp, instance, 3) == ["2024|b"]
+
+
+def test_tables_that_a_pattern_finds_become_assets_with_names_of_their_own(erp):
+    erp.sql('CREATE TABLE "a-b" (n integer); CREATE TABLE a_b (n integer); CREATE TABLE "Ä $" ()')
+    erp.configure({"*": {}})
+    assert erp.dds("gateway", "inventory", "erp").code == 0
+    specs = wiring(erp).definitions.resolve_all_asset_specs()
+    assert {spec.metadata["source_table"] for spec in specs} == {"postings", "a-b", "a_b", "Ä $"}
+
+
+def test_the_launchpad_takes_a_selection_and_a_single_tenant_is_partitioned_by_year(erp):
+    erp.configure(tenants=None)
+    instance, definitions = dg.DagsterInstance.ephemeral(), wiring(erp).definitions
+    config = {"ops": {"gateway_erp__refresh": {"config": {"fiscal_years": ["2023"]}}}}
+    definitions.resolve_job_def("gateway_erp").execute_in_process(config, instance=instance)
+    assert erp.staged() == [1, 4]
+    instance.add_dynamic_partitions("gateway_erp__fiscal_year", ["2024"])
+    by_year = definitions.resolve_job_def("gateway_erp__year")
+    by_year.execute_in_process(partition_key="2024", instance=instance)
+    assert erp.staged() == [1, 2, 3, 4, 5]
