@@ -66,7 +66,7 @@ def run(
         runner = Runner(gateway, worker)
         [claimed] = worker.claim([gateway.claim_of(chosen, retried=retry and not truncate)])
         ended = runner.finish(claimed)
-    data = runner.report.summary() | {"run": ended.id, "state": ended.state}
+    data = runner.report.summary(with_slices=call.as_json) | {"run": ended.id, "state": ended.state}
     data["errors"] = data["errors"] or int(ended.state != "success")
     call.answer(data, f"Run {ended.id}, {ended.state}: {runner.report.sentence()}")
     if ended.state != "success":

@@ -20,7 +20,7 @@ from dds_pipelines.storage.connections import Connection
 Entry = tuple[str, TenantYear, Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredSlice:
     source_rows: int | None
     staged_rows: int

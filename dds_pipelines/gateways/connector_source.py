@@ -97,7 +97,7 @@ class ConnectorSource(Source):
                     found[TenantYear(tenant, None)] = Found(error=error)
                     continue
                 read = [(key, s) for key, s in spool.slices.items() if key not in before]
-                listing = [[*key, s.rows, s.content.hexdigest()] for key, s in read]
+                listing = [[*key, s.rows, spool.content_hash(key)] for key, s in read]
                 remembered = spool.memory[tenant or ""] = [evidence, listing]
             for *key, rows, content in remembered[1]:
                 found[TenantYear(*key)] = Found(rows, fingerprint=content)

@@ -93,7 +93,7 @@ class Mirror:
         """Where the source offers no evidence, the rows that it delivered are the evidence."""
         evidence = self.in_source(key).fingerprint
         if evidence is None and is_read:
-            evidence = self.spool.slice(key).content.hexdigest()
+            evidence = self.spool.content_hash(key)
         return evidence and digest(self.signature, evidence)
 
     def is_unchanged(self, key: TenantYear, *, is_read: bool) -> bool:

@@ -87,7 +87,7 @@ class Tenant:
     aliases: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Found:
     """What a source says about a slice before it is read."""
 

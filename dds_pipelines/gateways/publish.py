@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
 
 # Small units share a transaction: each one costs several statements for each table.
-_FEW_ROWS, _MOST_UNITS, _ENOUGH_TRANSACTIONS = 50_000, 100, 24
+_FEW_ROWS, _MOST_UNITS, _ENOUGH_TRANSACTIONS = 50_000, 50, 24
 _LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
 
 

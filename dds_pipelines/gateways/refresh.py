@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MOST_READS = 4
 _PROGRESS_SECONDS = 0.5
+_ENTRIES_AT_ONCE = 2000
 
 
 def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
@@ -288,7 +289,8 @@ class _Refresh:
             if s.outcome == "unchanged" and (stored := mirrors[s.table].stored.get(s.key))
         ]
         is_overtaken = "s.loaded_at <> excluded.loaded_at OR s.refreshed_at > excluded.refreshed_at"
-        self.books.write(confirmed, unless=is_overtaken)
+        for start in range(0, len(confirmed), _ENTRIES_AT_ONCE):
+            self.books.write(confirmed[start : start + _ENTRIES_AT_ONCE], unless=is_overtaken)
         errors = dict.fromkeys(mirrors, failure) | (stock.table_errors if stock else {})
         for name, message in errors.items():
             self.books.update_table(name, error=message and storable(message))

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _MOST_LINES = 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SliceResult:
     table: str
     key: TenantYear
@@ -83,8 +83,8 @@ class Report:
             "warnings": len(self.warnings),
         }
 
-    def summary(self) -> dict[str, Any]:
-        slices = [result.summary() for result in self.ordered()]
+    def summary(self, with_slices: bool = True) -> dict[str, Any]:
+        slices = [result.summary() for result in self.ordered()] if with_slices else []
         return {"errors": len(self.errors), "warnings": len(self.warnings), "slices": slices}
 
     def sentence(self) -> str:

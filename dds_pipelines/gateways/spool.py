@@ -51,14 +51,14 @@ class SpoolFile:
             yield os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
 
 
-@dataclass
+@dataclass(slots=True)
 class Spooled:
     rows: int = 0
     # Added up while reading, unless the source does so itself.
     sums: dict[str, Sum] = field(default_factory=dict)
     # Start, length and rows of each run of bytes.
     segments: dict[Layout, "array[int]"] = field(default_factory=dict)
-    content: xxh3_128 = field(default_factory=xxh3_128)
+    content_hash: str | None = None
 
 
 class TableSpool:
@@ -92,11 +92,21 @@ class TableSpool:
             spooled = self.slice(key)
             if layout not in spooled.segments:
                 spooled.segments[layout] = array("q")
-                spooled.content.update(repr(layout).encode())
             spooled.segments[layout].extend((base + start, length, rows))
-            spooled.content.update(view[start : start + length])
+            spooled.content_hash = None
             spooled.rows += rows
         self.progress.advance(sum(part[2] for part in parts.values()))
+
+    def content_hash(self, key: TenantYear) -> str:
+        spooled = self.slice(key)
+        if spooled.content_hash is None:
+            content = xxh3_128()
+            for layout in spooled.segments:
+                content.update(repr(layout).encode())
+                for data, _ in self.chunks([key], layout):
+                    content.update(data)
+            spooled.content_hash = content.hexdigest()
+        return spooled.content_hash
 
     def discard(self, key: TenantYear) -> None:
         self.slices.pop(key, None)

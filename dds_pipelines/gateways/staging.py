@@ -27,7 +27,7 @@ _SPARE_PAGES = 1024
 FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.001"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Totals:
     rows: int
     sums: dict[str, Sum]

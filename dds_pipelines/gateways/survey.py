@@ -155,14 +155,13 @@ class Survey:
 
     def note(self) -> None:
         """Store what was found, for the inventory."""
-        entries = [
-            (mirror.table.name, key, mirror.counts(key))
-            for mirror in self.mirrors
-            for key in {*mirror.found, *mirror.chosen}
-            if not self.block_on(mirror, key.tenant) and mirror.has_news(key)
-        ]
-        self.books.write(entries, unless="s.loaded_at IS DISTINCT FROM excluded.loaded_at")
         for mirror in self.mirrors:
+            entries = (
+                (mirror.table.name, key, mirror.counts(key))
+                for key in {*mirror.found, *mirror.chosen}
+                if not self.block_on(mirror, key.tenant) and mirror.has_news(key)
+            )
+            self.books.write(entries, unless="s.loaded_at IS DISTINCT FROM excluded.loaded_at")
             memory = {self._config_of(mirror.table): mirror.spool.memory}
             if mirror.spool.memory:
                 self.books.update_table(mirror.table.name, memory=memory)
