@@ -110,7 +110,9 @@ def tables(url):
     query = "SELECT schemaname, tablename FROM pg_tables WHERE schemaname IN ('dds', 'dagster')"
     with connect(url) as connection:
         return {
-            name: str(connection.execute(f'SELECT t::text FROM {schema}."{name}" t').fetchall())
+            f"{schema}.{name}": str(
+                connection.execute(f'SELECT t::text FROM {schema}."{name}" t').fetchall()
+            )
             for schema, name in connection.execute(query).fetchall()
         }
 
@@ -161,7 +163,7 @@ def test_no_password_reaches_a_log_page_mail_event_or_export(server, tmp_path):
 
     places |= tables(database) | files(scenario.root / "var")
     places |= {n: message.get_content() for n, message in enumerate(mail.messages)}
-    assert "dds:***@" in places["runs"] and "dds:***@" in places["event_logs"]
+    assert "dds:***@" in places["dds.runs"] and "dds:***@" in places["dagster.event_logs"]
     assert any(isinstance(place, tuple) and place[1] == "data.csv" for place in places)
     encoded = base64.b64encode(f"dds:{secret('basic')}".encode()).decode()[:16]
     leaks = {

@@ -1,0 +1,8 @@
+# yaml-language-server: $schema=../../schemas/exports.json
+description: All substation readings around a fault, on request
+template: grid-state
+target: controlling
+period: adhoc
+timezone: Europe/Vienna
+start: 2026-01-01T00:00:00
+active: true

@@ -1,0 +1,10 @@
+# yaml-language-server: $schema=../../schemas/exports.json
+description: Yesterday's load for the transmission operator
+template: grid-load
+target: operator
+period: daily
+timezone: Europe/Vienna
+start: 2026-01-02T06:00:00
+active: true
+health_check: true
+notify: [grid-operations@example.org]

@@ -1,0 +1,8 @@
+# yaml-language-server: $schema=../../schemas/exports.json
+description: Last week's load as a spreadsheet
+template: grid-load
+target: controlling
+period: weekly
+timezone: Europe/Vienna
+start: 2026-01-05T07:00:00
+active: true

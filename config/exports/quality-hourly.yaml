@@ -1,0 +1,10 @@
+# yaml-language-server: $schema=../../schemas/exports.json
+description: Power quality for the operator
+template: grid-state
+target: operator
+period: hourly
+timezone: Europe/Vienna
+start: 2026-01-01T00:05:00
+notes: The format is still to be agreed.
+draft: true
+active: false
