@@ -113,7 +113,8 @@ def _unpack(file: Path, folder: Path) -> int:
             archive.extractall(folder, filter="data")
             version = archive.pax_headers.get(_VERSION)
     except (OSError, tarfile.TarError) as error:
-        raise PermanentError(f"Cannot read the backup {file}: {error}") from None
+        reason = getattr(error, "strerror", None) or "it is cut off, or not a tar file"
+        raise PermanentError(f"Cannot read the backup {file}: {reason}.") from None
     if not (version and (folder / _DUMP).is_file() and (folder / _PROJECT / "config").is_dir()):
         raise PermanentError(f"{file} is not a whole backup of `dds backup`.")
     return int(version)
