@@ -12,7 +12,7 @@ from psycopg.types.json import Jsonb
 from dds_pipelines.gateways.books_schema import SLICE_KEY
 from dds_pipelines.gateways.model import Sum, Table, TableUnfit, Tenant, as_sum
 from dds_pipelines.gateways.names import quote, staged_column_name, staged_table_name
-from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.runs.ledger import storable
 from dds_pipelines.storage.connections import Connection
 
@@ -25,7 +25,8 @@ class StoredSlice:
     source_rows: int | None
     staged_rows: int
     loaded_rows: int | None
-    sums: Mapping[str, str] | None
+    # JSON, which takes a fifth of a dictionary's memory.
+    sums: str | None
     fingerprint: str | None
     loaded_at: datetime | None
     # When the source was read. A run that began earlier must not overwrite this one's rows.
@@ -36,8 +37,9 @@ class StoredSlice:
     def is_empty(self) -> bool:
         return self.source_rows == 0 and self.staged_rows == 0 and self.error is None
 
-    def sum_of(self, name: str) -> Sum:
-        return as_sum((self.sums or {}).get(name))
+    @property
+    def loaded_sums(self) -> dict[str, Sum]:
+        return {name: as_sum(total) for name, total in json.loads(self.sums or "{}").items()}
 
 
 @dataclass(frozen=True)
@@ -165,13 +167,14 @@ class Books:
         self, table: str, tenants: Collection[str | None] | None = None
     ) -> dict[TenantYear, StoredSlice]:
         query = f"""
-            SELECT tenant, fiscal_year, {", ".join(StoredSlice.__dataclass_fields__)}
+            SELECT tenant, fiscal_year, source_rows, staged_rows, loaded_rows, sums::text,
+                fingerprint, loaded_at, refreshed_at, error
             FROM {self._schema}._dds_slices
             WHERE source_id = %(source_id)s AND table_name = %(table)s"""
         if tenants is not None:
             query += " AND coalesce(tenant, '') = ANY(%(tenants)s)"
         rows = self._execute(query, table=table, tenants=[t or "" for t in tenants or ()])
-        return {TenantYear(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
+        return {shared_key(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
 
     def write(self, entries: Iterable[Entry], unless: str = "false") -> None:
         """All entries have the same fields. `unless` spares stored rows `s`, given `excluded`.

@@ -71,7 +71,7 @@ class Mirror:
 
     def summed_before(self, columns: Mapping[str, StagedColumn]) -> list[str]:
         """Also the sums of columns that only the rows of an earlier run brought."""
-        earlier = {name for stored in self.stored.values() for name in stored.sums or ()}
+        earlier = {name for stored in self.stored.values() for name in stored.loaded_sums}
         numbers = {n for n, column in columns.items() if is_exact_number(column.sql_type)}
         return sorted(n for n in {*self.table.summed, *earlier} if staged_column_name(n) in numbers)
 
@@ -104,7 +104,7 @@ class Mirror:
             stored.fingerprint == self.fingerprint(key, is_read=is_read)
             and self.in_source(key).rows in (None, staged.rows)
             and stored.loaded_rows == staged.rows
-            and all(staged.sums.get(name, 0) == stored.sum_of(name) for name in stored.sums or ())
+            and all(staged.sums.get(name, 0) == total for name, total in stored.loaded_sums.items())
         )
 
     def expected(self, key: TenantYear) -> Totals:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.model import Sum, Table, as_sum
-from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout, TableSpool
 from dds_pipelines.storage.copy import to_csv
 from dds_pipelines.tabular.arrays import bytes_of, exact_sum, matches, offsets_of, without_nul
@@ -82,7 +82,7 @@ def _key_in(head: bytes, table: Table) -> TenantYear:
         at += 4
     if table.by_tenant and struct.unpack_from("!i", head, at)[0] >= 0:
         tenant = head[at + 4 :].decode()
-    return TenantYear(tenant, year)
+    return shared_key(tenant, year)
 
 
 def _distinct_keys(tenants: pa.Array, years: pa.Array) -> tuple[list[TenantYear], Numbers]:
@@ -91,7 +91,7 @@ def _distinct_keys(tenants: pa.Array, years: pa.Array) -> tuple[list[TenantYear]
     pairs = by_tenant.indices.to_numpy().astype(np.int64) * len(numbers)
     distinct = _arrow(pairs + by_year.indices.to_numpy()).dictionary_encode()
     places = (divmod(pair, len(numbers)) for pair in distinct.dictionary.to_pylist())
-    return [TenantYear(names[t], numbers[y]) for t, y in places], distinct.indices.to_numpy()
+    return [shared_key(names[t], numbers[y]) for t, y in places], distinct.indices.to_numpy()
 
 
 def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:

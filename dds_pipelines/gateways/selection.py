@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -35,6 +36,10 @@ class TenantYear(NamedTuple):
         """Tenant 2 comes before tenant 10."""
         tenant = self.tenant or ""
         return len(tenant) if tenant.isdigit() else 999, tenant, self.year or _FIRST_YEAR
+
+
+# A run holds each key several times for each table, so equal keys are one object.
+shared_key = lru_cache(maxsize=2**14)(TenantYear)
 
 
 def fiscal_year_of(day: date, start: str) -> int:

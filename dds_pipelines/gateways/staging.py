@@ -15,7 +15,7 @@ from dds_pipelines.gateways.names import (
     staged_column_name,
     staged_table_name,
 )
-from dds_pipelines.gateways.selection import Selection, TenantYear
+from dds_pipelines.gateways.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout
 from dds_pipelines.storage.connections import Connection, fetch_value
 from dds_pipelines.storage.copy import send
@@ -127,7 +127,7 @@ class StagingTable:
         ]
         query = f"SELECT {', '.join(fields)} FROM {self.name} WHERE {condition} GROUP BY 1, 2"
         return {
-            TenantYear(tenant, year): Totals(
+            shared_key(tenant, year): Totals(
                 rows, dict(zip(summed, map(as_sum, sums), strict=True)), first and (first, last)
             )
             for tenant, year, rows, first, last, *sums in target.execute(query)

@@ -9,7 +9,7 @@ from typing import cast
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.model import Context, Found, Table, TableUnfit, as_sum
 from dds_pipelines.gateways.names import any_key, digest, one_of
-from dds_pipelines.gateways.selection import Selection, TenantYear
+from dds_pipelines.gateways.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sql.places import Place
 from dds_pipelines.gateways.sql.spec import SqlGateway, SqlTable, Via
@@ -209,7 +209,7 @@ class Part:
         rows = self.db.rows(query + (f" GROUP BY {', '.join(keys)}" if keys else ""))
         identity = self.db.identity(self.relations)
         return {
-            TenantYear(self.tenant or tenant, None if year is None else int(year)): Found(
+            shared_key(self.tenant or tenant, None if year is None else int(year)): Found(
                 count,
                 dict(zip(sums, map(as_sum, totals), strict=False)),
                 digest(identity, count, totals[len(sums) :]) if is_provable else None,
