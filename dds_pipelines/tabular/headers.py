@@ -16,7 +16,7 @@ def column_names(header: Sequence[str], expected: Iterable[str], file: str) -> t
     """A distinct name for each header cell, spelt as expected where it matches."""
     names = [unicodedata.normalize("NFC", " ".join(c.replace("\0", "").split())) for c in header]
     wanted = dict.fromkeys(expected)
-    exactly, alike = defaultdict(list), defaultdict(list)
+    exactly, alike = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
     for place, name in enumerate(names):
         (exactly[name] if name in wanted else alike[name_key(name)]).append(place)
     for name in wanted:
