@@ -1,6 +1,7 @@
 """The entry point: global options, logging and exit codes."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -37,7 +38,13 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # What we write is closed to other users; who may read as a group is up to each folder.
     os.umask(0o027)
-    sys.exit(run(sys.argv[1:]))
+    # Start-up and exit are much of a short command. NumPy would spin up threads that we never use,
+    # and the collector would walk all imported modules again and again.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:

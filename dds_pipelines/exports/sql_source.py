@@ -95,7 +95,11 @@ class SqlReader:
         number = value + sa.literal_column("0e0") if is_single_precision else value
         timeline = Timeline(zone, self.file, request, ordered=False)
         start, end = self._bounds(samples[0], timeline, request)
-        query = sa.select(key, time, number).where(time >= start, time < end)
+        wanted = sa.and_(time >= start, time < end)
+        if isinstance(samples[0], str):
+            # Any other spelling sorts elsewhere, and would be lost unseen.
+            wanted |= time.not_like("____-__-__%")
+        query = sa.select(key, time, number).where(wanted)
         if len(keys := [series.key for series in request.series]) <= _MOST_KEYS_LISTED:
             listed: list[object] = list(keys)
             if database.dialect == "sqlite":

@@ -156,7 +156,8 @@ class _Conversion:
     def _keep_former_keys_where_periods_overlap(self) -> None:
         """The new key need not have been unique in every past delivery."""
         statement = """
-            UPDATE {converted} SET {new_key} = {prefix} || {key} WHERE ctid = ANY(ARRAY(
+            UPDATE {converted} SET {new_key} = CASE WHEN starts_with({key}, {prefix}) THEN {key}
+                ELSE {prefix} || {key} END WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM (
                     SELECT ctid,
                         "ValidFrom" < max("ValidTo") OVER (

@@ -107,6 +107,20 @@ def test_sqlite(setup, project):
     assert "neither timestamps nor ISO 8601 text" in setup.failure()
 
 
+def test_sqlite_timestamps_in_another_spelling_are_read_or_named(setup, project):
+    def store(script):
+        with closing(sqlite3.connect(project.root / "plant.db")) as database:
+            database.executescript(script)
+
+    store("""CREATE TABLE series (id, station); INSERT INTO series VALUES (1, 'A');
+             CREATE TABLE readings (series_id, ts, value);
+             INSERT INTO readings VALUES (1, '2024-05-01 05:00', 1), (1, '01.05.2024 10:00', 2)""")
+    setup.sql_source("sqlite:///plant.db", timezone="Europe/Vienna")
+    assert setup.export().lines[1] == "A,load,2024-05-01T10:00:00+02:00,2"
+    store("INSERT INTO readings VALUES (1, 1714550400, 3)")
+    assert '"1714550400", which is not a timestamp' in setup.failure()
+
+
 @pytest.mark.services
 @pytest.mark.parametrize(
     ("time", "kind", "value", "hour"),
