@@ -11,6 +11,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
 from dds_pipelines.orchestration.dispatch import Dispatcher
 from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.orchestration.upkeep import upkeep_sensors
 from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import current_project
@@ -85,8 +86,9 @@ def _broken_file(key: dg.AssetKey, text: str) -> dg.AssetsDefinition:
 def _report_once(instance: dg.DagsterInstance, key: dg.AssetKey, text: str) -> None:
     latest = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(key, "valid"))
     if getattr(latest and latest.evaluation, "description", None) != text:
-        instance.report_runless_asset_event(
+        report_runless(
+            instance,
             dg.AssetCheckEvaluation(
                 asset_key=key, check_name="valid", passed=False, description=text
-            )
+            ),
         )

@@ -1,5 +1,6 @@
 """Sensors that start nothing: they show outside runs in Dagster, send mail and apply retention."""
 
+import json
 import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -11,6 +12,7 @@ import dagster as dg
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
 from dds_pipelines.demo.upkeep import top_up
+from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
@@ -49,23 +51,25 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
 def _show_runs(
     context: dg.SensorEvaluationContext, ledger: Ledger, wirings: Mapping[tuple[str, str], Wiring]
 ) -> None:
-    """A run with many events takes several ticks; the cursor says how far it got."""
+    """A run with many events takes several ticks, in turn with the others."""
     deadline = time.monotonic() + _TICK_BUDGET_SECONDS
-    for run in launches.unshown(ledger, wirings.keys(), limit=500):
-        mark = f"{run.id}.{run.attempt}"
-        resumed, _, count = (context.cursor or "").partition(":")
-        shown = int(count) if resumed == mark else 0
-        try:
-            events = wirings[run.flow, run.job].events(run, context.instance)
-            for event in islice(events, shown, None):
-                if time.monotonic() > deadline:
-                    context.update_cursor(f"{mark}:{shown}")
-                    return
-                context.instance.report_runless_asset_event(event)
-                shown += 1
-        except (dg.DagsterError, LookupError, ValueError) as error:
-            context.log.warning(f"Run {run.id} no longer fits its assets: {describe(error)}")
-        launches.mark_shown(ledger, [run])
+    runs = {f"{r.id}.{r.attempt}": r for r in launches.unshown(ledger, wirings.keys(), limit=500)}
+    shown = {mark: n for mark, n in json.loads(context.cursor or "{}").items() if mark in runs}
+    try:
+        for mark, run in sorted(runs.items(), key=lambda entry: shown.get(entry[0], 0)):
+            try:
+                events = wirings[run.flow, run.job].events(run, context.instance)
+                for event in islice(events, shown.get(mark, 0), None):
+                    if time.monotonic() > deadline:
+                        return
+                    report_runless(context.instance, event)
+                    shown[mark] = shown.get(mark, 0) + 1
+            except (dg.DagsterError, LookupError, ValueError) as error:
+                context.log.warning(f"Run {run.id} no longer fits its assets: {describe(error)}")
+            launches.mark_shown(ledger, [run])
+            shown.pop(mark, None)
+    finally:
+        context.update_cursor(json.dumps(shown))
 
 
 def _tidy(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:

@@ -6,14 +6,19 @@ import pytest
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration import upkeep
 from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
 from dds_pipelines_tests.stored.small_project import FILES, SOURCES, WINDOW
 
 DAILY = dg.AssetKey(["exports", "daily"])
+POSTINGS = dg.AssetKey(["gateways", "erp", "postings"])
 
 
 @pytest.fixture
-def instance():
-    with dg.DagsterInstance.local_temp(overrides={"telemetry": {"enabled": False}}) as instance:
+def instance(project, monkeypatch):
+    for name, value in dagster_environment(project.home).items():
+        monkeypatch.setenv(name, value)
+    write_instance_settings(project.home)
+    with dg.DagsterInstance.get() as instance:
         yield instance
 
 
@@ -31,12 +36,15 @@ def tick(project, instance):
     return tick
 
 
-def test_a_command_line_run_shows_once_on_its_partition(tick, dds, instance):
-    assert dds("export", "run", "daily", *WINDOW).code == 0
+def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
+    for _ in range(2):
+        assert dds("export", "run", "daily", *WINDOW).code == 0
+        assert dds("gateway", "run", "erp", "--force", "--tenant", "a").code == 0
+        tick("dds_history")
     tick("dds_history")
-    tick("dds_history")
-    [record] = instance.fetch_materializations(DAILY, limit=9).records
-    assert record.partition_key == "2024-10-27T00:00+0200"
+    for asset, key in ((DAILY, "2024-10-27T00:00+0200"), (POSTINGS, "2023|a")):
+        records = instance.fetch_materializations(asset, limit=9).records
+        assert [record.partition_key for record in records] == [key, key]
 
 
 def test_trimming_history_makes_no_window_run_again(tick, project, instance, monkeypatch):
