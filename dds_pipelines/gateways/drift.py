@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import psycopg
 
 from dds_pipelines.core.errors import TransientError, suggest
-from dds_pipelines.gateways.model import Table, TableUnfit
+from dds_pipelines.gateways.model import SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.names import (
     FISCAL_YEAR,
     ROW_KEY,
@@ -67,6 +67,8 @@ def align(target: Connection, place: Target, table: Table) -> dict[str, StagedCo
             with target.transaction():
                 lock(target, "gateway table", place.schema_name, staged_table_name(table.name))
                 target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
+                # A date that becomes text must not be spelt by the login's settings.
+                target.execute("SET LOCAL DateStyle = ISO")
                 plan = plan_changes(target, place, table)
                 for statement in plan.statements:
                     target.execute(statement)
@@ -95,6 +97,11 @@ class _Planner:
         self.wanted = {staged_column_name(c.name): c.sql_type for c in table.columns}
         self.wanted |= {TENANT: "text"} if table.by_tenant else {}
         self.wanted |= {FISCAL_YEAR: "integer"} if table.by_year else {}
+        self.inferred = {
+            staged_column_name(column.name)
+            for column in table.columns
+            if isinstance(column, SqlColumn) and column.is_inferred
+        }
         self.result = Plan()
 
     def plan(self) -> Plan:
@@ -145,7 +152,7 @@ class _Planner:
 
     def _widened(self, name: str, sql_type: str) -> str:
         old = self.staged[name].sql_type
-        if (wide := staged_type(old, sql_type)) is None:
+        if (wide := staged_type(old, sql_type, name in self.inferred)) is None:
             rename = f"ALTER TABLE {self.name} RENAME {quote(name)} TO {quote(name[:59] + '_old')}"
             raise TableUnfit(
                 f"The column {quote(name)} of {self.table.name} is {sql_type} in the source but "

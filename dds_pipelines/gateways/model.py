@@ -28,6 +28,8 @@ class SqlColumn:
     name: str
     # As PostgreSQL's `format_type` spells it.
     sql_type: str
+    # Whether its values decided the type, so that other values may give another.
+    is_inferred: bool = False
 
 
 AnyColumn: TypeAlias = Column | SqlColumn

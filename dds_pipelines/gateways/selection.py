@@ -54,7 +54,17 @@ def check_years(written: str) -> str:
             f'"{written}" is not a fiscal year. '
             "Write 2024, current, previous, current-2, or a range such as 2020..previous."
         )
+    if all(is_backwards(years, current) for current in (0, _LAST_YEAR // 2)):
+        first, _, last = years.partition("..")
+        raise ValueError(f'"{written}" ends before it starts. Write {last}..{first}.')
     return years
+
+
+def is_backwards(years: str, current: int) -> bool:
+    if ".." not in years:
+        return False
+    first, last = year_range(years, current)
+    return first > last
 
 
 def year_range(years: str, current: int) -> tuple[int, int]:
@@ -151,6 +161,11 @@ class Selection:
         currents = {self._current(tenant) for tenant in (None, *self.starts)}
         ranges = [year_range(y, now) for y in self.select.fiscal_years for now in currents]
         return min(first for first, _ in ranges), max(last for _, last in ranges)
+
+    @property
+    def backward_years(self) -> list[str]:
+        """Ranges such as 2040..current, which hold no year today."""
+        return [y for y in self.select.fiscal_years if is_backwards(y, self._current(None))]
 
     def of_tenant(self, tenant: str | None) -> "Selection":
         return replace(self, select=self.select.model_copy(update={"tenants": (tenant or NONE,)}))

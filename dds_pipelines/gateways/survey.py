@@ -148,6 +148,8 @@ class Survey:
         seen = {key.tenant for mirror in split for key in mirror.chosen} | self.kept_tenants
         for tenant in sorted(t for t in (self.selection.tenants or set()) - seen if t and split):
             yield f'The source has no rows of the tenant "{tenant}" in this selection.'
+        for backwards in self.selection.backward_years:
+            yield f"The fiscal years {backwards} end before they start, so they choose nothing."
         yearly = [mirror for mirror in self.mirrors if mirror.table.by_year]
         years = self.selection.select.fiscal_years
         if yearly and all(map(str.isdigit, years)) and not any(m.chosen for m in yearly):

@@ -39,9 +39,17 @@ def widest(first: str, second: str) -> str | None:
     return None
 
 
-def staged_type(staged: str, source: str) -> str | None:
+def common_type(first: str, second: str, is_inferred: bool) -> str | None:
+    """Where the values decide between the kinds of date and text, text holds them all."""
+    is_dated = all(kind.startswith(("date", "timestamp", "text")) for kind in (first, second))
+    return widest(first, second) or ("text" if is_inferred and is_dated else None)
+
+
+def staged_type(staged: str, source: str, is_inferred: bool = False) -> str | None:
     """What a staged column must be to take the source's values. Floats may become decimals."""
-    return "numeric" if is_float(staged) and source == "numeric" else widest(staged, source)
+    if is_float(staged) and source == "numeric":
+        return "numeric"
+    return common_type(staged, source, is_inferred)
 
 
 def _digits(kind: re.Match[str]) -> tuple[int, int] | None:

@@ -23,7 +23,6 @@ _DEFAULT_DRIVERS = {
     "mysql": "mysql+pymysql",
     "mariadb": "mariadb+pymysql",
 }
-_EXTRAS = {"pymysql": "mariadb", "pyodbc": "mssql"}
 _SESSION_SETUP = {
     "postgresql": ["SET default_transaction_read_only = on", "SET extra_float_digits = 3"],
     # The server hangs up on a reader that pauses for longer than net_write_timeout.
@@ -196,8 +195,7 @@ def _engine(url: str, root: Path) -> sa.Engine:
             "Correct the start of the URL, or install that dialect."
         ) from None
     except ImportError as error:
-        extra = _EXTRAS.get(parsed.get_driver_name())
-        package = f"'dds-pipelines[{extra}]'" if extra else error.name or parsed.get_driver_name()
+        package = error.name or parsed.get_driver_name()
         raise PermanentError(
             f"The driver for {parsed.drivername} cannot be loaded ({error}). "
             f"Install it with `pip install {package}`."

@@ -1,6 +1,10 @@
 """Tenants as real systems hold them, and the choice among them."""
 
+import sqlite3
+from contextlib import closing
 from decimal import Decimal
+
+import pytest
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.storage.connections import connect
@@ -108,3 +112,54 @@ def test_the_selection_has_rolling_years_and_exclusions_which_options_replace(er
     assert "no rows of the fiscal year 1999" in erp.run("--year", "1999").err
     assert 'Did you mean "books"' in erp.run("--dataset", "book", code=2).err
     assert "not a fiscal year" in erp.run("--year", "soon", code=2).err
+    assert "Write 2020..2025" in erp.run("--year", "2025..2020", code=2).err
+    assert "Write current-3..previous" in erp.run("--year", "previous..current-3", code=2).err
+    assert "end before they start" in erp.run("--year", "9000..current").err
+
+
+def tables_named(*names):
+    return ";".join(f'CREATE TABLE "{name}" AS SELECT {n} AS id' for n, name in enumerate(names))
+
+
+@pytest.mark.parametrize("entry", ["G_L Entry", "G_L*", "*"])
+def test_a_company_may_have_the_separator_in_its_name(source, entry):
+    companies = ["A", "A$B", "C$D", "E$D", "US$"]
+    script = tables_named(*(f"{company}$G_L Entry${BASE}" for company in companies[2:]))
+    script += ";" + tables_named(*(f"{company}$G_L Entry" for company in companies[:2]))
+    use_sqlite(source, script, {entry: {}}, tenants={"table_prefix": "$"})
+    source.run()
+    assert sorted(source.staged("_tenant", "G_L Entry")) == companies
+
+
+def test_a_name_that_splits_in_two_ways_is_loaded_or_reported(source):
+    script = tables_named("north_lines", "north_sales_lines", "far_east_lines")
+    use_sqlite(source, script, {"lines": {}}, tenants={"table_prefix": "_"})
+    assert '"north_sales_lines" is left out' in source.run().err
+    assert source.staged("_tenant", "lines") == ["far_east", "north"]
+
+
+@pytest.mark.parametrize(("key", "side"), [("inv", "parent"), ("id", "child of")])
+def test_a_key_that_one_side_of_via_lacks_is_explained(erp, key, side):
+    erp.sql("CREATE TABLE lines AS SELECT 1 AS inv")
+    erp.configure({"lines": {"via": {"table": "postings", "key": key}}})
+    message = erp.run(code=1).err
+    assert f'The {side} postings has no column "{key}" for `via.key`' in message
+    assert "{child: parent}" in message
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ("unknown", "2024-02-01", "2024-02-01 10:00:00"),
+        ("2024-02-01", "unknown"),
+        ("2024-02-01 10:00:00", "2024-02-01T10:00:00Z"),
+    ],
+)
+def test_a_sqlite_date_column_loads_whichever_way_its_values_change(source, values):
+    script = "CREATE TABLE t (d date); INSERT INTO t VALUES ('2024-01-01'), (NULL)"
+    use_sqlite(source, script, {"t": {"date_column": "d"}}, tenants=None)
+    for value in values:
+        with closing(sqlite3.connect(source.project.root / "erp.db")) as file, file:
+            file.execute("UPDATE t SET d = ? WHERE rowid = 2", [value])
+        source.run()
+    assert source.staged("d", "t") == ["2024-01-01", values[-1]]

@@ -22,6 +22,8 @@ class SourceColumn:
     kind: Kind
     # The dialect's own note of how to read it.
     reading: str = ""
+    # Whether its values decided the type.
+    is_inferred: bool = False
 
 
 @dataclass(frozen=True)

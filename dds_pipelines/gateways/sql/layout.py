@@ -10,7 +10,7 @@ from dds_pipelines.gateways.model import Context, SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.sql.part import Part
 from dds_pipelines.gateways.sql.places import Place, Places
 from dds_pipelines.gateways.sql.spec import SqlGateway, SqlTable, is_pattern, matches
-from dds_pipelines.gateways.widening import widest
+from dds_pipelines.gateways.widening import common_type
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,14 @@ class Layout:
 
 def _union(table: Table, parts: Sequence[Part]) -> list[SqlColumn]:
     types: dict[str, str] = {}
+    inferred = {f.column.name for part in parts for f in part.fields if f.column.is_inferred}
     for part in parts:
         for field in part.fields:
             name, own = field.column.name, part.staged_type(field.column)
-            if (wide := widest(types.setdefault(name, own), own)) is None:
+            if (wide := common_type(types.setdefault(name, own), own, name in inferred)) is None:
                 raise TableUnfit(
                     f'The column "{name}" of {table.name} is {types[name]} for one tenant and '
                     f"{own} for {part.tenant}. List it under `as_text`."
                 )
             types[name] = wide
-    return [SqlColumn(*column) for column in types.items()]
+    return [SqlColumn(name, sql_type, name in inferred) for name, sql_type in types.items()]

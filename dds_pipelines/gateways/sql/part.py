@@ -96,8 +96,16 @@ class Part:
             remedy = suggest(via.table, self.place.names)
             raise TableUnfit(f'The source has no table "{via.table}" for `via`. {remedy}')
         child = {field.column.name: field for field in self._reach[-1]}
-        for name in via.key.keys() - child.keys():
-            raise TableUnfit(f'There is no column "{name}" for `via`. {suggest(name, child)}')
+        parents = {column.name for column in relations[0].columns}
+        for names, columns, side in (
+            (via.key.keys(), child.keys(), f"The child of {via.table}"),
+            (via.key.values(), parents, f"The parent {via.table}"),
+        ):
+            for name in set(names) - columns:
+                raise TableUnfit(
+                    f'{side} has no column "{name}" for `via.key`. Where the two tables name it '
+                    f"differently, write `key: {{child: parent}}`. {suggest(name, columns)}"
+                )
         key = {parent: child[own] for own, parent in via.key.items()}
         # Where both have the tenant column, numbers usually repeat from tenant to tenant.
         tenant = self.context.spec.tenants.column or ""

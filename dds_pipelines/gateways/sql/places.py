@@ -1,7 +1,5 @@
 """Where tenants keep their tables: together, or each under a prefix, a schema or a database."""
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -10,13 +8,11 @@ from pydantic import SecretStr
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.model import Context
 from dds_pipelines.gateways.sql.database import Database, Relation
+from dds_pipelines.gateways.sql.prefixes import APP, by_prefix
 from dds_pipelines.gateways.sql.spec import SqlGateway, matches
 from dds_pipelines.storage.connections import is_postgres
 
-# PostgreSQL cuts names at 63 bytes, and so may cut the GUID.
-_APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
 _BASE_APP = "$437dbf0e"
-_SUM_INDEX = "$VSIFT$"
 
 
 class Place:
@@ -55,7 +51,7 @@ class Place:
 
 
 def _precedence(relation: Relation) -> tuple[bool, bool, int]:
-    is_base = _BASE_APP in relation.name.lower() or not _APP.search(relation.name)
+    is_base = _BASE_APP in relation.name.lower() or not APP.search(relation.name)
     return relation.name.endswith("$ext"), not is_base, -len(relation.columns)
 
 
@@ -81,7 +77,7 @@ class Places:
         if url and schema not in self._shared:
             place = Place(None, self._connector(url), schema)
             if self.spec.tenants.table_prefix:
-                unprefixed = self._by_prefix(place).get("", {})
+                unprefixed = by_prefix(place.names, self.spec, lambda _: None).get("", {})
                 place = Place(None, self._connector(url), schema, unprefixed)
             self._shared[schema] = [place]
         return self._shared.get(schema, ())
@@ -103,21 +99,9 @@ class Places:
                 Place(name, connect, name) for name in names if name != self.spec.target.schema_name
             ]
         if tenants.table_prefix:
-            by_prefix = self._by_prefix(Place(None, connect, schema))
-            return [Place(p, connect, schema, tables) for p, tables in by_prefix.items() if p]
+            found = by_prefix(Place(None, connect, schema).names, self.spec, self.context.warn)
+            return [Place(p, connect, schema, tables) for p, tables in found.items() if p]
         return [Place(tenants.single, connect, schema)] if tenants.single else self.shared(schema)
-
-    def _by_prefix(self, whole: Place) -> dict[str, dict[str, list[str]]]:
-        found: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        for physical in whole.names:
-            if _SUM_INDEX not in physical:
-                plain = _APP.sub("", physical)
-                prefix, _, name = plain.partition(self.spec.tenants.table_prefix or "")
-                prefix, name = (prefix, name) if prefix and name else ("", plain)
-                found[prefix][name].append(physical)
-        return {prefix: dict(tables) for prefix, tables in found.items()}
 
     def _connector(self, secret: SecretStr) -> Callable[[], Database]:
         url = secret.get_secret_value()

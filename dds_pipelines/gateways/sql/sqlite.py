@@ -141,6 +141,7 @@ class Sqlite(Packed):
 
 def _dated(column: SourceColumn, spellings: set[int | None]) -> SourceColumn:
     """The type that holds every value of the whole column as it is."""
+    column = replace(column, is_inferred=True)
     if _OTHER in spellings or (_INSTANTS in spellings and spellings & {_DAYS, _TIMES}):
         return replace(column, sql_type="text", kind="other")
     if _INSTANTS in spellings:
