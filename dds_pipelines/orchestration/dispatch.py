@@ -89,11 +89,14 @@ class Dispatcher:
             evaluation_fn=lambda context: self._start_due(context, wiring),
         )
 
-    def _start_due(self, context: Context, wiring: Wiring) -> list[dg.RunRequest] | dg.SkipReason:
+    def _start_due(
+        self, context: Context, wiring: Wiring
+    ) -> Iterator[dg.RunRequest | dg.SkipReason]:
+        # A generator, because Dagster takes no list from a schedule.
         with self._tick(context) as tick:
             tick.claim_due(wiring, tick.now)
             requests = tick.launch([wiring], only_job=wiring.main_job)
-        return requests or dg.SkipReason("Nothing is due.")
+        yield from requests or [dg.SkipReason("Nothing is due.")]
 
     def _should_catch_up(self, project: Project) -> bool:
         seen, when = self._caught_up

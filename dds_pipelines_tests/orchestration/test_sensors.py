@@ -47,6 +47,29 @@ def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
         assert [record.partition_key for record in records] == [key, key]
 
 
+def test_schedules_start_their_work_themselves_and_only_once(tick, project, instance):
+    nightly = "\n        schedules: {nightly: {cron: '0 2 * * *'}}"
+    project.write("config/gateways/erp.yaml", FILES["gateways/erp.yaml"] + nightly)
+    repository = build_definitions(project.home).get_repository_def()
+
+    def requested():
+        context = dg.build_schedule_context(instance, utc_now(), repository_def=repository)
+        ticks = [schedule.evaluate_tick(context) for schedule in repository.schedule_defs]
+        return sorted(request.job_name for found in ticks for request in found.run_requests)
+
+    assert requested() == ["export_daily", "gateway_erp"]
+    assert requested() == tick("dds_dispatch") == []
+
+
+def test_the_inbox_sensor_starts_an_import(tick, project):
+    project.write("config/importers/register/config.properties", "sdm.stabilizationPeriod=0")
+    assert tick("importer_register__inbox") == []
+    project.write("var/inbox/register/units.zip", b"")
+    assert [request.job_name for request in tick("importer_register__inbox")] == [
+        "importer_register"
+    ]
+
+
 def test_trimming_history_makes_no_window_run_again(tick, project, instance, monkeypatch):
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []
