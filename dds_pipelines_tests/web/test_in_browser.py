@@ -192,10 +192,13 @@ def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, ne
         timeout=30_000
     )
 
-    page.goto("/locations/dds_pipelines/jobs/export_daily__adhoc/playground")
-    page.locator(".CodeMirror").first.click(timeout=60_000)
+    page.goto("/locations/dds_pipelines/jobs/export_daily__adhoc")
+    page.get_by_role("tab", name="Launchpad").click()
+    expect(page.get_by_role("button", name="Launch Run")).to_be_visible(timeout=30_000)
     config = "ops: {export_daily__range: {config: {start: '2024-05-01', end: '2024-05-03'}}}"
-    page.locator(".CodeMirror").first.evaluate("(it, text) => it.CodeMirror.setValue(text)", config)
+    editor = page.locator(".CodeMirror:has(.CodeMirror-linenumbers)")
+    editor.evaluate("(editor, text) => editor.CodeMirror.setValue(text)", config)
+    expect(page.get_by_text("No missing config")).to_be_visible(timeout=30_000)
     page.get_by_role("button", name="Launch Run").click()
     # These lines arrive over the websocket.
     expect(

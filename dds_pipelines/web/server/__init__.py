@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from dds_pipelines.config.home import Home
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.reloading import reload_on_change
+from dds_pipelines.orchestration.storage import use_pool
 from dds_pipelines.web.app import create_app, http_error
 from dds_pipelines.web.server.webserver import GuardedWebserver
 from dds_pipelines.web.site import Site
@@ -23,9 +24,7 @@ def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
 
 def serve(home: Home, host: str, port: int, workspace: str) -> None:
     with dg.DagsterInstance.get() as instance:
-        instance.optimize_for_webserver(
-            statement_timeout=15_000, pool_recycle=3600, max_overflow=20
-        )
+        use_pool(instance, statement_timeout_ms=15_000)
         target = WorkspaceFileTarget(paths=[workspace])
         with WorkspaceProcessContext(instance, target, version=dg.__version__) as context:
             reload_on_change(home.root, lambda: context.reload_code_location(LOCATION))
