@@ -61,7 +61,8 @@ def publish_file(
             draft.rename(path)
             _sync(path.parent)
     except BaseException as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink(missing_ok=True)
         # Without the database, nobody knows whether the commit went through: the next run looks.
         with suppress(psycopg.Error):
             publications.remove_unfinished(home, platform, own=publication.id)

@@ -1,5 +1,6 @@
 """The record of what was published: revisions, their files and how long those are kept."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -102,29 +103,41 @@ def latest_revisions(connection: Connection, job: str, span: Window) -> dict[Win
 
 
 def remove_unfinished(home: Home, connection: Connection, own: int | None = None) -> None:
-    """Remove what attempts that are over, and the publication `own`, left unconfirmed."""
-    query = f"""DELETE FROM dds.export_publications p
-                WHERE published_at IS NULL AND (id = %s OR NOT EXISTS (
-                    SELECT FROM dds.runs r WHERE r.id = p.run_id
-                    AND r.attempt = p.attempt AND r.state IN ('running', 'success')))
-                RETURNING {_COLUMNS}"""
+    """Remove what attempts that are over, and the publication `own`, left unconfirmed.
+
+    What cannot be removed waits for the next call: one job's folder must not fail the others.
+    """
+    condition = """published_at IS NULL AND (id = %s OR NOT EXISTS (
+            SELECT FROM dds.runs r WHERE r.id = run_id
+            AND r.attempt = export_publications.attempt AND r.state IN ('running', 'success')))
+        ORDER BY id FOR UPDATE"""
     with connection.transaction():
-        for found in _rows(connection, query, [own]):
-            if found.path:
-                found.draft(home).unlink(missing_ok=True)
-                found.file(home).unlink(missing_ok=True)
+        for found in _select(connection, condition, [own]):
+            with suppress(OSError):
+                if found.path:
+                    found.draft(home).unlink(missing_ok=True)
+                    found.file(home).unlink(missing_ok=True)
+                connection.execute("DELETE FROM dds.export_publications WHERE id = %s", [found.id])
 
 
 def remove_expired(home: Home, connection: Connection, now: datetime) -> None:
+    """Raises the first OSError only after trying every file."""
     cutoff = now - timedelta(days=home.settings.retention.export_days)
     condition = "path IS NOT NULL AND removed_at IS NULL AND published_at <= %s"
+    refusal: OSError | None = None
     for found in _select(connection, condition, [cutoff]):
         path = found.file(home)
-        # A file of another size is not the one that we wrote.
-        if path.is_file() and not path.is_symlink() and path.stat().st_size == found.bytes:
-            path.unlink(missing_ok=True)
-        query = "UPDATE dds.export_publications SET removed_at = %s WHERE id = %s"
-        connection.execute(query, [now, found.id])
+        try:
+            # A file of another size is not the one that we wrote.
+            if path.is_file() and not path.is_symlink() and path.stat().st_size == found.bytes:
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            refusal = refusal or error
+        else:
+            query = "UPDATE dds.export_publications SET removed_at = %s WHERE id = %s"
+            connection.execute(query, [now, found.id])
+    if refusal:
+        raise refusal
 
 
 def _select(connection: Connection, condition: str, values: Any) -> list[Publication]:

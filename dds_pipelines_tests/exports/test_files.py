@@ -5,6 +5,7 @@ import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import yaml
@@ -176,6 +177,47 @@ def test_retention_removes_only_our_own_files_and_only_when_due(setup, project, 
     setup.loaded().tidy(ledger, utc_now() + timedelta(days=3))
     assert not ours.exists() and setup.spooled() == [replaced, beside]
     assert not exported_file(project.home, ledger.connection, ledger.get(1), utc_now()).available
+
+
+def close_folder(monkeypatch, name):
+    """As without the rights to it, which would not stop root."""
+
+    def guarded(method):
+        def call(path, *arguments, **options):
+            if path.parent.name == name:
+                raise PermissionError(13, "Permission denied", str(path))
+            return method(path, *arguments, **options)
+
+        return call
+
+    for method in ("open", "unlink"):
+        monkeypatch.setattr(Path, method, guarded(getattr(Path, method)))
+
+
+def test_a_closed_folder_fails_no_export_to_another_one(setup, monkeypatch):
+    setup.csv(READINGS)
+    setup.target(directory="closed")
+    with monkeypatch.context() as patch:
+        close_folder(patch, "closed")
+        error = setup.failure()
+        setup.target()
+        assert setup.export("--from", "2024-05-01", "--to", "2024-05-03").values
+    assert error.startswith("Cannot write var/spool/closed/")
+    assert setup.export().manifest["revision"] == 1
+
+
+def test_a_closed_folder_holds_back_no_retention_in_another_one(setup, ledger, monkeypatch):
+    setup.csv(READINGS)
+    setup.target(directory="closed")
+    stuck, later = setup.export().path, utc_now() + timedelta(days=15)
+    setup.target()
+    setup.export()
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match=stuck.name):
+        close_folder(patch, "closed")
+        setup.loaded().tidy(ledger, later)
+    assert setup.spooled() == [stuck]
+    setup.loaded().tidy(ledger, later)
+    assert setup.spooled() == []
 
 
 def test_preview_prints_what_a_run_writes_and_stores_nothing(setup, project, dds):
