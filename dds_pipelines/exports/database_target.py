@@ -1,7 +1,7 @@
 """Publishes an export into staging tables, in one transaction."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
 
@@ -127,7 +127,7 @@ class _Tables:
         create = sql.SQL(
             "CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS SELECT {} FROM {} LIMIT 0"
         )
-        columns = sql.SQL(", ").join(map(sql.Identifier, _COLUMNS))
+        columns = _listed(_COLUMNS)
         connection.execute(create.format(columns, self._values))
         copy_batches(connection, sql.Identifier("pg_temp", "arriving"), self._batches())
         # Compared as text, because 9.1 and 9.10 are equal numbers.
@@ -176,5 +176,5 @@ class _Tables:
             self._connection.execute(query, [json.dumps(rows)])
 
 
-def _listed(columns: list[str], *table: str) -> sql.Composed:
+def _listed(columns: Sequence[str], *table: str) -> sql.Composed:
     return sql.SQL(", ").join(sql.Identifier(*table, column) for column in columns)

@@ -12,8 +12,7 @@ from dds_pipelines.importers.errors import HardError
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
 
 KEY, UNRELIABLE = "UniqueCurrentKey", "Unreliable"
-VALID_FROM, VALID_TO, MODIFIED = "ValidFrom", "ValidTo", "ModifiedDate"
-OWN_COLUMNS = (KEY, VALID_FROM, VALID_TO, MODIFIED, UNRELIABLE)
+OWN_COLUMNS = (KEY, "ValidFrom", "ValidTo", "ModifiedDate", UNRELIABLE)
 OPEN = "2999-12-31 00:00:00+00"
 # Columns of our work tables. No header starts with a space.
 HASH, LINE = " hash", " line"
@@ -139,7 +138,7 @@ class History:
                 FOR EACH STATEMENT EXECUTE FUNCTION dds.distrust_fingerprints();
             DROP TABLE IF EXISTS {fingerprints};
             CREATE TABLE {fingerprints} ({key} text COLLATE "C" NOT NULL, {hash} uuid NOT NULL)"""
-        self.run(statements, columns=definitions(columns))
+        self.run(statements, columns=_definitions(columns))
         self.create_views()
 
     def create_index(self) -> None:
@@ -155,7 +154,7 @@ class History:
         self.run(statements, body=body.format(self.table).as_string(self.connection))
 
     def add_columns(self, columns: Mapping[str, str]) -> None:
-        self.run("ALTER TABLE {table} {added}", added=definitions(columns, "ADD COLUMN "))
+        self.run("ALTER TABLE {table} {added}", added=_definitions(columns, "ADD COLUMN "))
         self.create_views()
 
     def rename_column(self, old: str, new: str) -> None:
@@ -173,8 +172,8 @@ class History:
         return count
 
 
-def definitions(columns: Mapping[str, str], prefix: str = "") -> sql.Composed:
-    """The types are our own words, or the catalogue's."""
+def _definitions(columns: Mapping[str, str], prefix: str = "") -> sql.Composed:
+    """The types are our own words."""
     return sql.SQL(", ").join(
         sql.SQL(prefix) + sql.Identifier(name) + sql.SQL(f" {kind}")
         for name, kind in columns.items()

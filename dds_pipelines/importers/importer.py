@@ -100,15 +100,21 @@ class Importer:
         """Locks the inbox if taking the delivery up again would undo a cancel, or never end."""
         latest = ledger.history(FLOW_NAME, self.id, MOST_DEATHS)
         tries = [run for run in latest if is_run_of(run, delivery) and not run.settled_at]
-        if tries and tries[0].state is State.CANCELLED:
-            reason = "Its import was cancelled."
-        elif sum(map(has_died, tries)) == MOST_DEATHS:
-            reason = f"The process died {MOST_DEATHS} times during its import."
-        else:
+        cancelled = tries and tries[0].state is State.CANCELLED
+        if not cancelled and sum(map(has_died, tries)) < MOST_DEATHS:
             return False
+        self.give_up(ledger, delivery, tries, now)
+        return True
+
+    def give_up(
+        self, ledger: Ledger, delivery: Delivery, tries: Sequence[Run], now: datetime
+    ) -> None:
+        """Lock the inbox at a delivery whose runs, newest first, were cancelled or died."""
+        reason = f"The process died {len(tries)} times during its import."
+        if tries[0].state is State.CANCELLED:
+            reason = "Its import was cancelled."
         self.inbox.lock(Lock(delivery.name, str(tries[0].id), "stopped", reason))
         mark_handled(ledger, tries, now)
-        return True
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:
         if lock := self.inbox.current_lock():

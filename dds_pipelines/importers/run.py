@@ -144,10 +144,7 @@ class _Session:
             raise
         self._note_end(run)
         if run.state is State.CANCELLED and delivery.in_inbox:
-            self.inbox.lock(
-                Lock(delivery.name, str(run.id), "stopped", "Its import was cancelled.")
-            )
-            mark_handled(self.worker.ledger, [run], self.worker.clock())
+            self.importer.give_up(self.worker.ledger, delivery, [run], self.worker.clock())
         return run
 
     def archive(self, delivery: Delivery) -> None:
