@@ -18,6 +18,8 @@ setup(
         "httpx>=0.28",
         "isal>=1.7",
         "jinja2>=3.1",
+        "joserfc>=1",
+        "markupsafe>=3",
         "numpy>=2",
         "pandas>=3",
         "pandera>=0.37",

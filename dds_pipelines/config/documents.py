@@ -15,12 +15,12 @@ from dds_pipelines.core.errors import InvalidConfig, Problem
 LARGEST_FILE_BYTES = 16 * 2**20
 MOST_VALUES = 1_000_000
 MOST_LEVELS = 50
-_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 class _TextLoader(yaml.CSafeLoader):
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
+        first: [resolver for resolver in resolvers if resolver[0] in KEPT_TAGS]
         for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
     }
 

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.resolver import VersionedResolver
 
-from dds_pipelines.config.documents import read_text
+from dds_pipelines.config.documents import KEPT_TAGS, read_text
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import PermanentError
@@ -51,15 +53,37 @@ def _apply(document: Any, changes: Mapping[str, Any]) -> Any:
 
 def _edited_json(text: str, changes: Mapping[str, Any]) -> str:
     return (
-        json.dumps(_apply(json.loads(text or "{}"), changes), indent=2, ensure_ascii=False) + "\n"
+        json.dumps(
+            _apply(json.loads(text or "{}", parse_float=str), changes), indent=2, ensure_ascii=False
+        )
+        + "\n"
     )
+
+
+class _TextResolver(VersionedResolver):
+    """Like our reader, it takes every value for text. Otherwise saving would turn +49 into 49."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if kind is ScalarNode and str(tag) not in KEPT_TAGS else tag
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    if value is None or isinstance(value, str):
+        return value
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _edited_yaml(text: str, changes: Mapping[str, Any]) -> str:
     yaml = YAML()
+    yaml.Resolver = _TextResolver
     yaml.preserve_quotes, yaml.width = True, 4096
     output = StringIO()
-    yaml.dump(_apply(yaml.load(text) or {}, changes), output)
+    yaml.dump(_apply(yaml.load(text) or {}, _as_text(changes)), output)
     return output.getvalue()
 
 

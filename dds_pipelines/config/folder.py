@@ -1,6 +1,8 @@
 """A folder under config/ whose files all have one model. Each file stands or falls alone."""
 
 import hashlib
+import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -84,11 +86,18 @@ def hash_files(*paths: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def walk(top: Path) -> Iterator[Path]:
+    """Every file below it. Unlike `rglob`, this enters linked folders."""
+    for parent, _, names in os.walk(top, followlinks=True):
+        yield from (Path(parent, name) for name in sorted(names))
+
+
 def config_version(home: Home) -> int:
     """Changes with a config file, .env, or what a run has noted for the definitions."""
     noted = home.root.glob("var/definitions/[!.]*.json")
     stamps = []
-    for path in sorted([*home.config.rglob("[!.]*.*"), home.root / ".env", *noted]):
+    files = [path for path in walk(home.config) if not path.name.startswith(".")]
+    for path in sorted([*files, home.root / ".env", *noted]):
         try:
             status = path.stat()
         except OSError:

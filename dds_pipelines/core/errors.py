@@ -74,6 +74,17 @@ def describe(error: BaseException) -> str:
     return redact(text)
 
 
+def may_show_data(error: BaseException | None) -> bool:
+    return not isinstance(error, DdsError) or error.shows_data
+
+
+def describe_publicly(error: BaseException) -> str:
+    """For readers who may not be allowed to see the data."""
+    if may_show_data(error):
+        return f"{type(error).__name__}. The same work on the command line says more."
+    return describe(error)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a misspelt name."""
     known = sorted(choices)

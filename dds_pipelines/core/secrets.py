@@ -7,10 +7,8 @@ from urllib.parse import quote, quote_plus, unquote
 MASK = "***"
 # Masking a very short secret would shred ordinary words, and thereby give it away.
 _SHORTEST_MASKED = 4
-_PASSWORD_PATTERNS = (
-    re.compile(r"(://[^\s:/@]*:)(\S+)(?=@)"),
-    re.compile(r"(\b(?:password|pwd)=)([^\s&;]+)", re.IGNORECASE),
-)
+_IN_URL = re.compile(r"(://[^\s:/]*:)(\S+)(?=@)")
+_SETTING = re.compile(r"(\b(?:password|pwd)=)([^\s&;]+)", re.IGNORECASE)
 _known: set[str] = set()
 
 
@@ -23,14 +21,18 @@ def remember_secret(secret: str) -> None:
 
 
 def remember_passwords_in(url: str) -> None:
-    for pattern in _PASSWORD_PATTERNS:
-        for match in pattern.finditer(url):
-            remember_secret(match[2])
+    """`url` may be written carelessly, with spaces, @ or / left unescaped."""
+    if match := re.search(r"://[^:/]*:(.+)@", url):
+        # A driver then takes parts of the password for host or port, and quotes those.
+        for part in (match[1], *re.split("[@/]", match[1])):
+            remember_secret(part)
+    for match in _SETTING.finditer(url):
+        remember_secret(match[2])
 
 
 def redact(text: str) -> str:
-    for pattern in _PASSWORD_PATTERNS:
-        text = pattern.sub(rf"\1{MASK}", text)
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
+    for pattern in (_IN_URL, _SETTING):
+        text = pattern.sub(rf"\1{MASK}", text)
     return text

@@ -89,7 +89,7 @@ class _Assessment:
             step = "Run `dds up`, and leave the sensor dds_dispatch switched on."
             concerns.append(Concern(Level.WARNING, reason, step))
         concerns += [
-            Concern(Level.WARNING, beat.problem, "It is tried again by itself.")
+            Concern(Level.WARNING, beat.problem, "Run `dds check`.")
             for name, beat in self.beats.items()
             if beat.problem and ":" not in name
         ]

@@ -7,11 +7,11 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from dds_pipelines.config.folder import walk
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import PermanentError, UsageError
@@ -67,7 +67,8 @@ def restore_project(file: Path, root: Path) -> Home:
             version = _unpack(file, Path(scratch))
             for entry in Path(scratch, _PROJECT).iterdir():
                 entry.rename(home.root / entry.name)
-            make_folder(home.root / "var").chmod(0o700)
+            for folder in (make_folder(home.root / "var"), *home.root.glob("var/*/")):
+                folder.chmod(0o700)
             _load(home, Path(scratch, _DUMP), version)
     except BaseException:
         _empty(home)
@@ -90,7 +91,7 @@ def _add_files(archive: tarfile.TarFile, home: Home) -> None:
     in_var = [path for path in sorted(home.var.iterdir()) if path.name not in _MADE_ANEW]
     archive.dereference = True
     for top in (*(home.root / name for name in _TOP_LEVEL), *in_var):
-        for path in _walk(top):
+        for path in (top, *walk(top)):
             try:
                 archive.add(path, f"{_PROJECT}/{path.relative_to(home.root)}", recursive=False)
             except FileNotFoundError:
@@ -98,12 +99,6 @@ def _add_files(archive: tarfile.TarFile, home: Home) -> None:
     for folder in (home.inbox, home.spool):
         if not folder.is_relative_to(home.root / "var"):
             log.warning("%s lies outside var/, so it is not in the backup.", folder)
-
-
-def _walk(path: Path) -> Iterator[Path]:
-    yield path
-    if path.is_dir():
-        yield from sorted(path.rglob("*"))
 
 
 def _unpack(file: Path, folder: Path) -> int:

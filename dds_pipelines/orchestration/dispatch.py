@@ -14,7 +14,7 @@ import dagster as dg
 from dagster._core.scheduler.instigation import InstigatorStatus
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.orchestration.names import LAUNCH_TAG, dagster_name
 from dds_pipelines.orchestration.recovery import recover
 from dds_pipelines.orchestration.wiring import Launch, Wiring
@@ -96,7 +96,9 @@ class Dispatcher:
         with self._tick(context) as tick:
             tick.claim_due(wiring, tick.now)
             requests = tick.launch([wiring], only_job=wiring.main_job)
-        yield from requests or [dg.SkipReason("Nothing is due.")]
+        yield from requests
+        if not requests:
+            yield dg.SkipReason("Nothing is due.")
 
     def _should_catch_up(self, project: Project) -> bool:
         seen, when = self._caught_up
@@ -185,8 +187,7 @@ class _Tick:
         try:
             yield
         except Exception as error:
-            hidden = isinstance(error, DdsError) and error.shows_data
-            problem = "Its input cannot be read." if hidden else describe(error)
+            problem = describe_publicly(error)
             self.context.log.warning(f"{wiring.job.name} cannot be started: {problem}")
             beat(self.ledger.connection, name, self.now, problem)
         else:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import dagster as dg
 
 from dds_pipelines.config.home import Home
-from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.orchestration.names import LAUNCH_TAG, USER_TAG
 from dds_pipelines.orchestration.recovery import is_cancelled
@@ -35,9 +35,10 @@ def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
             home, dagster_run_id=context.run.run_id, interrupt_means_cancel=cancelled_by_user
         ) as worker:
             yield worker
-    except DdsError as error:
-        reason = "The input cannot be read." if error.shows_data else describe(error)
-        raise dg.Failure(reason, allow_retries=False) from None
+    except (dg.Failure, dg.DagsterError):
+        raise
+    except Exception as error:
+        raise dg.Failure(describe_publicly(error), allow_retries=False) from None
     finally:
         log.removeHandler(forwarder)
         log.propagate = True

@@ -15,6 +15,7 @@ _RELAUNCH_AFTER = timedelta(seconds=30)
 _FORGET_AFTER = timedelta(minutes=10)
 # How long a Dagster run may be busy outside any worker: starting up, or writing its last events.
 _IDLE_RUN_LIMIT = timedelta(minutes=5)
+_LONGEST_QUEUE = timedelta(hours=12)
 _ACTIVE = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 
 
@@ -36,8 +37,18 @@ def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: da
         run = record.dagster_run
         worker = ledger.connection.execute(query, [run.run_id]).fetchone()
         alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
+        if _waits_for_a_worker(instance, record, now):
+            continue
         if not alive and (idle_since is None or idle_since < cutoff):
             end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
+
+
+def _waits_for_a_worker(instance: dg.DagsterInstance, record: dg.RunRecord, now: datetime) -> bool:
+    """A user's run is not in the ledger until it starts, so nothing would launch it again."""
+    run, waited = record.dagster_run, now - record.create_timestamp.replace(tzinfo=UTC)
+    is_queued = run.status == dg.DagsterRunStatus.STARTING and waited < _LONGEST_QUEUE
+    is_remote = not isinstance(instance.run_launcher, dg.DefaultRunLauncher)
+    return is_queued and is_remote and LAUNCH_TAG not in run.tags
 
 
 def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:

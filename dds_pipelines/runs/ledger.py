@@ -13,11 +13,11 @@ from psycopg.types.json import Jsonb
 
 from dds_pipelines.core.errors import (
     Cancelled,
-    DdsError,
     PermanentError,
     TransientError,
     UsageError,
     describe,
+    may_show_data,
 )
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.runs.model import AttemptRecord, Claim, LogLine, Outcome, Run, State
@@ -148,7 +148,9 @@ class Ledger:
                     [run.id, started.attempt, now, config_hash, dagster_run_id],
                 )
                 return started
-        return None
+        # Our own earlier call may have committed, and only its answer been lost.
+        mine = "id = %(id)s AND attempt = %(attempt)s + 1 AND worker = %(worker)s"
+        return next(iter(self.select(f"{mine} AND state = 'running'", values)), None)
 
     def fence(self, run: Run, lock: str = "SHARE") -> None:
         """Raise unless this attempt may publish; until the transaction ends, it stays so."""
@@ -254,7 +256,7 @@ class Ledger:
             "report": [storable(line) for line in outcome.report],
             "warnings": [storable(line) for line in _shortened(outcome.warnings)],
             "error": storable(describe(failure)) if failure else None,
-            "shows_data": not isinstance(failure, DdsError) or failure.shows_data,
+            "shows_data": may_show_data(failure),
         }
         return self.update(changes, "id = %(id)s", values)[0]
 

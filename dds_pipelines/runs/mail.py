@@ -66,10 +66,11 @@ def _send_once(
     ids = [run.id for run in runs]
     try:
         with ledger.connection.transaction():
-            if try_lock(ledger.connection, "report", ids[0]) and ledger.update(
+            is_ours = try_lock(ledger.connection, "report", ids[0]) and ledger.update(
                 "reported_at = %s", "id = ANY(%s) AND reported_at IS NULL", [now, ids]
-            ):
-                send(compose(home, runs, now))
+            )
+            if is_ours and (refused := send(compose(home, runs, now))):
+                return f"The report on run {ids[0]} did not reach everyone: {refused}"
     except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
         # One report that the server will not take must not hold back the others.
         if _is_final(error):
@@ -81,8 +82,8 @@ def _send_once(
 def _is_final(refusal: smtplib.SMTPRecipientsRefused | smtplib.SMTPDataError) -> bool:
     if isinstance(refusal, smtplib.SMTPDataError):
         return refusal.smtp_code >= 500
-    # 550, 551 and 553 say that there is no such mailbox. Other codes may be our login's fault.
-    return all(code in (550, 551, 553) for code, _ in refusal.recipients.values())
+    # The status 5.1.x says that the address is wrong. A plain 550 may be our login's fault.
+    return all(text.startswith(b"5.1.") for _, text in refusal.recipients.values())
 
 
 def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
@@ -150,5 +151,8 @@ def mail_server(home: Home) -> Iterator[smtplib.SMTP]:
         if mail.security == "starttls":
             server.starttls(context=tls)
         if mail.username:
-            server.login(mail.username, mail.password.get_secret_value() if mail.password else "")
+            password = mail.password.get_secret_value() if mail.password else ""
+            if not (mail.username + password).isascii():
+                raise smtplib.SMTPException("The mail login may hold ASCII characters only.")
+            server.login(mail.username, password)
         yield server

@@ -128,7 +128,8 @@ def test_a_misspelt_section_never_falls_back_to_its_default(project):
 
 
 def test_an_edit_keeps_comments_and_notices_another_editor(project):
-    text = "# why\nactive: false   # off\ncodes: [0100, NO, 1.10, 2024-01-02T06:00:00]\n"
+    text = "# why\nactive: false   # off\n"
+    text += "codes: [0100, NO, 1.10, +49, TRUE, 2024-13-45, 1234567890123456.90]\n"
     path = project.write("config/things/a.yaml", text)
     seen = hash_files(path)
     edit_file(project.home, path, {"active": True}, expected_hash=seen)

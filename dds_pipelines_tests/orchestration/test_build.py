@@ -15,7 +15,7 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
     dg.Definitions.validate_loadable(definitions)
     specs = definitions.resolve_all_asset_specs()
     broken = [spec.description for spec in specs if spec.group_name == "broken_config"]
-    assert len(broken) == 2 and 'Did you mean "daily"?' in broken[0]
+    assert len(broken) == 2 and 'Did you mean "daily"?' in "".join(broken)
     assert {"export_meters", "gateway_erp", "importer_register"} <= {
         j.name for j in definitions.jobs
     }

@@ -48,7 +48,7 @@ class MailServer:
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("nobody"):
-            return "550 No such mailbox"
+            return "550 5.1.1 No such mailbox"
         envelope.rcpt_tos.append(address)
         return "250 OK"
 
@@ -118,7 +118,8 @@ def test_a_dead_server_fails_nothing_and_the_report_goes_later(project, dds):
 
 
 @pytest.mark.parametrize(
-    "change", [{"password": "wrong-word"}, {"ca_file": None}, {"security": "none"}]
+    "change",
+    [{"password": "wrong-word"}, {"password": "Größe"}, {"ca_file": None}, {"security": "none"}],
 )
 def test_a_refused_login_or_certificate_keeps_the_report(project, dds, change):
     with MailServer(project) as server:
@@ -135,6 +136,12 @@ def test_an_unknown_mailbox_does_not_hold_back_other_reports(project):
     with MailServer(project) as server:
         work(project, [claim(notify=["nobody@example.org"]), claim(notify=TO, title="second")])
     assert server.subjects == ["[dds] Success: second"]
+
+
+def test_a_report_that_reaches_only_some_says_so(project, dds):
+    with MailServer(project) as server:
+        work(project, [claim(notify=["nobody@example.org", *TO])])
+    assert len(server.messages) == 1 and "nobody@example.org" in dds("status").out
 
 
 def test_without_a_server_reports_are_files(project):

@@ -55,6 +55,8 @@ def test_every_stored_project_still_opens(tmp_path, server):
 def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
     original = ProjectFolder(tmp_path / "original", "")
     fill(original)
+    (original.root / "config/sources").rename(tmp_path / "linked")
+    (original.root / "config/sources").symlink_to(tmp_path / "linked")
     small_project.dds(original.root, "backup", tmp_path / "backup.tar")
     original.home.cluster.release()
     assert (tmp_path / "backup.tar").stat().st_mode & 0o077 == 0
