@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -110,7 +110,7 @@ def split_records(
                 pa.Array.from_buffers(pa.binary(), len(closing), buffers), lines[:-1]
             )
             _check_encoding(block, file, options.encoding)
-            _check_quotes(block.take(np.diff(lines) > 1), dialect, file)
+            check_quotes(block.take(np.diff(lines) > 1), dialect, file)
             yield _without_blank_rows(block, dialect)
     if rest:
         raise BadData(f"{file}, line {line}: a quote is never closed. The file may be cut off.")
@@ -168,17 +168,29 @@ def _check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
             raise wrong_encoding(f"{file}, line {line}", encoding) from None
 
 
-def _check_quotes(spanning: RecordBlock, dialect: Dialect, file: str) -> None:
-    """A stray quote would swallow the rows below it, up to the next quote."""
-    if not len(spanning):
+def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
+    """Arrow would drop a stray quote, or let it swallow the rows up to the next one."""
+    if b'"' not in bytes_of(block.records).to_pybytes():
         return
     field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
-    sound = matches(spanning.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
+    sound = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
     if (row := first_row(pc.invert(sound))) is not None:
         raise BadData(
-            f"{file}, line {spanning.lines[row]}: a quote opens a field and is not closed at "
+            f"{file}, line {block.lines[row]}: a quote opens a field and is not closed at "
             'its end. Inside quotes, write a quote as "".'
         )
+
+
+def without_repeated_header(
+    block: RecordBlock, header: Sequence[str], dialect: Dialect
+) -> RecordBlock:
+    """Files that were joined end to end have their header again among the rows."""
+    if len(header) < 2:  # a lone name may well be a value too
+        return block
+    cells = ("".join(rf"\x{byte:02x}" for byte in cell.strip().encode()) for cell in header[:50])
+    fields = dialect.escaped.join(rf' *"? *{cell} *"? *' for cell in cells)
+    repeats = matches(block.records, rf"(?i)^(?:\xef\xbb\xbf)?{fields}[{dialect.escaped}\r\n]")
+    return block.take(pc.invert(repeats)) if repeats.true_count else block
 
 
 def _without_blank_rows(block: RecordBlock, dialect: Dialect) -> RecordBlock:

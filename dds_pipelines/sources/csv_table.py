@@ -20,8 +20,10 @@ from dds_pipelines.sources.csv_records import (
     Dialect,
     Opener,
     RecordBlock,
+    check_quotes,
     split_records,
     utf8_chunks,
+    without_repeated_header,
     wrong_encoding,
 )
 from dds_pipelines.sources.file_options import FileOptions
@@ -63,6 +65,7 @@ class CsvTable(Table):
         if best.header is None:
             raise no_header(file, self.options)
         self.names = column_names(best.header.cells[: best.header.reach], expected, file)
+        self._header = best.header.cells[: best.header.reach]
         self.dialect = best.dialect()
         self.header_line = best.header.line
         self._skip_lines = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
@@ -75,11 +78,13 @@ class CsvTable(Table):
         size = block_bytes or BLOCK_BYTES
         chunks = utf8_chunks(self._opener, size, self.file, self.options.encoding)
         blocks = split_records(chunks, self.dialect, self._skip_lines, self.file, self.options)
+        blocks = (without_repeated_header(block, self._header, self.dialect) for block in blocks)
         return without_footer(blocks, self._last_row, self.file, self.options)
 
     def parse(self, block: RecordBlock, names: Sequence[str] | None = None) -> Batch:
         """The fields of any choice of records, as text."""
         chosen = self._chosen(names)
+        check_quotes(block, self.dialect, self.file)
         if self.dialect.padded:
             opening = rf"(^|{self.dialect.escaped}) ?({QUOTED})"
             block = RecordBlock(

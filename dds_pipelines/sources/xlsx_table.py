@@ -62,7 +62,7 @@ class XlsxTable(Table):
         except (CalamineError, zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
             raise BadData(f"{file} cannot be read as an xlsx workbook: {error}.") from None
         self._sheet, header = self._choose(sheets, expected)
-        self._header_line = header.line
+        self._header_line, self._header = header.line, list(header.cells)
         self.names = column_names(header.cells[: header.reach], expected, file)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
@@ -101,6 +101,8 @@ class XlsxTable(Table):
 
     def _batches(self) -> Iterator[Batch]:
         rows, width = self._sheet.rows(self._header_line), len(self.names)
+        if width > 1:  # tables pasted below one another repeat their header
+            rows = (row for row in rows if row[1] != self._header)
         while some := list(islice(rows, max(_BATCH_CELLS // width, 1))):
             for line, cells in some:
                 if any(_spelt(cell).strip() for cell in cells[width:]):

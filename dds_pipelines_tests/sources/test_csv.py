@@ -44,6 +44,7 @@ SAME_TABLE = {
     "delimiter after the header only": CLEAN.replace("\n", ",\n", 1),
     "delimiter after the data only": CLEAN.replace("0\n", "0,\n"),
     "spaces after delimiters": 'id, Größe, amount\n0800, "a, b", 9.10\n2, "c""", -1234.50\n',
+    "two files joined": CLEAN.replace("\n2,", '\n\ufeff"ID",Größe,amount\r\n2,'),
     "other order": 'amount,x,Größe,id\n9.10,,"a, b",0800\n-1234.50,,"c""",2\n',
 }
 
@@ -82,6 +83,8 @@ def test_settings_read_what_cannot_be_found_out():
     ("content", "message"),
     [
         ("", "in.csv is empty"),
+        (CLEAN + '3,"Zur Post" GmbH,1\n', "line 4: a quote opens a field"),
+        (CLEAN + '3,"Hotel "Adler" Wien",1\n', "line 4: a quote opens a field"),
         (CLEAN + "3,x\n", "line 4: the row has 2 fields"),
         (CLEAN + "3,Doe, John,\n", "line 4: the row has 4 fields"),
         ("id,Größe,amount\n1,a,2,3\n1,a,2,3\n", "line 2: the row has 4 fields"),

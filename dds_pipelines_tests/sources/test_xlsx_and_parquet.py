@@ -51,7 +51,7 @@ def test_an_error_cell_is_not_taken_for_an_empty_one(workbook):
 
 
 def test_two_sheets_that_could_be_meant_need_a_choice(workbook):
-    path = workbook(Jan=[HEADER, ["1", 1]], Feb=[HEADER, ["2", 2]])
+    path = workbook(Jan=[HEADER, ["1", 1]], Feb=[HEADER, ["2", 2], HEADER])
     with pytest.raises(BadData, match="`sheet`"):
         read(path)
     assert read(path, sheet="feb") == [("2", "2", None)]

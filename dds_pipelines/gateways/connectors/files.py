@@ -10,10 +10,14 @@ from dds_pipelines.gateways.connector import IN_ROWS, Connector, Context, Piece,
 from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns
 from dds_pipelines.gateways.connectors.files_spec import FilesGateway
 from dds_pipelines.gateways.connectors.folders import File, list_files, path_pattern, tenants_of
+from dds_pipelines.gateways.drift import staged_columns
+from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import format_of, open_table
 from dds_pipelines.sources.table import Table as FileTable
+from dds_pipelines.storage.connections import connect
 from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.headers import name_key
 
 _ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 
@@ -57,6 +61,21 @@ class FilesConnector(Connector):
                 yield Rows(columns, batch.data)
 
     @cached_property
+    def _staged(self) -> dict[str, list[str]]:
+        """A staged column keeps its spelling, whichever file is now the first."""
+        target, own = self._spec.target, (SOURCE_ID, TENANT, FISCAL_YEAR)
+        url = target.url and target.url.get_secret_value()
+        with connect(url) if url else self.context.home.connect() as connection:
+            return {
+                table.name: [
+                    n
+                    for n in staged_columns(connection, target.schema_name, table.name)
+                    if n not in own
+                ]
+                for table in self._spec.declared_tables()
+            }
+
+    @cached_property
     def _files(self) -> list[File]:
         return list_files(self.context.home.path(self._spec.source.path))
 
@@ -75,6 +94,7 @@ class FilesConnector(Connector):
 
     def _described(self, table: Table) -> Table:
         files = [piece.place for piece in self._matches(table)]
+        self._warn_of_unread_years(table, {file.name for file in files})
         if not files:
             # More likely a wrong pattern or a share that is not mounted than books that are gone.
             pattern = self._spec.table_spec(table).files or f"{table.name}.*"
@@ -95,10 +115,33 @@ class FilesConnector(Connector):
         absent = [column for name, column in self._declared(table).items() if name not in found]
         return replace(table, columns=[*found.values(), *absent])
 
+    def _warn_of_unread_years(self, table: Table, matched: set[str]) -> None:
+        written = self._spec.table_spec(table).files or ""
+        if "{year}" not in written:
+            return
+        loose = path_pattern(written.replace("{year}", "?*").replace("?**", "?*"))
+        names = (file.name for file in self._files if file.name not in matched)
+        if unread := list(filter(loose.fullmatch, names)):
+            self.context.warn(
+                f"{table.name}: {len(unread)} file(s), such as {unread[0]}, are left out, since "
+                '{year} takes four digits. To read FY2022 or 2023-24, write "*{year}*" in `files`.'
+            )
+
     def _open(self, table: Table, file: File) -> FileTable:
         declared = self._declared(table)
-        expected = [*(declared | self._columns.get(table.name, {}))]
+        keys = set(map(name_key, declared))
+        usual = [
+            *declared,
+            *(name for name in self._staged[table.name] if name_key(name) not in keys),
+        ]
+        expected = [*usual, *self._columns.get(table.name, {})]
         source = open_table(file.path, self._options(table), expected, name=file.name)
+        # Such as an error page saved in its place: it would pass for a table without rows.
+        if usual and not set(usual) & set(source.names):
+            raise BadData(
+                f'{file.name} has none of the columns of {table.name}, such as "{usual[0]}". '
+                "Replace the file, or name its new columns under `columns`."
+            )
         known, given = (
             self._columns.setdefault(table.name, {}),
             self._spec.table_spec(table).columns,

@@ -15,7 +15,7 @@ from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.gateways.connector import Tenant
 from dds_pipelines.sources.files import opener_of
 
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*?", "?": "[^/]"}
 _PLACEHOLDERS = {"{tenant}": "[^/]+?", "{year}": r"(?<![0-9])[12][0-9]{3}"}
 # Hidden files, lock files of office programs, and copies that are still under way.
 _NO_DATA = re.compile(r"^(\.|~\$|__MACOSX$)|(~|\.(tmp|part|filepart|crdownload|bak))$", re.I)

@@ -172,3 +172,36 @@ def test_files_that_would_double_rows_are_pointed_out(gateway, project):
     assert len(gateway.rows("A", "*")) == 1
     assert "There are B.csv and B.txt" in gateway.log
     assert "C 1 (2).csv and C 1.csv are equal" in gateway.log
+
+
+@pytest.fixture
+def undeclared(gateway, project):
+    gateway.write(SOURCE, datasets={"d": {"T": {"files": "{tenant}/{year}/*.csv"}}})
+    project.write("data/north/2024/1.csv", "Account,Amount\n1,2\n")
+    gateway.run()
+    return gateway
+
+
+def test_a_staged_column_keeps_its_spelling_when_another_file_comes_first(undeclared, project):
+    project.write("data/east/2024/1.csv", "account,amount\n3,4\n")
+    undeclared.run()
+    assert undeclared.rows("T", "*") == [(1, "1", "2", "north", 2024), (1, "3", "4", "east", 2024)]
+    assert undeclared.warnings == 0
+
+
+@pytest.mark.parametrize("content", ["Service unavailable", "<html>\n<p>Sorry</p>\n</html>"])
+def test_an_error_page_in_place_of_a_file_keeps_the_rows(undeclared, project, content):
+    project.write("data/north/2024/1.csv", content)
+    undeclared.run(code=1)
+    assert "has none of the columns" in undeclared.log
+    assert undeclared.rows("T", "*") == [(1, "1", "2", "north", 2024)]
+
+
+def test_year_folders_in_another_spelling_are_reported_with_the_remedy(undeclared, project):
+    for folder in ("FY2021", "2022-23", "2023-2024"):
+        project.write(f"data/north/{folder}/1.csv", "Account,Amount\n1,2\n")
+    undeclared.run()
+    assert "3 file(s), such as north/2022-23/1.csv, are left out" in undeclared.log
+    undeclared.write(SOURCE, datasets={"d": {"T": {"files": "{tenant}/*{year}*/*.csv"}}})
+    assert sorted(year for *_, year in undeclared.run()) == [2021, 2022, 2023, 2024]
+    assert undeclared.warnings == 0
