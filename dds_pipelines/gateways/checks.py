@@ -1,7 +1,9 @@
 """What must hold before a slice commits."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from dds_pipelines.core.errors import BadData
@@ -18,7 +20,16 @@ class CheckFailed(BadData):
     pass
 
 
+@cache
+def warm_up() -> threading.Thread:
+    """Load pandera while the caller waits for a source. A part of it loads on its first check."""
+    thread = threading.Thread(target=header_failures, args=([""], [""]), name="load-pandera")
+    thread.start()
+    return thread
+
+
 def check_columns(table: Table, staged: Iterable[str]) -> None:
+    warm_up().join()
     expected = [staged_column_name(column.name) for column in table.columns]
     wanted = set(expected)
     if failures := header_failures([name for name in staged if name in wanted], expected):
@@ -30,6 +41,7 @@ def differences(
     table: Table, staged: Mapping[TenantYear, Totals], source: Mapping[TenantYear, Totals]
 ) -> dict[TenantYear, CheckFailed]:
     """Row counts, exact sums and balances of many slices, in one pandera check."""
+    warm_up().join()
     found: dict[str, Any] = {}
     expected: dict[str, Any] = {}
     wording: dict[str, tuple[TenantYear, str, str]] = {}

@@ -152,6 +152,10 @@ class Source(ABC):
         """If not, the engine surveys again after reading, and reads again what has changed."""
         return True
 
+    def lacks_evidence(self, table: Table) -> bool:
+        """Whether it is known before any survey that only reading can show a change."""
+        return False
+
     def interrupt(self) -> None:  # noqa: B027
         """Called from another thread when the run is cancelled."""
 

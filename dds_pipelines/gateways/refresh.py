@@ -12,7 +12,7 @@ from dds_pipelines.core.errors import Cancelled, DdsError, TransientError, Unrea
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.gateways import drift
 from dds_pipelines.gateways.books_schema import ensure_books
-from dds_pipelines.gateways.checks import check_columns
+from dds_pipelines.gateways.checks import check_columns, warm_up
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.mirror import Mirror, Unit
 from dds_pipelines.gateways.names import digest, staged_column_name
@@ -25,7 +25,6 @@ from dds_pipelines.gateways.survey import Survey, open_source
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded, storable
 from dds_pipelines.storage.connections import Connection, fetch_value
-from dds_pipelines.tabular.validation import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +101,8 @@ class _Refresh:
             if self.wish.truncate is None:
                 stock.for_each(stock.keep_shape)
             stock.for_each(self._prepare)
+            if self.wish.force or stock.must_read():
+                warm_up()
             stock.take_stock()
             stock.note()
             for mirror in stock.mirrors:

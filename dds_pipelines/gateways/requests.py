@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 
-from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.gateways.books_schema import has_books
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.selection import ALL
 from dds_pipelines.gateways.tenants import with_keys
-from dds_pipelines.runs.ledger import Ledger
-from dds_pipelines.runs.model import Run
 
 
 def wish_for(
@@ -31,21 +28,6 @@ def wish_for(
         tenants=tenants, fiscal_years=map(str, years), datasets=datasets
     )
     return Wish(select, force)
-
-
-def request_refresh(
-    ledger: Ledger,
-    gateway: Gateway,
-    *,
-    tenants: Iterable[str] = (),
-    years: Iterable[int | str] = (),
-    datasets: Iterable[str] = (),
-    force: bool = False,
-    requested_by: str | None = None,
-) -> Run:
-    """Claim a run, which the platform starts within seconds."""
-    wish = wish_for(gateway, tenants, years, datasets, force)
-    return ledger.claim([gateway.claim_of(wish, requested_by=requested_by)], utc_now())[0]
 
 
 def only_failed(gateway: Gateway, wish: Wish) -> Wish | None:

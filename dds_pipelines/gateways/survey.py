@@ -102,6 +102,13 @@ class Survey:
             )
         self.books.reshape(table)
 
+    def must_read(self) -> bool:
+        """Whether rows will be read, whatever taking stock finds."""
+        return any(
+            mirror.table.name not in self._stored_tables or self.source.lacks_evidence(mirror.table)
+            for mirror in self.mirrors
+        )
+
     def take_stock(self) -> None:
         for mirror in self.mirrors:
             mirror.stored = self.books.slices(mirror.table.name)

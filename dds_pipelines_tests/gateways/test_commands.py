@@ -9,7 +9,7 @@ from dds_pipelines.demo import erp as demo
 from dds_pipelines.demo.scaffold import DEMO
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.gateways.inventory import grid_of
-from dds_pipelines.gateways.requests import request_refresh
+from dds_pipelines.gateways.requests import wish_for
 from dds_pipelines.gateways.run import Runner
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.runs.ledger import Ledger
@@ -80,10 +80,9 @@ def test_the_inventory_counts_before_and_after_a_load(erp):
 
 def test_the_grid_shows_a_refresh_that_was_requested_without_a_worker(erp):
     gateway = find_gateway(erp.project.home, "erp")
+    claim = gateway.claim_of(wish_for(gateway, ["b"], [2024], (), False), requested_by="x@y.z")
     with Worker(gateway.home) as worker:
-        run = request_refresh(
-            worker.ledger, gateway, tenants=["b"], years=[2024], requested_by="x@y.z"
-        )
+        run = worker.ledger.claim([claim], worker.clock())[0]
         assert Runner(gateway, worker).attempt(*worker.adopt([run])).result["rows"] == 1
     grid = grid_of(gateway)
     assert (grid.years, [row.label for row in grid.rows]) == ([2024], ["b"])

@@ -319,3 +319,18 @@ def test_loads_killed_at_random_leave_each_tenant_year_wholly_old_or_wholly_new(
         assert [row[:2] for row in source.project.sql(state)] == [(30000, 1)] * 6
     source.run()
     assert source.project.sql(state) == [(30000, 1, 6)] * 6
+
+
+@pytest.mark.parametrize("table", ["postings", "seen"])
+def test_one_slice_among_many_is_found_on_a_server_that_scans_in_parallel(source, table):
+    source.sql(f"""CREATE TABLE postings AS SELECT n AS id, n % 4 AS tenant,
+            make_date(2020 + n % 5, 1, 1) AS day, 1.5 AS amount FROM generate_series(1, 20000) n;
+        CREATE VIEW seen AS TABLE postings; ANALYZE postings;
+        ALTER DATABASE {source.connection.info.dbname} SET parallel_setup_cost = 0;
+        ALTER DATABASE {source.connection.info.dbname} SET min_parallel_table_scan_size = 0""")
+    source.configure({table: {"date_column": "day"}})
+    assert len(source.loaded()) == 20
+    source.sql("UPDATE postings SET amount = 2.5 WHERE id = 7")
+    assert source.loaded() == {("3", 2022)}
+    assert source.loaded() == set()
+    assert source.staged("count(DISTINCT id), sum(amount)", table) == [(20000, 30001)]

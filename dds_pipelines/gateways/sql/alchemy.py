@@ -1,7 +1,7 @@
 """Any database that SQLAlchemy knows, streamed in batches."""
 
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeAlias
@@ -17,7 +17,8 @@ from dds_pipelines.gateways.sql.database import Database, Field, Query, Relation
 from dds_pipelines.sources.sql import SqlDatabase
 from dds_pipelines.tabular.cells import as_text
 
-Batches: TypeAlias = Generator[Sequence[pa.Array], None, None]
+# A batch is fetched by one thread, and iterated by another.
+Batches: TypeAlias = Generator[Iterable[pa.Array], None, None]
 
 
 class Alchemy(Database):

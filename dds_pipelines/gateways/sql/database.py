@@ -58,6 +58,7 @@ class Query:
     condition: str
     # The table under the alias t0.
     relation: Relation
+    in_any_order: bool = False
 
 
 class Database(ABC):
@@ -113,6 +114,10 @@ class Database(ABC):
 
     @abstractmethod
     def spool(self, query: Query, spool: TableSpool) -> None: ...
+
+    def tenant_group(self, field: Field) -> str:
+        """What to group by, so that each `tenant_text` has one group. Numbers group faster."""
+        return field.sql if field.column.kind == "integer" else self.tenant_text(field)
 
     def row_version(self, alias: str) -> str:
         """An aggregate that changes whenever a row does. Only for `has_row_versions`."""

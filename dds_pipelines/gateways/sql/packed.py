@@ -5,7 +5,7 @@ A Python driver needs up to a microsecond for each value: more than all the rest
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -43,6 +43,10 @@ class Packed(Alchemy):
     def unpacked(self, query: Query, field: Field, values: pa.Array) -> pa.Array:
         return values
 
+    def is_complete(self, query: Query, texts: Sequence[str]) -> bool:
+        """Whether `unpacked` has nothing more to ask the database."""
+        return True
+
     def fits(self, text: str) -> bool:
         """Whether the database has surely not cut this aggregate short."""
         return True
@@ -58,13 +62,17 @@ class Packed(Alchemy):
             bounds = [_after(key, start, "t0.")] if start else []
             bounds += [_up_to(key, end, "t0.")] if end else []
             part = replace(query, condition=" AND ".join([*bounds, query.condition]))
-            if (columns := self._packed(part) if misses < 3 else None) is None:
+            if (block := self._packed(part) if misses < 3 else None) is None:
                 misses += 1
                 yield from super().read(part, rows)
-            elif columns:
-                misses, row_bytes = 0, sum(c.nbytes for c in columns) / len(columns[0])
+            elif count := block[0]:
+                texts = block[1]
+                # Arrow adds four bytes to each value.
+                misses, row_bytes = 0, sum(map(len, texts)) / count + 4 * len(query.fields)
                 size = max(1, min(int(BLOCK_BYTES / row_bytes), size * 8, _MOST_ROWS))
-                yield columns
+                # The thread that spools takes them apart, unless that needs the connection.
+                columns = self._columns(part, count, texts)
+                yield columns if self.is_complete(part, texts) else list(columns)
             else:
                 size = min(size * 2, max(size, _FEW_ROWS * 4))
             if (start := end) is None:
@@ -82,23 +90,27 @@ class Packed(Alchemy):
             return [str(v) if isinstance(v, int) else self.literal(str(v)) for v in found]
         return None
 
-    def _packed(self, query: Query) -> list[pa.Array] | None:
+    def _packed(self, query: Query) -> tuple[int, Sequence[str]] | None:
+        """The number of rows and their texts, unless a value has spoilt them."""
         values = [query.tenant or "NULL", query.year or "NULL", *map(self.packable, query.fields)]
         listed = ", ".join(self.joined(values))
         [(count, *texts)] = self.rows(
             f"SELECT COUNT(*), {listed} FROM {query.source} WHERE {query.condition}"
         )
-        if not count:
-            return []
-        if not all(isinstance(text, str) and self.fits(text) for text in texts):
-            return None
-        columns, width = [_split(text) for text in texts], len(values) // len(texts)
-        if any(len(column) != count * width for column in columns):
-            return None
-        if width > 1:
+        separators = count * len(values) // len(texts) - 1
+        is_sound = not count or all(
+            isinstance(text, str) and self.fits(text) and text.count(SEPARATOR) == separators
+            for text in texts
+        )
+        return (count, texts) if is_sound else None
+
+    def _columns(self, query: Query, count: int, texts: Sequence[str]) -> Iterator[pa.Array]:
+        columns = [_split(text) for text in texts]
+        if (width := len(columns[0]) // count) > 1:
             columns = [columns[0].take(np.arange(n, count * width, width)) for n in range(width)]
         columns = [keep(column, pc.not_equal(column, NULL)) for column in columns]
-        return [*columns[:2], *map(partial(self.unpacked, query), query.fields, columns[2:])]
+        yield from columns[:2]
+        yield from map(partial(self.unpacked, query), query.fields, columns[2:])
 
 
 def _split(text: str) -> pa.Array:

@@ -53,6 +53,10 @@ class Part:
         return all(relation.has_snapshot for relation in self.relations)
 
     @property
+    def has_row_versions(self) -> bool:
+        return all(relation.has_row_versions for relation in self.own)
+
+    @property
     def needs_zone(self) -> bool:
         field = self._year_field
         return bool(field and field.column.kind == "instant" and self.db.forgets_offsets)
@@ -208,9 +212,10 @@ class Part:
             for field in self.fields
             if field.column.name in (summed or ()) and (total := self.db.exact_sum(field))
         }
-        is_provable = summed is not None and all(r.has_row_versions for r in self.own)
+        is_provable = summed is not None and self.has_row_versions
         versions = [self.db.row_version(f"t{n}") for n in range(len(self.own) * is_provable)]
-        keys = [key for key in (self._tenant_sql, self._year_sql) if key]
+        tenant_group = self._tenant_field and self.db.tenant_group(self._tenant_field)
+        keys = [key for key in (tenant_group, self._year_sql) if key]
         fields = [self._tenant_sql or "NULL", self._year_sql or "NULL", self.db.count]
         query = f"SELECT {', '.join([*fields, *sums.values(), *versions])} FROM {self.source}"
         query += f" WHERE {' AND '.join(conditions)}" if conditions else ""

@@ -149,7 +149,8 @@ class Postgres(Database):
         select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
         layout = Layout("binary", tuple(field.column.name for field in query.fields))
         with self._statement():
-            self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
+            if not query.in_any_order:
+                self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
             for data, lengths in binary_rows(self._connection, select):
                 self.check_cancelled()
                 spool_binary(spool, layout, data, lengths)

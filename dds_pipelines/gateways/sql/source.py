@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
@@ -13,6 +14,9 @@ from dds_pipelines.gateways.sql.layout import Layout
 from dds_pipelines.gateways.sql.part import Part
 from dds_pipelines.gateways.sql.places import Places
 from dds_pipelines.gateways.sql.spec import SqlGateway
+
+# A search for one slice in so many is mostly scanning, which a server's cores can share.
+_FEW_OF_ALL = 8
 
 
 class SqlSource(Source):
@@ -35,6 +39,9 @@ class SqlSource(Source):
 
     def has_snapshot(self, table: Table) -> bool:
         return all(part.has_snapshot for part in self._layout.tables[table.name].parts)
+
+    def lacks_evidence(self, table: Table) -> bool:
+        return not all(part.has_row_versions for part in self._layout.tables[table.name].parts)
 
     def named_tenants(self) -> Sequence[Tenant]:
         located = self._layout.tables.values()
@@ -125,8 +132,11 @@ class SqlSource(Source):
     def _read(self, part: Part, keys: list[TenantYear], spool: TableSpool) -> None:
         """If the source refuses some rows, halving finds the slices that hold them."""
         is_whole = self._whole.get(part) == set(keys)
+        # Without row versions, the hash of the rows in their order is the evidence.
+        is_few = len(keys) * _FEW_OF_ALL <= len(self._whole.get(part, ()))
+        query = part.query(None if is_whole else keys)
         try:
-            part.db.spool(part.query(None if is_whole else keys), spool)
+            part.db.spool(replace(query, in_any_order=is_few and part.has_row_versions), spool)
         except Cancelled:
             raise
         except DdsError as error:

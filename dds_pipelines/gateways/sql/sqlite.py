@@ -71,6 +71,10 @@ class Sqlite(Packed):
     def tenant_text(self, field: Field) -> str:
         return f"(NULLIF({self.text(field.sql)}, '') COLLATE BINARY)"
 
+    def tenant_group(self, field: Field) -> str:
+        """An integer column may hold unlike values that have the same text."""
+        return self.tenant_text(field)
+
     def date_parts(self, field: Field) -> tuple[str, str, str]:
         """By the day as it is written, whatever its offset."""
         if field.column.kind not in ("date", "timestamp", "instant"):
@@ -122,6 +126,10 @@ class Sqlite(Packed):
             # Only a blob sorts after all text, and a comparison is cheaper than typeof.
             return f"CASE WHEN {value} >= x'' THEN '{SEPARATOR}' ELSE {value} END"
         return f"CASE WHEN typeof({value}) IN ('real', 'blob') THEN '{SEPARATOR}' ELSE {value} END"
+
+    def is_complete(self, query: Query, texts: Sequence[str]) -> bool:
+        pairs = zip(query.fields, texts[2:], strict=True)
+        return not any(f.column.kind in ("decimal", "float") and "#" in text for f, text in pairs)
 
     def unpacked(self, query: Query, field: Field, values: pa.Array) -> pa.Array:
         if field.column.kind not in ("decimal", "float"):
