@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Self
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, InvalidConfig, describe
 from dds_pipelines.exports import publications
 from dds_pipelines.exports.claims import claim_for, request_runs, window_of
 from dds_pipelines.exports.extraction import Extract, Extraction, extract_all
@@ -96,7 +96,9 @@ class Exporter:
         window, platform = window_of(attempt.run), self._worker.ledger.connection
         self._upcoming.pop(window.start, None)
         if attempt.run.attempt > 1 or self.job.config_hash != self.config_hash:
-            self._reload()
+            # A file that was saved half-edited must not fail the windows that are under way.
+            with suppress(InvalidConfig):
+                self._reload()
         job = self.job
         job.require_active()
         publications.remove_unfinished(job.home, platform)

@@ -88,6 +88,9 @@ class Scenario(ProjectFolder):
         return [(START + timedelta(hours=hour)).isoformat() for hour in hours]
 
     def next_round(self):
+        # As a collector would, which also keeps the checks quick.
+        for file in self.spool.glob("*.zip"):
+            file.unlink()
         self.round += 1
         start, end = self.span
         with connect(self.source_url) as source:
@@ -159,9 +162,6 @@ class Scenario(ProjectFolder):
         assert self.sql("SELECT DISTINCT round FROM staging.postings") == [(self.round,)]
         self.check_history()
         assert [path for path in self.root.rglob("*") if _is_temporary(path)] == []
-        # As a collector would, which also keeps the next round's checks quick.
-        for file in files:
-            file.unlink()
 
     def check_history(self):
         with connect(self.url) as platform:

@@ -79,15 +79,16 @@ def settle(stage):
             command(scenario.root, "import", "unlock", "register")
         return not any(scenario.inbox.iterdir()) and not scenario.states()
 
+    def dagster_is_idle():
+        return platform.graphql(ACTIVE_RUNS)["runsOrError"] == {"count": 0}
+
     def is_reported():
         reports = "SELECT count(DISTINCT coalesce(batch::text, id::text)) FROM dds.runs"
         [(due,)] = scenario.sql(f"{reports} WHERE notify <> '{{}}'")
         return len({message["Message-ID"] for message in stage.mail.messages}) == due
 
     eventually(lambda: patiently(work_has_ended), 150)
-    eventually(
-        lambda: patiently(lambda: platform.graphql(ACTIVE_RUNS)["runsOrError"] == {"count": 0})
-    )
+    eventually(lambda: patiently(dagster_is_idle))
     eventually(lambda: patiently(is_reported))
 
 
@@ -148,5 +149,5 @@ def test_nothing_is_lost_doubled_or_half_written(stage, fault, number):
         stage.tally["injected"] += 1
         fault(stage)
         settle(stage)
-    stage.scenario.check_round_is_whole()
+        stage.scenario.check_round_is_whole()
     stage.tally["survived"] += 1
