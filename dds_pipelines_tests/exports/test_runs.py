@@ -182,3 +182,14 @@ def test_inactive_jobs_and_drafts_do_not_run(setup, project, dds):
     setup.job(active=True)
     assert "A draft cannot be active" in setup.run().err
     assert project.sql("SELECT count(*) FROM dds.runs") == [(1,)]
+
+
+def test_a_file_that_breaks_during_a_backfill_fails_no_window(setup, project):
+    setup.csv(READINGS)
+    setup.job()
+    job, windows = setup.loaded(), [MAY_DAY, Window(at("2024-05-02"), at("2024-05-03"))]
+    with Worker(project.home) as worker:
+        runs = request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
+        with Exporter(job, worker, runs) as exporter:
+            project.write("config/exports/meters.yaml", "half: [typed")
+            assert [run.state for run in worker.finish(runs, exporter)] == ["success"] * 2
