@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ settings.load_profile("seeded")
 for name in ("DDS_DATABASE_URL", "DDS_PROJECT", "DDS_DEBUG", "DAGSTER_HOME"):
     os.environ.pop(name, None)
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+# Started in the background, we would hand down an ignored Ctrl-C, and Dagster then ignores SIGTERM.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Server:
