@@ -138,7 +138,7 @@ def backfill(stage: Bench) -> None:
     keys = KEYS[: scaled(len(KEYS))]
     selection = {"assetSelection": [{"path": ["exports", "job0"]}], "partitionNames": keys}
     with live_platform(root) as platform:
-        time.sleep(15)
+        time.sleep(10)
         single = statistics.median(
             until_finished(url, lambda: platform.graphql(BACKFILL, p=selection))
             for _ in range(ROUNDS)

@@ -11,3 +11,6 @@ def nothing() -> None:
 @dg.job(executor_def=dg.in_process_executor)
 def empty() -> None:
     nothing()
+
+
+defs = dg.Definitions(jobs=[empty])

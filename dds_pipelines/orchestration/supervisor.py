@@ -73,7 +73,7 @@ class Platform:
         )
         self._await(code, self._code_socket.exists)
         web = self._add("web", "dds_pipelines.web", self.host, str(self.port), str(workspace))
-        self._add("daemon", "dagster._daemon", "run", "--workspace", str(workspace))
+        self._add("daemon", f"{__package__}.daemon", "run", "--workspace", str(workspace))
         self._await(web, self._port_answers)
 
     def _add(self, name: str, *command: str) -> Service:

@@ -80,9 +80,11 @@ class Ledger:
 
     def latest_finished(self, jobs: Sequence[tuple[str, str]]) -> list[Run]:
         """At most one run for each flow and job."""
+        # As a range, or else the planner walks all runs by id for each job that has few.
         condition = """id = ANY(ARRAY(
-            SELECT (SELECT id FROM dds.runs WHERE flow = f AND job = j AND finished_at IS NOT NULL
-                    ORDER BY id DESC LIMIT 1)
+            SELECT (SELECT id FROM dds.runs
+                    WHERE flow = f AND job BETWEEN j AND j AND finished_at IS NOT NULL
+                    ORDER BY job DESC, id DESC LIMIT 1)
             FROM unnest(%s::text[], %s::text[]) AS wanted (f, j)))"""
         return self.select(condition, [[flow for flow, _ in jobs], [job for _, job in jobs]])
 

@@ -39,7 +39,7 @@ def kill_process_behind_code_server(stage):
 
 
 def kill_daemon(stage):
-    kill(stage.platform.processes("dagster._daemon"))
+    kill(stage.platform.processes("orchestration.daemon"))
 
 
 def kill_web_server(stage):
