@@ -73,11 +73,13 @@ class Bench:
         subprocess.run(dds(root, "runs", "list"), check=True, capture_output=True)
         return root
 
-    def compare(self, title: str, contenders: Sequence[Contender]) -> dict[str, float]:
+    def compare(
+        self, title: str, contenders: Sequence[Contender], rounds: int = ROUNDS
+    ) -> dict[str, float]:
         """The first contender is ours. Returns the median seconds of each."""
         samples: dict[str, list[tuple[float, float, float]]] = {c.name: [] for c in contenders}
         remarks = {}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for contender in contenders:
                 contender.prepare()
                 self.checkpoint()
@@ -85,6 +87,7 @@ class Bench:
                 remarks[contender.name] = contender.verify() or ""
         medians = {n: [*map(statistics.median, zip(*s, strict=True))] for n, s in samples.items()}
         ours = medians[contenders[0].name][0]
+        title += " (one round)" * (rounds == 1)
         print(f"\n### {title}\n\n| | seconds | CPU s | peak MB | time against ours | |")
         print("|---|---:|---:|---:|---:|---|")
         for name, (wall, cpu, peak) in medians.items():

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.gateways.routing import spool_batch
 from dds_pipelines.gateways.spool import TableSpool
 from dds_pipelines.gateways.sql.alchemy_types import source_column
@@ -152,9 +152,8 @@ class Alchemy(Database):
         names = [field.column.name for field in query.fields]
         summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
         summed = [name for name in summed if name in spool.table.summed]
-        with closing(
-            _read_ahead(self.read(query, spool.progress.total), self.interrupt)
-        ) as batches:
+        reading = self.read(query, spool.progress.total)
+        with closing(reading), closing(read_ahead(reading, self.interrupt)) as batches:
             for tenants, years, *values in batches:
                 self.check_cancelled()
                 pairs = zip(query.fields, values, strict=True)
@@ -180,16 +179,3 @@ class Alchemy(Database):
             # The shortest text that gives the narrow float back.
             return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))
         return values
-
-
-def _read_ahead(batches: Batches, interrupt: Callable[[], None]) -> Batches:
-    """The database works on the next batch while this one is spooled."""
-    with closing(batches), ThreadPoolExecutor(1, "read") as reader:
-        coming = reader.submit(next, batches, None)
-        try:
-            while (batch := coming.result()) is not None:
-                coming = reader.submit(next, batches, None)
-                yield batch
-        finally:
-            if not coming.done():
-                interrupt()
