@@ -173,7 +173,7 @@ def _try_out(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str
             "warnings": outcome.warnings,
             "error": outcome.failure and describe(outcome.failure),
         }
-        for delivery, outcome in dry_run(importer, given or importer.inbox.deliveries())
+        for delivery, outcome in dry_run(importer, given)
     ]
 
 

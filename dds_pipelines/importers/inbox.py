@@ -118,7 +118,8 @@ class Inbox:
     def archive(self, delivery: Delivery, now: datetime) -> None:
         """A file that was replaced during its import stays, as a new delivery."""
         with suppress(FileNotFoundError):
-            if delivery.in_inbox and _identity(delivery.path.stat()) == delivery.identity:
+            path = delivery.path
+            if delivery.in_inbox and _identity(path, path.stat()) == delivery.identity:
                 self._move(delivery, self.archive_folder, now)
 
     def set_aside(self, delivery: Delivery, now: datetime) -> Path:
@@ -196,8 +197,13 @@ def _located(path: Path) -> Path:
     return path.absolute().parent.resolve() / path.name
 
 
-def _identity(status: os.stat_result) -> str:
-    return f"{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
+def _identity(path: Path, status: os.stat_result) -> str:
+    identity = f"{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
+    # A new link to a file that was delivered before delivers it again.
+    with suppress(FileNotFoundError):
+        if path.is_symlink():
+            return f"{identity}:{path.lstat().st_ctime_ns}"
+    return identity
 
 
 def _delivery(
@@ -205,4 +211,4 @@ def _delivery(
 ) -> Delivery:
     shown = storable(name if name.isprintable() else ascii(name)[1:-1])
     changed_at = datetime.fromtimestamp(changed, UTC)
-    return Delivery(shown, path, status.st_size, _identity(status), changed_at, in_inbox)
+    return Delivery(shown, path, status.st_size, _identity(path, status), changed_at, in_inbox)

@@ -62,15 +62,33 @@ def import_deliveries(importer: Importer, worker: Worker, request: Request) -> I
 def dry_run(
     importer: Importer, deliveries: Sequence[Delivery]
 ) -> Iterator[tuple[Delivery, Outcome]]:
-    """The real import, each delivery on top of the one before, in a transaction that is undone."""
+    """The real import, each delivery on top of the one before, in a transaction that is undone.
+
+    Without any deliveries, those of the inbox are tried.
+    """
     with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
-        for delivery in deliveries:
+        for delivery in deliveries or _sort_inbox(importer, connection)[1]:
             work = Import(importer, delivery, connection, _Unpublished())
             try:
                 yield delivery, work.run(utc_now())
             except DdsError as error:
                 yield delivery, Outcome(failure=error, warnings=work.warnings)
                 return
+
+
+def _sort_inbox(
+    importer: Importer, connection: Connection
+) -> tuple[list[Delivery], list[Delivery]]:
+    """Those whose process died between its last commit and archiving them, and the others."""
+    found = importer.inbox.deliveries()
+    query = """SELECT parameters->>'identity' FROM dds.runs WHERE flow = %s AND job = %s
+               AND state = 'success' AND parameters->>'identity' = ANY(%s)"""
+    values = [FLOW_NAME, importer.id, [delivery.identity for delivery in found]]
+    imported = {identity for (identity,) in connection.execute(query, values)}
+    return (
+        [delivery for delivery in found if delivery.identity in imported],
+        [delivery for delivery in found if delivery.identity not in imported],
+    )
 
 
 class _Unpublished:
@@ -106,6 +124,7 @@ class _Session:
     def deliveries(self) -> Iterator[Delivery]:
         self._require_unlocked()
         if self.request.deliveries:
+            self._archive_leftovers()
             for given in self.request.deliveries:
                 if given.in_inbox and not given.path.exists():
                     log.warning("%s has left the inbox meanwhile.", given.name)
@@ -114,11 +133,9 @@ class _Session:
             return
         announced = None
         # Looked at anew each time: files come, grow and go while we work.
-        while (waiting := self.inbox.deliveries()) and not self.inbox.current_lock():
+        while not self.inbox.current_lock() and (waiting := self._archive_leftovers()):
             first = waiting[0]
-            if self._is_imported(first):
-                self.archive(first)
-            elif (seconds := (self.importer.ready_at(first) - utc_now()).total_seconds()) <= 0:
+            if (seconds := (self.importer.ready_at(first) - utc_now()).total_seconds()) <= 0:
                 yield first
             elif not self.request.wait:
                 return
@@ -174,11 +191,13 @@ class _Session:
             why = f"{lock.delivery}: {lock.reason} " if lock.reason else ""
             raise InboxLocked(f"Inbox is locked: Inbox[{self.inbox.folder}]. {why}{advice}")
 
-    def _is_imported(self, delivery: Delivery) -> bool:
-        """True if a process died between its last commit and archiving the file."""
-        condition = "flow = %s AND job = %s AND state = 'success' ORDER BY id DESC LIMIT 1"
-        latest = self.worker.ledger.select(condition, [FLOW_NAME, self.importer.id])
-        return any(is_run_of(run, delivery) for run in latest)
+    def _archive_leftovers(self) -> list[Delivery]:
+        """Returns the deliveries that remain."""
+        leftovers, waiting = _sort_inbox(self.importer, self.connection)
+        for delivery in leftovers:
+            log.info("%s is imported already, and only archived now.", delivery.name)
+            self.archive(delivery)
+        return waiting
 
     def _work(self, delivery: Delivery, attempt: Attempt) -> Outcome:
         log.info("Importing %s (%s bytes).", delivery.name, f"{delivery.size:,}")

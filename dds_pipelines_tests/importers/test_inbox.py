@@ -218,12 +218,48 @@ def test_a_delivery_that_keeps_killing_its_process_locks_the_inbox(register, led
     )
 
 
-def test_a_delivery_that_was_imported_but_not_archived_is_only_archived(register, monkeypatch):
-    register.deliver(units("1;a;"))
+@pytest.fixture
+def leftover(register, monkeypatch):
+    """A delivery whose process died between the commit and archiving."""
+    path = register.deliver(units("1;older;"))
     with monkeypatch.context() as patch:
         patch.setattr(Inbox, "archive", lambda *_: 1 / 0)
         assert register.run().code == 1
+    return path
+
+
+def test_a_delivery_that_was_imported_but_not_archived_is_only_archived(register, leftover):
+    assert register.run("--dry-run").json["deliveries"] == [] and leftover.exists()
     assert register.run().json["deliveries"] == [] and not list(register.inbox.iterdir())
+
+
+@pytest.mark.parametrize("place", ["newer.zip", "var/inbox/register/a.zip"])
+@pytest.mark.parametrize("out_of_sight", [False, True])
+def test_a_leftover_never_undoes_a_later_import(register, leftover, place, out_of_sight):
+    if out_of_sight:
+        hidden = register.inbox.rename(register.inbox.with_name("unmounted"))
+    assert register.run(register.project.write(place, zipped(units("1;newer;")))).code == 0
+    if out_of_sight:
+        hidden.replace(register.inbox)
+    else:
+        assert not leftover.exists()
+    assert register.run().json["deliveries"] == [] and not leftover.exists()
+    assert register.current() == [("1", "newer")]
+
+
+def test_a_leftover_is_not_imported_behind_an_earlier_name(register, leftover):
+    register.deliver(units("1;newer;"), "a.zip")
+    assert [result["delivery"] for result in register.run().json["deliveries"]] == ["a.zip"]
+    assert register.current() == [("1", "newer")] and not leftover.exists()
+
+
+def test_a_new_link_to_an_imported_file_is_a_new_delivery(register):
+    register.inbox.mkdir(parents=True)
+    files = {name: register.project.write(name, zipped(units(f"1;{name};"))) for name in "ab"}
+    for name in "aba":
+        (register.inbox / "delivery.zip").symlink_to(files[name])
+        assert register.run().code == 0 and register.current() == [("1", name)]
+        assert not list(register.inbox.iterdir())
 
 
 def test_overdue_comes_only_after_a_first_run(register):
