@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any
 
 import httpx
 
@@ -18,7 +16,9 @@ from dds_pipelines.sources.http_spec import (
     NumberPaging,
     OffsetPaging,
 )
-from dds_pipelines.sources.json_stream import JsonRows, Record, find, json_of, text_of
+from dds_pipelines.sources.json_records import Cutter, Records
+from dds_pipelines.sources.json_stream import JsonRows
+from dds_pipelines.sources.json_values import Record, find, json_of, text_of
 
 # httpx's own reading of this header trims quotes off the link, and cuts it at a semicolon.
 _NEXT_LINK = re.compile(r"""<([^<>]*)>[^<]*;\s*rel=["']?(?:\w+ )*next\b""", re.I)
@@ -50,10 +50,11 @@ class Pages:
         """With `on_notice`, an error object among the rows is reported there and left out."""
         self._api, self._listing = api, listing
         self._error_is_a_field, self._on_notice = error_is_a_field, on_notice
+        self._cutter = Cutter()
         self._keys: set[str] = set()
         self._delivered = self._position = 0
 
-    def __iter__(self) -> Iterator[list[Record]]:
+    def __iter__(self) -> Iterator[Records]:
         url: httpx.URL | None = self._address()
         visited, previous, total = set(), None, None
         while url is not None:
@@ -76,19 +77,19 @@ class Pages:
                 more = {paging.parameter: paging.first + self._position}
         return self._api.url(self._listing.path, {**self._listing.query, **more})
 
-    def _read(self, page: _Page) -> Iterator[list[Record]]:
+    def _read(self, page: _Page) -> Iterator[Records]:
         name = shown(page.url)
         with self._api.get(page.url) as response:
             link = _NEXT_LINK.search(response.headers.get("Link", ""))
             page.url, page.header_link = response.url, link[1] if link else None
             if response.status_code == 204:
                 return
-            document = JsonRows(response.iter_bytes(), self._listing.rows, name)
+            document = JsonRows(response.iter_bytes(), self._listing.rows, name, self._cutter)
             for elements in document:
                 self._api.check_cancelled()
                 if rows := self._without_errors(elements, name):
                     page.size += len(rows)
-                    page.ends = [page.ends[0] if page.ends else rows[0], rows[-1]]
+                    page.ends = [page.ends[0] if page.ends else rows.first(), rows.last()]
                     rows = self._unseen(rows)
                     self._delivered += len(rows)
                     yield rows
@@ -100,28 +101,27 @@ class Pages:
             keys = ", ".join(page.envelope) or "none"
             raise BadData(f"{name} sent no list where `rows` points. The keys at its top: {keys}.")
 
-    def _without_errors(self, elements: list[Any], name: str) -> list[Record]:
-        if set(map(type, elements)) != {dict}:
-            raise BadData(f"{name} sent a list whose elements are not all objects.")
-        if self._error_is_a_field or not any(map(dict.get, elements, repeat("error"))):
-            return elements
-        for notice in (element for element in elements if element.get("error")):
+    def _without_errors(self, rows: Records, name: str) -> Records:
+        if self._error_is_a_field or "error" not in rows.names:
+            return rows
+        errors = list(map(bool, rows.values("error")))
+        for notice in rows.where(errors):
             message = f"{name} has an error among its rows: {error_text(notice)}"
             if self._on_notice is None:
                 raise BadData(message)
             self._on_notice(message)
-        return [element for element in elements if not element.get("error")]
+        return rows.where([not is_error for is_error in errors])
 
-    def _unseen(self, rows: list[Record]) -> list[Record]:
+    def _unseen(self, rows: Records) -> Records:
         if (key := self._listing.key) is None:
             return rows
+        keys = list(map(text_of, rows.values(key)))
+        keyless = map(json_of, rows.where([not text for text in keys]))
         fresh = []
-        for row in rows:
-            identity = text_of(row.get(key)) or json_of(row)
-            if identity not in self._keys:
-                self._keys.add(identity)
-                fresh.append(row)
-        return fresh
+        for identity in (text or next(keyless) for text in keys):
+            fresh.append(identity not in self._keys)
+            self._keys.add(identity)
+        return rows.where(fresh)
 
     def _check_progress(self, page: _Page, previous: _Page | None) -> None:
         if not isinstance(self._listing.paging, OffsetPaging | NumberPaging) or not page.size:

@@ -1,23 +1,24 @@
 """Turns JSON rows into typed Arrow batches."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.json_stream import Record, json_of, text_of
-from dds_pipelines.tabular.arrays import first_row
+from dds_pipelines.sources.json_records import Records
+from dds_pipelines.sources.json_values import DECODER, Record, json_of
+from dds_pipelines.tabular.arrays import first_row, slices
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.parsing import ColumnParser
 
-_BATCH_ROWS = 5000
-_BATCH_LISTS = 32  # each is a megabyte at most, so this bounds a batch of very long rows
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_BATCH_BYTES = 2 * 2**20
+_BATCH_CELLS = 1_000_000
+_ESCAPES = re.compile(rb"((?:\\u....)+|\\.)")
 
 
 class JsonBatches:
@@ -34,61 +35,40 @@ class JsonBatches:
         self._name, self._ignored, self._rows = name, ignored, 0
         self._notation = notation
         self._parsers: dict[str, ColumnParser] = {}
-        self._irregular: set[str] = set()
 
     @property
     def repaired_values(self) -> int:
         """How many lost a NUL or half a character, which PostgreSQL cannot store."""
         return sum(parser.nul_values for parser in self._parsers.values())
 
-    def read(self, lists: Iterable[list[Record]]) -> Iterator[pa.RecordBatch]:
-        held: list[Record] = []
-        for number, rows in enumerate(lists, 1):
-            held += rows
-            if len(held) >= _BATCH_ROWS or (held and number % _BATCH_LISTS == 0):
-                yield self._batch(held)
-                held = []
+    def read(self, lists: Iterable[Iterable[Record]]) -> Iterator[pa.RecordBatch]:
+        held: list[Records] = []
+        size = count = 0
+        for rows in filter(None, map(Records.of, lists)):
+            held.append(rows)
+            size, count = size + sum(map(len, rows.fields.values())), count + len(rows)
+            if size >= _BATCH_BYTES or count * len(self.columns) >= _BATCH_CELLS:
+                yield self._batch(held, count)
+                held, size, count = [], 0, 0
         if held:
-            yield self._batch(held)
+            yield self._batch(held, count)
 
-    def _batch(self, rows: list[Record]) -> pa.RecordBatch:
-        present = set().union(*rows)
-        unknown = present - self.columns.keys()
-        if new := {n for n in unknown if not (self._ignored and re.search(self._ignored, n))}:
-            in_order = dict.fromkeys(chain.from_iterable(rows))
-            self.columns |= {name: Column(name) for name in in_order if name in new}
-        cells = self._cells(rows, [name for name in self.columns if name in present])
+    def _batch(self, lists: list[Records], count: int) -> pa.RecordBatch:
+        present = dict.fromkeys(name for rows in lists for name in rows.names)
+        for name in present:
+            if name not in self.columns and not (self._ignored and re.search(self._ignored, name)):
+                self.columns[name] = Column(name)
         arrays = [
-            self._values(column, cells[name])
-            if name in cells
-            else pa.nulls(len(rows), column.arrow_type)
+            self._values(column, b"".join([rows.lines(name) for rows in lists]))
+            if name in present
+            else pa.nulls(count, column.arrow_type)
             for name, column in self.columns.items()
         ]
-        self._rows += len(rows)
+        self._rows += count
         return pa.record_batch(arrays, list(self.columns))
 
-    def _cells(self, rows: list[Record], names: list[str]) -> dict[str, pa.Array]:
-        """Arrow takes flat fields from all rows in one call. The others go through Python."""
-        flat = {
-            name: pa.bool_() if kind == "boolean" else pa.string()
-            for name in names
-            if (kind := self.columns[name].type) != "json" and name not in self._irregular
-        }
-        cells = {}
-        with suppress(pa.ArrowException, UnicodeError):
-            cells = dict(zip(flat, pa.array(rows, pa.struct(flat)).flatten(), strict=True))
-        for name in names - cells.keys():
-            values = list(map(dict.get, rows, repeat(name)))
-            try:
-                cells[name] = pa.array(values, flat[name])
-            except (KeyError, pa.ArrowException, UnicodeError):
-                self._irregular.add(name)
-                cells[name] = _spelt(
-                    values, json_of if self.columns[name].type == "json" else text_of
-                )
-        return cells
-
-    def _values(self, column: Column, text: pa.Array) -> pa.Array:
+    def _values(self, column: Column, lines: bytes) -> pa.Array:
+        text = _cells(lines, as_json=column.type == "json")
         if column.type == "json":
             column = Column(column.name)  # it is JSON already
         if column.name not in self._parsers:
@@ -104,6 +84,27 @@ class JsonBatches:
         return parsed
 
 
-def _spelt(values: list[Any], spell: Callable[[Any], str | None]) -> pa.Array:
-    texts = (None if value is None else spell(value) for value in values)
-    return pa.array([text and _HALF_CHARACTER.sub("\0", text) for text in texts], pa.string())
+def _cells(lines: bytes, *, as_json: bool) -> pa.Array:
+    """A string as its text, unless `as_json`. Any other value as JSON."""
+    if b"\\" in lines:
+        parts = _ESCAPES.split(lines)
+        parts[1::2] = map(_fewest_escapes, parts[1::2])
+        lines = b"".join(parts)
+    codes = np.frombuffer(lines, np.uint8)
+    ends = np.flatnonzero(codes == ord("\n"))
+    starts = np.concatenate(([0], ends[:-1] + 1))
+    first = codes[starts]
+    is_null = (first == ord("\n")) | (first == ord("n"))
+    unquoted = (first == ord('"')) & (not as_json)
+    text = slices(lines, starts + unquoted, ends - unquoted, is_null)
+    if as_json or b"\\" not in lines:
+        return text
+    escaped = pc.and_(pc.match_substring(text, "\\"), pa.array(unquoted)).fill_null(False)
+    strings = '","'.join(text.filter(escaped).to_pylist())
+    plain = pa.array(DECODER.decode(f'["{strings}"]'), pa.string())
+    return pc.replace_with_mask(text, escaped, plain) if escaped.true_count else text
+
+
+@lru_cache(1024)
+def _fewest_escapes(escapes: bytes) -> bytes:
+    return json_of(DECODER.decode(f'"{escapes.decode()}"'))[1:-1].encode()

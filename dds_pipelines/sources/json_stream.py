@@ -1,44 +1,44 @@
-"""Reads the rows out of a JSON document while it arrives.
-
-Numbers are delivered as their own digits, in `bytes`: exact, and still distinct from strings.
-"""
+"""Reads the rows out of a JSON document while it arrives."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.json_records import Cutter, Records
+from dds_pipelines.sources.json_values import DECODER, Record
+from dds_pipelines.tabular.arrays import from_offsets
 
-Record: TypeAlias = dict[str, Any]
-
-MAX_VALUE_CHARACTERS = 32 * 2**20
-_READ_CHARACTERS = 2**19
-_SPACE = re.compile(r"\s*")
-_BETWEEN_ROWS = re.compile(r'\}\s*,\s*\{\s*"(?:[^"\\]|\\.)*"')
-_decode = json.JSONDecoder(
-    parse_float=str.encode, parse_int=str.encode, parse_constant=str.encode, strict=False
-).raw_decode
+MAX_VALUE_BYTES = 32 * 2**20
+_READ_BYTES = 2**18
+_SPACE = re.compile(rb"\s*")
+_ESCAPED = re.compile(rb'\\[\\"]')
 
 
 class JsonRows:
-    """Iterates lists of the elements at a dotted path. Afterwards `envelope` holds all else."""
+    """Iterates the objects of the list at a dotted path. Afterwards `envelope` holds all else."""
 
-    def __init__(self, chunks: Iterable[bytes], path: str | None, name: str) -> None:
+    def __init__(
+        self, chunks: Iterable[bytes], path: str | None, name: str, cutter: Cutter | None = None
+    ) -> None:
         self.envelope: Record = {}
         self.found = False
-        self._chunks = codecs.iterdecode(chunks, "utf-8-sig")
+        self._chunks, self._cutter = iter(chunks), cutter or Cutter()
         self._path, self._name = path or "", name
-        self._text, self._at = "", 0
-        self._boundary = ""
+        self._data, self._at = b"", 0
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        if self._peek() not in ("[", "{"):
-            kind = {"<": "XML or HTML", "": "an empty body"}.get(self._peek(), "something else")
+    def __iter__(self) -> Iterator[Records]:
+        self._read(len(codecs.BOM_UTF8))
+        self._data = self._data.removeprefix(codecs.BOM_UTF8)
+        if self._peek() not in (b"[", b"{"):
+            kind = {b"<": "XML or HTML", b"": "an empty body"}.get(self._peek(), "something else")
             raise BadData(f"{self._name} sent {kind} instead of a JSON list or object.")
-        if self._peek() == "{":
+        if self._peek() == b"{":
             yield from self._object(self._path, self.envelope)
         elif not self._path:
             yield from self._array()
@@ -47,129 +47,123 @@ class JsonRows:
         if self._peek():
             raise self._broken()
 
-    def _object(self, path: str, envelope: Record) -> Iterator[list[Any]]:
-        self._take("{")
-        while self._peek() != "}":
-            if self._peek() != '"':
+    def _object(self, path: str, envelope: Record) -> Iterator[Records]:
+        self._take(b"{")
+        while self._peek() != b"}":
+            if self._peek() != b'"':
                 raise self._broken()
             key = self._value()
-            self._take(":")
-            if key == path and self._peek() == "[":
+            self._take(b":")
+            if key == path and self._peek() == b"[":
                 yield from self._array()
-            elif path.startswith(f"{key}.") and self._peek() == "{":
+            elif path.startswith(f"{key}.") and self._peek() == b"{":
                 yield from self._object(path[len(key) + 1 :], envelope.setdefault(key, {}))
             else:
                 envelope[key] = self._value()
-            if self._peek() != "}":
-                self._take(",")
-        self._take("}")
+            if self._peek() != b"}":
+                self._take(b",")
+        self._take(b"}")
 
-    def _array(self) -> Iterator[list[Any]]:
+    def _array(self) -> Iterator[Records]:
         self.found = True
-        self._take("[")
-        while self._peek() != "]":
-            if len(self._text) - self._at < _READ_CHARACTERS:
-                self._read(_READ_CHARACTERS)
-            yield self._many() or self._one_by_one()
-            if self._peek() != "]":
-                self._take(",")
-        self._take("]")
+        self._take(b"[")
+        while self._peek() != b"]":
+            if self._peek() != b"{":
+                self._value()
+                raise self._no_objects()
+            yield self._rows()
+            if self._peek() != b"]":
+                self._take(b",")
+        self._take(b"]")
 
-    def _many(self) -> list[Any]:
-        """Most of the buffer in one call. A cut that is not between two rows cannot parse."""
-        if not self._boundary and (first := self._first_boundary()):
-            self._boundary = first
-        cut = self._text.rfind(self._boundary, self._at) if self._boundary else -1
-        if cut > self._at:
-            with suppress(ValueError, RecursionError):
-                rows, end = _decode(f"[{self._text[self._at : cut + 1]}]")
-                self._at += end - 2
-                return list(rows)
-        return []
-
-    def _first_boundary(self) -> str | None:
-        with suppress(ValueError, RecursionError):
-            match = _BETWEEN_ROWS.match(self._text, _decode(self._text, self._at)[1] - 1)
-            return match[0] if match else None
-        return None
-
-    def _one_by_one(self) -> list[Any]:
-        buffered, rows = self._text, [self._value()]
-        while self._peek() == "," and self._text is buffered:
-            self._at += 1
-            rows.append(self._value())
-        return rows
+    def _rows(self) -> Records:
+        """As many as the buffer holds whole."""
+        self._read(_READ_BYTES - (len(self._data) - self._at))
+        while not (extent := _whole_elements(self._data[self._at :]))[0]:
+            self._read_more()
+        length, depth = extent
+        objects = b"[%b]" % memoryview(self._data)[self._at : self._at + length]
+        self._at += length
+        try:
+            from_offsets(objects, np.array([0, len(objects)], np.int32)).validate(full=True)
+            return self._cutter.cut(objects, nested=depth > 1)
+        except pa.ArrowInvalid:
+            raise self._no_utf8() from None
+        except TypeError:
+            raise self._no_objects() from None
+        except (ValueError, RecursionError):
+            raise self._broken() from None
 
     def _value(self) -> Any:
         self._peek()
+        window = 256
         while True:
+            try:
+                text, _ = codecs.utf_8_decode(self._data[self._at : self._at + window])
+            except UnicodeDecodeError:
+                raise self._no_utf8() from None
             with suppress(ValueError, RecursionError):
-                value, end = _decode(self._text, self._at)
-                # A number at the end of the buffer may go on in the next chunk.
-                if self._text[end : end + 1] not in "0123456789.eE+-":
-                    self._at = end
+                value, end = DECODER.raw_decode(text)
+                # A number at the end of the window may go on.
+                if text[end : end + 1] not in "0123456789.eE+-":
+                    self._at += len(text[:end].encode())
                     return value
-            if (pending := len(self._text) - self._at) > MAX_VALUE_CHARACTERS:
-                raise BadData(
-                    f"{self._name} sent broken JSON, or one value of over 32 MB. "
-                    "If that value is the list of rows, name it as `rows`."
-                )
-            if not self._read(max(pending, _READ_CHARACTERS)):
-                raise self._broken()
+            if self._at + window >= len(self._data):
+                self._read_more()
+            window *= 4
 
-    def _peek(self) -> str:
+    def _peek(self) -> bytes:
         while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read(1):
-                return self._text[self._at : self._at + 1]
+            self._at = _SPACE.match(self._data, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._data) or not self._read(1):
+                return self._data[self._at : self._at + 1]
 
-    def _take(self, character: str) -> None:
+    def _take(self, character: bytes) -> None:
         if self._peek() != character:
             raise self._broken()
         self._at += 1
 
+    def _read_more(self) -> None:
+        """For a value that is not yet whole."""
+        if (pending := len(self._data) - self._at) > MAX_VALUE_BYTES:
+            raise BadData(
+                f"{self._name} sent broken JSON, or one value of over 32 MB. "
+                "If that value is the list of rows, name it as `rows`."
+            )
+        if not self._read(max(pending, _READ_BYTES)):
+            raise self._broken()
+
     def _read(self, at_least: int) -> bool:
-        parts, size = [self._text[self._at :]], 0
-        try:
-            while size < at_least and (chunk := next(self._chunks, None)) is not None:
-                parts.append(chunk)
-                size += len(chunk)
-        except UnicodeDecodeError:
-            raise BadData(f"{self._name} sent bytes that are not UTF-8, or was cut off.") from None
+        parts, size = [], 0
+        while size < at_least and (chunk := next(self._chunks, None)) is not None:
+            parts.append(chunk)
+            size += len(chunk)
         if size:
-            self._text, self._at = "".join(parts), 0
+            self._data, self._at = b"".join([self._data[self._at :], *parts]), 0
         return size > 0
 
     def _broken(self) -> BadData:
         return BadData(f"{self._name} sent JSON that is cut off or broken.")
 
+    def _no_objects(self) -> BadData:
+        return BadData(f"{self._name} sent a list whose elements are not all objects.")
 
-def find(document: Any, path: str) -> Any:
-    """The value at a dotted path, or None. A key may hold dots itself, as @odata.nextLink does."""
-    if not isinstance(document, dict):
-        return None
-    if path in document:
-        return document[path]
-    inner = (find(v, path[len(k) + 1 :]) for k, v in document.items() if path.startswith(f"{k}."))
-    return next((value for value in inner if value is not None), None)
+    def _no_utf8(self) -> BadData:
+        return BadData(f"{self._name} sent bytes that are not UTF-8.")
 
 
-def text_of(value: Any) -> str | None:
-    """A string as it is, and anything else as JSON text."""
-    return value if value is None or isinstance(value, str) else json_of(value)
+def _whole_elements(data: bytes) -> tuple[int, int]:
+    """Where the last whole object of a list ends, and how deep they nest. `data` starts with one.
 
-
-def json_of(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, str):
-        # NUL stays bare, to be removed and counted like any other: jsonb refuses \u0000.
-        return '"' + "\0".join(_quote(part)[1:-1] for part in value.split("\0")) + '"'
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{json_of(k)}:{json_of(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(json_of, value)) + "]"
-    return _quote(value)
-
-
-_quote = json.JSONEncoder(ensure_ascii=False).encode
+    This only tells where to cut: the parser refuses whatever is not JSON.
+    """
+    codes = np.frombuffer(_ESCAPED.sub(b"__", data) if b"\\" in data else data, np.uint8)
+    folded = codes | 0x20  # square brackets become braces
+    brackets = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
+    odd_quotes = np.bitwise_xor.reduceat((codes == ord('"')).view(np.uint8), brackets)
+    brackets = brackets[np.bitwise_xor.accumulate(odd_quotes) == odd_quotes]  # outside strings
+    depths = np.cumsum(np.where(folded[brackets] == ord("{"), 1, -1))
+    if len(beyond := np.flatnonzero(depths < 0)):
+        depths = depths[: beyond[0]]
+    ends = brackets[np.flatnonzero(depths == 0)]
+    return int(ends[-1]) + 1 if len(ends) else 0, int(depths.max())

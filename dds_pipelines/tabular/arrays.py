@@ -11,7 +11,10 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+Places = npt.NDArray[np.integer[Any]]
+
 _EXACT = Context(prec=MAX_PREC)
+_TEXT = pa.string()
 
 
 def single(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -30,6 +33,20 @@ def bytes_of(text: pa.Array) -> pa.Buffer:
         return pa.py_buffer(b"")
     offsets = offsets_of(text)
     return text.buffers()[2][int(offsets[0]) : int(offsets[-1])]
+
+
+def from_offsets(data: Any, offsets: npt.NDArray[np.int32], kind: pa.DataType = _TEXT) -> pa.Array:
+    """The reverse of `bytes_of` and `offsets_of`, also without a copy."""
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+
+
+def slices(data: Any, starts: Places, ends: Places, is_null: npt.NDArray[np.bool_]) -> pa.Array:
+    """Parts of UTF-8 bytes, which follow one another with gaps."""
+    cuts = np.empty(2 * len(starts), np.int32)
+    cuts[0::2], cuts[1::2] = starts, ends
+    rows = pa.array(np.arange(0, len(cuts), 2), mask=is_null if is_null.any() else None)
+    return from_offsets(data, cuts).take(rows)
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:

@@ -20,7 +20,8 @@ from dds_pipelines.sources.http_client import Api, retry_after
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, Server
 from dds_pipelines.sources.json_batches import JsonBatches
-from dds_pipelines.sources.json_stream import JsonRows, json_of
+from dds_pipelines.sources.json_stream import JsonRows
+from dds_pipelines.sources.json_values import json_of
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines_tests.sources.web_server import Reply, to_json
 
@@ -253,7 +254,7 @@ def test_rows_are_the_same_however_the_body_is_chunked(rows, extra, size, indent
         return [row for some in stream for row in some], stream.envelope
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_stream, "_READ_CHARACTERS", size)
+        patch.setattr(json_stream, "_READ_BYTES", size)
         found, envelope = read(body)
         with pytest.raises(BadData):
             read(body[: data.draw(st.integers(0, len(body) - 1))])

@@ -14,7 +14,7 @@ from dds_pipelines.sources.http_client import Api
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, Server
 from dds_pipelines.sources.json_batches import JsonBatches
-from dds_pipelines.sources.json_stream import Record, find, text_of
+from dds_pipelines.sources.json_values import Record, find, text_of
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.columns import Notation
 
@@ -63,7 +63,7 @@ class ApiConnector(Connector):
         return [row for rows in Pages(self.api, listing) for row in rows]
 
     def typed(
-        self, table: Table, lists: Iterable[list[Record]], **notation: str | None
+        self, table: Table, lists: Iterable[Iterable[Record]], **notation: str | None
     ) -> Iterator[Rows]:
         declared = [Column(c.name, c.type) for c in table.columns if isinstance(c, Column)]
         settings = {"decimal": ".", "exact_text": True, "timezone": self.context.timezone}

@@ -13,7 +13,7 @@ from dds_pipelines.gateways.connectors.api import Days, field_of, segment
 from dds_pipelines.gateways.connectors.odata import ODataConnector, listing_of, own_filter
 from dds_pipelines.gateways.connectors.odata_spec import ODataServer
 from dds_pipelines.sources.http_spec import Listing, OAuth2Login
-from dds_pipelines.sources.json_stream import text_of
+from dds_pipelines.sources.json_values import text_of
 
 _SCOPE = "https://api.businesscentral.dynamics.com/.default"
 

@@ -23,7 +23,8 @@ from dds_pipelines.gateways.connectors.datevconnect_spec import (
 )
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, NoPaging, OffsetPaging
-from dds_pipelines.sources.json_stream import Record, text_of
+from dds_pipelines.sources.json_records import Records
+from dds_pipelines.sources.json_values import Record, text_of
 
 _POSTINGS, _BALANCES = "account-postings", "accounting-sums-and-balances"
 # Rows name neither their year nor their parent. Two short years may share one slice.
@@ -93,9 +94,11 @@ class DatevConnector(ApiConnector):
         if table.name == _POSTINGS:
             return self._postings(table, year)
         lists = [[year.record]] if table.name == FISCAL_YEARS else self._lists(table.name, year)
-        return self.typed(table, ([row | {_YEAR_ID: year.id} for row in rows] for rows in lists))
+        return self.typed(
+            table, (Records.of(rows).with_fields({_YEAR_ID: year.id}) for rows in lists)
+        )
 
-    def _lists(self, name: str, year: FiscalYear) -> Iterator[list[Record]]:
+    def _lists(self, name: str, year: FiscalYear) -> Iterator[Records]:
         if not (parent := endpoints()[name].parent):
             yield from Pages(self.api, self._listing(name, f"{year.path}/{name}"))
             return
@@ -103,7 +106,7 @@ class DatevConnector(ApiConnector):
             parent_id = field_of(record, "id", parent)
             path = f"{year.path}/{parent}/{segment(parent_id)}/{name}"
             for rows in Pages(self.api, self._listing(name, path)):
-                yield [row | {_PARENT_ID: parent_id} for row in rows]
+                yield rows.with_fields({_PARENT_ID: parent_id})
 
     def _postings(self, table: Table, year: FiscalYear) -> Iterator[Rows]:
         source, balances = self._spec.source, Balances()

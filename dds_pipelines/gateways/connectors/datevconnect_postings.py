@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.connectors.api import Days
-from dds_pipelines.sources.json_stream import Record, text_of
+from dds_pipelines.sources.json_values import Record, text_of
 
 _AMOUNT = pa.decimal128(38, 10)
 _DAY = timedelta(1)

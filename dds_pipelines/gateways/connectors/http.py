@@ -21,7 +21,8 @@ from dds_pipelines.gateways.connectors.http_spec import (
 from dds_pipelines.gateways.selection import fiscal_year_of
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing
-from dds_pipelines.sources.json_stream import Record, find, text_of
+from dds_pipelines.sources.json_records import Records
+from dds_pipelines.sources.json_values import Record, find, text_of
 
 
 class HttpConnector(ApiConnector):
@@ -92,7 +93,7 @@ class HttpConnector(ApiConnector):
                 self.check_days(table, rows, days)
             yield rows
 
-    def _lists(self, ancestry: list[HttpTable], values: Record) -> Iterator[list[Record]]:
+    def _lists(self, ancestry: list[HttpTable], values: Record) -> Iterator[Records]:
         spec, links = ancestry[0], _links(ancestry[0])
         parents: list[tuple[str, ...]] = [()]
         if spec.parent:
@@ -106,7 +107,7 @@ class HttpConnector(ApiConnector):
             listing = self._filled(spec, values | dict(zip(links, parent, strict=True)))
             link = dict(zip(links.values(), parent, strict=True))
             for rows in Pages(self.api, listing, error_is_a_field="error" in spec.columns):
-                yield [row | link for row in rows] if link else rows
+                yield rows.with_fields(link)
 
     def _filled(self, listing: Listing, values: Record) -> Listing:
         def value(match: re.Match[str]) -> str:

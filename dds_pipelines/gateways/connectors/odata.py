@@ -12,7 +12,7 @@ from dds_pipelines.gateways.connectors.odata_metadata import Metadata
 from dds_pipelines.gateways.connectors.odata_spec import ODataServer
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import LinkPaging, Listing
-from dds_pipelines.sources.json_stream import Record
+from dds_pipelines.sources.json_records import Records
 
 _NESTED_LINK = re.compile(r".@(odata\.)?nextLink$")
 
@@ -87,7 +87,7 @@ def listing_of(path: str, *filters: str | None) -> Listing:
     )
 
 
-def _whole(rows: list[Record]) -> list[Record]:
-    if link := next(filter(_NESTED_LINK.search, set().union(*rows)), None):
+def _whole(rows: Records) -> Records:
+    if link := next(filter(_NESTED_LINK.search, rows.names), None):
         raise BadData(f'The server cut the nested list "{link.partition("@")[0]}" short.')
     return rows
