@@ -1,55 +1,178 @@
-"""What calamine does not tell: a worksheet's size before it is loaded, and its error cells."""
+"""The parts of a workbook's ZIP archive: small ones as settings, long ones as runs of elements."""
 
+import io
+import posixpath
 import re
-from xml.etree import ElementTree
+from collections.abc import Iterator
+from typing import NamedTuple
+from xml.parsers import expat
+from xml.sax.saxutils import escape, quoteattr
 from zipfile import ZipFile
 
-from dds_pipelines.core.errors import BadData
+import numpy as np
+import numpy.typing as npt
 
-# A worksheet is held in memory whole, with its empty cells.
-MAX_UNPACKED_BYTES = 2**30
-MAX_CELLS = 30_000_000
+MAX_UNPACKED_BYTES = 4 * 2**30
+MAX_ELEMENT_BYTES = 8 * 2**20  # one row, or one shared string
+_MAX_STRINGS_BYTES = 2**30
+_MAX_RATIO, _RATIO_FROM_BYTES = 200, 64 * 2**20  # real workbooks shrink 5 to 30 times
+_MAX_SETTINGS_BYTES, _MAX_SETTINGS = 64 * 2**20, 100_000
+_RUN_BYTES = (2**18, 2**20)  # the first run is short, since often only the header is wanted
 
-_CELL = r"([A-Z]{1,3})(\d{1,7})"
-_EXTENT = re.compile(rf'<(?:\w+:)?dimension ref="[A-Z\d]+:{_CELL}"'.encode())
-_ERROR = re.compile(
-    rf'<(?:\w+:)?c (?=[^>]*\bt="e")[^>]*\br="{_CELL}"[^>]*(?<!/)>.*?v>(#[^<]*)<'.encode(), re.S
-)
+_ASIDE = re.compile(rb"<!\[CDATA\[(.*?)]]>|(<!--.*?-->)|<!.*", re.S)
 
-
-def check_unpacked_size(archive: ZipFile, file: str) -> None:
-    if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-        raise BadData(f"{file} unpacks to more than 1 GB. Save it as CSV or Parquet.")
+Places = npt.NDArray[np.int64]
 
 
-def error_cells(archive: ZipFile, sheet: str, file: str) -> dict[int, dict[int, str]]:
-    """Such as #DIV/0!, by line and column place. calamine would pass them off as empty."""
-    errors: dict[int, dict[int, str]] = {}
-    with archive.open(_part_of(archive, sheet)) as part:
-        xml = part.read(2**16)
-        if (extent := _EXTENT.search(xml)) and _number(extent[1]) * int(extent[2]) > MAX_CELLS:
-            raise BadData(
-                f'{file}: sheet "{sheet}" reaches to {(extent[1] + extent[2]).decode()}, more than '
-                f"{MAX_CELLS:,} cells. Delete unused rows and columns, or save it as CSV."
+class TooLarge(Exception):
+    """Completes the sentence "The workbook ..."."""
+
+
+class SheetEntry(NamedTuple):
+    name: str
+    part: str
+    visible: bool
+
+
+class Run(NamedTuple):
+    """Whole elements that follow one another."""
+
+    xml: bytes
+    prefix: bytes  # of their namespace, with its colon
+    declaration: bytes  # of the part, which names its encoding
+
+    def tags(self) -> Places:
+        return np.flatnonzero(np.frombuffer(self.xml, np.uint8) == ord("<"))
+
+    def opening(self, name: bytes, tags: Places) -> Places:
+        """Those of the tags that open such an element."""
+        codes, name = np.frombuffer(self.xml, np.uint8), self.prefix + name
+        for place, letter in enumerate(name, 1):
+            tags = tags[codes.take(tags + place, mode="clip") == letter]
+        return tags[codes.take(tags + len(name) + 1, mode="clip") < ord("A")]
+
+
+class Package:
+    """What a workbook says about itself. It keeps no file open."""
+
+    def __init__(self, archive: ZipFile) -> None:
+        unpacked = sum(part.file_size for part in archive.infolist())
+        if unpacked > MAX_UNPACKED_BYTES:
+            raise TooLarge("unpacks to more than 4 GB")
+        packed = sum(part.compress_size for part in archive.infolist())
+        if unpacked > max(_RATIO_FROM_BYTES, _MAX_RATIO * packed):
+            raise TooLarge(f"unpacks to more than {_MAX_RATIO} times its size")
+        self._names = {name.replace("\\", "/").lower(): name for name in archive.namelist()}
+        book = self._settings(archive, "xl/workbook.xml", "sheets/sheet", "workbook/workbookPr")
+        (links,) = self._settings(
+            archive, "xl/_rels/workbook.xml.rels", "Relationships/Relationship"
+        )
+        parts = {
+            link["Id"]: posixpath.normpath(posixpath.join("/xl", link["Target"]))[1:].lower()
+            for link in links
+            if link["Type"].endswith("/worksheet")
+        }
+        self.sheets = [
+            SheetEntry(
+                e["name"], self._names[parts[e["id"]]], e.get("state", "visible") == "visible"
             )
-        while xml:
-            more = part.read(2**20)
-            whole = max(xml.rfind(b"row>"), 0) if more else len(xml)
-            if b't="e"' in xml:
-                for letters, line, error in _ERROR.findall(xml, 0, whole):
-                    errors.setdefault(int(line), {})[_number(letters) - 1] = error.decode()
-            xml = xml[whole:] + more
-    return errors
+            for e in book[0]
+            if e["id"] in parts
+        ]
+        self.strings_part = self._names.get("xl/sharedstrings.xml")
+        if self.strings_part and archive.getinfo(self.strings_part).file_size > _MAX_STRINGS_BYTES:
+            raise TooLarge("has more than 1 GB of shared strings")
+        self._from_1904 = any(e.get("date1904") in ("1", "true") for e in book[1])
+        self._styles = self._number_formats(archive)
+
+    def excerpt(self, rows: bytes, strings: bytes) -> io.BytesIO:
+        """A workbook of one sheet, whose numbers mean the dates that they mean in this one."""
+        relation = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+        link = '<Relationships><Relationship Id="a" Type="{}/{}" Target="{}"/></Relationships>'
+        parts: dict[str, str | bytes] = {
+            "_rels/.rels": link.format(relation, "officeDocument", "xl/workbook.xml"),
+            "xl/_rels/workbook.xml.rels": link.format(relation, "worksheet", "worksheets/a.xml"),
+            "xl/workbook.xml": f'<workbook xmlns:r="{relation}">'
+            f'<workbookPr date1904="{self._from_1904:d}"/>'
+            '<sheets><sheet name="a" sheetId="1" r:id="a"/></sheets></workbook>',
+            "xl/styles.xml": self._styles,
+            "xl/sharedStrings.xml": strings,
+            "xl/worksheets/a.xml": rows,
+        }
+        with ZipFile(stream := io.BytesIO(), "w") as archive:
+            for name, content in parts.items():
+                archive.writestr(name, content)
+        stream.seek(0)
+        return stream
+
+    def _number_formats(self, archive: ZipFile) -> str:
+        """The styles without fonts and colours, which can run to many megabytes."""
+        if "xl/styles.xml" not in self._names:
+            return "<styleSheet></styleSheet>"
+        formats, styles = self._settings(archive, "xl/styles.xml", "numFmts/numFmt", "cellXfs/xf")
+        codes = "".join(
+            f"<numFmt numFmtId={quoteattr(e['numFmtId'])} formatCode={quoteattr(e['formatCode'])}/>"
+            for e in formats
+            if e.get("formatCode")
+        )
+        uses = "".join(f"<xf numFmtId={quoteattr(e.get('numFmtId', '0'))}/>" for e in styles)
+        return f"<styleSheet><numFmts>{codes}</numFmts><cellXfs>{uses}</cellXfs></styleSheet>"
+
+    def _settings(self, archive: ZipFile, part: str, *paths: str) -> list[list[dict[str, str]]]:
+        """For each "parent/element", the attributes of all such elements."""
+        found: dict[str, list[dict[str, str]]] = {path: [] for path in paths}
+        above = [""]
+
+        def start(name: str, attributes: dict[str, str]) -> None:
+            above.append(name.rpartition(":")[2])
+            if (kept := found.get(f"{above[-2]}/{above[-1]}")) is not None:
+                kept.append({key.rpartition(":")[2]: text for key, text in attributes.items()})
+            if len(kept or above) > _MAX_SETTINGS:
+                raise TooLarge(f"has more than {_MAX_SETTINGS:,} entries in {part}")
+
+        if archive.getinfo(self._names[part]).file_size > _MAX_SETTINGS_BYTES:
+            raise TooLarge(f"has more than 64 MB in {part}")
+        parser = expat.ParserCreate()
+        parser.StartElementHandler, parser.EndElementHandler = start, lambda _: above.pop()
+        with archive.open(self._names[part]) as stream:
+            parser.ParseFile(stream)
+        return list(found.values())
 
 
-def _part_of(archive: ZipFile, sheet: str) -> str:
-    book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    entry = next(e for e in book.iterfind("{*}sheets/{*}sheet") if e.get("name") == sheet)
-    link = next(value for key, value in entry.items() if key.endswith("}id"))
-    target = {e.get("Id"): e.attrib["Target"] for e in links}[link]
-    return target[1:] if target.startswith("/") else f"xl/{target}"
+def runs(archive: ZipFile, part: str, parent: bytes, child: bytes) -> Iterator[Run]:
+    """The children of one element, a few megabytes at a time."""
+    with archive.open(part) as stream:
+        xml = _plain(stream.read(_RUN_BYTES[0]))
+        while not (top := re.search(rb"<([\w.-]+:|)%b\b[^>]*>" % parent, xml)):
+            if len(xml) > MAX_ELEMENT_BYTES or not (more := stream.read(2**20)):
+                raise ValueError(f"{part} lacks <{parent.decode()}>")
+            xml = _plain(xml + more)
+        declaration = b"".join(re.findall(rb"<\?xml\s[^>]*>", xml[: top.start()])[:1])
+        prefix, xml = top[1], b"" if top[0].endswith(b"/>") else xml[top.end() :]
+        closing = b"</" + prefix + parent
+        while not top[0].endswith(b"/>"):
+            whole = xml.find(b"<!") % (len(xml) + 1) if b"!" in xml else len(xml)
+            if (end := xml.find(closing, 0, whole)) >= 0:
+                yield Run(xml[:end], prefix, declaration)
+                break
+            if (end := xml.rfind(b"<" + prefix + child, 0, whole)) > 0:
+                yield Run(xml[:end], prefix, declaration)
+                xml = xml[end:]
+            if len(xml) > MAX_ELEMENT_BYTES:
+                raise TooLarge("has a row or a text of more than 8 MB")
+            if not (more := stream.read(_RUN_BYTES[1])):
+                raise ValueError(f"{part} is cut off")
+            xml = _plain(xml + more)
+        while stream.read(2**20):  # the checksum is compared at the end
+            pass
 
 
-def _number(letters: bytes) -> int:
-    return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
+def _plain(xml: bytes) -> bytes:
+    """Without comments and CDATA sections, every "<" is a tag. An unfinished one stays."""
+
+    def replacement(match: re.Match[bytes]) -> bytes:
+        if match[1] is not None:
+            return escape(match[1].decode("latin-1")).encode("latin-1")
+        return b"" if match[2] else match[0]
+
+    return _ASIDE.sub(replacement, xml) if b"!" in xml else xml

@@ -1,136 +1,201 @@
-"""A worksheet as a table. Cells that are numbers or dates stay so, whatever their display."""
+"""A worksheet as a table."""
 
-import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from datetime import date, time
-from decimal import Decimal
-from itertools import islice
-from typing import Any
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+import pyarrow.compute as pc
+from python_calamine import CalamineError
 
 from dds_pipelines.core.errors import BadData, suggest
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.sources.csv_records import Opener
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.sources.table_shape import (
     SAMPLE_ROWS,
+    Lines,
     Row,
     find_header,
     no_header,
     without_footer,
 )
-from dds_pipelines.sources.xlsx_parts import check_unpacked_size, error_cells
-from dds_pipelines.tabular.cells import MIXED
+from dds_pipelines.sources.xlsx_cells import mixed
+from dds_pipelines.sources.xlsx_parts import Package, SheetEntry, TooLarge
+from dds_pipelines.sources.xlsx_windows import Window, windows
+from dds_pipelines.tabular.arrays import first_row
+from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.headers import column_names, name_key
 
+MAX_CELLS = 200_000_000
 _BATCH_CELLS = 200_000
+_DAMAGE = (
+    *(BadZipFile, zlib.error, EOFError, RuntimeError),  # the last: encrypted or oddly packed
+    *(ExpatError, CalamineError, KeyError, ValueError, OverflowError),
+)
 
 
-class _Sheet:
-    def __init__(self, book: CalamineWorkbook, archive: zipfile.ZipFile, name: str, file: str):
-        self.name = name
-        self._errors = error_cells(archive, name, file)
-        self._cells = book.get_sheet_by_name(name, load_merged_cells=False)
+class _Grid(NamedTuple):
+    """Rows that are not blank. Columns without any value are left out."""
 
-    def rows(self, below: int) -> Iterator[tuple[int, list[Any]]]:
-        """Those that are not blank, with their lines."""
-        if self._cells.start is None:
-            return
-        for line, cells in enumerate(self._cells.iter_rows(), 1):
-            for place, error in self._errors.get(line, {}).items():
-                cells[place - self._cells.start[1]] = error
-            if line > below and any(not isinstance(c, str) or c.strip() for c in cells):
-                yield line, cells
+    columns: dict[int, pa.StructArray]  # by place, from 0 for column A
+    lines: Lines
 
-    def header(self, expected: Collection[str], options: FileOptions) -> Row | None:
-        top = islice(self.rows((options.header_line or 1) - 1), SAMPLE_ROWS)
-        rows = [Row(line, list(map(_spelt, cells))) for line, cells in top]
-        return find_header(rows, expected, options) if rows else None
+    def where(self, mask: np.ndarray) -> "_Grid":
+        if mask.all():
+            return self
+        return _Grid({p: cells.filter(mask) for p, cells in self.columns.items()}, self.lines[mask])
+
+    def rows(self, count: int) -> list[tuple[int, dict[int, str]]]:
+        text = {place: as_text(cells[:count]).to_pylist() for place, cells in self.columns.items()}
+        return [
+            (line, {place: cells[row] for place, cells in text.items() if cells[row]})
+            for row, line in enumerate(self.lines[:count].tolist())
+        ]
+
+
+class _Found(NamedTuple):
+    sheet: SheetEntry
+    left: int  # the first column that is in use
+    header: Row
 
 
 class XlsxTable(Table):
     def __init__(
         self, opener: Opener, file: str, options: FileOptions, expected: Collection[str]
     ) -> None:
-        self.file, self.options = file, options
-        try:
-            sheets = self._load(opener)
-        except (CalamineError, zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
-            raise BadData(f"{file} cannot be read as an xlsx workbook: {error}.") from None
-        self._sheet, header = self._choose(sheets, expected)
-        self._header_line, self._header = header.line, list(header.cells)
-        self.names = column_names(header.cells[: header.reach], expected, file)
+        self.file, self.options, self._opener = file, options, opener
+        with self._archive() as archive:
+            self._package = Package(archive)
+        tables = [found for sheet in self._sheets() if (found := self._find(sheet, expected))]
+        self._sheet, self._left, self._header = self._choose(tables, expected)
+        self.names = column_names(self._header.cells[: self._header.reach], expected, file)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
         whole = without_footer(self._batches(), _last_row, self.file, self.options)
         return (Batch(self.file, batch.data.select(chosen), batch.lines) for batch in whole)
 
-    def _load(self, opener: Opener) -> list[_Sheet]:
-        with opener() as stream, zipfile.ZipFile(stream) as archive:
-            check_unpacked_size(archive, self.file)
-            stream.seek(0)
-            book = CalamineWorkbook.from_filelike(stream)
-            sheets = [s for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
-            names = [s.name for s in sheets if s.visible == SheetVisibleEnum.Visible]
-            if wanted := self.options.sheet:
-                names = [s.name for s in sheets if name_key(s.name) == name_key(wanted)]
-                if not names:
-                    remedy = suggest(wanted, book.sheet_names)
-                    raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
-            return [_Sheet(book, archive, name, self.file) for name in names]
+    @contextmanager
+    def _archive(self) -> Iterator[ZipFile]:
+        try:
+            with self._opener() as stream, ZipFile(stream) as archive:
+                yield archive
+        except TooLarge as error:
+            raise BadData(f"{self.file} {error}. Save it as CSV or Parquet.") from None
+        except _DAMAGE as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise BadData(f"{self.file} cannot be read as an xlsx workbook: {why}.") from None
 
-    def _choose(self, sheets: list[_Sheet], expected: Collection[str]) -> tuple[_Sheet, Row]:
+    def _sheets(self) -> list[SheetEntry]:
+        sheets, wanted = self._package.sheets, self.options.sheet
+        if not wanted:
+            return [sheet for sheet in sheets if sheet.visible]
+        if named := [sheet for sheet in sheets if name_key(sheet.name) == name_key(wanted)]:
+            return named
+        remedy = suggest(wanted, [sheet.name for sheet in sheets])
+        raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
+
+    def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[Window, None, None]:
+        cells = 0
+        with self._archive() as archive:
+            for window in windows(archive, self._package, sheet.part):
+                cells += len(window.rows) * max(width, len(window.rows[0]))
+                if cells > MAX_CELLS:
+                    raise TooLarge(f'has more than {MAX_CELLS:,} cells in sheet "{sheet.name}"')
+                yield window
+
+    def _find(self, sheet: SheetEntry, expected: Collection[str]) -> _Found | None:
+        top: list[tuple[int, dict[int, str]]] = []
+        used: set[int] = set()
+        with closing(self._windows(sheet)) as parts:
+            for grid in map(_grid, parts):
+                used.update(grid.columns)
+                below = grid.where(grid.lines >= (self.options.header_line or 1))
+                top += below.rows(SAMPLE_ROWS - len(top))
+                # Without a header, a first column may stay empty for long.
+                if len(top) == SAMPLE_ROWS and (0 in used or not self.options.names):
+                    break
+        if not top:
+            return None
+        places = range(min(used), max(used) + 1)
+        rows = [Row(line, [cells.get(place, "") for place in places]) for line, cells in top]
+        header = find_header(rows, expected, self.options)
+        return header and _Found(sheet, places.start, header)
+
+    def _choose(self, tables: list[_Found], expected: Collection[str]) -> _Found:
         """Sheets of notes are passed over. Between two that could be meant, only the user knows."""
-        tables = [(s, header) for s in sheets if (header := s.header(expected, self.options))]
         if not tables:
             raise no_header(self.file, self.options)
         likely = (
-            [(sheet, header) for sheet, header in tables if header.known(expected)]
-            or [(sheet, header) for sheet, header in tables if header.filled > 1]
+            [table for table in tables if table.header.known(expected)]
+            or [table for table in tables if table.header.filled > 1]
             or tables
         )
         if len(likely) > 1:
-            names = ", ".join(f'"{sheet.name}"' for sheet, _ in likely)
+            names = ", ".join(f'"{table.sheet.name}"' for table in likely)
             raise BadData(f"{self.file} has tables in {names}. Set `sheet` to one of them.")
         return likely[0]
 
     def _batches(self) -> Iterator[Batch]:
-        rows, width = self._sheet.rows(self._header_line), len(self.names)
-        if width > 1:  # tables pasted below one another repeat their header
-            rows = (row for row in rows if row[1] != self._header)
-        while some := list(islice(rows, max(_BATCH_CELLS // width, 1))):
-            for line, cells in some:
-                if any(_spelt(cell).strip() for cell in cells[width:]):
+        places = range(self._left, self._left + len(self.names))
+        size = max(_BATCH_CELLS // len(places), 1)
+        for whole in map(_grid, read_ahead(self._windows(self._sheet, len(places)))):
+            grid = self._without_header(whole.where(whole.lines > self._header.line))
+            for place in sorted(grid.columns.keys() - set(places)):
+                if (row := first_row(_filled(grid.columns[place]))) is not None:
+                    side = "left of the first" if place < self._left else "right of the last"
                     raise BadData(
-                        f"{self.file}, line {line}: a value stands to the right of the last "
-                        "column name. Give its column a name, or set `header_line`."
+                        f"{self.file}, cell {_letters(place)}{grid.lines[row]}: a value stands to "
+                        f"the {side} column name. Give its column a name, "
+                        "or set `header_line`."
                     )
-            columns = list(zip(*(cells for _, cells in some), strict=True))[:width]
-            columns += [("",) * len(some)] * (width - len(columns))
-            data = pa.record_batch(list(map(_mixed, columns)), list(self.names))
-            yield Batch(self.file, data, np.array([line for line, _ in some]))
+            empty = mixed([None] * len(grid.lines))
+            data = pa.record_batch([grid.columns.get(p, empty) for p in places], list(self.names))
+            for row in range(0, len(data), size):
+                yield Batch(self.file, data[row : row + size], grid.lines[row : row + size])
+
+    def _without_header(self, grid: _Grid) -> _Grid:
+        """Tables pasted below one another repeat it. A lone name may well be a value too."""
+        repeats = np.full(len(grid.lines), len(self.names) > 1)
+        for place in {*grid.columns, *range(self._left, self._left + len(self.names))}:
+            if not repeats.any():
+                break
+            name = dict(enumerate(self._header.cells, self._left)).get(place, "")
+            if (cells := grid.columns.get(place)) is None:
+                repeats &= not name
+            else:
+                same = pc.equal(cells.field(0), name) if name else as_text(cells).is_null()
+                repeats &= np.asarray(same.fill_null(False))
+        return grid.where(~repeats)
+
+
+def _grid(window: Window) -> _Grid:
+    columns = {
+        place: mixed(cells)
+        for place, cells in enumerate(zip(*window.rows, strict=True), window.first_column)
+        if any(cell not in (None, "") for cell in cells)
+    }
+    filled = np.zeros(len(window.rows), np.bool_)
+    for cells in columns.values():
+        if filled.all():
+            break
+        filled |= np.asarray(_filled(cells))
+    return _Grid(columns, window.first_line + np.arange(len(filled))).where(filled)
+
+
+def _filled(cells: pa.StructArray) -> pa.BooleanArray:
+    return pc.not_equal(pc.utf8_trim_whitespace(as_text(cells)), "").fill_null(False)
 
 
 def _last_row(batch: Batch) -> list[str | None]:
     return [batch.text(name)[-1].as_py() for name in batch.data.schema.names]
 
 
-def _mixed(cells: Sequence[Any]) -> pa.Array:
-    written = [cell or None if isinstance(cell, str) else None for cell in cells]
-    plain = [None if isinstance(cell, str) else _spelt(cell) for cell in cells]
-    sides = [pa.array(side, pa.string()) for side in (written, plain)]
-    return pa.StructArray.from_arrays(sides, fields=list(MIXED))
-
-
-def _spelt(cell: Any) -> str:
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    if isinstance(cell, float):
-        text = repr(cell).removesuffix(".0")
-        return f"{Decimal(text):f}" if "e-" in text else text
-    return cell.isoformat() if isinstance(cell, date | time) else str(cell)
+def _letters(place: int) -> str:
+    return (_letters(place // 26 - 1) if place >= 26 else "") + chr(ord("A") + place % 26)

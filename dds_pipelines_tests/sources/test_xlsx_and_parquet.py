@@ -57,12 +57,13 @@ def test_two_sheets_that_could_be_meant_need_a_choice(workbook):
     assert read(path, sheet="feb") == [("2", "2", None)]
 
 
-def test_a_sheet_too_large_for_memory_is_refused(workbook):
-    path = workbook(Data=[HEADER])
+@pytest.mark.parametrize(("cell", "side"), [("XFD1048576", "right"), ("A900000", "left")])
+def test_a_stray_value_far_from_the_table_is_named(workbook, cell, side):
+    path = workbook(Data=[[None, *HEADER]] + [[None, "1", 2]] * 100)
     book = openpyxl.load_workbook(path)
-    book["Data"]["XFD5000"] = 1
+    book["Data"][cell] = 1
     book.save(path)
-    with pytest.raises(BadData, match="XFD5000"):
+    with pytest.raises(BadData, match=f"cell {cell}: a value stands to the {side}"):
         read(path)
 
 

@@ -1,0 +1,46 @@
+"""Spells the cells of a worksheet. Numbers and dates come plainly, whatever their display."""
+
+from collections.abc import Sequence
+from datetime import date, datetime, time
+from decimal import Decimal
+from types import NoneType
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from python_calamine import CellError
+
+from dds_pipelines.tabular.arrays import amend, keep, map_distinct, matches
+from dds_pipelines.tabular.cells import MIXED
+
+
+def mixed(cells: Sequence[Any]) -> pa.StructArray:
+    """One column, as written text and plain values."""
+    kinds = set(map(type, cells)) - {NoneType}
+    written, plain = ([pa.nulls(len(cells), pa.string())] for _ in range(2))
+    for kind in kinds:
+        own = cells if len(kinds) == 1 else [cell if type(cell) is kind else None for cell in cells]
+        (written if kind in (str, CellError) else plain).append(_spelt(own, kind))
+    sides = [pc.coalesce(*side[1:]) if side[2:] else side[-1] for side in (written, plain)]
+    return pa.StructArray.from_arrays(sides, fields=list(MIXED))
+
+
+def _spelt(cells: Sequence[Any], kind: type) -> pa.Array:
+    if kind is str:
+        text = pa.array(cells, pa.string())
+        return keep(text, pc.not_equal(text, ""))
+    if kind is float:
+        text = pa.array(cells, pa.float64()).cast(pa.string())
+        return amend(text, matches(text, "e"), lambda some: map_distinct(some, _without_exponent))
+    if kind in (bool, int, date):
+        return pa.array(cells).cast(pa.string())
+    if kind is CellError:
+        return pa.array([None if cell is None else cell.value for cell in cells], pa.string())
+    spell: Any = {datetime: datetime.isoformat, time: time.isoformat}.get(kind, str)
+    return pa.array([None if cell is None else spell(cell) for cell in cells], pa.string())
+
+
+def _without_exponent(number: str) -> str:
+    """From 1e+16 on it stays, since a float no longer knows its last digits."""
+    text = repr(float(number)).removesuffix(".0")
+    return f"{Decimal(text):f}" if "e-" in text else text

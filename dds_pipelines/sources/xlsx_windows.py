@@ -1,0 +1,92 @@
+"""Reads a worksheet some thousand rows at a time.
+
+calamine holds a sheet and all shared strings in memory, with every empty cell. So each run of rows
+is handed to it as a small workbook of its own, with just the strings that those rows use.
+"""
+
+import re
+import tempfile
+from collections.abc import Generator
+from functools import cache
+from typing import Any, NamedTuple
+from zipfile import ZipFile
+
+import numpy as np
+import numpy.typing as npt
+from python_calamine import CalamineWorkbook
+
+from dds_pipelines.sources.xlsx_extent import extent_of
+from dds_pipelines.sources.xlsx_parts import MAX_ELEMENT_BYTES, Package, Run, TooLarge, runs
+from dds_pipelines.sources.xlsx_strings import SharedStrings
+from dds_pipelines.tabular.arrays import bytes_of, offsets_of
+
+_MAX_AREA = 500_000  # cells in the rectangle around a window, the empty ones too
+_SHARED = re.compile(
+    rb"""(t=["']s["'][^<>]*(?<!/)>\s*"""
+    rb"(?:<(?:[\w.-]+:)?f\b[^<>]*(?:/>|>[^<]*<[^<>]*>)\s*)?"  # its formula
+    rb"<(?:[\w.-]+:)?v\b[^<>]*>)([^<]+)"
+)
+
+
+class Window(NamedTuple):
+    first_line: int
+    first_column: int  # 0 is column A
+    rows: list[list[Any]]  # all of one length; None is an empty cell
+
+
+def windows(archive: ZipFile, package: Package, part: str) -> Generator[Window, None, None]:
+    unread = (
+        runs(archive, package.strings_part, b"sst", b"si") if package.strings_part else iter(())
+    )
+    with tempfile.TemporaryFile() as file:
+        strings, line = SharedStrings(unread, file), 0
+        for whole in runs(archive, part, b"sheetData", b"row"):
+            waiting = [whole]
+            while waiting:
+                extent = extent_of(run := waiting.pop(), line)
+                if extent.area <= _MAX_AREA and (own := _with_own_strings(run, strings)):
+                    if (window := _load(package, *own, line)).rows:
+                        yield window
+                    line = extent.last_line
+                else:
+                    waiting += reversed(_halves(run))
+        strings.finish()
+
+
+def _load(package: Package, run: Run, strings: bytes, line: int) -> Window:
+    # Rows need not state their number, so an empty one in front carries the count on.
+    top = b"<worksheet><sheetData>" + (b'<row r="%d"></row>' % line if line else b"")
+    xml = b"".join((run.declaration, top, run.xml, b"</sheetData></worksheet>"))
+    with CalamineWorkbook.from_filelike(package.excerpt(xml, strings)) as book:
+        sheet = book.get_sheet_by_name("a", load_merged_cells=False)
+    row, column = sheet.start or (0, 0)
+    return Window(row + 1, column, sheet.to_python(preserve_errors=True, empty_as_none=True))
+
+
+def _with_own_strings(run: Run, strings: SharedStrings) -> tuple[Run, bytes] | None:
+    """The rows with their strings numbered anew, and those strings. None if they are too long."""
+    pieces = _SHARED.split(run.xml)
+    numbers = np.fromiter(map(int, pieces[2::3]), np.int64)
+    distinct, places, uses = np.unique(numbers, return_inverse=True, return_counts=True)
+    elements, size = [], 0
+    for some in strings.take(distinct):
+        size += int(np.diff(offsets_of(some)) @ uses[: len(some)])
+        if size > MAX_ELEMENT_BYTES:
+            return None
+        elements.append(bytes_of(some))
+        uses = uses[len(some) :]
+    pieces[2::3] = _numerals(len(distinct).bit_length())[places].tolist()
+    return run._replace(xml=b"".join(pieces)), strings.part(elements)
+
+
+@cache
+def _numerals(bits: int) -> npt.NDArray[np.object_]:
+    return np.arange(2**bits).astype("S").astype(object)
+
+
+def _halves(run: Run) -> list[Run]:
+    rows = run.opening(b"row", run.tags())
+    if len(rows) < 2:
+        raise TooLarge("has a row with more than 8 MB of text, or with cells far outside it")
+    middle = rows[len(rows) // 2]
+    return [run._replace(xml=run.xml[:middle]), run._replace(xml=run.xml[middle:])]
