@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import Lines
-from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, first_row, from_offsets, matches, offsets_of
 
 Opener = Callable[[], IO[bytes]]
 Bytes = npt.NDArray[np.uint8]
@@ -35,7 +34,7 @@ class Dialect(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordBlock:
-    records: pa.BinaryArray  # valid UTF-8, each with its line end; blank rows are left out
+    records: pa.BinaryArray  # each with its line end; blank rows are left out
     lines: Lines  # the line on which each record starts
 
     def __len__(self) -> int:
@@ -105,11 +104,7 @@ def split_records(
             )
         rest, line = data[cuts[-1] :], int(lines[-1])
         if len(closing):
-            buffers = [None, pa.py_buffer(cuts), pa.py_buffer(data)]
-            block = RecordBlock(
-                pa.Array.from_buffers(pa.binary(), len(closing), buffers), lines[:-1]
-            )
-            _check_encoding(block, file, options.encoding)
+            block = RecordBlock(from_offsets(data, cuts, pa.binary()), lines[:-1])
             check_quotes(block.take(np.diff(lines) > 1), dialect, file)
             yield _without_blank_rows(block, dialect)
     if rest:
@@ -145,6 +140,8 @@ def _inside_quotes(data: bytes, places: Lines, dialect: Dialect) -> npt.NDArray[
         return np.zeros(len(places), np.bool_)
     codes = np.frombuffer(data, np.uint8)
     quotes = np.flatnonzero(codes == _QUOTE)
+    if _enclose_fields(quotes, codes, dialect):
+        return np.asarray(np.searchsorted(quotes, places) & 1 == 1)
     runs = np.flatnonzero(np.diff(quotes, prepend=-2) != 1)
     odd = quotes[runs[np.diff(runs, append=len(quotes)) & 1 == 1]]
     before = codes[odd - 1]
@@ -157,20 +154,38 @@ def _inside_quotes(data: bytes, places: Lines, dialect: Dialect) -> npt.NDArray[
     return np.asarray(since_reset & 1 == 1)
 
 
-def _check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
+def _enclose_fields(quotes: Lines, codes: Bytes, dialect: Dialect) -> bool:
+    """True where quotes open and close fields in turn, as programs write them."""
+    is_edge = np.zeros(256, np.bool_)
+    is_edge[[ord(dialect.delimiter), _QUOTE, _LF, _CR]] = True
+    before, after = (
+        codes.take(quotes[::2] - 1, mode="clip"),
+        codes.take(quotes[1::2] + 1, mode="clip"),
+    )
+    return bool(is_edge.take(before).all() and is_edge.take(after).all())
+
+
+def check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
     try:
         block.records.cast(pa.string())
     except pa.ArrowInvalid:
-        try:
-            bytes_of(block.records).to_pybytes().decode()
-        except UnicodeDecodeError as error:
-            line = block.lines[0] + len(re.findall(rb"\r\n?|\n", error.object[: error.start]))
-            raise wrong_encoding(f"{file}, line {line}", encoding) from None
+        for line, record in zip(block.lines, block.raw(), strict=True):
+            decoded(record, line, file, encoding)
+
+
+def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
+    """`data` starts on that line, and may end within a character."""
+    try:
+        return codecs.utf_8_decode(data)[0]
+    except UnicodeDecodeError as error:
+        line += len((data[: error.start] + b".").splitlines()) - 1
+        raise wrong_encoding(f"{file}, line {line}", encoding) from None
 
 
 def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
     """Arrow would drop a stray quote, or let it swallow the rows up to the next one."""
-    if b'"' not in bytes_of(block.records).to_pybytes():
+    codes = np.frombuffer(bytes_of(block.records), np.uint8)
+    if _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
         return
     field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
     sound = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
@@ -188,12 +203,32 @@ def without_repeated_header(
     if len(header) < 2:  # a lone name may well be a value too
         return block
     cells = ("".join(rf"\x{byte:02x}" for byte in cell.strip().encode()) for cell in header[:50])
-    fields = dialect.escaped.join(rf' *"? *{cell} *"? *' for cell in cells)
-    repeats = matches(block.records, rf"(?i)^(?:\xef\xbb\xbf)?{fields}[{dialect.escaped}\r\n]")
-    return block.take(pc.invert(repeats)) if repeats.true_count else block
+    fields = [rf' *"? *{cell} *"? *' for cell in cells]
+    # The long pattern is slow to compile, so the first cell is tried by itself.
+    patterns = [
+        rf"(?i)^(?:\xef\xbb\xbf)?{dialect.escaped.join(some)}[{dialect.escaped}\r\n]"
+        for some in (fields[:1], fields)
+    ]
+    initial = (header[0].strip() or dialect.delimiter).encode()[0]
+    initials = [initial, initial ^ 0x20, _SPACE, _QUOTE, codecs.BOM_UTF8[0]]  # in either case
+    return _without(block, patterns, initials)
 
 
 def _without_blank_rows(block: RecordBlock, dialect: Dialect) -> RecordBlock:
     field = r'[\s\x1a]*(?:"\s*"\s*)?'
-    blank = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*$")
-    return block.take(pc.invert(blank)) if blank.true_count else block
+    initials = [*range(_SPACE + 1), _QUOTE, ord(dialect.delimiter)]
+    return _without(block, [rf"^{field}(?:{dialect.escaped}{field})*$"], initials)
+
+
+def _without(block: RecordBlock, patterns: list[str], initials: list[int]) -> RecordBlock:
+    """Drops records that start with such a byte, perhaps after a quote, and fit all patterns."""
+    codes, starts = np.frombuffer(block.records.buffers()[2], np.uint8), offsets_of(block.records)
+    first = codes.take(starts[:-1])
+    first = codes.take(starts[:-1] + (first == _QUOTE))
+    is_initial = np.zeros(256, np.bool_)
+    is_initial[initials] = True
+    found = np.flatnonzero(is_initial.take(first))
+    for pattern in patterns:
+        if len(found):
+            found = found[np.asarray(matches(block.records.take(found), pattern))]
+    return block.take(np.delete(np.arange(len(block)), found)) if len(found) else block

@@ -20,11 +20,12 @@ from dds_pipelines.sources.csv_records import (
     Dialect,
     Opener,
     RecordBlock,
+    check_encoding,
     check_quotes,
+    decoded,
     split_records,
     utf8_chunks,
     without_repeated_header,
-    wrong_encoding,
 )
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
@@ -84,6 +85,7 @@ class CsvTable(Table):
     def parse(self, block: RecordBlock, names: Sequence[str] | None = None) -> Batch:
         """The fields of any choice of records, as text."""
         chosen = self._chosen(names)
+        check_encoding(block, self.file, self.options.encoding)
         check_quotes(block, self.dialect, self.file)
         if self.dialect.padded:
             opening = rf"(^|{self.dialect.escaped}) ?({QUOTED})"
@@ -114,15 +116,12 @@ class CsvTable(Table):
                 )
         else:
             data += b"\n"
-        try:
-            text = codecs.getincrementaldecoder("utf-8")().decode(data)
-        except UnicodeDecodeError as error:
-            line = len((data[: error.start] + b".").splitlines())
-            raise wrong_encoding(f"{self.file}, line {line}", self.options.encoding) from None
+        text = decoded(data, 1, self.file, self.options.encoding)
         return text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
 
     def _last_row(self, block: RecordBlock) -> list[str]:
-        text = io.StringIO(block.records[-1].as_py().decode(), newline="")
+        last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
+        text = io.StringIO(last, newline="")
         return next(csv.reader(text, delimiter=self.dialect.delimiter, skipinitialspace=True))
 
     def _fields(self, block: RecordBlock, width: int, chosen: list[str]) -> pa.RecordBatch:

@@ -3,12 +3,12 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, suggest
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import Lines
 from dds_pipelines.tabular.arrays import first_row
@@ -61,15 +61,6 @@ class Batch:
         return values
 
 
-def one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Prepares the next batch on another core while the caller works on this one."""
-    with ThreadPoolExecutor(1, "read-ahead") as reader:
-        coming = reader.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
-            yield batch
-
-
 class Table(ABC):
     """A table whose header has been read. Its rows can be read any number of times."""
 
@@ -113,7 +104,7 @@ class Table(ABC):
             values = pa.record_batch([batch.values(parser) for parser in parsers], names)
             return Batch(self.file, values, batch.lines)
 
-        yield from one_ahead(map(typed, self.batches(names)))
+        yield from read_ahead(map(typed, self.batches(names)))
         self.report_nul(parsers, warn)
 
     def report_nul(self, parsers: Iterable[ColumnParser], warn: Callable[[str], None]) -> None:

@@ -94,14 +94,16 @@ def tidy(text: pa.Array) -> pa.Array:
     raw = bytes_of(text).to_pybytes()
     if b"=" in raw and b'"' in raw:
         text = amend(text, matches(text, r'^\s*="[^"]*"\s*$'), _unwrap)
-    if b"\r" in raw:
-        text = pc.replace_substring_regex(text, r"\r\n?", "\n")
+    for line_end in ("\r\n", "\r"):
+        if b"\r" in raw:
+            text = pc.replace_substring(text, line_end, "\n")
+            raw = bytes_of(text).to_pybytes()
     # The lead bytes of combining accents, Hangul letters and kana voicing marks.
     if any(lead in raw for lead in (b"\xcc", b"\xcd", b"\xe1", b"\xe3")):
         text = amend(text, matches(text, r"[\pM\x{1160}-\x{11ff}]"), _compose)
     if not raw.isascii():
         text = pc.utf8_trim_whitespace(text)
-    elif b" " in raw or b"\t" in raw or b"\n" in raw or b"\r" in raw:
+    elif b" " in raw or b"\t" in raw or b"\n" in raw:
         text = pc.ascii_trim_whitespace(text)
     if len(text) and np.count_nonzero(np.diff(offsets_of(text))) == len(text) - text.null_count:
         return text

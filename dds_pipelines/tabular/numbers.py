@@ -1,26 +1,38 @@
 """Numbers as people write them, turned into plain text: -1234.50."""
 
+import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.tabular.arrays import amend, bytes_of, keep, map_distinct, matches
+from dds_pipelines.tabular.arrays import amend, bytes_of, from_offsets, keep, map_distinct, matches
 from dds_pipelines.tabular.evidence import Evidence
+from dds_pipelines.tabular.shapes import Flags, Shapes
 
-_PLAIN = {mark: rf"^-?(0|[1-9]\d*)([{mark}]\d+)?$" for mark in ".,"}
 _EXPONENT = r"([eE][+-]?\d{1,3})?"
-_TWO_READINGS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
 _INT64 = Decimal(-(2**63)), Decimal(2**63 - 1)
 
 
-def _number(mark: str, thousands: str) -> str:
+def _number(mark: str, thousands: str) -> re.Pattern[str]:
     grouped = "|".join(rf"[1-9]\d{{0,2}}([{gap}]\d{{3}})+" for gap in (thousands, " ", "'"))
-    return rf"^-?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}$"
+    return re.compile(rf"^-?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}\Z", re.A)
 
 
 _WRITTEN_WITH = {".": _number(".", ","), ",": _number(",", ".")}
+_UNTRIMMED = {mark: re.compile(rf"^-?(0\d|[{mark}])|[{mark}]$") for mark in ".,"}
+_HAS_MARK = re.compile("[.,]")
+_ODD_SIGNS = re.compile(r"[^\d.,' -]|-$|^- ", re.A)
+_RESPELLINGS = (
+    (r"[^\P{Zs} ]", " "),
+    ("’", "'"),
+    ("[−–]", "-"),
+    (r"^\( *(.*?) *\)$|^(.*\d) ?-$", r"-\1\2"),
+    (r"^(?:\+ *|(-) +)([\d.,])", r"\1\2"),
+)
 
 
 class NumberReader:
@@ -31,70 +43,60 @@ class NumberReader:
 
     def read(self, text: pa.Array) -> pa.Array:
         """Plain text, perhaps with an exponent; null for what is no number."""
-        raw = bytes_of(text).to_pybytes()
-        mark = "," if b"," in raw else "."
-        if matches(text, _PLAIN[mark]).true_count == len(text) - text.null_count:
-            if mark.encode() not in raw:
-                return text
-            if self._is_decimal_mark(mark, text):
-                return text if mark == "." else pc.replace_substring(text, ",", ".")
-        text = _with_plain_signs(text)
+        shapes = _with_plain_signs(text)
         if self._mark:
-            return _rewrite(keep(text, matches(text, _WRITTEN_WITH[self._mark])), self._mark)
-        point, comma, _ = self._hear(text)
-        in_doubt = pc.and_(pc.and_(point, comma), matches(text, "[.,]"))
-        if self._evidence.settle(text, in_doubt, self._examine) == ",":
-            point = pc.and_not(point, comma)
-        return pc.coalesce(_rewrite(keep(text, point), "."), _rewrite(keep(text, comma), ","))
+            return _rewrite(shapes, shapes.fit(_WRITTEN_WITH[self._mark]), self._mark)
+        point, comma = self._hear(shapes)
+        has_mark = shapes.fit(_HAS_MARK)
+        in_doubt = shapes.rows(point & comma & has_mark)
+        if self._evidence.settle(shapes.text, in_doubt, self._examine) == ",":
+            point &= ~comma
+        if not (comma & ~point).any():
+            return _rewrite(shapes, point, ".")
+        if not (point & has_mark).any():
+            return _rewrite(shapes, comma, ",")
+        return pc.coalesce(_rewrite(shapes, point, "."), _rewrite(shapes, comma, ","))
 
-    def _is_decimal_mark(self, mark: str, plain: pa.Array) -> bool:
-        if self._mark:
-            return mark == self._mark
-        in_doubt = matches(plain, _TWO_READINGS)
-        if mark not in self._evidence.witnesses:
-            self._evidence.hear(mark, plain, pc.and_not(pc.match_substring(plain, mark), in_doubt))
-        return self._evidence.settle(plain, in_doubt, self._examine) in (None, mark)
-
-    def _hear(self, text: pa.Array) -> tuple[pa.Array, pa.Array, bool]:
-        point, comma = matches(text, _WRITTEN_WITH["."]), matches(text, _WRITTEN_WITH[","])
-        for_point = self._evidence.hear(".", text, pc.and_not(point, comma))
-        for_comma = self._evidence.hear(",", text, pc.and_not(comma, point))
-        return point, comma, for_point or for_comma
+    def _hear(self, shapes: Shapes) -> tuple[Flags, Flags]:
+        point, comma = shapes.fit(_WRITTEN_WITH["."]), shapes.fit(_WRITTEN_WITH[","])
+        for mark, proves_it in ((".", point & ~comma), (",", comma & ~point)):
+            if mark not in self._evidence.witnesses and proves_it.any():
+                self._evidence.hear(mark, shapes.text, shapes.rows(proves_it))
+        return point, comma
 
     def _examine(self, text: pa.Array) -> bool:
-        return self._hear(_with_plain_signs(text))[2]
+        point, comma = self._hear(_with_plain_signs(text))
+        return bool((point != comma).any())
 
 
-def _with_plain_signs(text: pa.Array) -> pa.Array:
-    def respell(odd: pa.Array) -> pa.Array:
-        for pattern, replacement in (
-            (r"\p{Zs}", " "),
-            ("’", "'"),
-            ("[−–]", "-"),
-            (r"^\( *(.*?) *\)$|^(.*\d) ?-$", r"-\1\2"),
-            (r"^(?:\+|(-)) *([\d.,])", r"\1\2"),
-        ):
-            odd = pc.replace_substring_regex(odd, pattern, replacement)
-        return odd
-
-    return amend(text, matches(text, r"[^\d.,-]|-$"), respell)
+def _with_plain_signs(text: pa.Array) -> Shapes:
+    shapes = Shapes(text, leading_zeros=True)
+    if not shapes.fit(_ODD_SIGNS).any():
+        return shapes
+    for pattern, replacement in _RESPELLINGS:
+        odd = np.asarray(matches(pa.array(shapes.distinct), pattern))
+        if odd.any():
+            respell = partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
+            shapes = Shapes(amend(shapes.text, shapes.rows(odd), respell), leading_zeros=True)
+    return shapes
 
 
-def _rewrite(text: pa.Array, mark: str) -> pa.Array:
-    if text.null_count == len(text):
-        return text
-    raw = bytes_of(text).to_pybytes()
-    for gap in " '.,".replace(mark, ""):
-        if gap.encode() in raw:
-            text = pc.replace_substring(text, gap, "")
-    if mark == ",":
-        text = pc.replace_substring(text, ",", ".")
+def _rewrite(shapes: Shapes, numbers: Flags, mark: str) -> pa.Array:
+    """The values of these shapes, without thousands marks and with a point."""
+    text, gaps = shapes.text, " '.,".replace(mark, "").encode()
+    if any(code in shapes.data for code in (*gaps, ord(","))):
+        lengths = [len(shape.encode().translate(None, gaps)) for shape in shapes.distinct]
+        offsets = np.concatenate(([0], shapes.by_row(lengths).cumsum())).astype(np.int32)
+        text = from_offsets(shapes.data.translate(bytes.maketrans(b",", b"."), gaps), offsets)
+    if not numbers.all():
+        text = keep(text, shapes.rows(numbers))
+    untrimmed = numbers & shapes.fit(_UNTRIMMED[mark])
+    return amend(text, shapes.rows(untrimmed), _trim) if untrimmed.any() else text
 
-    def trim(odd: pa.Array) -> pa.Array:
-        odd = pc.replace_substring_regex(odd, r"^(-?)\.", r"\10.")
-        return pc.replace_substring_regex(odd, r"^(-?)0*(\d+)(?:(\.\d+)|\.)?", r"\1\2\3")
 
-    return amend(text, matches(text, r"^-?(0\d|\.)|\.$"), trim)
+def _trim(numbers: pa.Array) -> pa.Array:
+    numbers = pc.replace_substring_regex(numbers, r"^(-?)\.", r"\10.")
+    return pc.replace_substring_regex(numbers, r"^(-?)0*(\d+)(?:(\.\d+)|\.)?", r"\1\2\3")
 
 
 def _with_exponent(numbers: pa.Array, spell: Callable[[Decimal], str | None]) -> pa.Array:

@@ -18,24 +18,25 @@ _MONTH_NAMES = (  # English, German and Danish
 )
 MONTHS = {name: n for n, names in enumerate(_MONTH_NAMES, 1) for name in names.split()}
 
-_OFFSET = r"z|(?:utc|gmt)?[+-]\d{1,2}(?::?\d\d)?|utc|gmt"
+_OFFSET = r"z|(?:utc|gmt)?[+-](?P<offset_hours>\d\d?)(?::?(?P<offset_minutes>\d\d))?|utc|gmt"
 _TIME = (
     r"(?:(?:t|,? +)(?P<hour>\d{1,2})[:.](?P<minute>\d\d)"
     r"(?:[:.](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    rf" *(?P<half>[ap]m)? *(?P<offset>{_OFFSET})?(?: uhr)?)?$"
+    rf"(?: *(?P<half>[ap]m))? *(?P<offset>{_OFFSET})?(?: uhr)?)?$"
 )
 _YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d{1,2})", r"(?P<day>\d{1,2})"
-_NAME = r"(?P<name>\pL{3,9})\.?"
+_LETTER = r"(?u:[^\W\d_])"
+_NAME = rf"(?P<name>{_LETTER}{{3,9}})\.?"
 _ORDINAL = r"(?:st|nd|rd|th)?"
 
-# All are matched against lower-case text.
+# All are matched against shapes in lower case, so none may ask for a certain digit.
 YEAR_FIRST = rf"^{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}{_TIME}"
 DOTTED = rf"^{_DAY}\. ?{_MONTH}\. ?{_YEAR}{_TIME}"
 EITHER_ORDER = rf"^{_DAY}[-/]{_MONTH}[-/]{_YEAR}{_TIME}"
 RARE = (
     rf"^{_DAY}{_ORDINAL}[-./ ]*{_NAME}[-/, ]*{_YEAR}{_TIME}",
     rf"^{_NAME}[-/ ]*{_DAY}{_ORDINAL}[-/, ]+{_YEAR}{_TIME}",
-    rf"^(?P<year>(?:19|2\d)\d\d)(?P<month>\d\d)(?P<day>\d\d){_TIME}",
+    rf"^(?P<recent_year>\d{{4}})(?P<month>\d\d)(?P<day>\d\d){_TIME}",
     rf"^{_YEAR}-{_MONTH}-{_DAY}[t ](?P<hour>\d\d)(?P<offset>{_OFFSET})?$",
 )
 
@@ -46,8 +47,8 @@ _DIRECTIVES = {
     "d": _DAY,
     "b": _NAME,
     "B": _NAME,
-    "a": r"\pL+",
-    "A": r"\pL+",
+    "a": f"{_LETTER}+",
+    "A": f"{_LETTER}+",
     "H": r"(?P<hour>\d{1,2})",
     "I": r"(?P<hour>\d{1,2})",
     "M": r"(?P<minute>\d\d)",
