@@ -1,9 +1,11 @@
 """One file in the DATEV format: a line about the batch, a line of titles, then the rows."""
 
+import codecs
 import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
@@ -15,11 +17,12 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.connectors.files_spec import EXTF_TABLES, POSTINGS
 from dds_pipelines.gateways.connectors.presets import read_preset
-from dds_pipelines.sources.csv_records import utf8_chunks, wrong_encoding
+from dds_pipelines.sources.csv_records import utf8_chunks
 from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import opener_of
 from dds_pipelines.sources.table import Batch
+from dds_pipelines.sources.table_shape import Row
 from dds_pipelines.tabular.arrays import amend, first_row, matches, tidy
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.parsing import ColumnParser
@@ -27,6 +30,7 @@ from dds_pipelines.tabular.parsing import ColumnParser
 _REQUIRED = (1, 2, 7, 8, 10)
 _SIDE, _DOCUMENT_DATE = "Soll/Haben-Kennzeichen", "Belegdatum"
 _MARK = re.compile(r'(?:ï»¿)?"?(?:EXTF|DTVF)"?([;,\t])', re.I)
+_ROUNDED = r"^\d([.,]\d+)?E\+[12]\d$"
 # What line 1 says about every row of a posting batch, by its position there.
 _BATCH_FIELDS = {"_batch": 17, "_record_type": 19, "_accounting_reason": 20, "_batch_currency": 22}
 
@@ -81,6 +85,14 @@ class ExtfFile:
             )
             batch = Batch(batch.file, pa.record_batch({name: spelt_out}), batch.lines)
         values = batch.values(parser)
+        if (
+            parser.column.type == "text"
+            and (row := first_row(matches(values, _ROUNDED))) is not None
+        ):
+            raise BadData(
+                f'{batch.place(row, name)}: "{values[row]}" is what a spreadsheet leaves of a long '
+                "number. Export the file again, and do not save it from a spreadsheet."
+            )
         if name == _SIDE and self.table == POSTINGS:
             values = pc.ascii_upper(values)
             if (row := first_row(pc.invert(matches(values, "^[SH]$")))) is not None:
@@ -114,34 +126,36 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
                 f"{label} does not begin with EXTF or DTVF. If it is whole, check `encoding`."
             )
         return None
-    # The German titles tell whether umlauts would arrive intact.
-    if re.search("^ï»¿|Ã[¼¤¶Ÿ]|\ufffd(?!$)", top):
-        raise wrong_encoding(label, encoding)
+    _refuse_garbling(path, label, encoding)
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
     field = dict(enumerate((cell.strip() for cell in next(reader)), 1))
     titles = next((cells for cells in reader if any(map(str.strip, cells))), [])
     if not titles or titles[0].strip()[:1].isdigit():
         raise BadData(f"{label}: line 2 must hold the column titles.")
-    while not titles[-1].strip() and len(titles) > 1:
-        titles.pop()
-    category = _number(field, 3, "Formatkategorie", label)
-    table = EXTF_TABLES.get(category, "")
-    options = FileOptions(
-        encoding=encoding, delimiter=mark[1], header_line=reader.line_num, decimal=","
-    )
-    tenant = f"{_number(field, 11, 'Berater', label)}-{_number(field, 12, 'Mandant', label)}"
+    table = EXTF_TABLES.get(_number(field, 3, "Formatkategorie", label), "")
     about = {name: field.get(place) or None for name, place in _BATCH_FIELDS.items()}
-    begins = _year_begins(field.get(13, ""), label)
     return ExtfFile(
         path,
         label,
-        options,
+        FileOptions(encoding=encoding, delimiter=mark[1], header_line=reader.line_num, decimal=","),
         table,
-        tenant,
-        begins,
-        tuple(titles),
-        about if table == POSTINGS else {},
+        tenant=f"{_number(field, 11, 'Berater', label)}-{_number(field, 12, 'Mandant', label)}",
+        year_begins=_year_begins(field.get(13, ""), label),
+        titles=tuple(titles[: Row(2, titles).reach]),
+        constants=about if table == POSTINGS else {},
     )
+
+
+def _refuse_garbling(path: Path, label: str, encoding: str) -> None:
+    """Windows-1252 takes nearly any bytes, so it would read a UTF-8 "ü" as "Ã¼" without a fault."""
+    if codecs.lookup(encoding).name.startswith("utf"):
+        return
+    with io.TextIOWrapper(opener_of(path)(), "utf-8") as text, suppress(UnicodeDecodeError):
+        if sum(not chunk.isascii() for chunk in iter(lambda: text.read(2**20), "")):
+            raise BadData(
+                f"{label} is saved as UTF-8, not as {encoding}. Set `encoding` to utf-8, or, if "
+                'the other files are not UTF-8, save this one as "ANSI".'
+            )
 
 
 def _number(field: dict[int, str], place: int, name: str, label: str) -> str:

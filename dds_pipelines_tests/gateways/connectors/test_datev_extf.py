@@ -24,6 +24,9 @@ def batch(*rows, client=456, begins=20230701, mark="EXTF", titles=TITLES, encodi
     return "".join(f"{line}\r\n" for line in (first, titles, *rows) if line).encode(encoding)
 
 
+LATE_ACCENT = [*[posting()] * 40_000, posting(more=';;;;"Café Übel"')]
+
+
 @pytest.fixture
 def extf(gateway):
     gateway.write(SOURCE)
@@ -86,8 +89,11 @@ def test_a_year_spans_files_and_keeps_equal_rows_but_not_a_copied_file(extf, pro
         (batch(posting(), titles=""), "column titles"),
         (batch(posting(), begins="1.7.23"), "WJ-Beginn"),
         (batch(posting(), client=""), "Mandant"),
-        (batch(posting(), encoding="utf-8"), "`encoding`"),
-        (batch(posting(), encoding="utf-8-sig"), "`encoding`"),
+        (batch(posting(), encoding="utf-8"), "is saved as UTF-8"),
+        (batch(posting(), titles="Umsatz", encoding="utf-8-sig"), "is saved as UTF-8"),
+        (batch(*LATE_ACCENT, titles="Umsatz", encoding="utf-8"), "is saved as UTF-8"),
+        (batch(posting(), encoding="utf-16"), "`encoding`"),
+        (batch(posting(more=";2,02401E+11")), '"Belegfeld 1": "2,02401E+11" is what a spreadsheet'),
         (b"", "does not begin with EXTF"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -104,8 +110,27 @@ def test_a_damaged_batch_is_named_and_the_old_rows_stay(extf, project, content, 
     assert len(extf.rows("Buchungsstapel", "*")) == 2
 
 
-def test_utf_8_files_are_read_with_the_setting(gateway, project):
-    project.write("data/EXTF_1.csv", batch(posting(more=';;;;"Öl"'), encoding="utf-8-sig"))
+def test_text_that_was_garbled_before_the_export_is_staged_as_it_is(extf, project):
+    project.write("data/EXTF_1.csv", batch(posting(more=';;;;"MÃ¼ller"')))
+    extf.run()
+    assert extf.rows("Buchungsstapel", '"Buchungstext"') == [("MÃ¼ller",)]
+
+
+def test_a_batch_that_a_spreadsheet_saved_again_gives_the_same_postings(extf, project):
+    clean = batch(posting("1234,50", more=';"17";;;"Öl"'), posting("2,00", "1512"))
+    lines = ["EXTF;700;21;Buchungsstapel;13;2,02307E+16;;;;;1001;457;20230701;4;;;Juli;;1;;0;EUR"]
+    lines += [TITLES, "1234,5;S;;;;;85;8400;;107;17;;;Öl", "2;S;;;;;85;8400;;1512", ""]
+    padded = "".join(line + ";" * (124 - line.count(";")) + "\r\n" for line in lines)
+    project.write("data/EXTF_1.csv", clean)
+    project.write("data/EXTF_2.csv", padded.encode("cp1252"))
+    extf.run()
+    columns = f'{AMOUNT}, "Konto"::int, "Belegdatum", "Belegfeld 1", "Buchungstext", _batch'
+    assert extf.rows("Buchungsstapel", "count(*)", f"GROUP BY {columns}") == [(2,), (2,)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf_8_files_are_read_with_the_setting(gateway, project, encoding):
+    project.write("data/EXTF_1.csv", batch(posting(more=';;;;"Öl"'), encoding=encoding))
     gateway.write(SOURCE | {"encoding": "utf-8"})
     gateway.run()
     assert gateway.rows("Buchungsstapel", '"Buchungstext"') == [("Öl",)]
