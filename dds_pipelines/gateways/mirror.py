@@ -14,6 +14,9 @@ from dds_pipelines.gateways.selection import Selection, TenantYear
 from dds_pipelines.gateways.spool import TableSpool
 from dds_pipelines.gateways.staging import StagingTable, Totals
 
+SHARED = "table "
+# Units commit in this order, so that no row lacks its parent.
+STAGES = (SHARED, "tenant ", "year", "tenant year")
 NOTHING = Totals(0, {})
 _EMPTY = Found(0, fingerprint="empty")
 
@@ -24,14 +27,16 @@ class Unit(NamedTuple):
     group: str
     key: TenantYear
 
+    @property
+    def stage(self) -> str:
+        return SHARED if self.group.startswith(SHARED) else self.group
+
     def __str__(self) -> str:
-        return (
-            self.group.removeprefix("table ") if self.group.startswith("table") else str(self.key)
-        )
+        return self.group.removeprefix(SHARED) if self.stage == SHARED else str(self.key)
 
 
 def group_of(name: str, by_tenant: bool, by_year: bool) -> str:
-    return "tenant " * by_tenant + "year" * by_year or f"table {name}"
+    return "tenant " * by_tenant + "year" * by_year or SHARED + name
 
 
 @dataclass
@@ -97,11 +102,21 @@ class Mirror:
         return evidence and digest(self.signature, evidence)
 
     def is_unchanged(self, key: TenantYear, *, is_read: bool) -> bool:
-        stored, staged = self.stored.get(key), self.staged.get(key, NOTHING)
-        if stored is None or stored.fingerprint is None or key in self.spool.errors:
-            return False
         return (
-            stored.fingerprint == self.fingerprint(key, is_read=is_read)
+            self._has_its_old_totals(key)
+            and key not in self.spool.errors
+            and self.stored[key].fingerprint == self.fingerprint(key, is_read=is_read)
+        )
+
+    def may_prove_unchanged(self, key: TenantYear) -> bool:
+        """Whether only its rows can tell if it needs loading."""
+        return self.in_source(key).fingerprint is None and self._has_its_old_totals(key)
+
+    def _has_its_old_totals(self, key: TenantYear) -> bool:
+        stored, staged = self.stored.get(key), self.staged.get(key, NOTHING)
+        return (
+            stored is not None
+            and stored.fingerprint is not None
             and self.in_source(key).rows in (None, staged.rows)
             and stored.loaded_rows == staged.rows
             and all(staged.sums.get(name, 0) == total for name, total in stored.loaded_sums.items())
@@ -120,10 +135,10 @@ class Mirror:
     def failed(self, key: TenantYear, message: str) -> SliceResult:
         return replace(self.unchanged(key), outcome="failed", error=message)
 
-    def take_late_columns(self) -> bool:
+    @property
+    def has_late_columns(self) -> bool:
         """Whether the rows brought columns, or wider types, that were not known beforehand."""
-        columns = list(self.spool.columns.values())
-        if columns == list(self.table.columns):
-            return False
-        self.table = replace(self.table, columns=columns)
-        return True
+        return list(self.spool.columns.values()) != list(self.table.columns)
+
+    def take_late_columns(self) -> None:
+        self.table = replace(self.table, columns=list(self.spool.columns.values()))

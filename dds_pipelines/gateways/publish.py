@@ -6,42 +6,34 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime
-from typing import TypeAlias
+from datetime import datetime
 
 import psycopg
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable
 from dds_pipelines.core.progress import Progress
-from dds_pipelines.gateways.books import Books, Entry, StoredSlice
-from dds_pipelines.gateways.checks import differences
+from dds_pipelines.gateways.books import Entry
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.mirror import NOTHING, Mirror, Unit
+from dds_pipelines.gateways.head_start import HeadStart
+from dds_pipelines.gateways.load import (
+    MOST_UNITS,
+    Load,
+    UnitsFailed,
+    Work,
+    connect_for_loading,
+    keys_by_table,
+    lock_units,
+)
+from dds_pipelines.gateways.mirror import SHARED, STAGES, Mirror, Unit
 from dds_pipelines.gateways.report import Report, SliceResult
 from dds_pipelines.gateways.selection import TenantYear
-from dds_pipelines.gateways.staging import FEW_GROUPS, Totals
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.storage.connections import Connection
 
 log = logging.getLogger(__name__)
 
-Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
-
 # Small units share a transaction: each one costs several statements for each table.
-_FEW_ROWS, _MOST_UNITS, _ENOUGH_TRANSACTIONS = 50_000, 50, 24
-_LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
-
-
-class _UnitsFailed(Exception):
-    def __init__(self, errors: Mapping[Unit, DdsError]) -> None:
-        self.errors = errors
-
-
-def lock_units(target: Connection, gateway: Gateway, units: Sequence[Unit]) -> None:
-    """One writer for each unit. Locks are taken in one order, so writers cannot deadlock."""
-    names = sorted(repr((gateway.schema, gateway.spec.source_id, *unit)) for unit in units)
-    query = "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) FROM unnest(%s::text[]) name"
-    target.execute(query, [names])
+_FEW_ROWS, _ENOUGH_TRANSACTIONS = 50_000, 24
 
 
 def packed(units: Sequence[Unit], rows: Mapping[Unit, int]) -> Iterator[list[Unit]]:
@@ -49,7 +41,7 @@ def packed(units: Sequence[Unit], rows: Mapping[Unit, int]) -> Iterator[list[Uni
     batch: list[Unit] = []
     size = 0
     for unit in units:
-        if batch and (size + rows[unit] > limit or len(batch) >= _MOST_UNITS):
+        if batch and (size + rows[unit] > limit or len(batch) >= MOST_UNITS):
             yield batch
             batch, size = [], 0
         batch.append(unit)
@@ -60,36 +52,44 @@ def packed(units: Sequence[Unit], rows: Mapping[Unit, int]) -> Iterator[list[Uni
 
 class Publisher:
     def __init__(
-        self, gateway: Gateway, attempt: Attempt, report: Report, work: Work, read_at: datetime
+        self,
+        gateway: Gateway,
+        attempt: Attempt,
+        report: Report,
+        work: Work,
+        read_at: datetime,
+        head_start: HeadStart,
     ) -> None:
         self.gateway, self.attempt, self.report = gateway, attempt, report
-        self.work, self.read_at = work, read_at
+        self.work, self.read_at, self._head_start = work, read_at, head_start
         self.rows = {u: sum(m.spool.slice(u.key).rows for m in ms) for u, ms in work.items()}
-        self.progress = Progress("Loading", sum(self.rows.values()))
+        if written := head_start.pause():
+            log.info("Wrote %s rows while the source was being read.", f"{written:,}")
+        self.progress = Progress("Loading", sum(self.rows.values()) - written)
         self._local = threading.local()
         self._connections: list[Connection] = []
         self._stopped = threading.Event()
         self._counting = threading.Lock()
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
-        """Shared tables first, then tenants' tables, then years: no row lacks its parent."""
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
-        shared = [[unit] for unit in units if unit.group.startswith("table")]
-        stages = [shared] + [
-            list(packed([unit for unit in units if unit.group == group], self.rows))
-            for group in ("tenant ", "year", "tenant year")
-        ]
         with self._pool(parallel) as pool:
-            for batches in stages:
-                self._await({pool.submit(self._publish, batch) for batch in batches}, tick)
+            for stage in STAGES:
+                begun = self._head_start.hand_over(self.work, stage)
+                self._connections += [load.target for _, load in begun]
+                held = {unit for batch, _ in begun for unit in batch}
+                rest = [unit for unit in units if unit.stage == stage and unit not in held]
+                batches = [[unit] for unit in rest] if stage == SHARED else packed(rest, self.rows)
+                tasks = [*begun, *((batch, None) for batch in batches)]
+                self._await({pool.submit(self._publish, *task) for task in tasks}, tick)
 
     def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
         """TRUNCATE and every unit in one transaction, so that a failure loses nothing."""
 
         def carry_out() -> None:
             try:
-                self._transaction(list(self.work), truncate)
-            except _UnitsFailed as failed:
+                self._transaction(list(self.work), first=truncate)
+            except UnitsFailed as failed:
                 raise next(iter(failed.errors.values())) from None
 
         with self._pool(1) as pool:
@@ -127,17 +127,20 @@ class Publisher:
         if self._stopped.is_set():
             raise Cancelled("The run was stopped.")
 
-    def _publish(self, units: list[Unit]) -> None:
+    def _publish(self, units: list[Unit], begun: Load | None = None) -> None:
         """After a failure the other units are tried again from the spool, without the culprits."""
         try:
-            self._transaction(units)
-        except _UnitsFailed as failed:
+            self._transaction(units, begun)
+        except UnitsFailed as failed:
             self._fail(failed.errors)
             if rest := [unit for unit in units if unit not in failed.errors]:
                 self._publish(rest)
         except psycopg.Error as error:
             self._check_running()
-            if len(units) == 1:
+            if begun:
+                # The server may have ended a transaction that waited for the source.
+                self._publish(units)
+            elif len(units) == 1:
                 self._fail({units[0]: _explained(error)})
             else:
                 self._publish(units[: len(units) // 2])
@@ -152,68 +155,38 @@ class Publisher:
         connection: Connection | None = getattr(self._local, role, None)
         if connection is None or connection.closed:
             connection = connect()
-            connection.execute(FEW_GROUPS)
             setattr(self._local, role, connection)
             self._connections.append(connection)
         return connection
 
     def _transaction(
-        self, units: list[Unit], first: Callable[[Connection], None] | None = None
+        self,
+        units: list[Unit],
+        begun: Load | None = None,
+        first: Callable[[Connection], None] | None = None,
     ) -> None:
         self._check_running()
-        started = time.monotonic()
-        target = self._connection("target", self.gateway.connect)
-        by_table: dict[str, tuple[Mirror, list[TenantYear]]] = {}
-        for unit in units:
-            for mirror in self.work[unit]:
-                by_table.setdefault(mirror.table.name, (mirror, []))[1].append(unit.key)
+        by_table = keys_by_table({unit: self.work[unit] for unit in units})
+        load = begun or Load(
+            self.gateway,
+            self._connection("target", lambda: connect_for_loading(self.gateway)),
+            self.read_at,
+        )
         # The fence must hold until the target has committed, so its transaction ends last.
-        with ExitStack() as fence, target.transaction():
+        with ExitStack() as fence, load.transaction:
             if first:
-                first(target)
-            else:
-                lock_units(target, self.gateway, units)
-            books = self.gateway.books(target)
-            entries = [
-                entry
-                for _, (mirror, keys) in sorted(by_table.items())
-                for entry in self._replace(books, mirror, keys)
-            ]
-            books.write(entries)
-            platform = target
+                first(load.target)
+            elif not begun:
+                lock_units(load.target, self.gateway, units)
+            for _, (mirror, keys) in sorted(by_table.items()):
+                load.add(mirror, keys)
+            entries = load.finish(self._advance)
+            platform = load.target
             if self.gateway.spec.target.url:
                 platform = self._connection("platform", self.gateway.home.connect)
                 fence.enter_context(platform.transaction())
             self.attempt.fence(platform)
-        self._announce(units, by_table, entries, time.monotonic() - started)
-
-    def _replace(self, books: Books, mirror: Mirror, keys: list[TenantYear]) -> list[Entry]:
-        target, staging, spool = books.target, mirror.staging, mirror.spool
-        now = books.slices(mirror.table.name, {key.tenant for key in keys})
-        # A run that read the source after this one did has the newer rows.
-        keys = [
-            k for k in keys if k not in now or (now[k].refreshed_at or _LONG_AGO) <= self.read_at
-        ]
-        if not keys:
-            return []
-        is_untouched = all(_loaded_at(now, k) == _loaded_at(mirror.stored, k) for k in keys)
-        known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
-        staging.delete(target, keys, known)
-        page = staging.first_new_page(target)
-        for layout in dict.fromkeys(one for key in keys for one in spool.slice(key).segments):
-            staging.copy(target, layout, spool.chunks(keys, layout), self._advance)
-        rows = sum(spool.slice(key).rows for key in keys)
-        written = staging.written_totals(target, keys, mirror.table.summed, page, rows)
-        expected = {key: mirror.expected(key) for key in keys}
-        if failed := differences(mirror.table, written, expected):
-            raise _UnitsFailed({Unit(mirror.group, key): error for key, error in failed.items()})
-        return [self._entry(mirror, key, totals) for key, totals in expected.items()]
-
-    def _entry(self, mirror: Mirror, key: TenantYear, totals: Totals) -> Entry:
-        values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
-        proof = {"sums": totals.sums, "fingerprint": mirror.fingerprint(key, is_read=True)}
-        times = {"loaded_at": self.read_at, "refreshed_at": self.read_at}
-        return mirror.table.name, key, {**values, **proof, **times, "error": None}
+        self._announce(units, by_table, entries, time.monotonic() - load.started)
 
     def _advance(self, rows: int) -> None:
         self._check_running()
@@ -236,10 +209,6 @@ class Publisher:
             log.info(
                 "Checked and committed %s: %s (%s rows/s).", place, counts, f"{rows / seconds:,.0f}"
             )
-
-
-def _loaded_at(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> datetime | None:
-    return slices[key].loaded_at if key in slices else None
 
 
 def _explained(error: psycopg.Error) -> DdsError:

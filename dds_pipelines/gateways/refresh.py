@@ -14,6 +14,8 @@ from dds_pipelines.gateways import drift
 from dds_pipelines.gateways.books_schema import ensure_books
 from dds_pipelines.gateways.checks import check_columns, warm_up
 from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.head_start import HeadStart
+from dds_pipelines.gateways.load import Work
 from dds_pipelines.gateways.mirror import Mirror, Unit
 from dds_pipelines.gateways.names import digest, staged_column_name
 from dds_pipelines.gateways.publish import Publisher
@@ -66,11 +68,17 @@ class _Refresh:
         self.stock: Survey | None = None
         self._progress: Progress | None = None
         self._noted_at = 0.0
+        self._parallel = wish.parallel or gateway.spec.parallel
+        self._head_start = HeadStart()
 
     def run(self) -> None:
         failure = None
         try:
-            with closing(SpoolFile(self.gateway.home.private_folder("tmp"))) as file:
+            with (
+                closing(SpoolFile(self.gateway.home.private_folder("tmp"))) as file,
+                self.attempt.on_cancel(self._head_start.interrupt),
+                closing(self._head_start),
+            ):
                 self._publish(self._read(file))
         except (DdsError, psycopg.Error) as error:
             failure = _note_failure(self.attempt, self.report, error)
@@ -108,6 +116,11 @@ class _Refresh:
             for mirror in stock.mirrors:
                 if self.wish.truncate is not None:
                     mirror.chosen &= set(mirror.found)
+                self._want(stock, mirror, mirror.chosen)
+            if self.wish.truncate is None:
+                certain = self._certain(stock)
+                self._head_start.begin(self.gateway, certain, self._parallel, self.read_at)
+            for mirror in stock.mirrors:
                 self._extract(stock, mirror, mirror.chosen)
             self._read_until_steady(stock)
         stock.for_each(self._complete)
@@ -138,15 +151,26 @@ class _Refresh:
         )
         return self.wish.force and not (is_done and run.attempt > 1)
 
-    def _extract(self, stock: Survey, mirror: Mirror, keys: set[TenantYear]) -> None:
-        wanted = {
+    def _want(self, stock: Survey, mirror: Mirror, keys: set[TenantYear]) -> None:
+        mirror.wanted -= keys
+        mirror.wanted |= {
             key
             for key in keys
             if not stock.block_on(mirror, key.tenant)
             and (self._is_forced(mirror, key) or not mirror.is_unchanged(key, is_read=False))
         }
-        mirror.wanted |= wanted
-        to_read, spool = wanted & set(mirror.found), mirror.spool
+
+    def _certain(self, stock: Survey) -> Work:
+        """What will be loaded, whatever its rows turn out to be."""
+        work: defaultdict[Unit, list[Mirror]] = defaultdict(list)
+        for mirror in stock.mirrors:
+            for key in mirror.wanted & set(mirror.found) if mirror.columns else ():
+                if self._is_forced(mirror, key) or not mirror.may_prove_unchanged(key):
+                    work[Unit(mirror.group, key)].append(mirror)
+        return work
+
+    def _extract(self, stock: Survey, mirror: Mirror, keys: set[TenantYear]) -> None:
+        to_read, spool = keys & mirror.wanted & set(mirror.found), mirror.spool
         if to_read:
             warm_up()
             counts = [mirror.found[key].rows for key in to_read]
@@ -178,6 +202,7 @@ class _Refresh:
                         mirror.wanted.add(key)
                         mirror.spool.fail(key, _keeps_changing())
                 if reads < MOST_READS:
+                    self._want(stock, mirror, keys)
                     self._extract(stock, mirror, keys)
             if not moved:
                 return
@@ -190,7 +215,9 @@ class _Refresh:
             for key in mirror.wanted
             if self._is_forced(mirror, key) or not mirror.is_unchanged(key, is_read=True)
         }
-        if mirror.take_late_columns() or not mirror.columns:
+        if mirror.has_late_columns or not mirror.columns:
+            self._head_start.release(mirror)
+            mirror.take_late_columns()
             signature = mirror.signature
             self._align(mirror)
             mirror.signature = signature
@@ -217,10 +244,12 @@ class _Refresh:
 
     def _publish(self, stock: Survey) -> None:
         work = self._loadable(stock)
-        publisher = Publisher(self.gateway, self.attempt, self.report, work, self.read_at)
+        publisher = Publisher(
+            self.gateway, self.attempt, self.report, work, self.read_at, self._head_start
+        )
         self._progress = publisher.progress
         if (others := self.wish.truncate) is None:
-            publisher.publish(self.wish.parallel or self.gateway.spec.parallel, self._tick)
+            publisher.publish(self._parallel, self._tick)
         elif self.report.errors:
             raise TransientError("Nothing was truncated, since not all could be read.")
         else:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.gateways.books_schema import has_books
 from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.load import lock_units
 from dds_pipelines.gateways.mirror import Unit, group_of
 from dds_pipelines.gateways.model import Table, Tenant
 from dds_pipelines.gateways.names import (
@@ -17,7 +18,6 @@ from dds_pipelines.gateways.names import (
     quote,
     staged_table_name,
 )
-from dds_pipelines.gateways.publish import lock_units
 from dds_pipelines.gateways.selection import NONE
 from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.storage.connections import Connection, fetch_value

@@ -3,11 +3,12 @@
 import os
 import tempfile
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128
 
@@ -17,6 +18,9 @@ from dds_pipelines.gateways.model import AnyColumn, Sum, Table
 from dds_pipelines.gateways.selection import TenantYear
 
 _READ_BYTES = 512 * 1024
+
+# Start, length and rows of a run of bytes.
+Segment: TypeAlias = tuple[int, int, int]
 
 
 class Layout(NamedTuple):
@@ -46,9 +50,19 @@ class SpoolFile:
             raise Unreachable(f"Cannot spool rows in {self._folder}: {error.strerror}.") from None
         return start
 
-    def read(self, start: int, length: int) -> Iterator[bytes]:
-        for at in range(start, start + length, _READ_BYTES):
-            yield os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
+    def chunks(self, segments: Iterable[Segment]) -> Iterator[tuple[bytes, int]]:
+        """Their bytes in pieces of a handy size, and how many rows each piece completes."""
+        waiting: list[bytes] = []
+        size = done = 0
+        for start, length, rows in segments:
+            for at in range(start, start + length, _READ_BYTES):
+                data = os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
+                waiting.append(data)
+                if (size := size + len(data)) >= _READ_BYTES // 2:
+                    yield b"".join(waiting), done
+                    waiting, size, done = [], 0, 0
+            done += rows
+        yield b"".join(waiting), done
 
 
 @dataclass(slots=True)
@@ -56,7 +70,7 @@ class Spooled:
     rows: int = 0
     # Added up while reading, unless the source does so itself.
     sums: dict[str, Sum] = field(default_factory=dict)
-    # Start, length and rows of each run of bytes.
+    # Flat, since a tuple for each would take five times the memory.
     segments: dict[Layout, "array[int]"] = field(default_factory=dict)
     content_hash: str | None = None
 
@@ -101,9 +115,9 @@ class TableSpool:
         spooled = self.slice(key)
         if spooled.content_hash is None:
             content = xxh3_128()
-            for layout in spooled.segments:
+            for layout, chunks in Backlog(self, [key]).take().items():
                 content.update(repr(layout).encode())
-                for data, _ in self.chunks([key], layout):
+                for data, _ in chunks:
                     content.update(data)
             spooled.content_hash = content.hexdigest()
         return spooled.content_hash
@@ -115,17 +129,37 @@ class TableSpool:
     def fail(self, key: TenantYear, error: DdsError) -> None:
         self.errors.setdefault(key, error)
 
-    def chunks(self, keys: list[TenantYear], layout: Layout) -> Iterator[tuple[bytes, int]]:
-        """Bytes to send, and how many rows they complete."""
-        waiting: list[bytes] = []
-        size = done = 0
-        for key in keys:
-            segments = iter(self.slice(key).segments.get(layout, ()))
-            for start, length, rows in zip(segments, segments, segments, strict=True):
-                for data in self.file.read(start, length):
-                    waiting.append(data)
-                    if (size := size + len(data)) >= _READ_BYTES // 2:
-                        yield b"".join(waiting), done
-                        waiting, size, done = [], 0, 0
-                done += rows
-        yield b"".join(waiting), done
+
+class Backlog:
+    """The rows of some slices that have not been taken yet. More may arrive from another thread."""
+
+    def __init__(self, spool: TableSpool, keys: Sequence[TenantYear]) -> None:
+        self._spool, self._keys = spool, keys
+        self._slices: dict[TenantYear, Spooled] = {}
+        self._taken: Counter[tuple[TenantYear, Layout]] = Counter()
+        self.rows_taken = 0
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether no slice has been discarded since rows were taken from it."""
+        return all(self._spool.slices.get(key) is one for key, one in self._slices.items())
+
+    def take(self, most_bytes: int | None = None) -> dict[Layout, Iterator[tuple[bytes, int]]]:
+        """For each layout: bytes to send, and how many rows they complete."""
+        taken: defaultdict[Layout, list[Segment]] = defaultdict(list)
+        size = 0
+        for place, segment in self._waiting():
+            taken[place[1]].append(segment)
+            self._taken[place] += 1
+            self.rows_taken += segment[2]
+            if (size := size + segment[1]) >= (most_bytes or inf):
+                break
+        return {layout: self._spool.file.chunks(segments) for layout, segments in taken.items()}
+
+    def _waiting(self) -> Iterator[tuple[tuple[TenantYear, Layout], Segment]]:
+        for key in self._keys:
+            if found := self._spool.slices.get(key):
+                for layout, numbers in list(self._slices.setdefault(key, found).segments.items()):
+                    flat = iter(numbers[3 * self._taken[key, layout] :])
+                    for segment in zip(flat, flat, flat, strict=True):
+                        yield (key, layout), segment

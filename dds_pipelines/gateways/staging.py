@@ -93,7 +93,7 @@ class StagingTable:
         target: Connection,
         keys: list[TenantYear],
         summed: Sequence[str],
-        page: int,
+        page: int | None,
         rows: int,
     ) -> dict[TenantYear, Totals]:
         """The `rows` just written are mostly at the table's end, from `page` on."""

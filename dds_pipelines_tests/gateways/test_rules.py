@@ -17,7 +17,7 @@ from dds_pipelines.gateways.model import Table
 from dds_pipelines.gateways.names import staged_column_name
 from dds_pipelines.gateways.routing import spool_batch
 from dds_pipelines.gateways.selection import TenantYear, fiscal_year_of
-from dds_pipelines.gateways.spool import Layout, SpoolFile, TableSpool
+from dds_pipelines.gateways.spool import Backlog, Layout, SpoolFile, TableSpool
 from dds_pipelines.gateways.sql.alchemy_types import source_column
 from dds_pipelines.gateways.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sql.dialects import open_dialect
@@ -106,7 +106,7 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
         assert set(spool.slices) == {row[:2] for row in everything}
         for key in list(spool.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
-            chunks = spool.chunks([key], Layout("csv", ("note", "amount")))
+            chunks = Backlog(spool, [key]).take()[Layout("csv", ("note", "amount"))]
             text = io.StringIO(b"".join(data for data, _ in chunks).decode(), newline="")
             assert [(row[3], Decimal(row[4])) for row in csv.reader(text)] == own
             assert spool.slice(key).sums["amount"] == sum(amount for _, amount in own)

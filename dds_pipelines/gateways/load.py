@@ -1,0 +1,139 @@
+"""One transaction in the target, in which slices are deleted, written again and checked."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from time import monotonic
+from typing import TypeAlias
+
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.gateways.books import Books, Entry, StoredSlice
+from dds_pipelines.gateways.checks import differences
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.mirror import NOTHING, Mirror, Unit
+from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.gateways.spool import Backlog
+from dds_pipelines.gateways.staging import FEW_GROUPS, Totals
+from dds_pipelines.storage.connections import Connection
+
+# The tables to load, for each unit.
+Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
+
+# Each unit of a transaction is a lock, and locks take the server's shared memory.
+MOST_UNITS = 50
+_LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
+
+
+class UnitsFailed(Exception):
+    def __init__(self, errors: Mapping[Unit, DdsError]) -> None:
+        self.errors = errors
+
+
+def keys_by_table(work: Work) -> dict[str, tuple[Mirror, list[TenantYear]]]:
+    tables: dict[str, tuple[Mirror, list[TenantYear]]] = {}
+    for unit, mirrors in work.items():
+        for mirror in mirrors:
+            tables.setdefault(mirror.table.name, (mirror, []))[1].append(unit.key)
+    return tables
+
+
+def connect_for_loading(gateway: Gateway) -> Connection:
+    target = gateway.connect()
+    target.execute(FEW_GROUPS)
+    return target
+
+
+def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> None:
+    """One writer for each unit. Locks are taken in one order, so writers cannot deadlock."""
+    names = sorted(repr((gateway.schema, gateway.spec.source_id, *unit)) for unit in units)
+    query = "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) FROM unnest(%s::text[]) name"
+    target.execute(query, [names])
+
+
+class Load:
+    """Leaving `transaction` commits it, or rolls it back after an error."""
+
+    def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
+        self.target, self.books, self._read_at = target, gateway.books(target), read_at
+        self.started, self.transaction = monotonic(), ExitStack()
+        self.transaction.enter_context(target.transaction())
+        self.parts: list[Replacement] = []
+
+    def add(self, mirror: Mirror, keys: Sequence[TenantYear]) -> None:
+        """Delete those of the slices that it does not hold yet."""
+        held = {key for part in self.parts if part.mirror is mirror for key in part.asked}
+        if new := [key for key in keys if key not in held]:
+            self.parts.append(Replacement(self.books, mirror, new, self._read_at))
+
+    def is_within(self, work: Work) -> bool:
+        """Whether all its rows are still the spool's, and belong to `work`."""
+        return all(part.backlog.is_intact for part in self.parts) and all(
+            any(mirror is part.mirror for mirror in work.get(Unit(part.mirror.group, key), ()))
+            for part in self.parts
+            for key in part.asked
+        )
+
+    def close(self) -> None:
+        """The server rolls back what has not been committed."""
+        self.target.close()
+        self.transaction.close()
+
+    def finish(self, advance: Callable[[int], None]) -> list[Entry]:
+        """Write all that is still in the spool, check it, and note it in the books."""
+        entries = []
+        for part in self.parts:
+            part.send(advance)
+            entries += part.check()
+        self.books.write(entries)
+        return entries
+
+
+class Replacement:
+    """Some slices of one table."""
+
+    def __init__(
+        self, books: Books, mirror: Mirror, keys: list[TenantYear], read_at: datetime
+    ) -> None:
+        self.mirror, self.asked, self._target, self._read_at = mirror, keys, books.target, read_at
+        now = books.slices(mirror.table.name, {key.tenant for key in keys})
+        # A run that read the source after this one did has the newer rows.
+        self.keys = keys = [
+            k for k in keys if k not in now or (now[k].refreshed_at or _LONG_AGO) <= read_at
+        ]
+        self.backlog = Backlog(mirror.spool, keys)
+        self._page: int | None = None
+        if keys:
+            is_untouched = all(_loaded_at(now, k) == _loaded_at(mirror.stored, k) for k in keys)
+            known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
+            mirror.staging.delete(self._target, keys, known)
+
+    def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
+        """Write rows that have reached the spool. False if there were none."""
+        staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
+        if waiting and self._page is None:
+            self._page = staging.first_new_page(self._target)
+        for layout, chunks in waiting.items():
+            staging.copy(self._target, layout, chunks, advance)
+        return bool(waiting)
+
+    def check(self) -> list[Entry]:
+        if not self.keys:
+            return []
+        mirror, rows = self.mirror, self.backlog.rows_taken
+        written = mirror.staging.written_totals(
+            self._target, self.keys, mirror.table.summed, self._page, rows
+        )
+        expected = {key: mirror.expected(key) for key in self.keys}
+        if failed := differences(mirror.table, written, expected):
+            raise UnitsFailed({Unit(mirror.group, key): error for key, error in failed.items()})
+        return [self._entry(key, totals) for key, totals in expected.items()]
+
+    def _entry(self, key: TenantYear, totals: Totals) -> Entry:
+        values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
+        proof = {"sums": totals.sums, "fingerprint": self.mirror.fingerprint(key, is_read=True)}
+        times = {"loaded_at": self._read_at, "refreshed_at": self._read_at}
+        return self.mirror.table.name, key, {**values, **proof, **times, "error": None}
+
+
+def _loaded_at(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> datetime | None:
+    return slices[key].loaded_at if key in slices else None
