@@ -4,7 +4,10 @@ YAML's own guesses would turn the country NO into False, the account 0100 into 6
 02:30 into 150.
 """
 
+import hashlib
 import json
+from collections.abc import Iterable
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -57,20 +60,39 @@ def _refuse_explosion(document: Any) -> None:
             waiting.extend((child, depth + 1) for child in children)
 
 
-def read_text(path: Path, label: str) -> str:
+def hash_contents(contents: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for content in contents:
+        digest.update(hashlib.sha256(content).digest())
+    return digest.hexdigest()[:16]
+
+
+def read_bytes(path: Path, label: str) -> bytes:
     try:
         if path.stat().st_size > LARGEST_FILE_BYTES:
             raise InvalidConfig(Problem(label, "", "The file is over 16 MB", "Split it."))
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidConfig(Problem(label, "", "This is not UTF-8", "Save it as UTF-8.")) from None
+        return path.read_bytes()
     except OSError as error:
         problem = Problem(label, "", f"Cannot read it: {error.strerror}", "Check path and rights.")
         raise InvalidConfig(problem) from None
 
 
+def as_text(content: bytes, label: str) -> str:
+    try:
+        return TextIOWrapper(BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise InvalidConfig(Problem(label, "", "This is not UTF-8", "Save it as UTF-8.")) from None
+
+
+def read_text(path: Path, label: str) -> str:
+    return as_text(read_bytes(path, label), label)
+
+
 def read_document(path: Path, label: str) -> Any:
-    text = read_text(path, label)
+    return parse_document(read_text(path, label), path, label)
+
+
+def parse_document(text: str, path: Path, label: str) -> Any:
     try:
         if path.suffix.lower() == ".json":
             document = json.loads(

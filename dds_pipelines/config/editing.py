@@ -1,7 +1,6 @@
 """Changes a config file in one step, keeping its comments."""
 
 import json
-import os
 import shutil
 from collections.abc import Mapping
 from io import StringIO
@@ -16,6 +15,7 @@ from dds_pipelines.config.documents import KEPT_TAGS, read_text
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.storage.durable import put_in_place
 from dds_pipelines.storage.file_locks import exclusive
 
 
@@ -95,6 +95,4 @@ def _replace(path: Path, text: str) -> None:
         if path.exists():
             shutil.copymode(path, draft)
         file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    put_in_place(draft, path)

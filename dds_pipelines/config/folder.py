@@ -1,12 +1,12 @@
 """A folder under config/ whose files all have one model. Each file stands or falls alone."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from dds_pipelines.config.documents import hash_contents
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 
@@ -79,28 +79,26 @@ class ConfigFolder(Generic[T]):
 
 
 def hash_files(*paths: Path) -> str:
-    """Identifies the config that a run used. Files as written hold no variable's value."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
-    return digest.hexdigest()[:16]
+    """Of the files as they are now. It equals `Home.loaded_hash` until one of them is edited."""
+    return hash_contents(path.read_bytes() if path.exists() else b"" for path in paths)
 
 
-def walk(top: Path) -> Iterator[Path]:
+def walk(top: Path) -> Iterator[str]:
     """Every file below it. Unlike `rglob`, this enters linked folders."""
     for parent, _, names in os.walk(top, followlinks=True):
-        yield from (Path(parent, name) for name in sorted(names))
+        yield from (f"{parent}/{name}" for name in sorted(names))
 
 
 def config_version(home: Home) -> int:
     """Changes with a config file, .env, or what a run has noted for the definitions."""
-    noted = home.root.glob("var/definitions/[!.]*.json")
-    stamps = []
-    files = [path for path in walk(home.config) if not path.name.startswith(".")]
-    for path in sorted([*files, home.root / ".env", *noted]):
+    # Each tick and each page asks, so it makes no Path per file.
+    noted = map(str, home.root.glob("var/definitions/[!.]*.json"))
+    files = [path for path in walk(home.config) if not path.rpartition("/")[2].startswith(".")]
+    stamps = set()
+    for path in (*files, f"{home.root}/.env", *noted):
         try:
-            status = path.stat()
+            status = os.stat(path)  # noqa: PTH116
         except OSError:
             continue
-        stamps.append((str(path), status.st_ino, status.st_mtime_ns, status.st_size))
-    return hash(tuple(stamps))
+        stamps.add((path, status.st_ino, status.st_mtime_ns, status.st_size))
+    return hash(frozenset(stamps))

@@ -10,7 +10,14 @@ from zoneinfo import ZoneInfo
 
 from dotenv import dotenv_values
 
-from dds_pipelines.config.documents import read_document, read_text
+from dds_pipelines.config.documents import (
+    as_text,
+    hash_contents,
+    parse_document,
+    read_bytes,
+    read_document,
+    read_text,
+)
 from dds_pipelines.config.platform import PlatformSpec
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import InvalidConfig, Problem, Unreachable, UsageError
@@ -29,6 +36,7 @@ class Home:
         self.root = root.resolve()
         self.config = self.root / "config"
         self._migrated = False
+        self._loaded: dict[Path, bytes] = {}
 
     @classmethod
     def find(cls, chosen: str | None = None) -> "Home":
@@ -57,8 +65,21 @@ class Home:
 
     def load(self, path: Path, model: Any) -> Any:
         """The file as an instance of `model`. Raises InvalidConfig with all its problems."""
-        label = self.label(path)
-        return validate(model, read_document(path, label), label, self.variable)
+        return validate(model, self.document(path), self.label(path), self.variable)
+
+    def document(self, path: Path) -> Any:
+        return parse_document(self.text(path), path, self.label(path))
+
+    def text(self, path: Path) -> str:
+        content = self._loaded[path] = read_bytes(path, self.label(path))
+        return as_text(content, self.label(path))
+
+    def loaded_hash(self, *paths: Path) -> str:
+        """Identifies the config that a run uses: the files as read here, whatever they hold now.
+
+        A file that was not there counts as empty. No variable's value goes into it.
+        """
+        return hash_contents(self._loaded.get(path, b"") for path in paths)
 
     @cached_property
     def settings(self) -> PlatformSpec:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Calendar, Window, in_utc
 from dds_pipelines.core.errors import UsageError
@@ -51,8 +50,7 @@ class ExportJob:
 
     @property
     def config_hash(self) -> str:
-        """Of the files as they are now."""
-        return hash_files(*self.files)
+        return self.home.loaded_hash(*self.files)
 
     @property
     def zone(self) -> ZoneInfo:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Self
 
+from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, InvalidConfig, describe
@@ -95,11 +96,12 @@ class Exporter:
     def __call__(self, attempt: Attempt) -> Outcome:
         window, platform = window_of(attempt.run), self._worker.ledger.connection
         self._upcoming.pop(window.start, None)
-        if attempt.run.attempt > 1 or self.job.config_hash != self.config_hash:
+        if attempt.run.attempt > 1 or hash_files(*self.job.files) != self.config_hash:
             # A file that was saved half-edited must not fail the windows that are under way.
             with suppress(InvalidConfig):
                 self._reload()
         job = self.job
+        attempt.note_config(platform, job.config_hash)
         job.require_active()
         publications.remove_unfinished(job.home, platform)
         extract = self._extract(window, attempt)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import permutations
 from pathlib import Path
 
-from dds_pipelines.config.documents import read_document
 from dds_pipelines.config.folder import ENDINGS, ConfigFolder
 from dds_pipelines.config.home import Home
 from dds_pipelines.config.validation import validate
@@ -17,7 +16,7 @@ from dds_pipelines.runs.flow import Flow, Loaded
 
 def read_gateway(home: Home, path: Path) -> Gateway:
     file = home.label(path)
-    document = read_document(path, file)
+    document = home.document(path)
     spec: GatewaySpec = validate(model_of(document, file), document, file, home.variable)
     if problems := [Problem(file, *fault) for fault in spec.faults()]:
         raise InvalidConfig(*problems)

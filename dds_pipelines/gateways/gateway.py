@@ -15,7 +15,6 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from pydantic import SecretStr
 
-from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.gateways.books import Books
@@ -94,7 +93,7 @@ class Gateway:
 
     @property
     def config_hash(self) -> str:
-        return hash_files(self.path)
+        return self.home.loaded_hash(self.path)
 
     @property
     def health_check(self) -> bool:

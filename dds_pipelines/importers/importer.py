@@ -41,6 +41,10 @@ class Importer:
         return self.layout.id or self.name
 
     @property
+    def config_hash(self) -> str:
+        return self.home.loaded_hash(self.layout_path, self.properties_path)
+
+    @property
     def health_check(self) -> bool:
         return self.layout.health_check
 

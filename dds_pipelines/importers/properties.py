@@ -5,7 +5,6 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from dds_pipelines.config.documents import read_text
 from dds_pipelines.config.home import Home
 from dds_pipelines.config.model import Spec
 from dds_pipelines.config.validation import validate
@@ -46,7 +45,7 @@ class Properties(Spec):
 def read_properties(home: Home, path: Path) -> tuple[Properties, dict[str, str]]:
     """The settings, and the default values by their whole key."""
     label = home.label(path)
-    entries = _entries(read_text(path, label), label) if path.exists() else {}
+    entries = _entries(home.text(path), label) if path.exists() else {}
     written = {key: entries.pop(key) for key in list(entries) if key.startswith(DEFAULT_PREFIX)}
     defaults, unset = expand(written, home.variable)
     problems = [

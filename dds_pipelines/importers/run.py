@@ -9,7 +9,6 @@ from functools import partial
 
 import psycopg
 
-from dds_pipelines.config.folder import hash_files
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.importers.engine import Import
@@ -150,7 +149,7 @@ class _Session:
             request = self.request
             claim = self.importer.claim_for(delivery, request.trigger, request.requested_by)
             (run,) = self.worker.claim([claim])
-        config_hash = hash_files(self.importer.layout_path, self.importer.properties_path)
+        config_hash = self.importer.config_hash
         if (before := latest_started(self.worker.ledger, self.importer.id)) and has_died(before):
             self.logs.sla(before, self.worker.clock())
         try:

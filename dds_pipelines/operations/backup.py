@@ -17,6 +17,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import PermanentError, UsageError
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
+from dds_pipelines.storage.durable import put_in_place, sync
 from dds_pipelines.storage.programs import find_programs, newest_version
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,7 @@ def back_up(home: Home, file: Path) -> None:
                     _add_files(archive, home)
                 _postgres_tool(home, "pg_dump", "-Fc", "-Z1", f"--snapshot={snapshot}", "-f", dump)
             archive.add(dump, _DUMP)
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.rename(file)
+        put_in_place(draft, file)
 
 
 def restore_project(file: Path, root: Path) -> Home:
@@ -65,8 +64,7 @@ def restore_project(file: Path, root: Path) -> Home:
     try:
         with tempfile.TemporaryDirectory(dir=home.root) as scratch:
             version = _unpack(file, Path(scratch))
-            for entry in Path(scratch, _PROJECT).iterdir():
-                entry.rename(home.root / entry.name)
+            _move_contents(Path(scratch, _PROJECT), home.root)
             for folder in (make_folder(home.root / "var"), *home.root.glob("var/*/")):
                 folder.chmod(0o700)
             _load(home, Path(scratch, _DUMP), version)
@@ -91,7 +89,7 @@ def _add_files(archive: tarfile.TarFile, home: Home) -> None:
     in_var = [path for path in sorted(home.var.iterdir()) if path.name not in _MADE_ANEW]
     archive.dereference = True
     for top in (*(home.root / name for name in _TOP_LEVEL), *in_var):
-        for path in (top, *walk(top)):
+        for path in (top, *map(Path, walk(top))):
             try:
                 archive.add(path, f"{_PROJECT}/{path.relative_to(home.root)}", recursive=False)
             except FileNotFoundError:
@@ -113,6 +111,16 @@ def _unpack(file: Path, folder: Path) -> int:
     if not (version and (folder / _DUMP).is_file() and (folder / _PROJECT / "config").is_dir()):
         raise PermanentError(f"{file} is not a whole backup of `dds backup`.")
     return int(version)
+
+
+def _move_contents(unpacked: Path, root: Path) -> None:
+    """Lastingly, since the restored ledger will name these files."""
+    for path in unpacked.rglob("*"):
+        sync(path)
+    for entry in unpacked.iterdir():
+        entry.rename(root / entry.name)
+    sync(root)
+    sync(root.parent)
 
 
 def _load(home: Home, dump: Path, version: int) -> None:

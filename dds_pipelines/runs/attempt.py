@@ -41,6 +41,14 @@ class Attempt:
         finally:
             self._interrupters.remove(interrupt)
 
+    def note_config(self, platform: Connection, config_hash: str) -> None:
+        """For work that has loaded its config anew since the attempt began."""
+        platform.execute(
+            """UPDATE dds.attempts SET config_hash = %(hash)s
+               WHERE run_id = %(id)s AND number = %(attempt)s AND config_hash <> %(hash)s""",
+            {"hash": config_hash, "id": self.run.id, "attempt": self.run.attempt},
+        )
+
     def fence(self, platform: Connection) -> None:
         """Call last in a transaction that publishes a part of the work.
 

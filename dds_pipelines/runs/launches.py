@@ -10,6 +10,13 @@ from dds_pipelines.runs.model import Run
 
 # Flow, job id and schedule.
 Pause: TypeAlias = tuple[str, str, str]
+# The channel on which the daemon hears of requested work.
+REQUESTS = "dds_requests"
+
+
+def wake_daemon(ledger: Ledger) -> None:
+    """When the transaction commits. Without it, the runs start a few seconds later."""
+    ledger.connection.execute(f"NOTIFY {REQUESTS}")
 
 
 def launchable(ledger: Ledger, now: datetime) -> list[Run]:

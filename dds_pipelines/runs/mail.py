@@ -20,6 +20,7 @@ from dds_pipelines.runs.heartbeats import MAIL, beat
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import try_lock
+from dds_pipelines.storage.durable import put_in_place
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ def _transport(home: Home) -> Iterator[Callable[[EmailMessage], object]]:
         name = message["Message-ID"].strip("<>").partition("@")[0]
         draft = home.private_folder("mail") / f".{name}"
         draft.write_bytes(bytes(message))
-        draft.replace(draft.with_name(f"{name}.eml"))
+        put_in_place(draft, draft.with_name(f"{name}.eml"))
 
     yield write
 

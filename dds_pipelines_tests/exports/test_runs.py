@@ -184,6 +184,21 @@ def test_inactive_jobs_and_drafts_do_not_run(setup, project, dds):
     assert project.sql("SELECT count(*) FROM dds.runs") == [(1,)]
 
 
+def test_each_attempt_records_the_config_that_it_used(setup, project):
+    setup.csv(READINGS)
+    job, windows = setup.loaded(), [MAY_DAY, Window(at("2024-05-02"), at("2024-05-03"))]
+    before = job.config_hash
+    with Worker(project.home) as worker:
+        runs = request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
+        project.write("config/exports/meters.yaml", "half: [typed")
+        with Exporter(job, worker, runs) as exporter:
+            worker.attempt(runs[0], exporter, job.config_hash)
+            setup.job(description="Edited")
+            worker.attempt(runs[1], exporter, job.config_hash)
+    recorded = project.sql("SELECT config_hash FROM dds.attempts ORDER BY run_id")
+    assert recorded == [(before,), (after := setup.loaded().config_hash,)] and before != after
+
+
 def test_a_file_that_breaks_during_a_backfill_fails_no_window(setup, project):
     setup.csv(READINGS)
     setup.job()
