@@ -1,6 +1,6 @@
 """The Dagster code location."""
 
 from dds_pipelines.config.home import Home
-from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.orchestration.on_demand import definitions_for_this_process
 
-defs = build_definitions(Home.find())
+defs = definitions_for_this_process(Home.find())

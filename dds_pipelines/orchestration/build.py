@@ -10,7 +10,8 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
 from dds_pipelines.orchestration.dispatch import Dispatcher
-from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.names import dagster_name, slug, stem
+from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.orchestration.upkeep import upkeep_sensors
 from dds_pipelines.orchestration.wiring import Wiring
@@ -23,12 +24,14 @@ _WIRE: dict[str, Callable[[Home, Any], Wiring]] = {
 }
 
 
-def build_definitions(home: Home) -> dg.Definitions:
+def build_definitions(home: Home, for_job: str = "") -> dg.Definitions:
+    """With the name of a Dagster job, it may leave out what that job does not need."""
     for category in (dg.BetaWarning, dg.PreviewWarning):
         warnings.filterwarnings("ignore", category=category)
     project = current_project(home.root)
     wirings, problems = [], list(project.problems)
-    for job in project.jobs:
+    needed = [job for job in project.jobs if dagster_name(job.flow, job.name) == stem(for_job)]
+    for job in needed or project.jobs:
         try:
             wirings.append(_WIRE[job.flow](project.home, job))
         except InvalidConfig as error:
@@ -57,6 +60,7 @@ def _config_errors(problems: Sequence[Problem]) -> dg.Definitions:
     everything = "\n".join(map(str, problems))
 
     @dg.sensor(minimum_interval_seconds=60, default_status=dg.DefaultSensorStatus.RUNNING)
+    @not_in_previews
     def dds_config_errors(context: dg.SensorEvaluationContext) -> None:
         """Fails for as long as a config file is broken."""
         for key, lines in by_key.items():
@@ -86,9 +90,5 @@ def _broken_file(key: dg.AssetKey, text: str) -> dg.AssetsDefinition:
 def _report_once(instance: dg.DagsterInstance, key: dg.AssetKey, text: str) -> None:
     latest = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(key, "valid"))
     if getattr(latest and latest.evaluation, "description", None) != text:
-        report_runless(
-            instance,
-            dg.AssetCheckEvaluation(
-                asset_key=key, check_name="valid", passed=False, description=text
-            ),
-        )
+        failure = dg.AssetCheckEvaluation(key, "valid", passed=False, description=text)
+        report_runless(instance, [failure])

@@ -16,6 +16,7 @@ from dagster._core.scheduler.instigation import InstigatorStatus
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.orchestration.names import LAUNCH_TAG, dagster_name
+from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.recovery import recover
 from dds_pipelines.orchestration.wiring import Launch, Wiring
 from dds_pipelines.project import Project, current_project
@@ -27,7 +28,7 @@ from dds_pipelines.runs.model import Run
 
 Context: TypeAlias = dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
 
-TICK_SECONDS = 5
+_TICK_SECONDS = 5
 # The sensor leaves a job's schedule this long to start the work itself.
 _HEAD_START = timedelta(seconds=20)
 _CATCH_UP_SECONDS = 30
@@ -54,9 +55,11 @@ class Dispatcher:
             name="dds_dispatch",
             description="Starts retries, missed work and runs requested from the pages or the API.",
             jobs=[job for w in self.wirings.values() for job in _jobs(w).values()] or None,
-            minimum_interval_seconds=TICK_SECONDS,
+            # On each round of the daemon, which come five seconds apart unless work is requested.
+            minimum_interval_seconds=1,
             default_status=dg.DefaultSensorStatus.RUNNING,
         )
+        @not_in_previews
         def dispatch(context: dg.SensorEvaluationContext) -> list[dg.RunRequest]:
             with self._tick(context) as tick:
                 beat(tick.ledger.connection, DAEMON, tick.now)
@@ -77,16 +80,16 @@ class Dispatcher:
             cron_schedule=schedule.cron,
             execution_timezone=schedule.timezone,
             default_status=dg.DefaultScheduleStatus.RUNNING,
-            execution_fn=lambda context: self._start_due(context, wiring),
+            execution_fn=not_in_previews(lambda context: self._start_due(context, wiring)),
         )
 
     def _sensor(self, wiring: Wiring, suffix: str) -> dg.SensorDefinition:
         return dg.SensorDefinition(
             name=dagster_name(wiring.job.flow, wiring.job.name, suffix),
             job=_jobs(wiring)[wiring.main_job],
-            minimum_interval_seconds=TICK_SECONDS,
+            minimum_interval_seconds=_TICK_SECONDS,
             default_status=dg.DefaultSensorStatus.RUNNING,
-            evaluation_fn=lambda context: self._start_due(context, wiring),
+            evaluation_fn=not_in_previews(lambda context: self._start_due(context, wiring)),
         )
 
     def _start_due(

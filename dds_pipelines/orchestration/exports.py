@@ -24,7 +24,7 @@ from dds_pipelines.orchestration.execution import (
     requested_by,
 )
 from dds_pipelines.orchestration.names import dagster_name, slug
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, job_tags
+from dds_pipelines.orchestration.wiring import Event, Launch, Wiring
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
@@ -79,7 +79,6 @@ class _Export:
             self.windows_job,
             dg.AssetSelection.assets(self.key),
             description=self.job.spec.description or None,
-            tags=job_tags(self.job, serial=False),
             owners=self._owners,
         )
         return dg.Definitions(assets=[self._asset()], jobs=[windows, *jobs])
@@ -178,7 +177,6 @@ class _Export:
         @dg.job(
             name=self.range_job,
             description=f"Exports any range of {self.job.name}, in {self.job.spec.timezone}.",
-            tags=job_tags(self.job, serial=False),
             owners=self._owners,
         )
         def any_range() -> None:

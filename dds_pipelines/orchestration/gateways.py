@@ -24,7 +24,8 @@ from dds_pipelines.orchestration.execution import (
     requested_by,
 )
 from dds_pipelines.orchestration.names import dagster_name
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, job_tags
+from dds_pipelines.orchestration.previews import not_in_previews
+from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.model import Run
 
@@ -88,7 +89,6 @@ def _selection_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name),
         description="Refreshes the gateway's own selection, or the one given in the Launchpad.",
-        tags=job_tags(gateway, serial=False),
     )
     def job() -> None:
         refresh()
@@ -106,7 +106,6 @@ def _table_definitions(gateway: Gateway) -> Iterator[dg.Definitions]:
                 dagster_name(gateway.flow, gateway.name, partitions.suffix),
                 [definition],
                 description="Refreshes these tables for the partitions that you pick.",
-                tags=job_tags(gateway, serial=False),
             )
             yield dg.Definitions(assets=[definition], jobs=[job])
 
@@ -156,7 +155,7 @@ def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name, "inventory"),
         description="Looks for new tenants, years and tables. It loads nothing.",
-        tags=job_tags(gateway, serial=True),
+        tags=one_at_a_time(gateway),
     )
     def job() -> None:
         count()
@@ -172,6 +171,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
         minimum_interval_seconds=30,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
+    @not_in_previews
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         try:
             _add_known_partitions(context.instance, gateway)

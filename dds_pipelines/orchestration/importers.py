@@ -15,7 +15,7 @@ from dds_pipelines.orchestration.execution import (
     requested_by,
 )
 from dds_pipelines.orchestration.names import dagster_name, slug
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, job_tags
+from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.model import Run
 
@@ -34,7 +34,7 @@ def wire(home: Home, importer: Importer) -> Wiring:
         name,
         [tables],
         description="Imports the deliveries that wait in the inbox.",
-        tags=job_tags(importer, serial=True),
+        tags=one_at_a_time(importer),
     )
     return Wiring(
         job=importer,

@@ -6,8 +6,6 @@ import re
 
 LOCATION = "dds_pipelines"
 
-FLOW_TAG = "dds/flow"
-JOB_TAG = "dds/job"
 LAUNCH_TAG = "dds/launch"
 # The queue lets one run at a time hold each value of this tag (dagster.yaml).
 SERIAL_TAG = "dds/serial"
@@ -32,3 +30,8 @@ def slug(name: str) -> str:
 def dagster_name(flow: str, job: str, suffix: str = "") -> str:
     """The name of a job, op, schedule or sensor. No slug holds `__`, so suffixes cannot clash."""
     return f"{flow}_{slug(job)}" + (f"__{slug(suffix)}" if suffix else "")
+
+
+def stem(name: str) -> str:
+    """A `dagster_name` without its suffix: the same for all that belongs to one job."""
+    return name.partition("__")[0]

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.orchestration.names import FLOW_TAG, JOB_TAG, SERIAL_TAG, slug
+from dds_pipelines.orchestration.names import SERIAL_TAG, dagster_name
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import Run
 
@@ -35,7 +35,6 @@ class Wiring:
     sensor: str | None = None
 
 
-def job_tags(job: Job, *, serial: bool) -> dict[str, str]:
-    """For every Dagster job of ours."""
-    tags = {FLOW_TAG: job.flow, JOB_TAG: slug(job.name)}
-    return tags | {SERIAL_TAG: f"{job.flow}_{slug(job.name)}"} if serial else tags
+def one_at_a_time(job: Job) -> dict[str, str]:
+    """The tags of a Dagster job whose runs must not overlap."""
+    return {SERIAL_TAG: dagster_name(job.flow, job.name)}

@@ -1,4 +1,4 @@
-"""Starting runs, from the pages and from the API. The platform picks them up within seconds."""
+"""Starting runs, from the pages and from the API."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from dds_pipelines.exports.claims import request_runs, window_of
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.runs.flow import Job
+from dds_pipelines.runs.launches import wake_daemon
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.routing import Visit
 
@@ -23,6 +24,7 @@ def start_export(
         )
         span = Window(windows[0].start, windows[-1].end).spelt(job.zone)
         visit.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")
+        wake_daemon(visit.ledger)
     return runs
 
 
@@ -33,6 +35,7 @@ def start_refresh(visit: Visit, gateway: Gateway, wishes: Iterable[Wish]) -> lis
         runs = visit.ledger.claim(claims, visit.now)
         titles = "; ".join(run.title for run in runs)
         visit.audit("start", f"gateway {gateway.name}", f"{_numbers(runs)}: {titles}")
+        wake_daemon(visit.ledger)
     return runs
 
 

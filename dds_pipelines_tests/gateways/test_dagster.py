@@ -5,7 +5,6 @@ import pytest
 
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.orchestration.gateways import wire
-from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.runs.ledger import Ledger
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagster.PreviewWarning")
@@ -18,8 +17,6 @@ def wiring(erp):
 def shown(erp, instance, run_id):
     with erp.project.home.connect() as connection:
         events = list(wiring(erp).events(Ledger(connection).get(run_id), instance))
-    for event in events:
-        report_runless(instance, event)
     return [event.partition for event in events if isinstance(event, dg.AssetMaterialization)]
 
 

@@ -21,6 +21,16 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
     }
 
 
+def test_a_run_builds_only_what_its_job_needs(project, empty_database):
+    def assets(job):
+        specs = build_definitions(project.home, for_job=job).resolve_all_asset_specs()
+        return {spec.key.path[0] for spec in specs}
+
+    Scenario(project.root, empty_database, project.url)
+    assert assets("export_meters") == assets("export_meters__adhoc") == {"exports"}
+    assert assets("__ASSET_JOB") == {"exports", "gateways", "importers"}
+
+
 @given(st.text(min_size=1), st.text(min_size=1))
 def test_names_stay_apart_in_dagster(one, other):
     dg.AssetsDefinition(specs=[dg.AssetSpec("a", group_name=slug(one))])

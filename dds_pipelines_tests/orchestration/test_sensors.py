@@ -1,16 +1,22 @@
+import threading
+import time
 from datetime import timedelta
 
 import dagster as dg
 import pytest
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.orchestration import upkeep
+from dds_pipelines.orchestration import upkeep, waking
 from dds_pipelines.orchestration.build import build_definitions
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
+from dds_pipelines.orchestration.runless import report_runless
+from dds_pipelines.runs.launches import wake_daemon
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines_tests.stored.small_project import FILES, SOURCES, WINDOW
 
 DAILY = dg.AssetKey(["exports", "daily"])
 POSTINGS = dg.AssetKey(["gateways", "erp", "postings"])
+TAGS = {"dagster/data_version": "1"}
 
 
 @pytest.fixture
@@ -47,6 +53,47 @@ def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
         assert [record.partition_key for record in records] == [key, key]
 
 
+def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, monkeypatch):
+    both = [dg.MultiPartitionKey({"tenant": name, "year": "2024"}) for name in "ab"]
+    events = [dg.AssetMaterialization(POSTINGS, metadata={"rows": 1}, partition=p) for p in both]
+    events += [dg.AssetCheckEvaluation(POSTINGS, "sums", p == both[0], partition=p) for p in both]
+    events += [dg.AssetObservation(key, tags=TAGS) for key in (POSTINGS, DAILY)]
+    events += [dg.AssetCheckEvaluation(DAILY, "valid", False, description="Broken")]
+    tables = ["event_logs", "asset_event_tags", "asset_keys", "asset_check_executions"]
+    monkeypatch.setattr(time, "time", lambda: 1_700_000_000.5)
+
+    def stored():
+        # The numbers of other rows than events are never read.
+        row = "to_jsonb(t) - 'create_timestamp' - 'id'"
+        rows = [project.sql(f"SELECT {row} FROM dagster.{t} t ORDER BY 1") for t in tables]
+        project.sql(f"TRUNCATE {', '.join(f'dagster.{t}' for t in tables)} RESTART IDENTITY")
+        return rows
+
+    for event in events:
+        instance.report_runless_asset_event(event)
+    expected = stored()
+    report_runless(instance, events)
+    assert all(expected) and stored() == expected
+
+
+def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, monkeypatch):
+    monkeypatch.setattr(waking, "_SHORTEST_PAUSE_SECONDS", 0)
+    sleep = waking.SensorSleep(project.home, threading.Event())
+
+    def slept(seconds):
+        began = time.monotonic()
+        sleep.wait(seconds)
+        return time.monotonic() - began >= seconds
+
+    assert slept(0.1)
+    project.sql("""SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+                   WHERE datname = current_database() AND query LIKE 'LISTEN%'""")
+    assert slept(0.1) and slept(0.1)
+    with project.home.connect() as connection:
+        wake_daemon(Ledger(connection))
+    assert not slept(60)
+
+
 def test_schedules_start_their_work_themselves_and_only_once(tick, project, instance):
     nightly = "\n        schedules: {nightly: {cron: '0 2 * * *'}}"
     project.write("config/gateways/erp.yaml", FILES["gateways/erp.yaml"] + nightly)
@@ -70,17 +117,24 @@ def test_the_inbox_sensor_starts_an_import(tick, project):
     ]
 
 
-def test_trimming_history_makes_no_window_run_again(tick, project, instance, monkeypatch):
+def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance, monkeypatch):
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []
     job = build_definitions(project.home).resolve_job_def(request.job_name)
     job.execute_in_process(
         instance=instance, partition_key=request.partition_key, tags=request.tags
     )
-    assert instance.get_runs() and project.sql("TABLE dds.run_log")
+    assert dds("gateway", "run", "erp").code == 0
+    tick("dds_history")
+    report_runless(instance, [dg.AssetObservation(DAILY, tags=TAGS)])
+    history = ["runs", "event_logs", "asset_event_tags", "asset_check_executions"]
+    history = ["dds.run_log", *(f"dagster.{table}" for table in history)]
+    before = [project.sql(f"TABLE {table} ORDER BY 1") for table in history]
+    tick("dds_upkeep")
+    assert all(before) and before == [project.sql(f"TABLE {t} ORDER BY 1") for t in history]
 
     monkeypatch.setattr(upkeep, "utc_now", lambda: utc_now() + timedelta(days=91))
     tick("dds_upkeep")
-    assert not instance.get_runs() and not project.sql("TABLE dds.run_log")
+    assert not any(project.sql(f"TABLE {table}") for table in history)
     assert tick("dds_dispatch") == []
-    assert project.sql("SELECT state FROM dds.runs") == [("success",)]
+    assert project.sql("SELECT state FROM dds.runs WHERE flow = 'export'") == [("success",)]

@@ -287,14 +287,35 @@ def test_a_new_author_holds_before_the_definitions_are_reloaded(dagster):
         dagster.project.write("config/exports/daily.yaml", JOB)
 
 
+def test_a_preview_of_any_tick_changes_nothing(dagster):
+    result = "evaluationResult { skipReason error { message } runRequests { runKey } }"
+    query = f"""query($r: RepositorySelector!) {{ repositoryOrError(repositorySelector: $r) {{
+        ... on Repository {{ sensors {{ name }}
+                             schedules {{ futureTick(tickTimestamp: 1800000000) {{ {result} }} }}
+        }} }} }}"""
+    found = ask(dagster.stranger, query, r=REPOSITORY)["data"]["repositoryOrError"]
+    ticks = [schedule["futureTick"] for schedule in found["schedules"]]
+    assert ticks and found["sensors"]
+    for sensor in found["sensors"]:
+        selector = REPOSITORY | {"sensorName": sensor["name"]}
+        fields = f"... on DryRunInstigationTick {{ {result} }}"
+        ticks.append(
+            mutate(dagster.admin, "sensorDryRun", fields, selectorData=selector, cursor=None)
+        )
+    for tick in ticks:
+        assert "A preview starts nothing" in tick["evaluationResult"]["skipReason"]
+    for table in ("runs", "export_cursors", "heartbeats"):
+        assert dagster.project.sql(f"TABLE dds.{table}") == []
+
+
 def test_a_run_is_tagged_with_its_caller_and_with_nothing_that_steers(dagster):
-    sent = {USER_TAG: ROOT, "dds/launch": "x", "dds/job": "secret", "dagster/priority": "9"}
+    sent = {USER_TAG: ROOT, "dds/launch": "x", "dds/serial": "x", "dagster/priority": "9"}
     sent |= {"dagster-k8s/config": "{}", "note": "kept"}
     tags = [PARTITION, *({"key": key, "value": value} for key, value in sent.items())]
     mutate(dagster.author, "launchRun", executionParams=launch_of("export_daily", tags=tags))
     run = dagster.instance.get_runs(limit=1)[0]
     kept = {key: run.tags[key] for key in sent if key in run.tags}
-    assert kept == {USER_TAG: AUTHOR, "dds/job": "daily", "note": "kept"}
+    assert kept == {USER_TAG: AUTHOR, "note": "kept"}
     again = {"parentRunId": run.run_id, "strategy": "ALL_STEPS"}
     mutate(dagster.admin, "launchRunReexecution", reexecutionParams=again)
     assert dagster.instance.get_runs(limit=1)[0].tags[USER_TAG] == ADMIN

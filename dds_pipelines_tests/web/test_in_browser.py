@@ -192,8 +192,10 @@ def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, ne
         timeout=30_000
     )
 
-    page.goto("/locations/dds_pipelines/jobs/export_daily__adhoc")
-    page.get_by_role("tab", name="Launchpad").click()
+    page.goto("/locations/dds_pipelines/jobs/export_secret__adhoc/playground")
+    page.wait_for_url(lambda url: "playground" not in url, timeout=30_000)
+
+    page.goto("/locations/dds_pipelines/jobs/export_daily__adhoc/playground")
     expect(page.get_by_role("button", name="Launch Run")).to_be_visible(timeout=30_000)
     config = "ops: {export_daily__range: {config: {start: '2024-05-01', end: '2024-05-03'}}}"
     editor = page.locator(".CodeMirror:has(.CodeMirror-linenumbers)")

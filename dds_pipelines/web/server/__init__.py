@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 
 from dds_pipelines.config.home import Home
+from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.reloading import reload_on_change
 from dds_pipelines.orchestration.storage import use_pool
@@ -23,6 +24,7 @@ def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
 
 
 def serve(home: Home, host: str, port: int, workspace: str) -> None:
+    fetch_jobs_on_demand()
     with dg.DagsterInstance.get() as instance:
         use_pool(instance, statement_timeout_ms=15_000)
         target = WorkspaceFileTarget(paths=[workspace])

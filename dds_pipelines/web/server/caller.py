@@ -7,7 +7,7 @@ import dagster as dg
 from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
-from dds_pipelines.orchestration.names import dagster_name
+from dds_pipelines.orchestration.names import dagster_name, stem
 from dds_pipelines.web import ownership
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.model import Account
@@ -37,10 +37,10 @@ class Caller:
             )
 
     def author_of(self, name: str) -> str | None:
-        return self._jobs.get(name.partition("__")[0], ("", None))[1]
+        return self._jobs.get(stem(name), ("", None))[1]
 
     def title_of(self, name: str) -> str:
-        return self._jobs.get(name.partition("__")[0], (name, None))[0]
+        return self._jobs.get(stem(name), (name, None))[0]
 
     def controls(self, name: str) -> bool:
         return self.account.controls(self.author_of(name))
@@ -54,7 +54,7 @@ class Caller:
             return name or UNKNOWN
         graph = self.workspace.asset_graph
         jobs = graph.get(selector).job_names if graph.has(selector) else ()
-        names = {job.partition("__")[0] for job in jobs if not job.startswith(ANY_ASSETS)}
+        names = {stem(job) for job in jobs if not job.startswith(ANY_ASSETS)}
         return names.pop() if len(names) == 1 else UNKNOWN
 
     @cached_property

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from dagster._core.workspace.permissions import Permissions
 from dagster_graphql.schema.errors import GrapheneUnauthorizedError
 from dagster_graphql.schema.runs import parse_run_config_input
 from graphql import GraphQLError, GraphQLField, GraphQLSchema, get_named_type
@@ -72,6 +73,8 @@ def guard_schema(schema: GraphQLSchema) -> None:
                 field.resolve = _mutation(name, field, field.resolve)
             elif name in _BUTTONS:
                 field.resolve = _button(_BUTTONS[name])
+            elif name == "permissions" and kind.name.startswith("WorkspaceLocation"):
+                field.resolve = _location_rights(field.resolve)
             elif "runConfigData" in field.args:
                 field.resolve = _config_query(field, field.resolve)
 
@@ -171,6 +174,22 @@ def _config_query(field: GraphQLField, resolve: Resolver) -> Resolver:
         return resolve(root, info, **arguments)
 
     return guarded
+
+
+def _location_rights(resolve: Resolver) -> Resolver:
+    """The Launchpad leaves at once without this right, before it has the job's own answer.
+
+    Only the UI reads this field. Launches are decided as they arrive.
+    """
+
+    def for_the_ui(location: Any, info: Any) -> Any:
+        rights = resolve(location, info)
+        for right in rights:
+            if right.permission == Permissions.LAUNCH_PIPELINE_EXECUTION:
+                right.value, right.disabledReason = True, None
+        return rights
+
+    return for_the_ui
 
 
 def _button(name_of: Callable[[Caller, Any], str]) -> Resolver:

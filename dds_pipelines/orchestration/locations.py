@@ -1,0 +1,58 @@
+"""How the web server and the daemon read the definitions from the code server."""
+
+from typing import Any
+
+from dagster._core.errors import DagsterUserCodeProcessError
+from dagster._core.remote_origin import RemoteRepositoryOrigin
+from dagster._core.remote_representation import code_location
+from dagster._core.remote_representation.code_location import GrpcServerCodeLocation
+from dagster._core.remote_representation.external_data import (
+    JobDataSnap,
+    JobRefSnap,
+    RepositoryErrorSnap,
+    RepositorySnap,
+)
+from dagster._core.workspace.workspace import CodeLocationEntry
+from dagster._grpc.client import DagsterGrpcClient
+from dagster._serdes import deserialize_value
+from dagster_shared.error import SerializableErrorInfo
+
+
+def fetch_jobs_on_demand() -> None:
+    """Dagster would fetch every job's snapshot with each load: 23 MB for 500 exports."""
+    code_location.sync_get_external_repositories_data_grpc = _repositories  # type: ignore[attr-defined]
+    GrpcServerCodeLocation._job_ref_to_snap = _job  # type: ignore[method-assign,assignment]
+
+
+def is_current(entry: CodeLocationEntry) -> bool:
+    """Whether loading it again would give the same. Each reload gives the server a new id."""
+    location = entry.code_location
+    if not isinstance(location, GrpcServerCodeLocation):
+        return False
+    try:
+        return location.client.get_server_id() == location.server_id
+    except Exception:
+        return False
+
+
+def _repositories(
+    client: DagsterGrpcClient, location: GrpcServerCodeLocation, defer_snapshots: bool
+) -> dict[str, tuple[RepositorySnap, dict[str, Any]]]:
+    found: dict[str, tuple[RepositorySnap, dict[str, Any]]] = {}
+    for name in location.repository_names:
+        origin = RemoteRepositoryOrigin(location.origin, name)
+        answer = client.external_repository(origin, defer_snapshots=defer_snapshots)
+        snapshot = deserialize_value(answer, (RepositorySnap, RepositoryErrorSnap))
+        if isinstance(snapshot, RepositoryErrorSnap):
+            raise DagsterUserCodeProcessError.from_error_info(snapshot.error)  # type: ignore[no-untyped-call]
+        found[name] = snapshot, {}
+    return found
+
+
+def _job(location: GrpcServerCodeLocation, repository: str, job: JobRefSnap) -> JobDataSnap:
+    origin = RemoteRepositoryOrigin(location.origin, repository)
+    answer = location.client.external_job(origin, job.name)
+    if answer.serialized_error:
+        error = deserialize_value(answer.serialized_error, SerializableErrorInfo)
+        raise DagsterUserCodeProcessError.from_error_info(error)  # type: ignore[no-untyped-call]
+    return deserialize_value(answer.serialized_job_data, JobDataSnap)
