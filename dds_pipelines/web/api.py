@@ -17,11 +17,11 @@ from dds_pipelines.gateways.selection import Names
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import export_job, find_job
-from dds_pipelines.web.pages.runs import find_runs
 from dds_pipelines.web.rendering import json_response, link
-from dds_pipelines.web.routing import Routes, Visit
-from dds_pipelines.web.run_access import RunAccess
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.run_access import RunAccess, find_runs, has_file
 from dds_pipelines.web.starting import start_export, start_refresh
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 T = TypeVar("T", bound=Spec)
@@ -81,8 +81,7 @@ def api_start_refresh(visit: Visit, name: str) -> Response:
 
 @routes.add("GET", "/dds/api/runs", Role.USER)
 def api_list_runs(visit: Visit) -> Response:
-    filters = {name: visit.query.get(name, "") for name in ("flow", "job", "state")}
-    runs = find_runs(visit, filters, min(visit.number("limit", 50), _MOST_RUNS))
+    runs = find_runs(visit, min(visit.number("limit", 50), _MOST_RUNS))
     return json_response({"runs": list(map(_summary, runs))})
 
 
@@ -117,7 +116,6 @@ def _accepted(runs: Sequence[Run]) -> Response:
 
 def _summary(run: Run) -> dict[str, Any]:
     """What every login may know."""
-    has_file = run.flow == "export" and "file" in run.result
     return run.summary() | {
         "error": run.public_error,
         "warnings": len(run.warnings),
@@ -125,7 +123,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "to": run.range_end,
         "finished": run.finished_at is not None,
         "url": link("api", "runs", run.id),
-        "download": link("runs", run.id, "download") if has_file else None,
+        "download": link("runs", run.id, "download") if has_file(run) else None,
     }
 
 

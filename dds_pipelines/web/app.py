@@ -33,10 +33,9 @@ from dds_pipelines.web.rendering import STATIC, error_response
 from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.site import Site
 
-_PAGES = (login, account, users, health, runs, jobs, job_form, preview, catalogue, blocks)
-ROUTES: Sequence[Routes] = [
-    module.routes for module in (*_PAGES, templates, gateways, importers, api, monitoring)
-]
+_ACCESS = (login, account, users)
+_FLOWS = (health, runs, jobs, job_form, preview, catalogue, blocks, templates, gateways, importers)
+ROUTES: Sequence[Routes] = [module.routes for module in (*_ACCESS, *_FLOWS, api, monitoring)]
 
 
 def create_app(site: Site, dagster: ASGIApp) -> Starlette:

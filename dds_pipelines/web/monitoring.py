@@ -6,7 +6,8 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.health.rules import assess
 from dds_pipelines.importers.status import status
 from dds_pipelines.web.rendering import HEADERS, json_response
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -6,7 +6,8 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.orchestration.names import LOCATION, dagster_name, slug
 from dds_pipelines.runs.flow import Job
-from dds_pipelines.web.routing import NotFound, Visit
+from dds_pipelines.web.errors import NotFound
+from dds_pipelines.web.visit import Visit
 
 
 def author_of(job: Job | None) -> str | None:

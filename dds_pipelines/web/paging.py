@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from dds_pipelines.web.routing import Visit
+from dds_pipelines.web.visit import Visit
 
 T = TypeVar("T")
 

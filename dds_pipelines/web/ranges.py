@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from dds_pipelines.core.calendars import Window, parse_range, parse_time, spell
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.web.editing import FormErrors
+from dds_pipelines.web.errors import FormErrors
 
 
 def range_values(window: Window, zone: ZoneInfo) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""One run as one account may see and handle it. The pages and the API both go through here."""
+"""Runs as one account may see and handle them. The pages and the API both go through here."""
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.exports.job import ExportJob
@@ -9,10 +10,28 @@ from dds_pipelines.exports.publications import ExportedFile, exported_file
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import LogLine, Run
+from dds_pipelines.web.errors import Gone, NotFound
 from dds_pipelines.web.ownership import author_of
-from dds_pipelines.web.routing import Gone, NotFound, Visit
+from dds_pipelines.web.visit import Visit
 
 _CANCEL_WAIT_SECONDS = 1
+
+
+def run_filters(visit: Visit) -> dict[str, str]:
+    return {column: visit.query.get(column, "") for column in ("flow", "job", "state")}
+
+
+def find_runs(visit: Visit, limit: int) -> list[Run]:
+    """Those that the query string asks for, newest first."""
+    given: dict[str, Any] = {column: value for column, value in run_filters(visit).items() if value}
+    condition = "".join(f"{column} = %({column})s AND " for column in given)
+    bounds = {"before": visit.number("before") or 2**63 - 1, "limit": limit}
+    query = f"{condition}id < %(before)s ORDER BY id DESC LIMIT %(limit)s"
+    return visit.ledger.select(query, given | bounds)
+
+
+def has_file(run: Run) -> bool:
+    return run.flow == "export" and "file" in run.result
 
 
 class RunAccess:
@@ -61,10 +80,6 @@ class RunAccess:
         of_author = self._author and clearance_of(self._visit.connection, self._author)
         of_target = self.job.target.max_confidentiality
         return min(of_author, of_target) if of_author else of_target
-
-    @property
-    def has_file(self) -> bool:
-        return self.run.flow == "export" and "file" in self.run.result
 
     def file(self) -> ExportedFile:
         """Raises unless the account may download it now."""

@@ -11,7 +11,7 @@ from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.launches import wake_daemon
 from dds_pipelines.runs.model import Run
-from dds_pipelines.web.routing import Visit
+from dds_pipelines.web.visit import Visit
 
 
 def start_export(

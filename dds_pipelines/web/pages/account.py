@@ -10,7 +10,8 @@ from dds_pipelines.web.access.passwords import SHORTEST, Throttled, is_password_
 from dds_pipelines.web.gate import client_address
 from dds_pipelines.web.pages.login import start_session
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from starlette.responses import Response
 
-from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
+from dds_pipelines.core.errors import DdsError, InvalidConfig
 from dds_pipelines.exports.catalog import Series
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import BlockSpec
 from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.editing import Document, FormErrors, Kind
-from dds_pipelines.web.pages.catalogue import metadata_columns, source_trouble
+from dds_pipelines.web.document import Document, Kind
+from dds_pipelines.web.editor import Editor
+from dds_pipelines.web.errors import FormErrors
 from dds_pipelines.web.paging import page_of
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.series import metadata_columns, source_trouble
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
@@ -38,11 +41,8 @@ BLOCK = Kind(
 
 @routes.add("GET POST", "/dds/new/block", Role.USER)
 def new_block(visit: Visit) -> Response:
-    document = Document(visit, BLOCK, None)
-    if visit.is_post:
-        return _save(visit, document)
     searched = ("source", "text", "points", "varieties", "where")
-    return _form(visit, document, {name: visit.query.get(name, "") for name in searched})
+    return _EDITOR.create(visit, {name: visit.query.get(name, "") for name in searched})
 
 
 @routes.add("GET", "/dds/blocks/{name}", Role.USER)
@@ -71,28 +71,14 @@ def block_detail(visit: Visit, name: str) -> Response:
 
 @routes.add("GET POST", "/dds/blocks/{name}/edit", Role.USER)
 def edit_block(visit: Visit, name: str) -> Response:
-    document = Document(visit, BLOCK, name)
-    document.require_control()
-    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+    return _EDITOR.edit(visit, name)
 
 
 @routes.add("POST", "/dds/blocks/{name}/delete", Role.USER)
 def delete_block(visit: Visit, name: str) -> Response:
-    document = Document(visit, BLOCK, name)
-    document.require_control()
-    if users := _templates_with(document.library, name):
-        raise UsageError(f"These templates use {name}, so it stays: {', '.join(users)}.")
-    document.delete()
-    return visit.redirect(link("templates"), f"The block {name} is deleted.")
-
-
-def _save(visit: Visit, document: Document) -> Response:
-    sent = document.submitted()
-    try:
-        document.save(sent, lambda spec: _check(visit, document, spec))
-    except FormErrors as error:
-        return _form(visit, document, sent | {"name": document.name}, error)
-    return visit.redirect(link("blocks", document.name), f"The block {document.name} is saved.")
+    document = _EDITOR.controlled(visit, name)
+    users = _templates_with(document.library, name)
+    return _EDITOR.delete_unused(visit, document, users, "templates")
 
 
 def _check(visit: Visit, document: Document, spec: BlockSpec) -> None:
@@ -122,14 +108,8 @@ def _templates_with(library: Library, block: str) -> list[str]:
     return users
 
 
-def _form(
-    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
-) -> Response:
-    return visit.page(
-        "block_form",
-        error.status if error else 200,
-        document=document,
-        values=values,
-        errors=error.errors if error else {},
-        sources={name: name for name in document.library.sources.names},
-    )
+def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:
+    return {"sources": {name: name for name in document.library.sources.names}}
+
+
+_EDITOR = Editor(BLOCK, "block", _check, _choices)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from starlette.responses import Response
 
-from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.core.errors import DdsError, UsageError, describe
-from dds_pipelines.exports.catalog import Block, Series, search
+from dds_pipelines.core.errors import DdsError, UsageError
+from dds_pipelines.exports.catalog import Series, search
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import Search
@@ -14,11 +13,12 @@ from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.paging import page_of
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.series import metadata_columns, source_trouble
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
-_MOST_COLUMNS = 6
 # A field with more values than this is found by words instead.
 _MOST_CHOICES = 60
 _WHERE = "where."
@@ -49,24 +49,6 @@ def catalogue(visit: Visit) -> Response:
         values=values,
         errors={},
     )
-
-
-def metadata_columns(series: Sequence[Series]) -> list[str]:
-    return list(dict.fromkeys(name for one in series for name in one.metadata))[:_MOST_COLUMNS]
-
-
-def highest_level(library: Library, blocks: Sequence[Block]) -> Confidentiality:
-    """Of what the blocks match now. Unlike a run, it does not mind one that is empty."""
-    sources = Sources(library)
-    found = (one for block in blocks for one in sources.search(block.spec, block.spec.source))
-    return max({one.confidentiality for one in found}, default=Confidentiality.PUBLIC)
-
-
-def source_trouble(visit: Visit, error: DdsError) -> str:
-    """What a source says when it fails names hosts and tables, and may quote data."""
-    if visit.account.is_admin and not error.shows_data:
-        return describe(error)
-    return "An admin can see why with `dds check`."
 
 
 def _visible_series(

@@ -14,8 +14,9 @@ from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import dagster_link, find_job
 from dds_pipelines.web.paging import matches, page_of
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.starting import start_refresh, started_notice
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

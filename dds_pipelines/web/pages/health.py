@@ -17,8 +17,9 @@ from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import author_of
 from dds_pipelines.web.pages.gateways import glances
 from dds_pipelines.web.paging import matches, page_of
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.strips import strip_of
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

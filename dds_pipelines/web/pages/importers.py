@@ -6,9 +6,11 @@ from dds_pipelines.core.errors import InvalidConfig
 from dds_pipelines.importers.loading import importer_names
 from dds_pipelines.importers.status import inbox_state, status, unlock
 from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.errors import NotFound
 from dds_pipelines.web.ownership import dagster_link, find_job
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import NotFound, Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import get_args
+from typing import Any, get_args
 
 from starlette.responses import Response
 
@@ -14,10 +14,11 @@ from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.retry import RetryPolicy
 from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Refused, Role, spoken
-from dds_pipelines.web.editing import Document, FormErrors, Kind, comparable
-from dds_pipelines.web.pages.catalogue import highest_level, source_trouble
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.document import Document, Kind, comparable
+from dds_pipelines.web.editor import Editor
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.series import highest_level, source_trouble
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
@@ -48,32 +49,23 @@ _PERIODS["adhoc"] = "Ad hoc: never by itself"
 
 @routes.add("GET POST", "/dds/new/job", Role.USER)
 def new_job(visit: Visit) -> Response:
-    document = Document(visit, JOB, None)
-    if visit.is_post:
-        return _save(visit, document)
     tomorrow = visit.now.astimezone(visit.zone) + timedelta(days=1)
     values = {"period": "daily", "timezone": str(visit.zone), "start": f"{tomorrow:%Y-%m-%d}T06:00"}
-    return _form(visit, document, values | {"template": visit.query.get("template", "")})
+    return EDITOR.create(visit, values | {"template": visit.query.get("template", "")})
 
 
 @routes.add("GET POST", "/dds/jobs/{name}/edit", Role.USER)
 def edit_job(visit: Visit, name: str) -> Response:
-    document = Document(visit, JOB, name)
-    document.require_control()
-    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+    return EDITOR.edit(visit, name)
 
 
-def _save(visit: Visit, document: Document) -> Response:
+def _submitted(visit: Visit, document: Document) -> dict[str, str]:
     sent = document.submitted()
     if not visit.account.is_system_admin:
         if sent["health_check"] and not document.values["health_check"]:
             raise Refused("Only system admins may set the health flag.")
         sent["health_check"] = document.values["health_check"]
-    try:
-        document.save(sent, lambda spec: _check(visit, document, spec))
-    except FormErrors as error:
-        return _form(visit, document, sent | {"name": document.name}, error)
-    return visit.redirect(link("jobs", document.name), f"{document.name} is saved.")
+    return sent
 
 
 def _check(visit: Visit, document: Document, spec: ExportSpec) -> None:
@@ -109,21 +101,14 @@ def _require_unused_name(visit: Visit, document: Document) -> None:
         document.refuse("name", "A deleted job had this name, and its runs are kept under it")
 
 
-def _form(
-    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
-) -> Response:
+def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:
     library = document.library
-    return visit.page(
-        "job_form",
-        error.status if error else 200,
-        document=document,
-        values=values,
-        errors=error.errors if error else {},
-        templates={name: name for name in library.templates.names},
-        targets={name: _describe_target(library, name) for name in library.targets.names},
-        periods=_PERIODS,
-        retry=RetryPolicy(),
-    )
+    return {
+        "templates": {name: name for name in library.templates.names},
+        "targets": {name: _describe_target(library, name) for name in library.targets.names},
+        "periods": _PERIODS,
+        "retry": RetryPolicy(),
+    }
 
 
 def _describe_target(library: Library, name: str) -> str:
@@ -132,3 +117,6 @@ def _describe_target(library: Library, name: str) -> str:
     except InvalidConfig:
         return f"{name} (broken)"
     return f"{name} ({target.kind}, up to {spoken(target.max_confidentiality)})"
+
+
+EDITOR = Editor(JOB, "job", _check, _choices, _submitted)

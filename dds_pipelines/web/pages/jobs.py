@@ -10,15 +10,17 @@ from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.exports.activation import set_active
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.editing import Document, FormErrors
+from dds_pipelines.web.document import Document
+from dds_pipelines.web.errors import FormErrors
 from dds_pipelines.web.ownership import dagster_link, export_job
-from dds_pipelines.web.pages.job_form import JOB
+from dds_pipelines.web.pages.job_form import EDITOR, JOB
 from dds_pipelines.web.paging import matches, page_of
 from dds_pipelines.web.ranges import range_values, read_range
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.starting import start_export
 from dds_pipelines.web.strips import strip_of
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
@@ -84,8 +86,7 @@ def deactivate_job(visit: Visit, name: str) -> Response:
 
 @routes.add("POST", "/dds/jobs/{name}/delete", Role.USER)
 def delete_job(visit: Visit, name: str) -> Response:
-    document = Document(visit, JOB, name)
-    document.require_control()
+    document = EDITOR.controlled(visit, name)
     job_id = name
     with suppress(InvalidConfig):
         # Or a later job of this name would catch up on all the windows in between.

@@ -14,8 +14,10 @@ from dds_pipelines.web.access.accounts import LONGEST_ADDRESS
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.access.passwords import Throttled, is_password_of
 from dds_pipelines.web.access.sso import Handshake, Provider, admit
+from dds_pipelines.web.errors import NotFound
 from dds_pipelines.web.gate import LOGIN, client_address, configured_url, local_path
-from dds_pipelines.web.routing import NotFound, Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -21,13 +21,14 @@ from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.preview import Preview, preview
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.chart import Chart, Line, draw
-from dds_pipelines.web.editing import FormErrors
+from dds_pipelines.web.errors import FormErrors
 from dds_pipelines.web.ownership import export_job
 from dds_pipelines.web.paging import page_of
 from dds_pipelines.web.ranges import range_values, read_range
 from dds_pipelines.web.rendering import HEADERS, link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.sampling import Sample, first_rows, sample
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -1,7 +1,5 @@
 """The list of runs, one run with its live log, and its file."""
 
-from typing import Any
-
 from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
@@ -9,9 +7,10 @@ from dds_pipelines.runs.ledger import UNSETTLED
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.rendering import HEADERS, link
-from dds_pipelines.web.routing import Routes, Visit
-from dds_pipelines.web.run_access import RunAccess
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.run_access import RunAccess, find_runs, has_file, run_filters
 from dds_pipelines.web.starting import start_again, started_notice
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
@@ -21,19 +20,9 @@ _MOST_LOG_LINES = 1000
 
 @routes.add("GET", "/dds/runs", Role.USER)
 def run_list(visit: Visit) -> Response:
-    filters = {name: visit.query.get(name, "") for name in ("flow", "job", "state")}
-    runs = find_runs(visit, filters, _PAGE + 1)
+    filters, runs = run_filters(visit), find_runs(visit, _PAGE + 1)
     older = link("runs", **filters, before=runs[_PAGE - 1].id) if len(runs) > _PAGE else None
     return visit.page("runs", runs=runs[:_PAGE], filters=filters, states=list(State), older=older)
-
-
-def find_runs(visit: Visit, filters: dict[str, str], limit: int) -> list[Run]:
-    """Newest first. The keys of `filters` are columns."""
-    given: dict[str, Any] = {column: value for column, value in filters.items() if value}
-    condition = "".join(f"{column} = %({column})s AND " for column in given)
-    bounds = {"before": visit.number("before") or 2**63 - 1, "limit": limit}
-    query = f"{condition}id < %(before)s ORDER BY id DESC LIMIT %(limit)s"
-    return visit.ledger.select(query, given | bounds)
 
 
 @routes.add("GET", "/dds/runs/{number:int}", Role.USER)
@@ -41,7 +30,7 @@ def run_detail(visit: Visit, number: int) -> Response:
     access = RunAccess(visit, number)
     download, obstacle = None, ""
     try:
-        download = access.file() if access.has_file else None
+        download = access.file() if has_file(access.run) else None
     except DdsError as error:
         obstacle = str(error)
     log = access.log()

@@ -13,11 +13,12 @@ from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.spec import TemplateSpec
 from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role, spoken
-from dds_pipelines.web.editing import Document, FormErrors, Kind
-from dds_pipelines.web.pages.catalogue import highest_level, source_trouble
+from dds_pipelines.web.document import Document, Kind
+from dds_pipelines.web.editor import Editor
 from dds_pipelines.web.paging import matches
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.series import highest_level, source_trouble
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 
@@ -41,10 +42,7 @@ def template_list(visit: Visit) -> Response:
 
 @routes.add("GET POST", "/dds/new/template", Role.USER)
 def new_template(visit: Visit) -> Response:
-    document = Document(visit, TEMPLATE, None)
-    if visit.is_post:
-        return _save(visit, document)
-    return _form(visit, document, {"blocks": fields.LIST.show(visit.query.getlist("block"))})
+    return _EDITOR.create(visit, {"blocks": fields.LIST.show(visit.query.getlist("block"))})
 
 
 @routes.add("GET", "/dds/templates/{name}", Role.USER)
@@ -65,29 +63,14 @@ def template_detail(visit: Visit, name: str) -> Response:
 
 @routes.add("GET POST", "/dds/templates/{name}/edit", Role.USER)
 def edit_template(visit: Visit, name: str) -> Response:
-    document = Document(visit, TEMPLATE, name)
-    document.require_control()
-    return _save(visit, document) if visit.is_post else _form(visit, document, document.values)
+    return _EDITOR.edit(visit, name)
 
 
 @routes.add("POST", "/dds/templates/{name}/delete", Role.USER)
 def delete_template(visit: Visit, name: str) -> Response:
-    document = Document(visit, TEMPLATE, name)
-    document.require_control()
-    if users := _jobs_with(visit, document.library, name):
-        raise UsageError(f"These jobs use {name}, so it stays: {', '.join(users)}.")
-    document.delete()
-    return visit.redirect(link("templates"), f"The template {name} is deleted.")
-
-
-def _save(visit: Visit, document: Document) -> Response:
-    sent = document.submitted() | {"blocks": fields.LIST.show(visit.fields("blocks"))}
-    try:
-        document.save(sent, lambda spec: _check(visit, document, spec))
-    except FormErrors as error:
-        return _form(visit, document, sent | {"name": document.name}, error)
-    notice = f"The template {document.name} is saved."
-    return visit.redirect(link("templates", document.name), notice)
+    document = _EDITOR.controlled(visit, name)
+    users = _jobs_with(visit, document.library, name)
+    return _EDITOR.delete_unused(visit, document, users, "jobs")
 
 
 def _check(visit: Visit, document: Document, spec: TemplateSpec) -> None:
@@ -123,17 +106,15 @@ def _jobs_with(visit: Visit, library: Library, template: str) -> list[str]:
     return sorted(name for name, spec in specs.items() if spec.template == template)
 
 
-def _form(
-    visit: Visit, document: Document, values: Mapping[str, str], error: FormErrors | None = None
-) -> Response:
+def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:
     blocks, chosen = _specs(document.library.blocks), fields.split_list(values["blocks"])
-    return visit.page(
-        "template_form",
-        error.status if error else 200,
-        document=document,
-        values=values,
-        errors=error.errors if error else {},
-        chosen=chosen,
-        # The chosen ones keep their order, which decides between labels.
-        blocks={name: blocks[name] for name in (*chosen, *blocks) if name in blocks},
-    )
+    # The chosen ones keep their order, which decides between labels.
+    ordered = {name: blocks[name] for name in (*chosen, *blocks) if name in blocks}
+    return {"chosen": chosen, "blocks": ordered}
+
+
+def _submitted(visit: Visit, document: Document) -> dict[str, str]:
+    return document.submitted() | {"blocks": fields.LIST.show(visit.fields("blocks"))}
+
+
+_EDITOR = Editor(TEMPLATE, "template", _check, _choices, _submitted)

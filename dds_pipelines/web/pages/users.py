@@ -10,8 +10,10 @@ from dds_pipelines.web.access import audit, credentials
 from dds_pipelines.web.access.accounts import Accounts
 from dds_pipelines.web.access.model import Account, Refused, Rights, Role, spoken
 from dds_pipelines.web.access.passwords import random_password
+from dds_pipelines.web.errors import NotFound
 from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import NotFound, Routes, Visit
+from dds_pipelines.web.routing import Routes
+from dds_pipelines.web.visit import Visit
 
 routes = Routes()
 

@@ -1,4 +1,4 @@
-"""Jobs, blocks and templates, edited through forms. What a user types stays text."""
+"""A job, block or template as a form reads and changes it. What a user types stays text."""
 
 import os
 import re
@@ -14,12 +14,14 @@ from dds_pipelines.config.editing import EditedMeanwhile, edit_file
 from dds_pipelines.config.folder import ConfigFolder, hash_files
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables, expand
-from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError
+from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports.library import Library
+from dds_pipelines.storage.durable import sync
 from dds_pipelines.storage.file_locks import exclusive
 from dds_pipelines.web.access.model import Refused
+from dds_pipelines.web.errors import FormErrors, NotFound
 from dds_pipelines.web.fields import FLAG, NUMBER, Format, whole_number
-from dds_pipelines.web.routing import NotFound, Visit
+from dds_pipelines.web.visit import Visit
 
 _NAME = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 _LONGEST_NAME = 60
@@ -33,14 +35,6 @@ class Kind:
     folder: Callable[[Library], ConfigFolder[Any]]
     # By their place in the file, such as `retry.max_attempts`.
     fields: Mapping[str, Format]
-
-
-class FormErrors(UsageError):
-    """Messages by field. That of "" is about the form as a whole."""
-
-    def __init__(self, errors: Mapping[str, str], status: int = 400) -> None:
-        super().__init__(" ".join(errors.values()))
-        self.errors, self.status = errors, status
 
 
 class Document:
@@ -85,9 +79,6 @@ class Document:
         except InvalidConfig:
             return None
         return author.strip().lower() if isinstance(author, str) else None
-
-    def require_control(self) -> None:
-        self._visit.account.require_control(self.author)
 
     @cached_property
     def values(self) -> dict[str, str]:
@@ -135,6 +126,7 @@ class Document:
     def delete(self) -> None:
         with exclusive(self.home.var / "config.lock"):
             self._path.unlink(missing_ok=True)
+            sync(self._path.parent)
         self._visit.audit("delete", f"{self.kind.noun} {self.name}")
 
     def _permitted_author(self, wanted: str) -> str:

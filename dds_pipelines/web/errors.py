@@ -1,0 +1,21 @@
+"""Errors that only the pages and the API raise."""
+
+from collections.abc import Mapping
+
+from dds_pipelines.core.errors import UsageError
+
+
+class NotFound(UsageError):
+    """The URL names nothing."""
+
+
+class Gone(UsageError):
+    """The URL named something once."""
+
+
+class FormErrors(UsageError):
+    """Messages by field. That of "" is about the form as a whole."""
+
+    def __init__(self, errors: Mapping[str, str], status: int = 400) -> None:
+        super().__init__(" ".join(errors.values()))
+        self.errors, self.status = errors, status
