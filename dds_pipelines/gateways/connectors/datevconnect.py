@@ -93,27 +93,29 @@ class DatevConnector(ApiConnector):
             return self.typed(table, [[year.client]])
         if table.name == _POSTINGS:
             return self._postings(table, year)
-        lists = [[year.record]] if table.name == FISCAL_YEARS else self._lists(table.name, year)
-        return self.typed(
-            table, (Records.of(rows).with_fields({_YEAR_ID: year.id}) for rows in lists)
-        )
+        if table.name == FISCAL_YEARS:
+            return self.typed(table, [[year.record | {_YEAR_ID: year.id}]])
+        return self.typed(table, self._lists(table.name, year))
 
-    def _lists(self, name: str, year: FiscalYear) -> Iterator[Records]:
-        if not (parent := endpoints()[name].parent):
-            yield from Pages(self.api, self._listing(name, f"{year.path}/{name}"))
-            return
-        for record in self.records(self._listing(parent, f"{year.path}/{parent}")):
-            parent_id = field_of(record, "id", parent)
-            path = f"{year.path}/{parent}/{segment(parent_id)}/{name}"
-            for rows in Pages(self.api, self._listing(name, path)):
-                yield rows.with_fields({_PARENT_ID: parent_id})
+    def _lists(self, name: str, year: FiscalYear, **query: str) -> Iterator[Records]:
+        added = {year.path: {_YEAR_ID: year.id}}
+        if parent := endpoints()[name].parent:
+            keys = [
+                field_of(row, "id", parent) for rows in self._lists(parent, year) for row in rows
+            ]
+            added = {
+                f"{year.path}/{parent}/{segment(key)}": {_YEAR_ID: year.id, _PARENT_ID: key}
+                for key in keys
+            }
+        for path, fields in added.items():
+            for rows in Pages(self.api, self._listing(name, f"{path}/{name}", **query)):
+                yield rows.with_fields(fields)
 
     def _postings(self, table: Table, year: FiscalYear) -> Iterator[Rows]:
         source, balances = self._spec.source, Balances()
         for days in ranges(year.begins, source.posting_days):
-            listing = self._listing(_POSTINGS, f"{year.path}/{_POSTINGS}", **date_filter(days))
-            for rows in self.typed(table, Pages(self.api, listing)):
-                data = within(rows.data, days, _YEAR_ID, year.id)
+            for rows in self.typed(table, self._lists(_POSTINGS, year, **date_filter(days))):
+                data = within(rows.data, days)
                 balances.add(data)
                 yield replace(rows, data=data)
         if source.compare_balances:

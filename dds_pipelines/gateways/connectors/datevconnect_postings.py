@@ -30,11 +30,9 @@ def date_filter(days: Days) -> dict[str, str]:
     return {"filter": " and ".join(sides)} if sides else {}
 
 
-def within(postings: pa.RecordBatch, days: Days, column: str, year_id: str) -> pa.RecordBatch:
-    """Those that belong to the range, marked with their year. The first takes any undated ones."""
-    mine = postings.filter(days.hold(postings["date"]).fill_null(days.start is None))
-    place = mine.schema.get_field_index(column)
-    return mine.set_column(place, column, pa.repeat(year_id, len(mine)))
+def within(postings: pa.RecordBatch, days: Days) -> pa.RecordBatch:
+    """Those that belong to the range. The first takes any undated ones."""
+    return postings.filter(days.hold(postings["date"]).fill_null(days.start is None))
 
 
 class Balances:
@@ -48,9 +46,8 @@ class Balances:
         }
         by_account = pa.table(sides | {"account": postings["account_number"]}).group_by("account")
         for sums in by_account.aggregate([(side, "sum") for side in sides]).to_pylist():
-            self._posted[str(sums["account"])] += (sums["debit_sum"] or 0) - (
-                sums["credit_sum"] or 0
-            )
+            debit, credit = sums["debit_sum"] or 0, sums["credit_sum"] or 0
+            self._posted[str(sums["account"])] += debit - credit
 
     def differences(self, balances: Iterable[Record]) -> list[str]:
         stated: dict[str, Decimal] = defaultdict(Decimal)

@@ -14,6 +14,7 @@ from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import LinkPaging, Listing
 from dds_pipelines.sources.json_records import Records
 
+_OR = re.compile(r"\bor\b", re.I)
 _NESTED_LINK = re.compile(r".@(odata\.)?nextLink$")
 
 
@@ -80,7 +81,7 @@ def own_filter(table: Table) -> str | None:
 
 def listing_of(path: str, *filters: str | None) -> Listing:
     given = [text for text in filters if text]
-    joined = " and ".join(f"({text})" if " or " in text else text for text in given)
+    joined = " and ".join(f"({text})" if _OR.search(text) else text for text in given)
     paging = LinkPaging(kind="link", field="@odata.nextLink")
     return Listing(
         path=path, query={"$filter": joined} if given else {}, rows="value", paging=paging

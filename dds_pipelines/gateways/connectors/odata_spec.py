@@ -1,13 +1,17 @@
 """The gateway files of an OData v4 service and of Business Central."""
 
+import re
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
 from dds_pipelines.config.model import Text
 from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
-from dds_pipelines.gateways.connectors.presets import PresetGateway, read_preset
+from dds_pipelines.gateways.connectors.presets import PresetGateway
 from dds_pipelines.sources.http_spec import Server
+
+_LAMBDA = re.compile(r"/(any|all)\s*\(", re.I)
 
 
 class ODataServer(Server):
@@ -56,8 +60,23 @@ class BusinessCentralGateway(PresetGateway):
         return BusinessCentralConnector(self.source, context)
 
     def preset(self) -> list[Table]:
+        by_date = ODataTable(date_column="postingDate")
         return [
-            Table(name, dataset, not spec.shared, bool(spec.year_source), spec=spec)
-            for dataset, entries in read_preset("business_central.yaml").items()
-            for name, spec in ((name, ODataTable(**entry)) for name, entry in entries.items())
+            Table("generalLedgerEntries", "accounting", spec=by_date),
+            Table("companies", "master_data", False, False, spec=ODataTable(shared=True)),
+            Table("accounts", "master_data", by_year=False, spec=ODataTable()),
+            Table("accountingPeriods", "master_data", by_year=False, spec=ODataTable()),
         ]
+
+    def faults(self) -> Iterator[tuple[str, str, str]]:
+        yield from super().faults()
+        for dataset, tables in self.datasets.items():
+            for name in (n for n, table in tables.items() if _LAMBDA.search(table.filter or "")):
+                message = (
+                    "Business Central ignores a filter with any() or all(), and sends all rows"
+                )
+                yield (
+                    f"datasets.{dataset}.{name}.filter",
+                    message,
+                    "Filter by the set's own fields.",
+                )

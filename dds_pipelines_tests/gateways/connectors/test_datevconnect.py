@@ -132,8 +132,9 @@ def test_an_incomplete_client_list_is_reported_and_deletes_nothing(gateway, date
         (f"/20240101/{POSTINGS}", [INCOMPLETE], "REW11041"),
         (f"/20240101/{POSTINGS}", b"<ArrayOfAccountPosting/>", "XML"),
         ("", Reply({"error": "DCO10007", "request_id": "r-17"}, 400), "DCO10007 r-17"),
+        (f"/20240101/{POSTINGS}", Reply(b"<html>No licence</html>", 403), "403"),
     ],
-    ids=["truncated", "error among rows", "XML", "years refused"],
+    ids=["truncated", "error among rows", "XML", "years refused", "error without JSON"],
 )
 def test_a_fault_of_one_client_keeps_its_rows_and_spares_the_others(
     gateway, datev, path, fault, message
@@ -144,6 +145,11 @@ def test_a_fault_of_one_client_keeps_its_rows_and_spares_the_others(
     gateway.run(code=1)
     assert message in gateway.log
     assert gateway.rows(POSTINGS, "id") == [("1",), ("3",)]
+
+
+def test_a_notice_on_every_page_of_the_clients_does_not_keep_the_list_going(gateway, datev):
+    datev.server.answer = lambda r: datev(r) + [INCOMPLETE] * r.path.endswith("/clients")
+    assert (len(gateway.run()), gateway.warnings) == (2, 1)
 
 
 def test_one_client_in_two_data_paths_is_not_staged_twice(gateway, datev):

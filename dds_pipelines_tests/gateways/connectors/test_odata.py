@@ -1,11 +1,13 @@
 from datetime import date, timedelta
 from itertools import pairwise
+from uuid import UUID
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dds_pipelines.gateways.connectors.business_central import fiscal_years
+from dds_pipelines.gateways.connectors.odata import listing_of
 from dds_pipelines_tests.gateways.connectors.odata_server import BusinessCentral, entry
 
 ENTRIES = "generalLedgerEntries"
@@ -43,7 +45,32 @@ def test_companies_are_tenants_and_their_periods_give_the_years(gateway, service
         ("Süd", 2024, 1, "1"),
     ]
     assert gateway.warnings == 0
-    assert not any({"$top", "$skip"} & set(request.query) for request in service.server.requests)
+    pages = [r for r in service.server.requests if r.path.endswith(ENTRIES)]
+    assert not any({"$top", "$skip"} & set(request.query) for request in pages)
+    assert {(r.headers["Prefer"], r.headers["Data-Access-Intent"]) for r in pages} == {
+        ("odata.maxpagesize=5000", "ReadOnly")
+    }
+    assert {r.headers["Accept"] for r in pages} == {"application/json;IEEE754Compatible=true"}
+    assert not any(" or " in request.query["$filter"] for request in pages)
+
+
+def test_blank_values_and_escapes_are_staged_as_sent(gateway, service):
+    service.sets[f"{service.south}/{ENTRIES}"] = [entry(9, "0001-01-01", documentType="_x0020_")]
+    service.sets[f"{service.south}/accounts"] = [{"id": str(UUID(int=0))}]
+    gateway.run("--tenant", "Süd")
+    assert gateway.rows(ENTRIES, '"postingDate", "documentType"') == [(date.min, "_x0020_")]
+    assert gateway.rows("accounts", "id") == [(str(UUID(int=0)),)]
+
+
+def test_a_filter_that_business_central_would_ignore_is_a_config_fault(gateway, service):
+    table = {"filter": "lines/any(l: l/amount gt 0)"}
+    gateway.write(service.source, datasets={"d": {ENTRIES: table}})
+    assert "ignores a filter with any()" in gateway.faults()
+
+
+def test_a_filter_with_or_cannot_widen_the_fiscal_year():
+    listing = listing_of("entries", "a eq 1\nOR a eq 2", "day ge 2024-01-01")
+    assert listing.query == {"$filter": "(a eq 1\nOR a eq 2) and day ge 2024-01-01"}
 
 
 def test_types_come_from_the_metadata(gateway, service, project):

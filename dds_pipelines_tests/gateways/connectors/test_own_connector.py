@@ -1,19 +1,11 @@
-import re
 from decimal import Decimal
 
-from dds_pipelines_tests.conftest import REPOSITORY
+from dds_pipelines_tests.gateways.connectors.till_package import install_till
 
 
 def test_the_documented_example_runs_once_it_is_installed(gateway, project, tmp_path, monkeypatch):
-    section = (REPOSITORY / "docs/connectors.md").read_text().partition("## Your own connector")[2]
-    code, package, config = re.findall(r"```\w+.*?\n(.*?)```", section, re.S)[:3]
-    group, entry = re.search(r'entry-points\."(.*)"\]\n(.*)', package).groups()
-    site = tmp_path / "site"
-    (site / "till-1.dist-info").mkdir(parents=True)
-    (site / "till.py").write_text(code)
-    (site / "till-1.dist-info/METADATA").write_text("Name: till\nVersion: 1\n")
-    (site / "till-1.dist-info/entry_points.txt").write_text(f"[{group}]\n" + entry.replace('"', ""))
-    monkeypatch.syspath_prepend(site)
+    config = install_till(tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
     project.write("config/gateways/g.yaml", config)
     project.write("tills/north/2024.log", "0001 9.10\n0002 -1.05\n")
     project.write("tills/south/2025.log", "0001 3\n")
