@@ -9,7 +9,7 @@ import pyarrow as pa
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.datev_extf_file import ExtfFile, open_extf
-from dds_pipelines.gateways.connectors.files_spec import POSTINGS, ExtfGateway
+from dds_pipelines.gateways.connectors.datev_extf_spec import POSTINGS, ExtfGateway
 from dds_pipelines.gateways.connectors.folders import File, list_files, tenants_of
 
 # Rows have no key, so this is how one is traced.

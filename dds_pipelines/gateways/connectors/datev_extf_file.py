@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways.connectors.files_spec import EXTF_TABLES, POSTINGS
+from dds_pipelines.gateways.connectors.datev_extf_spec import EXTF_TABLES, POSTINGS
 from dds_pipelines.gateways.connectors.presets import read_preset
 from dds_pipelines.sources.csv_records import utf8_chunks
 from dds_pipelines.sources.csv_table import CsvTable

@@ -1,4 +1,4 @@
-"""The gateway files of plain files and of DATEV exports."""
+"""The gateway file of a folder of plain files."""
 
 import re
 from collections.abc import Iterator
@@ -9,19 +9,9 @@ from pydantic import AfterValidator, Field
 
 from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
-from dds_pipelines.gateways.connectors.presets import PresetGateway
-from dds_pipelines.sources.file_options import Encoding, FileOptions
+from dds_pipelines.gateways.connectors.datev_extf_spec import ExtfGateway  # noqa: F401
+from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.columns import ColumnType
-
-POSTINGS = "Buchungsstapel"
-EXTF_TABLES = {  # by format category
-    "21": POSTINGS,
-    "16": "Debitoren/Kreditoren",
-    "20": "Kontenbeschriftungen",
-    "46": "Zahlungsbedingungen",
-    "48": "Diverse Adressen",
-    "65": "Wiederkehrende Buchungen",
-}
 
 
 def _pattern(written: str) -> str:
@@ -89,28 +79,3 @@ class FilesGateway(GatewaySpec):
                 yield field, "The fiscal year is given by the path and by a column", "Keep one."
             if spec.in_path("tenant") and (spec.shared or spec.tenant_column):
                 yield field, "The path gives the tenant", "Remove `shared` and `tenant_column`."
-
-
-class ExtfSource(Spec):
-    kind: Literal["datev_extf"] = Field(description="Files in the DATEV format (EXTF or DTVF).")
-    path: Text = Field(description="The folder, which is searched with its subfolders.")
-    encoding: Encoding = Field("windows-1252", description="Some programs write utf-8 instead.")
-
-
-class ExtfGateway(PresetGateway):
-    source: ExtfSource = Field(description="The folder to read.")
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.connectors.datev_extf import ExtfConnector
-
-        return ExtfConnector(self, context)
-
-    def preset(self) -> list[Table]:
-        return [
-            Table(name, "accounting" if name == POSTINGS else "master_data")
-            for name in EXTF_TABLES.values()
-        ]
-
-    def declared_tables(self) -> list[Table]:
-        """Only the files tell which master data there is."""
-        return [t for t in self.chosen_tables() if self.datasets or t.name == POSTINGS]
