@@ -101,7 +101,7 @@ class Replacement:
             k for k in keys if k not in now or (now[k].refreshed_at or _LONG_AGO) <= read_at
         ]
         self.backlog = Backlog(mirror.spool, keys)
-        self._page: int | None = None
+        self._page, self._types = 0, dict[str, str]()
         if keys:
             is_untouched = all(_loaded_at(now, k) == _loaded_at(mirror.stored, k) for k in keys)
             known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
@@ -110,10 +110,10 @@ class Replacement:
     def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
         """Write rows that have reached the spool. False if there were none."""
         staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
-        if waiting and self._page is None:
-            self._page = staging.first_new_page(self._target)
+        if waiting and not self._types:
+            self._page, self._types = staging.hold(self._target)
         for layout, chunks in waiting.items():
-            staging.copy(self._target, layout, chunks, advance)
+            staging.copy(self._target, layout, chunks, advance, self._types)
         return bool(waiting)
 
     def check(self) -> list[Entry]:

@@ -4,27 +4,25 @@ import struct
 from collections.abc import Sequence
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways.model import Sum, Table, as_sum
+from dds_pipelines.gateways.model import Table, as_sum
 from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout, TableSpool
+from dds_pipelines.gateways.staging import own_columns
+from dds_pipelines.storage.binary_rows import binary_array, binary_rows
 from dds_pipelines.storage.copy import to_csv
-from dds_pipelines.tabular.arrays import bytes_of, exact_sum, matches, offsets_of, without_nul
+from dds_pipelines.tabular.arrays import bytes_of, offsets_of, without_nul
 from dds_pipelines.tabular.cells import as_text
-
-Numbers = npt.NDArray[Any]
+from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
 NUL_RULE = "NUL characters were removed"
 _EXACT = Context(prec=MAX_PREC, traps=[])
-_FEW_ROWS = 300
 
 
 def spool_binary(spool: TableSpool, layout: Layout, data: bytearray, lengths: list[int]) -> None:
@@ -32,9 +30,8 @@ def spool_binary(spool: TableSpool, layout: Layout, data: bytearray, lengths: li
     offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
     heads = _heads(data, offsets, spool.table).dictionary_encode()
     keys = [_key_in(head, spool.table) for head in heads.dictionary.to_pylist()]
-    order, bounds = _grouped(np.frombuffer(heads.indices.buffers()[1], np.int32, len(heads)))
-    rows = _binary(data, offsets)
-    _add(spool, layout, rows if order is None else rows.take(_arrow(order)), keys, bounds)
+    codes = np.frombuffer(heads.indices.buffers()[1], np.int32, len(heads))
+    _add(spool, layout, binary_array(data, offsets), keys, codes)
 
 
 def spool_batch(
@@ -48,17 +45,22 @@ def spool_batch(
     if not batch.num_rows:
         return
     keys, codes = _distinct_keys(tenants, years)
-    order, bounds = _grouped(codes)
-    table, names = spool.table, batch.schema.names
+    table, names = spool.table, tuple(batch.schema.names)
     own = [years] * table.by_year + [tenants] * table.by_tenant
     own.append(pa.repeat(spool.source_id, batch.num_rows))
-    values = [_storable(spool, name, batch[name]) for name in names]
-    whole = pa.record_batch(own + values, [str(n) for n in range(len(own) + len(names))])
-    if order is not None:
-        whole = whole.take(_arrow(order))
-    _add(spool, Layout("csv", tuple(names)), _csv_rows(whole), keys, bounds)
-    for name in set(summed) & set(names):
-        _add_sums(spool, name, as_text(whole.column(len(own) + names.index(name))), keys, bounds)
+    columns = own + [_storable(spool, name, batch[name]) for name in names]
+    digits = {}
+    for number, name in enumerate(names, len(own)):
+        if name in summed:
+            text = as_text(columns[number])
+            digits[number] = digits_of(text)
+            _add_sums(spool, name, text, digits[number], keys, codes)
+    types = spool.binary_types(names)
+    rows = types and binary_rows(columns, [*own_columns(table).values(), *types], digits)
+    if rows:
+        _add(spool, Layout(names, types), rows, keys, codes)
+    else:
+        _add(spool, Layout(names), _csv_rows(columns), keys, codes)
 
 
 def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
@@ -70,7 +72,7 @@ def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
         ends = ends + 4 + np.maximum(length, 0)
     cuts = np.empty(2 * len(starts), np.int32)
     cuts[0::2], cuts[1::2] = starts, ends
-    return _binary(data, cuts).take(_arrow(np.arange(0, len(cuts), 2)))
+    return binary_array(data, cuts).take(_arrow(np.arange(0, len(cuts), 2)))
 
 
 def _key_in(head: bytes, table: Table) -> TenantYear:
@@ -105,19 +107,17 @@ def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:
 
 
 def _add(
-    spool: TableSpool, layout: Layout, rows: pa.Array, keys: list[TenantYear], bounds: list[int]
+    spool: TableSpool, layout: Layout, rows: pa.Array, keys: list[TenantYear], codes: Numbers
 ) -> None:
+    """`codes` give each row's place in `keys`."""
+    order, bounds = _grouped(codes)
+    rows = rows if order is None else rows.take(_arrow(order))
     at = offsets_of(rows)[bounds].tolist()
     parts = {
         key: (at[n] - at[0], at[n + 1] - at[n], bounds[n + 1] - bounds[n])
         for n, key in enumerate(keys)
     }
     spool.add(layout, bytes_of(rows), parts)
-
-
-def _binary(data: Any, offsets: Numbers) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
 def _arrow(numbers: Numbers) -> pa.Array:
@@ -134,33 +134,36 @@ def _storable(spool: TableSpool, name: str, values: pa.Array) -> pa.Array:
     return values
 
 
-def _csv_rows(batch: pa.RecordBatch) -> pa.Array:
+def _csv_rows(columns: list[pa.Array]) -> pa.Array:
+    batch = pa.record_batch(columns, list(map(str, range(len(columns)))))
     data = to_csv(batch)
     raw = np.frombuffer(data, np.uint8)
     ends = np.flatnonzero(raw == ord("\n"))
     if len(ends) != batch.num_rows:
         # A line break inside a value has an odd number of quotes before it.
         ends = ends[np.searchsorted(np.flatnonzero(raw == ord('"')), ends) % 2 == 0]
-    return _binary(data, np.concatenate([[0], ends + 1]).astype(np.int32))
+    return binary_array(data, np.concatenate([[0], ends + 1]).astype(np.int32))
 
 
 def _add_sums(
-    spool: TableSpool, name: str, text: pa.Array, keys: list[TenantYear], bounds: list[int]
+    spool: TableSpool,
+    name: str,
+    text: pa.Array,
+    digits: Digits | None,
+    keys: list[TenantYear],
+    codes: Numbers,
 ) -> None:
-    is_plain = matches(text, r"^-?\d+(\.\d+)?$").true_count == len(text) - text.null_count
-    for key, (start, end) in zip(keys, pairwise(bounds), strict=True):
-        part, sums = text[start:end], spool.slice(key).sums
+    parts: list[list[Any]] = [[] for _ in keys]
+    if digits:
+        parts = [[total] for total in digits.sums(codes, len(keys))]
+    else:
+        for code, value in zip(codes.tolist(), text.to_pylist(), strict=True):
+            parts[code].append(value)
+    for key, values in zip(keys, parts, strict=True):
+        sums = spool.slice(key).sums
         try:
-            numbers = [exact_sum(part)] if is_plain and len(part) > _FEW_ROWS else _decimals(part)
-            sums[name] = _total(sums.get(name, Decimal(0)), numbers)
+            numbers = [Decimal(value) for value in values if value is not None]
+            sums[name] = as_sum(reduce(_EXACT.add, numbers, Decimal(sums.get(name, 0))))
         except InvalidOperation:
             message = f'The column "{name}" of {spool.table.name} holds text that is no number.'
             spool.fail(key, BadData(f"{message} Correct the source, or list it under `as_text`."))
-
-
-def _decimals(text: pa.Array) -> list[Decimal]:
-    return [Decimal(value) for value in text.to_pylist() if value is not None]
-
-
-def _total(start: Sum, numbers: list[Decimal]) -> Sum:
-    return as_sum(reduce(_EXACT.add, numbers, Decimal(start)))

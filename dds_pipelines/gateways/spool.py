@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128
 
@@ -26,8 +26,9 @@ Segment: TypeAlias = tuple[int, int, int]
 class Layout(NamedTuple):
     """Rows hold _fiscal_year and _tenant where they apply, the DatenquellenID, then `columns`."""
 
-    format: Literal["binary", "csv"]
     columns: tuple[str, ...]
+    # Of rows in COPY's binary format. Text fits any type.
+    types: tuple[str, ...] | None = None
 
 
 class SpoolFile:
@@ -85,7 +86,8 @@ class TableSpool:
         # Kept from run to run for the source's own use, while the table's config stays the same.
         self.memory: dict[str, Any] = {}
         self.progress = Progress(f"Reading {table.name}")
-        self.columns: dict[str, AnyColumn] = {column.name: column for column in table.columns}
+        self._declared = {column.name: column for column in table.columns}
+        self.columns: dict[str, AnyColumn] = dict(self._declared)
         self.slices: dict[TenantYear, Spooled] = {}
         self.errors: dict[TenantYear, DdsError] = {}
         # How many values were changed, by column and rule.
@@ -95,6 +97,15 @@ class TableSpool:
         if (found := self.slices.get(key)) is None:
             found = self.slices[key] = Spooled()
         return found
+
+    def binary_types(self, names: Sequence[str]) -> tuple[str, ...] | None:
+        """The staged types of these columns, unless rows have brought other columns or types."""
+        if all(
+            name in self.staged_types and self.columns[name] is self._declared.get(name)
+            for name in names
+        ):
+            return tuple(self.staged_types[name] for name in names)
+        return None
 
     def add(
         self, layout: Layout, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]

@@ -1,7 +1,8 @@
 """The rows of one staging table."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from dds_pipelines.gateways.model import Sum, Table, as_sum
 from dds_pipelines.gateways.names import (
@@ -17,10 +18,10 @@ from dds_pipelines.gateways.names import (
 )
 from dds_pipelines.gateways.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout
-from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER
+from dds_pipelines.storage.connections import Connection
 from dds_pipelines.storage.copy import send
 
-BINARY_HEADER, BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 # Other writers extend a table by up to 512 pages at a time, and leave most of them empty.
 _SPARE_PAGES = 1024
 # The planner cannot guess how few groups there are, and would sort every row instead.
@@ -33,6 +34,12 @@ class Totals:
     sums: dict[str, Sum]
     # The first and the last row's place: with them, a table needs no index to find a slice.
     places: tuple[str, str] | None = None
+
+
+def own_columns(table: Table) -> dict[str, str]:
+    """Those that come first in each spooled row, with their types."""
+    year = {FISCAL_YEAR: "integer"} if table.by_year else {}
+    return year | ({TENANT: "text"} if table.by_tenant else {}) | {SOURCE_ID: "integer"}
 
 
 class StagingTable:
@@ -65,9 +72,17 @@ class StagingTable:
                 return
         target.execute(statement)
 
-    def first_new_page(self, target: Connection) -> int:
-        query = "SELECT pg_relation_size(%s::regclass) / current_setting('block_size')::integer"
-        return max(int(fetch_value(target, query, [self.name])) - _SPARE_PAGES, 0)
+    def hold(self, target: Connection) -> tuple[int, dict[str, str]]:
+        """Keeps its columns as they are. Gives their types, and the page where new rows start."""
+        table = f"{literal(self.name)}::regclass"
+        cursor = target.execute(f"""
+            LOCK TABLE {self.name} IN ROW EXCLUSIVE MODE;
+            SELECT pg_relation_size({table}) / current_setting('block_size')::integer,
+                json_object_agg(attname, format_type(atttypid, atttypmod))
+            FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
+        cursor.nextset()
+        [(pages, types)] = cursor.fetchall()
+        return max(pages - _SPARE_PAGES, 0), types
 
     def copy(
         self,
@@ -75,25 +90,33 @@ class StagingTable:
         layout: Layout,
         chunks: Iterable[tuple[bytes, int]],
         advance: Callable[[int], None],
+        staged_types: Mapping[str, str],
     ) -> None:
-        own = [FISCAL_YEAR] * self.table.by_year + [TENANT] * self.table.by_tenant + [SOURCE_ID]
-        names = ", ".join(map(quote, [*own, *map(staged_column_name, layout.columns)]))
-        statement = f"COPY {self.name} ({names}) FROM STDIN (FORMAT {layout.format})"
-        with target.cursor() as cursor, cursor.copy(statement) as copy:
-            if layout.format == "binary":
-                copy.write(BINARY_HEADER)
-            for data, rows in chunks:
-                send(copy, data)
-                advance(rows)
-            if layout.format == "binary":
-                copy.write(BINARY_TRAILER)
+        own = own_columns(self.table)
+        names = [*own, *map(staged_column_name, layout.columns)]
+        listed = ", ".join(map(quote, names))
+        if layout.types is None:
+            _copy(target, f"{self.name} ({listed})", "csv", chunks, advance)
+            return
+        chunks = chain([(BINARY_HEADER, 0)], chunks, [(BINARY_TRAILER, 0)])
+        sent = dict(zip(names, [*own.values(), *layout.types], strict=True))
+        if all(staged_types.get(name, kind) == kind for name, kind in sent.items()):
+            _copy(target, f"{self.name} ({listed})", "binary", chunks, advance)
+            return
+        # A column was widened after these rows were read, and binary COPY converts nothing.
+        columns = ", ".join(f"{quote(name)} {kind}" for name, kind in sent.items())
+        target.execute(f"CREATE TEMP TABLE _dds_narrow ({columns})")
+        _copy(target, "_dds_narrow", "binary", chunks, advance)
+        values = ", ".join(f"{quote(n)}::text::{staged_types.get(n, 'text')}" for n in names)
+        target.execute(f"""INSERT INTO {self.name} ({listed}) SELECT {values} FROM _dds_narrow;
+            DROP TABLE _dds_narrow""")
 
     def written_totals(
         self,
         target: Connection,
         keys: list[TenantYear],
         summed: Sequence[str],
-        page: int | None,
+        page: int,
         rows: int,
     ) -> dict[TenantYear, Totals]:
         """The `rows` just written are mostly at the table's end, from `page` on."""
@@ -132,3 +155,19 @@ class StagingTable:
             )
             for tenant, year, rows, first, last, *sums in target.execute(query)
         }
+
+
+def _copy(
+    target: Connection,
+    place: str,
+    format: str,
+    chunks: Iterable[tuple[bytes, int]],
+    advance: Callable[[int], None],
+) -> None:
+    with (
+        target.cursor() as cursor,
+        cursor.copy(f"COPY {place} FROM STDIN (FORMAT {format})") as copy,
+    ):
+        for data, rows in chunks:
+            send(copy, data)
+            advance(rows)

@@ -12,11 +12,11 @@ from dds_pipelines.gateways.drift import staged_columns
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.mirror import Mirror
 from dds_pipelines.gateways.model import Context, Source, Table, TableUnfit, Tenant
-from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT, digest
+from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.report import Report, SliceResult
 from dds_pipelines.gateways.selection import ALL
 from dds_pipelines.gateways.spool import SpoolFile, TableSpool
-from dds_pipelines.gateways.staging import FEW_GROUPS, StagingTable
+from dds_pipelines.gateways.staging import FEW_GROUPS, StagingTable, own_columns
 from dds_pipelines.gateways.tenants import with_keys
 from dds_pipelines.storage.connections import Connection
 
@@ -228,8 +228,7 @@ class Survey:
         for mirror in mirrors:
             table = mirror.table
             columns = staged_columns(target, self.gateway.schema, table.name)
-            needed = {SOURCE_ID, *[TENANT] * table.by_tenant, *[FISCAL_YEAR] * table.by_year}
-            if needed <= set(columns):
+            if own_columns(table).keys() <= columns.keys():
                 summed = [] if mirror.spool.counts_only else mirror.summed_before(columns)
                 mirror.staged = mirror.staging.chosen_totals(target, self.selection, summed)
 

@@ -2,8 +2,6 @@
 
 import unicodedata
 from collections.abc import Callable
-from decimal import MAX_PREC, Context, Decimal
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ import pyarrow.compute as pc
 
 Places = npt.NDArray[np.integer[Any]]
 
-_EXACT = Context(prec=MAX_PREC)
 _TEXT = pa.string()
 
 
@@ -29,10 +26,10 @@ def offsets_of(text: pa.Array) -> npt.NDArray[np.int32]:
 
 def bytes_of(text: pa.Array) -> pa.Buffer:
     """All values of a string or binary array, end to end, without a copy."""
-    if not len(text) or text.buffers()[2] is None:
+    if not len(text) or (data := text.buffers()[2]) is None:
         return pa.py_buffer(b"")
-    offsets = offsets_of(text)
-    return text.buffers()[2][int(offsets[0]) : int(offsets[-1])]
+    start, end = offsets_of(text)[:: len(text)].tolist()
+    return data.slice(start, end - start)
 
 
 def from_offsets(data: Any, offsets: npt.NDArray[np.int32], kind: pa.DataType = _TEXT) -> pa.Array:
@@ -47,6 +44,11 @@ def slices(data: Any, starts: Places, ends: Places, is_null: npt.NDArray[np.bool
     cuts[0::2], cuts[1::2] = starts, ends
     rows = pa.array(np.arange(0, len(cuts), 2), mask=is_null if is_null.any() else None)
     return from_offsets(data, cuts).take(rows)
+
+
+def mask_of(flags: npt.NDArray[np.bool_]) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
@@ -84,7 +86,7 @@ def first_row(mask: pa.Array) -> int | None:
 
 def without_nul(text: pa.Array) -> tuple[pa.Array, int]:
     """PostgreSQL cannot store NUL in text, so it is removed. Also counts the values changed."""
-    if np.frombuffer(bytes_of(text), np.uint8).all():
+    if b"\0" not in bytes_of(text).to_pybytes():
         return text, 0
     return pc.replace_substring(text, "\0", ""), pc.match_substring(text, "\0").true_count
 
@@ -105,7 +107,8 @@ def tidy(text: pa.Array) -> pa.Array:
         text = pc.utf8_trim_whitespace(text)
     elif b" " in raw or b"\t" in raw or b"\n" in raw:
         text = pc.ascii_trim_whitespace(text)
-    if len(text) and np.count_nonzero(np.diff(offsets_of(text))) == len(text) - text.null_count:
+    cuts = offsets_of(text) if len(text) else np.zeros(1)
+    if np.count_nonzero(cuts[1:] != cuts[:-1]) == len(text) - text.null_count:
         return text
     return keep(text, pc.not_equal(text, ""))
 
@@ -116,22 +119,3 @@ def _unwrap(text: pa.Array) -> pa.Array:
 
 def _compose(text: pa.Array) -> pa.Array:
     return map_distinct(text, lambda value: unicodedata.normalize("NFC", value))
-
-
-def exact_sum(decimals: pa.Array | pa.ChunkedArray) -> Decimal:
-    """The sum of parsed decimals (plain text), to the last digit. Nulls count as nothing."""
-    text = single(decimals).drop_null()
-    if not len(text):
-        return Decimal(0)
-    length = np.diff(offsets_of(text))
-    point = pc.find_substring(text, ".").to_numpy()
-    scale = int(np.where(point < 0, 0, length - point - 1).max())
-    # Arrow's sums wrap around in silence, so leave room for every carry.
-    digits = int(np.where(point < 0, length, point).max()) + scale + len(str(len(text)))
-    if digits <= 18 and (length - point - 1 == scale).all() and (point >= 0).all():
-        units = pc.sum(pc.replace_substring(text, ".", "").cast(pa.int64())).as_py()
-        return Decimal(units).scaleb(-scale, _EXACT)
-    if digits > 76:
-        return reduce(_EXACT.add, map(Decimal, text.to_pylist()))
-    wide_enough = pa.decimal128(38, scale) if digits <= 38 else pa.decimal256(76, scale)
-    return Decimal(pc.sum(text.cast(wide_enough)).as_py())

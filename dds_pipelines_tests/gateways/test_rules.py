@@ -106,7 +106,7 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
         assert set(spool.slices) == {row[:2] for row in everything}
         for key in list(spool.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
-            chunks = Backlog(spool, [key]).take()[Layout("csv", ("note", "amount"))]
+            chunks = Backlog(spool, [key]).take()[Layout(("note", "amount"))]
             text = io.StringIO(b"".join(data for data, _ in chunks).decode(), newline="")
             assert [(row[3], Decimal(row[4])) for row in csv.reader(text)] == own
             assert spool.slice(key).sums["amount"] == sum(amount for _, amount in own)

@@ -11,7 +11,6 @@ from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
-from dds_pipelines.tabular.arrays import exact_sum
 from dds_pipelines.tabular.columns import Column
 
 NAMES = ("id", "Größe", "amount")
@@ -45,6 +44,7 @@ SAME_TABLE = {
     "delimiter after the data only": CLEAN.replace("0\n", "0,\n"),
     "spaces after delimiters": 'id, Größe, amount\n0800, "a, b", 9.10\n2, "c""", -1234.50\n',
     "two files joined": CLEAN.replace("\n2,", '\n\ufeff"ID",Größe,amount\r\n2,'),
+    "header again in capitals": CLEAN.replace("\n2,", "\nID,Größe,AMOUNT\n2,"),
     "other order": 'amount,x,Größe,id\n9.10,,"a, b",0800\n-1234.50,,"c""",2\n',
 }
 
@@ -170,4 +170,5 @@ def test_the_grid_load_year_sums_to_its_published_figure(samples):
     table = open_table(samples / "grid_load" / "smard_load_2024_15min.csv")
     batches = list(table.typed_batches([Column("Datum von", "timestamp"), Column(name, "decimal")]))
     assert sum(map(len, batches)) == 35136
-    assert sum(exact_sum(batch.data[name]) for batch in batches) == Decimal("465500907.50")
+    amounts = [amount for batch in batches for amount in batch.data[name].drop_null().to_pylist()]
+    assert sum(map(Decimal, amounts)) == Decimal("465500907.50")

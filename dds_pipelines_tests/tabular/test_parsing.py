@@ -1,6 +1,6 @@
 import math
 from datetime import UTC, date, datetime, timedelta, timezone
-from decimal import Decimal, localcontext
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.tabular.arrays import exact_sum
 from dds_pipelines.tabular.columns import SQL_TYPES, Column, Notation
 from dds_pipelines.tabular.parsing import ColumnParser
 
@@ -152,6 +151,17 @@ def test_a_setting_decides_and_what_contradicts_it_is_unparseable():
     assert parse("text", [' ="1" '], exact_text=True) == [' ="1" ']
 
 
+def test_values_of_one_shape_are_still_judged_by_their_own_digits():
+    assert parse("decimal", ["1.234", "0.234", "-0.234", "01.5", "-01.5", "10.5"]) == [
+        *("1.234", "0.234", "-0.234", "1.5", "-1.5", "10.5")
+    ]
+    assert parse("date", ["29.02.2024", "29.02.2023", "20240229", "18990101"]) == [
+        *(date(2024, 2, 29), BAD, date(2024, 2, 29), BAD)
+    ]
+    midnights = ["1.2.2024 00:00", "1.2.2024 10:00"]
+    assert parse("date", midnights, time_format="%d.%m.%Y 00:00") == [date(2024, 2, 1), BAD]
+
+
 def test_times_that_a_clock_change_skips_or_repeats_are_not_moved():
     cells = ["2024-03-31 02:30", "2024-10-27 02:30", "2024-10-27 02:30+02:00", "2024-10-27 03:00"]
     summer, winter = (datetime(2024, 10, 27, *at, tzinfo=UTC) for at in ((0, 30), (2, 0)))
@@ -210,13 +220,10 @@ DECIMALS = st.builds(
 
 
 @given(st.lists(DECIMALS, max_size=8), st.sampled_from([".,", ",.", ", ", ".'"]))
-def test_decimals_keep_every_digit_and_sum_exactly(numbers, marks):
+def test_decimals_keep_every_digit(numbers, marks):
     written = [f"{number:,f}".translate(str.maketrans(".,", marks)) for number in numbers]
     parsed = parse("decimal", written, decimal=marks[0])
     assert parsed == [f"{number:f}" for number in numbers]
-    with localcontext(prec=200):
-        expected = sum(numbers)
-    assert exact_sum(pa.array([*parsed, None], pa.string())) == expected
 
 
 @given(

@@ -147,7 +147,8 @@ class Postgres(Database):
         values = [_value(field, spool.staged_types[field.column.name]) for field in query.fields]
         fields = ", ".join([*own, f"{spool.source_id}::integer", *values])
         select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
-        layout = Layout("binary", tuple(field.column.name for field in query.fields))
+        names = tuple(field.column.name for field in query.fields)
+        layout = Layout(names, tuple(spool.staged_types[name] for name in names))
         with self._statement():
             if not query.in_any_order:
                 self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import psycopg
 from psycopg import pq
 
-from dds_pipelines.gateways.staging import BINARY_HEADER, BINARY_TRAILER
+from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER
 from dds_pipelines.storage.connections import Connection
 
 _BLOCK_BYTES = 2 * 2**20
