@@ -32,7 +32,8 @@ from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.headers import column_names, name_key
 
-MAX_CELLS = 200_000_000
+# Empty cells cost time too. A filled one takes some 35 bytes, so 99 in 100 may be empty.
+_FREE_CELLS, _CELLS_PER_BYTE = 2_000_000, 4
 _BATCH_CELLS = 200_000
 _DAMAGE = (
     *(BadZipFile, zlib.error, EOFError, RuntimeError),  # the last: encrypted or oddly packed
@@ -102,12 +103,15 @@ class XlsxTable(Table):
         raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
 
     def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[Window, None, None]:
-        cells = 0
         with self._archive() as archive:
+            cells = _FREE_CELLS + _CELLS_PER_BYTE * archive.getinfo(sheet.part).file_size
             for window in windows(archive, self._package, sheet.part):
-                cells += len(window.rows) * max(width, len(window.rows[0]))
-                if cells > MAX_CELLS:
-                    raise TooLarge(f'has more than {MAX_CELLS:,} cells in sheet "{sheet.name}"')
+                cells -= len(window.rows) * max(width, len(window.rows[0]))
+                if cells < 0:
+                    raise BadData(
+                        f'{self.file}: sheet "{sheet.name}" has millions of cells, nearly all '
+                        "empty. Delete the values far to the right of the table."
+                    )
                 yield window
 
     def _find(self, sheet: SheetEntry, expected: Collection[str]) -> _Found | None:

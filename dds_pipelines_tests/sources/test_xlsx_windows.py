@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources import xlsx_parts, xlsx_table, xlsx_windows
+from dds_pipelines.sources import xlsx_parts, xlsx_windows
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 
@@ -161,6 +161,12 @@ def test_a_sheet_that_cannot_be_right_is_refused(rows, message):
         read(workbook(rows))
 
 
+def test_a_sheet_that_is_nearly_all_empty_cells_is_refused():
+    far = [row(f'><v>1</v></c><c r="XFD{n}" t="str"><v> </v></c>', n) for n in range(1, 200)]
+    with pytest.raises(BadData, match="nearly all empty"):
+        read(workbook("".join(far)))
+
+
 @pytest.mark.parametrize(("old", "new"), [(b"plain", b"plane"), (b"<v>0<", b"<v>3<")])
 def test_one_changed_byte_is_noticed(old, new):
     content = workbook(row(CELLS[0]), STRINGS * 1000, packing=zipfile.ZIP_STORED)
@@ -170,18 +176,17 @@ def test_one_changed_byte_is_noticed(old, new):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "message"),
+    ("limit", "message"),
     [
-        (xlsx_parts, "MAX_UNPACKED_BYTES", "unpacks to more than 4 GB"),
-        (xlsx_parts, "_RATIO_FROM_BYTES", "200 times its size"),
-        (xlsx_parts, "_MAX_STRINGS_BYTES", "1 GB of shared strings"),
-        (xlsx_parts, "_MAX_SETTINGS_BYTES", "64 MB in xl/workbook.xml"),
-        (xlsx_parts, "MAX_ELEMENT_BYTES", "a row or a text of more than 8 MB"),
-        (xlsx_table, "MAX_CELLS", 'cells in sheet "S"'),
+        ("MAX_UNPACKED_BYTES", "unpacks to more than 4 GB"),
+        ("_RATIO_FROM_BYTES", "200 times its size"),
+        ("_MAX_STRINGS_BYTES", "1 GB of shared strings"),
+        ("_MAX_SETTINGS_BYTES", "64 MB in xl/workbook.xml"),
+        ("MAX_ELEMENT_BYTES", "a row or a text of more than 8 MB"),
     ],
 )
-def test_a_workbook_past_a_limit_is_refused(monkeypatch, module, limit, message):
+def test_a_workbook_past_a_limit_is_refused(monkeypatch, limit, message):
     content = workbook(row(CELLS[0]) + row(CELLS[0], 2) + " " * 2**22)
-    monkeypatch.setattr(module, limit, 1)
+    monkeypatch.setattr(xlsx_parts, limit, 1)
     with pytest.raises(BadData, match=message):
         read(content)
