@@ -103,7 +103,7 @@ class _Tables:
         if not replace and self._holds_any():
             changes["written"] = self._merge()
         else:
-            changes["written"] = copy_batches(self._connection, self._values, self._batches())
+            changes["written"] = self._copy(self._values)
         self._describe()
         return changes
 
@@ -129,13 +129,20 @@ class _Tables:
         )
         columns = _listed(_COLUMNS)
         connection.execute(create.format(columns, self._values))
-        copy_batches(connection, sql.Identifier("pg_temp", "arriving"), self._batches())
+        self._copy(sql.Identifier("pg_temp", "arriving"))
         # Compared as text, because 9.1 and 9.10 are equal numbers.
         merge = sql.SQL("""
             INSERT INTO {} AS v ({}) SELECT * FROM pg_temp.arriving
             ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE
             SET value = excluded.value WHERE v.value::text IS DISTINCT FROM excluded.value::text""")
         return connection.execute(merge.format(self._values, columns)).rowcount
+
+    def _copy(self, table: sql.Identifier) -> int:
+        query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
+                   WHERE attrelid = %s::regclass"""
+        found = dict(self._connection.execute(query, [table.as_string()]).fetchall())
+        types = [found.get(name, "") for name in _COLUMNS]
+        return copy_batches(self._connection, table, self._batches(), sql_types=types)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         extract = self._extract

@@ -1,9 +1,10 @@
 """Arrow batches into a PostgreSQL table, by COPY."""
 
 import selectors
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import psycopg
@@ -12,10 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from psycopg import sql
 
+from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER, binary_rows
 from dds_pipelines.storage.connections import Connection
+from dds_pipelines.tabular.arrays import bytes_of, single
 from dds_pipelines.tabular.cells import as_text
 
 _SEND_BYTES = 128 * 1024
+_PIECES_AHEAD = 2
+_ESCAPES = {b"\\": rb"\\", b"\t": rb"\t", b"\n": rb"\n", b"\r": rb"\r"}
 _WRITE_OPTIONS = pyarrow.csv.WriteOptions(include_header=False, batch_size=4096)
 
 
@@ -24,29 +29,68 @@ def copy_batches(
     table: sql.Composable,
     batches: Iterable[pa.RecordBatch | pa.Table],
     columns: Sequence[str] | None = None,
+    sql_types: Sequence[str] | None = None,
 ) -> int:
-    """Append the batches in one COPY, and return the number of rows that the server took.
+    """Append the batches, and return the number of rows that the server took.
 
     Columns go by position into `columns`, by default the names of the first batch. Text may
     fill a column of any type. `batches` runs in the calling thread, and must not use `connection`.
+
+    With the columns' `sql_types`, batches go in the binary format where they can. That may take
+    more than one COPY, so it belongs in a transaction.
     """
     batches = iter(batches)
     if (first := next(batches, None)) is None:
         return 0
     names = sql.SQL(", ").join(map(sql.Identifier, columns or first.schema.names))
-    statement = sql.SQL("COPY {} ({}) FROM STDIN (FORMAT csv)").format(table, names)
+    encoded = (_encoded(batch, sql_types) for batch in chain([first], batches))
+    count = 0
+    for is_binary, stretch in groupby(encoded, lambda rows: rows.type == pa.binary()):
+        pieces: Iterable[Any] = map(bytes_of, stretch)
+        statement = "COPY {} ({}) FROM STDIN"
+        if is_binary:
+            pieces = chain([BINARY_HEADER], pieces, [BINARY_TRAILER])
+            statement += " (FORMAT binary)"
+        count += _copy(connection, sql.SQL(statement).format(table, names), pieces)
+    return count
+
+
+def _encoded(batch: pa.RecordBatch | pa.Table, sql_types: Sequence[str] | None) -> pa.Array:
+    arrays = list(map(single, batch.columns))
+    rows = binary_rows(arrays, sql_types) if sql_types and len(batch) else None
+    return text_rows(arrays) if rows is None else rows
+
+
+def _copy(connection: Connection, statement: sql.Composed, pieces: Iterable[Any]) -> int:
     with connection.cursor() as cursor:
         with cursor.copy(statement) as copy, ThreadPoolExecutor(1, "copy") as sender:
-            sending: Future[None] | None = None
-            for batch in chain([first], batches):
-                data = to_csv(batch)
-                if sending:
-                    sending.result()
-                # The server works on this batch while the next one is read and parsed.
-                sending = sender.submit(send, copy, data)
-            if sending:
-                sending.result()
+            sending: deque[Future[None]] = deque()
+            for data in pieces:
+                # The server works on earlier pieces while the next one is read and parsed.
+                sending.append(sender.submit(send, copy, data))
+                if len(sending) > _PIECES_AHEAD:
+                    sending.popleft().result()
+            for sent in sending:
+                sent.result()
         return cursor.rowcount
+
+
+def text_rows(columns: Sequence[pa.Array]) -> pa.Array:
+    """Each row in COPY's text format, with its line feed. The server reads it faster than CSV."""
+    *fields, last = map(_field, columns)
+    nulls = {"null_handling": "replace", "null_replacement": r"\N"}
+    last = pc.binary_join_element_wise(last, "", "\n", **nulls)
+    return pc.binary_join_element_wise(*fields, last, "\t", **nulls)
+
+
+def _field(values: pa.Array) -> pa.Array:
+    text = as_text(_writable(values))
+    if not pa.types.is_primitive(values.type):
+        raw = bytes_of(text).to_pybytes()
+        for sign, escape in _ESCAPES.items():
+            if sign in raw:
+                text = pc.replace_substring(text, sign, escape)
+    return text
 
 
 def to_csv(batch: pa.RecordBatch | pa.Table) -> pa.Buffer:

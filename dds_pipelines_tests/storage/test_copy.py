@@ -31,7 +31,7 @@ def rows(connection):
 
 def test_any_text_arrives_unchanged_and_null_stays_apart_from_empty(connection):
     create(connection, '"Betrag %" text')
-    awkward = st.sampled_from(["", "\\.", "\\N", "a\n\\.\nb", '"', "\r", "NULL"])
+    awkward = st.sampled_from(["", "\\.", "\\N", "a\n\\.\nb", '"', "\r", "\t", "\\", "NULL"])
 
     @settings(max_examples=40)
     @given(st.lists(st.none() | awkward | st.text().filter(lambda text: "\0" not in text)))
@@ -59,6 +59,14 @@ def test_typed_values_arrive_exactly(connection):
     copy_batches(connection, TABLE, [batch], columns=list("abcdefg"))
     (stored,) = rows(connection)
     assert (str(stored[0]), str(stored[1]), *stored[2:]) == (row[0], "9.10", *row[2:])
+
+
+def test_batches_that_only_the_server_can_read_go_between_binary_ones(connection):
+    create(connection, "a numeric")
+    texts = [["9.10", None], ["NaN", "1e+3"], [], ["-0.5"]]
+    batches = [pa.record_batch({"a": pa.array(part, pa.string())}) for part in texts]
+    assert copy_batches(connection, TABLE, batches, sql_types=["numeric"]) == 5
+    assert [str(value) for (value,) in rows(connection)] == ["9.10", "None", "NaN", "1000", "-0.5"]
 
 
 def test_no_batches_copy_nothing(connection):
