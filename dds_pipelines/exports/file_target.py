@@ -22,6 +22,7 @@ from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.storage.connections import Connection, lock
+from dds_pipelines.storage.durable import sync
 
 
 def target_folder(home: Home, target: FileTarget) -> Path:
@@ -59,7 +60,7 @@ def publish_file(
             attempt.succeed(platform, outcome)
             publications.confirm(platform, publication, now, fingerprint(extract), size)
             draft.rename(path)
-            _sync(path.parent)
+            sync(path.parent)
     except BaseException as error:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
@@ -94,11 +95,3 @@ def _outcome(
         f"The link needs a login, and expires on {spell(expires, extract.zone)}.",
     ]
     return success(extract, publication.revision, report, file=publication.path, bytes=size)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

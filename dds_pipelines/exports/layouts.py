@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.exports.csv_text import CsvText
 from dds_pipelines.exports.extraction import Extract
-from dds_pipelines.exports.readings import Numbers, Readings
+from dds_pipelines.exports.readings import Numbers, Readings, starts_of_stretches
 from dds_pipelines.exports.stamps import Stamps
 from dds_pipelines.tabular.arrays import bytes_of
 
@@ -60,7 +60,7 @@ class _Long(_Layout):
         yield partial(self._rows, tile)
 
     def _rows(self, tile: Readings) -> Any:
-        stamps, which = self._stamps_of(tile.times)
+        stamps, which = self._stamps_of(tile)
         first, last = tile.series[0], tile.series[-1]
         pool = [self.text.numbers(tile.values), stamps, self._openings[first : last + 1]]
         picks = np.empty((len(tile), 3), np.int32)
@@ -69,16 +69,13 @@ class _Long(_Layout):
         picks[:, 2] = np.arange(len(tile), dtype=np.int32)
         return self.finished(pc.take(pa.concat_arrays(pool), picks.ravel(), boundscheck=False))
 
-    def _stamps_of(self, times: Numbers) -> tuple[pa.Array, Numbers]:
+    def _stamps_of(self, tile: Readings) -> tuple[pa.Array, Numbers]:
         """Series mostly share their timestamps, so those of an earlier tile are tried first."""
         known, stamps = self._known
-        for tried in (times[::_SAMPLE_EVERY], times):
-            which = np.searchsorted(known, tried)
-            if not (known.take(which, mode="clip") == tried).all():
-                known, which = _distinct(times)
-                stamps = pc.binary_join_element_wise(self.stamps(known), "", self.text.delimiter)
-                self._known = known, stamps
-                break
+        if (which := _places(tile, known)) is None:
+            known, which = _distinct(tile.times)
+            stamps = pc.binary_join_element_wise(self.stamps(known), "", self.text.delimiter)
+            self._known = known, stamps
         return stamps, which
 
 
@@ -114,6 +111,24 @@ class _Wide(_Layout):
         return self.finished(pc.binary_join(lines, text.delimiter))
 
 
+def _places(tile: Readings, known: Numbers) -> Numbers | None:
+    """The place of each reading's time among the sorted `known`, if all are there."""
+
+    def fits(places: Numbers, times: Numbers) -> bool:
+        return bool(places.max() < len(known) and (known.take(places) == times).all())
+
+    sample = tile.times[::_SAMPLE_EVERY]
+    if not fits(np.searchsorted(known, sample), sample):
+        return None
+    # A series without gaps needs one search, for its first time.
+    starts = starts_of_stretches(tile.series)
+    shifts = np.searchsorted(known, tile.times[starts]) - starts
+    places = np.repeat(shifts, np.diff(starts, append=len(tile))) + np.arange(len(tile))
+    if fits(places, tile.times) or fits(places := np.searchsorted(known, tile.times), tile.times):
+        return places
+    return None
+
+
 def _distinct(times: Numbers) -> tuple[Numbers, Numbers]:
     """The distinct times in order, and the place of each time among them."""
     encoded = pa.array(times).dictionary_encode()
@@ -126,8 +141,12 @@ def _distinct(times: Numbers) -> tuple[Numbers, Numbers]:
 
 def _wide_rows(tile: Readings) -> tuple[Numbers, Numbers]:
     """Each row's time, and each reading's row. A duplicate gets a further row of its time."""
-    times, rows = _distinct(tile.times)
-    if not (repeats := tile.repeats()).any():
+    repeats = tile.repeats()
+    times = tile.times[: np.searchsorted(tile.series, tile.series[0], "right")]
+    # Mostly the first series has every time.
+    if repeats.any() or (rows := _places(tile, times)) is None:
+        times, rows = _distinct(tile.times)
+    if not repeats.any():
         return times, rows
     places = np.arange(len(tile))
     occurrence = places - np.maximum.accumulate(np.where(repeats, 0, places))

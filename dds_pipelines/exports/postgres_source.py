@@ -1,6 +1,6 @@
 """Reads series from PostgreSQL.
 
-The server packs some hundred thousand values into each row of its answer. That spares both
+The server packs many values into each row of its answer. That spares both
 sides the cost per row, which is most of what even a binary COPY takes.
 """
 
@@ -38,17 +38,18 @@ _NUMBERS = ("smallint", "integer", "bigint", "numeric", "real", "double precisio
 _CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
 _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time zone"
 
+# A row for each series of a pack. Its head holds the series' place and its count of values.
+_SERIES = sql.SQL("""
+    SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
+           convert_to(numbers, 'UTF8') AS numbers {pack}
+    FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
+                 string_agg(coalesce({number}, ''), E'\\n') AS numbers
+          FROM ({rows}) AS chosen GROUP BY key {pack}) AS grouped
+    JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
+# A stream has a high cost per row, so there the server joins the series of each pack.
 _PACKS = sql.SQL("""
-    SELECT string_agg(int4send(place::integer) || int4send(size::integer), ''),
-           string_agg(times, ''), convert_to(string_agg(numbers, E'\\n'), 'UTF8')
-    FROM (SELECT pack, place, size, times, numbers
-          FROM (SELECT pack, key, count(*) AS size, string_agg({send}(moment), '') AS times,
-                       string_agg(coalesce({number}, ''), E'\\n') AS numbers
-                FROM (SELECT {pack} AS pack, * FROM ({rows}) AS chosen) AS numbered
-                GROUP BY pack, key) AS grouped
-          JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)
-          ORDER BY pack, place) AS ordered
-    GROUP BY pack ORDER BY pack""")
+    SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n')
+    FROM ({series} ORDER BY pack, place) AS ordered GROUP BY pack ORDER BY pack""")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class PostgresReader:
         if (blocks := self._blocks_to_scan(connection, query)) <= PACK_BLOCKS:
             stream: Any = connection.cursor(binary=True).stream(query.in_one_go())
             with closing(stream):
-                yield from map(query.unpack, stream)
+                yield from (query.unpack([row]) for row in stream)
             return
         count = min(os.cpu_count() or 1, _MOST_CONNECTIONS)
         idle: SimpleQueue[Connection] = SimpleQueue()
@@ -109,7 +110,7 @@ class PostgresReader:
                 rows = helper.execute(query.of_blocks(first), binary=True).fetchall()
             finally:
                 idle.put(helper)
-            return list(map(query.unpack, rows))
+            return [query.unpack(sorted(rows))] if rows else []
 
         with ExitStack() as stack:
             idle.put(connection)
@@ -211,31 +212,36 @@ class _Query:
         )
 
     def in_one_go(self) -> sql.Composed:
-        return self._packed(sql.SQL("row_number() OVER () / {}").format(PACK_ROWS), self.rows)
+        numbered = sql.SQL("SELECT row_number() OVER () / {} AS pack, * FROM ({}) AS found")
+        return _PACKS.format(
+            series=self._by_series(numbered.format(PACK_ROWS, self.rows), ", pack")
+        )
 
     def of_blocks(self, first: int) -> sql.Composed:
         blocks = sql.SQL("{} AND ctid >= {}::tid AND ctid < {}::tid")
         rows = blocks.format(self.rows, f"({first},0)", f"({first + PACK_BLOCKS},0)")
-        return self._packed(sql.SQL("0"), rows)
+        return self._by_series(rows)
 
-    def unpack(self, row: Sequence[bytes]) -> Readings:
-        places, sizes = np.frombuffer(row[0], ">i4").reshape(-1, 2).T
+    def unpack(self, rows: Sequence[Sequence[bytes]]) -> Readings:
+        heads, moments, numbers = zip(*rows, strict=True)
+        places, sizes = np.frombuffer(b"".join(heads), ">i4").reshape(-1, 2).T
+        lines = b"\n".join(numbers)
         series = np.repeat((places + (self._request.first - 1)).astype(np.int32), sizes)
-        ends = np.flatnonzero(np.frombuffer(row[2], np.uint8) == ord("\n"))
-        text = row[2].translate(None, b"\n")
+        ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+        text = lines.translate(None, b"\n")
         offsets = np.empty(len(series) + 1, np.int32)
         offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
-        times = np.frombuffer(row[1], ">i8") + _YEAR_2000
+        times = np.frombuffer(b"".join(moments), ">i8") + _YEAR_2000
         readings = Readings(series, times, text_array(offsets, text))
         if self._types.holds_numbers:
             return readings
         place: Callable[[int], str] = partial(self._request.findings.place, readings)
         return replace(readings, values=stored_numbers(readings.values, place))
 
-    def _packed(self, pack: sql.Composable, rows: sql.Composable) -> sql.Composed:
+    def _by_series(self, rows: sql.Composable, pack: str = "") -> sql.Composed:
         number = "translate(value::text, E'\\n', ' ')"
         if self._types.holds_numbers:
             number = f"value::{_CONVERTIBLE.get(self._types.value, self._types.value)}::text"
         send = "timestamptz_send" if self._types.time == _WITH_ZONE else "timestamp_send"
         parts = {"send": sql.SQL(send), "number": sql.SQL(number), "keys": self._keys}
-        return _PACKS.format(pack=pack, rows=rows, **parts)
+        return _SERIES.format(pack=sql.SQL(pack), rows=rows, **parts)

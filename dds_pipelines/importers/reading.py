@@ -1,9 +1,7 @@
 """Streams one delivered file as batches that are ready for COPY."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +9,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.progress import Progress
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.importers.contents import DeliveredFile
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.fingerprints import NEVER_MATCHES, Digests, Mask, as_hex, digests_of
@@ -19,8 +18,6 @@ from dds_pipelines.importers.rows import RowMaker
 from dds_pipelines.sources.csv_records import RecordBlock
 from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import Column
-
-T = TypeVar("T")
 
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 6 * 2**20
@@ -49,7 +46,7 @@ class FileReader:
     def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
         """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
         try:
-            with closing(_read_ahead(self._chosen(choose))) as gathered:
+            with closing(read_ahead(self._chosen(choose))) as gathered:
                 for block, digests in gathered:
                     yield self._batch(block, digests)
         except BadData as error:
@@ -92,12 +89,3 @@ def _joined(parts: list[tuple[RecordBlock, Digests]]) -> tuple[RecordBlock, Dige
     records = pa.concat_arrays([block.records for block, _ in parts])
     lines = np.concatenate([block.lines for block, _ in parts])
     return RecordBlock(records, lines), np.concatenate([digests for _, digests in parts])
-
-
-def _read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """Makes the next item in a second thread, while the caller works on this one."""
-    with ThreadPoolExecutor(1, "read") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item

@@ -160,7 +160,7 @@ def test_a_crash_between_the_file_and_the_ledger_is_repaired_by_the_next_run(set
 
     setup.csv(READINGS)
     with monkeypatch.context() as patch:
-        patch.setattr(file_target, "_sync", lose_connection)
+        patch.setattr(file_target, "sync", lose_connection)
         setup.failure()
     assert setup.export().manifest["revision"] == 1
     assert len(setup.spooled()) == 1
