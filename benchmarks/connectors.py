@@ -1,15 +1,25 @@
-"""A million postings from a CSV file and from a JSON API into PostgreSQL, against dlt."""
+"""Postings from files and from a JSON API into PostgreSQL.
+
+`python -m benchmarks.connectors [csv] [api] [shapes]`
+"""
 
 import json
+import re
 import shutil
+import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import date, timedelta
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from random import Random
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 
 from benchmarks.harness import Bench, Contender, bench, dds, peer_python, scaled
 from dds_pipelines.storage.connections import connect
@@ -29,6 +39,13 @@ COLUMNS = {
     "entered": "timestamptz",
 }
 TEXTS = ("Ausgangsrechnung Müller GmbH", "Miete Lager", "Zahlungseingang", "Büromaterial und Porto")
+LISTING = {"path": "postings", "rows": "data", "paging": {"kind": "link", "field": "next"}}
+# Values of these types are written without quotes.
+AS_JSON = "{{%s}}" % ",".join(  # noqa: UP031
+    f'"{name}":{{}}' if kind in ("integer", "decimal", "boolean") else f'"{name}":"{{}}"'
+    for name, kind in COLUMNS.items()
+)
+GERMAN_MARKS = str.maketrans(",.", ".,")
 
 Posting = tuple[str, ...]
 
@@ -47,15 +64,43 @@ def postings(count: int) -> Iterator[Posting]:
 
 
 def as_json(row: Posting) -> str:
-    bare = ("integer", "decimal", "boolean")
-    pairs = zip(COLUMNS.items(), row, strict=True)
+    return AS_JSON.format(*row)
+
+
+def as_nested_json(row: Posting) -> str:
+    lines = f'[{{"id":1,"net":{row[3]},"tags":["a","b"]}},{{"id":2,"net":{row[4]},"tags":[]}}]'
+    return f'{as_json(row)[:-1]},"lines":{lines},"party":{{"name":{json.dumps(row[7])}}}}}'
+
+
+def as_sparse_json(row: Posting) -> str:
+    some = ",".join(f'"note_{(int(row[0]) * step) % 20 + 20 * step}":"x"' for step in (3, 1, 2))
+    return f'{{{some},"id":{row[0]},"day":"{row[2]}","amount":{row[3]}}}'
+
+
+def in_german(row: Posting) -> Posting:
+    day = f"{row[2][8:]}.{row[2][5:7]}.{row[2][:4]}"
+    amounts = (f"{Decimal(amount):,}".translate(GERMAN_MARKS) for amount in row[3:5])
+    text = row[7].replace(" ", "\r\n", row[0].endswith("0"))
     return (
-        "{" + ",".join(f'"{n}":{v}' if t in bare else f'"{n}":"{v}"' for (n, t), v in pairs) + "}"
+        *(row[0], f'"{row[1]}"', day, *amounts, '"EUR"', f'"{row[6]}"', f'"{text}"'),
+        *("WAHR" if row[8] == "true" else "FALSCH", f"{day} {row[9][11:19]}"),
     )
 
 
+def write_csv(
+    path: Path, rows: Iterable[Posting], names: Iterable[str] = COLUMNS, *, german: bool = False
+) -> Path:
+    """Returns the folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    mark, end, encoding = (";", "\r\n", "cp1252") if german else (",", "\n", "utf-8")
+    with path.open("w", encoding=encoding, newline="") as file:
+        file.write(mark.join(names) + end)
+        file.writelines(mark.join(row) + end for row in rows)
+    return path.parent
+
+
 @contextmanager
-def api(rows: Sequence[Posting]) -> Iterator[str]:
+def served(rows: Sequence[str], page_rows: int = PAGE_ROWS) -> Iterator[str]:
     """Its pages are ready beforehand, so that it costs every contender next to nothing."""
     pages: list[bytes] = []
 
@@ -75,10 +120,10 @@ def api(rows: Sequence[Posting]) -> Iterator[str]:
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        for start in range(0, len(rows), PAGE_ROWS):
-            more = start + PAGE_ROWS < len(rows)
+        for start in range(0, len(rows), page_rows):
+            more = start + page_rows < len(rows)
             link = json.dumps(f"{url}/postings?page={len(pages) + 1}" if more else None)
-            data = ",".join(map(as_json, rows[start : start + PAGE_ROWS]))
+            data = ",".join(rows[start : start + page_rows])
             pages.append(f'{{"data":[{data}],"next":{link}}}'.encode())
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
@@ -91,16 +136,24 @@ class Race:
     """Every contender fills staging.postings in a database that does not have it yet."""
 
     def __init__(self, stage: Bench, rows: Sequence[Posting]) -> None:
-        self.stage, self.url = stage, stage.new_database("connectors")
+        self.stage, self.url = stage, stage.new_database(f"postings_{len(rows)}")
         self.work = stage.folder / "dlt"
         self.expected = (len(rows), sum(Decimal(row[3]) for row in rows))
+        self.days = Counter(date.fromisoformat(row[2]) for row in rows)
 
-    def ours(self, name: str, source: dict[str, object], table: dict[str, object]) -> Contender:
-        datasets = {"accounting": {"postings": table | {"columns": COLUMNS}}}
+    def ours(self, name: str, source: dict[str, object], **table: object) -> Contender:
+        datasets = {"accounting": {"postings": {"columns": COLUMNS} | table}}
         gateway = json.dumps({"source_id": 1, "source": source, "datasets": datasets})
-        root = self.stage.project(name, {"config/gateways/g.json": gateway}, self.url)
+        folder = re.sub(r"\W", "_", f"{name} {source['kind']}")
+        root = self.stage.project(folder, {"config/gateways/g.json": gateway}, self.url)
         command = dds(root, "gateway", "run", "g", "--force")
-        return Contender("dds", command, self.prepare, self.verify)
+        return Contender(name, command, self.prepare, self.verify)
+
+    def from_files(self, name: str, folder: Path, **table: object) -> Contender:
+        return self.ours(name, {"kind": "files", "path": str(folder)}, **table)
+
+    def from_api(self, name: str, url: str, **table: object) -> Contender:
+        return self.ours(name, {"kind": "http", "url": url}, **LISTING, **table)
 
     def dlt(self, name: str, script: str, source: object, mode: str) -> Contender:
         url = self.url.replace("@", ":unused@")  # dlt insists on a password
@@ -114,41 +167,98 @@ class Race:
 
     def verify(self) -> str:
         with connect(self.url) as connection:
-            found = connection.execute("SELECT count(*), sum(amount) FROM staging.postings")
-            ((count, total),) = found.fetchall()
+            found = connection.execute(
+                "SELECT day::date, count(*), sum(amount::numeric) FROM staging.postings GROUP BY 1"
+            ).fetchall()
+        count, total = sum(row[1] for row in found), sum(row[2] for row in found)
+        if {day: rows for day, rows, _ in found} != self.days:
+            raise AssertionError("the staged days are wrong")
         if count != self.expected[0] or abs(Decimal(total) - self.expected[1]) > 1:
             raise AssertionError(f"staged {count} rows with {total}, expected {self.expected}")
         return "exact" if total == self.expected[1] else "amounts are floats"
 
 
-def main() -> None:
-    rows = list(postings(scaled(1_000_000)))
-    with bench() as stage, api(rows) as url:
-        race, folder = Race(stage, rows), stage.folder / "files"
-        folder.mkdir()
-        with (folder / "postings.csv").open("w", encoding="utf-8") as file:
-            file.writelines(",".join(row) + "\n" for row in [tuple(COLUMNS), *rows])
-        stage.compare(
-            f"{len(rows):,} rows of 10 columns from a CSV file",
-            [
-                race.ours("files", {"kind": "files", "path": str(folder)}, {}),
-                race.dlt("dlt filesystem, read_csv", "dlt_files.py", folder, "pandas"),
-                race.dlt(
-                    "dlt filesystem, read_csv_duckdb to Arrow", "dlt_files.py", folder, "duckdb"
-                ),
-                race.dlt("dlt filesystem, own pyarrow reader", "dlt_files.py", folder, "own"),
-            ],
-        )
-        listing = {"path": "postings", "rows": "data", "paging": {"kind": "link", "field": "next"}}
+def csv(stage: Bench, rows: Sequence[Posting]) -> None:
+    race, folder = Race(stage, rows), write_csv(stage.folder / "csv" / "postings.csv", rows)
+    stage.compare(
+        f"{len(rows):,} rows of 10 columns from a CSV file",
+        [
+            race.from_files("dds", folder),
+            race.dlt("dlt filesystem, read_csv", "dlt_files.py", folder, "pandas"),
+            race.dlt("dlt filesystem, read_csv_duckdb to Arrow", "dlt_files.py", folder, "duckdb"),
+            race.dlt("dlt filesystem, own pyarrow reader", "dlt_files.py", folder, "own"),
+        ],
+    )
+
+
+def api(stage: Bench, rows: Sequence[Posting]) -> None:
+    race = Race(stage, rows)
+    with served(list(map(as_json, rows))) as url:
         stage.compare(
             f"{len(rows):,} rows of 10 fields from a JSON API",
             [
-                race.ours("api", {"kind": "http", "url": url}, listing),
+                race.from_api("dds", url),
                 race.dlt("dlt REST source", "dlt_rest.py", url, "rows"),
                 race.dlt("dlt REST source, pages turned into Arrow", "dlt_rest.py", url, "arrow"),
             ],
         )
 
 
+def shapes(stage: Bench, rows: Sequence[Posting]) -> None:
+    title = f"{10 * len(rows):,} values"
+    stage.compare(f"{title} in files of other shapes", file_shapes(stage, rows), rounds=1)
+    with ExitStack() as servers:
+        contenders = api_shapes(stage, rows, servers)
+        stage.compare(f"{len(rows):,} rows from APIs of other shapes", contenders, rounds=1)
+
+
+def file_shapes(stage: Bench, rows: Sequence[Posting]) -> list[Contender]:
+    race, data = Race(stage, rows), stage.folder / "data"
+    plain = write_csv(data / "plain" / "postings.csv", rows)
+    german = write_csv(data / "german" / "postings.csv", map(in_german, rows), german=True)
+    files = scaled(2000)
+    for number in range(files):
+        write_csv(data / "many" / f"{number}.csv", rows[number::files])
+    few = rows[: len(rows) // 30]
+    wide = COLUMNS | {f"{name}_{n}": kind for n in range(29) for name, kind in COLUMNS.items()}
+    write_csv(data / "wide" / "postings.csv", (row * 30 for row in few), wide)
+    types = {"account": pa.string()} | dict.fromkeys(("amount", "tax"), pa.decimal128(18, 2))
+    options = pyarrow.csv.ConvertOptions(column_types=types)
+    typed = pyarrow.csv.read_csv(plain / "postings.csv", convert_options=options)
+    pyarrow.parquet.write_table(typed, data / "postings.parquet")
+    return [
+        race.from_files("plain CSV", plain),
+        race.from_files("German CSV", german, encoding="windows-1252", timezone="UTC"),
+        race.from_files("no column declared", plain, columns={}),
+        race.from_files(f"{files:,} small files", data / "many", files="*.csv"),
+        Race(stage, few).from_files("300 columns", data / "wide", columns=wide),
+        race.from_files("Parquet", data, columns={}),
+    ]
+
+
+def api_shapes(stage: Bench, rows: Sequence[Posting], servers: ExitStack) -> list[Contender]:
+    race, flat = Race(stage, rows), list(map(as_json, rows))
+
+    def at(objects: Iterable[str], page_rows: int = PAGE_ROWS) -> str:
+        return servers.enter_context(served(list(objects), page_rows))
+
+    nested = COLUMNS | {"lines": "json", "party": "json"}
+    return [
+        race.from_api(f"pages of {PAGE_ROWS:,} rows", at(flat)),
+        race.from_api("pages of 100 rows", at(flat, 100)),
+        race.from_api("one response", at(flat, len(flat))),
+        race.from_api("two nested values more", at(map(as_nested_json, rows)), columns=nested),
+        race.from_api("three of 60 undeclared fields", at(map(as_sparse_json, rows))),
+    ]
+
+
+def main(*names: str) -> None:
+    parts = {part.__name__: part for part in (csv, api, shapes)}
+    rows = list(postings(scaled(1_000_000)))
+    for name in names or parts:
+        with bench() as stage:
+            parts[name](stage, rows)
+
+
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

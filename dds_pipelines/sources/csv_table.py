@@ -1,13 +1,10 @@
-"""CSV in three steps that also work apart: find the header, cut records, parse fields."""
+"""A CSV file as a table. Cutting its records and parsing their fields also work apart."""
 
 import codecs
 import csv
 import io
-import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.csv_layout import find_layout
 from dds_pipelines.sources.csv_records import (
     QUOTED,
-    Dialect,
     Opener,
     RecordBlock,
     check_encoding,
@@ -29,21 +26,12 @@ from dds_pipelines.sources.csv_records import (
 )
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
-from dds_pipelines.sources.table_shape import (
-    SAMPLE_ROWS,
-    Row,
-    find_header,
-    no_header,
-    without_footer,
-)
+from dds_pipelines.sources.table_shape import without_footer
 from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, single
 from dds_pipelines.tabular.headers import column_names
 
 BLOCK_BYTES = 4 * 2**20
-_SAMPLE_BYTES = 2**16
-_DELIMITERS = "\t;|,"  # on a tie, the one that is rarer in text wins
-
-csv.field_size_limit(2**30)  # `max_line_bytes` is the limit, and has the better message
+_WIDE_COLUMNS = 100
 
 
 class CsvTable(Table):
@@ -58,21 +46,14 @@ class CsvTable(Table):
     ) -> None:
         self.file, self.options = file, options or FileOptions()
         self._opener, self._pad_short_rows = opener, pad_short_rows
-        sample, delimiters = self._sample(), self.options.delimiter or _DELIMITERS
-        if hint := re.match(r'"?sep=(.)"?[;,\t]*(?=[\r\n])', sample, re.I | re.A):
-            sample, delimiters = sample[hint.end() :], self.options.delimiter or hint[1]
-        readings = [_Reading(sample, mark, expected, self.options) for mark in delimiters]
-        best = max(readings, key=_Reading.merit)
-        if best.header is None:
-            raise no_header(file, self.options)
-        self.names = column_names(best.header.cells[: best.header.reach], expected, file)
-        self._header = best.header.cells[: best.header.reach]
-        self.dialect = best.dialect()
-        self.header_line = best.header.line
-        self._skip_lines = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
+        self.dialect, header, self._skip_lines, width = find_layout(
+            opener, file, self.options, expected
+        )
+        self._header, self.header_line = header.cells[: header.reach], header.line
+        self.names = column_names(self._header, expected, file)
         # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
-        self._width = max(best.usual_width(), 1 if pad_short_rows else len(self.names))
-        self._widths = {self._width, len(best.header.cells)}
+        self._width = max(width, 1 if pad_short_rows else len(self.names))
+        self._widths = {self._width, len(header.cells)}
 
     def blocks(self, block_bytes: int | None = None) -> Iterator[RecordBlock]:
         """The raw records below the header."""
@@ -98,26 +79,9 @@ class CsvTable(Table):
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
-        return (self.parse(block, chosen) for block in self.blocks(BLOCK_BYTES // 2))
-
-    def _sample(self) -> str:
-        data, lines = b"", 0
-        for chunk in utf8_chunks(self._opener, _SAMPLE_BYTES, self.file, self.options.encoding):
-            data += chunk
-            lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
-            if lines > SAMPLE_ROWS + (self.options.header_line or 0):
-                break
-            if len(data) > max(self.options.max_line_bytes, _SAMPLE_BYTES):
-                if lines:
-                    break
-                raise BadData(
-                    f"{self.file}, line 1: the row is longer than `max_line_bytes` "
-                    f"({self.options.max_line_bytes:,})."
-                )
-        else:
-            data += b"\n"
-        text = decoded(data, 1, self.file, self.options.encoding)
-        return text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+        # Each column of a batch has a fixed cost, so wide tables take more bytes at once.
+        size = BLOCK_BYTES * 2 if len(self.names) > _WIDE_COLUMNS else BLOCK_BYTES // 2
+        return (self.parse(block, chosen) for block in self.blocks(size))
 
     def _last_row(self, block: RecordBlock) -> list[str]:
         last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
@@ -174,48 +138,3 @@ class CsvTable(Table):
             f"but the header has {len(self.names)}. A value that holds a {mark} needs quotes. "
             "If the table was misjudged, set `delimiter`, `header_line` or `footer_rows`."
         )
-
-
-class _Reading:
-    """The top of a file, as it looks with one delimiter."""
-
-    def __init__(
-        self, sample: str, delimiter: str, expected: Collection[str], options: FileOptions
-    ) -> None:
-        self.delimiter, self.expected, self._sample = delimiter, expected, sample
-        self.last_lines: dict[int, int] = {}  # of each row, by its first line
-        stated = options.header_line or 0
-        rows = list(islice(self._rows(stated), SAMPLE_ROWS))
-        self.header = find_header(rows, expected, options)
-        self.body = [row for row in rows if self.header and row.line > self.header.line]
-
-    def _rows(self, from_line: int) -> Iterator[Row]:
-        line = max(from_line, 1)
-        skipped = line - 1
-        lines = islice(io.StringIO(self._sample, newline=""), skipped, None)
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.delimiter != " ")
-        for cells in reader:
-            row = Row(line, cells)
-            self.last_lines[line] = skipped + reader.line_num
-            line = skipped + reader.line_num + 1
-            if any(map(str.strip, cells)):
-                yield row
-
-    def usual_width(self) -> int:
-        widths = Counter(len(row.cells) for row in self.body)
-        of_header = len(self.header.cells) if self.header else 0
-        return max(widths, key=lambda width: (widths[width], width == of_header), default=of_header)
-
-    def merit(self) -> tuple[int, ...]:
-        if self.header is None:
-            return ()
-        reach = self.header.reach
-        fitting = sum(len(row.cells) >= reach >= row.reach for row in self.body)
-        return self.header.known(self.expected), len(self.header.cells) > 1, fitting
-
-    def dialect(self) -> Dialect:
-        first = self.header.line if self.header and self.header.line else 1
-        line = next(islice(io.StringIO(self._sample, newline=""), first - 1, None), "")
-        bare = re.sub(QUOTED, "x", line).rstrip().rstrip(self.delimiter)
-        marks = bare.count(self.delimiter)
-        return Dialect(self.delimiter, 0 < marks == bare.count(f"{self.delimiter} "))

@@ -1,7 +1,9 @@
 """All rows of a listing, page by page. Whatever could leave the list incomplete is an error."""
 
 import re
+import sqlite3
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import httpx
@@ -36,6 +38,29 @@ class _Page:
     header_link: str | None = None
 
 
+class _Keys:
+    """Those seen so far, in a temporary database: a set would grow with the list."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name, self._store = name, sqlite3.connect("", check_same_thread=False)
+        if name is not None:
+            self._store.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
+
+    def close(self) -> None:
+        self._store.close()
+
+    def unseen(self, rows: Records) -> Records:
+        if self._name is None:
+            return rows
+        keys = list(map(text_of, rows.values(self._name)))
+        keyless = map(json_of, rows.where([not key for key in keys]))
+        return rows.where([self._is_new(key or next(keyless)) for key in keys])
+
+    def _is_new(self, key: str) -> bool:
+        stored = key.encode(errors="surrogatepass")
+        return self._store.execute("INSERT OR IGNORE INTO seen VALUES (?)", [stored]).rowcount > 0
+
+
 class Pages:
     """Iterates lists of rows, each of bounded size even where a page is not."""
 
@@ -51,16 +76,19 @@ class Pages:
         self._api, self._listing = api, listing
         self._error_is_a_field, self._on_notice = error_is_a_field, on_notice
         self._cutter = Cutter()
-        self._keys: set[str] = set()
         self._delivered = self._position = 0
 
     def __iter__(self) -> Iterator[Records]:
+        with closing(_Keys(self._listing.key)) as keys:
+            yield from self._pages(keys)
+
+    def _pages(self, keys: _Keys) -> Iterator[Records]:
         url: httpx.URL | None = self._address()
         visited, previous, total = set(), None, None
         while url is not None:
             visited.add(url)
             page = _Page(url)
-            yield from self._read(page)
+            yield from self._read(page, keys)
             self._check_progress(page, previous)
             if total is None and self._listing.total:
                 total = text_of(find(page.envelope, self._listing.total))
@@ -77,7 +105,7 @@ class Pages:
                 more = {paging.parameter: paging.first + self._position}
         return self._api.url(self._listing.path, {**self._listing.query, **more})
 
-    def _read(self, page: _Page) -> Iterator[Records]:
+    def _read(self, page: _Page, keys: _Keys) -> Iterator[Records]:
         name = shown(page.url)
         with self._api.get(page.url) as response:
             link = _NEXT_LINK.search(response.headers.get("Link", ""))
@@ -90,7 +118,7 @@ class Pages:
                 if rows := self._without_errors(elements, name):
                     page.size += len(rows)
                     page.ends = [page.ends[0] if page.ends else rows.first(), rows.last()]
-                    rows = self._unseen(rows)
+                    rows = keys.unseen(rows)
                     self._delivered += len(rows)
                     yield rows
         page.envelope = document.envelope
@@ -98,8 +126,8 @@ class Pages:
             said = error_text(page.envelope) or error_text(error)
             raise BadData(f"{name} reports an error: {said}")
         if not document.found:
-            keys = ", ".join(page.envelope) or "none"
-            raise BadData(f"{name} sent no list where `rows` points. The keys at its top: {keys}.")
+            top = ", ".join(page.envelope) or "none"
+            raise BadData(f"{name} sent no list where `rows` points. The keys at its top: {top}.")
 
     def _without_errors(self, rows: Records, name: str) -> Records:
         if self._error_is_a_field or "error" not in rows.names:
@@ -111,17 +139,6 @@ class Pages:
                 raise BadData(message)
             self._on_notice(message)
         return rows.where([not is_error for is_error in errors])
-
-    def _unseen(self, rows: Records) -> Records:
-        if (key := self._listing.key) is None:
-            return rows
-        keys = list(map(text_of, rows.values(key)))
-        keyless = map(json_of, rows.where([not text for text in keys]))
-        fresh = []
-        for identity in (text or next(keyless) for text in keys):
-            fresh.append(identity not in self._keys)
-            self._keys.add(identity)
-        return rows.where(fresh)
 
     def _check_progress(self, page: _Page, previous: _Page | None) -> None:
         if not isinstance(self._listing.paging, OffsetPaging | NumberPaging) or not page.size:

@@ -18,7 +18,7 @@ from dds_pipelines.tabular.parsing import ColumnParser
 
 _BATCH_BYTES = 2 * 2**20
 _BATCH_CELLS = 1_000_000
-_ESCAPES = re.compile(rb"((?:\\u....)+|\\.)")
+_ESCAPES = re.compile(rb"(\\(?:u....(?:\\u....)*|.))")
 
 
 class JsonBatches:

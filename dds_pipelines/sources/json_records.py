@@ -60,6 +60,8 @@ class Records:
     def where(self, wanted: Sequence[bool]) -> "Records":
         if all(wanted):
             return self
+        if not any(wanted):
+            return Records({}, 0)
         fields = {
             name: b"".join(compress(lines.splitlines(keepends=True), wanted))
             for name, lines in self.fields.items()

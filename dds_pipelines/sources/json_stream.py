@@ -82,7 +82,7 @@ class JsonRows:
         while not (extent := _whole_elements(self._data[self._at :]))[0]:
             self._read_more()
         length, depth = extent
-        objects = b"[%b]" % memoryview(self._data)[self._at : self._at + length]
+        objects = b"".join([b"[", memoryview(self._data)[self._at : self._at + length], b"]"])
         self._at += length
         try:
             from_offsets(objects, np.array([0, len(objects)], np.int32)).validate(full=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, suggest
-from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import Lines
 from dds_pipelines.tabular.arrays import first_row
@@ -104,7 +103,7 @@ class Table(ABC):
             values = pa.record_batch([batch.values(parser) for parser in parsers], names)
             return Batch(self.file, values, batch.lines)
 
-        yield from read_ahead(map(typed, self.batches(names)))
+        yield from map(typed, self.batches(names))
         self.report_nul(parsers, warn)
 
     def report_nul(self, parsers: Iterable[ColumnParser], warn: Callable[[str], None]) -> None:

@@ -36,10 +36,14 @@ class Row(NamedTuple):
     @property
     def reach(self) -> int:
         """The number of cells up to the last one that holds something."""
-        return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+        place = len(self.cells)
+        while place and not self.cells[place - 1].strip():
+            place -= 1
+        return place
 
     def known(self, expected: Collection[str]) -> int:
-        return len(_keys(tuple(expected)).intersection(map(name_key, self.cells)))
+        keys = name_key("\0".join(self.cells)).split("\0")
+        return len(_keys(tuple(expected)).intersection(keys))
 
 
 def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOptions) -> Row | None:
@@ -52,15 +56,15 @@ def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOpt
         return Row(rows[0].line if repeats_them else 0, options.names)
     if not rows:
         return None
-    if expected and (best := max(rows, key=lambda row: row.known(expected))).known(expected):
-        # A line such as "Date: 1 May" above the table may hold one of the names too.
-        by_shape = _first_full_row(rows)
-        return by_shape if by_shape.known(expected) == best.known(expected) else best
-    return _first_full_row(rows)
+    by_shape = _first_full_row(rows)
+    if by_shape.known(expected) == len(_keys(tuple(expected))):
+        return by_shape
+    # A line such as "Date: 1 May" above the table may hold one of the names too.
+    return max([by_shape, *rows], key=lambda row: row.known(expected))
 
 
 def _first_full_row(rows: Sequence[Row]) -> Row:
-    reaches = Counter(row.reach for row in rows if row.reach > 1)
+    reaches = Counter(reach for row in rows if (reach := row.reach) > 1)
     usual = max(reaches, key=lambda reach: (reaches[reach], reach), default=1)
     for place, row in enumerate(rows):
         if row.filled * 2 <= usual:

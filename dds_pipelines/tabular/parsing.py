@@ -4,14 +4,23 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.tabular import numbers
-from dds_pipelines.tabular.arrays import bytes_of, first_row, keep, map_distinct, tidy, without_nul
+from dds_pipelines.tabular.arrays import (
+    bytes_of,
+    first_row,
+    keep,
+    map_distinct,
+    mask_of,
+    tidy,
+    without_nul,
+)
 from dds_pipelines.tabular.cells import MIXED, as_text, unpacked
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
@@ -73,7 +82,7 @@ class ColumnParser:
             values = keep(cells, whole).cast(pa.int64())
         else:
             return self._plain.parse(as_text(cells))
-        return Parsed(values, pc.and_not(cells.is_valid(), values.is_valid()))
+        return Parsed(values, _lost(cells, values))
 
     def parse_times(self, cells: pa.Array | pa.ChunkedArray) -> tuple[Times, pa.Array]:
         """Clock readings and offsets as written, and the mask of unparseable cells.
@@ -95,7 +104,7 @@ class ColumnParser:
                 times = Times(times.local, keep(pa.repeat(0, len(cells)), cells.is_valid()))
         else:
             return self._plain.parse_times(as_text(cells))
-        return times, pc.and_not(cells.is_valid(), times.local.is_valid())
+        return times, _lost(cells, times.local)
 
     def explain(self, value: str) -> str:
         """Why a cell is unparseable, and the setting that may help."""
@@ -152,8 +161,8 @@ class ColumnParser:
             case "json":
                 return map_distinct(text, _if_json)
             case "boolean":
-                word = pc.index_in(pc.ascii_lower(text), pa.array(_TRUE + _FALSE))
-                return pc.less(word, len(_TRUE))
+                words, truths = _truth_table()
+                return truths.take(pc.index_in(pc.ascii_lower(text), words))
             case "integer":
                 return self._integers(text)
             case "decimal":
@@ -177,21 +186,33 @@ class ColumnParser:
         times, zone = self._times.read(text), self.notation.timezone
         if self.column.type == "timestamp" and times.offset.null_count == len(text):
             return times.local
+        if self.column.type == "timestamptz" and times.offset.null_count == times.local.null_count:
+            return times.instants()
         zoneless = keep(times.local, times.offset.is_null())
         if self.column.type == "timestamp":
             if zone is None:
                 return zoneless
             there = pc.local_timestamp(times.instants().cast(pa.timestamp("us", zone)))
             return pc.coalesce(zoneless, there)
-        if (row := first_row(zoneless.is_valid())) is None:
-            return times.instants()
         if zone is None:
+            row = first_row(zoneless.is_valid())
             raise Ambiguous(f'"{text[row]}" has no offset. Set `timezone` to its zone.', row)
         early, late = (
             pc.assume_timezone(zoneless, zone, ambiguous=side, nonexistent=side).cast(UTC)
             for side in ("earliest", "latest")
         )
         return pc.coalesce(times.instants(), keep(early, pc.equal(early, late)))
+
+
+@cache
+def _truth_table() -> tuple[pa.Array, pa.Array]:
+    return pa.array(_TRUE + _FALSE), pa.array([word in _TRUE for word in _TRUE + _FALSE])
+
+
+def _lost(cells: pa.Array, values: pa.Array) -> pa.Array:
+    if values.null_count == cells.null_count:
+        return mask_of(np.zeros(len(cells), np.bool_))
+    return pc.and_not(cells.is_valid(), values.is_valid())
 
 
 def _if_json(text: str) -> str | None:

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from dds_pipelines.tabular.arrays import bytes_of, from_offsets, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, from_offsets, mask_of, offsets_of
 
 Flags = npt.NDArray[np.bool_]  # one for each shape
 
-DIGITS = "0123456789"
+_DIGITS = frozenset(b"0123456789")
 
 
 class Shapes:
@@ -24,7 +24,7 @@ class Shapes:
         filled = text.fill_null("") if text.null_count else text
         self.data, offsets = bytes_of(filled).to_pybytes(), offsets_of(filled)
         self.offsets = offsets - offsets[0]
-        alike = bytes(sorted(set(DIGITS.encode()) - set(told_apart.encode())))
+        alike = bytes(sorted(_DIGITS - set(told_apart.encode())))
         masked = bytearray(self.data).translate(bytes.maketrans(alike, alike[-1:] * len(alike)))
         if leading_zeros and masked:
             codes, starts = np.frombuffer(self.data, np.uint8), self.offsets[:-1].astype(np.intp)
@@ -39,9 +39,8 @@ class Shapes:
         return np.fromiter(map(bool, map(pattern.search, self.distinct)), np.bool_)
 
     def by_row(self, by_shape: Any) -> npt.NDArray[Any]:
-        return np.asarray(by_shape).take(self._of_row)
+        return np.asarray(np.take(by_shape, self._of_row))
 
     def rows(self, flags: Flags) -> pa.Array:
         """A mask of the rows that have these shapes."""
-        bits = np.packbits(self.by_row(flags), bitorder="little")
-        return pa.Array.from_buffers(pa.bool_(), len(self.text), [None, pa.py_buffer(bits)])
+        return mask_of(self.by_row(flags))

@@ -1,5 +1,6 @@
 """Dates and times as people write them, turned into a clock reading and an offset."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.tabular import time_patterns as patterns
-from dds_pipelines.tabular.arrays import keep, matches
+from dds_pipelines.tabular.arrays import keep
 from dds_pipelines.tabular.columns import Notation
 from dds_pipelines.tabular.evidence import Evidence
 from dds_pipelines.tabular.shapes import Shapes
@@ -17,6 +18,8 @@ from dds_pipelines.tabular.time_parts import SECOND, Mask, TimeParts
 
 LOCAL, UTC = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _FIRST_MOMENT = int(np.datetime64("0001-01-01", "us").astype(np.int64))
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(.[\d:.]+(?P<offset>[Z+-])?)?")
+_FULL_OFFSET = re.compile(r"^$|[+-]\d\d:\d\d$")
 
 
 class Times(NamedTuple):
@@ -25,7 +28,7 @@ class Times(NamedTuple):
 
     def instants(self) -> pa.Array:
         """In UTC; null where no offset is written."""
-        return pc.subtract(self.local.cast(pa.int64()), pc.multiply(self.offset, SECOND)).cast(UTC)
+        return pc.subtract(self.local.view(pa.int64()), pc.multiply(self.offset, SECOND)).view(UTC)
 
     def otherwise(self, other: "Times") -> "Times":
         mine = self.local.is_valid()
@@ -86,25 +89,32 @@ def _assemble(parts: TimeParts, month_first: Mask) -> Times:
 
 
 def _read_iso(text: pa.Array) -> Times | None:
-    # A failing cast is slow, so one value is tried first.
-    sample = text.drop_null()[:1]
+    # A failing cast is slow, so the first value tells which one is worth trying.
+    first = next(iter(text.drop_null() if text.null_count else text), None)
+    if first is None or not (iso := _ISO.match(first.as_py())):
+        return None
     with suppress(pa.ArrowInvalid):
-        sample.cast(LOCAL)
-        return without_offset(_since_year_one(text.cast(LOCAL)))
-    with suppress(pa.ArrowInvalid):
-        sample.cast(UTC)
-        instants = text.cast(UTC).cast(pa.int64())
-        if pc.ends_with(text, "Z").true_count == len(text) - text.null_count:
-            local = _since_year_one(instants.cast(LOCAL))
-            return Times(local, keep(pa.repeat(0, len(text)), local.is_valid()))
-        if matches(text, r"[+-]\d\d:\d\d$").true_count == len(text) - text.null_count:
-            clock = pc.binary_slice(text.view(pa.binary()), 0, -6).view(pa.string())
-        else:
-            clock = pc.replace_substring_regex(text, r"(Z|[+-]\d\d(:?\d\d)?)$", "")
-        local = _since_year_one(clock.cast(LOCAL))
-        return Times(local, pc.divide(pc.subtract(local.cast(pa.int64()), instants), SECOND))
+        return _with_offsets(text) if iso["offset"] else without_offset(_clock(text.cast(LOCAL)))
     return None
 
 
-def _since_year_one(local: pa.Array) -> pa.Array:
-    return keep(local, pc.greater_equal(local.cast(pa.int64()), _FIRST_MOMENT))
+def _with_offsets(text: pa.Array) -> Times:
+    instants = text.cast(UTC).view(LOCAL)
+    if pc.ends_with(text, "Z").true_count == len(text) - text.null_count:
+        local = _clock(instants)
+        zeros = pa.array(np.zeros(len(text), np.int64))
+        return Times(local, keep(zeros, local.is_valid()) if local.null_count else zeros)
+    if Shapes(text).fit(_FULL_OFFSET).all():
+        written = pc.binary_slice(text.view(pa.binary()), 0, -6).view(pa.string())
+    else:
+        written = pc.replace_substring_regex(text, r"(Z|[+-]\d\d(:?\d\d)?)$", "")
+    local = _clock(written.cast(LOCAL))
+    return Times(local, pc.divide(pc.subtract(local, instants).view(pa.int64()), SECOND))
+
+
+def _clock(local: pa.Array) -> pa.Array:
+    """Arrow also takes the year 0, which no calendar has."""
+    numbers = local.view(pa.int64())
+    if (pc.min(numbers).as_py() or 0) >= _FIRST_MOMENT:
+        return local
+    return keep(local, pc.greater_equal(numbers, _FIRST_MOMENT))

@@ -20,6 +20,7 @@ from dds_pipelines.sources.http_client import Api, retry_after
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, Server
 from dds_pipelines.sources.json_batches import JsonBatches
+from dds_pipelines.sources.json_records import Cutter
 from dds_pipelines.sources.json_stream import JsonRows
 from dds_pipelines.sources.json_values import json_of
 from dds_pipelines.tabular.columns import Column, Notation
@@ -99,6 +100,10 @@ LINKED = {"rows": "value", "paging": {"kind": "link", "field": "next"}}
         (b"<html>Log in</html>", {}, "XML or HTML"),
         (b'[{"id": "\xe6"}]', {}, "not UTF-8"),
         ([1, 2], {}, "not all objects"),
+        ([{"id": 1}, None, {"id": 2}], {}, "not all objects"),
+        (b'[{"id": 1} {"id": 2}]', {}, "cut off or broken"),
+        (b'[{"id": 01}]', {}, "cut off or broken"),
+        (b'[{"id": [1}]]', {}, "cut off or broken"),
         ([*ROWS, {"error": "E7", "error_description": "Disk gone"}], {}, "E7 Disk gone"),
         ({"value": ROWS, "error": {"code": "E7", "message": "Gone"}}, LINKED, "E7 Gone"),
         ({"items": ROWS}, LINKED, "no list where `rows` points.*items"),
@@ -291,6 +296,42 @@ def test_values_arrive_exactly_and_undeclared_fields_as_text():
         "text": [None, "a", " "],
     }
     assert reader.repaired_values == 2
+
+
+NAMES = st.sampled_from(["a", "ø", 'b"', "c\n", ""])
+TEXTS = st.text('an{]",\\/u0 \n\tø😀', max_size=6)
+
+
+@given(
+    st.lists(st.lists(st.dictionaries(NAMES, VALUES | TEXTS), max_size=3), max_size=4),
+    st.sampled_from([None, 1]),
+    st.booleans(),
+    st.sampled_from(["", '{"a": NaN}']),
+)
+def test_cells_are_what_the_standard_library_reads(pages, indent, escaped, lenient):
+    def spelt(value, name):
+        if value is None or (isinstance(value, str) and name != "a"):
+            return value
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+    def body(rows):
+        objects = [json.dumps(row, indent=indent, ensure_ascii=escaped) for row in rows]
+        return f"[{','.join(filter(None, [*objects, lenient]))}]".encode()
+
+    cutter, bodies = Cutter(), list(map(body, pages))
+    reader = JsonBatches("rows", [Column("a", "json")], Notation(exact_text=True))
+    lists = (rows for body in bodies for rows in JsonRows([body], None, "rows", cutter))
+    found = [row for batch in reader.read(lists) for row in batch.to_pylist()]
+    sent = [row for body in bodies for row in json.loads(body)]
+    names = dict.fromkeys(["a", *(name for row in sent for name in row)])
+    assert list(reader.columns) == list(names)
+    assert found == [{name: spelt(row.get(name), name) for name in names} for row in sent]
+
+
+def test_rows_that_pages_repeat_are_taken_once_with_or_without_their_key(serve):
+    first, second = [{"id": 1, "k": 7}, {"id": 2}], [{"id": 1, "k": "7"}, {"id": 2}, {"id": 3}]
+    server = serve(in_turn(first, second, []))
+    assert ids(server, {"paging": {"kind": "page"}, "key": "k"}) == [1, 2, 3]
 
 
 def test_a_value_that_does_not_fit_its_type_is_named():

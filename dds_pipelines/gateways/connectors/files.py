@@ -1,17 +1,19 @@
 """Tables in CSV, xlsx and Parquet files, with tenant and year in the path or in columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns
 from dds_pipelines.gateways.connectors.files_spec import FilesGateway
 from dds_pipelines.gateways.connectors.folders import File, list_files, path_pattern, tenants_of
 from dds_pipelines.gateways.drift import staged_columns
 from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT
+from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import format_of, open_table
 from dds_pipelines.sources.table import Table as FileTable
@@ -20,6 +22,7 @@ from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.headers import name_key
 
 _ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
+_WORTH_A_THREAD_BYTES = 2**20
 
 
 class FilesConnector(Connector):
@@ -27,6 +30,7 @@ class FilesConnector(Connector):
         super().__init__(context)
         self._spec = spec
         self._columns: dict[str, dict[str, Column]] = {}  # by table, as far as files have shown
+        self._headers: dict[tuple[str, str], tuple[int, CsvTable]] = {}
 
     def tables(self) -> list[Table]:
         return list(map(self._described, self._spec.declared_tables()))
@@ -57,7 +61,8 @@ class FilesConnector(Connector):
             if absent := [name for name in declared if name not in source.names]:
                 self.context.warn(f"{file.name} lacks {', '.join(absent)}, so they are NULL there.")
             columns = [self._columns[table.name][name] for name in source.names]
-            for batch in source.typed_batches(columns, self.context.warn):
+            batches = source.typed_batches(columns, self.context.warn)
+            for batch in read_ahead(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
                 yield Rows(columns, batch.data)
 
     @cached_property
@@ -134,8 +139,9 @@ class FilesConnector(Connector):
             *declared,
             *(name for name in self._staged[table.name] if name_key(name) not in keys),
         ]
-        expected = [*usual, *self._columns.get(table.name, {})]
-        source = open_table(file.path, self._options(table), expected, name=file.name)
+        source = self._header(
+            table, file, dict.fromkeys([*usual, *self._columns.get(table.name, {})])
+        )
         # Such as an error page saved in its place: it would pass for a table without rows.
         if usual and not set(usual) & set(source.names):
             raise BadData(
@@ -150,6 +156,15 @@ class FilesConnector(Connector):
             stored = Column(name, source.stored_type(name))
             keeps_its_type = stored.type != "text" and name not in given
             known.setdefault(name, stored if keeps_its_type else declared.get(name, stored))
+        return source
+
+    def _header(self, table: Table, file: File, expected: Collection[str]) -> FileTable:
+        """That of a CSV file is slow to find, so it is kept until more names are expected."""
+        if (kept := self._headers.get((table.name, file.name))) and kept[0] == len(expected):
+            return kept[1]
+        source = open_table(file.path, self._options(table), expected, name=file.name)
+        if isinstance(source, CsvTable):
+            self._headers[table.name, file.name] = len(expected), source
         return source
 
     def _declared(self, table: Table) -> dict[str, Column]:

@@ -27,6 +27,10 @@ class File:
     name: str  # below the folder
     state: tuple[int, ...]  # when it was found
 
+    @property
+    def size(self) -> int:
+        return self.state[1] if self.state else 0
+
     @cached_property
     def digest(self) -> str:
         """Of the content: a program that keeps size and time of change cannot hide an edit."""
