@@ -1,9 +1,11 @@
 """One importer whose config is valid: what it expects, and when it has work."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.importers.inbox import Delivery, Inbox, Lock, Mode
@@ -12,12 +14,20 @@ from dds_pipelines.importers.spec import FileSpec, Layout
 from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State
-from dds_pipelines.storage.connections import fetch_value, try_lock
+from dds_pipelines.storage.connections import Connection, fetch_value, try_lock
+
+log = logging.getLogger(__name__)
 
 FLOW_NAME = "importer"
 SENSOR = "inbox"
 # A delivery that kills its process, say by the memory it needs, must not do so for ever.
 MOST_DEATHS = 3
+
+
+class SortedInbox(NamedTuple):
+    # Their process died between its last commit and archiving them.
+    leftovers: list[Delivery]
+    waiting: list[Delivery]
 
 
 @dataclass(frozen=True)
@@ -87,18 +97,46 @@ class Importer:
             requested_by=requested_by,
         )
 
+    def sorted_inbox(self, connection: Connection) -> SortedInbox:
+        found = self.inbox.deliveries()
+        query = """SELECT parameters->>'identity' FROM dds.runs WHERE flow = %s AND job = %s
+                   AND state = 'success' AND parameters->>'identity' = ANY(%s)"""
+        values = [FLOW_NAME, self.id, [delivery.identity for delivery in found]]
+        imported = {identity for (identity,) in connection.execute(query, values)}
+        return SortedInbox(
+            [delivery for delivery in found if delivery.identity in imported],
+            [delivery for delivery in found if delivery.identity not in imported],
+        )
+
+    def archive_leftovers(self, connection: Connection, now: datetime) -> list[Delivery]:
+        """For the holder of the writer lock. Returns the deliveries that remain."""
+        leftovers, waiting = self.sorted_inbox(connection)
+        for delivery in leftovers:
+            log.info("%s is imported already, and only archived now.", delivery.name)
+            self.inbox.archive(delivery, now)
+        return waiting
+
     def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
-        if SENSOR in paused or not self.inbox.deliveries():
+        if SENSOR in paused:
+            return
+        if not self.inbox.deliveries() and not ledger.unfinished(FLOW_NAME, self.id):
             return
         with ledger.connection.transaction():
             # Whoever holds the lock is importing, and goes on to the inbox's end.
-            if not try_lock(ledger.connection, *self.writer_lock):
+            if not try_lock(ledger.connection, *self.writer_lock) or self.inbox.current_lock():
                 return
-            if self.inbox.current_lock() or ledger.unfinished(FLOW_NAME, self.id):
+            waiting = self.archive_leftovers(ledger.connection, now)
+            gone = [
+                run
+                for run in ledger.unfinished(FLOW_NAME, self.id)
+                if run.state is not State.RUNNING and not any(is_run_of(run, d) for d in waiting)
+            ]
+            drop_claims(ledger, gone, now)
+            if not waiting or ledger.unfinished(FLOW_NAME, self.id):
                 return
-            for first in self.inbox.deliveries()[:1]:
-                if self.ready_at(first) <= now and not self._is_given_up(ledger, first, now):
-                    ledger.claim([self.claim_for(first, SENSOR)], now)
+            first = waiting[0]
+            if self.ready_at(first) <= now and not self._is_given_up(ledger, first, now):
+                ledger.claim([self.claim_for(first, SENSOR)], now)
 
     def _is_given_up(self, ledger: Ledger, delivery: Delivery, now: datetime) -> bool:
         """Locks the inbox if taking the delivery up again would undo a cancel, or never end."""
@@ -171,6 +209,13 @@ def has_died(run: Run) -> bool:
 def mark_handled(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
     """These runs no longer speak against their delivery."""
     ledger.update("settled_at = %s", "id = ANY(%s)", [now, [run.id for run in runs]])
+
+
+def drop_claims(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
+    """End waiting runs in such a way that it does not count as a user's cancel."""
+    if runs:
+        mark_handled(ledger, runs, now)
+        ledger.cancel_all([run.id for run in runs], now)
 
 
 def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: datetime) -> None:

@@ -117,10 +117,15 @@ class Inbox:
 
     def archive(self, delivery: Delivery, now: datetime) -> None:
         """A file that was replaced during its import stays, as a new delivery."""
-        with suppress(FileNotFoundError):
-            path = delivery.path
+        path = delivery.path
+        try:
             if delivery.in_inbox and _identity(path, path.stat()) == delivery.identity:
                 self._move(delivery, self.archive_folder, now)
+        except (FileNotFoundError, Unreachable) as error:
+            # Otherwise another process has just moved it.
+            if path.exists():
+                self.lock(Lock(delivery.name, "", "error", f"It was imported. {error}"))
+                raise
 
     def set_aside(self, delivery: Delivery, now: datetime) -> Path:
         return self._move(delivery, self.rejected_folder, now)

@@ -16,10 +16,10 @@ from dds_pipelines.importers.errors import HardError, InboxLocked, Shrinks
 from dds_pipelines.importers.importer import (
     FLOW_NAME,
     Importer,
+    drop_claims,
     has_died,
     is_run_of,
     latest_started,
-    mark_handled,
     unlock_advice,
 )
 from dds_pipelines.importers.inbox import Delivery, Lock
@@ -66,28 +66,13 @@ def dry_run(
     Without any deliveries, those of the inbox are tried.
     """
     with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
-        for delivery in deliveries or _sort_inbox(importer, connection)[1]:
+        for delivery in deliveries or importer.sorted_inbox(connection).waiting:
             work = Import(importer, delivery, connection, _Unpublished())
             try:
                 yield delivery, work.run(utc_now())
             except DdsError as error:
                 yield delivery, Outcome(failure=error, warnings=work.warnings)
                 return
-
-
-def _sort_inbox(
-    importer: Importer, connection: Connection
-) -> tuple[list[Delivery], list[Delivery]]:
-    """Those whose process died between its last commit and archiving them, and the others."""
-    found = importer.inbox.deliveries()
-    query = """SELECT parameters->>'identity' FROM dds.runs WHERE flow = %s AND job = %s
-               AND state = 'success' AND parameters->>'identity' = ANY(%s)"""
-    values = [FLOW_NAME, importer.id, [delivery.identity for delivery in found]]
-    imported = {identity for (identity,) in connection.execute(query, values)}
-    return (
-        [delivery for delivery in found if delivery.identity in imported],
-        [delivery for delivery in found if delivery.identity not in imported],
-    )
 
 
 class _Unpublished:
@@ -164,20 +149,13 @@ class _Session:
         return run
 
     def archive(self, delivery: Delivery) -> None:
-        try:
+        with self._traced():
             self.inbox.archive(delivery, self.worker.clock())
-        except Unreachable as error:
-            self.logs.trace(error)
-            self.inbox.lock(Lock(delivery.name, "", "error", f"It was imported. {error}"))
-            raise
 
     def drop_unused_claims(self) -> None:
         """Their deliveries are gone, have grown again, or wait behind a lock."""
-        ledger, now = self.worker.ledger, self.worker.clock()
         with suppress(psycopg.OperationalError):
-            if unused := self.worker.adopt(self._claimed):
-                mark_handled(ledger, unused, now)
-                ledger.cancel_all([run.id for run in unused], now)
+            drop_claims(self.worker.ledger, self.worker.adopt(self._claimed), self.worker.clock())
 
     def _note_end(self, run: Run) -> None:
         """A run that died gets its line from the next one."""
@@ -191,12 +169,16 @@ class _Session:
             raise InboxLocked(f"Inbox is locked: Inbox[{self.inbox.folder}]. {why}{advice}")
 
     def _archive_leftovers(self) -> list[Delivery]:
-        """Returns the deliveries that remain."""
-        leftovers, waiting = _sort_inbox(self.importer, self.connection)
-        for delivery in leftovers:
-            log.info("%s is imported already, and only archived now.", delivery.name)
-            self.archive(delivery)
-        return waiting
+        with self._traced():
+            return self.importer.archive_leftovers(self.connection, self.worker.clock())
+
+    @contextmanager
+    def _traced(self) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable as error:
+            self.logs.trace(error)
+            raise
 
     def _work(self, delivery: Delivery, attempt: Attempt) -> Outcome:
         log.info("Importing %s (%s bytes).", delivery.name, f"{delivery.size:,}")

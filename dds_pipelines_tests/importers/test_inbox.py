@@ -253,6 +253,29 @@ def test_a_leftover_is_not_imported_behind_an_earlier_name(register, leftover):
     assert register.current() == [("1", "newer")] and not leftover.exists()
 
 
+def test_the_sensor_archives_a_leftover_and_claims_no_run_for_it(register, leftover, ledger):
+    assert tick(register, ledger) == [] and not leftover.exists()
+    assert len(ledger.history("importer", "register")) == 1
+
+
+def test_a_leftover_that_cannot_be_moved_locks_the_inbox(register, leftover, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("shutil.move", refuse)
+    result = register.run(register.project.write("newer.zip", zipped(units("1;newer;"))))
+    assert result.code == 1 and "Cannot move delivery.zip" in result.err and register.is_locked
+
+
+def test_the_sensor_ends_a_waiting_run_whose_delivery_is_gone(register, ledger):
+    path = register.deliver(units("1;a;"))
+    assert tick(register, ledger) == ["delivery.zip"]
+    path.unlink()
+    assert tick(register, ledger) == [] and not register.is_locked and not ledger.select(UNSETTLED)
+    register.deliver(units("1;b;"))
+    assert tick(register, ledger) == ["delivery.zip"]
+
+
 def test_a_new_link_to_an_imported_file_is_a_new_delivery(register):
     register.inbox.mkdir(parents=True)
     files = {name: register.project.write(name, zipped(units(f"1;{name};"))) for name in "ab"}
