@@ -15,6 +15,7 @@ from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.fingerprints import NEVER_MATCHES, Digests, Mask, as_hex, digests_of
 from dds_pipelines.importers.history import HASH, KEY, LINE, UNRELIABLE, stored_name
 from dds_pipelines.importers.rows import RowMaker
+from dds_pipelines.importers.zips import PIECE_BYTES
 from dds_pipelines.sources.csv_records import RecordBlock
 from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import Column
@@ -22,8 +23,7 @@ from dds_pipelines.tabular.columns import Column
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 6 * 2**20
 BATCH_ROWS = 100_000
-# Small enough for the processor's cache.
-BLOCK_BYTES = 2**19
+BLOCK_BYTES = PIECE_BYTES
 
 
 class FileReader:

@@ -12,10 +12,12 @@ from typing import IO, Any, cast
 
 from isal import igzip_lib, isal_zlib
 
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.importers.errors import BadZip
 from dds_pipelines.importers.spec import Limits
 
-_READ_BYTES = 2**18
+PIECE_BYTES = 2**20
+_LEAST_READ_LIMIT = 2**21
 _DIRECTORY_BYTES_PER_MEMBER = 1024
 _RESEND = "Have it transferred or generated again."
 # With isal, inflating and checksumming take a third of zipfile's time.
@@ -69,7 +71,7 @@ def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
             raise BadZip(
                 f"The ZIP file {name} cannot be read: {error.strerror}. {remedy}"
             ) from None
-        file.most = _READ_BYTES * 8 + limits.members * _DIRECTORY_BYTES_PER_MEMBER
+        file.most = _LEAST_READ_LIMIT + limits.members * _DIRECTORY_BYTES_PER_MEMBER
         file.refusal = too_many
         try:
             archive = stack.enter_context(zipfile.ZipFile(file))
@@ -113,7 +115,8 @@ class _Member(io.BufferedIOBase):
 
     def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, zip_name: str) -> None:
         self._member, self._zip_name = member, zip_name
-        self._size = self._checksum = 0
+        # Unpacking takes as long as cutting the records, so it has a thread of its own.
+        self._piece, self._pieces = io.BytesIO(), read_ahead(self._verified())
         make = _DECOMPRESSORS.get(member.compress_type)
         self._decompressor = make and make()
         as_stored = copy.copy(member)
@@ -128,27 +131,40 @@ class _Member(io.BufferedIOBase):
         return True
 
     def read(self, size: int | None = -1, /) -> bytes:
-        try:
-            data = self._unpack(size if size and size > 0 else self._member.file_size + 1)
-        except _DAMAGE as error:
-            raise self._corrupt(error) from error
-        self._size += len(data)
-        self._checksum = isal_zlib.crc32(data, self._checksum)
-        if not data or self._size >= self._member.file_size:
-            declared = (self._member.file_size, self._member.CRC)
-            if (self._size, self._checksum) != declared:
-                raise self._corrupt("its size or checksum is wrong")
+        if size is None or size < 0:
+            return b"".join(iter(partial(self.read, PIECE_BYTES), b""))
+        if not (data := self._piece.read(size)) and size:
+            self._piece = io.BytesIO(next(self._pieces, b""))
+            return self._piece.read(size)
         return data
 
     read1 = read
 
-    def _unpack(self, size: int) -> bytes:
+    def close(self) -> None:
+        self._pieces.close()
+        super().close()
+
+    def _verified(self) -> Iterator[bytes]:
+        declared, size, checksum = (self._member.file_size, self._member.CRC), 0, 0
+        while True:
+            try:
+                data = self._unpack()
+            except _DAMAGE as error:
+                raise self._corrupt(error) from error
+            size, checksum = size + len(data), isal_zlib.crc32(data, checksum)
+            if (not data or size >= self._member.file_size) and (size, checksum) != declared:
+                raise self._corrupt("its size or checksum is wrong")
+            if not data:
+                return
+            yield data
+
+    def _unpack(self) -> bytes:
         if not (decompressor := self._decompressor):
-            return self._packed.read(min(size, _READ_BYTES * 8))
+            return self._packed.read(PIECE_BYTES)
         while not decompressor.eof:
             hungry = decompressor.needs_input
-            packed = self._packed.read(_READ_BYTES * 8) if hungry else b""
-            data: bytes = decompressor.decompress(packed, size)
+            packed = self._packed.read(PIECE_BYTES) if hungry else b""
+            data: bytes = decompressor.decompress(packed, PIECE_BYTES)
             if data or (hungry and not packed):
                 return data
         return b""
