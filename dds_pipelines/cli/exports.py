@@ -14,7 +14,7 @@ from dds_pipelines.cli.common import Invocation, command_group, invocation, tabl
 from dds_pipelines.cli.runs import cancel
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.core.errors import UsageError
 
 if TYPE_CHECKING:
     from dds_pipelines.exports.job import ExportJob
@@ -234,11 +234,15 @@ def _job(call: Invocation, name: str) -> "ExportJob":
 
 
 def _zone(name: str | None) -> ZoneInfo | None:
-    from zoneinfo import available_timezones
+    from pydantic import ValidationError
 
-    if name is not None and name not in (known := available_timezones()):
-        raise UsageError(f'"{name}" is not a time zone. {suggest(name, known)}')
-    return ZoneInfo(name) if name else None
+    from dds_pipelines.config.model import ZoneName
+    from dds_pipelines.config.validation import adapter
+
+    try:
+        return None if name is None else ZoneInfo(adapter(ZoneName).validate_python(name))
+    except ValidationError as failure:
+        raise UsageError(str(failure.errors()[0]["ctx"]["error"])) from None
 
 
 def _range(
