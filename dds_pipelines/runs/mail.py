@@ -4,6 +4,7 @@ The ledger is the outbox: a run stays unreported until a server has taken its re
 """
 
 import logging
+import re
 import smtplib
 import ssl
 from collections import Counter
@@ -27,6 +28,10 @@ log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 10
 _MOST_RUNS_LISTED = 400
 _MOST_WARNINGS_LISTED = 20
+_REFUSALS = (smtplib.SMTPRecipientsRefused, smtplib.SMTPSenderRefused, smtplib.SMTPDataError)
+# The rest of 5.1.x may be about the sender, and a plain 550 about our login.
+_WRONG_RECIPIENT = re.compile(rb"5\.1\.(1|2|3|6|10)\b")
+_TOO_LARGE = 552
 _UNREPORTED = """
     reported_at IS NULL AND notify <> '{}' AND finished_at IS NOT NULL
     AND (batch IS NULL OR batch NOT IN (
@@ -72,7 +77,7 @@ def _send_once(
             )
             if is_ours and (refused := send(compose(home, runs, now))):
                 return f"The report on run {ids[0]} did not reach everyone: {refused}"
-    except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
+    except _REFUSALS as error:
         # One report that the server will not take must not hold back the others.
         if _is_final(error):
             ledger.update("reported_at = %s", "id = ANY(%s)", [now, ids])
@@ -80,11 +85,14 @@ def _send_once(
     return None
 
 
-def _is_final(refusal: smtplib.SMTPRecipientsRefused | smtplib.SMTPDataError) -> bool:
-    if isinstance(refusal, smtplib.SMTPDataError):
-        return refusal.smtp_code >= 500
-    # The status 5.1.x says that the address is wrong. A plain 550 may be our login's fault.
-    return all(text.startswith(b"5.1.") for _, text in refusal.recipients.values())
+def _is_final(refusal: smtplib.SMTPRecipientsRefused | smtplib.SMTPResponseException) -> bool:
+    """Whether the report itself is at fault, and not our sender or login, which can be mended."""
+    if isinstance(refusal, smtplib.SMTPRecipientsRefused):
+        return all(_WRONG_RECIPIENT.match(text) for _, text in refusal.recipients.values())
+    if isinstance(refusal, smtplib.SMTPSenderRefused):
+        # The size is announced together with the sender.
+        return refusal.smtp_code == _TOO_LARGE
+    return refusal.smtp_code >= 500
 
 
 def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:

@@ -49,6 +49,8 @@ class MailServer:
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("nobody"):
             return "550 5.1.1 No such mailbox"
+        if envelope.mail_from.endswith(".invalid"):
+            return "553 5.1.8 Sender address rejected: Domain not found"
         envelope.rcpt_tos.append(address)
         return "250 OK"
 
@@ -136,6 +138,26 @@ def test_an_unknown_mailbox_does_not_hold_back_other_reports(project):
     with MailServer(project) as server:
         work(project, [claim(notify=["nobody@example.org"]), claim(notify=TO, title="second")])
     assert server.subjects == ["[dds] Success: second"]
+
+
+def test_a_report_that_is_too_large_does_not_hold_back_others(project, dds):
+    server = MailServer(project)
+    server.options["data_size_limit"] = 5000
+    with server:
+        work(project, [claim(notify=TO, title="long " * 2000), claim(notify=TO, title="second")])
+    assert server.subjects == ["[dds] Success: second"]
+    assert "refused the report on run 1" in dds("status").out
+    assert project.sql("SELECT FROM dds.runs WHERE reported_at IS NULL") == []
+
+
+def test_a_refused_sender_keeps_the_report(project):
+    with MailServer(project) as server:
+        server.configure(sender="dds@typo.invalid")
+        work(project, [claim(notify=TO)])
+        assert server.messages == []
+        server.configure()
+        send_again(project)
+    assert len(server.messages) == 1
 
 
 def test_a_report_that_reaches_only_some_says_so(project, dds):
