@@ -2,5 +2,7 @@
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.orchestration.on_demand import definitions_for_this_process
+from dds_pipelines.orchestration.reaping import keep_reaping
 
+keep_reaping()
 defs = definitions_for_this_process(Home.find())

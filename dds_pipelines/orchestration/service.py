@@ -21,13 +21,18 @@ from dds_pipelines.core.secrets import redact
 _LOG_BYTES, _LOG_COPIES = 10 * 2**20, 3
 
 
+class _LogFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk loses the line. The default prints a traceback for each."""
+
+
 class Service:
     def __init__(
         self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path
     ) -> None:
         self.name, self.log = name, log
         self._command, self._environment = command, environment
-        self._file = RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=_LOG_COPIES)
+        self._file = _LogFile(log, maxBytes=_LOG_BYTES, backupCount=_LOG_COPIES)
         self._last_lines: deque[str] = deque(maxlen=5)
         self._process: subprocess.Popen[str] | None = None
         self.started = 0.0

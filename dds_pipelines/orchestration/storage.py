@@ -4,7 +4,6 @@ Finding the URL here, rather than in dagster.yaml, keeps it off command lines an
 `dagster dev` start the private server.
 """
 
-import getpass
 from functools import cache
 from typing import Any
 
@@ -73,8 +72,12 @@ def _create_tables(home: Home, url: str) -> None:
 
 def _dagster_url(url: str) -> str:
     settings = {key: str(value) for key, value in conninfo_to_dict(with_scheme(url)).items()}
-    settings["options"] = f"{settings.get('options', '')} -csearch_path=dagster".strip()
+    # Dagster stores times without a zone, in that of the session, and reads them as UTC.
+    ours = "-csearch_path=dagster -ctimezone=UTC"
+    settings["options"] = f"{settings.get('options', '')} {ours}".strip()
+    # Without a user, libpq finds one as it does for us. A URL then has no place for the password.
+    user = settings.pop("user", None)
+    password = settings.pop("password", None) if user else None
     # Dagster's storage needs psycopg2; a bare postgresql:// would pick psycopg 3.
-    user, password = settings.pop("user", getpass.getuser()), settings.pop("password", None)
     dagster_url = URL.create("postgresql+psycopg2", user, password, query=settings)
     return dagster_url.render_as_string(hide_password=False)

@@ -8,7 +8,6 @@ import pytest
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration import upkeep, waking
 from dds_pipelines.orchestration.build import build_definitions
-from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
 from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.runs.launches import wake_daemon
 from dds_pipelines.runs.ledger import Ledger
@@ -17,15 +16,6 @@ from dds_pipelines_tests.stored.small_project import FILES, SOURCES, WINDOW
 DAILY = dg.AssetKey(["exports", "daily"])
 POSTINGS = dg.AssetKey(["gateways", "erp", "postings"])
 TAGS = {"dagster/data_version": "1"}
-
-
-@pytest.fixture
-def instance(project, monkeypatch):
-    for name, value in dagster_environment(project.home).items():
-        monkeypatch.setenv(name, value)
-    write_instance_settings(project.home)
-    with dg.DagsterInstance.get() as instance:
-        yield instance
 
 
 @pytest.fixture
