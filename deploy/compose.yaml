@@ -1,7 +1,8 @@
 # The platform with two workers:
-#   POSTGRES_PASSWORD=... REDIS_PASSWORD=... DDS_CONFIG=/srv/dds/config \
+#   POSTGRES_PASSWORD=... REDIS_PASSWORD=... DDS_PROJECT=/srv/dds \
 #     docker compose -f deploy/compose.yaml up
-# Use passwords of letters and digits, since they go into URLs. User 1000 must own DDS_CONFIG.
+# Use passwords of letters and digits, since they go into URLs. User 1000 must own the project.
+# Your config's variables go into its .env, and the inbox and the spool are under its var/.
 name: dds
 
 x-dds: &dds
@@ -11,9 +12,7 @@ x-dds: &dds
   environment:
     DDS_DATABASE_URL: postgresql://dds:${POSTGRES_PASSWORD:?}@postgres/dds
     DDS_BROKER_URL: redis://:${REDIS_PASSWORD:?}@redis:6379/0
-  volumes:
-    - ${DDS_CONFIG:?}:/project/config
-    - var:/project/var
+  volumes: ["${DDS_PROJECT:?}:/project"]
   depends_on:
     postgres: {condition: service_healthy}
     redis: {condition: service_started}
@@ -47,5 +46,4 @@ services:
     command: [redis-server, --requirepass, "${REDIS_PASSWORD:?}"]
 
 volumes:
-  var:
   postgres:

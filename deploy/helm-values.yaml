@@ -2,7 +2,8 @@
 #
 # Before installing, build the Dockerfile as dds-pipelines:0.1.0, and create
 #   - the secret `dds`, with DDS_DATABASE_URL, DDS_BROKER_URL and your config's variables;
-#   - the ReadWriteMany claim `dds-project`, holding a project that user 1000 owns.
+#   - the ReadWriteMany claim `dds-project`, holding a project that user 1000 owns;
+#   - the workers and the start command: kubectl apply -f deploy/kubernetes.yaml
 #
 # The chart always starts `dagster-webserver`, which has no login. So that command is replaced by
 # `dds up`, which brings its own daemon, code server and Dagster settings.
@@ -27,29 +28,5 @@ dagsterDaemon: {enabled: false}
 dagster-user-deployments: {enabled: false, enableSubchart: false}
 postgresql: {enabled: false}
 telemetry: {enabled: false}
-
-extraManifests:
-  - apiVersion: v1
-    kind: ConfigMap
-    metadata: {name: dds-command}
-    data:
-      dagster-webserver: |
-        #!/bin/sh
-        exec tini -- dds up --host 0.0.0.0 --port 3000
-  - apiVersion: apps/v1
-    kind: Deployment
-    metadata: {name: dds-worker}
-    spec:
-      replicas: 2
-      selector: {matchLabels: {app: dds-worker}}
-      template:
-        metadata: {labels: {app: dds-worker}}
-        spec:
-          containers:
-            - name: worker
-              image: dds-pipelines:0.1.0
-              args: [dds, worker]
-              envFrom: [{secretRef: {name: dds}}]
-              volumeMounts: [{name: project, mountPath: /project}]
-          volumes:
-            - {name: project, persistentVolumeClaim: {claimName: dds-project}}
+# The platform starts no pods, so it needs no rights in the cluster.
+rbacEnabled: false
