@@ -26,7 +26,7 @@ lint: $(READY)
 generated: $(READY)  ## The reference pages, the JSON Schemas and this folder's demo project
 	$(BIN)/python -m tools.generate
 
-bench: $(READY)  ## Us against the peers; needs psql, zip and MariaDB
+bench: $(READY)  ## Us against the peers; needs psql, sqlite3, zip and MariaDB
 	$(BIN)/python -m benchmarks $(ONLY)
 
 install: $(READY)

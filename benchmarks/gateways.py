@@ -67,9 +67,22 @@ class Case:
 
         work = self.stage.folder / "dlt"
         command = [peer_python(), PEER, self.source, self.target, work]
-        return Contender(
-            title, command, prepare, lambda: None if self.is_exact() else "loses digits"
+        return Contender(title, command, prepare, self.remark)
+
+    def pipe(self, reader: str, options: str, rate: str = "numeric") -> Contender:
+        """The limit: it writes the same columns, and checks nothing."""
+        columns = COLUMNS.format(rate=rate, timestamp="timestamp").replace(" PRIMARY KEY", "")
+        columns = f'"DatenquellenID" integer, {columns}, _tenant text, _fiscal_year integer'
+        create = f"CREATE SCHEMA staging; CREATE TABLE staging.ledger ({columns})"
+        command = (
+            f'{reader} | psql -qX {self.target} -c "COPY staging.ledger FROM STDIN ({options})"'
         )
+        return Contender(
+            "pipe into psql", command, lambda: (self.empty(), self.sql(create)), self.remark
+        )
+
+    def remark(self) -> str | None:
+        return None if self.is_exact() else "loses digits"
 
     def empty(self) -> None:
         self.sql("DROP SCHEMA IF EXISTS staging CASCADE")
@@ -108,18 +121,9 @@ def generate(stage: Bench, name: str, rows: int, places: int = 18) -> tuple[str,
 def postgres(stage: Bench) -> None:
     rows = scaled(5_000_000)
     case = Case(stage, "postgres", *generate(stage, "ledger", rows))
-    columns = COLUMNS.format(rate="numeric", timestamp="timestamp").replace(" PRIMARY KEY", "")
-    table = (
-        f'staging.ledger ("DatenquellenID" integer, {columns}, _tenant text, _fiscal_year integer)'
-    )
     select = "SELECT 1, *, tenant::text, date_part('year', posted)::integer FROM ledger"
-    pipe = Contender(
-        "psql pipe",
-        f'psql -qX {case.source} -c "COPY ({select}) TO STDOUT (FORMAT binary)" | '
-        f'psql -qX {case.target} -c "COPY staging.ledger FROM STDIN (FORMAT binary)"',
-        lambda: (case.empty(), case.sql(f"CREATE SCHEMA staging; CREATE TABLE {table}")),
-        case.verify,
-    )
+    reader = f'psql -qX {case.source} -c "COPY ({select}) TO STDOUT (FORMAT binary)"'
+    pipe = case.pipe(reader, "FORMAT binary")
     stage.compare(f"Gateway from PostgreSQL, {rows:,} rows", [case.ours(), case.dlt(), pipe])
 
     def edit() -> None:
@@ -133,6 +137,8 @@ def postgres(stage: Bench) -> None:
     stage.compare(
         "Gateway, one of twenty slices changed", [changed, unchanged, case.dlt("dlt reload")]
     )
+    tenth = Case(stage, "tenth", *generate(stage, "a_tenth", rows // 10))
+    stage.compare(f"Gateway from PostgreSQL, {rows // 10:,} rows", [tenth.ours(), tenth.dlt()])
 
 
 def copy_to(source: str, insert: Callable[[list], object]) -> None:
@@ -155,7 +161,9 @@ def sqlite(stage: Bench) -> None:
             lambda batch: file.executemany(f"INSERT INTO ledger VALUES (?{', ?' * 13})", batch),
         )
     case = Case(stage, "sqlite", f"sqlite:///{path}", expected)
-    stage.compare(f"Gateway from SQLite, {rows:,} rows", [case.ours(), case.dlt()])
+    select = "SELECT 1, *, tenant, substr(posted, 1, 4) FROM ledger"
+    pipe = case.pipe(f'sqlite3 -readonly {path} "{select}"', "DELIMITER '|', NULL ''")
+    stage.compare(f"Gateway from SQLite, {rows:,} rows", [case.ours(), case.dlt(), pipe])
 
 
 def mariadb(stage: Bench) -> None:
@@ -175,7 +183,10 @@ def mariadb(stage: Bench) -> None:
             maria.exec_driver_sql(f"CREATE TABLE ledger ({columns})")
             maria.exec_driver_sql(f"LOAD DATA INFILE '{dump}' INTO TABLE ledger")
         case = Case(stage, "mariadb", url, expected)
-        stage.compare(f"Gateway from MariaDB, {rows:,} rows", [case.ours(), case.dlt()])
+        client = f"mariadb --no-defaults -u root -S {folder}/socket --quick --batch -N"
+        select = f"SELECT 1, l.*, tenant, YEAR(posted) FROM {sa.make_url(url).database}.ledger l"
+        pipe = case.pipe(f'{client} -e "{select}"', "NULL 'NULL'", "numeric(18,6)")
+        stage.compare(f"Gateway from MariaDB, {rows:,} rows", [case.ours(), case.dlt(), pipe])
 
 
 def indexes(stage: Bench) -> None:
@@ -190,7 +201,7 @@ def indexes(stage: Bench) -> None:
                 f"{index}: all again", "--force", index=index, prepare=lambda: case.sql("VACUUM")
             ),
         ]
-    stage.compare(f"Gateway by index, {rows:,} rows", contenders)
+    stage.compare(f"Gateway by index, {rows:,} rows", contenders, rounds=1)
 
 
 def shapes(stage: Bench) -> None:
@@ -217,7 +228,7 @@ def shapes(stage: Bench) -> None:
         case.ours(title, *options, tables=tables, prepare=lambda: None)
         for title, options in later.items()
     ]
-    stage.compare(f"Gateway, {tenants} tenants by 5 years by 30 tables", [first, *others])
+    stage.compare(f"Gateway, {tenants} tenants by 5 years by 30 tables", [first, *others], rounds=1)
 
     rows, url = scaled(100_000), stage.new_database("wide")
     with connect(url) as source:
@@ -227,7 +238,7 @@ def shapes(stage: Bench) -> None:
             FROM generate_series(1, {rows}) n""")
         expected = source.execute(TOTALS.format("ledger")).fetchone()
     case = Case(stage, "wide", url, expected)
-    stage.compare(f"Gateway, {rows:,} rows of 302 columns", [case.ours(), case.dlt()])
+    stage.compare(f"Gateway, {rows:,} rows of 302 columns", [case.ours(), case.dlt()], rounds=1)
 
 
 def main(*names: str) -> None:

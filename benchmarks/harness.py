@@ -63,6 +63,7 @@ class Bench:
         """So that no contender pays for the writes of the one before."""
         with connect(self.cluster.url) as admin:
             admin.execute("CHECKPOINT")
+        os.sync()
 
     def project(self, name: str, files: dict[str, str], database_url: str) -> Path:
         root = self.folder / name

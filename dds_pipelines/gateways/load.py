@@ -13,7 +13,7 @@ from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.mirror import NOTHING, Mirror, Unit
 from dds_pipelines.gateways.selection import TenantYear
 from dds_pipelines.gateways.spool import Backlog
-from dds_pipelines.gateways.staging import FEW_GROUPS, Totals
+from dds_pipelines.gateways.staging import FEW_GROUPS, Held, Totals
 from dds_pipelines.storage.connections import Connection
 
 # The tables to load, for each unit.
@@ -101,7 +101,7 @@ class Replacement:
             k for k in keys if k not in now or (now[k].refreshed_at or _LONG_AGO) <= read_at
         ]
         self.backlog = Backlog(mirror.spool, keys)
-        self._page, self._types = 0, dict[str, str]()
+        self._held: Held | None = None
         if keys:
             is_untouched = all(_loaded_at(now, k) == _loaded_at(mirror.stored, k) for k in keys)
             known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
@@ -110,10 +110,9 @@ class Replacement:
     def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
         """Write rows that have reached the spool. False if there were none."""
         staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
-        if waiting and not self._types:
-            self._page, self._types = staging.hold(self._target)
         for layout, chunks in waiting.items():
-            staging.copy(self._target, layout, chunks, advance, self._types)
+            self._held = self._held or staging.hold(self._target)
+            staging.copy(self._target, layout, chunks, advance, self._held.types)
         return bool(waiting)
 
     def check(self) -> list[Entry]:
@@ -121,7 +120,7 @@ class Replacement:
             return []
         mirror, rows = self.mirror, self.backlog.rows_taken
         written = mirror.staging.written_totals(
-            self._target, self.keys, mirror.table.summed, self._page, rows
+            self._target, self.keys, mirror.table.summed, self._held, rows
         )
         expected = {key: mirror.expected(key) for key in self.keys}
         if failed := differences(mirror.table, written, expected):

@@ -8,6 +8,7 @@ from datetime import datetime
 
 import psycopg
 
+from dds_pipelines.core.allocation import reuse_freed_memory
 from dds_pipelines.core.errors import Cancelled, DdsError, TransientError, Unreachable
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.gateways import drift
@@ -37,6 +38,7 @@ _ENTRIES_AT_ONCE = 2000
 
 def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
     """Failures go into the report. It raises only when the run is cancelled or given up."""
+    reuse_freed_memory()
     wish, started = Wish.of(attempt.run), time.monotonic()
     place = f'DatenquellenID {gateway.spec.source_id} in the schema "{gateway.schema}"'
     log.info("Refreshing %s as %s: %s.", gateway.name, place, wish)

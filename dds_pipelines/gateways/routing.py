@@ -16,7 +16,7 @@ from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout, TableSpool
 from dds_pipelines.gateways.staging import own_columns
 from dds_pipelines.storage.binary_rows import binary_array, binary_rows
-from dds_pipelines.storage.copy import to_csv
+from dds_pipelines.storage.copy import text_rows
 from dds_pipelines.tabular.arrays import bytes_of, offsets_of, without_nul
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
@@ -60,16 +60,15 @@ def spool_batch(
     if rows:
         _add(spool, Layout(names, types), rows, keys, codes)
     else:
-        _add(spool, Layout(names), _csv_rows(columns), keys, codes)
+        _add(spool, Layout(names), text_rows(columns), keys, codes)
 
 
 def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
     """Each row's first bytes: the count of fields, then year and tenant, each after its length."""
-    raw, starts = np.frombuffer(data, np.uint8), offsets[:-1]
+    lengths, starts = np.ndarray(len(data) - 3, ">i4", data, strides=1), offsets[:-1]
     ends = starts + 2
     for _ in range(table.by_year + table.by_tenant):
-        length = raw[ends[:, None] + np.arange(4, dtype=np.int32)].view(">i4")[:, 0]
-        ends = ends + 4 + np.maximum(length, 0)
+        ends = ends + 4 + np.maximum(lengths[ends], 0)
     cuts = np.empty(2 * len(starts), np.int32)
     cuts[0::2], cuts[1::2] = starts, ends
     return binary_array(data, cuts).take(_arrow(np.arange(0, len(cuts), 2)))
@@ -132,17 +131,6 @@ def _storable(spool: TableSpool, name: str, values: pa.Array) -> pa.Array:
     if changed:
         spool.amended[name, NUL_RULE] += changed
     return values
-
-
-def _csv_rows(columns: list[pa.Array]) -> pa.Array:
-    batch = pa.record_batch(columns, list(map(str, range(len(columns)))))
-    data = to_csv(batch)
-    raw = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(raw == ord("\n"))
-    if len(ends) != batch.num_rows:
-        # A line break inside a value has an odd number of quotes before it.
-        ends = ends[np.searchsorted(np.flatnonzero(raw == ord('"')), ends) % 2 == 0]
-    return binary_array(data, np.concatenate([[0], ends + 1]).astype(np.int32))
 
 
 def _add_sums(

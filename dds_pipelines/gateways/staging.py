@@ -36,6 +36,15 @@ class Totals:
     places: tuple[str, str] | None = None
 
 
+@dataclass(frozen=True)
+class Held:
+    """A staging table within a transaction."""
+
+    types: Mapping[str, str]
+    # A cheap condition that most often finds all the rows that the transaction goes on to write.
+    new_rows: str
+
+
 def own_columns(table: Table) -> dict[str, str]:
     """Those that come first in each spooled row, with their types."""
     year = {FISCAL_YEAR: "integer"} if table.by_year else {}
@@ -72,17 +81,18 @@ class StagingTable:
                 return
         target.execute(statement)
 
-    def hold(self, target: Connection) -> tuple[int, dict[str, str]]:
-        """Keeps its columns as they are. Gives their types, and the page where new rows start."""
+    def hold(self, target: Connection) -> Held:
+        """Keeps its columns as they are until the transaction ends."""
         table = f"{literal(self.name)}::regclass"
         cursor = target.execute(f"""
             LOCK TABLE {self.name} IN ROW EXCLUSIVE MODE;
             SELECT pg_relation_size({table}) / current_setting('block_size')::integer,
-                json_object_agg(attname, format_type(atttypid, atttypmod))
+                txid_current() % {2**32}, json_object_agg(attname, format_type(atttypid, atttypmod))
             FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
         cursor.nextset()
-        [(pages, types)] = cursor.fetchall()
-        return max(pages - _SPARE_PAGES, 0), types
+        [(pages, transaction, types)] = cursor.fetchall()
+        page = max(pages - _SPARE_PAGES, 0)
+        return Held(types, f"ctid >= '({page},0)' AND xmin = '{transaction}'")
 
     def copy(
         self,
@@ -96,7 +106,7 @@ class StagingTable:
         names = [*own, *map(staged_column_name, layout.columns)]
         listed = ", ".join(map(quote, names))
         if layout.types is None:
-            _copy(target, f"{self.name} ({listed})", "csv", chunks, advance)
+            _copy(target, f"{self.name} ({listed})", "text", chunks, advance)
             return
         chunks = chain([(BINARY_HEADER, 0)], chunks, [(BINARY_TRAILER, 0)])
         sent = dict(zip(names, [*own.values(), *layout.types], strict=True))
@@ -116,16 +126,15 @@ class StagingTable:
         target: Connection,
         keys: list[TenantYear],
         summed: Sequence[str],
-        page: int,
+        held: Held | None,
         rows: int,
     ) -> dict[TenantYear, Totals]:
-        """The `rows` just written are mostly at the table's end, from `page` on."""
-        condition = self._holds(keys)
-        if page:
-            found = self._totals(target, f"{condition} AND ctid >= '({page},0)'", summed)
-            if sum(totals.rows for totals in found.values()) == rows:
+        """Of these slices, into which this transaction has written `rows`."""
+        if held:
+            found = self._totals(target, held.new_rows, summed)
+            if sum(found[key].rows for key in keys if key in found) == rows:
                 return found
-        return self._totals(target, condition, summed)
+        return self._totals(target, self._holds(keys), summed)
 
     def _holds(self, keys: list[TenantYear]) -> str:
         def tenants_are(tenants: set[str | None]) -> str:

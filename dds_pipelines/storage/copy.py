@@ -10,7 +10,6 @@ from typing import Any
 import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 from psycopg import sql
 
 from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER, binary_rows
@@ -21,7 +20,6 @@ from dds_pipelines.tabular.cells import as_text
 _SEND_BYTES = 128 * 1024
 _PIECES_AHEAD = 2
 _ESCAPES = {b"\\": rb"\\", b"\t": rb"\t", b"\n": rb"\n", b"\r": rb"\r"}
-_WRITE_OPTIONS = pyarrow.csv.WriteOptions(include_header=False, batch_size=4096)
 
 
 def copy_batches(
@@ -91,14 +89,6 @@ def _field(values: pa.Array) -> pa.Array:
             if sign in raw:
                 text = pc.replace_substring(text, sign, escape)
     return text
-
-
-def to_csv(batch: pa.RecordBatch | pa.Table) -> pa.Buffer:
-    """COPY's CSV format: all text is quoted, so only NULL is an empty field."""
-    arrays = list(map(_writable, batch.columns))
-    sink = pa.BufferOutputStream()
-    pyarrow.csv.write_csv(pa.table(arrays, batch.schema.names), sink, _WRITE_OPTIONS)
-    return sink.getvalue()
 
 
 def _writable(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

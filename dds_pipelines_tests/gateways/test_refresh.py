@@ -334,3 +334,13 @@ def test_one_slice_among_many_is_found_on_a_server_that_scans_in_parallel(source
     assert source.loaded() == {("3", 2022)}
     assert source.loaded() == set()
     assert source.staged("count(DISTINCT id), sum(amount)", table) == [(20000, 30001)]
+
+
+def test_a_column_that_is_widened_after_the_reading_gets_the_right_values(source, monkeypatch):
+    """A bigint's eight bytes would pass for the numeric 0."""
+    source.sql("CREATE TABLE postings AS SELECT 7::bigint AS id, 'a' AS tenant, 2024 AS year")
+    source.configure({"postings": {"year_column": "year"}})
+    widen = "ALTER TABLE staging.postings ALTER id TYPE numeric"
+    before(monkeypatch, Publisher, "publish", lambda: source.project.sql(widen))
+    source.run()
+    assert source.staged() == [7]

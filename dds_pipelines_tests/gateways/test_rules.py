@@ -1,7 +1,5 @@
 """Properties of the rules that decide slices, types and names."""
 
-import csv
-import io
 import sqlite3
 from contextlib import closing
 from datetime import date
@@ -107,8 +105,9 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
         for key in list(spool.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
             chunks = Backlog(spool, [key]).take()[Layout(("note", "amount"))]
-            text = io.StringIO(b"".join(data for data, _ in chunks).decode(), newline="")
-            assert [(row[3], Decimal(row[4])) for row in csv.reader(text)] == own
+            lines = b"".join(data for data, _ in chunks).decode().split("\n")[:-1]
+            fields = [line.replace("\\n", "\n").replace("\\r", "\r").split("\t") for line in lines]
+            assert [(row[3], Decimal(row[4])) for row in fields] == own
             assert spool.slice(key).sums["amount"] == sum(amount for _, amount in own)
 
 

@@ -153,7 +153,7 @@ class Alchemy(Database):
         summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
         summed = [name for name in summed if name in spool.table.summed]
         reading = self.read(query, spool.progress.total)
-        with closing(reading), closing(read_ahead(reading, self.interrupt)) as batches:
+        with closing(reading), closing(read_ahead(reading, self.interrupt, ahead=3)) as batches:
             for tenants, years, *values in batches:
                 self.check_cancelled()
                 pairs = zip(query.fields, values, strict=True)

@@ -1,6 +1,7 @@
 """The rows of a query in PostgreSQL's binary COPY format, in blocks."""
 
 import selectors
+import time
 from collections.abc import Iterator
 
 import psycopg
@@ -9,7 +10,8 @@ from psycopg import pq
 from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER
 from dds_pipelines.storage.connections import Connection
 
-_BLOCK_BYTES = 2 * 2**20
+_BLOCK_BYTES, _RECEIVE_BYTES = 2 * 2**20, 2**18
+_GATHER_SECONDS = 0.0005
 
 
 def binary_rows(connection: Connection, select: str) -> Iterator[tuple[bytearray, list[int]]]:
@@ -30,12 +32,13 @@ def binary_rows(connection: Connection, select: str) -> Iterator[tuple[bytearray
 def _messages(connection: Connection, select: str) -> Iterator[tuple[bytearray, list[int]]]:
     server, statement = connection.pgconn, f"COPY ({select}) TO STDOUT (FORMAT binary)"
     take = server.get_copy_data
-    data, lengths = bytearray(), list[int]()
+    data, lengths, most_at_once = bytearray(), list[int](), 0
     with connection.cursor().copy(statement), selectors.DefaultSelector() as selector:
         selector.register(server.socket, selectors.EVENT_READ)
         while True:
             # libpq hands out one row at a time. This loop takes 0.2 µs a row, which is a fifth
             # of psycopg's own and less than half of what itertools needs.
+            size = len(data)
             length, row = take(1)
             while length > 0:
                 data += row
@@ -43,14 +46,25 @@ def _messages(connection: Connection, select: str) -> Iterator[tuple[bytearray, 
                 length, row = take(1)
             if length < 0:
                 break
+            most_at_once = max(most_at_once, len(data) - size)
             if len(data) >= _BLOCK_BYTES:
                 yield data, lengths
                 data, lengths = bytearray(), []
-            selector.select()
-            server.consume_input()
+            _receive(server, selector)
+            # libpq's buffer starts at 16 KB, and grows only if it is asked for more while full.
+            if most_at_once < _RECEIVE_BYTES:
+                server.consume_input()
         _raise_if_failed(server, selector)
     if lengths:
         yield data, lengths
+
+
+def _receive(server: pq.abc.PGconn, selector: selectors.BaseSelector) -> None:
+    """The server sends 8 KB at a time. Being woken for each costs both sides more than the rows."""
+    if not selector.select(0):
+        time.sleep(_GATHER_SECONDS)
+        selector.select()
+    server.consume_input()
 
 
 def _raise_if_failed(server: pq.abc.PGconn, selector: selectors.BaseSelector) -> None:
