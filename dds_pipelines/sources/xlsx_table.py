@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from python_calamine import CalamineError
 
 from dds_pipelines.core.errors import BadData, suggest
-from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.sources.csv_records import Opener
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
@@ -103,9 +102,12 @@ class XlsxTable(Table):
         raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
 
     def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[Window, None, None]:
-        with self._archive() as archive:
+        with (
+            self._archive() as archive,
+            closing(windows(archive, self._package, sheet.part)) as parts,
+        ):
             cells = _FREE_CELLS + _CELLS_PER_BYTE * archive.getinfo(sheet.part).file_size
-            for window in windows(archive, self._package, sheet.part):
+            for window in parts:
                 cells -= len(window.rows) * max(width, len(window.rows[0]))
                 if cells < 0:
                     raise BadData(
@@ -149,7 +151,7 @@ class XlsxTable(Table):
     def _batches(self) -> Iterator[Batch]:
         places = range(self._left, self._left + len(self.names))
         size = max(_BATCH_CELLS // len(places), 1)
-        for whole in map(_grid, read_ahead(self._windows(self._sheet, len(places)))):
+        for whole in map(_grid, self._windows(self._sheet, len(places))):
             grid = self._without_header(whole.where(whole.lines > self._header.line))
             for place in sorted(grid.columns.keys() - set(places)):
                 if (row := first_row(_filled(grid.columns[place]))) is not None:

@@ -6,8 +6,10 @@ is handed to it as a small workbook of its own, with just the strings that those
 
 import re
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import cache
+from io import BytesIO
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
@@ -15,6 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from python_calamine import CalamineWorkbook
 
+from dds_pipelines.core.reading_ahead import read_ahead
 from dds_pipelines.sources.xlsx_extent import extent_of
 from dds_pipelines.sources.xlsx_parts import MAX_ELEMENT_BYTES, Package, Run, TooLarge, runs
 from dds_pipelines.sources.xlsx_strings import SharedStrings
@@ -35,35 +38,39 @@ class Window(NamedTuple):
 
 
 def windows(archive: ZipFile, package: Package, part: str) -> Generator[Window, None, None]:
-    unread = (
-        runs(archive, package.strings_part, b"sst", b"si") if package.strings_part else iter(())
-    )
     with tempfile.TemporaryFile() as file:
-        strings, line = SharedStrings(unread, file), 0
-        for whole in runs(archive, part, b"sheetData", b"row"):
-            waiting = [whole]
-            while waiting:
-                extent = extent_of(run := waiting.pop(), line)
-                if extent.area <= _MAX_AREA and (own := _with_own_strings(run, strings)):
-                    if (window := _load(package, *own, line)).rows:
-                        yield window
-                    line = extent.last_line
-                else:
-                    waiting += reversed(_halves(run))
+        unread = package.strings_part and runs(archive, package.strings_part, b"sst", b"si")
+        strings = SharedStrings(unread or iter(()), file)
+        rows = runs(archive, part, b"sheetData", b"row")
+        with closing(read_ahead(_excerpts(package, rows, strings))) as excerpts:
+            yield from (window for window in map(_load, excerpts) if window.rows)
         strings.finish()
 
 
-def _load(package: Package, run: Run, strings: bytes, line: int) -> Window:
-    # Rows need not state their number, so an empty one in front carries the count on.
-    top = b"<worksheet><sheetData>" + (b'<row r="%d"></row>' % line if line else b"")
-    xml = b"".join((run.declaration, top, run.xml, b"</sheetData></worksheet>"))
-    with CalamineWorkbook.from_filelike(package.excerpt(xml, strings)) as book:
-        sheet = book.get_sheet_by_name("a", load_merged_cells=False)
+def _excerpts(package: Package, rows: Iterator[Run], strings: SharedStrings) -> Iterator[BytesIO]:
+    line = 0
+    for whole in rows:
+        waiting = [whole]
+        while waiting:
+            extent = extent_of(run := waiting.pop(), line)
+            if extent.area > _MAX_AREA or not (own := _with_own_strings(run, strings)):
+                waiting += reversed(_halves(run))
+                continue
+            # Rows need not state their number, so an empty one in front carries the count on.
+            above = b'<row r="%d"></row>' % line if line else b""
+            sheet = b"%b<worksheet><sheetData>%b%b</sheetData></worksheet>"
+            yield package.excerpt(sheet % (run.declaration, above, own[0]), own[1])
+            line = extent.last_line
+
+
+def _load(excerpt: BytesIO) -> Window:
+    with CalamineWorkbook.from_filelike(excerpt) as book:
+        sheet = book.get_sheet_by_index(0, load_merged_cells=False)
     row, column = sheet.start or (0, 0)
     return Window(row + 1, column, sheet.to_python(preserve_errors=True, empty_as_none=True))
 
 
-def _with_own_strings(run: Run, strings: SharedStrings) -> tuple[Run, bytes] | None:
+def _with_own_strings(run: Run, strings: SharedStrings) -> tuple[bytes, bytes] | None:
     """The rows with their strings numbered anew, and those strings. None if they are too long."""
     pieces = _SHARED.split(run.xml)
     numbers = np.fromiter(map(int, pieces[2::3]), np.int64)
@@ -76,7 +83,7 @@ def _with_own_strings(run: Run, strings: SharedStrings) -> tuple[Run, bytes] | N
         elements.append(bytes_of(some))
         uses = uses[len(some) :]
     pieces[2::3] = _numerals(len(distinct).bit_length())[places].tolist()
-    return run._replace(xml=b"".join(pieces)), strings.part(elements)
+    return b"".join(pieces), strings.part(elements)
 
 
 @cache
