@@ -63,7 +63,7 @@ class ApiConnector(Connector):
         return [row for rows in Pages(self.api, listing) for row in rows]
 
     def typed(
-        self, table: Table, lists: Iterable[Iterable[Record]], **notation: str | None
+        self, table: Table, lists: Iterable[Iterable[Record]], **notation: object
     ) -> Iterator[Rows]:
         declared = [Column(c.name, c.type) for c in table.columns if isinstance(c, Column)]
         settings = {"decimal": ".", "exact_text": True, "timezone": self.context.timezone}

@@ -88,7 +88,8 @@ class HttpConnector(ApiConnector):
             values |= {"year": str(piece.year), "year_start": str(start)}
             values |= {"year_end": str(end - timedelta(1)), "next_year_start": str(end)}
         lists = self._lists(self._spec.ancestry(table.name), values)
-        for rows in self.typed(table, lists, time_format=spec.time_format, decimal=spec.decimal):
+        notation = spec.model_dump(include={"time_format", "decimal", "missing"})
+        for rows in self.typed(table, lists, **notation):
             if days and spec.date_column:
                 self.check_days(table, rows, days)
             yield rows

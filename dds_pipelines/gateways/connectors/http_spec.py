@@ -65,6 +65,9 @@ class HttpTable(Listing, TableSpec):
     )
     time_format: str | None = Field(None, description="Where dates are not in ISO 8601.")
     decimal: Literal[".", ","] = Field(".", description="The decimal mark of numbers in strings.")
+    missing: tuple[str, ...] = Field(
+        (), description='Texts that stand for no value, such as "n/a".'
+    )
 
 
 class HttpGateway(GatewaySpec):

@@ -97,6 +97,16 @@ def test_a_faulty_answer_fails_its_tenant_and_keeps_the_old_rows(
     assert gateway.rows("postings", "id") == [(1,), (2,), (3,)]
 
 
+def test_a_text_that_stands_for_no_value_is_refused_until_it_is_listed(gateway, api):
+    api.lists["/firms/2/postings"][0]["vat"] = "n/a"
+    gateway.run("--tenant", "2", code=1)
+    assert "`missing`" in gateway.log
+    tables = {"postings": POSTINGS | {"missing": ["n/a"]}}
+    gateway.write(api.source, datasets={"accounting": tables}, **SETTINGS)
+    gateway.run("--tenant", "2")
+    assert gateway.rows("postings", "amount, vat") == [(10, None)]
+
+
 def test_a_filter_that_the_server_ignores_does_not_double_rows(gateway, api):
     table = POSTINGS | {"query": {"unknown": "{year}"}}
     gateway.write(api.source, datasets={"accounting": {"postings": table}}, **SETTINGS)
