@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from dagster._api import snapshot_repository
 from dagster._core.errors import DagsterUserCodeProcessError
 from dagster._core.remote_origin import RemoteRepositoryOrigin
-from dagster._core.remote_representation import code_location
 from dagster._core.remote_representation.code_location import GrpcServerCodeLocation
 from dagster._core.remote_representation.external_data import (
     JobDataSnap,
@@ -20,7 +20,7 @@ from dagster_shared.error import SerializableErrorInfo
 
 def fetch_jobs_on_demand() -> None:
     """Dagster would fetch every job's snapshot with each load: 23 MB for 500 exports."""
-    code_location.sync_get_external_repositories_data_grpc = _repositories  # type: ignore[attr-defined]
+    snapshot_repository.sync_get_external_repositories_data_grpc = _repositories  # type: ignore[assignment]
     GrpcServerCodeLocation._job_ref_to_snap = _job  # type: ignore[method-assign,assignment]
 
 
