@@ -13,7 +13,7 @@ ENTRY_POINTS = "dds_pipelines.connectors"
 BUILT_IN = {
     "sql": "dds_pipelines.gateways.sql.spec:SqlGateway",
     "files": "dds_pipelines.gateways.connectors.files_spec:FilesGateway",
-    "datev_extf": "dds_pipelines.gateways.connectors.files_spec:ExtfGateway",
+    "datev_extf": "dds_pipelines.gateways.connectors.datev_extf_spec:ExtfGateway",
     "http": "dds_pipelines.gateways.connectors.http_spec:HttpGateway",
     "datevconnect": "dds_pipelines.gateways.connectors.datevconnect_spec:DatevGateway",
     "odata": "dds_pipelines.gateways.connectors.odata_spec:ODataGateway",

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field
 
 from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
-from dds_pipelines.gateways.connectors.datev_extf_spec import ExtfGateway  # noqa: F401
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.columns import ColumnType
 
