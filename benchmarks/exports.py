@@ -1,14 +1,15 @@
 """Exports against `psql | zip -1` and DuckDB, and on shapes that nothing was tuned to.
 
-BENCH_PARTS=files,database,shapes,year chooses among the parts.
+`python -m benchmarks.exports [PART...]`: files, database, shapes, year, ten_times.
 """
 
 import json
 import os
 import shutil
 import subprocess
+import sys
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -20,7 +21,7 @@ import pyarrow.csv
 from benchmarks.harness import Bench, Contender, bench, dds, peer_python, scaled
 from dds_pipelines.storage.connections import connect
 
-RANGE = ("--from", "2020-01-01", "--to", "2030-01-01")
+RANGE = ("--from", "2020-01-01", "--to", "2035-01-01")
 DUCKDB = Path(__file__).parent / "peers" / "export_duckdb.py"
 STAMP = """to_char(ts, 'YYYY-MM-DD"T"HH24:MI:SSTZH:TZM')"""
 QUARTER_HOURS = "timestamptz '2024-01-01 00:00+01' + step * interval '15 min'"
@@ -34,51 +35,53 @@ class Shape:
     series: int = 200
     values: int = 10_000_000
     time: str = QUARTER_HOURS
-    value: str = "round((random() * 2000 - 200)::numeric, 3)"
+    value: str = "(random() * 2000000 - 200000)::integer * 0.001"
     kind: str = "numeric(12, 3)"
-    order: str = "series_id, step"
+    in_time_order: bool = False
     indexed: bool = True
 
 
 STANDARD = Shape("200 series")
 AWKWARD = (
-    Shape("Stored in time order", order="step, series_id"),
+    Shape("Stored in time order", in_time_order=True),
     Shape("No index", indexed=False),
     Shape("20,000 short series", series=20_000),
-    Shape(
-        "Nine tenths NULL", value="CASE WHEN random() < 0.1 THEN round(random()::numeric, 3) END"
-    ),
+    Shape("Nine tenths NULL", value=f"CASE WHEN random() < 0.1 THEN {STANDARD.value} END"),
     Shape("Floats", kind="double precision", value="round(random() * 2000000) / 1000"),
     Shape("Irregular timestamps", time=f"{QUARTER_HOURS} + random() * interval '14 min'"),
 )
 
 
 class Workload:
-    def __init__(self, stage: Bench, shape: Shape) -> None:
-        self.stage, self.shape, self.url = stage, shape, stage.new_database("meters")
+    def __init__(self, stage: Bench, shape: Shape, name: str = "meters") -> None:
+        self.stage, self.shape, self.url = stage, shape, stage.new_database(name)
+        steps = max(scaled(shape.values) // shape.series, 1)
+        loops = [f"generate_series(0, {shape.series - 1}) AS series_id"]
+        loops.append(f"generate_series(0, {steps - 1}) AS step")
+        outer, inner = reversed(loops) if shape.in_time_order else loops
         with connect(self.url) as source:
+            # An unlogged table is quicker to fill, and is read like any other.
             source.execute(f"""
                 SELECT setseed(0.42);
                 CREATE TABLE series AS
                     SELECT id, 'UW-' || lpad((id / 4)::text, 5, '0') AS station,
                            (ARRAY['current', 'energy', 'power', 'voltage'])[id % 4 + 1] AS code
                     FROM generate_series(0, {shape.series - 1}) AS id;
-                CREATE TABLE readings (series_id integer, ts timestamptz, value {shape.kind});
-                INSERT INTO readings SELECT series_id, {shape.time}, {shape.value}
-                    FROM generate_series(0, {shape.series - 1}) AS series_id,
-                         generate_series(0, {max(scaled(shape.values) // shape.series, 1) - 1}) step
-                    ORDER BY {shape.order}""")
+                CREATE UNLOGGED TABLE readings AS
+                    SELECT series_id, {shape.time} AS ts, ({shape.value})::{shape.kind} AS value
+                    FROM (SELECT *, {inner} FROM {outer}) AS grid""")
             if shape.indexed:
                 source.execute("ALTER TABLE readings ADD PRIMARY KEY (series_id, ts)")
             source.execute("VACUUM ANALYZE")
             totals = "SELECT count(*), count(value), sum(value::numeric) FROM readings"
             self.rows, *self.totals = source.execute(totals).fetchall()[0]
-        self.platform = stage.new_database("platform")
-        self.project = stage.project("exports", _config(self.url), self.platform)
+        os.sync()
+        self.platform = stage.new_database(f"{name}_platform")
+        self.project = stage.project(name, _config(self.url), self.platform)
         self.output = self.project / "var" / "spool" / "out"
 
-    def ours(self, layout: str) -> Contender:
-        return self._zipping("dds", dds(self.project, "export", "run", layout, *RANGE), layout)
+    def ours(self, layout: str, name: str = "dds") -> Contender:
+        return self._zipping(name, dds(self.project, "export", "run", layout, *RANGE), layout)
 
     def peers(self, layout: str) -> list[Contender]:
         query = f"""SELECT station AS point, code AS variety, {STAMP} AS timestamp, value
@@ -165,15 +168,19 @@ def _config(url: str) -> dict[str, str]:
     return {f"config/{name}.yaml": json.dumps(content) for name, content in files.items()}
 
 
-def to_files(stage: Bench) -> None:
+def files(stage: Bench) -> None:
     work = Workload(stage, STANDARD)
     for layout in ("long", "wide"):
         title = f"Export, {work.rows:,} values of 200 series, {layout}"
         stage.compare(title, [work.ours(layout), *work.peers(layout)])
 
 
-def to_database(stage: Bench) -> None:
-    work = Workload(stage, Shape("Staging", values=2_000_000))
+def database(stage: Bench) -> None:
+    for values in (400_000, 4_000_000):
+        _to_database(stage, Workload(stage, replace(STANDARD, values=values)))
+
+
+def _to_database(stage: Bench, work: Workload) -> None:
     ours = dds(work.project, "export", "run", "staging", *RANGE)
     rows = """SELECT 'staging', 'meters', station, code, ts, value
               FROM readings JOIN series ON id = series_id ORDER BY series_id, ts"""
@@ -195,24 +202,24 @@ def to_database(stage: Bench) -> None:
     contenders = [
         Contender("dds", ours, clear, verify),
         Contender("psql \\| psql", pipe, clear, verify),
-        Contender("dds, over the same rows again", ours, verify=verify),
     ]
-    stage.compare(f"Export, {work.rows:,} values to a database", contenders)
+    title = f"Export, {work.rows:,} values to a database"
+    stage.compare(title, contenders)
+    stage.compare(f"{title} that has them", [Contender("dds", ours, verify=verify)], rounds=1)
 
 
-def awkward_shapes(stage: Bench) -> None:
+def shapes(stage: Bench) -> None:
     for shape in AWKWARD:
-        work = Workload(stage, shape)
+        work = Workload(stage, replace(shape, values=4_000_000))
         contenders = [work.ours("long"), work.peers("long")[0]]
         # With timestamps of their own, the series would leave the wide layout almost all empty.
         if shape.time == QUARTER_HOURS:
-            wide = work.ours("wide")
-            contenders.append(Contender("dds, wide", wide.command, wide.prepare, wide.verify))
-        stage.compare(f"Export, {work.rows:,} values: {shape.title}", contenders)
+            contenders.append(work.ours("wide", "dds, wide"))
+        stage.compare(f"Export, {work.rows:,} values: {shape.title}", contenders, rounds=1)
 
 
-def year_of_windows(stage: Bench) -> None:
-    work = Workload(stage, Shape("A year", series=100, values=100 * 366 * 96, order="step, 1"))
+def year(stage: Bench) -> None:
+    work = Workload(stage, Shape("A year", series=100, values=100 * 366 * 96, in_time_order=True))
     rows = f"""SELECT station AS point, code AS variety, {STAMP} AS time, value
                FROM readings JOIN series ON id = series_id ORDER BY ts, series_id"""
     copy = ["psql", "-qX", work.url, "-c", f"COPY ({rows}) TO STDOUT (FORMAT csv, HEADER)"]
@@ -230,16 +237,25 @@ def year_of_windows(stage: Bench) -> None:
             ("from PostgreSQL, in one", "run", "long"),
         )
     ]
-    stage.compare(f"Export, {days} daily windows of {work.rows:,} values in all", contenders)
+    title = f"Export, {days} daily windows of {work.rows:,} values in all"
+    stage.compare(title, contenders, rounds=1)
 
 
-def main() -> None:
-    parts = {"files": to_files, "database": to_database, "shapes": awkward_shapes}
-    parts["year"] = year_of_windows
-    with bench() as stage:
-        for name in os.environ.get("BENCH_PARTS", ",".join(parts)).split(","):
+def ten_times(stage: Bench) -> None:
+    # A table that is exported whole is scanned, with or without an index.
+    sizes = [replace(STANDARD, values=n, indexed=False) for n in (5_000_000, 50_000_000)]
+    works = [Workload(stage, shape, f"meters{shape.values}") for shape in sizes]
+    for layout in ("long", "wide"):
+        contenders = [work.ours(layout, f"{work.rows:,} values") for work in works]
+        stage.compare(f"Export at ten times the size, {layout}", contenders, rounds=1)
+
+
+def main(*names: str) -> None:
+    parts = {part.__name__: part for part in (files, database, shapes, year, ten_times)}
+    for name in names or parts:
+        with bench() as stage:
             parts[name](stage)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

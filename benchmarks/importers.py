@@ -1,21 +1,23 @@
 """A register of 500,000 rows by 60 columns, against dlt's `scd2` and a bare COPY.
 
-Arguments choose the parts: first_load and next_load (the default), shapes, history, memory.
+`python -m benchmarks.importers [PART...]`: first_load, next_load, shapes, history, ten_times.
 """
 
 import json
 import shutil
 import sys
 import zipfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchmarks.harness import Bench, Contender, bench, dds, measure, peer_python, scaled
+from benchmarks.harness import ROUNDS, Bench, Contender, bench, dds, measure, peer_python, scaled
 from dds_pipelines.storage.connections import connect
 from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import SQL_TYPES
@@ -24,10 +26,9 @@ ROWS = scaled(500_000)
 PEER = Path(__file__).with_name("peers") / "dlt_scd2.py"
 KINDS = ["date"] * 5 + ["integer"] * 4 + ["decimal"] * 2 + ["boolean"] * 2 + ["text"] * 45
 TYPES = {"id": "text", "version": "integer"} | {f"{k}_{n}": k for n, k in enumerate(KINDS)}
+_DLT_FORMATS = ("csv", "parquet")
 _STEP, _VARIETY = 20_000, 5000
 _WORDS = ("region", "sygehus", "klinik", "læge", "afdeling", "center", "Århus", "vej", "hus")
-
-Versions = Callable[[np.ndarray], np.ndarray]
 
 
 def _vocabulary(kind: str, chance: np.random.Generator, bad: float) -> pa.Array:
@@ -49,86 +50,121 @@ def _vocabulary(kind: str, chance: np.random.Generator, bad: float) -> pa.Array:
     return pa.array([value() for _ in range(_VARIETY)])
 
 
-def write_delivery(path: Path, rows: int, versions: Versions, bad: float = 0) -> Path:
-    """About 1.2 KB a row. `bad` is the share of typed fields that cannot be parsed."""
+@cache
+def _vocabularies(bad: float) -> dict[str, pa.Array]:
     chance = np.random.default_rng(1)
-    vocabularies = {kind: _vocabulary(kind, chance, bad) for kind in dict.fromkeys(KINDS)}
-    with (
-        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-        archive.open("entities.csv", "w", force_zip64=True) as file,
-    ):
-        file.write(f"{';'.join(TYPES)}\r\n".encode("utf-8-sig"))
-        for start in range(0, rows, _STEP):
-            numbers = np.arange(start, min(start + _STEP, rows))
-            ids = numbers * 2_654_435_761 % 10**11 + 10**11
-            fields = [pa.array(values).cast(pa.string()) for values in (ids, versions(numbers))]
-            fields += [
-                vocabularies[kind].take(chance.integers(_VARIETY, size=len(ids))) for kind in KINDS
-            ]
-            lines = pc.binary_join_element_wise(*fields, ";")
-            file.write(bytes_of(pc.binary_join_element_wise(lines, "\r\n", "")))
-    return path
+    return {kind: _vocabulary(kind, chance, bad) for kind in dict.fromkeys(KINDS)}
 
 
-def after(deliveries: int) -> Versions:
-    """Each delivery changes another 2% of the rows."""
-    return lambda numbers: (numbers % 50 + deliveries) // 50
+@dataclass(frozen=True)
+class Snapshot:
+    """About 1.2 KB a row. Each number changes another 2% of the rows, so 50 change them all."""
+
+    number: int = 0
+    rows: int = ROWS
+    # The share of typed fields that cannot be parsed.
+    bad: float = 0
+
+    @cached_property
+    def versions(self) -> np.ndarray:
+        return (np.arange(self.rows) % 50 + self.number) // 50
+
+    def later(self, numbers: int) -> "Snapshot":
+        return replace(self, number=self.number + numbers)
+
+    def file(self, folder: Path) -> Path:
+        path = folder / f"{self.rows}-{self.number}-{self.bad:.2f}.zip"
+        if not path.exists():
+            self._write(path)
+        return path
+
+    def _write(self, path: Path) -> None:
+        chance, vocabularies = np.random.default_rng(2), _vocabularies(self.bad)
+        with (
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+            archive.open("entities.csv", "w", force_zip64=True) as file,
+        ):
+            file.write(f"{';'.join(TYPES)}\r\n".encode("utf-8-sig"))
+            for start in range(0, self.rows, _STEP):
+                numbers = np.arange(start, min(start + _STEP, self.rows))
+                ids = numbers * 2_654_435_761 % 10**11 + 10**11
+                fields = [pa.array(n).cast(pa.string()) for n in (ids, self.versions[numbers])]
+                picks = chance.integers(_VARIETY, size=(len(KINDS), len(ids)))
+                fields += [vocabularies[k].take(p) for k, p in zip(KINDS, picks, strict=True)]
+                lines = pc.binary_join_element_wise(*fields, ";")
+                file.write(bytes_of(pc.binary_join_element_wise(lines, "\r\n", "")))
 
 
 class Target:
     """A database and a folder: ours, or dlt's by the format of its load files."""
 
     def __init__(self, stage: Bench, name: str) -> None:
-        self.stage, self.name = stage, name
+        self.stage, self.name, self.is_ours = stage, name, name not in _DLT_FORMATS
         self.url, self.folder = stage.url(name), stage.folder / name
+        # What it has been given last, and how many rows its history must have.
+        self.holds: Snapshot | None = None
+        self.total = 0
 
     def reset(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.stage.new_database(self.name)
-        if self.name == "ours":
+        self.holds, self.total = None, 0
+        if self.is_ours:
             columns = {name: {"type": kind} for name, kind in TYPES.items()}
             columns["id"]["on_error"] = "fail"
             file = {"table": "entities", "key": ["id"], "columns": columns}
-            layout = json.dumps({"files": {"entities.csv": file}})
-            self.stage.project("ours", {"config/importers/register/layout.yaml": layout}, self.url)
+            files = {"config/importers/register/layout.yaml": {"files": {"entities.csv": file}}}
+            self.stage.project(self.name, {n: json.dumps(c) for n, c in files.items()}, self.url)
 
     def command(self, delivery: Path) -> list[object]:
-        if self.name == "ours":
+        if self.is_ours:
             return [*dds(self.folder, "import", "run", "register", delivery)]
         return [peer_python(), PEER, delivery, self.url, self.folder, json.dumps(TYPES), self.name]
 
-    def start_from(self, delivery: Path) -> None:
-        self.reset()
-        measure(self.command(delivery))
-        self.settle()
+    def load(self, snapshot: Snapshot) -> None:
+        """Without timing it."""
+        self._expect(snapshot)
+        measure(self.command(snapshot.file(self.stage.folder)))
 
-    def settle(self) -> None:
-        """What autovacuum does between two nightly deliveries."""
-        with connect(self.url) as connection:
-            connection.execute("VACUUM ANALYZE")
+    def start_from(self, snapshot: Snapshot) -> None:
+        if self.holds != snapshot:
+            self.reset()
+            self.load(snapshot)
 
-    def verify(self, total: int, rows: int, versions: Versions) -> None:
-        is_open = (
-            "\"ValidTo\" = '2999-12-31 00:00+00'"
-            if self.name == "ours"
-            else "_dlt_valid_to IS NULL"
-        )
-        query = f"""SELECT count(*), count(DISTINCT id) FILTER (WHERE {is_open}),
+    def contender(
+        self, snapshots: Sequence[Snapshot], *, first: bool = False, name: str = "", file: str = ""
+    ) -> Contender:
+        """Each round takes the next snapshot: as a `first` load, or on top of the one before."""
+        coming, link = iter(snapshots), self.stage.folder / f"{file or self.name}.zip"
+
+        def prepare() -> None:
+            if first:
+                self.reset()
+            else:
+                # What autovacuum does between two nightly deliveries.
+                with connect(self.url) as connection:
+                    connection.execute("VACUUM ANALYZE")
+            self._expect(snapshot := next(coming))
+            link.unlink(missing_ok=True)
+            link.symlink_to(snapshot.file(self.stage.folder))
+
+        name = name or ("dds" if self.is_ours else f"dlt scd2, {self.name} files")
+        return Contender(name, self.command(link), prepare, self._verify)
+
+    def _expect(self, snapshot: Snapshot) -> None:
+        before, self.holds = self.holds, snapshot
+        self.total += int((before.versions != snapshot.versions).sum()) if before else snapshot.rows
+
+    def _verify(self) -> str:
+        is_open = "\"ValidTo\" = '2999-12-31 00:00+00'" if self.is_ours else "_dlt_valid_to IS NULL"
+        query = f"""SELECT count(*), count(DISTINCT id::bigint) FILTER (WHERE {is_open}),
                     count(*) FILTER (WHERE {is_open}), sum(version) FILTER (WHERE {is_open})
                     FROM register.entities"""
         with connect(self.url) as connection:
             found = connection.execute(query).fetchone()
-        assert found == (total, rows, rows, int(versions(np.arange(rows)).sum())), found
-
-    def contender(
-        self, before: Path | None, delivery: Path, total: int, versions: Versions, rows: int = ROWS
-    ) -> Contender:
-        return Contender(
-            "dds" if self.name == "ours" else f"dlt scd2, {self.name} files",
-            self.command(delivery),
-            partial(self.start_from, before) if before else self.reset,
-            partial(self.verify, total, rows, versions),
-        )
+        rows, versions = self.holds.rows, int(self.holds.versions.sum())
+        assert found == (self.total, rows, rows, versions), found
+        return f"{self.total:,} rows of history"
 
 
 def _bare_copy(stage: Bench, delivery: Path) -> Contender:
@@ -147,72 +183,78 @@ def _bare_copy(stage: Bench, delivery: Path) -> Contender:
     return Contender("unzip and COPY", command, prepare, lambda: "no history, no checks")
 
 
-def _everyone(stage: Bench) -> list[Target]:
-    return [Target(stage, name) for name in ("ours", "csv", "parquet")]
+def _write_files(stage: Bench, *snapshots: Snapshot) -> None:
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda snapshot: snapshot.file(stage.folder), snapshots))
 
 
-def first_load(stage: Bench, first: Path) -> None:
-    contenders = [target.contender(None, first, ROWS, after(0)) for target in _everyone(stage)]
+def _latest(targets: Sequence[Target]) -> Snapshot:
+    """What an earlier part has left in these targets, or else a first load."""
+    latest = targets[0].holds or Snapshot()
+    for target in targets:
+        target.start_from(latest)
+    return latest
+
+
+def first_load(stage: Bench, targets: Sequence[Target]) -> None:
+    _write_files(stage, first := Snapshot(), first.later(1))
+    contenders = [target.contender([first] * ROUNDS, first=True) for target in targets]
     title = f"Import, {ROWS:,} rows by {len(TYPES)} columns: first load"
-    stage.compare(title, [*contenders, _bare_copy(stage, first)])
+    stage.compare(title, [*contenders, _bare_copy(stage, first.file(stage.folder))])
 
 
-def next_load(stage: Bench, first: Path) -> None:
-    second = write_delivery(stage.folder / "second.zip", ROWS, after(1))
-    total = ROWS + int(after(1)(np.arange(ROWS)).sum())
-    stage.compare(
-        f"Import, {ROWS:,} rows by {len(TYPES)} columns: 2% changed",
-        [target.contender(first, second, total, after(1)) for target in _everyone(stage)],
-    )
+def next_load(stage: Bench, targets: Sequence[Target]) -> None:
+    snapshots = list(map(_latest(targets).later, range(1, ROUNDS + 1)))
+    _write_files(stage, *snapshots)
+    title = f"Import, {ROWS:,} rows by {len(TYPES)} columns: 2% changed"
+    stage.compare(title, [target.contender(snapshots) for target in targets])
 
 
-def shapes(stage: Bench, first: Path) -> None:
-    ours, dlt = Target(stage, "ours"), Target(stage, "csv")
-    changed = write_delivery(stage.folder / "changed.zip", ROWS, after(50))
-    stage.compare(
-        "Import: every row changed",
-        [target.contender(first, changed, 2 * ROWS, after(50)) for target in (ours, dlt)],
-    )
-    chunked = Path(shutil.copy(changed, stage.folder / "transactional.zip"))
-    stage.compare(
-        "Import: every row changed, transactional",
-        [ours.contender(first, chunked, 2 * ROWS, after(50))],
-    )
-    bad = write_delivery(stage.folder / "bad.zip", ROWS, after(0), bad=6 / 13)
-    stage.compare("Import: a tenth of all fields bad", [ours.contender(None, bad, ROWS, after(0))])
-    stage.compare("Import: the same bad file again", [ours.contender(bad, bad, ROWS, after(0))])
+def shapes(stage: Bench, targets: Sequence[Target]) -> None:
+    latest, ours, other = _latest(targets[:2]), targets[0], Target(stage, "other")
+    # 13 of the 60 columns are typed.
+    _write_files(stage, changed := latest.later(50), bad := Snapshot(bad=6 / 13))
+    contenders = [target.contender([changed]) for target in targets[:2]]
+    contenders.append(ours.contender([latest], name="dds, in chunks", file="transactional"))
+    stage.compare(f"Import, {ROWS:,} rows: every row changed", contenders, rounds=1)
+    contenders = [
+        other.contender([bad], first=True, name="first load"),
+        other.contender([bad], name="the same file again"),
+    ]
+    stage.compare(f"Import, {ROWS:,} rows: a tenth of all fields bad", contenders, rounds=1)
 
 
-def history(stage: Bench, first: Path) -> None:
-    ours, rows, seconds = Target(stage, "ours"), ROWS // 10, []
-    ours.reset()
-    for number in range(101):
-        delivery = write_delivery(stage.folder / "next.zip", rows, after(number))
-        seconds.append(measure(ours.command(delivery))[0])
-    ours.verify(rows + int(after(100)(np.arange(rows)).sum()), rows, after(100))
-    early, late = np.median(seconds[1:6]), np.median(seconds[-5:])
-    print(f"\n{rows:,} rows, 2% changed: deliveries 2-6 take {early:.2f} s, 97-101 {late:.2f} s.")
+def history(stage: Bench, targets: Sequence[Target]) -> None:
+    first, short, long = Snapshot(rows=ROWS // 10), Target(stage, "other"), Target(stage, "long")
+    short.start_from(first)
+    long.start_from(first)
+    for snapshot in [first.later(50), first] * 4:
+        long.load(snapshot)
+    contenders = [
+        short.contender([first.later(1)], name="after the first load"),
+        long.contender([first.later(1)], name="after the changes of 400 such deliveries"),
+    ]
+    stage.compare(f"Import, {first.rows:,} rows: 2% changed, by history", contenders, rounds=1)
 
 
-def memory(stage: Bench, first: Path) -> None:
-    ours, rows = Target(stage, "ours"), scaled(1_700_000)
-    large = [write_delivery(stage.folder / f"large{n}.zip", rows, after(n)) for n in (0, 1)]
-    size = zipfile.ZipFile(large[0]).getinfo("entities.csv").file_size / 1e9
-    total = rows + int(after(1)(np.arange(rows)).sum())
-    loads = {
-        "first load": ours.contender(None, large[0], rows, after(0), rows),
-        "2% changed": ours.contender(large[0], large[1], total, after(1), rows),
-    }
-    for title, contender in loads.items():
-        stage.compare(f"Import, {size:.1f} GB of CSV: {title}", [contender])
+def ten_times(stage: Bench, targets: Sequence[Target]) -> None:
+    """The larger file has 2 GB."""
+    sizes = {Target(stage, f"size{n}"): Snapshot(rows=scaled(170_000) * n) for n in (1, 10)}
+    _write_files(stage, *(first.later(step) for first in sizes.values() for step in (0, 1)))
+    for step, title in enumerate(("first load", "2% changed")):
+        contenders = [
+            target.contender([first.later(step)], first=not step, name=f"{first.rows:,} rows")
+            for target, first in sizes.items()
+        ]
+        stage.compare(f"Import at ten times the size: {title}", contenders, rounds=1)
 
 
-def main(*parts: str) -> None:
-    known = {part.__name__: part for part in (first_load, next_load, shapes, history, memory)}
+def main(*names: str) -> None:
+    parts = {part.__name__: part for part in (first_load, next_load, shapes, history, ten_times)}
     with bench() as stage:
-        first = write_delivery(stage.folder / "first.zip", ROWS, after(0))
-        for part in parts or ["first_load", "next_load"]:
-            known[part](stage, first)
+        targets = [Target(stage, name) for name in ("ours", *_DLT_FORMATS)]
+        for name in names or parts:
+            parts[name](stage, targets)
 
 
 if __name__ == "__main__":
