@@ -11,92 +11,32 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from random import Random
 
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
 from benchmarks.harness import Bench, Contender, bench, dds, peer_python, scaled
+from benchmarks.postings import (
+    COLUMNS,
+    Posting,
+    as_json,
+    as_nested_json,
+    as_sparse_json,
+    in_german,
+    postings,
+    write_csv,
+    write_workbook,
+)
 from dds_pipelines.storage.connections import connect
 
 PEERS = Path(__file__).with_name("peers")
 PAGE_ROWS = 5000
-COLUMNS = {
-    "id": "integer",
-    "account": "text",
-    "day": "date",
-    "amount": "decimal",
-    "tax": "decimal",
-    "currency": "text",
-    "document": "text",
-    "description": "text",
-    "cleared": "boolean",
-    "entered": "timestamptz",
-}
-TEXTS = ("Ausgangsrechnung Müller GmbH", "Miete Lager", "Zahlungseingang", "Büromaterial und Porto")
 LISTING = {"path": "postings", "rows": "data", "paging": {"kind": "link", "field": "next"}}
-# Values of these types are written without quotes.
-AS_JSON = "{{%s}}" % ",".join(  # noqa: UP031
-    f'"{name}":{{}}' if kind in ("integer", "decimal", "boolean") else f'"{name}":"{{}}"'
-    for name, kind in COLUMNS.items()
-)
-GERMAN_MARKS = str.maketrans(",.", ".,")
-
-Posting = tuple[str, ...]
-
-
-def postings(count: int) -> Iterator[Posting]:
-    chance = Random(7)
-    days = [str(date(2024, 1, 1) + timedelta(n)) for n in range(366)]
-    for number in range(count):
-        cents, day = chance.randrange(-(10**7), 10**8), chance.choice(days)
-        yield (
-            *(str(number), f"{chance.randrange(9000):04}", day),
-            *(str(Decimal(cents).scaleb(-2)), str(Decimal(cents // 5).scaleb(-2)), "EUR"),
-            *(f"RE-{number // 3}", chance.choice(TEXTS), chance.choice(("true", "false"))),
-            f"{day}T{number % 24:02}:{number % 60:02}:00Z",
-        )
-
-
-def as_json(row: Posting) -> str:
-    return AS_JSON.format(*row)
-
-
-def as_nested_json(row: Posting) -> str:
-    lines = f'[{{"id":1,"net":{row[3]},"tags":["a","b"]}},{{"id":2,"net":{row[4]},"tags":[]}}]'
-    return f'{as_json(row)[:-1]},"lines":{lines},"party":{{"name":{json.dumps(row[7])}}}}}'
-
-
-def as_sparse_json(row: Posting) -> str:
-    some = ",".join(f'"note_{(int(row[0]) * step) % 20 + 20 * step}":"x"' for step in (3, 1, 2))
-    return f'{{{some},"id":{row[0]},"day":"{row[2]}","amount":{row[3]}}}'
-
-
-def in_german(row: Posting) -> Posting:
-    day = f"{row[2][8:]}.{row[2][5:7]}.{row[2][:4]}"
-    amounts = (f"{Decimal(amount):,}".translate(GERMAN_MARKS) for amount in row[3:5])
-    text = row[7].replace(" ", "\r\n", row[0].endswith("0"))
-    return (
-        *(row[0], f'"{row[1]}"', day, *amounts, '"EUR"', f'"{row[6]}"', f'"{text}"'),
-        *("WAHR" if row[8] == "true" else "FALSCH", f"{day} {row[9][11:19]}"),
-    )
-
-
-def write_csv(
-    path: Path, rows: Iterable[Posting], names: Iterable[str] = COLUMNS, *, german: bool = False
-) -> Path:
-    """Returns the folder."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    mark, end, encoding = (";", "\r\n", "cp1252") if german else (",", "\n", "utf-8")
-    with path.open("w", encoding=encoding, newline="") as file:
-        file.write(mark.join(names) + end)
-        file.writelines(mark.join(row) + end for row in rows)
-    return path.parent
 
 
 @contextmanager
@@ -226,6 +166,9 @@ def file_shapes(stage: Bench, rows: Sequence[Posting]) -> list[Contender]:
     options = pyarrow.csv.ConvertOptions(column_types=types)
     typed = pyarrow.csv.read_csv(plain / "postings.csv", convert_options=options)
     pyarrow.parquet.write_table(typed, data / "postings.parquet")
+    tenth, workbook = rows[: len(rows) // 10], data / "workbook" / "postings.xlsx"
+    workbook.parent.mkdir()
+    write_workbook(workbook, tenth)
     return [
         race.from_files("plain CSV", plain),
         race.from_files("German CSV", german, encoding="windows-1252", timezone="UTC"),
@@ -233,6 +176,7 @@ def file_shapes(stage: Bench, rows: Sequence[Posting]) -> list[Contender]:
         race.from_files(f"{files:,} small files", data / "many", files="*.csv"),
         Race(stage, few).from_files("300 columns", data / "wide", columns=wide),
         race.from_files("Parquet", data, columns={}),
+        Race(stage, tenth).from_files("a tenth in a workbook", workbook.parent, timezone="UTC"),
     ]
 
 

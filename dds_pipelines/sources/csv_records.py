@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -73,6 +74,18 @@ def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator
                 chunk = read(size)
         except UnicodeError:
             raise wrong_encoding(file, encoding) from None
+
+
+def refuse_garbling(opener: Opener, file: str, encoding: str) -> None:
+    """Windows-1252 takes nearly any bytes, so it would read a UTF-8 "ü" as "Ã¼" without a fault."""
+    if codecs.lookup(encoding).name.startswith("utf"):
+        return
+    with io.TextIOWrapper(opener(), "utf-8", newline="") as text, suppress(UnicodeDecodeError):
+        if sum(not chunk.isascii() for chunk in iter(lambda: text.read(2**20), "")):
+            raise BadData(
+                f"{file} is saved as UTF-8, not as {encoding}. Set `encoding` to utf-8, or, if "
+                'the other files are not UTF-8, save this one as "ANSI".'
+            )
 
 
 def wrong_encoding(place: str, encoding: str) -> BadData:

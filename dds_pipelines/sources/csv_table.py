@@ -20,6 +20,7 @@ from dds_pipelines.sources.csv_records import (
     check_encoding,
     check_quotes,
     decoded,
+    refuse_garbling,
     split_records,
     utf8_chunks,
     without_repeated_header,
@@ -46,6 +47,7 @@ class CsvTable(Table):
     ) -> None:
         self.file, self.options = file, options or FileOptions()
         self._opener, self._pad_short_rows = opener, pad_short_rows
+        refuse_garbling(opener, file, self.options.encoding)
         self.dialect, header, self._skip_lines, width = find_layout(
             opener, file, self.options, expected
         )
@@ -80,7 +82,7 @@ class CsvTable(Table):
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
         # Each column of a batch has a fixed cost, so wide tables take more bytes at once.
-        size = BLOCK_BYTES * 2 if len(self.names) > _WIDE_COLUMNS else BLOCK_BYTES // 2
+        size = BLOCK_BYTES if len(self.names) > _WIDE_COLUMNS else BLOCK_BYTES // 2
         return (self.parse(block, chosen) for block in self.blocks(size))
 
     def _last_row(self, block: RecordBlock) -> list[str]:

@@ -15,7 +15,7 @@ from dds_pipelines.tabular.cells import type_of
 from dds_pipelines.tabular.columns import ColumnType
 from dds_pipelines.tabular.headers import column_names
 
-_BATCH_CELLS = 500_000
+_BATCH_CELLS = 250_000
 
 
 class ParquetTable(Table):

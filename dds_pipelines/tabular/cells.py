@@ -1,6 +1,7 @@
 """Cells as readers deliver them: text, values that already have a type, or a mix of both."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -35,6 +36,18 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(cells.type, pa.BaseExtensionType):
         return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
     return cells.cast(pa.string())
+
+
+def widened(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Integers or times in another width or unit, if the cast changes no value."""
+    with suppress(pa.ArrowInvalid):
+        if pa.types.is_integer(cells.type) and pa.types.is_integer(kind):
+            return cells.cast(kind)
+        are_times = pa.types.is_timestamp(cells.type) and pa.types.is_timestamp(kind)
+        if are_times and bool(cells.type.tz) == bool(kind.tz):
+            ends = pc.min_max(pc.year(cells.view(pa.timestamp(cells.type.unit)))).as_py().values()
+            return cells.cast(kind) if all(n is None or 1 <= n <= 9999 for n in ends) else None
+    return None
 
 
 def to_json(value: Any) -> str:

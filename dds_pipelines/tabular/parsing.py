@@ -21,7 +21,7 @@ from dds_pipelines.tabular.arrays import (
     tidy,
     without_nul,
 )
-from dds_pipelines.tabular.cells import MIXED, as_text, unpacked
+from dds_pipelines.tabular.cells import MIXED, as_text, unpacked, widened
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.times import LOCAL, UTC, TimeReader, Times, without_offset
@@ -80,7 +80,7 @@ class ColumnParser:
             # Beyond 2**53 a float no longer knows its last digits.
             whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53))
             values = keep(cells, whole).cast(pa.int64())
-        else:
+        elif self.notation.missing or (values := widened(cells, self.column.arrow_type)) is None:
             return self._plain.parse(as_text(cells))
         return Parsed(values, _lost(cells, values))
 

@@ -109,6 +109,11 @@ def test_a_fault_is_named_with_its_line(content, message):
         read(content, max_line_bytes=1000)
 
 
+def test_utf8_is_not_garbled_by_a_wrong_encoding():
+    with pytest.raises(BadData, match="saved as UTF-8, not as windows-1252"):
+        table_of("id,name\n" + "1,a\n" * 50_000 + "2,Müller\n", encoding="windows-1252")
+
+
 def test_a_file_that_cannot_be_opened_is_unreachable(tmp_path):
     with pytest.raises(Unreachable, match="No such file"):
         open_table(tmp_path / "absent.csv")

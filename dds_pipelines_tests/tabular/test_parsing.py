@@ -174,6 +174,18 @@ def test_typed_cells_ignore_the_local_notation():
     assert parse("integer", pa.array([1e15, 2.1e10, 1.5])) == [10**15, 21 * 10**9, BAD]
 
 
+def test_typed_cells_of_another_width_or_unit_keep_their_value():
+    assert parse("integer", pa.array([7, None], pa.int8())) == [7, None]
+    assert parse("integer", pa.array([7, 2**63], pa.uint64())) == [7, BAD]
+    in_vienna = pa.array([0, None], pa.timestamp("ms", "Europe/Vienna"))
+    assert parse("timestamptz", in_vienna) == [datetime(1970, 1, 1, tzinfo=UTC), None]
+    assert parse("timestamp", in_vienna) == [BAD, None]
+    assert parse("timestamp", pa.array([1999], pa.timestamp("ns"))) == [
+        datetime(1970, 1, 1, microsecond=1)
+    ]
+    assert parse("timestamp", pa.array([3 * 10**11], pa.timestamp("s"))) == [BAD]
+
+
 def test_nul_characters_are_removed_and_counted():
     parser = ColumnParser(Column("c"))
     assert parser.parse(pa.array(["a\0\0", "b"])).values.to_pylist() == ["a", "b"]

@@ -15,7 +15,7 @@ from dds_pipelines.gateways.drift import staged_columns
 from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT
 from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.files import format_of, open_table
+from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.table import Table as FileTable
 from dds_pipelines.storage.connections import connect
 from dds_pipelines.tabular.columns import Column
@@ -109,13 +109,8 @@ class FilesConnector(Connector):
             names = " and ".join(file.name for file in files)
             return replace(table, error=BadData(f"There are {names}. Name one under `files`."))
         for file in files:
-            # A workbook is loaded whole even for its header, so one of them has to do.
-            if (
-                table.name not in self._columns
-                or format_of(file.name, self._options(table)) != "xlsx"
-            ):
-                with suppress(DdsError, OSError):  # reading it will fail its own slices
-                    self._open(table, file)
+            with suppress(DdsError, OSError):  # reading it will fail its own slices
+                self._open(table, file)
         found = self._columns.get(table.name, {})
         absent = [column for name, column in self._declared(table).items() if name not in found]
         return replace(table, columns=[*found.values(), *absent])
