@@ -41,7 +41,7 @@ def main() -> NoReturn:
     # Start-up and exit are much of a short command. NumPy would spin up threads that we never use,
     # and the collector would walk all imported modules again and again.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

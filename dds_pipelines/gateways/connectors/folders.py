@@ -36,7 +36,8 @@ class File:
         """Of the content: a program that keeps size and time of change cannot hide an edit."""
         digest = xxhash.xxh3_128()
         with opener_of(self.path)() as stream:
-            while chunk := stream.read(2**18):
+            # Each piece means a wait for the GIL, which the import of pandera holds meanwhile.
+            while chunk := stream.read(2**22):
                 digest.update(chunk)
         return digest.hexdigest()
 
