@@ -18,7 +18,8 @@ from pydantic import SecretStr
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.gateways.books import Books
-from dds_pipelines.gateways.model import Table
+from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.model import Table, Tenant
 from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.selection import NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.spec import GatewaySpec
@@ -130,6 +131,10 @@ class Gateway:
 
     def books(self, target: Connection) -> Books:
         return Books(target, self.schema, self.spec.source_id, self.id)
+
+    def known_tenants(self) -> list[Tenant]:
+        with self.connect() as target:
+            return self.books(target).tenants() if has_books(target, self.schema) else []
 
     def selection(self, select: Select, only: frozenset[TenantYear] | None = None) -> Selection:
         today = utc_now().astimezone(ZoneInfo(self.timezone)).date()

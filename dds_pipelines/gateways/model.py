@@ -87,6 +87,8 @@ class Tenant:
     years: Sequence[int] = ()
     # Further names by which a user may choose it.
     aliases: Sequence[str] = ()
+    # MM-DD on which its latest fiscal year began. It decides which year is `current`.
+    year_start: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,8 @@ class Context:
     warn: Callable[[str], None]
     # Raises once the run is cancelled. Call it while waiting; the engine calls it for each batch.
     check_cancelled: Callable[[], None]
+    # Those that earlier runs have met.
+    known_tenants: Callable[[], Sequence[Tenant]] = tuple
 
     @property
     def timezone(self) -> str:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import psycopg
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.gateways.books_schema import ensure_books, has_books
+from dds_pipelines.gateways.books_schema import ensure_books
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway, Wish
 from dds_pipelines.gateways.refresh import refresh
@@ -91,8 +91,7 @@ def check_tenants(gateway: Gateway, names: Sequence[str]) -> None:
     names = [name for name in names if name not in (*ALL, NONE)]
     if not names:
         return
-    with gateway.connect() as target:
-        known = gateway.books(target).tenants() if has_books(target, gateway.schema) else []
+    known = gateway.known_tenants()
     if set(tenant_keys(names, known)) <= {tenant.key for tenant in known}:
         return
     try:

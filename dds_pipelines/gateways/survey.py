@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, UsageError, suggest
 from dds_pipelines.gateways.books import Books
@@ -27,7 +28,9 @@ log = logging.getLogger(__name__)
 def open_source(
     gateway: Gateway, warn: Callable[[str], None], check_cancelled: Callable[[], None]
 ) -> Iterator[Source]:
-    context = Context(gateway.home, gateway.spec, gateway.file, warn, check_cancelled)
+    context = Context(
+        gateway.home, gateway.spec, gateway.file, warn, check_cancelled, gateway.known_tenants
+    )
     source = gateway.spec.open(context)
     if not isinstance(source, Source):
         from dds_pipelines.gateways.connector_source import ConnectorSource
@@ -66,7 +69,9 @@ class Survey:
         wish = self._wish
         self._named = self.source.named_tenants()
         known = [*self._named, *self.books.tenants()]
-        self.selection = self.gateway.selection(with_keys(wish.select, known), wish.only)
+        selection = self.gateway.selection(with_keys(wish.select, known), wish.only)
+        starts = {tenant.key: tenant.year_start for tenant in self._named if tenant.year_start}
+        self.selection = replace(selection, starts=starts | selection.starts)
         tables = self.source.tables()
         datasets = {table.dataset for table in tables} | set(self.gateway.spec.datasets)
         for name in {*wish.select.datasets, *wish.select.exclude_datasets} - {*ALL, *datasets}:

@@ -97,13 +97,14 @@ class BusinessCentralConnector(ODataConnector):
         companies = {}
         for record in self.records(listing_of("companies")):
             guid, name = (field_of(record, field, "companies") for field in ("id", "name"))
-            path, years = f"companies({segment(guid)})", {}
+            path, starts = f"companies({segment(guid)})", []
             try:
-                years = fiscal_years(self._year_starts(path))
+                starts = self._year_starts(path)
             except TransientError as error:
                 self.unreadable[name] = error
             shown = text_of(record.get("displayName")) or name
-            companies[name] = Company(path, Tenant(name, shown, list(years), [guid]), years)
+            years, start = fiscal_years(starts), f"{max(starts):%m-%d}" if starts else None
+            companies[name] = Company(path, Tenant(name, shown, list(years), [guid], start), years)
         return companies
 
     def _year_starts(self, company: str) -> list[date]:

@@ -37,7 +37,12 @@ class ExtfConnector(Connector):
 
     def tenants(self) -> list[Tenant]:
         tenants = tenants_of((extf.tenant, extf.year_begins.year) for _, extf in self._files)
-        return [replace(tenant, aliases=[tenant.key.partition("-")[2]]) for tenant in tenants]
+        by_age = sorted((extf.year_begins, extf.tenant) for _, extf in self._files)
+        starts = {key: f"{begins:%m-%d}" for begins, key in by_age}
+        return [
+            replace(tenant, aliases=[tenant.key.partition("-")[2]], year_start=starts[tenant.key])
+            for tenant in tenants
+        ]
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         chosen, originals = {tenant.key for tenant in tenants}, dict[str, str]()

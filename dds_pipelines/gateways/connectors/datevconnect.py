@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property
+from functools import cache, cached_property
 
 from dds_pipelines.core.errors import BadData, DdsError, TransientError
 from dds_pipelines.gateways.connector import Column, Context, Piece, Rows, Table, Tenant
@@ -71,10 +71,14 @@ class DatevConnector(ApiConnector):
         return tables
 
     def tenants(self) -> list[Tenant]:
-        tenants = []
-        for key, years in self._years.items():
-            tenant = _tenant(key, years[-1].client)
-            tenants.append(replace(tenant, years=sorted({year.begins.year for year in years})))
+        tenants = [
+            replace(
+                _tenant(key, years[-1].client),
+                years=sorted({year.begins.year for year in years}),
+                year_start=f"{years[-1].begins:%m-%d}",
+            )
+            for key, years in self._years.items()
+        ]
         return tenants + self._unlisted
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
@@ -147,15 +151,16 @@ class DatevConnector(ApiConnector):
         # With several data paths the list may be incomplete, and then says so among its rows.
         pages = Pages(self.api, self._listing(CLIENTS, CLIENTS), on_notice=self.warn_once)
         clients = {field_of(row, "id", CLIENTS): row for rows in pages for row in rows}
-        years = defaultdict(list)
+        years, known = defaultdict(list), cache(self.context.known_tenants)
         for guid, client in clients.items():
             try:
                 records = self.records(self._listing(FISCAL_YEARS, _years_path(client)))
                 for year in [FiscalYear.of(client, record) for record in records]:
                     years[year.tenant].append(year)
             except TransientError as error:
-                self.unreadable[guid] = error
-                self._unlisted.append(_tenant(guid, client))
+                for tenant in _without_years(guid, client, known()):
+                    self.unreadable[tenant.key] = error
+                    self._unlisted.append(tenant)
         for key, found in years.items():
             found.sort(key=lambda year: year.begins)
             if len({year.id for year in found}) < len(found):
@@ -173,3 +178,10 @@ def _years_path(client: Record) -> str:
 def _tenant(key: str, client: Record) -> Tenant:
     name, *aliases = (text_of(client.get(field)) or "" for field in ("name", "number", "id"))
     return Tenant(key, name, aliases=list(filter(None, aliases)))
+
+
+def _without_years(guid: str, client: Record, known: Sequence[Tenant]) -> list[Tenant]:
+    """Only its years hold a client's numbers, so an earlier run has to tell them."""
+    # A stand-in stays in the books, so it must not answer to the client's name or number.
+    stand_in = Tenant(guid, f"{_tenant(guid, client).name} (years not listed)")
+    return [tenant for tenant in known if guid in tenant.aliases] or [stand_in]

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from dds_pipelines_tests.sources.web_server import serve  # noqa: F401
@@ -32,3 +34,9 @@ class Gateway:
 @pytest.fixture
 def gateway(project, dds):
     return Gateway(project, dds)
+
+
+@pytest.fixture
+def in_february_2025(monkeypatch):
+    now = datetime(2025, 2, 1, tzinfo=UTC)
+    monkeypatch.setattr("dds_pipelines.gateways.gateway.utc_now", lambda: now)

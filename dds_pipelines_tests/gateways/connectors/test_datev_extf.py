@@ -110,6 +110,12 @@ def test_a_damaged_batch_is_named_and_the_old_rows_stay(extf, project, content, 
     assert len(extf.rows("Buchungsstapel", "*")) == 2
 
 
+def test_the_current_year_is_the_one_that_line_1_implies(extf, project, in_february_2025):
+    for year in (2023, 2024):
+        project.write(f"data/EXTF_{year}.csv", batch(posting(), begins=f"{year}0701"))
+    assert set(extf.run("--year", "current")) == {("Buchungsstapel", "1001-456", 2024)}
+
+
 def test_text_that_was_garbled_before_the_export_is_staged_as_it_is(extf, project):
     project.write("data/EXTF_1.csv", batch(posting(more=';;;;"MÃ¼ller"')))
     extf.run()

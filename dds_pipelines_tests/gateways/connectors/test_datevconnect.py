@@ -163,3 +163,28 @@ def test_one_client_in_two_data_paths_is_not_staged_twice(gateway, datev):
 def test_a_misspelt_table_is_a_config_fault(gateway):
     gateway.write({"kind": "datevconnect"}, datasets={"d": {"debtors": {}}})
     assert 'Did you mean "debitors"?' in gateway.faults()
+
+
+@pytest.mark.parametrize("known_as", ["1001-456", "456"])
+def test_a_chosen_client_whose_years_cannot_be_listed_fails(gateway, datev, known_as):
+    gateway.run()
+    datev.faults[f"{NORTH}/fiscal-years"] = Reply(b"", 500)
+    assert gateway.run("--tenant", known_as, code=1) == {(POSTINGS, "1001-456", 2024): "failed"}
+    assert "purge" not in gateway.log
+
+
+def test_the_current_year_is_each_clients_own(gateway, datev, in_february_2025):
+    datev.year(NORTH, "2025-01-01", "2025-12-31")
+    datev.client("west", 458, "West AG")
+    datev.year("west", "2024-07-01", "2025-06-30")
+    assert {key[1:] for key in gateway.run("--year", "current")} == {
+        ("1001-456", 2025),
+        ("1001-458", 2024),
+    }
+
+
+def test_a_client_that_failed_at_first_sight_is_later_chosen_by_its_number(gateway, datev):
+    datev.faults[f"{NORTH}/fiscal-years"] = Reply(b"", 500)
+    gateway.run(code=1)
+    datev.faults.clear()
+    assert gateway.run("--tenant", "456") == {(POSTINGS, "1001-456", 2024): "loaded"}

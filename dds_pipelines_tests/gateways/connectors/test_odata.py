@@ -73,6 +73,11 @@ def test_a_filter_with_or_cannot_widen_the_fiscal_year():
     assert listing.query == {"$filter": "(a eq 1\nOR a eq 2) and day ge 2024-01-01"}
 
 
+def test_the_current_year_is_each_companys_own(gateway, service, in_february_2025):
+    loaded = gateway.run("--year", "current", "--dataset", "accounting")
+    assert set(loaded) == {(ENTRIES, "Nord, Inc.", 2024)}
+
+
 def test_types_come_from_the_metadata(gateway, service, project):
     service.sets[f"{service.north}/accounts"] = [
         {
