@@ -20,6 +20,7 @@ setup(
         "jinja2>=3.1",
         "joserfc>=1",
         "markupsafe>=3",
+        "msgspec>=0.19",
         "numpy>=2",
         "pandas>=3",
         "pandera>=0.37",

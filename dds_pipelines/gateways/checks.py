@@ -16,10 +16,6 @@ from dds_pipelines.tabular.validation import header_failures, total_failures
 _ZERO = Decimal(0)
 
 
-class CheckFailed(BadData):
-    pass
-
-
 @cache
 def warm_up() -> threading.Thread:
     """Load pandera while the caller waits for a source. A part of it loads on its first check."""
@@ -39,7 +35,7 @@ def check_columns(table: Table, staged: Iterable[str]) -> None:
 
 def differences(
     table: Table, staged: Mapping[TenantYear, Totals], source: Mapping[TenantYear, Totals]
-) -> dict[TenantYear, CheckFailed]:
+) -> dict[TenantYear, BadData]:
     """Row counts, exact sums and balances of many slices, in one pandera check."""
     warm_up().join()
     found: dict[str, Any] = {}
@@ -62,9 +58,9 @@ def differences(
             compare(
                 key, f'the sum of "{rule.debit}"', here.sums.get(rule.debit, _ZERO), other, credit
             )
-    failed: dict[TenantYear, CheckFailed] = {}
+    failed: dict[TenantYear, BadData] = {}
     for failure in total_failures(found, expected):
         key, subject, other = wording[failure.column]
         values = f"{subject} is {failure.value}, but {other} is {expected[failure.column]}"
-        failed.setdefault(key, CheckFailed(f"In {table.name}, {values}. The old rows stay."))
+        failed.setdefault(key, BadData(f"In {table.name}, {values}. The old rows stay."))
     return failed

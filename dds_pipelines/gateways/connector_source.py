@@ -1,16 +1,25 @@
 """Makes a `Connector` the source that the engine works with."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, suggest
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, InRows, Piece, Rows
-from dds_pipelines.gateways.model import Found, Source, SqlColumn, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.model import (
+    Found,
+    Source,
+    SqlColumn,
+    Table,
+    TableUnfit,
+    Tenant,
+    is_exact_number,
+)
 from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.routing import spool_batch
 from dds_pipelines.gateways.selection import Selection, TenantYear
@@ -19,6 +28,8 @@ from dds_pipelines.gateways.widening import is_float, widest
 from dds_pipelines.tabular.arrays import keep
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
+
+_ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20
 
 
 class ConnectorSource(Source):
@@ -107,8 +118,10 @@ class ConnectorSource(Source):
 
     def _read_all(self, table: Table, pieces: list[Piece], spool: TableSpool) -> DdsError | None:
         try:
-            for piece in pieces:
-                self._read(table, piece, spool)
+            batches = (batch for piece in pieces for batch in self._read(table, piece, spool))
+            for batch in _gathered(batches):
+                values = batch.select(range(2, batch.num_columns))
+                spool_batch(spool, values, batch[0], batch[1], _summed(table, spool))
         except Cancelled:
             raise
         except DdsError as error:
@@ -117,7 +130,8 @@ class ConnectorSource(Source):
             return BadData(f"The connector failed: {describe(error)}")
         return None
 
-    def _read(self, table: Table, piece: Piece, spool: TableSpool) -> None:
+    def _read(self, table: Table, piece: Piece, spool: TableSpool) -> Iterator[pa.RecordBatch]:
+        """Its rows, after a column of their tenants and one of their years."""
         count, expected = 0, piece.rows
         for rows in self._connector.read(table, piece):
             self._context.check_cancelled()
@@ -127,8 +141,7 @@ class ConnectorSource(Source):
             if batch.num_rows:
                 tenants = self._tenants_of(table, piece, batch)
                 years = self._years_of(table, piece, batch, tenants)
-                summed = replace(table, columns=list(spool.columns.values())).summed
-                spool_batch(spool, batch, tenants, years, summed)
+                yield batch.add_column(0, "", years).add_column(0, "", tenants)
         if expected not in (None, count):
             raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
 
@@ -151,6 +164,31 @@ class ConnectorSource(Source):
         starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
         start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
         return pc.divide(pc.subtract(_day_numbers(values, self._context.timezone), start), 10_000)
+
+
+def _summed(table: Table, spool: TableSpool) -> list[str]:
+    """Also the integers that the rows brought, since later rows may turn them into decimals."""
+    columns = list(spool.columns.values())
+    late = [c.name for c in columns[len(table.columns) :] if is_exact_number(c.sql_type)]
+    return [*replace(table, columns=columns).summed, *late]
+
+
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Spooling has a fixed cost for each batch, which small pages and files would multiply."""
+    for _, alike in groupby(batches, lambda batch: batch.schema):
+        waiting, rows, size = [], 0, 0
+        for batch in alike:
+            waiting.append(batch)
+            rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+            if rows >= _ENOUGH_ROWS or size >= _ENOUGH_BYTES:
+                yield _joined(waiting)
+                waiting, rows, size = [], 0, 0
+        if waiting:
+            yield _joined(waiting)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.concat_batches(batches) if len(batches) > 1 else batches[0]
 
 
 def _day_numbers(values: pa.Array, zone: str) -> pa.Array:
@@ -179,22 +217,30 @@ def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
 
 def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:
     """The batch under its columns' names, once the spool knows those columns."""
-    for column in (_exact(table, column) for column in rows.columns):
+    for given, values in zip(rows.columns, rows.data.columns, strict=True):
+        column = _exact(table, given)
         known = spool.columns.setdefault(column.name, column)
         if known.sql_type != column.sql_type:
             wide = widest(known.sql_type, column.sql_type)
-            # Any value can be spelt as text, and an integer fits a float.
-            if known.sql_type == "text" or (
-                is_float(known.sql_type) and column.sql_type == "bigint"
-            ):
+            # Any value can be spelt as text.
+            if known.sql_type == "text" or _fits_float(known.sql_type, column.sql_type, values):
                 continue
-            if wide is None:
+            lacks_sums = wide == "numeric" != known.sql_type and known in table.columns
+            if wide is None or lacks_sums:
                 raise BadData(
                     f'The column "{column.name}" of {table.name} is {known.sql_type} in one place '
                     f"and {column.sql_type} in another. Declare its type."
                 )
             spool.columns[column.name] = SqlColumn(column.name, wide)
     return rows.data.rename_columns([column.name for column in rows.columns])
+
+
+def _fits_float(known: str, other: str, values: pa.Array) -> bool:
+    if (known, other) != ("double precision", "bigint"):
+        return False
+    return all(
+        abs(end or 0) <= 2**53 for end in pc.min_max(values.cast(pa.int64())).as_py().values()
+    )
 
 
 def _exact(table: Table, column: Column | SqlColumn) -> Column | SqlColumn:

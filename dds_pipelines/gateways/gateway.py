@@ -118,9 +118,7 @@ class Gateway:
     def source_identity(self) -> str:
         """Where the source is, whatever the login."""
         source = self.spec.source
-        places = [
-            getattr(source, name, None) for name in ("url", "base_url", "path", "schema_name")
-        ]
+        places = [getattr(source, name, None) for name in ("url", "path", "schema_name")]
         places += getattr(self.spec.tenants, "databases", {}).values() if not any(places) else []
         return digest(source.kind, *(_without_login(place) for place in places if place))
 

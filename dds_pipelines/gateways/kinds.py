@@ -47,8 +47,6 @@ def model_of(document: Any, file: str) -> type[GatewaySpec]:
 def any_built_in() -> Any:
     """One type for the JSON Schema and the reference."""
     models = [Annotated[_imported(path), Tag(kind)] for kind, path in BUILT_IN.items()]
-    if len(models) == 1:
-        return _imported(BUILT_IN["sql"])
     return Annotated[Union[tuple(models)], Discriminator(kind_of)]  # noqa: UP007
 
 

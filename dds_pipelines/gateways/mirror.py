@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dds_pipelines.gateways.books import StoredSlice
 from dds_pipelines.gateways.drift import StagedColumn
-from dds_pipelines.gateways.model import Found, Sum, Table, is_exact_number
+from dds_pipelines.gateways.model import Found, Table, is_exact_number
 from dds_pipelines.gateways.names import digest, staged_column_name
 from dds_pipelines.gateways.report import SliceResult
 from dds_pipelines.gateways.selection import Selection, TenantYear
@@ -125,8 +125,8 @@ class Mirror:
     def expected(self, key: TenantYear) -> Totals:
         """The source's own totals where it has them, else those of the rows that it delivered."""
         found, spooled = self.in_source(key), self.spool.slice(key)
-        sums: dict[str, Sum] = dict.fromkeys(self.table.summed, Decimal(0))
-        sums |= spooled.sums | dict(found.sums)
+        known = spooled.sums | dict(found.sums)
+        sums = {name: known.get(name, Decimal(0)) for name in self.table.summed}
         return Totals(spooled.rows if found.rows is None else found.rows, sums)
 
     def unchanged(self, key: TenantYear) -> SliceResult:
