@@ -4,6 +4,8 @@ import sys
 
 import pyarrow as pa
 
+from dds_pipelines.core.allocation import reuse_freed_memory
+
 
 class _NoPandas:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
@@ -12,6 +14,7 @@ class _NoPandas:
 
 
 def prepare_arrow() -> None:
+    reuse_freed_memory()
     # The default allocator holds on to some 25 MB more for each thread.
     if "jemalloc" in pa.supported_memory_backends():
         pa.set_memory_pool(pa.jemalloc_memory_pool())

@@ -140,7 +140,7 @@ class _Tables:
     def _copy(self, table: sql.Identifier) -> int:
         query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
                    WHERE attrelid = %s::regclass"""
-        found = dict(self._connection.execute(query, [table.as_string()]).fetchall())
+        found: dict[str, str] = dict(self._connection.execute(query, [table.as_string()]))
         types = [found.get(name, "") for name in _COLUMNS]
         return copy_batches(self._connection, table, self._batches(), sql_types=types)
 

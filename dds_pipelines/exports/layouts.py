@@ -4,6 +4,7 @@ Each task picks its rows' fields from a pool of texts with one `take`. Line brea
 of the rows, where they can be part of a text that is picked anyway.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ from dds_pipelines.tabular.arrays import bytes_of
 Task: TypeAlias = Callable[[], Any]
 
 MOST_CELLS_AT_ONCE = 600_000
+MOST_STAMPS_KEPT = 300_000
 _SAMPLE_EVERY = 97
 
 
@@ -51,7 +53,8 @@ class _Long(_Layout):
         super().__init__(extract)
         text = self.text
         self.header = ["point", "variety", "timestamp", "value"]
-        self._known: tuple[Numbers, pa.Array] = np.array([np.iinfo(np.int64).min]), pa.array([""])
+        self._known: tuple[Numbers, pa.Array] = np.empty(0, np.int64), pa.array([], pa.string())
+        self._keeping = threading.Lock()
         self._openings = pa.array(
             [f"{text.newline}{text.row((s.point, s.variety))}{text.delimiter}" for s in self.series]
         )
@@ -70,13 +73,29 @@ class _Long(_Layout):
         return self.finished(pc.take(pa.concat_arrays(pool), picks.ravel(), boundscheck=False))
 
     def _stamps_of(self, tile: Readings) -> tuple[pa.Array, Numbers]:
-        """Series mostly share their timestamps, so those of an earlier tile are tried first."""
+        """Series mostly share their timestamps, so those of earlier tiles are tried first."""
         known, stamps = self._known
-        if (which := _places(tile, known)) is None:
-            known, which = _distinct(tile.times)
-            stamps = pc.binary_join_element_wise(self.stamps(known), "", self.text.delimiter)
-            self._known = known, stamps
+        if (which := _places(tile, known)) is not None:
+            first = which.min()
+            return stamps[first : which.max() + 1], which - first
+        has_room = len(known) < MOST_STAMPS_KEPT
+        if not has_room and np.count_nonzero(tile.times == tile.times[-1]) == 1:
+            # They do not seem to share any.
+            return self._fields(tile.times), np.arange(len(tile))
+        times, which = _distinct(tile.times)
+        stamps = self._fields(times)
+        if has_room:
+            self._keep(times, stamps)
         return stamps, which
+
+    def _fields(self, times: Numbers) -> pa.Array:
+        return pc.binary_join_element_wise(self.stamps(times), "", self.text.delimiter)
+
+    def _keep(self, times: Numbers, stamps: pa.Array) -> None:
+        with self._keeping:
+            known, spelt = self._known
+            known, rows = np.unique(np.concatenate([known, times]), return_index=True)
+            self._known = known, pa.concat_arrays([spelt, stamps]).take(rows)
 
 
 class _Wide(_Layout):

@@ -33,6 +33,8 @@ PACK_BLOCKS = 2000
 _MOST_CONNECTIONS = 3
 # From this share of a table on, reading all of it beats any index.
 _LARGE_SHARE = 0.25
+# From this one on, it is cheaper to drop unwanted series after packing than row by row.
+_NEARLY_ALL = 0.95
 _YEAR_2000 = 946_684_800_000_000
 _NUMBERS = ("smallint", "integer", "bigint", "numeric", "real", "double precision")
 _CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
@@ -96,7 +98,8 @@ class PostgresReader:
         return _Query(self._relation, self.spec, self._types(connection), request, timeline)
 
     def _packs(self, connection: Connection, query: "_Query") -> Generator[Readings, None, None]:
-        if (blocks := self._blocks_to_scan(connection, query)) <= PACK_BLOCKS:
+        blocks, share = self._blocks_to_scan(connection, query)
+        if blocks <= PACK_BLOCKS:
             stream: Any = connection.cursor(binary=True).stream(query.in_one_go())
             with closing(stream):
                 yield from (query.unpack([row]) for row in stream)
@@ -107,7 +110,8 @@ class PostgresReader:
         def read_blocks(first: int) -> list[Readings]:
             helper = idle.get()
             try:
-                rows = helper.execute(query.of_blocks(first), binary=True).fetchall()
+                statement = query.of_blocks(first, picks_series=share < _NEARLY_ALL)
+                rows = helper.execute(statement, binary=True).fetchall()
             finally:
                 idle.put(helper)
             return [query.unpack(sorted(rows))] if rows else []
@@ -124,10 +128,13 @@ class PostgresReader:
             for packs in stack.enter_context(closing(in_order(pool, tasks, count + 1))):
                 yield from packs
 
-    def _blocks_to_scan(self, connection: Connection, query: "_Query") -> int:
-        """The table's size if it is best read whole, in ranges of blocks side by side; else 0."""
+    def _blocks_to_scan(self, connection: Connection, query: "_Query") -> tuple[int, float]:
+        """The table's size if it is best read whole, in ranges of blocks side by side; else 0.
+
+        Beside it, the share of its rows that the planner expects to be wanted.
+        """
         if not self.spec.values.table or connection.info.server_version < 140000:
-            return 0
+            return 0, 0
         facts = connection.execute(
             """SELECT pg_relation_size(oid) / current_setting('block_size')::integer, reltuples
                FROM pg_class WHERE oid = %s::regclass AND relkind IN ('r', 'm')
@@ -136,11 +143,12 @@ class PostgresReader:
             [self._relation.as_string(connection)],
         ).fetchone()
         if facts is None or facts[0] <= PACK_BLOCKS:
-            return 0
+            return 0, 0
         explain = sql.SQL("EXPLAIN (FORMAT json) {}").format(query.rows)
         plan = fetch_value(connection, explain)[0]["Plan"]
-        is_large = plan["Plan Rows"] >= facts[1] * _LARGE_SHARE > 0
-        return int(facts[0]) if is_large or plan["Node Type"] == "Seq Scan" else 0
+        share = plan["Plan Rows"] / facts[1] if facts[1] > 0 else 0
+        is_scanned = share >= _LARGE_SHARE or plan["Node Type"] == "Seq Scan"
+        return int(facts[0]) if is_scanned else 0, share
 
     def _types(self, connection: Connection) -> _Types:
         values = self.spec.values
@@ -198,18 +206,19 @@ class _Query:
         keys = sql.Literal([series.key for series in request.series])
         self._keys = sql.SQL("{}::{}[]").format(keys, sql.SQL(types.series))
         start, end = (m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds))
-        self.rows = sql.SQL("""
+        self._in_span = sql.SQL("""
             SELECT {key} AS key, {time}::{kind} AS moment, {value} AS value FROM {relation}
-            WHERE {key} = ANY({keys}) AND {time} >= {start} AND {time} < {end}""").format(
+            WHERE {time} >= {start} AND {time} < {end}""").format(
             key=sql.Identifier(values.series_column),
             time=sql.Identifier(values.time_column),
             kind=sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE),
             value=sql.Identifier(values.value_column),
             relation=relation,
-            keys=self._keys,
             start=start,
             end=end,
         )
+        key = sql.Identifier(values.series_column)
+        self.rows = sql.SQL("{} AND {} = ANY({})").format(self._in_span, key, self._keys)
 
     def in_one_go(self) -> sql.Composed:
         numbered = sql.SQL("SELECT row_number() OVER () / {} AS pack, * FROM ({}) AS found")
@@ -217,9 +226,10 @@ class _Query:
             series=self._by_series(numbered.format(PACK_ROWS, self.rows), ", pack")
         )
 
-    def of_blocks(self, first: int) -> sql.Composed:
+    def of_blocks(self, first: int, *, picks_series: bool) -> sql.Composed:
         blocks = sql.SQL("{} AND ctid >= {}::tid AND ctid < {}::tid")
-        rows = blocks.format(self.rows, f"({first},0)", f"({first + PACK_BLOCKS},0)")
+        chosen = self.rows if picks_series else self._in_span
+        rows = blocks.format(chosen, f"({first},0)", f"({first + PACK_BLOCKS},0)")
         return self._by_series(rows)
 
     def unpack(self, rows: Sequence[Sequence[bytes]]) -> Readings:

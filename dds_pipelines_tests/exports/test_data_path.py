@@ -43,6 +43,7 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
         (spool, "MARK_EVERY", 2),
         (extraction, "TILE_ROWS", 6),
         (layouts, "MOST_CELLS_AT_ONCE", 8),
+        (layouts, "MOST_STAMPS_KEPT", 6),
     ):
         monkeypatch.setattr(module, name, size)
     varieties = {"0": {"interval": "15min"}, "1": {}, "2": {"interval": "30min"}}

@@ -58,6 +58,8 @@ def test_every_way_of_reading_gives_the_same_file(setup, project, monkeypatch):
     assert whole.values == [value for (value,) in expected]
     monkeypatch.setattr(postgres_source, "PACK_BLOCKS", 7)
     assert setup.export().lines == whole.lines
+    monkeypatch.setattr(postgres_source, "_NEARLY_ALL", 0)
+    assert setup.export().lines == whole.lines
     monkeypatch.setattr(postgres_source, "PACK_ROWS", 500)
     query = "SELECT * FROM readings WHERE value::text LIKE '%' -- all;"
     setup.sql_source("${DDS_DATABASE_URL}", values={"query": query, **COLUMNS})
