@@ -105,11 +105,12 @@ class Changes:
 
     def plan(self, trust_fingerprints: bool) -> None:
         """Reads the whole file, and changes no row of the history."""
+        # What is scanned alone comes first, where the server need not step over the values.
         self._run(
-            """CREATE TABLE {staged} AS SELECT {values}, {key}, NULL::uuid AS {hash},
-                   0::bigint AS {line} FROM {table} WITH NO DATA;
+            """CREATE TABLE {staged} AS SELECT NULL::uuid AS {hash}, 0::bigint AS {line}, {key},
+                   "Unreliable", {values} FROM {table} WITH NO DATA;
                CREATE TABLE {suspects} ({key} text COLLATE "C")""",
-            values=names(self._values),
+            values=names(self.reader.columns),
         )
         staged = self._stage_unknown() if trust_fingerprints else self._stage_all()
         counts = self.counts
@@ -255,7 +256,10 @@ class Changes:
             WHERE "ValidTo" = {open} AND {key} = ANY(ARRAY(
                 SELECT {key} FROM {source} WHERE differs AND number >= {start} AND number < {stop}))
             """
+        # A bitmap scan visits each page once. In the order of the keys, it is once for each row.
+        self._run("SET LOCAL enable_indexscan = off")
         closed = self._run(update, source=self._tables[source], start=chunk.start, stop=chunk.stop)
+        self._run("SET LOCAL enable_indexscan = DEFAULT")
         self.counts.open_now -= closed.rowcount
 
 
