@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, dds, measure
 from dds_pipelines.storage.connections import connect, fetch_value
 from dds_pipelines_tests.live import LivePlatform
 
@@ -55,7 +55,10 @@ def new_project(
         "importers/register/config.properties": "sdm.stabilizationPeriod=0",
         **{f"exports/job{number}.yaml": job for number in range(jobs)},
     }
-    return stage.project(name, {f"config/{n}": text for n, text in files.items()}, url), url
+    root = stage.project(name, {f"config/{n}": text for n, text in files.items()}, url)
+    # Or the platform would find the tables, and reload its definitions in mid-measurement.
+    measure(dds(root, "gateway", "inventory", "erp"))
+    return root, url
 
 
 def launch(

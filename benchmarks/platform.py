@@ -210,6 +210,7 @@ def large(stage: Bench) -> None:
             platforms.append(running.enter_context(live_platform(root)))
             figures["`dds up`, until the URL, once"] = time.perf_counter() - began
             columns.append(figures | _live_figures(platforms[-1], url))
+        eventually(lambda: not any(platform.processes("spawn_main") for platform in platforms))
         before = list(map(_cpu_seconds, platforms))
         time.sleep(60)
         for figures, platform, earlier in zip(columns, platforms, before, strict=True):
@@ -258,9 +259,9 @@ def _client(platform: LivePlatform) -> httpx.Client:
 
 
 def _cpu_seconds(platform: LivePlatform) -> float:
-    """Without the database server's. A run that has just ended passes its time to its parent."""
+    """Without the database server's."""
     processes = [psutil.Process(platform.process.pid), *platform.processes()]
-    return sum(sum(process.cpu_times()[:4]) for process in processes)
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def _print(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[float]]) -> None:

@@ -28,7 +28,9 @@ from dds_pipelines.runs.model import Run
 
 Context: TypeAlias = dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
 
-_TICK_SECONDS = 5
+# The daemon's rounds are five seconds apart, or less when work is requested. A sensor that asked
+# for five would miss each round that came a moment early.
+_EVERY_ROUND = 1
 # The sensor leaves a job's schedule this long to start the work itself.
 _HEAD_START = timedelta(seconds=20)
 _CATCH_UP_SECONDS = 30
@@ -55,8 +57,7 @@ class Dispatcher:
             name="dds_dispatch",
             description="Starts retries, missed work and runs requested from the pages or the API.",
             jobs=[job for w in self.wirings.values() for job in _jobs(w).values()] or None,
-            # On each round of the daemon, which come five seconds apart unless work is requested.
-            minimum_interval_seconds=1,
+            minimum_interval_seconds=_EVERY_ROUND,
             default_status=dg.DefaultSensorStatus.RUNNING,
         )
         @not_in_previews
@@ -87,7 +88,7 @@ class Dispatcher:
         return dg.SensorDefinition(
             name=dagster_name(wiring.job.flow, wiring.job.name, suffix),
             job=_jobs(wiring)[wiring.main_job],
-            minimum_interval_seconds=_TICK_SECONDS,
+            minimum_interval_seconds=_EVERY_ROUND,
             default_status=dg.DefaultSensorStatus.RUNNING,
             evaluation_fn=not_in_previews(lambda context: self._start_due(context, wiring)),
         )
