@@ -33,6 +33,7 @@ from benchmarks.postings import (
     write_workbook,
 )
 from dds_pipelines.storage.connections import connect
+from dds_pipelines.tabular.columns import SQL_TYPES
 
 PEERS = Path(__file__).with_name("peers")
 PAGE_ROWS = 5000
@@ -100,6 +101,14 @@ class Race:
         command = [peer_python(), PEERS / script, source, url, self.work, mode]
         return Contender(name, command, self.prepare, self.verify)
 
+    def copy(self, file: Path) -> Contender:
+        """The limit: the server reads the file as it is, and nothing is checked."""
+        columns = ", ".join(f"{name} {SQL_TYPES[kind]}" for name, kind in COLUMNS.items())
+        create = f"CREATE SCHEMA staging; CREATE TABLE staging.postings ({columns})"
+        load = "COPY staging.postings FROM STDIN (FORMAT csv, HEADER)"
+        command = f'psql -qX {self.url} -c "{create}" -c "{load}" < {file}'
+        return Contender("psql alone", command, self.prepare, self.verify)
+
     def prepare(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
         with connect(self.url) as connection:
@@ -127,8 +136,12 @@ def csv(stage: Bench, rows: Sequence[Posting]) -> None:
             race.dlt("dlt filesystem, read_csv", "dlt_files.py", folder, "pandas"),
             race.dlt("dlt filesystem, read_csv_duckdb to Arrow", "dlt_files.py", folder, "duckdb"),
             race.dlt("dlt filesystem, own pyarrow reader", "dlt_files.py", folder, "own"),
+            race.copy(folder / "postings.csv"),
         ],
     )
+    many = [*rows] * 10
+    race, folder = Race(stage, many), write_csv(stage.folder / "many" / "postings.csv", many)
+    stage.compare(f"The same with {len(many):,} rows", [race.from_files("dds", folder)], rounds=1)
 
 
 def api(stage: Bench, rows: Sequence[Posting]) -> None:
