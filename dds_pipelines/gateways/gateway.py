@@ -19,7 +19,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.gateways.books import Books
 from dds_pipelines.gateways.books_schema import has_books
-from dds_pipelines.gateways.model import Table, Tenant
+from dds_pipelines.gateways.model import Table, Tenant, connect_to_target
 from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.selection import NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.spec import GatewaySpec
@@ -27,7 +27,7 @@ from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
 from dds_pipelines.runs.retry import NO_RETRY
-from dds_pipelines.storage.connections import Connection, connect
+from dds_pipelines.storage.connections import Connection
 
 FLOW_NAME = "gateway"
 _GRACE = timedelta(hours=1)
@@ -123,9 +123,7 @@ class Gateway:
         return digest(source.kind, *(_without_login(place) for place in places if place))
 
     def connect(self) -> Connection:
-        """To the target."""
-        url = self.spec.target.url
-        return connect(url.get_secret_value()) if url else self.home.connect()
+        return connect_to_target(self.home, self.spec)
 
     def books(self, target: Connection) -> Books:
         return Books(target, self.schema, self.spec.source_id, self.id)

@@ -10,6 +10,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import DdsError, PermanentError, suggest
 from dds_pipelines.gateways.selection import Selection, TenantYear
 from dds_pipelines.gateways.spec import GatewaySpec, TableSpec
+from dds_pipelines.storage.connections import Connection, connect
 from dds_pipelines.tabular.columns import Column
 
 if TYPE_CHECKING:
@@ -126,6 +127,10 @@ class Context:
 
     def year_start(self, tenant: str | None) -> str:
         return self.spec.tenants.fiscal_year_starts.get(tenant or "", self.spec.fiscal_year_start)
+
+
+def connect_to_target(home: Home, spec: GatewaySpec) -> Connection:
+    return connect(spec.target.url.get_secret_value()) if spec.target.url else home.connect()
 
 
 class Source(ABC):

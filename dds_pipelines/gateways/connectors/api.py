@@ -1,6 +1,6 @@
 """What the connectors of JSON APIs share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from urllib.parse import quote
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, DdsError
-from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connector import Column, Connector, Context, Rows, Table
 from dds_pipelines.sources.http_client import Api
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, Server
@@ -52,11 +52,6 @@ class ApiConnector(Connector):
         if message not in self._said:
             self._said.add(message)
             self.context.warn(message)
-
-    def failed_pieces(self, tenants: Sequence[Tenant]) -> list[Piece]:
-        """Their `place` is the error that reading them raises."""
-        keys = [tenant.key for tenant in tenants if tenant.key in self.unreadable]
-        return [Piece(key, place=self.unreadable[key]) for key in keys]
 
     def records(self, listing: Listing) -> list[Record]:
         """For short lists, such as that of the tenants."""

@@ -1,11 +1,9 @@
 """One file in the DATEV format: a line about the batch, a line of titles, then the rows."""
 
-import codecs
 import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
@@ -126,7 +124,6 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
                 f"{label} does not begin with EXTF or DTVF. If it is whole, check `encoding`."
             )
         return None
-    _refuse_garbling(path, label, encoding)
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
     field = dict(enumerate((cell.strip() for cell in next(reader)), 1))
     titles = next((cells for cells in reader if any(map(str.strip, cells))), [])
@@ -144,18 +141,6 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
         titles=tuple(titles[: Row(2, titles).reach]),
         constants=about if table == POSTINGS else {},
     )
-
-
-def _refuse_garbling(path: Path, label: str, encoding: str) -> None:
-    """Windows-1252 takes nearly any bytes, so it would read a UTF-8 "ü" as "Ã¼" without a fault."""
-    if codecs.lookup(encoding).name.startswith("utf"):
-        return
-    with io.TextIOWrapper(opener_of(path)(), "utf-8") as text, suppress(UnicodeDecodeError):
-        if sum(not chunk.isascii() for chunk in iter(lambda: text.read(2**20), "")):
-            raise BadData(
-                f"{label} is saved as UTF-8, not as {encoding}. Set `encoding` to utf-8, or, if "
-                'the other files are not UTF-8, save this one as "ANSI".'
-            )
 
 
 def _number(field: dict[int, str], place: int, name: str, label: str) -> str:

@@ -82,10 +82,11 @@ class DatevConnector(ApiConnector):
         return tenants + self._unlisted
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
-        yield from self.failed_pieces(tenants)
-        for key in (tenant.key for tenant in tenants if tenant.key not in self.unreadable):
+        for key in (tenant.key for tenant in tenants):
             years = self._years.get(key, [])
-            if table.by_year:
+            if key in self.unreadable:
+                yield Piece(key, place=self.unreadable[key])
+            elif table.by_year:
                 yield from (Piece(key, year.begins.year, place=year) for year in years)
             elif years:
                 yield Piece(key, place=years[-1])

@@ -1,4 +1,4 @@
-"""The columns that a gateway file declares or implies, for sources without types of their own."""
+"""What a gateway file says of a table's tenants and columns, for sources that do not tell."""
 
 from collections.abc import Mapping
 
@@ -6,12 +6,26 @@ from dds_pipelines.gateways.connector import IN_ROWS, GatewaySpec, Piece, Table
 from dds_pipelines.tabular.columns import Column, ColumnType
 
 
+def tenant_column(table: Table, gateway: GatewaySpec) -> str | None:
+    return table.spec.tenant_column or gateway.tenants.column
+
+
+def has_declared_tenant(table: Table, gateway: GatewaySpec) -> bool:
+    return not table.spec.shared and bool(tenant_column(table, gateway) or gateway.tenants.single)
+
+
+def whole_piece(table: Table, gateway: GatewaySpec) -> Piece:
+    """For reading a table in one go, so that its rows tell their slices."""
+    tenant = IN_ROWS if tenant_column(table, gateway) else gateway.tenants.single
+    return Piece(tenant if table.by_tenant else None, IN_ROWS if table.by_year else None)
+
+
 def declared_columns(
     table: Table, types: Mapping[str, ColumnType], gateway: GatewaySpec
 ) -> dict[str, Column]:
     spec = table.spec
     implied: dict[str | None, ColumnType] = {
-        (spec.tenant_column or gateway.tenants.column) if table.by_tenant else None: "text",
+        tenant_column(table, gateway) if table.by_tenant else None: "text",
         spec.date_column: "timestamp",  # unlike a date, it loses nothing
         spec.year_column or spec.period_column: "integer",
         **dict.fromkeys(sorted(spec.exact), "decimal"),
@@ -22,7 +36,5 @@ def declared_columns(
 
 def needed_columns(table: Table, piece: Piece, gateway: GatewaySpec) -> list[str]:
     """Without these, rows would land in the wrong slice or sums would prove nothing."""
-    tenant = (
-        (table.spec.tenant_column or gateway.tenants.column) if piece.tenant is IN_ROWS else None
-    )
+    tenant = tenant_column(table, gateway) if piece.tenant is IN_ROWS else None
     return [name for name in (tenant, table.spec.year_source, *sorted(table.spec.exact)) if name]

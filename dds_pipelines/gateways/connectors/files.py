@@ -7,17 +7,17 @@ from functools import cached_property
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.core.reading_ahead import read_ahead
-from dds_pipelines.gateways.connector import IN_ROWS, Connector, Context, Piece, Rows, Table, Tenant
-from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns
+from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns, whole_piece
 from dds_pipelines.gateways.connectors.files_spec import FilesGateway
 from dds_pipelines.gateways.connectors.folders import File, list_files, path_pattern, tenants_of
 from dds_pipelines.gateways.drift import staged_columns
+from dds_pipelines.gateways.model import connect_to_target
 from dds_pipelines.gateways.names import FISCAL_YEAR, SOURCE_ID, TENANT
 from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.table import Table as FileTable
-from dds_pipelines.storage.connections import connect
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.headers import name_key
 
@@ -69,8 +69,7 @@ class FilesConnector(Connector):
     def _staged(self) -> dict[str, list[str]]:
         """A staged column keeps its spelling, whichever file is now the first."""
         target, own = self._spec.target, (SOURCE_ID, TENANT, FISCAL_YEAR)
-        url = target.url and target.url.get_secret_value()
-        with connect(url) if url else self.context.home.connect() as connection:
+        with connect_to_target(self.context.home, self._spec) as connection:
             return {
                 table.name: [
                     n
@@ -87,15 +86,14 @@ class FilesConnector(Connector):
     def _matches(self, table: Table) -> Iterator[Piece]:
         spec = self._spec.table_spec(table)
         pattern = path_pattern(spec.files or f"{table.name}.*")
-        in_column = spec.tenant_column or self._spec.tenants.column
-        tenant = (IN_ROWS if in_column else self._spec.tenants.single) if table.by_tenant else None
+        whole = whole_piece(table, self._spec)
         for file in self._files:
             if not (match := pattern.fullmatch(file.name)):
                 continue
             if spec.files or file.name[len(table.name) :].lower() in _ENDINGS:
                 found = match.groupdict()
-                year = int(found["year"]) if "year" in found else IN_ROWS if table.by_year else None
-                yield Piece(found.get("tenant", tenant), year, place=file)
+                year = int(found["year"]) if "year" in found else whole.year
+                yield Piece(found.get("tenant", whole.tenant), year, place=file)
 
     def _described(self, table: Table) -> Table:
         files = [piece.place for piece in self._matches(table)]
@@ -143,10 +141,8 @@ class FilesConnector(Connector):
                 f'{file.name} has none of the columns of {table.name}, such as "{usual[0]}". '
                 "Replace the file, or name its new columns under `columns`."
             )
-        known, given = (
-            self._columns.setdefault(table.name, {}),
-            self._spec.table_spec(table).columns,
-        )
+        known = self._columns.setdefault(table.name, {})
+        given = self._spec.table_spec(table).columns
         for name in source.names:
             stored = Column(name, source.stored_type(name))
             keeps_its_type = stored.type != "text" and name not in given

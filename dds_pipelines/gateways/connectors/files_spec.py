@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connectors.declared import has_declared_tenant
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.columns import ColumnType
 
@@ -64,8 +65,7 @@ class FilesGateway(GatewaySpec):
         tables = []
         for table in super().declared_tables():
             spec = self.table_spec(table)
-            named = bool(spec.tenant_column or self.tenants.column or self.tenants.single)
-            by_tenant = spec.in_path("tenant") or (named and not spec.shared)
+            by_tenant = spec.in_path("tenant") or has_declared_tenant(table, self)
             by_year = spec.in_path("year") or table.by_year
             tables.append(replace(table, by_tenant=by_tenant, by_year=by_year))
         return tables

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError
-from dds_pipelines.gateways.connector import IN_ROWS, Column, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connector import Column, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.api import ApiConnector, Days, field_of, segment
-from dds_pipelines.gateways.connectors.declared import declared_columns
+from dds_pipelines.gateways.connectors.declared import declared_columns, whole_piece
 from dds_pipelines.gateways.connectors.http_spec import (
     PLACEHOLDER,
     HttpGateway,
@@ -59,15 +59,12 @@ class HttpConnector(ApiConnector):
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         asks_by = self._spec.asks_by(table.name)
-        in_column = table.spec.tenant_column or self._spec.tenants.column
-        otherwise = (
-            (IN_ROWS if in_column else self._spec.tenants.single) if table.by_tenant else None
-        )
+        whole = whole_piece(table, self._spec)
         keys = [tenant.key for tenant in tenants if tenant.key in self._tenants]
         for key in keys if "tenant" in asks_by else [None]:
-            tenant = otherwise if key is None else key
+            tenant = whole.tenant if key is None else key
             if "year" not in asks_by:
-                yield Piece(tenant, IN_ROWS if table.by_year else None)
+                yield Piece(tenant, whole.year)
             elif key is not None and key in self.unreadable:
                 yield Piece(key, place=self.unreadable[key])
             else:

@@ -10,6 +10,7 @@ from pydantic import Field
 from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connectors.declared import has_declared_tenant
 from dds_pipelines.gateways.selection import Names
 from dds_pipelines.gateways.spec import Tenants
 from dds_pipelines.sources.http_spec import Listing, Paging, Server
@@ -111,9 +112,8 @@ class HttpGateway(GatewaySpec):
     def declared_tables(self) -> list[Table]:
         tables = []
         for table in super().declared_tables():
-            asks_by, spec = self.asks_by(table.name), table.spec
-            named = bool(spec.tenant_column or self.tenants.column or self.tenants.single)
-            by_tenant = "tenant" in asks_by or (named and not spec.shared)
+            asks_by = self.asks_by(table.name)
+            by_tenant = "tenant" in asks_by or has_declared_tenant(table, self)
             by_year = "year" in asks_by or table.by_year
             tables.append(replace(table, by_tenant=by_tenant, by_year=by_year))
         return tables

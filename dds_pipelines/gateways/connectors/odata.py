@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import islice
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways.connector import IN_ROWS, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connector import Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.api import ApiConnector, segment
+from dds_pipelines.gateways.connectors.declared import whole_piece
 from dds_pipelines.gateways.connectors.odata_metadata import Metadata
 from dds_pipelines.gateways.connectors.odata_spec import ODataServer
 from dds_pipelines.sources.http_paging import Pages
@@ -43,9 +44,7 @@ class ODataConnector(ApiConnector):
         return [Tenant(single)] if (single := self.context.spec.tenants.single) else []
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
-        named = self.context.spec.tenants
-        tenant = IN_ROWS if table.spec.tenant_column or named.column else named.single
-        yield Piece(tenant if table.by_tenant else None, IN_ROWS if table.by_year else None)
+        yield whole_piece(table, self.context.spec)
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         return self.entities(table, listing_of(segment(table.name), own_filter(table)))
