@@ -236,6 +236,8 @@ def test_preview_prints_what_a_run_writes_and_stores_nothing(setup, project, dds
         "--json",
     )
     assert "2024-04-30T22:00:00+00:00,9.10" in elsewhere.json["csv"]
+    misspelt = setup.dds("export", "preview", "meters", "--timezone", "Europe/Viena")
+    assert misspelt.code == 2 and '"Europe/Viena" is not a time zone' in misspelt.err
     assert [path for path in (project.root / "var").rglob("*") if path.is_file()] == []
     assert project.sql("SELECT count(*) FROM dds.runs") == [(0,)]
     setup.job(draft=False, active=True)

@@ -224,3 +224,12 @@ def test_member_names_never_become_paths(register, tmp_path):
 def test_two_members_for_one_file_are_hard(register):
     error = register.refuse({"old/units.csv": units("1;a;"), "new/UNITS.csv": units("1;b;")})
     assert "more than once" in error
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_wrong_checksum_is_found_at_the_end_of_many_pieces(register, monkeypatch, method):
+    monkeypatch.setattr("dds_pipelines.importers.zips.PIECE_BYTES", 1000)
+    register.load(zipped(many(3000), method))
+    content = zipped(many(3000, "other"), method)
+    checksum = zipfile.ZipFile(io.BytesIO(content)).infolist()[0].CRC.to_bytes(4, "little")
+    assert "checksum is wrong" in register.refuse(content.replace(checksum, b"\0\0\0\0"))

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dds_pipelines.importers import reading
+from dds_pipelines.importers import reading, zips
 from dds_pipelines.importers.changes import Changes
 from dds_pipelines_tests.importers.conftest import zipped
 
@@ -88,6 +88,7 @@ def attempt(register):
 @given(steps=st.lists(STEPS, min_size=3, max_size=7))
 def test_reading_as_of_any_delivery_gives_exactly_that_delivery(register, monkeypatch, steps):
     monkeypatch.setattr(reading, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(zips, "PIECE_BYTES", 100)
     monkeypatch.setattr(reading, "BATCH_ROWS", 3)
     register.project.sql("DROP SCHEMA IF EXISTS register CASCADE")
     file = {"key": ["A", "B"], "columns": COLUMNS}
