@@ -1,6 +1,7 @@
 """Ways to ask for a refresh."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.gateways.books_schema import has_books
@@ -43,10 +44,13 @@ def only_failed(gateway: Gateway, wish: Wish) -> Wish | None:
         # Such an error may hide slices that the books have never heard of.
         if any(table.error for table in tables):
             return wish
+        # Only its source knows when a preset's tenant starts its year, so the run has to decide.
+        starts = ("01-01", "12-31") if gateway.spec.brings_tables else (selection.default_start,)
+        readings = [replace(selection, default_start=start) for start in starts]
         keys = {
             key
             for table in tables
             for key, stored in books.slices(table.table_name).items()
-            if stored.error and selection.has(key, table.by_tenant, table.by_year)
+            if stored.error and any(s.has(key, table.by_tenant, table.by_year) for s in readings)
         }
     return wish.narrowed(keys) if keys else None

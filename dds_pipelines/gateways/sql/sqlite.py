@@ -32,6 +32,8 @@ class Sqlite(Packed):
         if db.rows("PRAGMA journal_mode")[0][0] != "wal":
             db = _private_copy(db, folder)
         super().__init__(db, check_cancelled)
+        # Counting by slice sorts every row, which a second thread shares.
+        db.rows("PRAGMA threads = 1")
         db.rows("BEGIN")
         db.rows("SELECT count(*) FROM sqlite_master")
 

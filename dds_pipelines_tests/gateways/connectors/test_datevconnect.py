@@ -183,6 +183,15 @@ def test_the_current_year_is_each_clients_own(gateway, datev, in_february_2025):
     }
 
 
+def test_failed_slices_of_a_clients_own_current_year_are_found(gateway, datev, in_february_2025):
+    datev.client("west", 458, "West AG")
+    datev.year("west", "2024-07-01", "2025-06-30")
+    datev.faults["west/fiscal-years/20240701/account-postings"] = Reply(b"", 500)
+    gateway.run("--year", "current", code=1)
+    datev.faults.clear()
+    assert gateway.run("--year", "current", "--failed") == {(POSTINGS, "1001-458", 2024): "loaded"}
+
+
 def test_a_client_that_failed_at_first_sight_is_later_chosen_by_its_number(gateway, datev):
     datev.faults[f"{NORTH}/fiscal-years"] = Reply(b"", 500)
     gateway.run(code=1)
