@@ -61,6 +61,8 @@ def stage(server, tmp_path_factory):
             settle(stage)
             scenario.check_round_is_whole()
             yield stage
+        # Once its disk is unmounted, nothing could stop the server.
+        scenario.home.cluster.release()
     print(f"\nSeed {SEED}: {dict(stage.tally)}")
 
 
