@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from dds_pipelines.storage.cluster import Cluster
@@ -19,7 +20,8 @@ from dds_pipelines.storage.file_locks import exclusive
 # BENCH_SCALE=0.1 gives a quick look at a tenth of the size.
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
-PEERS = Path(os.environ.get("BENCH_PEERS", Path(__file__).parent.parent / ".venv-peers"))
+_ROOT = Path(__file__).parent.parent
+PEERS = Path(os.environ.get("BENCH_PEERS", _ROOT / ".venv-peers"))
 _PEER_REQUIREMENTS = Path(__file__).with_name("peers.txt")
 _NO_TELEMETRY = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DO_NOT_TRACK": "1"}
 
@@ -102,8 +104,7 @@ def scaled(size: int) -> int:
 
 
 def dds(project: Path, *arguments: object) -> list[str]:
-    program = Path(sys.executable).with_name("dds")
-    return [str(program), "--project", str(project), *map(str, arguments)]
+    return [str(_users_dds()), "--project", str(project), *map(str, arguments)]
 
 
 def measure(command: Sequence[object] | str) -> tuple[float, float, float]:
@@ -124,15 +125,32 @@ def measure(command: Sequence[object] | str) -> tuple[float, float, float]:
 
 
 def peer_python() -> Path:
-    """The Python of the peers' own environment, which is installed on first use."""
-    python, installed = PEERS / "bin" / "python", PEERS / "installed.txt"
-    PEERS.mkdir(exist_ok=True)
-    with exclusive(PEERS / "lock"):
-        if not installed.exists() or installed.read_text() != _PEER_REQUIREMENTS.read_text():
-            subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-            install = [python, "-m", "pip", "install", "-qq", "-r", _PEER_REQUIREMENTS]
-            subprocess.run(install, check=True)
-            shutil.copy(_PEER_REQUIREMENTS, installed)
+    """The Python of the peers' own environment."""
+    return _environment(PEERS, _PEER_REQUIREMENTS.read_text(), "-r", _PEER_REQUIREMENTS)
+
+
+@cache
+def _users_dds() -> Path:
+    """Installed as users install it. Beside our test tools, pandera would load hypothesis too."""
+    pins, package = _ROOT / "constraints.txt", f"{_ROOT}[mariadb]"
+    wanted = pins.read_text() + (_ROOT / "setup.py").read_text()
+    # A folder left by an earlier build would bring modules that are gone.
+    shutil.rmtree(_ROOT / "build", ignore_errors=True)
+    python = _environment(_ROOT / ".venv-bench", wanted, "-c", pins, package)
+    install = ["install", "-qq", "--no-deps", "--force-reinstall", _ROOT]
+    subprocess.run([python, "-m", "pip", *install], check=True)
+    return python.with_name("dds")
+
+
+def _environment(folder: Path, wanted: str, *requirements: object) -> Path:
+    """Its Python. It is installed on first use, and again when `wanted` changes."""
+    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    folder.mkdir(exist_ok=True)
+    with exclusive(folder / "lock"):
+        if not installed.exists() or installed.read_text() != wanted:
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-qq", *requirements], check=True)
+            installed.write_text(wanted)
     return python
 
 
