@@ -23,7 +23,7 @@ from dds_pipelines.tabular.arrays import bytes_of
 Task: TypeAlias = Callable[[], Any]
 
 MOST_CELLS_AT_ONCE = 600_000
-MOST_STAMPS_KEPT = 300_000
+MOST_STAMPS_KEPT = 150_000
 _SAMPLE_EVERY = 97
 
 
@@ -55,11 +55,14 @@ class _Long(_Layout):
         self.header = ["point", "variety", "timestamp", "value"]
         self._known: tuple[Numbers, pa.Array] = np.empty(0, np.int64), pa.array([], pa.string())
         self._keeping = threading.Lock()
+        self._first_series: int | None = None
         self._openings = pa.array(
             [f"{text.newline}{text.row((s.point, s.variety))}{text.delimiter}" for s in self.series]
         )
 
     def tasks(self, tile: Readings) -> Iterator[Task]:
+        if self._first_series is None:
+            self._first_series = tile.series[0]
         yield partial(self._rows, tile)
 
     def _rows(self, tile: Readings) -> Any:
@@ -78,9 +81,10 @@ class _Long(_Layout):
         if (which := _places(tile, known)) is not None:
             first = which.min()
             return stamps[first : which.max() + 1], which - first
+        # Keeping costs memory. It pays for the first series, and for times that others share.
+        is_shared = np.count_nonzero(tile.times == tile.times[-1]) > 1
         has_room = len(known) < MOST_STAMPS_KEPT
-        if not has_room and np.count_nonzero(tile.times == tile.times[-1]) == 1:
-            # They do not seem to share any.
+        if not is_shared and not (has_room and tile.series[0] == self._first_series):
             return self._fields(tile.times), np.arange(len(tile))
         times, which = _distinct(tile.times)
         stamps = self._fields(times)
