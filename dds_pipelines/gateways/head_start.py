@@ -23,7 +23,7 @@ from dds_pipelines.gateways.load import (
     keys_by_table,
     lock_units,
 )
-from dds_pipelines.gateways.mirror import Mirror, Unit
+from dds_pipelines.gateways.mirror import STAGES, Mirror, Unit
 from dds_pipelines.storage.connections import fetch_value
 
 log = logging.getLogger(__name__)
@@ -138,15 +138,26 @@ class Lane:
 class HeadStart:
     def __init__(self) -> None:
         self._lanes: list[Lane] = []
+        self._handed_over: list[Lane] = []
 
-    def begin(self, gateway: Gateway, work: Work, parallel: int, read_at: datetime) -> None:
-        """`work` is what will be loaded, whatever its rows turn out to be."""
+    @property
+    def waiting(self) -> int:
+        """How many open transactions wait for a later stage."""
+        return sum(1 for lane in self._lanes if lane.load and lane not in self._handed_over)
+
+    def begin(
+        self, gateway: Gateway, work: Work, stages: set[str], parallel: int, read_at: datetime
+    ) -> None:
+        """`work` will be loaded, whatever its rows turn out to be. `stages` may have more."""
         groups: defaultdict[str, dict[Unit, int]] = defaultdict(dict)
         for unit in sorted(work, key=lambda unit: unit.key.order):
             counts = (mirror.in_source(unit.key).rows for mirror in work[unit])
             groups[unit.group][unit] = sum(ENOUGH_ROWS if n is None else n for n in counts)
         # Groups commit one after the other, so a transaction keeps to one.
         rows = max(groups.values(), key=lambda group: sum(group.values()), default={})
+        # What commits earlier needs one of the connections.
+        if any(unit.stage != min(stages, key=STAGES.index) for unit in rows):
+            parallel -= 1
         largest = sorted(rows, key=lambda unit: -rows[unit])[: MOST_UNITS * parallel]
         for number in range(parallel):
             units = largest[number::parallel]
@@ -169,6 +180,7 @@ class HeadStart:
     def hand_over(self, work: Work, stage: str) -> list[tuple[list[Unit], Load]]:
         """The open transactions of that stage, with the units that each holds."""
         lanes = [lane for lane in self._lanes if lane.units[0].stage == stage]
+        self._handed_over += lanes
         return [(lane.units, load) for lane in lanes if (load := lane.take(work))]
 
     def interrupt(self) -> None:

@@ -3,10 +3,12 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 
 import psycopg
 
@@ -66,14 +68,14 @@ class Publisher:
         if written := head_start.pause():
             log.info("Wrote %s rows while the source was being read.", f"{written:,}")
         self.progress = Progress("Loading", sum(self.rows.values()) - written)
-        self._local = threading.local()
+        self._idle_targets, self._idle_platforms = deque[Connection](), deque[Connection]()
         self._connections: list[Connection] = []
         self._stopped = threading.Event()
         self._counting = threading.Lock()
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
-        with self._pool(parallel) as pool:
+        with self._connected():
             for stage in STAGES:
                 begun = self._head_start.hand_over(self.work, stage)
                 self._connections += [load.target for _, load in begun]
@@ -81,7 +83,8 @@ class Publisher:
                 rest = [unit for unit in units if unit.stage == stage and unit not in held]
                 batches = [[unit] for unit in rest] if stage == SHARED else packed(rest, self.rows)
                 tasks = [*begun, *((batch, None) for batch in batches)]
-                self._await({pool.submit(self._publish, *task) for task in tasks}, tick)
+                threads = max(parallel - self._head_start.waiting, 1)
+                self._run([partial(self._publish, *task) for task in tasks], threads, tick)
 
     def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
         """TRUNCATE and every unit in one transaction, so that a failure loses nothing."""
@@ -92,29 +95,32 @@ class Publisher:
             except UnitsFailed as failed:
                 raise next(iter(failed.errors.values())) from None
 
-        with self._pool(1) as pool:
-            self._await({pool.submit(carry_out)}, tick)
+        with self._connected():
+            self._run([carry_out], 1, tick)
 
     @contextmanager
-    def _pool(self, size: int) -> Iterator[ThreadPoolExecutor]:
-        pool = ThreadPoolExecutor(size, "publish")
+    def _connected(self) -> Iterator[None]:
         try:
             with self.attempt.on_cancel(self._interrupt):
-                yield pool
+                yield
+        finally:
+            for connection in self._connections:
+                connection.close()
+
+    def _run(self, tasks: list[Callable[[], None]], threads: int, tick: Callable[[], None]) -> None:
+        pool = ThreadPoolExecutor(threads, "publish")
+        try:
+            waiting = set(map(pool.submit, tasks))
+            while waiting:
+                done, waiting = wait(waiting, 0.25, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                tick()
         except BaseException:
             self._interrupt()
             raise
         finally:
             pool.shutdown(cancel_futures=True)
-            for connection in self._connections:
-                connection.close()
-
-    def _await(self, waiting: set[Future[None]], tick: Callable[[], None]) -> None:
-        while waiting:
-            done, waiting = wait(waiting, 0.25, FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-            tick()
 
     def _interrupt(self) -> None:
         self._stopped.set()
@@ -151,12 +157,13 @@ class Publisher:
             message = self.report.error(str(unit), error)
             self.report.add(mirror.failed(unit.key, message) for mirror in self.work[unit])
 
-    def _connection(self, role: str, connect: Callable[[], Connection]) -> Connection:
-        connection: Connection | None = getattr(self._local, role, None)
-        if connection is None or connection.closed:
-            connection = connect()
-            setattr(self._local, role, connection)
-            self._connections.append(connection)
+    def _borrow(self, idle: deque[Connection], connect: Callable[[], Connection]) -> Connection:
+        """Connections are used again, so there are never more than transactions at once."""
+        with suppress(IndexError):
+            while (connection := idle.pop()).closed:
+                pass
+            return connection
+        self._connections.append(connection := connect())
         return connection
 
     def _transaction(
@@ -166,25 +173,24 @@ class Publisher:
         first: Callable[[Connection], None] | None = None,
     ) -> None:
         self._check_running()
-        by_table = keys_by_table({unit: self.work[unit] for unit in units})
-        load = begun or Load(
-            self.gateway,
-            self._connection("target", lambda: connect_for_loading(self.gateway)),
-            self.read_at,
-        )
+        gateway, by_table = self.gateway, keys_by_table({unit: self.work[unit] for unit in units})
+        connect = partial(connect_for_loading, gateway)
+        load = begun or Load(gateway, self._borrow(self._idle_targets, connect), self.read_at)
         # The fence must hold until the target has committed, so its transaction ends last.
-        with ExitStack() as fence, load.transaction:
+        with ExitStack() as afterwards, load.transaction:
+            afterwards.callback(self._idle_targets.append, load.target)
             if first:
                 first(load.target)
             elif not begun:
-                lock_units(load.target, self.gateway, units)
+                lock_units(load.target, gateway, units)
             for _, (mirror, keys) in sorted(by_table.items()):
                 load.add(mirror, keys)
             entries = load.finish(self._advance)
             platform = load.target
-            if self.gateway.spec.target.url:
-                platform = self._connection("platform", self.gateway.home.connect)
-                fence.enter_context(platform.transaction())
+            if gateway.spec.target.url:
+                platform = self._borrow(self._idle_platforms, gateway.home.connect)
+                afterwards.callback(self._idle_platforms.append, platform)
+                afterwards.enter_context(platform.transaction())
             self.attempt.fence(platform)
         self._announce(units, by_table, entries, time.monotonic() - load.started)
 

@@ -121,7 +121,8 @@ class _Refresh:
                 self._want(stock, mirror, mirror.chosen)
             if self.wish.truncate is None:
                 certain = self._certain(stock)
-                self._head_start.begin(self.gateway, certain, self._parallel, self.read_at)
+                stages = {Unit(m.group, key).stage for m in stock.mirrors for key in m.wanted}
+                self._head_start.begin(self.gateway, certain, stages, self._parallel, self.read_at)
             for mirror in stock.mirrors:
                 self._extract(stock, mirror, mirror.chosen)
             self._read_until_steady(stock)

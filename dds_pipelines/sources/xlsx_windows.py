@@ -27,6 +27,7 @@ _MAX_AREA = 500_000  # cells in the rectangle around a window, the empty ones to
 _SHARED = re.compile(
     rb"""(t=["']s["'][^<>]*(?<!/)>\s*"""
     rb"(?:<(?:[\w.-]+:)?f\b[^<>]*(?:/>|>[^<]*<[^<>]*>)\s*)?"  # its formula
+    rb"(?:<(?:[\w.-]+:)?is>(?s:.{0,4000}?)is>\s*)?"  # text that does not belong there
     rb"<(?:[\w.-]+:)?v\b[^<>]*>)([^<]+)"
 )
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.tabular.arrays import bytes_of, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, matches, offsets_of
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
@@ -91,6 +91,10 @@ def _fixed(values: pa.Array, name: str) -> list[_Piece]:
     ):
         raise _NeedsText
     numbers = _numbers(values.cast(kind))
+    # Arrow reads a number that is too small as zero, which the server refuses.
+    is_spelt_float = pa.types.is_floating(kind) and values.type == pa.string()
+    if is_spelt_float and matches(values.filter(numbers == 0), "[1-9]").true_count:
+        raise _NeedsText
     if not values.null_count:
         return [_lengths(values, np.dtype(spelling).itemsize), (spelling, numbers)]
     present = _is_present(values)

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways import head_start
+from dds_pipelines.gateways import head_start, publish
 from dds_pipelines.gateways.model import SqlColumn
 from dds_pipelines.gateways.selection import TenantYear
 from dds_pipelines.gateways.sql.source import SqlSource
@@ -28,11 +28,11 @@ def meanwhile(erp, monkeypatch):
     monkeypatch.setattr(head_start, "_LOOK_AROUND_SECONDS", 0.05)
     extract = SqlSource.extract
 
-    def arrange(action):
+    def arrange(action, lanes=2):
         def patched(source, table, keys, spool):
             extract(source, table, keys, spool)
             if table.name == "postings":
-                eventually(lambda: len(erp.project.sql(WAITING)) == 2, 20)
+                eventually(lambda: len(erp.project.sql(WAITING)) == lanes, 20)
                 action(spool, lambda keys: extract(source, table, keys, spool))
 
         monkeypatch.setattr(SqlSource, "extract", patched)
@@ -115,12 +115,17 @@ def test_it_does_not_block_a_column_that_the_rows_bring(erp, meanwhile, monkeypa
     assert erp.staged("note, late") == [("new", None)] * 5
 
 
-def test_shared_tables_still_commit_first(erp, meanwhile):
-    erp.sql("CREATE TABLE accounts AS SELECT 1 AS id")
-    erp.configure({"postings": {"date_column": "day"}, "accounts": {"shared": True}})
-    meanwhile(lambda *_: None)
+def test_shared_tables_commit_first_and_need_no_further_connection(erp, meanwhile, monkeypatch):
+    erp.sql("CREATE TABLE accounts AS SELECT 1 AS id; CREATE TABLE units AS SELECT 1 AS id")
+    shared = {name: {"shared": True} for name in ("accounts", "units")}
+    erp.configure({"postings": {"date_column": "day"}, **shared})
+    meanwhile(lambda *_: None, lanes=1)
+    opened, connect = [], head_start.connect_for_loading
+    for module in (head_start, publish):
+        monkeypatch.setattr(module, "connect_for_loading", lambda g: opened.append(g) or connect(g))
     log = erp.run().err
-    assert log.index("Wrote 5") < log.index("committed accounts") < log.index("committed tenant")
+    assert log.index("Wrote 5") < log.index("committed units") < log.index("committed tenant")
+    assert len(opened) == 2
 
 
 def test_an_error_while_reading_leaves_no_transaction_and_no_thread(erp, meanwhile):

@@ -32,6 +32,7 @@ STRINGS = [
 CELLS = [
     *(f' t="s"><v>{number}</v></c>' for number in range(len(STRINGS))),
     " t='s' s='0'>\n <f>A1</f>\n <v>7</v></c>",
+    ' t="s"><is><t>stray</t></is><v>8</v></c>',
     ' t="s"/>',
     ' t="s"><v></v></c>',
     ' s="1"/>',

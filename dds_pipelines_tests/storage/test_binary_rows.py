@@ -109,6 +109,7 @@ def test_odd_text_is_left_to_the_server_or_means_the_same(database, kind, text):
         ("bigint", 1.5),
         ("real", 0.1),
         ("double precision", "1e999"),
+        ("real", "1e-50"),
         ("numeric", "1e3"),
         ("numeric", "NaN"),
         ("numeric", "1.2.3"),
