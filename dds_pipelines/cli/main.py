@@ -13,6 +13,7 @@ from typing import NoReturn
 from dds_pipelines import __version__
 from dds_pipelines.cli import db, exports, gateways, importers, platform, runs, users
 from dds_pipelines.cli.common import Invocation, command_group, printable
+from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import DdsError, UsageError, describe
 from dds_pipelines.core.secrets import redact
 
@@ -38,10 +39,9 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # What we write is closed to other users; who may read as a group is up to each folder.
     os.umask(0o027)
-    # Start-up and exit are much of a short command. NumPy would spin up threads that we never use,
-    # and the collector would walk all imported modules again and again.
+    # Start-up and exit are much of a short command. NumPy would spin up threads that we never use.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(500_000)
+    collect_garbage_seldom()
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

@@ -96,14 +96,17 @@ class Lane:
 
     def _is_worthwhile(self) -> bool:
         while not self._is_over.wait(_POLL_SECONDS) and self.may_write:
-            for mirror, _ in self.tables.values():
-                rows, seconds = mirror.spool.progress.done, mirror.spool.progress.seconds
-                if rows >= max(ENOUGH_ROWS, seconds * ENOUGH_ROWS_A_SECOND):
+            for mirror, keys in self.tables.values():
+                progress = mirror.spool.progress
+                if progress.done >= max(ENOUGH_ROWS, progress.seconds * ENOUGH_ROWS_A_SECOND):
+                    return True
+                # Such a source is a database or a file. While it searches, old rows can go.
+                if (progress.total or 0) >= ENOUGH_ROWS and mirror.in_source(keys[0]).fingerprint:
                     return True
         return False
 
     def _follow(self, load: Load) -> None:
-        caught_up = dict.fromkeys(self.tables, 0)
+        caught_up = dict.fromkeys(self.tables, -1)
         wrote_at = looked_at = monotonic()
         while not self._is_over.is_set():
             if self._write(load, caught_up):
@@ -122,7 +125,8 @@ class Lane:
         """One round. `caught_up` is how far each table had been read when nothing was left."""
         for name, (mirror, keys) in self.tables.items():
             rows = mirror.spool.progress.done
-            if self.may_write and rows != caught_up[name] and not mirror.has_late_columns:
+            has_news = (rows or mirror.spool.progress.total) and rows != caught_up[name]
+            if self.may_write and has_news and not mirror.has_late_columns:
                 load.add(mirror, keys)
                 [part] = (part for part in load.parts if part.mirror is mirror)
                 if part.send(self._check_wanted, _ROUND_BYTES):

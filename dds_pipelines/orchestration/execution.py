@@ -9,6 +9,7 @@ from typing import TypeAlias
 import dagster as dg
 
 from dds_pipelines.config.home import Home
+from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.orchestration.names import LAUNCH_TAG, USER_TAG
@@ -26,6 +27,7 @@ _MOST_FAILURES_LISTED = 10
 @contextmanager
 def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
     """A worker for this step. Our errors end the step with their message alone."""
+    collect_garbage_seldom()
     cancelled_by_user = partial(is_cancelled, context.instance, context.run)
     log, forwarder = logging.getLogger("dds_pipelines"), _InfoForwarder(context.log)
     log.propagate = False

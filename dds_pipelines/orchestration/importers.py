@@ -62,9 +62,11 @@ def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
     )
     def history_tables(context: dg.AssetExecutionContext):  # type: ignore[no-untyped-def]
         from dds_pipelines.importers.run import Request, import_deliveries
+        from dds_pipelines.tabular.validation import warm_up
 
         ended = []
         with dagster_worker(context, home) as worker:
+            warm_up()
             launched = launched_runs(context, worker, importer)
             trigger = "adhoc" if launched is None else SENSOR
             request = Request(trigger=trigger, requested_by=requested_by(context))

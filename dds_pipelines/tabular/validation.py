@@ -1,6 +1,6 @@
 """pandera checks over Arrow batches, with failures as plain values.
 
-pandas and pandera take about a second to load, so they load on first use, or by `warm_up`.
+pandas and pandera take a quarter of a second to load, so they load on first use, or by `warm_up`.
 """
 
 import threading
