@@ -70,21 +70,18 @@ def backfill(
     job = _job(call, name)
     job.require_active()
     windows = backfill_windows(job, parse_range(start, end, job.zone), utc_now())
+    if not dry_run:
+        _export(call, job, windows, "backfill", replace, only_missing=missing)
+        return
     if missing:
         with call.home.connect() as connection:
             windows = missing_windows(job, Ledger(connection), windows)
-    if not windows:
-        call.answer({"runs": []}, "No window is missing.")
-    elif dry_run:
-        planned = [
-            {"state": "pending", **_bounds(job.zone, w), "rows": None, "file": None}
-            for w in windows
-        ]
-        lines = [window.spelt(job.zone) for window in windows]
-        text = "\n".join([*lines, f"{len(windows)} window(s) would be exported."])
-        call.answer({"runs": planned}, text)
-    else:
-        _export(call, job, windows, "backfill", replace)
+    planned = [
+        {"state": "pending", **_bounds(job.zone, w), "rows": None, "file": None} for w in windows
+    ]
+    lines = [window.spelt(job.zone) for window in windows]
+    text = "\n".join([*lines, f"{len(windows)} window(s) would be exported."])
+    call.answer({"runs": planned}, text)
 
 
 @app.command()
@@ -134,7 +131,8 @@ def runs(
     with call.home.connect() as connection:
         ledger = Ledger(connection)
         ledger.recover(utc_now())
-        _answer(call, ZoneInfo(spec.timezone), ledger.history("export", spec.id or name, limit))
+        history = ledger.history("export", spec.id or name, limit)
+    _answer(call, ZoneInfo(spec.timezone), history, "It has not run yet.")
 
 
 app.command()(cancel)
@@ -214,6 +212,8 @@ def _export(
     windows: Sequence[Window],
     trigger: str,
     replace: bool,
+    *,
+    only_missing: bool = False,
     look_back: bool = False,
 ) -> None:
     from dds_pipelines.exports.arrow_setup import prepare_arrow
@@ -221,8 +221,10 @@ def _export(
     prepare_arrow()
     from dds_pipelines.exports.run import export_in_foreground
 
-    ended = export_in_foreground(job, windows, trigger, replace=replace, look_back=look_back)
-    _answer(call, job.zone, ended)
+    ended = export_in_foreground(
+        job, windows, trigger, replace=replace, only_missing=only_missing, look_back=look_back
+    )
+    _answer(call, job.zone, ended, "No window is missing.")
     if any(run.state != "success" for run in ended):
         raise typer.Exit(1)
 
@@ -266,7 +268,7 @@ def _bounds(zone: ZoneInfo, window: Window) -> dict[str, Any]:
     return {"from": window.start.astimezone(zone), "to": window.end.astimezone(zone)}
 
 
-def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"]) -> None:
+def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: str) -> None:
     from dds_pipelines.exports.claims import window_of
 
     entries, rows = [], []
@@ -280,4 +282,4 @@ def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"]) -> None:
         result = run.error or (call.home.label(file) if file else next(iter(run.report[-1:]), None))
         rows.append((run.id, run.state, run.attempt, run.trigger, start, end, count, result))
     headers = ("RUN", "STATE", "ATTEMPTS", "TRIGGER", "FROM", "TO", "VALUES", "RESULT")
-    call.answer({"runs": entries}, table(headers, rows) if rows else "It has not run yet.")
+    call.answer({"runs": entries}, table(headers, rows) if rows else if_none)

@@ -9,6 +9,7 @@ from uuid import uuid4
 
 from dds_pipelines.core.calendars import Window, spell
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.publications import Publication, latest_revisions
 from dds_pipelines.exports.target_spec import DatabaseTarget
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run, State
@@ -54,6 +55,7 @@ def request_runs(
     trigger: str = "adhoc",
     requested_by: str | None = None,
     replace: bool = False,
+    only_missing: bool = False,
     worker: int | None = None,
 ) -> list[Run]:
     """One run per range. Without a worker, the platform starts them within seconds.
@@ -73,6 +75,9 @@ def request_runs(
             for run in ledger.unfinished(job.flow, job.id)
             if run.parameters == parameters and not run.cancel_requested
         }
+        # Asked second, so that a run which succeeds meanwhile is in at least one of the answers.
+        if only_missing:
+            windows = missing_windows(job, ledger, windows)
         ids = [under_way[window] for window in windows if window in under_way]
         runs = ledger.update("due_at = least(due_at, %s)", "id = ANY(%s)", [now, ids])
         if ids:
@@ -80,6 +85,14 @@ def request_runs(
         claims = [claim_for(job, w, trigger, **details) for w in windows if w not in under_way]
         runs += ledger.claim(claims, now, worker)
     return sorted(runs, key=window_of)
+
+
+def is_still_latest(job: "ExportJob", ledger: Ledger, window: Window, known: Publication) -> bool:
+    """Whether no newer export of the window exists or is under way. Holds until the commit."""
+    lock_claims(job, ledger)
+    if window in map(window_of, ledger.unfinished(job.flow, job.id)):
+        return False
+    return latest_revisions(ledger.connection, job.id, window)[window].id == known.id
 
 
 def backfill_windows(job: "ExportJob", wanted: Window, now: datetime) -> list[Window]:

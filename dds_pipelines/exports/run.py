@@ -10,7 +10,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, InvalidConfig, describe
 from dds_pipelines.exports import publications
-from dds_pipelines.exports.claims import claim_for, request_runs, window_of
+from dds_pipelines.exports.claims import claim_for, is_still_latest, request_runs, window_of
 from dds_pipelines.exports.extraction import Extract, Extraction, extract_all
 from dds_pipelines.exports.file_target import publish_file
 from dds_pipelines.exports.job import ExportJob
@@ -33,13 +33,20 @@ def export_in_foreground(
     trigger: str,
     *,
     replace: bool = False,
+    only_missing: bool = False,
     look_back: bool = False,
 ) -> list[Run]:
     """Take each range to its end, and then the revisions that the look-back finds."""
     with Worker(job.home) as worker:
-        ledger, now = worker.ledger, worker.clock()
         asked = request_runs(
-            job, ledger, windows, now, trigger=trigger, replace=replace, worker=worker.id
+            job,
+            worker.ledger,
+            windows,
+            worker.clock(),
+            trigger=trigger,
+            replace=replace,
+            only_missing=only_missing,
+            worker=worker.id,
         )
         ended: dict[int, Run] = {}
         waiting = asked
@@ -185,7 +192,9 @@ class Exporter:
                     if selection == known.selection and digest != known.digest:
                         key = f"{earlier.start.isoformat()} after {known.id}: {digest}"
                         claim = claim_for(job, earlier, "revision", key=key)
-                        self.revisions += self._worker.claim([claim])
+                        with ledger.connection.transaction():
+                            if is_still_latest(job, ledger, earlier, known):
+                                self.revisions += self._worker.claim([claim])
         except Cancelled:
             raise
         except DdsError as error:

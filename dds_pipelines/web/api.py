@@ -11,7 +11,7 @@ from dds_pipelines.config.model import Spec
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.core.errors import InvalidConfig, UsageError
-from dds_pipelines.exports.claims import backfill_windows, missing_windows
+from dds_pipelines.exports.claims import backfill_windows
 from dds_pipelines.gateways.requests import wish_for
 from dds_pipelines.gateways.selection import Names
 from dds_pipelines.runs.model import Run
@@ -67,9 +67,7 @@ def api_start_backfill(visit: Visit, name: str) -> Response:
     visit.account.require_control(job.spec.author)
     asked = _body(visit, BackfillRequest)
     windows = backfill_windows(job, parse_range(asked.start, asked.end, job.zone), visit.now)
-    if asked.missing:
-        windows = missing_windows(job, visit.ledger, windows)
-    return _accepted(start_export(visit, job, windows, "backfill") if windows else [])
+    return _accepted(start_export(visit, job, windows, "backfill", only_missing=asked.missing))
 
 
 @routes.add("POST", "/dds/api/gateways/{name}/runs", Role.ADMIN)

@@ -15,16 +15,28 @@ from dds_pipelines.web.visit import Visit
 
 
 def start_export(
-    visit: Visit, job: ExportJob, windows: Sequence[Window], trigger: str = "adhoc"
+    visit: Visit,
+    job: ExportJob,
+    windows: Sequence[Window],
+    trigger: str = "adhoc",
+    *,
+    only_missing: bool = False,
 ) -> list[Run]:
     visit.account.require_control(job.spec.author)
     with visit.connection.transaction():
         runs = request_runs(
-            job, visit.ledger, windows, visit.now, trigger=trigger, requested_by=visit.account.email
+            job,
+            visit.ledger,
+            windows,
+            visit.now,
+            trigger=trigger,
+            requested_by=visit.account.email,
+            only_missing=only_missing,
         )
-        span = Window(windows[0].start, windows[-1].end).spelt(job.zone)
-        visit.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")
-        wake_daemon(visit.ledger)
+        if runs:
+            span = Window(window_of(runs[0]).start, window_of(runs[-1]).end).spelt(job.zone)
+            visit.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")
+            wake_daemon(visit.ledger)
     return runs
 
 

@@ -57,6 +57,8 @@ def test_a_backfill_gives_one_run_per_missing_window(web, plant):
     assert [run["from"][:10] for run in runs] == ["2024-05-02", "2024-05-03"]
     listed = script.get("/dds/api/runs?state=pending&job=daily&limit=1").json()["runs"]
     assert [run["id"] for run in listed] == [runs[-1]["id"]]
+    body["to"] = "2024-05-02"
+    assert script.post("/dds/api/exports/daily/backfills", json=body).json() == {"runs": []}
 
 
 @pytest.mark.parametrize(
