@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.cli.main import run
 from dds_pipelines.config.home import Home
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import connect
 from dds_pipelines.storage.migrations import migrate
@@ -154,6 +155,12 @@ class Result:
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture
+def ledger(project):
+    with project.home.connect() as connection:
+        yield Ledger(connection)
 
 
 @pytest.fixture

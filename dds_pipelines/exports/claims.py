@@ -79,7 +79,9 @@ def request_runs(
         if only_missing:
             windows = missing_windows(job, ledger, windows)
         ids = [under_way[window] for window in windows if window in under_way]
-        runs = ledger.update("due_at = least(due_at, %s)", "id = ANY(%s)", [now, ids])
+        # A pending run's new due_at tells its worker that values read ahead are too old.
+        due = "due_at = CASE state WHEN 'pending' THEN %(now)s ELSE least(due_at, %(now)s) END"
+        runs = ledger.update(due, "id = ANY(%(ids)s)", {"now": now, "ids": ids})
         if ids:
             log.info("%d range(s) are under way already, and are not started twice.", len(ids))
         claims = [claim_for(job, w, trigger, **details) for w in windows if w not in under_way]

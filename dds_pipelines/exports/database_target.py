@@ -42,6 +42,7 @@ def connect_target(home: Home, target: DatabaseTarget) -> Connection:
 
 def publish_rows(
     extract: Extract,
+    last_known: int,
     target: DatabaseTarget,
     attempt: Attempt,
     platform: Connection,
@@ -55,6 +56,8 @@ def publish_rows(
             tables.create()
             writing.enter_context(connection.transaction())
             lock(connection, "export values", target.schema_name, job.id)
+            with platform.transaction():
+                publications.take_turn(platform, run, last_known)
             changes = tables.write(replace=bool(run.parameters.get("replace")))
             ledger = connection if target.is_on_platform(job.home) else platform
             with ledger.transaction():

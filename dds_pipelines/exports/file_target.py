@@ -21,7 +21,7 @@ from dds_pipelines.exports.target_spec import FileTarget
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Outcome, Run
-from dds_pipelines.storage.connections import Connection, lock
+from dds_pipelines.storage.connections import Connection
 from dds_pipelines.storage.durable import sync
 
 
@@ -40,13 +40,14 @@ def file_name(job: str, window: Window, revision: int) -> str:
 
 def publish_file(
     extract: Extract,
+    last_known: int,
     target: FileTarget,
     attempt: Attempt,
     platform: Connection,
     clock: Callable[[], datetime],
 ) -> Outcome:
     home, run = extract.job.home, attempt.run
-    publication = _reserve(extract, target_folder(home, target), run, platform)
+    publication = _reserve(extract, last_known, target_folder(home, target), run, platform)
     path, draft = publication.file(home), publication.draft(home)
     try:
         with draft.open("wb") as file:
@@ -73,10 +74,12 @@ def publish_file(
     return outcome
 
 
-def _reserve(extract: Extract, folder: Path, run: Run, platform: Connection) -> Publication:
+def _reserve(
+    extract: Extract, last_known: int, folder: Path, run: Run, platform: Connection
+) -> Publication:
     job = extract.job
     with platform.transaction():
-        lock(platform, "export", job.id)
+        publications.take_turn(platform, run, last_known)
         for revision in count(publications.next_revision(platform, run)):
             # A file of that name which we do not know of is someone else's, and stays.
             if not os.path.lexists(path := folder / file_name(job.name, extract.window, revision)):

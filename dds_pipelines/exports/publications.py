@@ -11,7 +11,11 @@ from psycopg.rows import class_row
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.runs.model import Run
-from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.connections import Connection, fetch_value, lock
+
+
+class Overtaken(Exception):
+    """Another run has published a part of the range since this one began to read it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,21 @@ def exported_file(
             )
             return ExportedFile(path, expires_at, now < expires_at and path.is_file())
     return None
+
+
+def last_id(connection: Connection) -> int:
+    return int(fetch_value(connection, "SELECT coalesce(max(id), 0) FROM dds.export_publications"))
+
+
+def take_turn(connection: Connection, run: Run, last_known: int) -> None:
+    """No other run of the job publishes until the transaction ends. Raises `Overtaken`."""
+    lock(connection, "export", run.job)
+    # OFFSET keeps the planner from walking the job's whole past.
+    query = """SELECT true FROM (SELECT * FROM dds.export_publications WHERE id > %s OFFSET 0) later
+               WHERE job = %s AND run_id <> %s AND range_start < %s AND range_end > %s LIMIT 1"""
+    values = [last_known, run.job, run.id, run.range_end, run.range_start]
+    if fetch_value(connection, query, values):
+        raise Overtaken
 
 
 def next_revision(connection: Connection, run: Run) -> int:

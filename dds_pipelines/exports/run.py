@@ -8,23 +8,21 @@ from typing import Self
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.core.errors import BadData, Cancelled, DdsError, InvalidConfig, describe
+from dds_pipelines.core.errors import Cancelled, DdsError, InvalidConfig, describe
 from dds_pipelines.exports import publications
 from dds_pipelines.exports.claims import claim_for, is_still_latest, request_runs, window_of
-from dds_pipelines.exports.extraction import Extract, Extraction, extract_all
+from dds_pipelines.exports.extraction import Extract
 from dds_pipelines.exports.file_target import publish_file
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.outcomes import fingerprint
+from dds_pipelines.exports.reading_ahead import ReadAhead, read_as_author
 from dds_pipelines.exports.target_spec import FileTarget
 from dds_pipelines.runs.attempt import Attempt
-from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.runs.worker import Worker
 
 log = logging.getLogger(__name__)
-
-MOST_WINDOWS_READ_AT_ONCE = 3000
 
 
 def export_in_foreground(
@@ -75,10 +73,7 @@ def _ended_elsewhere(worker: Worker, runs: Sequence[Run]) -> dict[int, Run]:
 
 
 class Exporter:
-    """The work of some runs of one job, for `Worker.attempt` and `Worker.finish`.
-
-    Windows that follow each other are read from the sources in one go, and published one by one.
-    """
+    """The work of some runs of one job, for `Worker.attempt` and `Worker.finish`."""
 
     def __init__(
         self, job: ExportJob, worker: Worker, runs: Sequence[Run], *, look_back: bool = False
@@ -88,21 +83,17 @@ class Exporter:
         self.config_hash = job.config_hash
         # Runs that the look-back has claimed for this worker.
         self.revisions: list[Run] = []
-        self._upcoming = {window.start: window for window in map(window_of, runs)}
-        self._extraction: Extraction | None = None
-        self._unused: dict[Window, int] = {}
-        self._reach = MOST_WINDOWS_READ_AT_ONCE
+        self._ahead = ReadAhead(runs)
         self._fresh: set[Window] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._discard()
+        self._ahead.discard()
 
     def __call__(self, attempt: Attempt) -> Outcome:
         window, platform = window_of(attempt.run), self._worker.ledger.connection
-        self._upcoming.pop(window.start, None)
         if attempt.run.attempt > 1 or hash_files(*self.job.files) != self.config_hash:
             # A file that was saved half-edited must not fail the windows that are under way.
             with suppress(InvalidConfig):
@@ -111,16 +102,16 @@ class Exporter:
         attempt.note_config(platform, job.config_hash)
         job.require_active()
         publications.remove_unfinished(job.home, platform)
-        extract = self._extract(window, attempt)
+        extract = self._ahead.extract(job, self._worker.ledger, attempt)
         self._fresh.add(window)
         if job.spec.look_back_windows and (self._look_back or attempt.run.trigger == "schedule"):
             extract.remarks += self._claim_revisions(window, attempt)
-        if isinstance(job.target, FileTarget):
-            outcome = publish_file(extract, job.target, attempt, platform, self._worker.clock)
-        else:
-            from dds_pipelines.exports.database_target import publish_rows
-
-            outcome = publish_rows(extract, job.target, attempt, platform, self._worker.clock)
+        while (outcome := self._publish(extract, attempt)) is None:
+            log.info("Another run has exported a part of this range meanwhile. Reading it again.")
+            self._ahead.keep_short()
+            remarks = extract.remarks[len(extract.selection.warnings) :]
+            extract = self._ahead.extract(job, self._worker.ledger, attempt)
+            extract.remarks += remarks
         for warning in outcome.warnings:
             log.warning("%s", warning)
         log.info(
@@ -128,42 +119,25 @@ class Exporter:
         )
         return outcome
 
+    def _publish(self, extract: Extract, attempt: Attempt) -> Outcome | None:
+        """None if the values may be older than those that another run has published."""
+        target, worker, known = self.job.target, self._worker, self._ahead.last_publication
+        platform = worker.ledger.connection
+        try:
+            if isinstance(target, FileTarget):
+                return publish_file(extract, known, target, attempt, platform, worker.clock)
+            from dds_pipelines.exports.database_target import publish_rows
+
+            return publish_rows(extract, known, target, attempt, platform, worker.clock)
+        except publications.Overtaken:
+            return None
+
     def _reload(self) -> None:
         """The files may have been corrected, or the job deactivated, since the run was claimed."""
         job = Library(Home(self.job.home.root)).job(self.job.name)
         if job.config_hash != self.config_hash:
-            self._discard()
+            self._ahead.discard()
         self.job, self.config_hash = job, job.config_hash
-
-    def _extract(self, window: Window, attempt: Attempt) -> Extract:
-        # Each window is served once, so that a retry reads the sources again.
-        if self._extraction is None or window not in self._unused:
-            self._discard()
-            self._extraction = self._read_ahead(window, attempt)
-            self._unused = {w: index for index, w in enumerate(self._extraction.windows)}
-        return Extract(self._extraction, self._unused.pop(window), attempt)
-
-    def _read_ahead(self, window: Window, attempt: Attempt) -> Extraction:
-        """Bad data halves the stretch until it fails no other window than its own."""
-        windows = [window]
-        while len(windows) < self._reach and (following := self._upcoming.get(windows[-1].end)):
-            windows.append(following)
-        while True:
-            try:
-                extraction = self._read(windows, attempt)
-            except BadData:
-                self._reach = max(len(windows) // 2, 1)
-                if len(windows) == 1:
-                    raise
-                windows = windows[: self._reach]
-            else:
-                self._reach = min(self._reach * 2, MOST_WINDOWS_READ_AT_ONCE)
-                return extraction
-
-    def _read(self, windows: Sequence[Window], attempt: Attempt) -> Extraction:
-        author, connection = self.job.spec.author, self._worker.ledger.connection
-        clearance = clearance_of(connection, author) if author else None
-        return extract_all(self.job, windows, attempt, clearance=clearance, who="The job's author")
 
     def _claim_revisions(self, window: Window, attempt: Attempt) -> list[str]:
         """Claim the recent windows whose data has changed. Trouble with them is only a warning."""
@@ -183,7 +157,7 @@ class Exporter:
         self._fresh.update(due)
         windows = windows[windows.index(due[0]) : windows.index(due[-1]) + 1]
         try:
-            with closing(self._read(windows, attempt)) as extraction:
+            with closing(read_as_author(job, ledger, windows, attempt)) as extraction:
                 for earlier in due:
                     known = published[earlier]
                     extract = Extract(extraction, windows.index(earlier), attempt)
@@ -200,8 +174,3 @@ class Exporter:
         except DdsError as error:
             return [f"Earlier windows could not be checked for late data: {describe(error)}"]
         return []
-
-    def _discard(self) -> None:
-        if self._extraction:
-            self._extraction.close()
-        self._extraction, self._unused = None, {}

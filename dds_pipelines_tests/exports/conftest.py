@@ -12,7 +12,6 @@ import yaml
 
 from dds_pipelines.core.calendars import parse_time
 from dds_pipelines.exports.library import Library
-from dds_pipelines.runs.ledger import Ledger
 
 VIENNA = ZoneInfo("Europe/Vienna")
 DAY = ("--from", "2024-05-01", "--to", "2024-05-02")
@@ -135,9 +134,3 @@ def mails(root):
 @pytest.fixture
 def setup(project, dds):
     return Setup(project, dds)
-
-
-@pytest.fixture
-def ledger(project):
-    with project.home.connect() as connection:
-        yield Ledger(connection)

@@ -32,12 +32,6 @@ def fail(attempt):
 
 
 @pytest.fixture
-def ledger(project):
-    with project.home.connect() as connection:
-        yield Ledger(connection)
-
-
-@pytest.fixture
 def worker(project):
     with Worker(project.home) as worker:
         yield worker
