@@ -198,8 +198,10 @@ class Books:
             WHERE ({unless}) IS NOT TRUE"""
         self._execute(query, rows=json.dumps(rows, default=str))
 
-    def fail(self, failures: Iterable[tuple[str, TenantYear, str]]) -> None:
-        self.write((table, key, {"error": storable(error)}) for table, key, error in failures)
+    def fail(self, failures: Iterable[tuple[str, TenantYear, str]], read_at: datetime) -> None:
+        """Apart from slices that a later run has refreshed."""
+        entries = ((table, key, {"error": storable(error)}) for table, key, error in failures)
+        self.write(entries, unless=f"s.refreshed_at > '{read_at.isoformat()}'")
 
     def forget_slices(self, table: str) -> None:
         """Of every DatenquellenID, as TRUNCATE does."""

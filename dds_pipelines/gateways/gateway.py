@@ -27,7 +27,7 @@ from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
 from dds_pipelines.runs.retry import NO_RETRY
-from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.connections import Connection, lock
 
 FLOW_NAME = "gateway"
 _GRACE = timedelta(hours=1)
@@ -196,6 +196,12 @@ class Gateway:
         names = [name for name in self.spec.schedules if name not in paused]
         if not self.spec.active or not names:
             return
+        with ledger.connection.transaction():
+            # Schedule and sensor go by different clocks, and must not claim out of order.
+            lock(ledger.connection, "gateway claims", self.id)
+            self._claim_latest(ledger, now, names)
+
+    def _claim_latest(self, ledger: Ledger, now: datetime, names: Sequence[str]) -> None:
         busy = {(run.key or "").rpartition("@")[0] for run in ledger.unfinished(FLOW_NAME, self.id)}
         for name in names:
             due, entry = self._latest_time(name, now), self.spec.schedules[name]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from datetime import UTC, datetime
+from datetime import datetime
 from time import monotonic
 from typing import TypeAlias
 
@@ -21,7 +21,6 @@ Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
 
 # Each unit of a transaction is a lock, and locks take the server's shared memory.
 MOST_UNITS = 50
-_LONG_AGO = datetime(1, 1, 2, tzinfo=UTC)
 
 
 class UnitsFailed(Exception):
@@ -95,11 +94,10 @@ class Replacement:
         self, books: Books, mirror: Mirror, keys: list[TenantYear], read_at: datetime
     ) -> None:
         self.mirror, self.asked, self._target, self._read_at = mirror, keys, books.target, read_at
+        # First, so that the books are read after a TRUNCATE that is under way.
+        mirror.staging.lock(self._target)
         now = books.slices(mirror.table.name, {key.tenant for key in keys})
-        # A run that read the source after this one did has the newer rows.
-        self.keys = keys = [
-            k for k in keys if k not in now or (now[k].refreshed_at or _LONG_AGO) <= read_at
-        ]
+        self.keys = keys = [k for k in keys if k not in now or not self._is_overtaken(now[k])]
         self.backlog = Backlog(mirror.spool, keys)
         self._held: Held | None = None
         if keys:
@@ -107,11 +105,16 @@ class Replacement:
             known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
             mirror.staging.delete(self._target, keys, known)
 
+    def _is_overtaken(self, stored: StoredSlice) -> bool:
+        """A run that read later has newer rows. Finding them unchanged is not enough for force."""
+        latest = stored.loaded_at if self.mirror.is_forced else stored.refreshed_at
+        return latest is not None and latest > self._read_at
+
     def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
         """Write rows that have reached the spool. False if there were none."""
         staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
         for layout, chunks in waiting.items():
-            self._held = self._held or staging.hold(self._target)
+            self._held = self._held or staging.held(self._target)
             staging.copy(self._target, layout, chunks, advance, self._held.types)
         return bool(waiting)
 

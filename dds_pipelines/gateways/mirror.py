@@ -54,6 +54,7 @@ class Mirror:
     # The chosen slices, and those of them that need loading.
     chosen: set[TenantYear] = field(default_factory=set)
     wanted: set[TenantYear] = field(default_factory=set)
+    is_forced: bool = False
 
     @property
     def group(self) -> str:

@@ -116,6 +116,7 @@ class _Refresh:
             stock.take_stock()
             stock.note()
             for mirror in stock.mirrors:
+                mirror.is_forced = self.wish.force
                 if self.wish.truncate is not None:
                     mirror.chosen &= set(mirror.found)
                 self._want(stock, mirror, mirror.chosen)
@@ -310,7 +311,7 @@ class _Refresh:
         if failure:
             self._fail_the_rest(failure)
         results = self.report.slices.values()
-        self.books.fail((s.table, s.key, s.error) for s in results if s.error)
+        self.books.fail(((s.table, s.key, s.error) for s in results if s.error), self.read_at)
         mirrors = {mirror.table.name: mirror for mirror in stock.mirrors} if stock else {}
         confirmed = [
             (

@@ -81,16 +81,17 @@ class StagingTable:
                 return
         target.execute(statement)
 
-    def hold(self, target: Connection) -> Held:
-        """Keeps its columns as they are until the transaction ends."""
+    def lock(self, target: Connection) -> None:
+        """Keeps TRUNCATE and changes of its columns away until the transaction ends."""
+        target.execute(f"LOCK TABLE {self.name} IN ROW EXCLUSIVE MODE")
+
+    def held(self, target: Connection) -> Held:
+        """After `lock`, and before the first row is written."""
         table = f"{literal(self.name)}::regclass"
-        cursor = target.execute(f"""
-            LOCK TABLE {self.name} IN ROW EXCLUSIVE MODE;
+        [(pages, transaction, types)] = target.execute(f"""
             SELECT pg_relation_size({table}) / current_setting('block_size')::integer,
                 txid_current() % {2**32}, json_object_agg(attname, format_type(atttypid, atttypmod))
             FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
-        cursor.nextset()
-        [(pages, transaction, types)] = cursor.fetchall()
         page = max(pages - _SPARE_PAGES, 0)
         return Held(types, f"ctid >= '({page},0)' AND xmin = '{transaction}'")
 

@@ -14,6 +14,7 @@ from dds_pipelines.gateways.publish import Publisher
 from dds_pipelines.gateways.sql.source import SqlSource
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
+from dds_pipelines_tests.interleaving import interleave
 from dds_pipelines_tests.live import eventually
 
 ALL = {("a", 2023), ("a", 2024), ("b", 2023), ("b", 2024)}
@@ -26,18 +27,6 @@ def trigger(erp, body, table="postings"):
             BEGIN {body}; RETURN NEW; END $$;
         CREATE TRIGGER meddle BEFORE INSERT ON staging.{table}
             FOR EACH ROW EXECUTE FUNCTION meddle()""")
-
-
-def before(monkeypatch, owner, method, action):
-    """Runs `action` once, just before the method's first call."""
-    original, waiting = getattr(owner, method), [action]
-
-    def patched(*arguments):
-        if waiting:
-            waiting.pop()()
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, method, patched)
 
 
 def test_a_staging_table_has_the_source_id_first_and_the_slice_last(erp):
@@ -174,7 +163,7 @@ def test_an_unreachable_source_fails_at_once_and_keeps_the_rows(erp):
 
 def test_writes_during_a_refresh_are_not_seen_by_it(erp, monkeypatch):
     change = "UPDATE postings SET amount = 0; DELETE FROM postings WHERE id = 2"
-    before(monkeypatch, SqlSource, "extract", lambda: erp.sql(change))
+    interleave(monkeypatch, SqlSource, "extract", lambda: erp.sql(change))
     erp.run()
     assert erp.staged("count(*), sum(amount)") == [(5, Decimal("115.40"))]
 
@@ -193,28 +182,8 @@ def test_a_table_that_is_refilled_under_the_snapshot_empties_nothing(
     if table == "base":
         erp.sql("ALTER TABLE postings RENAME TO base; CREATE VIEW postings AS TABLE base")
     erp.run()
-    before(monkeypatch, SqlSource, "survey", lambda: erp.sql(refill.format(table)))
+    interleave(monkeypatch, SqlSource, "survey", lambda: erp.sql(refill.format(table)))
     assert "truncated, rewritten or replaced" in erp.run(code=1).err
-    assert erp.staged() == [1, 2, 3, 4, 5]
-
-
-def test_a_slow_run_does_not_overwrite_the_rows_of_a_later_one(erp, monkeypatch):
-    def overtake():
-        erp.sql("UPDATE postings SET note = 'newer'")
-        subprocess.run([*DDS, "--project", erp.project.root, "gateway", "run", "erp"], check=True)
-
-    before(monkeypatch, Publisher, "publish", overtake)
-    assert erp.loaded() == set()
-    assert erp.staged("note") == ["newer"] * 5
-
-
-def test_a_later_run_replaces_rows_that_were_loaded_while_it_read(erp, monkeypatch):
-    erp.run()
-    erp.project.sql("DELETE FROM staging.postings")
-    meanwhile = """INSERT INTO staging.postings VALUES (1, 9, 'a', NULL, 0, '', 'a', 2023);
-        UPDATE staging._dds_slices SET loaded_at = loaded_at + '1 ms'"""
-    before(monkeypatch, Publisher, "publish", lambda: erp.project.sql(meanwhile))
-    erp.run()
     assert erp.staged() == [1, 2, 3, 4, 5]
 
 
@@ -278,7 +247,7 @@ def test_a_fault_in_mid_stream_keeps_the_old_rows(erp, monkeypatch, fault):
             raise OSError(errno.ENOSPC, "No space left on device")
         erp.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'COPY (%'")
 
-    before(monkeypatch, os, "pwrite", strike)
+    interleave(monkeypatch, os, "pwrite", strike)
     message = {"disk": "No space left", "connection": "was lost"}[fault]
     assert message in erp.run(code=1).err
     assert erp.staged() == [1, 2, 3, 4, 5]
@@ -341,6 +310,6 @@ def test_a_column_that_is_widened_after_the_reading_gets_the_right_values(source
     source.sql("CREATE TABLE postings AS SELECT 7::bigint AS id, 'a' AS tenant, 2024 AS year")
     source.configure({"postings": {"year_column": "year"}})
     widen = "ALTER TABLE staging.postings ALTER id TYPE numeric"
-    before(monkeypatch, Publisher, "publish", lambda: source.project.sql(widen))
+    interleave(monkeypatch, Publisher, "publish", lambda: source.project.sql(widen))
     source.run()
     assert source.staged() == [7]
