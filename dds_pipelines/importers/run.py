@@ -66,13 +66,26 @@ def dry_run(
     Without any deliveries, those of the inbox are tried.
     """
     with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
-        for delivery in deliveries or importer.sorted_inbox(connection).waiting:
+        chosen = deliveries or importer.sorted_inbox(connection).waiting
+        for delivery in _still_there(importer, chosen):
             work = Import(importer, delivery, connection, _Unpublished())
             try:
                 yield delivery, work.run(utc_now())
             except DdsError as error:
                 yield delivery, Outcome(failure=error, warnings=work.warnings)
                 return
+
+
+def _still_there(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Delivery]:
+    """While we waited, one may have been imported, and the next upload begun under its name."""
+    for delivery in deliveries:
+        present = (other.identity for other in importer.inbox.deliveries())
+        if delivery.in_inbox and delivery.identity not in present:
+            log.warning(
+                "%s has changed or left the inbox meanwhile, and is left out.", delivery.name
+            )
+        else:
+            yield delivery
 
 
 class _Unpublished:
@@ -109,11 +122,7 @@ class _Session:
         self._require_unlocked()
         if self.request.deliveries:
             self._archive_leftovers()
-            for given in self.request.deliveries:
-                if given.in_inbox and not given.path.exists():
-                    log.warning("%s has left the inbox meanwhile.", given.name)
-                else:
-                    yield given
+            yield from _still_there(self.importer, self.request.deliveries)
             return
         announced = None
         # Looked at anew each time: files come, grow and go while we work.
