@@ -14,9 +14,11 @@ from dds_pipelines.runs.ledger import LIVE_WORKERS, Ledger
 _RELAUNCH_AFTER = timedelta(seconds=30)
 _FORGET_AFTER = timedelta(minutes=10)
 # How long a Dagster run may be busy outside any worker: starting up, or writing its last events.
-_IDLE_RUN_LIMIT = timedelta(minutes=5)
+# The short limit is for runs whose work is over, or would be launched again.
+_SHORT_IDLE, _LONG_IDLE = timedelta(minutes=1), timedelta(minutes=5)
 _LONGEST_QUEUE = timedelta(hours=12)
-_ACTIVE = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+_Status = dg.DagsterRunStatus
+_UNDER_WAY = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 
 
 def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
@@ -29,33 +31,34 @@ def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now:
 def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
     query = f"""SELECT id IN {LIVE_WORKERS}, closed_at FROM dds.workers
                 WHERE dagster_run_id = %s ORDER BY id DESC LIMIT 1"""
-    cutoff = now - _IDLE_RUN_LIMIT
-    if isinstance(instance.run_launcher, dg.DefaultRunLauncher):
-        # Such runs are children of the code server, so none has outlived its last start.
-        cutoff = max(cutoff, datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)), UTC))
-    for record in instance.get_run_records(dg.RunsFilter(statuses=_ACTIVE)):
+    is_local = isinstance(instance.run_launcher, dg.DefaultRunLauncher)
+    # Local runs are children of the code server, so none has outlived its last start.
+    oldest = datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)) * is_local, UTC)
+    for record in instance.get_run_records(dg.RunsFilter(statuses=_UNDER_WAY)):
         run = record.dagster_run
         worker = ledger.connection.execute(query, [run.run_id]).fetchone()
         alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
-        if _waits_for_a_worker(instance, record, now):
+        # A re-execution from Dagster's UI inherits the tag.
+        is_ours = LAUNCH_TAG in run.tags and not run.parent_run_id
+        if alive or (not is_ours and _may_yet_start(record, is_local, now)):
             continue
-        if not alive and (idle_since is None or idle_since < cutoff):
+        limit = _SHORT_IDLE if worker or (is_ours and is_local) else _LONG_IDLE
+        if idle_since is None or idle_since < max(now - limit, oldest):
             end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
 
 
-def _waits_for_a_worker(instance: dg.DagsterInstance, record: dg.RunRecord, now: datetime) -> bool:
+def _may_yet_start(record: dg.RunRecord, is_local: bool, now: datetime) -> bool:
     """A user's run is not in the ledger until it starts, so nothing would launch it again."""
-    run, waited = record.dagster_run, now - record.create_timestamp.replace(tzinfo=UTC)
-    is_queued = run.status == dg.DagsterRunStatus.STARTING and waited < _LONGEST_QUEUE
-    is_remote = not isinstance(instance.run_launcher, dg.DefaultRunLauncher)
-    return is_queued and is_remote and LAUNCH_TAG not in run.tags
+    status, waited = record.dagster_run.status, now - record.create_timestamp.replace(tzinfo=UTC)
+    waits_for_a_worker = status == _Status.STARTING and not is_local and waited < _LONGEST_QUEUE
+    return waits_for_a_worker or status == _Status.NOT_STARTED
 
 
 def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:
     current = instance.get_run_by_id(run.run_id)
     if current is None or current.is_finished:
         return
-    if current.status == dg.DagsterRunStatus.CANCELING:
+    if current.status == _Status.CANCELING:
         instance.report_run_canceled(current, reason)
     else:
         instance.report_run_failed(current, reason)
@@ -64,7 +67,7 @@ def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: st
 def _relaunch_lost_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
     for launch, runs in launches.launched_but_waiting(ledger).items():
         found = instance.get_runs(dg.RunsFilter(tags={LAUNCH_TAG: str(launch)}), limit=1)
-        if found and found[0].status == dg.DagsterRunStatus.CANCELED:
+        if found and found[0].status == _Status.CANCELED:
             ledger.cancel_all([run.id for run in runs], now)
         elif (not found or found[0].is_finished) and (
             now - (runs[0].launched_at or now) > _RELAUNCH_AFTER
@@ -86,5 +89,5 @@ def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) 
 
 
 def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    stopped = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
+    stopped = (_Status.CANCELING, _Status.CANCELED)
     return (instance.get_run_by_id(run.run_id) or run).status in stopped
