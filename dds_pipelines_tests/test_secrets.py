@@ -129,6 +129,7 @@ def files(folder):
 
 @pytest.mark.services
 @pytest.mark.filterwarnings("ignore:Session.login_data")
+@pytest.mark.timeout(600)
 def test_no_password_reaches_a_log_page_mail_event_or_export(server, tmp_path):
     database = with_password(server.new_database("migrated"), "platform")
     scenario = Scenario(tmp_path / "p", with_password(server.new_database(), "source"), database)

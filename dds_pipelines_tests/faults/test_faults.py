@@ -132,6 +132,13 @@ def start_all_flows_together(stage):
         time.sleep(1)
 
 
+def await_the_moment(stage):
+    """The seeded one, unless a fast machine would have nothing left to strike by then."""
+    moment = time.monotonic() + stage.random.uniform(0, LATEST_STRIKE_SECONDS)
+    while time.monotonic() < moment and len(running_flows(stage.scenario)) > 1:
+        time.sleep(0.02)
+
+
 def running_flows(scenario):
     return {flow for flow, state in scenario.states() if state == "running"}
 
@@ -146,7 +153,7 @@ def test_nothing_is_lost_doubled_or_half_written(stage, fault, number):
     stage.scenario.next_round()
     with stage.platform.reported_on_failure(), watched(stage.scenario):
         start_all_flows_together(stage)
-        time.sleep(stage.random.uniform(0, LATEST_STRIKE_SECONDS))
+        await_the_moment(stage)
         stage.tally.update(f"struck {flow}" for flow in running_flows(stage.scenario))
         stage.tally["injected"] += 1
         fault(stage)

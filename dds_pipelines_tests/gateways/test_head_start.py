@@ -26,13 +26,20 @@ def meanwhile(erp, monkeypatch):
     monkeypatch.setattr(head_start, "ENOUGH_ROWS", 1)
     monkeypatch.setattr(head_start, "ENOUGH_ROWS_A_SECOND", 0)
     monkeypatch.setattr(head_start, "_LOOK_AROUND_SECONDS", 0.05)
-    extract = SqlSource.extract
+    extract, write, written = SqlSource.extract, head_start.Lane._write, set()
+
+    def noted(lane, *arguments):
+        if has_written := write(lane, *arguments):
+            written.add(lane)
+        return has_written
+
+    monkeypatch.setattr(head_start.Lane, "_write", noted)
 
     def arrange(action, lanes=2):
         def patched(source, table, keys, spool):
             extract(source, table, keys, spool)
             if table.name == "postings":
-                eventually(lambda: len(erp.project.sql(WAITING)) == lanes, 20)
+                eventually(lambda: len(written) == len(erp.project.sql(WAITING)) == lanes, 20)
                 action(spool, lambda keys: extract(source, table, keys, spool))
 
         monkeypatch.setattr(SqlSource, "extract", patched)

@@ -32,9 +32,18 @@ def test_a_source_refuses_writes(database):
 
 
 def test_a_query_can_be_interrupted_from_another_thread(database):
-    threading.Timer(0.3, database.interrupt).start()
+    ended = threading.Event()
+
+    def interrupt():
+        # Again and again, as a cancel does: the query may not have begun yet.
+        while not ended.wait(0.3):
+            database.interrupt()
+
+    (thread := threading.Thread(target=interrupt, daemon=True)).start()
     with pytest.raises(DdsError):
         list(database.batches(ENDLESS[database.dialect]))
+    ended.set()
+    thread.join()
 
 
 def test_decimals_arrive_as_plain_text(empty_database, tmp_path):

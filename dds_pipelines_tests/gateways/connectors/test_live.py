@@ -186,7 +186,7 @@ def test_each_connector_loads_a_partition_and_a_failure_keeps_it_and_shows(
     with live_platform(project.root) as platform:
         gateways = [Watched(platform, project, *entry) for entry in cases.items()]
         for gateway in gateways:
-            found = eventually(lambda g=gateway: g.partitions()["tenant"] and g.partitions())
+            found = eventually(lambda g=gateway: all(g.partitions().values()) and g.partitions())
             assert found == {"fiscal_year": [*YEARS], "tenant": [gateway.partition[5:]]}
 
         for gateway, run in [(gateway, gateway.launch()) for gateway in gateways]:
