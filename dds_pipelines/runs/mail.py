@@ -4,20 +4,22 @@ The ledger is the outbox: a run stays unreported until a server has taken its re
 """
 
 import logging
+import math
 import re
 import smtplib
 import ssl
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from email import policy
 from email.message import EmailMessage
 from email.utils import format_datetime
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import DdsError, describe
-from dds_pipelines.runs.heartbeats import MAIL, beat
+from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import try_lock
@@ -26,12 +28,21 @@ from dds_pipelines.storage.durable import put_in_place
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
+# A server may scan a message before it confirms it. With retention, this fits a sensor's minute.
+_CONFIRMATION_SECONDS = 30
+_GIVE_UP_AFTER = timedelta(days=5)
+# Servers slow down, and then ban, a client whose mail they keep refusing.
+_MOST_REPEATED_REFUSALS = 5
 _MOST_RUNS_LISTED = 400
 _MOST_WARNINGS_LISTED = 20
-_REFUSALS = (smtplib.SMTPRecipientsRefused, smtplib.SMTPSenderRefused, smtplib.SMTPDataError)
 # The rest of 5.1.x may be about the sender, and a plain 550 about our login.
 _WRONG_RECIPIENT = re.compile(rb"5\.1\.(1|2|3|6|10)\b")
-_TOO_LARGE = 552
+# Size or content, or a 552 that gives no other reason. Microsoft 365 refuses a wrong sender only
+# after the message, so the moment of a refusal says nothing.
+_WRONG_MESSAGE = re.compile(rb"5\d\d 5\.(2\.3|3\.4|6\.\d+)\b|552 (?!\d\.\d)")
+_SEND_THE_MESSAGE = 354
+# With a run's id, it names the heartbeat that holds the latest failed try of its report.
+_TRIED = f"{MAIL}:"
 _UNREPORTED = """
     reported_at IS NULL AND notify <> '{}' AND finished_at IS NOT NULL
     AND (batch IS NULL OR batch NOT IN (
@@ -39,12 +50,19 @@ _UNREPORTED = """
     ORDER BY id"""
 
 
+class _Unconfirmed(smtplib.SMTPServerDisconnected):
+    """The server got the whole message, and did not say in time whether it takes it."""
+
+
 def run_url(home: Home, run_id: int) -> str:
     return f"{home.base_url}/dds/runs/{run_id}"
 
 
-def send_reports(home: Home, ledger: Ledger, now: datetime) -> None:
-    """Send what is due. Trouble with mail is noted and never raised."""
+def send_reports(home: Home, ledger: Ledger, now: datetime, deadline: float = math.inf) -> None:
+    """Send what is due. Trouble with mail is noted and never raised.
+
+    No further report is begun once `time.monotonic()` has passed the deadline.
+    """
     waiting: dict[object, list[Run]] = {}
     for run in ledger.select(_UNREPORTED):
         waiting.setdefault(run.batch or run.id, []).append(run)
@@ -52,14 +70,45 @@ def send_reports(home: Home, ledger: Ledger, now: datetime) -> None:
         return
     problem = None
     try:
-        with _transport(home) as send:
-            for runs in waiting.values():
-                problem = _send_once(home, ledger, runs, send, now) or problem
+        for trouble in _send_in_turn(home, ledger, list(waiting.values()), now, deadline):
+            problem = trouble
     except (OSError, DdsError) as error:
         problem = f"Status reports will be sent later: {describe(error)}"
     if problem:
         log.warning("%s", problem)
     beat(ledger.connection, MAIL, now, problem)
+    ledger.connection.execute(
+        """DELETE FROM dds.heartbeats WHERE starts_with(name, %(tried)s) AND name NOT IN (
+               SELECT %(tried)s || id FROM dds.runs
+               WHERE reported_at IS NULL AND notify <> '{}')""",
+        {"tried": _TRIED},
+    )
+
+
+def _send_in_turn(
+    home: Home, ledger: Ledger, reports: Sequence[Sequence[Run]], now: datetime, deadline: float
+) -> Iterator[str]:
+    """Yields each problem. New reports go first, then those whose last try is longest ago."""
+    beats = heartbeats(ledger.connection)
+    tries = [(runs, beats.get(f"{_TRIED}{runs[0].id}")) for runs in reports]
+    queue = deque(sorted(tries, key=lambda entry: entry[1].at.timestamp() if entry[1] else 0))
+    repeated = 0
+    while queue:
+        with _transport(home) as send:
+            is_refused = False
+            # Servers hang up after some refusals, so each is followed by a new connection.
+            while queue and not is_refused:
+                runs, earlier = queue.popleft()
+                try:
+                    if missed := _send_once(home, ledger, runs, send, now):
+                        yield f"The report on run {runs[0].id} did not reach everyone: {missed}"
+                except smtplib.SMTPException as error:
+                    yield _note_failure(ledger, runs, error, earlier, now)
+                    if isinstance(error, smtplib.SMTPServerDisconnected):
+                        return
+                    is_refused, repeated = True, repeated + bool(earlier)
+                if repeated == _MOST_REPEATED_REFUSALS or time.monotonic() > deadline:
+                    return
 
 
 def _send_once(
@@ -68,31 +117,49 @@ def _send_once(
     runs: Sequence[Run],
     send: Callable[[EmailMessage], object],
     now: datetime,
-) -> str | None:
+) -> object:
+    """Returns the addresses that were refused beside accepted ones."""
     ids = [run.id for run in runs]
-    try:
-        with ledger.connection.transaction():
-            is_ours = try_lock(ledger.connection, "report", ids[0]) and ledger.update(
-                "reported_at = %s", "id = ANY(%s) AND reported_at IS NULL", [now, ids]
-            )
-            if is_ours and (refused := send(compose(home, runs, now))):
-                return f"The report on run {ids[0]} did not reach everyone: {refused}"
-    except _REFUSALS as error:
-        # One report that the server will not take must not hold back the others.
-        if _is_final(error):
-            ledger.update("reported_at = %s", "id = ANY(%s)", [now, ids])
-        return f"The mail server refused the report on run {ids[0]}: {describe(error)}"
-    return None
+    with ledger.connection.transaction():
+        is_ours = try_lock(ledger.connection, "report", ids[0]) and ledger.update(
+            "reported_at = %s", "id = ANY(%s) AND reported_at IS NULL", [now, ids]
+        )
+        return is_ours and send(compose(home, runs, now))
 
 
-def _is_final(refusal: smtplib.SMTPRecipientsRefused | smtplib.SMTPResponseException) -> bool:
+def _note_failure(
+    ledger: Ledger,
+    runs: Sequence[Run],
+    error: smtplib.SMTPException,
+    earlier: Heartbeat | None,
+    now: datetime,
+) -> str:
+    ids = [run.id for run in runs]
+    if isinstance(error, _Unconfirmed):
+        problem = f"The mail server did not confirm the report on run {ids[0]} in time."
+        # It has most likely arrived, and would arrive again with each try.
+        is_final = earlier is not None and earlier.problem == problem
+    else:
+        problem = f"The mail server refused the report on run {ids[0]}: {describe(error)}"
+        is_old = now - max(run.finished_at or now for run in runs) > _GIVE_UP_AFTER
+        is_final = _is_final(error) or (is_old and earlier is not None)
+    if is_final:
+        ledger.update("reported_at = %s", "id = ANY(%s)", [now, ids])
+        log.error("The report on run %d is given up. %s", ids[0], problem)
+    else:
+        beat(ledger.connection, f"{_TRIED}{ids[0]}", now, problem)
+    return problem
+
+
+def _is_final(refusal: smtplib.SMTPException) -> bool:
     """Whether the report itself is at fault, and not our sender or login, which can be mended."""
     if isinstance(refusal, smtplib.SMTPRecipientsRefused):
         return all(_WRONG_RECIPIENT.match(text) for _, text in refusal.recipients.values())
-    if isinstance(refusal, smtplib.SMTPSenderRefused):
-        # The size is announced together with the sender.
-        return refusal.smtp_code == _TOO_LARGE
-    return refusal.smtp_code >= 500
+    # The size is announced together with the sender.
+    if isinstance(refusal, smtplib.SMTPSenderRefused | smtplib.SMTPDataError):
+        code, text = refusal.args[:2]
+        return bool(_WRONG_MESSAGE.match(b"%d %b" % (code, text)))
+    return False
 
 
 def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
@@ -146,17 +213,43 @@ def _transport(home: Home) -> Iterator[Callable[[EmailMessage], object]]:
     yield write
 
 
+class _Smtp(smtplib.SMTP):
+    """Waits longer for the reply to a whole message than for any other."""
+
+    _last_code = 0
+
+    def getreply(self) -> tuple[int, bytes]:
+        is_confirmation, self._last_code = self._last_code == _SEND_THE_MESSAGE, 0
+        if self.sock:
+            self.sock.settimeout(_CONFIRMATION_SECONDS if is_confirmation else _TIMEOUT_SECONDS)
+        try:
+            self._last_code, text = super().getreply()
+        except smtplib.SMTPServerDisconnected as error:
+            if is_confirmation and isinstance(error.__context__, TimeoutError):
+                raise _Unconfirmed from error
+            raise
+        return self._last_code, text
+
+
+class _SmtpOverTls(_Smtp, smtplib.SMTP_SSL):
+    pass
+
+
 @contextmanager
 def mail_server(home: Home) -> Iterator[smtplib.SMTP]:
     """The configured server, encrypted and logged in."""
     mail = home.settings.mail
     tls = ssl.create_default_context(cafile=mail.ca_file and home.path(mail.ca_file))
     host = mail.host or ""
-    with (
-        smtplib.SMTP_SSL(host, mail.port, timeout=_TIMEOUT_SECONDS, context=tls)
-        if mail.security == "tls"
-        else smtplib.SMTP(host, mail.port, timeout=_TIMEOUT_SECONDS)
-    ) as server:
+    try:
+        server = (
+            _SmtpOverTls(host, mail.port, timeout=_TIMEOUT_SECONDS, context=tls)
+            if mail.security == "tls"
+            else _Smtp(host, mail.port, timeout=_TIMEOUT_SECONDS)
+        )
+    except UnicodeError:
+        raise smtplib.SMTPException(f'"{host}" is not a host name.') from None
+    with server:
         if mail.security == "starttls":
             server.starttls(context=tls)
         if mail.username:

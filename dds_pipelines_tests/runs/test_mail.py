@@ -1,6 +1,10 @@
 import email
 import email.policy
+import math
+import smtplib
 import ssl
+from datetime import timedelta
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
@@ -80,9 +84,9 @@ def work(project, claims, how=succeed):
         return worker.finish(worker.claim(claims), how)
 
 
-def send_again(project):
+def send_again(project, later=timedelta()):
     with project.home.connect() as connection:
-        send_reports(project.home, Ledger(connection), utc_now())
+        send_reports(project.home, Ledger(connection), utc_now() + later)
 
 
 def test_a_run_gets_one_report_however_many_attempts_it_took(project):
@@ -170,3 +174,143 @@ def test_without_a_server_reports_are_files(project):
     work(project, [claim(notify=TO), claim()])
     [file] = (project.root / "var" / "mail").iterdir()
     assert file.suffix == ".eml" and b"Subject: [dds] Success: t" in file.read_bytes()
+
+
+def unreported(project):
+    return len(project.sql("SELECT FROM dds.runs WHERE reported_at IS NULL"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        ("554 5.2.252 SendAsDenied", 1),
+        ("550 5.7.60 Client does not have permissions to send as this sender", 1),
+        ("554 Transaction failed", 1),
+        ("552 5.2.2 Mailbox full", 1),
+        ("451 4.6.0 Try again", 1),
+        ("552 Too much mail data", 0),
+        ("550 5.3.4 Message too big", 0),
+        ("554 5.6.0 Invalid message content", 0),
+    ],
+)
+def test_only_a_reply_about_the_message_itself_drops_it(project, reply, kept):
+    class Refusing(MailServer):
+        async def handle_DATA(self, *_):
+            return reply
+
+    with Refusing(project):
+        work(project, [claim(notify=TO)])
+    assert unreported(project) == kept
+
+
+class Strict(MailServer):
+    """Gives no clear reason, and hangs up after 20 errors, as Postfix does."""
+
+    refusals = 0
+    refused = ("nobody", "grey")
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if getattr(session, "errors", 0) >= 20:
+            return "421 4.7.0 Too many errors"
+        if address.startswith(self.refused):
+            session.errors = getattr(session, "errors", 0) + 1
+            self.refusals += 1
+            return "550 Unrouteable address"
+        return await super().handle_RCPT(server, session, envelope, address, options)
+
+
+def test_refused_reports_hold_back_no_others_and_take_turns(project):
+    with Strict(project) as server:
+        refused = [claim(notify=["nobody@example.org"])] * 21
+        work(project, [*refused, claim(notify=["grey@example.org"]), claim(notify=TO)])
+        assert [message["To"] for message in server.messages] == TO
+        server.refusals, server.refused = 0, ("nobody",)
+        work(project, [claim(notify=TO)])
+        assert (len(server.messages), server.refusals) == (2, 5)
+        for _ in range(4):
+            send_again(project)
+    assert server.messages[-1]["To"] == "grey@example.org" and unreported(project) == 21
+
+
+def test_a_refused_report_is_given_up_after_five_days(project, caplog):
+    with Strict(project):
+        work(project, [claim(notify=["nobody@example.org"])])
+        send_again(project, timedelta(days=4))
+        assert unreported(project) == 1
+        send_again(project, timedelta(days=6))
+    assert unreported(project) == 0 and "The report on run 1 is given up" in caplog.text
+    assert project.sql("SELECT name FROM dds.heartbeats") == [("mail",)]
+
+
+def test_a_dead_server_makes_no_report_expire(project):
+    MailServer(project)
+    work(project, [claim(notify=TO)])
+    send_again(project, timedelta(days=6))
+    assert unreported(project) == 1
+
+
+@pytest.mark.parametrize("security", ["starttls", "tls"])
+def test_the_reply_to_the_whole_message_is_awaited_longer(project, monkeypatch, security):
+    patience, getreply = {}, smtplib.SMTP.getreply
+
+    def noting(client):
+        code, text = getreply(client)
+        patience[text] = client.sock.gettimeout()
+        return code, text
+
+    class Queueing(MailServer):
+        async def handle_DATA(self, *_):
+            return "250 Queued"
+
+    monkeypatch.setattr(smtplib.SMTP, "getreply", noting)
+    server = Queueing(project)
+    if security == "tls":
+        tls = server.options["tls_context"]
+        server.options = {"hostname": "127.0.0.1", "port": server.port, "ssl_context": tls}
+        server.configure(security="tls", username=None)
+    with server:
+        work(project, [claim(notify=TO)])
+    assert patience.pop(b"Queued") == 30 and set(patience.values()) == {10}
+
+
+def test_a_report_that_is_never_confirmed_goes_twice_and_holds_back_no_other(project, monkeypatch):
+    getreply = smtplib.SMTP.getreply
+
+    def timing_out(client):
+        code, text = getreply(client)
+        if text == b"Late":
+            client.file = Mock(**{"readline.side_effect": TimeoutError("timed out")})
+            return getreply(client)
+        return code, text
+
+    class Slow(MailServer):
+        async def handle_DATA(self, *call):
+            reply = await super().handle_DATA(*call)
+            return "250 Late" if self.subjects[-1].endswith("slow") else reply
+
+    monkeypatch.setattr(smtplib.SMTP, "getreply", timing_out)
+    with Slow(project) as server:
+        work(project, [claim(notify=TO, title="slow"), claim(notify=TO, title="next")])
+        for _ in range(3):
+            send_again(project)
+    assert [subject.split()[-1] for subject in server.subjects] == ["slow", "next", "slow"]
+    assert unreported(project) == 0
+
+
+def test_no_further_report_is_begun_after_the_deadline(project):
+    server = MailServer(project)
+    work(project, [claim(notify=TO)] * 2)
+    with server, project.home.connect() as connection:
+        send_reports(project.home, Ledger(connection), utc_now(), deadline=-math.inf)
+    assert (len(server.messages), unreported(project)) == (1, 1)
+
+
+def test_a_host_that_is_no_name_fails_nothing(project, dds, monkeypatch):
+    def encode_only(address, *_):
+        address[0].encode("idna")
+        pytest.fail("The name was taken for a valid one.")
+
+    project.write("config/platform.yaml", {"mail": {"host": "smtp..invalid"}})
+    monkeypatch.setattr("socket.create_connection", encode_only)
+    work(project, [claim(notify=TO)])
+    assert unreported(project) == 1 and "Cannot use the mail server" in dds("check").out
