@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from pathlib import Path
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.errors import Unreachable, UsageError, suggest
 from dds_pipelines.runs.ledger import storable
+from dds_pipelines.storage.durable import sync
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,11 @@ class Inbox:
             return self.named(written)
         raise UsageError(f"{written} is neither a file nor a delivery in {self.folder}.")
 
+    def make_durable(self, delivery: Delivery) -> None:
+        """Call it before the import: a power cut could else give the file another identity."""
+        if delivery.in_inbox:
+            _try_to_sync(_up_to(self.folder, delivery.path))
+
     def archive(self, delivery: Delivery, now: datetime) -> None:
         """A file that was replaced during its import stays, as a new delivery."""
         path = delivery.path
@@ -141,17 +147,26 @@ class Inbox:
         relative = delivery.path.relative_to(inbox)
         target = destination / now.astimezone(UTC).strftime(_STAMP) / relative
         make_folder(target.parent)
+        written = _up_to(self.home.var, target)
+
+        def copy_durably(source: str, copy: str) -> None:
+            shutil.copy2(source, copy)
+            for path in written:
+                sync(path)
+
         try:
-            shutil.move(delivery.path, target)
+            shutil.move(delivery.path, target, copy_durably)
         except OSError as error:
-            shutil.rmtree(destination / target.relative_to(destination).parts[0], True)
+            # Other deliveries may lie under the same stamp.
+            with suppress(OSError):
+                target.unlink(missing_ok=True)
+                _remove_emptied(destination, target)
             raise Unreachable(
                 f"Cannot move {delivery.name} from the inbox to {destination}: {error.strerror}. "
                 "Check the rights and the free space of both folders."
             ) from None
-        with suppress(OSError):
-            for emptied in relative.parents[:-1]:
-                (inbox / emptied).rmdir()
+        _try_to_sync([*written, delivery.path.parent])
+        _remove_emptied(inbox, delivery.path)
         return target
 
     # The lock
@@ -196,6 +211,26 @@ def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
             with suppress(FileNotFoundError):
                 if path.is_file():
                     yield path.relative_to(folder), path.stat()
+
+
+def _up_to(top: Path, path: Path) -> list[Path]:
+    return [path, *(top / folder for folder in path.relative_to(top).parents)]
+
+
+def _try_to_sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        try:
+            sync(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            log.warning("Cannot write %s to the disk: %s.", path, error.strerror)
+
+
+def _remove_emptied(top: Path, gone: Path) -> None:
+    with suppress(OSError):
+        for folder in _up_to(top, gone)[1:-1]:
+            folder.rmdir()
 
 
 def _located(path: Path) -> Path:
