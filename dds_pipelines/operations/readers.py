@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -12,17 +13,28 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import PermanentError, UsageError, suggest
 from dds_pipelines.project import FLOWS
 from dds_pipelines.storage.cluster import Cluster
-from dds_pipelines.storage.connections import Connection, ensure_schema
+from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
 from dds_pipelines.storage.ports import why_not_listen
 
 # Roles belong to the whole server, so each says which database it was made for.
 _MARK = "dds reader of {}"
 _USUAL_PORTS = range(5433, 5533)
-_GRANTS = (
-    "GRANT USAGE ON SCHEMA {schema} TO {role}",
-    "GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role}",
-    "ALTER DEFAULT PRIVILEGES IN SCHEMA {schema} GRANT SELECT ON TABLES TO {role}",
+# Each right, and the query that tells whether a role has it.
+_CONNECT = (
+    "CONNECT ON DATABASE {}",
+    "SELECT has_database_privilege(%(role)s, %(name)s, 'CONNECT')",
 )
+_IN_SCHEMA = (
+    ("USAGE ON SCHEMA {}", "SELECT has_schema_privilege(%(role)s, %(name)s, 'USAGE')"),
+    (
+        "SELECT ON ALL TABLES IN SCHEMA {}",
+        """SELECT NOT EXISTS (
+            SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE nspname = %(name)s AND relkind IN ('r', 'p', 'v', 'm', 'f')
+                AND NOT has_table_privilege(%(role)s, c.oid, 'SELECT'))""",
+    ),
+)
+_LATER_TABLES = "ALTER DEFAULT PRIVILEGES IN SCHEMA {} GRANT SELECT ON TABLES TO {}"
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,10 @@ def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
         try:
             with connection.transaction():
                 _drop(connection, name)
-                _create(connection, name, password, schemas)
+                _create(connection, name, password)
+                _grant(connection, name, schemas)
+                if home.cluster:
+                    _revoke_from_public(connection)
         except psycopg.errors.InsufficientPrivilege as error:
             raise PermanentError(f"The database login may not manage logins: {error}") from None
         host, port, database = connection.info.host, connection.info.port, connection.info.dbname
@@ -84,24 +99,46 @@ def _drop(connection: Connection, name: str) -> bool:
     return True
 
 
-def _create(connection: Connection, name: str, password: str, schemas: Sequence[str]) -> None:
+def _create(connection: Connection, name: str, password: str) -> None:
     # Hashed here, so that the server's log can never hold the password.
     hashed = connection.pgconn.encrypt_password(password.encode(), name.encode(), b"scram-sha-256")
     role, database = sql.Identifier(name), connection.info.dbname
     statements = """
         CREATE ROLE {role} LOGIN PASSWORD {password} CONNECTION LIMIT 30;
         COMMENT ON ROLE {role} IS {mark};
-        ALTER ROLE {role} SET default_transaction_read_only = on;
-        GRANT CONNECT ON DATABASE {database} TO {role}"""
-    connection.execute(
-        sql.SQL(statements).format(
-            role=role,
-            password=hashed.decode(),
-            mark=_MARK.format(database),
-            database=sql.Identifier(database),
-        )
-    )
+        ALTER ROLE {role} SET default_transaction_read_only = on"""
+    mark = _MARK.format(database)
+    connection.execute(sql.SQL(statements).format(role=role, password=hashed.decode(), mark=mark))
+
+
+def _grant(connection: Connection, reader: str, schemas: Sequence[str]) -> None:
+    role, login = sql.Identifier(reader), sql.Identifier(fetch_value(connection, "SELECT user"))
+    rights = [(connection.info.dbname, *_CONNECT)]
     for schema in schemas:
         ensure_schema(connection, schema)
-        for grant in _GRANTS:
-            connection.execute(sql.SQL(grant).format(schema=sql.Identifier(schema), role=role))
+        connection.execute(sql.SQL(_LATER_TABLES).format(sql.Identifier(schema), role))
+        rights += [(schema, *right) for right in _IN_SCHEMA]
+    needed = []
+    for name, template, is_held in rights:
+        right = sql.SQL(template).format(sql.Identifier(name))
+        with suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
+            connection.execute(sql.SQL("GRANT {} TO {}").format(right, role))
+        # GRANT only warns of a right that we hold but may not pass on.
+        if not fetch_value(connection, is_held, {"role": reader, "name": name}):
+            needed.append(sql.SQL("GRANT {} TO {} WITH GRANT OPTION;").format(right, login))
+    if needed:
+        statements = sql.SQL(" ").join(needed).as_string(connection)
+        raise PermanentError(
+            "The database login may not pass on all that a reader needs. Have the database's "
+            f"administrator run this, and try again: {statements}"
+        )
+
+
+def _revoke_from_public(connection: Connection) -> None:
+    """Every role has PUBLIC's rights, and they cannot be taken from one role alone."""
+    for (database,) in connection.execute("SELECT datname FROM pg_database").fetchall():
+        rights = sql.SQL("TEMPORARY" if database == connection.info.dbname else "ALL")
+        revoke = sql.SQL("REVOKE {} ON DATABASE {} FROM PUBLIC")
+        connection.execute(revoke.format(rights, sql.Identifier(database)))
+    if fetch_value(connection, "SELECT to_regnamespace('public')"):
+        connection.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
