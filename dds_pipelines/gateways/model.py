@@ -1,5 +1,6 @@
 """What passes between a source and the engine."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,6 +91,15 @@ class Tenant:
     aliases: Sequence[str] = ()
     # MM-DD on which its latest fiscal year began. It decides which year is `current`.
     year_start: str | None = None
+
+    def is_meant_by(self, written: str) -> bool:
+        names = filter(None, (self.key, self.name, *self.aliases))
+        return _loosely(written) in map(_loosely, names)
+
+
+def _loosely(name: str) -> str:
+    """Without case, outer blanks and leading zeros, and as Navision spells it in a table's name."""
+    return re.sub(r"""[."\\/'%\[\]]""", "_", name.strip().lstrip("0").casefold())
 
 
 @dataclass(frozen=True, slots=True)

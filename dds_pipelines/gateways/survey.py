@@ -7,7 +7,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, UsageError, suggest
+from dds_pipelines.core.errors import (
+    Cancelled,
+    DdsError,
+    PermanentError,
+    Unreachable,
+    UsageError,
+    suggest,
+)
 from dds_pipelines.gateways.books import Books
 from dds_pipelines.gateways.drift import staged_columns
 from dds_pipelines.gateways.gateway import Gateway, Wish
@@ -237,12 +244,38 @@ class Survey:
                 summed = [] if mirror.spool.counts_only else mirror.summed_before(columns)
                 mirror.staged = mirror.staging.chosen_totals(target, self.selection, summed)
 
+    def _check_year_starts(self, present: dict[str, Tenant]) -> None:
+        """Under a misspelt key, a tenant's rows would land in the wrong fiscal years."""
+        starts = self.gateway.spec.tenants.fiscal_year_starts
+        if not (unmet := sorted(starts.keys() - present.keys())):
+            return
+        meant = {key: [t.key for t in present.values() if t.is_meant_by(key)] for key in unmet}
+        earlier = {tenant.key for tenant in self.books.tenants()}
+        doubtful = {
+            k for k in unmet if meant[k] or (self.selection.has_tenant(k) and k not in earlier)
+        }
+        if doubtful and not (self._covers_all and all(map(self.selection.has_tenant, doubtful))):
+            # They may be the keys of tenants that this selection does not reach.
+            try:
+                present = {tenant.key: tenant for tenant in self.source.tenants()} | present
+            except Cancelled:
+                raise
+            except DdsError:
+                doubtful = {key for key in doubtful if meant[key]}
+        field = f"{self.gateway.file}: tenants.fiscal_year_starts"
+        for key in sorted(doubtful - present.keys()):
+            if meant[key]:
+                right = '" or "'.join(sorted(meant[key]))
+                raise PermanentError(f'{field}: "{key}" is not a tenant\'s key. Write "{right}".')
+            self.report.warn(f'{field}: There is no tenant "{key}". {suggest(key, present)}')
+
     def _judge_tenants(self) -> None:
         """A tenant that the source no longer has at all keeps its rows."""
         present = {
             key.tenant: Tenant(key.tenant) for m in self.mirrors for key in m.found if key.tenant
         }
         present |= {tenant.key: tenant for tenant in self._named}
+        self._check_year_starts(present)
         staged = {key.tenant for mirror in self.mirrors for key in mirror.staged if key.tenant}
         missing = {t for t in staged - set(present) if self.selection.has_tenant(t)}
         missing -= {tenant for _, tenant in self.blocked}

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.model import Context
 from dds_pipelines.gateways.sql.database import Database, Relation
-from dds_pipelines.gateways.sql.prefixes import APP, by_prefix
+from dds_pipelines.gateways.sql.prefixes import app_of, by_prefix
 from dds_pipelines.gateways.sql.spec import SqlGateway, matches
 from dds_pipelines.storage.connections import is_postgres
 
@@ -51,8 +51,9 @@ class Place:
 
 
 def _precedence(relation: Relation) -> tuple[bool, bool, int]:
-    is_base = _BASE_APP in relation.name.lower() or not APP.search(relation.name)
-    return relation.name.endswith("$ext"), not is_base, -len(relation.columns)
+    app = app_of(relation.name).lower()
+    is_ext, is_base = app.count("$") > 1, _BASE_APP.startswith(app[: len(_BASE_APP)])
+    return is_ext or relation.name.endswith("$ext"), not is_base, -len(relation.columns)
 
 
 class Places:

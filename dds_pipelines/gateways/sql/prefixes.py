@@ -6,21 +6,40 @@ from collections.abc import Callable, Iterable
 
 from dds_pipelines.gateways.sql.spec import SqlGateway, SqlTable, is_pattern, matches
 
-# PostgreSQL cuts names at 63 bytes, and so may cut the GUID.
-APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
+_APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
+# PostgreSQL cuts names at this many bytes, and so may leave any start of the GUID or of `$ext`.
+_LONGEST_NAME = 63
+_CUT_APP = re.compile(r"\$([0-9a-f-]{36}\$(e|ex)?|[0-9a-f]{0,7})$", re.IGNORECASE)
 _SUM_INDEX = "$VSIFT$"
+
+
+def app_of(name: str) -> str:
+    """The end of a name that tells its app, such as `$<GUID>$ext`, or what is left of it."""
+    if whole := _APP.search(name):
+        return whole[0]
+    cut = _CUT_APP.search(name) if len(name.encode()) == _LONGEST_NAME else None
+    # After the only "$", "Fee" is a table and no GUID.
+    return cut[0] if cut and "$" in name[: cut.start()] else ""
 
 
 def by_prefix(
     names: Iterable[str], spec: SqlGateway, warn: Callable[[str], None]
 ) -> dict[str, dict[str, list[str]]]:
     """By company ("" for none) and table: its names in the source."""
-    plain = {name: APP.sub("", name) for name in names if _SUM_INDEX not in name}
+    plain = {name: name.removesuffix(app_of(name)) for name in names if _SUM_INDEX not in name}
     splitter = _Splitter(set(plain.values()), spec, warn)
     found: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+    at_the_limit, whole = {}, set()
     for physical, name in plain.items():
         company, table = splitter.split(name)
         found[company].setdefault(table, []).append(physical)
+        # A cut never splits a character, so it may leave a byte or two less.
+        if company and _LONGEST_NAME - 2 <= len(name.encode()) <= _LONGEST_NAME:
+            at_the_limit[physical] = table
+        else:
+            whole.add(table)
+    for physical, table in at_the_limit.items():
+        splitter.warn_if_cut(physical, table, whole)
     return dict(found)
 
 
@@ -65,6 +84,17 @@ class _Splitter:
                     )
                 break
         return first
+
+    def warn_if_cut(self, name: str, table: str, whole: set[str]) -> None:
+        known = whole | self._named.difference(self._patterns)
+        if table in known or any(matches(one, table) for one in self._excluded):
+            return
+        wanted = (one for one in known if one in self._named or self._is_matched(one))
+        if longer := [one for one in wanted if one.startswith(table)]:
+            self._warn(
+                f'The table in "{name}" may be "{min(longer)}", cut at {_LONGEST_NAME} bytes, and '
+                f'is not loaded as that. Shorten the prefix, or add "{table}" to `exclude_tables`.'
+            )
 
     def _is_known(self, table: str, instead_of: str) -> bool:
         if table in self._named:
