@@ -25,6 +25,8 @@ services:
   worker:
     <<: *dds
     command: [dds, worker]
+    # A worker finishes its runs first. Keep this above the longest run.
+    stop_grace_period: 6h
     deploy: {replicas: 2}
 
   postgres:

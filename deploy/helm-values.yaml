@@ -7,7 +7,8 @@
 #
 # The chart always starts `dagster-webserver`, which has no login. So that command is replaced by
 # `dds up`, which brings its own daemon, code server and Dagster settings.
-# A project runs once at a time: scale the platform to zero before an upgrade.
+# A project runs once at a time, so any rollout needs the old pod gone first: scale the platform to
+# zero before an upgrade, a change of these values or a `kubectl rollout restart`.
 
 dagsterWebserver:
   replicaCount: 1

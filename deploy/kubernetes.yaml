@@ -16,6 +16,8 @@ spec:
   template:
     metadata: {labels: {app: dds-worker}}
     spec:
+      # A worker finishes its runs first. Keep this above the longest run.
+      terminationGracePeriodSeconds: 21600
       containers:
         - name: worker
           image: dds-pipelines:0.1.0
