@@ -16,6 +16,7 @@ from datetime import datetime, timedelta
 from email import policy
 from email.message import EmailMessage
 from email.utils import format_datetime
+from typing import cast
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import DdsError, describe
@@ -157,8 +158,8 @@ def _is_final(refusal: smtplib.SMTPException) -> bool:
         return all(_WRONG_RECIPIENT.match(text) for _, text in refusal.recipients.values())
     # The size is announced together with the sender.
     if isinstance(refusal, smtplib.SMTPSenderRefused | smtplib.SMTPDataError):
-        code, text = refusal.args[:2]
-        return bool(_WRONG_MESSAGE.match(b"%d %b" % (code, text)))
+        reply = b"%d %b" % (refusal.smtp_code, cast(bytes, refusal.smtp_error))
+        return bool(_WRONG_MESSAGE.match(reply))
     return False
 
 
