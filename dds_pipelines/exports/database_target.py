@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 import psycopg
@@ -34,6 +35,26 @@ _TABLES = {
 }
 _COLUMNS = ("job", "source", "point", "variety", "timestamp", "value")
 _COPY_ROWS = 40_000
+_SERIES = """unnest(%(source)b::text[], %(point)b::text[], %(variety)b::text[])
+    WITH ORDINALITY AS s (source, point, variety, number)"""
+_HELD = """SELECT "timestamp", value FROM {table} v
+    WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
+      AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
+# Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
+# Values are compared as text, because 9.1 and 9.10 are equal numbers.
+_MERGE = f"""
+    WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
+    differing AS (
+        SELECT %(job)s::text AS job, source, point, variety, "timestamp", a.value,
+            held.number IS NULL AS is_new
+        FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
+        JOIN {_SERIES} USING (number)
+        WHERE held.number IS NULL OR held.value::text IS DISTINCT FROM a.value::text),
+    added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
+    changed AS (
+        INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
+        ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE SET value = excluded.value)
+    SELECT count(*) FROM differing"""
 
 
 def connect_target(home: Home, target: DatabaseTarget) -> Connection:
@@ -84,8 +105,10 @@ class _Tables:
     def __init__(self, connection: Connection, schema: str, extract: Extract) -> None:
         self._connection, self._schema, self._extract = connection, schema, extract
         self._values = sql.Identifier(schema, "export_values")
-        names = [(series.source, series.point, series.variety) for series in extract.series]
-        self._names = [list(column) for column in zip(*names, strict=True)]
+        self._names = {
+            field: [getattr(series, field) for series in extract.series]
+            for field in ("source", "point", "variety")
+        }
 
     def create(self) -> None:
         """A table that exists is left as it is, so it may be a hypertable or have more indexes."""
@@ -106,7 +129,7 @@ class _Tables:
         if not replace and self._holds_any():
             changes["written"] = self._merge()
         else:
-            changes["written"] = self._copy(self._values)
+            changes["written"] = self._copy(self._values, _COLUMNS)
         self._describe()
         return changes
 
@@ -115,51 +138,47 @@ class _Tables:
         values = [self._extract.job.id, *self._extract.window]
         return self._connection.execute(query.format(self._values), values).rowcount
 
+    def _ask(self, query: str) -> Any:
+        """About this job's series in this window."""
+        job, (start, end) = self._extract.job.id, self._extract.window
+        composed = sql.SQL(query).format(table=self._values, columns=_listed(_COLUMNS))
+        values = {**self._names, "job": job, "start": start, "end": end}
+        return fetch_value(self._connection, composed, values)
+
     def _holds_any(self) -> bool:
-        query = sql.SQL("""
-            SELECT true
-            FROM unnest(%b::text[], %b::text[], %b::text[]) AS s (source, point, variety),
-            LATERAL (SELECT FROM {} v WHERE job = %s AND v.source = s.source AND v.point = s.point
-                     AND v.variety = s.variety AND "timestamp" >= %s AND "timestamp" < %s
-                     ORDER BY "timestamp" LIMIT 1) AS found LIMIT 1""").format(self._values)
-        values = [*self._names, self._extract.job.id, *self._extract.window]
-        return bool(fetch_value(self._connection, query, values))
+        return bool(self._ask(f"SELECT true FROM {_SERIES}, LATERAL ({_HELD} LIMIT 1) v LIMIT 1"))
 
     def _merge(self) -> int:
-        connection = self._connection
-        create = sql.SQL(
-            "CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS SELECT {} FROM {} LIMIT 0"
-        )
-        columns = _listed(_COLUMNS)
-        connection.execute(create.format(columns, self._values))
-        self._copy(sql.Identifier("pg_temp", "arriving"))
-        # Compared as text, because 9.1 and 9.10 are equal numbers.
-        merge = sql.SQL("""
-            INSERT INTO {} AS v ({}) SELECT * FROM pg_temp.arriving
-            ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE
-            SET value = excluded.value WHERE v.value::text IS DISTINCT FROM excluded.value::text""")
-        return connection.execute(merge.format(self._values, columns)).rowcount
+        prepare = """
+            CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS
+                SELECT 0::bigint AS number, "timestamp", value FROM {} LIMIT 0;
+            SET LOCAL enable_nestloop = off; SET LOCAL enable_hashjoin = off; SET LOCAL jit = off"""
+        self._connection.execute(sql.SQL(prepare).format(self._values))
+        self._copy(sql.Identifier("pg_temp", "arriving"), ("number", "timestamp", "value"))
+        return int(self._ask(_MERGE))
 
-    def _copy(self, table: sql.Identifier) -> int:
+    def _copy(self, table: sql.Identifier, columns: Sequence[str]) -> int:
         query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
                    WHERE attrelid = %s::regclass"""
         found: dict[str, str] = dict(self._connection.execute(query, [table.as_string()]))
-        types = [found.get(name, "") for name in _COLUMNS]
-        return copy_batches(self._connection, table, self._batches(), sql_types=types)
+        types = [found.get(name, "") for name in columns]
+        return copy_batches(self._connection, table, self._batches(columns), sql_types=types)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        extract = self._extract
-        names, stamps = list(map(pa.array, self._names)), Stamps(None, extract.clock)
+    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The last two columns are timestamp and value. Those before tell the series."""
+        extract, stamps = self._extract, Stamps(None, self._extract.clock)
+        count = len(extract.series)
+        by_series = {**self._names, "job": [extract.job.id] * count, "number": range(1, count + 1)}
+        keys = [pa.array(by_series[name]) for name in columns[:-2]]
         for tile in extract.tiles():
             is_last = np.append(~tile.repeats()[1:], True)
             tile = tile.where(is_last)
-            columns = [
-                pa.repeat(extract.job.id, len(tile)),
-                *(name.take(tile.series) for name in names),
+            arrays = [
+                *(key.take(tile.series) for key in keys),
                 stamps.spell(tile.times),
                 keep(tile.values, pa.array(~tile.is_missing())),
             ]
-            yield from pa.table(columns, _COLUMNS).to_batches(_COPY_ROWS)
+            yield from pa.table(arrays, columns).to_batches(_COPY_ROWS)
 
     def _describe(self) -> None:
         for name, described in describe_series(self._extract).items():

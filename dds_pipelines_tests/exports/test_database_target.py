@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import pytest
 
@@ -37,6 +38,37 @@ def test_a_repeat_inserts_and_updates_and_only_replace_deletes(setup, project, s
     assert len(staged()) == 3
     assert setup.run("--from", "2024-05-01T13:00", *DAY[2:], "--replace").code == 0
     assert staged() == [("A", "9.10")]
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_each_value_is_that_of_its_latest_export(setup, project, staged, partitioned):
+    if partitioned:
+        staged("""CREATE SCHEMA "Staging";
+            CREATE TABLE "Staging".export_values (
+                note text DEFAULT '', value numeric, "timestamp" timestamptz, variety text,
+                point text, source text, job text,
+                PRIMARY KEY (job, source, point, variety, "timestamp")) PARTITION BY LIST (point);
+            CREATE TABLE a PARTITION OF "Staging".export_values FOR VALUES IN ('A');
+            CREATE TABLE b PARTITION OF "Staging".export_values DEFAULT""")
+    random, expected = Random(7), {}
+    for _ in range(12):
+        start, end = sorted(random.sample(range(7), 2))
+        source = {
+            (point, hour): random.choice(["1", "1.0", "2", None])
+            for point in "AB"
+            for hour in random.sample(range(6), 4)
+        }
+        project.sql("TRUNCATE readings")
+        setup.insert(
+            *(("AB".index(p) + 1, f"2024-05-01 0{h}:00Z", v) for (p, h), v in source.items())
+        )
+        result = setup.run("--from", f"2024-05-01T0{start}:00Z", "--to", f"2024-05-01T0{end}:00Z")
+        news = {(k, v) for k, v in source.items() if start <= k[1] < end} - expected.items()
+        assert result.json["runs"][0]["written"] == len(news)
+        expected |= dict(news)
+        rows = staged("""SELECT point, date_part('hour', "timestamp" AT TIME ZONE 'UTC'),
+            value::text FROM "Staging".export_values""")
+        assert {(point, hour): value for point, hour, value in rows} == expected
 
 
 def test_a_failure_half_way_leaves_the_earlier_rows_whole(setup, project, staged):
