@@ -191,6 +191,7 @@ class _Session:
 
     def _work(self, delivery: Delivery, attempt: Attempt) -> Outcome:
         log.info("Importing %s (%s bytes).", delivery.name, f"{delivery.size:,}")
+        self.inbox.make_durable(delivery)
         work = Import(self.importer, delivery, self.connection, attempt)
         try:
             with attempt.on_cancel(self.connection.cancel_safe):

@@ -21,7 +21,7 @@ from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.mail import send_reports
 
 # Dagster gives a tick a minute.
-_TICK_BUDGET_SECONDS = 15
+_TICK_BUDGET_SECONDS, _MAIL_SECONDS = 15, 10
 _EVENTS_AT_ONCE = 2000
 
 
@@ -39,7 +39,7 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
         """Sends status reports that are still due, and applies retention."""
         project, now = current_project(root), utc_now()
         with project.home.connect() as connection:
-            send_reports(project.home, Ledger(connection), now)
+            send_reports(project.home, Ledger(connection), now, time.monotonic() + _MAIL_SECONDS)
             deadline = time.monotonic() + _TICK_BUDGET_SECONDS
             apply_retention(project, Ledger(connection), context.instance, now, deadline)
         top_up(project.home, now)

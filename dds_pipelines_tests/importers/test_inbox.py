@@ -17,7 +17,7 @@ from dds_pipelines.importers import status
 from dds_pipelines.importers.inbox import Inbox
 from dds_pipelines.importers.loading import load_importer
 from dds_pipelines.runs.flow import Level
-from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.ledger import UNSETTLED
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
@@ -26,12 +26,6 @@ from dds_pipelines_tests.live import eventually
 
 TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}[+-]\d\d:\d\d"
 ENDED = rf"Last import started at: {TIME} and ended at: {TIME}\. Processing took \d+ seconds\. "
-
-
-@pytest.fixture
-def ledger(project):
-    with project.home.connect() as connection:
-        yield Ledger(connection)
 
 
 def tick(register, ledger, later=0, paused=()):
