@@ -8,7 +8,13 @@ MASK = "***"
 # Masking a very short secret would shred ordinary words, and thereby give it away.
 _SHORTEST_MASKED = 4
 _IN_URL = re.compile(r"(://[^\s:/]*:)(\S+)(?=@)")
-_SETTING = re.compile(r"(\b(?:password|pwd)=)([^\s&;]+)", re.IGNORECASE)
+_KEY = "(?:password|passwd|pwd)"
+_SETTING = re.compile(rf"({_KEY}=)([^\s&;]+)", re.IGNORECASE)
+# Within a URL. An ODBC string may put a value in braces, and may be percent-encoded as a whole.
+_OPTIONS = (
+    re.compile(rf"{_KEY}=(\{{(?:[^}}]|}}}})*}}|[^&;]+)", re.IGNORECASE),
+    re.compile(rf"{_KEY}%3D(%7B(?:(?!%7D).|%7D%7D)*%7D|(?:(?!%3B)[^&])+)", re.IGNORECASE),
+)
 _known: set[str] = set()
 
 
@@ -26,8 +32,9 @@ def remember_passwords_in(url: str) -> None:
         # A driver then takes parts of the password for host or port, and quotes those.
         for part in (match[1], *re.split("[@/]", match[1])):
             remember_secret(part)
-    for match in _SETTING.finditer(url):
-        remember_secret(match[2])
+    for pattern in _OPTIONS:
+        for password in pattern.findall(url):
+            remember_secret(password)
 
 
 def redact(text: str) -> str:
