@@ -2,14 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeAlias
 
 import psycopg
 
-from dds_pipelines.core.errors import DdsError, describe
-from dds_pipelines.project import Project
+from dds_pipelines.config.documents import read_document
+from dds_pipelines.config.folder import ENDINGS
+from dds_pipelines.config.home import Home
+from dds_pipelines.config.validation import validate
+from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.project import BrokenJob, Project, config_models
 from dds_pipelines.runs.flow import Concern, Job, Level
 from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat
 from dds_pipelines.runs.launches import pauses
@@ -21,6 +26,8 @@ JobKey: TypeAlias = tuple[str, str]
 DAEMON_SILENCE = timedelta(seconds=90)
 # How long a due run may wait for its start, behind others, before that counts against its job.
 LONGEST_WAIT = timedelta(hours=1)
+# How long an attempt may run before it counts as hung, unless its retry policy allows more.
+LONGEST_ATTEMPT = timedelta(hours=6)
 _CHECK = "Correct the file; `dds check` lists every problem."
 
 
@@ -99,7 +106,7 @@ class _Assessment:
         return Health(True, daemon_up, concerns, jobs)
 
     def _flagged_names(self) -> set[JobKey]:
-        """A broken file cannot say whether it is flagged, so the last valid version speaks."""
+        """A broken file may have lost its flag, so the last valid version speaks too."""
         connection = self.ledger.connection
         stored = set(connection.execute("SELECT flow, name FROM dds.flagged_jobs"))
         broken = {(job.flow, job.name) for job in self.project.broken}
@@ -154,6 +161,7 @@ class _Assessment:
         if late := [run for run in waiting if self.now - run.due_at > LONGEST_WAIT]:
             reason = f"{late[0].title} has waited for its start for over an hour."
             yield Concern(Level.OVERDUE, reason, "Look at Dagster's run queue.", [late[0].id])
+        yield from self._hung(self.unfinished[key])
         if retrying := [run for run in waiting if run.state is State.RETRY]:
             run = retrying[-1]
             reason = f"{run.title}, attempt {run.attempt} failed: {run.public_error}"
@@ -163,6 +171,14 @@ class _Assessment:
             reason = f"{latest.title} succeeded with {len(latest.warnings)} warning(s)."
             step = f"Read them with `dds runs show {latest.id}`."
             yield Concern(Level.WARNING, reason, step, [latest.id])
+
+    def _hung(self, unfinished: Sequence[Run]) -> Iterator[Concern]:
+        for run in (run for run in unfinished if run.state is State.RUNNING):
+            took = self.now - self.ledger.attempts(run.id)[-1].started_at
+            if took > max(LONGEST_ATTEMPT, timedelta(seconds=run.retry.max_duration_seconds)):
+                reason = f"{run.title} has been running for {took // timedelta(hours=1)} hours."
+                step = f"Read `dds runs show {run.id}`. If it hangs, cancel it and run it again."
+                yield Concern(Level.OVERDUE, reason, step, [run.id])
 
 
 def _by_job(runs: Iterable[Run]) -> defaultdict[JobKey, list[Run]]:
@@ -178,11 +194,22 @@ def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
             broken.flow,
             broken.name,
             None,
-            (broken.flow, broken.name) in flagged,
+            (broken.flow, broken.name) in flagged or _has_flag(project.home, broken),
             [Concern(Level.FAILED, str(problem), _CHECK) for problem in broken.problems],
         )
         for broken in project.broken
     ]
+
+
+def _has_flag(home: Home, job: BrokenJob) -> bool:
+    """Its file may well be readable, with the fault in another field or another file."""
+    [pattern] = (p for p in config_models() if p.startswith(f"{job.flow}s/*"))
+    for ending in ENDINGS:
+        with suppress(InvalidConfig):
+            document = read_document(home.config / (pattern.replace("*", job.name) + ending), "")
+            written = document.get("health_check") if isinstance(document, dict) else None
+            return bool(validate(bool, written, "", home.variable))
+    return False
 
 
 def _file_concerns(project: Project) -> list[Concern]:

@@ -66,3 +66,24 @@ def test_two_jobs_cannot_share_a_history(project, health):
     configure(project, "copy", id="plain")
     worst = health().jobs[0]
     assert (worst.name, worst.level) == ("copy", Level.FAILED)
+
+
+@pytest.mark.parametrize(
+    "file", ["importers/new/layout.yaml", "exports/new.yaml", "gateways/new.json"]
+)
+def test_a_flagged_job_that_was_never_seen_whole_alarms(project, health, file):
+    project.write(f"config/{file}", {"health_check": False, "description": "${UNSET}"})
+    assert health().is_healthy
+    project.write(f"config/{file}", {"health_check": True, "description": "${UNSET}"})
+    assert not health().is_healthy
+
+
+def test_an_attempt_that_hangs_is_overdue(project, health):
+    seen = []
+
+    def hang(attempt):
+        seen.extend(dict(levels(health(timedelta(hours=h))))["flagged"] for h in (5, 7))
+        return succeed(attempt)
+
+    work(project, "flagged", hang)
+    assert seen == [Level.OK, Level.OVERDUE]
