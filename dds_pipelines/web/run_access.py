@@ -7,7 +7,6 @@ from typing import Any
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.publications import ExportedFile, exported_file
-from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import LogLine, Run
 from dds_pipelines.web.errors import Gone, NotFound
@@ -77,9 +76,12 @@ class RunAccess:
             return Confidentiality(recorded)
         if not isinstance(self.job, ExportJob):
             return Confidentiality.CONFIDENTIAL
-        of_author = self._author and clearance_of(self._visit.connection, self._author)
         of_target = self.job.target.max_confidentiality
-        return min(of_author, of_target) if of_author else of_target
+        # A run reads nothing above its author's clearance. For others that is no bound, since
+        # the clearance may have been lowered, or the account removed, after the run.
+        if self._author == self._account.email:
+            return min(self._account.rights.clearance, of_target)
+        return of_target
 
     def file(self) -> ExportedFile:
         """Raises unless the account may download it now."""

@@ -280,3 +280,13 @@ def test_a_file_name_that_is_not_text_breaks_no_page(web, plant):
     admin = web.user(ADMIN, "admin")
     assert admin.get("/dds", follow_redirects=True).status_code == 200
     assert admin.get("/dds/importers/shops").status_code == 200
+
+
+def test_removing_an_author_does_not_open_the_errors_of_their_runs(plant, web):
+    plant.write("readings.csv", READINGS.replace(",7712\n", ",7712x\n"))
+    number = request_run(web.script(ADMIN, "admin"), "secret")
+    carry_out(plant, number)
+    web.accounts.remove(ADMIN, utc_now())
+    for clearance, is_shown in {"internal": False, "confidential": True}.items():
+        admin = web.script(f"{clearance}@example.org", "admin", clearance)
+        assert ("7712x" in admin.get(f"/dds/api/runs/{number}").text) == is_shown
