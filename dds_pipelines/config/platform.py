@@ -1,6 +1,6 @@
 """config/platform.yaml"""
 
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, field_validator
@@ -8,11 +8,14 @@ from pydantic import Field, PositiveInt, field_validator
 from dds_pipelines.config.model import MailAddress, Secret, Spec, Text, ZoneName
 from dds_pipelines.core.confidentiality import Confidentiality
 
+# Bounded, so that today plus or minus it is still a date.
+Days = Annotated[PositiveInt, Field(le=100_000)]
+
 
 class Retention(Spec):
-    export_days: PositiveInt = Field(14, description="How long exported files are kept.")
-    delivery_days: PositiveInt = Field(90, description="How long archived deliveries are kept.")
-    log_days: PositiveInt = Field(
+    export_days: Days = Field(14, description="How long exported files are kept.")
+    delivery_days: Days = Field(90, description="How long archived deliveries are kept.")
+    log_days: Days = Field(
         90, description="How long Dagster's runs and the log lines of our runs are kept."
     )
 

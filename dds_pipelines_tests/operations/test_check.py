@@ -49,3 +49,10 @@ def test_a_folder_that_is_no_project_is_left_untouched(tmp_path, capsys):
     assert run(["status", "--project", str(tmp_path), "--json"]) == 2
     assert "is not a project" in json.loads(capsys.readouterr().out)["error"]
     assert not any(tmp_path.iterdir())
+
+
+def test_a_retention_that_no_date_can_hold_is_refused(project, dds):
+    days = dict.fromkeys(("export_days", "delivery_days", "log_days"), 9_999_999)
+    project.write("config/platform.yaml", {"retention": days})
+    problems = dds("check", "--json").json["problems"]
+    assert [problem["field"] for problem in problems] == [f"retention.{name}" for name in days]
