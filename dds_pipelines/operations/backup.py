@@ -3,18 +3,20 @@
 import logging
 import os
 import shutil
+import stat
 import subprocess
 import tarfile
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from dotenv import set_key
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from dds_pipelines.config.folder import walk
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import PermanentError, UsageError
+from dds_pipelines.core.errors import InvalidConfig, PermanentError, UsageError
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
 from dds_pipelines.storage.durable import put_in_place, sync
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _DUMP, _PROJECT = "database.dump", "project"
 _VERSION = "DDS.postgresql"
+_VARIABLE = "DDS_DATABASE_URL"
 _TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
 _MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
 
@@ -32,7 +35,7 @@ def back_up(home: Home, file: Path) -> None:
     file = file.resolve()
     if file.exists():
         raise UsageError(f"{file} exists already. Choose another name.")
-    if any(file.is_relative_to(folder) for folder in (home.var, home.config)):
+    if any(file.is_relative_to(folder.resolve()) for folder in (home.var, home.config)):
         raise UsageError("A backup cannot lie in the folders that it saves. Choose another place.")
     if not os.access(file.parent, os.W_OK):
         raise UsageError(f"Cannot write to the folder {file.parent}.")
@@ -41,17 +44,15 @@ def back_up(home: Home, file: Path) -> None:
         draft.touch(0o600)
         with (
             home.connect() as held,
-            home.connect() as reader,
-            tarfile.open(draft, "w", pax_headers={_VERSION: str(_major(reader))}) as archive,
+            tarfile.open(draft, "w", pax_headers={_VERSION: str(_major(held))}) as archive,
         ):
-            with reader.transaction():
-                # Files and tables must show the same moment, at which no run was half-way.
-                with Ledger(held).starts_held_back():
-                    _await_quiet(Ledger(held))
-                    reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-                    snapshot = fetch_value(reader, "SELECT pg_export_snapshot()")
-                    _add_files(archive, home)
-                _postgres_tool(home, "pg_dump", "-Fc", "-Z1", f"--snapshot={snapshot}", "-f", dump)
+            # Files and tables must show the same moment, at which no run was half-way. A snapshot
+            # would not do for the tables: a later TRUNCATE empties them in it too.
+            with Ledger(held).starts_held_back():
+                _await_quiet(Ledger(held))
+                _postgres_tool(home, "pg_dump", "-Fc", "-Z1", "-f", dump)
+                _add_files(archive, home)
+            # Last, so that a backup which is cut off lacks it.
             archive.add(dump, _DUMP)
         put_in_place(draft, file)
 
@@ -63,14 +64,24 @@ def restore_project(file: Path, root: Path) -> Home:
     home.root.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=home.root) as scratch:
-            version = _unpack(file, Path(scratch))
-            _move_contents(Path(scratch, _PROJECT), home.root)
+            version, unpacked = _unpack(file, Path(scratch)), Path(scratch, _PROJECT)
+            _note_database(unpacked / ".env")
+            _move_all_but_config(unpacked, home.root)
             for folder in (make_folder(home.root / "var"), *home.root.glob("var/*/")):
                 folder.chmod(0o700)
             _load(home, Path(scratch, _DUMP), version)
+            # Only this makes it a project, so a restore that is killed leaves none.
+            (unpacked / "config").rename(home.config)
     except BaseException:
         _empty(home)
         raise
+    sync(home.root)
+    # The database is loaded for good, so the files stay whatever happens now.
+    try:
+        with home.connect() as connection:
+            connection.execute("ANALYZE")
+    except PermanentError as error:
+        raise PermanentError(f"{home.root} is restored, but cannot be opened. {error}") from None
     return home
 
 
@@ -88,15 +99,25 @@ def _await_quiet(ledger: Ledger) -> None:
 def _add_files(archive: tarfile.TarFile, home: Home) -> None:
     in_var = [path for path in sorted(home.var.iterdir()) if path.name not in _MADE_ANEW]
     archive.dereference = True
-    for top in (*(home.root / name for name in _TOP_LEVEL), *in_var):
-        for path in (top, *map(Path, walk(top))):
-            try:
-                archive.add(path, f"{_PROJECT}/{path.relative_to(home.root)}", recursive=False)
-            except FileNotFoundError:
-                continue  # Retention may remove a file meanwhile.
-    for folder in (home.inbox, home.spool):
-        if not folder.is_relative_to(home.root / "var"):
-            log.warning("%s lies outside var/, so it is not in the backup.", folder)
+    for path in (*(home.root / name for name in _TOP_LEVEL), *in_var):
+        _add_tree(archive, path, home.root)
+    with suppress(InvalidConfig):
+        for folder in map(home.path, (home.settings.folders.inbox, home.settings.folders.spool)):
+            if not folder.is_relative_to(home.var):
+                log.warning("%s lies outside var/, so it is not in the backup.", folder)
+
+
+def _add_tree(archive: tarfile.TarFile, path: Path, root: Path) -> None:
+    """Raises for what it cannot read. It leaves out pipes and devices, which a restore refuses."""
+    # Retention may remove a file meanwhile.
+    with suppress(FileNotFoundError):
+        mode = path.stat().st_mode
+        if stat.S_ISREG(mode):
+            archive.add(path, f"{_PROJECT}/{path.relative_to(root)}")
+        elif stat.S_ISDIR(mode) and path.name != "lost+found":
+            archive.add(path, f"{_PROJECT}/{path.relative_to(root)}", recursive=False)
+            for child in sorted(path.iterdir()):
+                _add_tree(archive, child, root)
 
 
 def _unpack(file: Path, folder: Path) -> int:
@@ -113,12 +134,20 @@ def _unpack(file: Path, folder: Path) -> int:
     return int(version)
 
 
-def _move_contents(unpacked: Path, root: Path) -> None:
+def _note_database(dotenv: Path) -> None:
+    """Or the next command, without the variable, would work on the database that was saved."""
+    if _VARIABLE in os.environ:
+        set_key(dotenv, _VARIABLE, os.environ[_VARIABLE])
+        dotenv.chmod(0o600)
+
+
+def _move_all_but_config(unpacked: Path, root: Path) -> None:
     """Lastingly, since the restored ledger will name these files."""
     for path in unpacked.rglob("*"):
         sync(path)
     for entry in unpacked.iterdir():
-        entry.rename(root / entry.name)
+        if entry.name != "config":
+            entry.rename(root / entry.name)
     sync(root)
     sync(root.parent)
 
@@ -136,15 +165,14 @@ def _load(home: Home, dump: Path, version: int) -> None:
             )
     options = ("--no-owner", "--no-privileges", "--single-transaction")
     _postgres_tool(home, "pg_restore", *options, dump)
-    with home.connect() as connection:
-        connection.execute("ANALYZE")
 
 
 def _empty(home: Home) -> None:
     if (home.root / "var" / "postgres").exists() and (cluster := home.cluster):
         cluster.release()
-    shutil.rmtree(home.root)
-    home.root.mkdir()
+    # The folder itself may be a mount point, or have been given its rights by someone else.
+    for entry in home.root.iterdir():
+        (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
 
 
 def _major(connection: Connection) -> int:

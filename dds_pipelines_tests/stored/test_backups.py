@@ -1,14 +1,22 @@
+import os
+import tarfile
 import threading
 import zipfile
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from dds_pipelines.cli.main import run
+from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.operations import backup as backups
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.interleaving import interleave
 from dds_pipelines_tests.runs.test_worker import claim
 from dds_pipelines_tests.stored import small_project
 from dds_pipelines_tests.stored.small_project import WINDOW, deliver, fill
@@ -97,3 +105,104 @@ def test_a_backup_that_was_cut_off_is_refused(dds, tmp_path):
     (tmp_path / "cut.tar").write_bytes((tmp_path / "backup.tar").read_bytes()[:12_000])
     result = dds("restore", tmp_path / "cut.tar", tmp_path / "new")
     assert result.code == 1 and "backup" in result.err
+
+
+def test_a_run_that_truncates_cannot_empty_a_table_in_the_backup(
+    project, dds, ledger, tmp_path, empty_database, monkeypatch
+):
+    project.sql("CREATE TABLE units AS SELECT 1 AS id")
+    [waiting] = ledger.claim([claim()], utc_now())
+
+    def start_and_truncate():
+        ledger.connection.execute("SET lock_timeout = 1")
+        with suppress(psycopg.errors.LockNotAvailable):
+            ledger.start(waiting, utc_now(), 1, "", None)
+            project.sql("TRUNCATE units")
+
+    interleave(monkeypatch, backups, "_postgres_tool", start_and_truncate)
+    assert dds("backup", tmp_path / "backup.tar").code == 0
+    copy = restored(tmp_path / "backup.tar", tmp_path / "copy", empty_database)
+    assert copy.sql("SELECT state FROM dds.runs") == [("pending",)]
+    assert copy.sql("TABLE units") == [(1,)]
+
+
+def test_a_folder_that_cannot_be_read_fails_the_backup(project, dds, tmp_path, monkeypatch):
+    closed = project.write("var/archive/register/units.zip", b"").parent
+
+    # Root, who may be running the tests, reads any folder.
+    def refusing(read):
+        def read_unless_closed(path="."):
+            if str(path) == str(closed):
+                raise PermissionError(13, "Permission denied", str(path))
+            return read(path)
+
+        return read_unless_closed
+
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    result = dds("backup", tmp_path / "backup.tar")
+    assert result.code == 1 and str(closed) in result.err
+    assert not (tmp_path / "backup.tar").exists()
+
+
+def test_neither_a_pipe_nor_broken_settings_spoil_a_backup(project, dds, tmp_path, empty_database):
+    project.write("config/platform.yaml", "folders: [")
+    os.mkfifo(project.write("var/inbox/register/units.zip", b"PK").with_name("pipe"))
+    assert dds("backup", tmp_path / "backup.tar").code == 0
+    copy = restored(tmp_path / "backup.tar", tmp_path / "copy", empty_database)
+    assert [path.name for path in copy.root.glob("var/inbox/register/*")] == ["units.zip"]
+
+
+def test_a_backup_does_not_hold_itself_through_a_linked_var(project, dds, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (project.root / "var").symlink_to(tmp_path / "disk")
+    assert "cannot lie in" in dds("backup", project.root / "var/backup.tar").err
+
+
+@pytest.fixture
+def restore(dds, tmp_path, empty_database, monkeypatch):
+    """Backs `project` up, and restores it into `copy` with the variable set for that alone."""
+
+    def restore():
+        assert dds("backup", tmp_path / "backup.tar").code == 0
+        with monkeypatch.context() as patch:
+            patch.setenv("DDS_DATABASE_URL", empty_database)
+            return dds("restore", tmp_path / "backup.tar", tmp_path / "copy")
+
+    return restore
+
+
+def test_a_restored_project_does_not_go_back_to_the_old_database(
+    project, restore, tmp_path, empty_database
+):
+    project.set_variables(OTHER="kept")
+    assert restore().code == 0
+    copy = Home(tmp_path / "copy")
+    assert (copy.database_url, copy.variable("OTHER")) == (empty_database, "kept")
+    assert (copy.root / ".env").stat().st_mode & 0o077 == 0
+
+
+def test_a_restore_that_is_killed_leaves_no_project(restore, dds, tmp_path, monkeypatch):
+    seen = []
+
+    def look():
+        seen.append(dds("--project", tmp_path / "copy", "runs", "list").err)
+
+    interleave(monkeypatch, backups, "_load", look)
+    assert restore().code == 0
+    assert "is not a project" in seen[0]
+
+
+def test_files_stay_with_a_database_that_is_loaded(project, restore, tmp_path, monkeypatch):
+    newer = "UPDATE dds.alembic_version SET version_num = '9999'"
+    interleave(monkeypatch, backups, "_postgres_tool", lambda: project.sql(newer))
+    result = restore()
+    assert result.code == 1 and "is restored" in result.err and "newer release" in result.err
+    assert (tmp_path / "copy/config").is_dir()
+
+
+def test_a_failed_restore_leaves_the_given_folder_itself_alone(dds, tmp_path):
+    tarfile.open(tmp_path / "other.tar", "w").close()
+    (tmp_path / "copy").mkdir(0o700)
+    assert "not a whole backup" in dds("restore", tmp_path / "other.tar", tmp_path / "copy").err
+    assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o700
