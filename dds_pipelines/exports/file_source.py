@@ -191,5 +191,5 @@ def _rows(batch: Batch, mask: Mask) -> Batch:
 def _numbers(batch: Batch, parser: ColumnParser) -> pa.Array:
     cells = batch.data[parser.column.name]
     if pa.types.is_floating(cells.type):
-        return float_text(cells)
+        return float_text(parser.without_missing(cells))
     return batch.values(parser).fill_null("")

@@ -92,7 +92,7 @@ class RowIndex:
 
 def float_text(floats: pa.Array) -> pa.Array:
     """The shortest text that gives each float back."""
-    text = as_text(floats)
+    text = floats.cast(pa.string())
     if pc.all(pc.is_finite(floats)).as_py() is False:
         for word, spelling in _AS_POSTGRES_SPELLS:
             text = pc.replace_substring(text, word, spelling)

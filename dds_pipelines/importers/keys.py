@@ -7,7 +7,6 @@ import pyarrow.compute as pc
 from xxhash import xxh3_128_hexdigest
 
 from dds_pipelines.tabular.arrays import amend, bytes_of
-from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import ColumnType
 
 # An index entry holds 2,700 bytes at most.
@@ -21,7 +20,7 @@ _NEEDLESS = {
 
 
 def spelt(values: pa.Array, kind: ColumnType) -> pa.Array:
-    text = as_text(values)
+    text = values.cast(pa.string())
     return pc.replace_substring_regex(text, *_NEEDLESS[kind]) if kind in _NEEDLESS else text
 
 

@@ -11,8 +11,6 @@ from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.csv_records import Opener
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
-from dds_pipelines.tabular.cells import type_of
-from dds_pipelines.tabular.columns import ColumnType
 from dds_pipelines.tabular.headers import column_names
 
 _BATCH_CELLS = 250_000
@@ -28,8 +26,8 @@ class ParquetTable(Table):
         self.names = column_names(schema.names, expected, file)
         self._fields = dict(zip(self.names, schema, strict=True))
 
-    def stored_type(self, name: str) -> ColumnType:
-        return type_of(self._fields[name].type)
+    def arrow_type(self, name: str) -> pa.DataType:
+        return self._fields[name].type
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen, done = self._chosen(names), 0
@@ -45,6 +43,9 @@ class ParquetTable(Table):
     def _open(self) -> Iterator[pq.ParquetFile]:
         with self._opener() as stream:
             try:
-                yield pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
+                # In nanoseconds, Spark's 9999-12-31 would wrap around to 1816.
+                yield pq.ParquetFile(
+                    stream, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                )
             except (pa.ArrowException, OSError) as error:
                 raise BadData(f"{self.file} cannot be read as Parquet: {error}") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import date, datetime, time
-from decimal import Decimal
 from types import NoneType
 from typing import Any
 
@@ -10,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from python_calamine import CellError
 
-from dds_pipelines.tabular.arrays import amend, keep, map_distinct, matches
-from dds_pipelines.tabular.cells import MIXED
+from dds_pipelines.tabular.arrays import keep
+from dds_pipelines.tabular.cells import MIXED, as_text, without_exponent
 
 
 def mixed(cells: Sequence[Any]) -> pa.StructArray:
@@ -30,17 +29,10 @@ def _spelt(cells: Sequence[Any], kind: type) -> pa.Array:
         text = pa.array(cells, pa.string())
         return keep(text, pc.not_equal(text, ""))
     if kind is float:
-        text = pa.array(cells, pa.float64()).cast(pa.string())
-        return amend(text, matches(text, "e"), lambda some: map_distinct(some, _without_exponent))
+        return without_exponent(as_text(pa.array(cells, pa.float64())), "e-")
     if kind in (bool, int, date):
         return pa.array(cells).cast(pa.string())
     if kind is CellError:
         return pa.array([None if cell is None else cell.value for cell in cells], pa.string())
     spell: Any = {datetime: datetime.isoformat, time: time.isoformat}.get(kind, str)
     return pa.array([None if cell is None else spell(cell) for cell in cells], pa.string())
-
-
-def _without_exponent(number: str) -> str:
-    """From 1e+16 on it stays, since a float no longer knows its last digits."""
-    text = repr(float(number)).removesuffix(".0")
-    return f"{Decimal(text):f}" if "e-" in text else text

@@ -82,7 +82,7 @@ def text_rows(columns: Sequence[pa.Array]) -> pa.Array:
 
 
 def _field(values: pa.Array) -> pa.Array:
-    text = as_text(_writable(values))
+    text = single(_writable(values)).cast(pa.string())
     if not pa.types.is_primitive(values.type):
         raw = bytes_of(text).to_pybytes()
         for sign, escape in _ESCAPES.items():

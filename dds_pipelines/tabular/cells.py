@@ -2,12 +2,13 @@
 
 import json
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.tabular.arrays import keep, map_distinct, single
+from dds_pipelines.tabular.arrays import amend, bytes_of, keep, map_distinct, matches, single
 from dds_pipelines.tabular.columns import ColumnType
 
 # A worksheet column. A cell that was a number or a date is spelt plainly, whatever the notation.
@@ -35,7 +36,21 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
         return map_distinct(cells, lambda value: f"\\x{value.hex()}")
     if isinstance(cells.type, pa.BaseExtensionType):
         return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
-    return cells.cast(pa.string())
+    text = cells.cast(pa.string())
+    # Arrow would spell an id of eleven digits as 1.2345678901e+10. From 1e+16 on the exponent
+    # stays, since a float no longer knows its last digits.
+    return without_exponent(text, r"e\+1[0-5]$") if pa.types.is_floating(cells.type) else text
+
+
+def without_exponent(numbers: pa.Array, pattern: str) -> pa.Array:
+    """Writes out those whose exponent fits the pattern."""
+    if b"e" not in bytes_of(numbers).to_pybytes():
+        return numbers
+    return amend(
+        numbers,
+        matches(numbers, pattern),
+        lambda some: map_distinct(some, lambda number: f"{Decimal(number):f}"),
+    )
 
 
 def widened(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:

@@ -71,8 +71,8 @@ class ColumnParser:
             written, plain = self.parse(cells.field(0)), self._plain.parse(cells.field(1))
             values = pc.coalesce(written.values, plain.values)
             return Parsed(values, pc.or_(written.invalid, plain.invalid))
+        cells = self._clean(cells) if cells.type == pa.string() else self.without_missing(cells)
         if cells.type == pa.string():
-            cells = self._clean(cells)
             values = self._convert(cells)
         elif cells.type == self.column.arrow_type:
             values = cells
@@ -80,7 +80,7 @@ class ColumnParser:
             # Beyond 2**53 a float no longer knows its last digits.
             whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53))
             values = keep(cells, whole).cast(pa.int64())
-        elif self.notation.missing or (values := widened(cells, self.column.arrow_type)) is None:
+        elif (values := widened(cells, self.column.arrow_type)) is None:
             return self._plain.parse(as_text(cells))
         return Parsed(values, _lost(cells, values))
 
@@ -139,7 +139,7 @@ class ColumnParser:
     def _written_text(self) -> Iterator[pa.Array]:
         for cells in map(unpacked, self._look_ahead()):
             text = cells.field(0) if cells.type == MIXED else as_text(cells)
-            yield self._without_missing(tidy(without_nul(text)[0]))
+            yield self.without_missing(tidy(without_nul(text)[0]))
 
     def _clean(self, text: pa.Array) -> pa.Array:
         text, changed = without_nul(text)
@@ -147,12 +147,12 @@ class ColumnParser:
         as_written = self.column.type == "json" or (
             self.column.type == "text" and self.notation.exact_text
         )
-        return self._without_missing(text if as_written else tidy(text))
+        return self.without_missing(text if as_written else tidy(text))
 
-    def _without_missing(self, text: pa.Array) -> pa.Array:
+    def without_missing(self, cells: pa.Array) -> pa.Array:
         if not self.notation.missing:
-            return text
-        return keep(text, pc.invert(pc.is_in(text, pa.array(self.notation.missing))))
+            return cells
+        return keep(cells, pc.invert(pc.is_in(as_text(cells), pa.array(self.notation.missing))))
 
     def _convert(self, text: pa.Array) -> pa.Array:
         match self.column.type:

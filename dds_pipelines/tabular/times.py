@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.tabular import time_patterns as patterns
-from dds_pipelines.tabular.arrays import keep
+from dds_pipelines.tabular.arrays import keep, mask_of
 from dds_pipelines.tabular.columns import Notation
 from dds_pipelines.tabular.evidence import Evidence
 from dds_pipelines.tabular.shapes import Shapes
@@ -52,6 +52,9 @@ class TimeReader:
         self._evidence = Evidence("date_order", readings, look_ahead)
 
     def read(self, text: pa.Array) -> Times:
+        return _with_real_offsets(self._read(text))
+
+    def _read(self, text: pa.Array) -> Times:
         # A stated format goes first, since it may be a look-alike of ISO such as %Y-%d-%m.
         if not self._format and (times := _read_iso(text)):
             return times
@@ -76,6 +79,15 @@ class TimeReader:
 
     def _examine(self, text: pa.Array) -> bool:
         return self._hear(text, TimeParts(Shapes(text), [patterns.EITHER_ORDER]))[2]
+
+
+def _with_real_offsets(times: Times) -> Times:
+    """No zone lies at -00:15 or -13:00. In 00:00-00:15, that is the end of a period."""
+    if (pc.min(times.offset).as_py() or 0) >= 0:
+        return times
+    west = -np.asarray(times.offset.fill_null(0))
+    real = mask_of((west <= 0) | ((west <= 12 * 3600) & (west % 1800 == 0)))
+    return Times(*(keep(part, real) for part in times))
 
 
 def _assemble(parts: TimeParts, month_first: Mask) -> Times:

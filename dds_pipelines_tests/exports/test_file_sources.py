@@ -172,3 +172,10 @@ def test_bad_files_are_explained_and_nothing_is_published(setup, text, fields, c
     setup.csv(text, **fields)
     assert complaint in setup.failure()
     assert setup.spooled() == []
+
+
+def test_a_parquet_float_that_is_listed_as_missing_is_no_value(setup, project):
+    times = [datetime(2024, 5, 1, hour, tzinfo=UTC) for hour in range(2)]
+    pq.write_table(pa.table({"time": times, "load": [-999.0, 1.5]}), project.root / "in.parquet")
+    setup.csv("", path="in.parquet", missing=["-999"])
+    assert setup.export().values == ["", "1.5"]

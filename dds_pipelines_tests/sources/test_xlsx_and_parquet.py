@@ -99,3 +99,10 @@ def test_parquet_values_stay_exact(tmp_path):
             '{"a":[1,null],"b":"9.10"}',
         )
     ]
+
+
+def test_sparks_timestamps_beyond_the_reach_of_nanoseconds_stay_in_their_year(tmp_path):
+    moments, path = [datetime(9999, 12, 31), datetime(1, 1, 1)], tmp_path / "t.parquet"
+    as_spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table({"at": moments}), path, **as_spark)
+    assert read(path, [Column("at", "timestamp")]) == [(moment,) for moment in moments]

@@ -240,7 +240,7 @@ def test_decimals_keep_every_digit(numbers, marks):
 
 @given(
     st.lists(st.datetimes(datetime(1000, 1, 2), datetime(9999, 12, 30)), max_size=5),
-    st.integers(-14 * 60, 14 * 60),
+    st.integers(0, 14 * 60) | st.sampled_from(range(-12 * 60, 0, 30)),
     st.sampled_from(
         ["%Y-%m-%dT%H:%M:%S.%f%z", "%d.%m.%Y %H:%M:%S,%f %z", "%b %d, %Y %I:%M:%S.%f %p %z"]
     ),
@@ -251,3 +251,20 @@ def test_any_moment_is_read_back(moments, minutes, spelling):
     assert parse("timestamptz", written) == moments
     assert parse("timestamptz", written, time_format=spelling) == moments
     assert parse("date", written) == [moment.date() for moment in moments]
+
+
+@pytest.mark.parametrize("stored", [pa.int32(), pa.int64(), pa.float64()])
+@pytest.mark.parametrize("kind", ["integer", "float"])
+def test_a_typed_cell_may_stand_for_no_value(kind, stored):
+    assert parse(kind, pa.array([-999, 5], stored), missing=["-999"]) == [None, 5]
+
+
+def test_an_id_that_was_stored_as_a_float_keeps_its_spelling_as_text():
+    ids = pa.array([12345678901.0, -999999999999999.5, 1e16, None])
+    assert parse("text", ids) == ["12345678901", "-999999999999999.5", "1e+16", None]
+
+
+@pytest.mark.parametrize("day", ["2024-05-01", "01.05.2024"])
+def test_the_end_of_a_period_that_is_no_zones_offset_is_not_read_as_one(day):
+    cells = [f"{day} {time}" for time in ("00:00-00:15", "12:00-13:00", "10:00-03:30")]
+    assert parse("timestamptz", cells) == [BAD, BAD, datetime(2024, 5, 1, 13, 30, tzinfo=UTC)]
