@@ -187,6 +187,9 @@ def _engine(url: str, root: Path) -> sa.Engine:
     parsed = _parsed(url)
     if parsed.drivername.endswith("+psycopg") and "connect_timeout" not in parsed.query:
         parsed = parsed.update_query_dict({"connect_timeout": "10"})
+    if parsed.drivername.endswith(("+pymysql", "+mysqldb")):
+        # The server sends "?" for each character that the connection's set lacks.
+        parsed = parsed.update_query_dict({"charset": "utf8mb4"})
     try:
         return sa.create_engine(parsed, poolclass=sa.NullPool)
     except NoSuchModuleError:

@@ -357,3 +357,54 @@ def test_a_dialect_that_we_do_not_know_is_read_by_standard_sql(erp, monkeypatch)
     assert erp.loaded() == {("a", 2022), ("a", 2023), ("a", 2024), ("b", 2022), ("1%", 2023)}
     assert erp.staged('amount, "5% tags"')[0] == (Decimal("-5.10"), '["x"]')
     assert erp.loaded("--force", "--tenant", "1%") == {("1%", 2023)}
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+def test_mariadb_values_that_outgrow_a_packet_when_spelt_out_are_not_lost(source, maria, key):
+    maria(f"""CREATE TABLE postings (id INT {key}, tenant INT, day DATE, raw LONGBLOB,
+        note LONGTEXT CHARACTER SET latin1)""")
+    maria("""INSERT INTO postings VALUES (1, 1, '2024-01-01', REPEAT('a', 9000000), NULL),
+        (2, 1, '2024-01-01', NULL, REPEAT(_latin1 x'fc', 9000000))""")
+    source.run()
+    lengths = source.staged("id, length(raw), length(note)")
+    assert lengths == [(1, 9_000_000, None), (2, None, 9_000_000)]
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("key", [", PRIMARY KEY (`a``b`)", ""])
+def test_mariadb_keeps_every_column_and_character_whatever_the_urls_charset(source, maria, key):
+    maria(f"CREATE TABLE postings (`a``b` INT, `net\namount` INT, host INET6, note TEXT {key})")
+    maria("INSERT INTO postings VALUES (1, 2, '::1', '🙂'), (3, 4, NULL, NULL)")
+    url = maria("DO 0").context.root_connection.engine.url
+    database = {"kind": "sql", "url": f"{url}?charset=utf8"}
+    source.configure({"postings": {}}, source=database, tenants=None)
+    source.run()
+    assert source.staged('"a`b", "net\namount", host, note')[0] == (1, "2", "::1", "🙂")
+
+
+@pytest.mark.parametrize("rows", [2, 2500])
+def test_sqlite_long_numbers_kept_as_text_get_no_exponent(source, rows):
+    use_sqlite(
+        source,
+        f"""CREATE TABLE postings (phone NUMERIC, loose);
+        WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {rows})
+        INSERT INTO postings SELECT 43664123456, 12345678901 FROM n;
+        INSERT INTO postings VALUES (0.5, 0.5)""",
+        {"postings": {"as_text": "phone"}},
+    )
+    source.run()
+    assert set(source.staged("phone, loose")) == {("43664123456", "12345678901"), ("0.5", "0.5")}
+
+
+def test_a_seventh_fractional_digit_is_cut_so_that_a_row_stays_in_its_year(source):
+    end = "2024-12-31 23:59:59.9999999"
+    use_sqlite(
+        source,
+        f"""CREATE TABLE postings (day DATETIME, at DATETIME, kept DATETIME);
+        INSERT INTO postings VALUES ('{end}', '{end} +00:00', '{end}')""",
+        {"postings": {"date_column": "day", "as_text": "kept"}},
+    )
+    source.run()
+    last = datetime(2024, 12, 31, 23, 59, 59, 999999)
+    assert source.staged("day, at, kept") == [(last, last.replace(tzinfo=UTC), end)]

@@ -1,11 +1,13 @@
 """Any database that SQLAlchemy knows, streamed in batches."""
 
+import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from typing import Any, TypeAlias
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
@@ -15,6 +17,7 @@ from dds_pipelines.gateways.spool import TableSpool
 from dds_pipelines.gateways.sql.alchemy_types import source_column
 from dds_pipelines.gateways.sql.database import Database, Field, Query, Relation, SourceColumn
 from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.cells import as_text
 
 # A batch is fetched by one thread, and iterated by another.
@@ -175,7 +178,19 @@ class Alchemy(Database):
 
     def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
         """The values as PostgreSQL accepts them for the staging column."""
-        if column.sql_type == "real" and spool.staged_types[column.name].startswith("numeric"):
+        staged = spool.staged_types[column.name]
+        if column.sql_type == "real" and staged.startswith("numeric"):
             # The shortest text that gives the narrow float back.
             return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))
+        if staged.startswith("timestamp") and values.type == pa.string():
+            return _to_microseconds(values)
         return values
+
+
+def _to_microseconds(times: pa.Array) -> pa.Array:
+    """PostgreSQL would round 23:59:59.9999999 into the next day, and out of its fiscal year."""
+    seventh = len("2024-12-31 23:59:59.999999")
+    marks = pc.binary_slice(times.view(pa.binary()), seventh, seventh + 1)
+    if not re.search(rb"\d", bytes_of(marks).to_pybytes()):
+        return times
+    return pc.replace_substring_regex(times, r"(\.\d{6})\d+", r"\1")

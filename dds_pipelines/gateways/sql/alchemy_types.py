@@ -30,8 +30,6 @@ _BY_NAME: dict[tuple[str, str], tuple[str, Kind, str]] = {
     ("mysql", "SET"): ("text", "other", ""),
     # Geometries and whatever else SQLAlchemy does not know.
     ("mysql", "NullType"): ("bytea", "other", ""),
-    ("mysql", "INET4"): ("text", "other", ""),
-    ("mysql", "INET6"): ("text", "other", ""),
     # Oracle's dates have a time.
     ("oracle", "DATE"): ("timestamp without time zone", "timestamp", ""),
 }

@@ -1,6 +1,7 @@
 """MariaDB and MySQL. InnoDB's tables are read from one snapshot."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,6 +29,18 @@ class MariaDb(Packed):
         db.rows(f"SET SESSION group_concat_max_len = {self._longest}")
         db.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+
+    def describe(self, schema: str | None, name: str) -> Relation | None:
+        """SQLAlchemy leaves a name's backticks doubled, and skips a name with a line break."""
+        if (relation := super().describe(schema, name)) is None:
+            return None
+        reflected, columns = {c.name.replace("``", "`"): c for c in relation.columns}, []
+        for own, kind, *_ in self.rows(f"SHOW COLUMNS FROM {self.name_of(relation)}"):
+            is_known = own in reflected and kind not in ("inet4", "inet6")
+            column = reflected[own] if is_known else SourceColumn(own, "text", "other")
+            columns.append(replace(column, name=own))
+        key = [part.replace("``", "`") for part in relation.primary_key]
+        return replace(relation, columns=columns, primary_key=key)
 
     def has_snapshot(self, schema: str | None, name: str) -> bool:
         if schema not in self._innodb:
@@ -62,8 +75,9 @@ class MariaDb(Packed):
 
     def value(self, field: Field) -> str:
         column = field.column
-        if column.sql_type == "bytea":
-            return f"CONCAT(CHAR(92 USING utf8mb4), 'x', HEX({field.sql}))"
+        # A function whose result outgrows max_allowed_packet gives NULL, and no error.
+        if column.sql_type == "bytea" or column.kind == "text":
+            return field.sql
         # FLOAT is shown with six digits, and FLOAT(M,D) with D places, unless it is widened.
         if column.kind == "float":
             return self.text(f"{field.sql} + 0e0")
@@ -79,8 +93,14 @@ class MariaDb(Packed):
         return [f"GROUP_CONCAT(CONCAT_WS('{SEPARATOR}', {row}) SEPARATOR '{SEPARATOR}')"]
 
     def packable(self, field: Field) -> str:
-        needs_no_cast = field.column.kind in ("integer", "decimal", "date", "timestamp")
-        return field.sql if needs_no_cast else self.value(field)
+        if field.column.sql_type == "bytea":
+            spelt = f"CONCAT(CHAR(92 USING utf8mb4), 'x', HEX({field.sql}))"
+        elif field.column.kind == "text":
+            spelt = self.text(field.sql)
+        else:
+            needs_no_cast = field.column.kind in ("integer", "decimal", "date", "timestamp")
+            return field.sql if needs_no_cast else self.value(field)
+        return f"IFNULL({spelt}, IF({field.sql} IS NULL, NULL, '{SEPARATOR}'))"
 
     def fits(self, text: str) -> bool:
         # The limit counts bytes, and a character has up to four.

@@ -1,6 +1,7 @@
 """SQL Server, whose snapshots are off until an administrator allows them."""
 
 from collections.abc import Callable
+from datetime import date
 
 from dds_pipelines.gateways.sql.alchemy import Alchemy
 from dds_pipelines.gateways.sql.database import Field, SourceColumn
@@ -33,6 +34,16 @@ class SqlServer(Alchemy):
 
     def number(self, text: str, start: int, length: int) -> str:
         return f"TRY_CAST(SUBSTRING({text}, {start}, {length}) AS INTEGER)"
+
+    def leading_year(self, field: Field) -> str:
+        # The text of a datetime starts with its month.
+        if field.column.kind == "timestamp":
+            return self.date_parts(field)[0]
+        return super().leading_year(field)
+
+    def date_literal(self, day: date) -> str:
+        # Plain text would take the column's type, and a smalldatetime has no day before 1900.
+        return f"CAST({super().date_literal(day)} AS DATETIME2)"
 
     def may_narrow_by(self, column: SourceColumn) -> bool:
         return column.kind in ("date", "timestamp", "instant")

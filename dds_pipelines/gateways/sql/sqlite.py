@@ -95,8 +95,8 @@ class Sqlite(Packed):
         if staged not in ("text", "bytea") and values.type == pa.string():
             is_empty = pc.equal(values, "")
             spool.amended[column.name, EMPTY_RULE] += is_empty.true_count
-            return keep(values, pc.invert(is_empty)) if is_empty.true_count else values
-        return values
+            values = keep(values, pc.invert(is_empty)) if is_empty.true_count else values
+        return super().storable(column, values, spool)
 
     def value(self, field: Field) -> str:
         if field.column.sql_type == "bytea":
