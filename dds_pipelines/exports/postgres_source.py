@@ -18,7 +18,7 @@ import psycopg
 from psycopg import sql
 
 from dds_pipelines.core.calendars import moment_at
-from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachable
+from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, TransientError, Unreachable
 from dds_pipelines.exports.catalog import Series
 from dds_pipelines.exports.parallel import in_order
 from dds_pipelines.exports.readings import Readings, text_array
@@ -52,6 +52,13 @@ _SERIES = sql.SQL("""
 _PACKS = sql.SQL("""
     SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n')
     FROM ({series} ORDER BY pack, place) AS ordered GROUP BY pack ORDER BY pack""")
+# A snapshot precedes its first lock, and a table that got new storage in between looks empty to it.
+_IS_OUTDATED = """
+    SELECT EXISTS (
+        SELECT FROM pg_locks LEFT JOIN pg_class ON pg_class.oid = relation
+        WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relfilenode IS DISTINCT FROM 0
+            AND relfilenode IS DISTINCT FROM pg_relation_filenode(relation)
+            AND (pg_identify_object('pg_class'::regclass, relation, 0)).type = 'table')"""
 
 
 @dataclass(frozen=True)
@@ -182,6 +189,10 @@ class PostgresReader:
                     "SET LOCAL synchronize_seqscans = off"
                 )
                 yield connection
+                if fetch_value(connection, _IS_OUTDATED):
+                    raise TransientError(
+                        f"{failure}: a table was truncated, rewritten or replaced meanwhile."
+                    )
                 connection.execute("COMMIT")
         except psycopg.Error as error:
             self._watch.check_cancelled()

@@ -15,6 +15,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachable
 from dds_pipelines.exports.catalog import Series
+from dds_pipelines.exports.key_spellings import KeySpellings
 from dds_pipelines.exports.readings import Readings
 from dds_pipelines.exports.request import Request, Watch
 from dds_pipelines.exports.source_rules import RowIndex, Timeline, stored_numbers
@@ -51,15 +52,24 @@ class SqlReader:
             self._plan(database, request)
 
     def read(self, request: Request) -> Iterator[Readings]:
-        index = RowIndex(enumerate((series.key for series in request.series), request.first))
+        keys = [series.key for series in request.series]
+        index = RowIndex(enumerate(keys, request.first))
+        spellings = KeySpellings(keys, lambda: (s.key for s in self.catalog()), self._are_equal)
         with self._database() as database:
             if (plan := self._plan(database, request)) is None:
                 return
             for batch in database.batches(plan.query):
                 self._watch.check_cancelled()
-                for rows, series in index.find(as_text(batch[0])):
+                for rows, series in index.find(spellings.as_in_catalog(as_text(batch[0]))):
                     yield from self._readings(batch.filter(rows), series, plan, request)
             yield from plan.timeline.rest()
+
+    def _are_equal(self, *spellings: str) -> bool:
+        """By the series column's type and collation. The first connection is busy streaming."""
+        key = self._columns()[0]
+        query = sa.select(key).where(*(key == sa.literal(one) for one in spellings)).limit(1)
+        with self._database() as database:
+            return bool(database.rows(query))
 
     def _readings(
         self, batch: pa.RecordBatch, series: Any, plan: _Plan, request: Request

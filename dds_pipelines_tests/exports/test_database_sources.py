@@ -1,11 +1,14 @@
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 
 from dds_pipelines.exports import postgres_source
+from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.exports.conftest import COLUMNS
+from dds_pipelines_tests.live import eventually
 
 AUTUMN = ("--from", "2024-10-27", "--to", "2024-10-28")
 
@@ -144,3 +147,75 @@ def test_mariadb(setup, mariadb, time, kind, value, hour):
             database.exec_driver_sql(statement)
     setup.sql_source(url, timezone="Europe/Vienna")
     assert setup.export().lines == [f"Ä,load,2024-05-01T{hour}:00:00+02:00,{value}"]
+
+
+@pytest.mark.parametrize(
+    "emptying",
+    [
+        "TRUNCATE readings",
+        "DROP TABLE readings; CREATE TABLE readings (series_id int, ts timestamptz, value int)",
+    ],
+)
+def test_a_table_that_is_reloaded_as_the_read_begins_is_not_exported_as_empty(
+    setup, project, emptying
+):
+    setup.postgres(*hourly("1"))
+    setup.job(retry={"max_attempts": 2, "interval_seconds": 0})
+    with connect(project.url) as loader, ThreadPoolExecutor(1) as pool:
+        loader.execute(
+            f"BEGIN; {emptying}; INSERT INTO readings VALUES (1, '2024-05-01 10:00Z', 2)"
+        )
+
+        def commit_once_awaited():
+            eventually(lambda: project.sql("SELECT FROM pg_locks WHERE NOT granted"))
+            loader.execute("COMMIT")
+
+        pool.submit(commit_once_awaited)
+        assert setup.export().values == ["2"]
+
+
+def store_keys(setup, url, kind, in_catalog, in_values):
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as database:
+        database.exec_driver_sql("CREATE TABLE series (id VARCHAR(9), station TEXT)")
+        database.exec_driver_sql(
+            f"CREATE TABLE readings (series_id {kind}, ts DATETIME, value INT)"
+        )
+        for key, point in zip(in_catalog, "AB", strict=False):
+            database.exec_driver_sql(f"INSERT INTO series VALUES ('{key}', '{point}')")
+        for n, key in enumerate(in_values):
+            database.exec_driver_sql(
+                f"INSERT INTO readings VALUES ('{key}', '2024-05-01 0{n}:00', {n})"
+            )
+    setup.sql_source(url, timezone="UTC")
+    setup.block(points=["A"])
+
+
+@pytest.mark.parametrize("listed", [1000, 0])
+@pytest.mark.parametrize(
+    ("kind", "in_catalog", "in_values", "values"),
+    [
+        ("TEXT COLLATE NOCASE", ["P1"], ["P1", "p1", "P2"], ["0", "1"]),
+        ("TEXT COLLATE NOCASE", ["pH", "ph"], ["pH", "ph"], ["0"]),
+        ("TEXT", ["P1"], ["P1", "p1"], ["0"]),
+        ("TEXT", ["01"], ["01", "1"], ["0"]),
+        ("REAL", ["1.0"], ["1", "10"], ["0"]),
+    ],
+)
+def test_the_database_decides_whether_another_spelling_is_the_same_series(
+    setup, project, monkeypatch, listed, kind, in_catalog, in_values, values
+):
+    monkeypatch.setattr("dds_pipelines.exports.sql_source._MOST_KEYS_LISTED", listed)
+    store_keys(setup, f"sqlite:///{project.root}/plant.db", kind, in_catalog, in_values)
+    assert setup.export().values == values
+
+
+def test_a_spelling_that_fits_two_series_is_refused(setup, project):
+    url = f"sqlite:///{project.root}/plant.db"
+    store_keys(setup, url, "TEXT COLLATE NOCASE", ["pH", "ph"], ["PH"])
+    assert '"PH" may be "pH" or "ph"' in setup.failure()
+
+
+@pytest.mark.services
+def test_mariadb_ignores_case_accents_and_trailing_spaces_in_keys(setup, mariadb):
+    store_keys(setup, mariadb(), "VARCHAR(9)", ["Pé"], ["Pé", "pe", "Pé ", "Pf"])
+    assert setup.export().values == ["0", "1", "2"]
