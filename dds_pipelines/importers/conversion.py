@@ -132,7 +132,7 @@ class _Conversion:
         lenient = {name: ColumnSpec(type=column.type) for name, column in spec.columns.items()}
         maker = RowMaker(spec.model_copy(update={"columns": lenient}), parsers, {})
         for batch in csv.batches():
-            rows = maker.rows(batch)
+            rows = maker.rows(batch, batch.text(others[self.others.index(UNRELIABLE)]))
             arrays = [*rows.values, *map(batch.text, others), rows.key, rows.unreliable]
             yield pa.record_batch(arrays, [*options.names, _NEW_KEY, _NEW_MARKS])
         for warning in maker.warnings(label):

@@ -63,7 +63,8 @@ class RowMaker:
             if name in parsers and (column.type != "text" or column.on_error == "fail")
         ]
 
-    def rows(self, batch: Batch) -> Rows:
+    def rows(self, batch: Batch, marked: pa.Array | None = None) -> Rows:
+        """`marked` is the Unreliable of rows that were stored before."""
         parsed = {name: batch.parse(parser) for name, parser in self._parsers.items()}
         self._validate(batch, parsed)
         values, marks = {}, []
@@ -80,6 +81,11 @@ class RowMaker:
             name: self._key_part(batch, name, values[name], parsed[name].invalid)
             for name in self.spec.key or parsed
         }
+        if marked is not None and marked.null_count < len(marked):
+            parts = {
+                name: pc.coalesce(self._unparseable(name, marked), part)
+                for name, part in parts.items()
+            }
         key = key_of_parts(list(parts.values())) if self.spec.key else key_of_row(parts)
         return Rows(list(values.values()), key, _json_object(marks, len(batch)))
 
@@ -149,6 +155,11 @@ class RowMaker:
         """An unparseable value counts as written, or two such rows would become one."""
         text = spelt(values, self._parsers[name].column.type)
         return pc.if_else(invalid, _tidied(batch.text(name)), text) if invalid.true_count else text
+
+    def _unparseable(self, name: str, marked: pa.Array) -> pa.Array:
+        """What was written in a replaced field, unless it stood for no value."""
+        written = _tidied(map_distinct(marked, lambda marks: json.loads(marks).get(name)))
+        return keep(written, pc.invert(pc.is_in(written, pa.array(self.spec.missing, pa.string()))))
 
 
 def _tidied(text: pa.Array) -> pa.Array:

@@ -218,3 +218,18 @@ def test_two_importers_cannot_share_a_table(register):
     layout = {"schema": "register", "files": {"a.csv": file}}
     register.project.write("config/importers/other/layout.yaml", layout)
     assert 'The importer "other" also writes to register.Units' in register.run().err
+
+
+@pytest.mark.parametrize("key", [["Id", "Since"], []])
+@pytest.mark.parametrize("policy", ["empty", "default"])
+def test_a_conversion_keeps_the_keys_that_hold_an_unparseable_part(register, key, policy):
+    columns = {"Id": {}, "Name": {}, "Since": {"type": "date", "on_error": policy}}
+    if policy == "default":
+        register.properties("field.default.Units.Since=1900-01-01")
+    register.layout(key=key, columns=columns, missing=["n/a"])
+    rows = units("1;5;2001?", "1;5; 2002? ", "2;7;", "3;7;n/a", "4;7;2020-01-01")
+    register.load(rows)
+    keys = register.select(["UniqueCurrentKey"])
+    register.layout(key=key, columns=columns | {"Name": {"type": "integer"}}, missing=["n/a"])
+    assert register.counts(rows) == (0, 0, 0)
+    assert register.select(["UniqueCurrentKey"]) == keys
