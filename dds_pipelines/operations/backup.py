@@ -16,7 +16,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import InvalidConfig, PermanentError, UsageError
+from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError
+from dds_pipelines.importers.loading import load_importers
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
 from dds_pipelines.storage.durable import put_in_place, sync
@@ -50,6 +51,7 @@ def back_up(home: Home, file: Path) -> None:
             # would not do for the tables: a later TRUNCATE empties them in it too.
             with Ledger(held).starts_held_back():
                 _await_quiet(Ledger(held))
+                _archive_imported(home, held)
                 _postgres_tool(home, "pg_dump", "-Fc", "-Z1", "-f", dump)
                 _add_files(archive, home)
             # Last, so that a backup which is cut off lacks it.
@@ -94,6 +96,17 @@ def _await_quiet(ledger: Ledger) -> None:
             announced = True
         time.sleep(0.2)
         ledger.recover(utc_now())
+
+
+def _archive_imported(home: Home, connection: Connection) -> None:
+    """A run ends before its delivery is moved, and a restored copy would pass for a new one.
+
+    It needs no writer lock: no import is under way, and either of two movers may come first.
+    """
+    for importer in load_importers(home)[0].values():
+        # Trouble with an inbox shows in its importer's health, and is no reason to save nothing.
+        with suppress(DdsError):
+            importer.archive_leftovers(connection, utc_now())
 
 
 def _add_files(archive: tarfile.TarFile, home: Home) -> None:

@@ -12,6 +12,7 @@ import pytest
 from dds_pipelines.cli.main import run
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.importers.inbox import Inbox
 from dds_pipelines.operations import backup as backups
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
@@ -124,6 +125,24 @@ def test_a_run_that_truncates_cannot_empty_a_table_in_the_backup(
     copy = restored(tmp_path / "backup.tar", tmp_path / "copy", empty_database)
     assert copy.sql("SELECT state FROM dds.runs") == [("pending",)]
     assert copy.sql("TABLE units") == [(1,)]
+
+
+def test_a_delivery_that_is_not_archived_yet_is_not_imported_again(
+    project, dds, tmp_path, empty_database, monkeypatch
+):
+    layout = "importers/register/layout.yaml"
+    project.write(f"config/{layout}", small_project.FILES[layout])
+    project.write("config/importers/register/config.properties", "sdm.stabilizationPeriod=0")
+    with zipfile.ZipFile(project.write("var/inbox/register/units.zip", b""), "w") as delivery:
+        delivery.writestr("units.csv", "id;name\n0800;Clinic\n")
+    file = tmp_path / "backup.tar"
+    interleave(monkeypatch, Inbox, "archive", lambda: backups.back_up(project.home, file))
+    assert dds("import", "run", "register").code == 0
+    copy = restored(file, tmp_path / "copy", empty_database)
+    small_project.dds(copy.root, "import", "run", "register")
+    for either in (project, copy):
+        assert either.sql("SELECT state FROM dds.runs") == [("success",)]
+        assert len(list(either.root.glob("var/archive/register/*/units.zip"))) == 1
 
 
 def test_a_folder_that_cannot_be_read_fails_the_backup(project, dds, tmp_path, monkeypatch):
