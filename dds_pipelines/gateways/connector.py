@@ -68,6 +68,8 @@ class Rows:
     data: "pa.RecordBatch"
     # How many rows the source says the whole piece has. Any batch may tell, an empty one too.
     expected_rows: int | None = None
+    # The source's own zone. Unless users chose another, it gives an instant its fiscal year.
+    timezone: str | None = None
 
 
 class Connector(ABC):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -37,28 +38,68 @@ class ConnectorSource(Source):
         self._connector, self._context = connector, connector.context
         self._pieces: dict[str, dict[TenantYear, list[Piece]]] = {}
         self._in_rows: set[str] = set()
+        # By table, once it is surveyed: what kept its rows from telling their tenants.
+        self._surveyed: dict[str, DdsError | None] = {}
 
     def tables(self) -> Sequence[Table]:
-        return [
-            replace(table, columns=[_exact(table, column) for column in table.columns])
-            for table in self._connector.tables()
-        ]
+        return self._tables
+
+    @cached_property
+    def _tables(self) -> Sequence[Table]:
+        with _in_words():
+            return [
+                replace(table, columns=[_exact(table, column) for column in table.columns])
+                for table in self._connector.tables()
+            ]
 
     @cached_property
     def _listed(self) -> Sequence[Tenant]:
-        return self._connector.tenants()
+        with _in_words():
+            return self._connector.tenants()
 
     def named_tenants(self) -> Sequence[Tenant]:
         return self._listed
 
     def tenants(self) -> Sequence[Tenant]:
         listed = {tenant.key for tenant in self._listed}
+        # Before a run, a list without any tenants is understood to leave them to the rows.
+        for table in self._tables if listed or self._surveyed else ():
+            if table.by_tenant and self._tenant_column(table):
+                self._learn_tenants(table)
         return [*self._listed, *map(Tenant, sorted(self._in_rows - listed))]
+
+    def _learn_tenants(self, table: Table) -> None:
+        """Those of a table that the run leaves out, or cannot read, have not vanished."""
+        if error := table.error or self._surveyed.get(table.name):
+            raise error
+        if table.name in self._surveyed:
+            return
+        with _in_words():
+            for piece in self._connector.pieces(table, self._listed):
+                for rows in self._connector.read(table, piece) if piece.tenant is IN_ROWS else ():
+                    self._context.check_cancelled()
+                    tenants = self._tenants_of(table, piece, _named(rows))
+                    self._in_rows.update(tenants.drop_null().unique().to_pylist())
+        self._surveyed[table.name] = None
+
+    def _tenant_column(self, table: Table) -> str | None:
+        return table.spec.tenant_column or self._context.spec.tenants.column
 
     def close(self) -> None:
         self._connector.close()
 
     def survey(
+        self, table: Table, selection: Selection, spool: TableSpool
+    ) -> dict[TenantYear, Found]:
+        self._surveyed[table.name] = None
+        try:
+            with _in_words():
+                return self._survey(table, selection, spool)
+        except DdsError as error:
+            self._surveyed[table.name] = error
+            raise
+
+    def _survey(
         self, table: Table, selection: Selection, spool: TableSpool
     ) -> dict[TenantYear, Found]:
         chosen = [t for t in self._listed if not table.by_tenant or selection.has_tenant(t.key)]
@@ -118,16 +159,15 @@ class ConnectorSource(Source):
 
     def _read_all(self, table: Table, pieces: list[Piece], spool: TableSpool) -> DdsError | None:
         try:
-            batches = (batch for piece in pieces for batch in self._read(table, piece, spool))
-            for batch in _gathered(batches):
-                values = batch.select(range(2, batch.num_columns))
-                spool_batch(spool, values, batch[0], batch[1], _summed(table, spool))
+            with _in_words():
+                batches = (batch for piece in pieces for batch in self._read(table, piece, spool))
+                for batch in _gathered(batches):
+                    values = batch.select(range(2, batch.num_columns))
+                    spool_batch(spool, values, batch[0], batch[1], _summed(table, spool))
         except Cancelled:
             raise
         except DdsError as error:
             return error
-        except Exception as error:
-            return BadData(f"The connector failed: {describe(error)}")
         return None
 
     def _read(self, table: Table, piece: Piece, spool: TableSpool) -> Iterator[pa.RecordBatch]:
@@ -140,7 +180,8 @@ class ConnectorSource(Source):
             batch = _noted(table, rows, spool)
             if batch.num_rows:
                 tenants = self._tenants_of(table, piece, batch)
-                years = self._years_of(table, piece, batch, tenants)
+                zone = self._context.chosen_timezone or rows.timezone or "UTC"
+                years = self._years_of(table, piece, batch, tenants, zone)
                 yield batch.add_column(0, "", years).add_column(0, "", tenants)
         if expected not in (None, count):
             raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
@@ -148,12 +189,11 @@ class ConnectorSource(Source):
     def _tenants_of(self, table: Table, piece: Piece, batch: pa.RecordBatch) -> pa.Array:
         if not table.by_tenant or piece.tenant is not IN_ROWS:
             return pa.repeat(pa.scalar(_known_key(table, piece).tenant, pa.string()), len(batch))
-        name = table.spec.tenant_column or self._context.spec.tenants.column
-        text = as_text(_column(table, batch, name))
+        text = as_text(_column(table, batch, self._tenant_column(table)))
         return keep(text, pc.not_equal(text, ""))
 
     def _years_of(
-        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array
+        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array, zone: str
     ) -> pa.Array:
         if not table.by_year or piece.year is not IN_ROWS:
             return pa.repeat(pa.scalar(_known_key(table, piece).year, pa.int64()), len(batch))
@@ -163,7 +203,18 @@ class ConnectorSource(Source):
         encoded = pc.dictionary_encode(tenants, null_encoding="encode")
         starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
         start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
-        return pc.divide(pc.subtract(_day_numbers(values, self._context.timezone), start), 10_000)
+        return pc.divide(pc.subtract(_day_numbers(values, zone), start), 10_000)
+
+
+@contextmanager
+def _in_words() -> Iterator[None]:
+    """A connector may be anyone's code."""
+    try:
+        yield
+    except DdsError:
+        raise
+    except Exception as error:
+        raise BadData(f"The connector failed: {describe(error)}") from error
 
 
 def _summed(table: Table, spool: TableSpool) -> list[str]:
@@ -232,6 +283,10 @@ def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:
                     f"and {column.sql_type} in another. Declare its type."
                 )
             spool.columns[column.name] = SqlColumn(column.name, wide)
+    return _named(rows)
+
+
+def _named(rows: Rows) -> pa.RecordBatch:
     return rows.data.rename_columns([column.name for column in rows.columns])
 
 

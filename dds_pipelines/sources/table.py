@@ -11,7 +11,7 @@ from dds_pipelines.core.errors import BadData, suggest
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import Lines
 from dds_pipelines.tabular.arrays import first_row
-from dds_pipelines.tabular.cells import as_text
+from dds_pipelines.tabular.cells import as_text, type_of
 from dds_pipelines.tabular.columns import Column, ColumnType, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.parsing import ColumnParser, Parsed
@@ -71,9 +71,12 @@ class Table(ABC):
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         """The named columns, or all, in batches of a few megabytes."""
 
-    def stored_type(self, name: str) -> ColumnType:
+    def arrow_type(self, name: str) -> pa.DataType:
         """The type that the file itself declares. Only Parquet declares any."""
-        return "text"
+        return pa.string()
+
+    def stored_type(self, name: str) -> ColumnType:
+        return type_of(self.arrow_type(name))
 
     def require(self, names: Iterable[str]) -> None:
         present = set(self.names)

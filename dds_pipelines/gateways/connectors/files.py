@@ -1,9 +1,13 @@
 """Tables in CSV, xlsx and Parquet files, with tenant and year in the path or in columns."""
 
+import os
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+
+import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.core.reading_ahead import read_ahead
@@ -18,7 +22,7 @@ from dds_pipelines.sources.csv_table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.table import Table as FileTable
-from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.headers import name_key
 
 _ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
@@ -30,6 +34,7 @@ class FilesConnector(Connector):
         super().__init__(context)
         self._spec = spec
         self._columns: dict[str, dict[str, Column]] = {}  # by table, as far as files have shown
+        self._types: defaultdict[tuple[str, str], set[ColumnType]] = defaultdict(set)
         self._headers: dict[tuple[str, str], tuple[int, CsvTable]] = {}
 
     def tables(self) -> list[Table]:
@@ -41,16 +46,22 @@ class FilesConnector(Connector):
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         chosen = {tenant.key for tenant in tenants}
-        originals: dict[tuple[object, ...], str] = {}
+        originals: dict[tuple[object, ...], File] = {}
+        taken: set[tuple[object, ...]] = set()
+        # The engine's digest of the config cannot tell a default from a setting taken back.
+        settings = f"{self._options(table).model_dump_json()} {self.context.chosen_timezone}"
         for piece in self._matches(table):
             if self._spec.table_spec(table).in_path("tenant") and piece.tenant not in chosen:
                 continue
             file: File = piece.place
+            if (place := (piece.tenant, piece.year, os.path.realpath(file.path))) in taken:
+                continue  # reached through a link as well
+            taken.add(place)
             if fingerprint := file.fingerprint():
-                original = originals.setdefault((piece.tenant, piece.year, file.digest), file.name)
-                if original != file.name:
-                    self.context.warn(f"{original} and {file.name} are equal. Both are loaded.")
-            yield replace(piece, fingerprint=fingerprint)
+                first = originals.setdefault((piece.tenant, piece.year, file.digest), file)
+                if first is not file:
+                    self.context.warn(f"{first.name} and {file.name} are equal. Both are loaded.")
+            yield replace(piece, fingerprint=fingerprint and f"{fingerprint} {settings}")
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         file: File = piece.place
@@ -62,8 +73,11 @@ class FilesConnector(Connector):
                 self.context.warn(f"{file.name} lacks {', '.join(absent)}, so they are NULL there.")
             columns = [self._columns[table.name][name] for name in source.names]
             batches = source.typed_batches(columns, self.context.warn)
+            zone = source.options.timezone
+            if day := table.spec.date_column:
+                zone = zone or getattr(source.arrow_type(day), "tz", None)
             for batch in read_ahead(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
-                yield Rows(columns, batch.data)
+                yield Rows(columns, batch.data, timezone=zone)
 
     @cached_property
     def _staged(self) -> dict[str, list[str]]:
@@ -144,9 +158,11 @@ class FilesConnector(Connector):
         known = self._columns.setdefault(table.name, {})
         given = self._spec.table_spec(table).columns
         for name in source.names:
-            stored = Column(name, source.stored_type(name))
-            keeps_its_type = stored.type != "text" and name not in given
-            known.setdefault(name, stored if keeps_its_type else declared.get(name, stored))
+            stored, types = source.stored_type(name), self._types[table.name, name]
+            usual_type = declared.get(name, Column(name)).type
+            if source.arrow_type(name) != pa.null():  # as pandas saves a column without values
+                types.add(usual_type if stored == "text" or name in given else stored)
+            known[name] = Column(name, _common_type(types) or usual_type)
         return source
 
     def _header(self, table: Table, file: File, expected: Collection[str]) -> FileTable:
@@ -168,3 +184,14 @@ class FilesConnector(Connector):
             for name in level.model_fields_set & FileOptions.model_fields.keys()
         }
         return FileOptions.model_construct(**settings)
+
+
+def _common_type(types: set[ColumnType]) -> ColumnType | None:
+    """The one that holds the values of files with these types."""
+    if len(types) == 1:
+        return min(types)
+    if types and types <= {"integer", "float", "decimal"}:
+        return "decimal"
+    if types and types <= {"date", "timestamp", "timestamptz"}:
+        return "timestamptz" if "timestamptz" in types else "timestamp"
+    return None

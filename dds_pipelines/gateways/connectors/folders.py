@@ -16,7 +16,7 @@ from dds_pipelines.gateways.connector import Tenant
 from dds_pipelines.sources.files import opener_of
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*?", "?": "[^/]"}
-_PLACEHOLDERS = {"{tenant}": "[^/]+?", "{year}": r"(?<![0-9])[12][0-9]{3}"}
+_PLACEHOLDERS = {"{tenant}": "[^/]+?", "{year}": r"(?<![0-9])(?:19|20)[0-9]{2}"}
 # Hidden files, lock files of office programs, and copies that are still under way.
 _NO_DATA = re.compile(r"^(\.|~\$|__MACOSX$)|(~|\.(tmp|part|filepart|crdownload|bak))$", re.I)
 
@@ -63,17 +63,21 @@ def list_files(folder: Path) -> list[File]:
         # Passed over, its files would seem deleted, and their slices would be emptied.
         raise Unreachable(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
-    found, visited = [], set()
+    found = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        visited.add(Path(parent).resolve())
+        # A link to a folder on the way here would never end.
+        way = {(folder / up).resolve() for up in Path(parent, "_").relative_to(folder).parents}
         folders[:] = sorted(
             name
             for name in folders
-            if not _NO_DATA.search(name) and Path(parent, name).resolve() not in visited
+            if not _NO_DATA.search(name) and Path(parent, name).resolve() not in way
         )
         for path in (Path(parent, name) for name in names if not _NO_DATA.search(name)):
+            if not (state := _state(path)) and path.is_symlink() and not path.suffix[1:].isalpha():
+                # Such as a link to a share that is not mounted. It may stand for a folder.
+                raise Unreachable(f"Cannot follow {path}. Mount what it leads to, or remove it.")
             name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="replace")
-            found.append(File(path, unicodedata.normalize("NFC", name), _state(path)))
+            found.append(File(path, unicodedata.normalize("NFC", name), state))
     return sorted(found, key=lambda file: file.name)
 
 

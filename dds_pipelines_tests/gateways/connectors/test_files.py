@@ -1,5 +1,5 @@
 import os
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import openpyxl
@@ -139,6 +139,7 @@ def test_the_finance_sample_stages_with_its_published_figures(gateway, samples):
     [
         ("{tenant}_{year}*.csv", "Nord_Ost_2024-01.CSV", {"tenant": "Nord_Ost", "year": "2024"}),
         ("**/*{year}*.csv", "x/y/gl_20191231.csv", {"year": "2019"}),
+        ("*{year}*.csv", "Konto_1200_2024.csv", {"year": "2024"}),
         ("{tenant}/{tenant}.csv", "a/b.csv", None),
         ("[a].csv", "[a].csv", {}),
         ("*.csv", "old/a.csv", None),
@@ -157,8 +158,10 @@ def test_a_file_that_grows_while_it_is_read_fails(tmp_path):
 
 
 def test_a_pattern_that_cannot_work_is_a_config_fault(gateway):
-    gateway.write(SOURCE, datasets={"d": {"A": {"files": "../*"}, "B": {"files": "{client}.csv"}}})
+    patterns = {"A": "../*", "B": "{client}.csv", "C": "{tenant}*.csv"}
+    gateway.write(SOURCE, datasets={"d": {n: {"files": text} for n, text in patterns.items()}})
     faults = gateway.faults()
+    assert "where the tenant ends" in faults
     assert "leaves the folder" in faults
     assert "{client} is unknown" in faults
 
@@ -205,3 +208,109 @@ def test_year_folders_in_another_spelling_are_reported_with_the_remedy(undeclare
     undeclared.write(SOURCE, datasets={"d": {"T": {"files": "{tenant}/*{year}*/*.csv"}}})
     assert sorted(year for *_, year in undeclared.run()) == [2021, 2022, 2023, 2024]
     assert undeclared.warnings == 0
+
+
+def test_a_link_to_a_folder_does_not_hide_that_folder(undeclared, project):
+    (project.root / "data/current").symlink_to("north/2024")
+    (project.root / "data/north/2024/loop").symlink_to("..")
+    project.write("data/north/2023/1.csv", "Account,Amount\n3,4\n")
+    undeclared.run()
+    assert undeclared.rows("T", "_fiscal_year") == [(2023,), (2024,)]
+
+
+@pytest.mark.parametrize(("link", "target"), [("now", "old"), ("latest.csv", "old/1.csv")])
+def test_a_file_that_a_link_leads_to_as_well_is_loaded_once(gateway, project, link, target):
+    project.write("data/old/1.csv", CLEAN)
+    (project.root / "data" / link).symlink_to(target)
+    gateway.write(SOURCE, datasets={"d": {"T": {"files": "**/*.csv"}}})
+    gateway.run()
+    assert len(gateway.rows("T", "*")) == 1
+
+
+def test_a_linked_folder_that_is_not_mounted_keeps_its_rows(undeclared, project):
+    project.write("archive/1.csv", "Account,Amount\n3,4\n")
+    (project.root / "data/north/2020").symlink_to(project.root / "archive")
+    undeclared.run()
+    (project.root / "archive").rename(project.root / "unmounted")
+    undeclared.run(code=1)
+    assert undeclared.rows("T", "_fiscal_year") == [(2020,), (2024,)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "staged"),
+    [
+        (4400, "0800", ["0800", "4400"]),
+        (1, 2.5, ["1", "2.5"]),
+        (0.5, Decimal("12345678901234567.89"), ["0.5", "12345678901234567.89"]),
+        (
+            date(2024, 1, 1),
+            datetime(2024, 1, 2, 10, 30),
+            ["2024-01-01 00:00:00", "2024-01-02 10:30:00"],
+        ),
+    ],
+)
+def test_files_that_differ_in_a_columns_type_lose_nothing(gateway, project, first, second, staged):
+    (project.root / "data").mkdir()
+    for number, value in enumerate((first, second)):
+        pq.write_table(pa.table({"x": [value]}), project.root / f"data/{number}.parquet")
+    gateway.write(SOURCE, datasets={"d": {"T": {"files": "*"}}})
+    gateway.run()
+    assert gateway.rows("T", "x::text") == [(text,) for text in staged]
+
+
+def test_a_parquet_column_without_values_leaves_the_type_to_the_other_files(gateway, project):
+    (project.root / "data").mkdir()
+    for number, value in enumerate((None, 7, None)):
+        pq.write_table(pa.table({"x": [value]}), project.root / f"data/{number}.parquet")
+    gateway.write(SOURCE, datasets={"d": {"T": {"files": "*"}}})
+    gateway.run()
+    assert gateway.rows("T", "x") == [(7,), (None,), (None,)]
+
+
+def test_a_setting_that_a_table_takes_back_has_its_files_read_again(gateway, project):
+    project.write("data/T.csv", "Country\nNA\n")
+    for table, staged in [({}, None), ({"missing": []}, "NA")]:
+        gateway.write(SOURCE | {"missing": ["NA"]}, datasets={"d": {"T": table}})
+        gateway.run()
+        assert gateway.rows("T", '"Country"') == [(staged,)]
+
+
+@pytest.mark.parametrize("told_by", ["setting", "parquet"])
+def test_an_instant_counts_in_the_files_zone_unless_another_is_chosen(gateway, project, told_by):
+    source, table = SOURCE, {"date_column": "At"}
+    if told_by == "setting":
+        project.write("data/T.csv", "At\n2024-01-01 00:30\n")
+        source = SOURCE | {"timezone": "Europe/Vienna"}
+        table |= {"columns": {"At": "timestamptz"}}
+    else:
+        (project.root / "data").mkdir()
+        moments = pa.array(["2023-12-31T23:30Z"]).cast(pa.timestamp("us", "Europe/Vienna"))
+        pq.write_table(pa.table({"At": moments}), project.root / "data/T.parquet")
+    for settings, year in [({}, 2024), ({"timezone": "UTC"}, 2023)]:
+        gateway.write(source, datasets={"d": {"T": table}}, **settings)
+        gateway.run()
+        assert gateway.rows("T", "_fiscal_year") == [(year,)]
+
+
+@pytest.fixture
+def two_datasets(gateway, project):
+    for name in "AB":
+        project.write(f"data/{name}.csv", "Firm,Amount\nnorth,1\nsouth,2\n")
+    tables = {"a": {"A": {}}, "b": {"B": {"columns": {"Amount": "decimal"}}}}
+    gateway.write(SOURCE, tenants={"column": "Firm"}, datasets=tables)
+    gateway.run()
+    project.write("data/A.csv", "Firm,Amount\nnorth,1\n")
+    return gateway
+
+
+def test_a_tenant_that_only_another_dataset_has_left_has_not_vanished(two_datasets):
+    two_datasets.run("--dataset", "a")
+    assert two_datasets.rows("A", "_tenant") == [("north",)]
+    assert two_datasets.warnings == 0
+
+
+def test_a_damaged_file_does_not_make_its_tenants_seem_gone(two_datasets, project):
+    project.write("data/B.csv", "Firm,Amount\nnorth,1\nsouth,much\n")
+    two_datasets.run(code=1)
+    assert "purge" not in two_datasets.log
+    assert len(two_datasets.rows("B", "*")) == 2

@@ -62,3 +62,14 @@ def test_a_column_that_changes_its_type_in_another_way_is_refused(gateway, deliv
     deliver(name, *values)
     gateway.run(code=1)
     assert "Declare its type" in gateway.log
+
+
+def test_a_connector_that_cannot_list_its_tenants_fails_in_words(
+    gateway, project, tmp_path, monkeypatch
+):
+    project.write("config/gateways/g.yaml", install_till(tmp_path / "site"))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    for command in ("run", "inventory"):
+        result = gateway.dds("gateway", command, "g")
+        assert result.code == 1
+        assert "The connector failed: FileNotFoundError" in result.err
