@@ -1,12 +1,12 @@
 """DATEVconnect Accounting. A tenant is a consultant's and a client's number, such as 1001-456."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, cached_property
 
-from dds_pipelines.core.errors import BadData, DdsError, TransientError
+from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
 from dds_pipelines.gateways.connector import Column, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.api import ApiConnector, field_of, segment
 from dds_pipelines.gateways.connectors.datevconnect_postings import (
@@ -58,7 +58,7 @@ class DatevConnector(ApiConnector):
     def __init__(self, spec: DatevGateway, context: Context) -> None:
         super().__init__(spec.source, context)
         self._spec = spec
-        self._unlisted: list[Tenant] = []
+        self._unlisted: dict[str, Tenant] = {}
 
     def tables(self) -> list[Table]:
         tables = []
@@ -73,16 +73,17 @@ class DatevConnector(ApiConnector):
     def tenants(self) -> list[Tenant]:
         tenants = [
             replace(
-                _tenant(key, years[-1].client),
+                _tenant(key, [year.client for year in years]),
                 years=sorted({year.begins.year for year in years}),
                 year_start=f"{years[-1].begins:%m-%d}",
             )
             for key, years in self._years.items()
         ]
-        return tenants + self._unlisted
+        # Last, so that the books keep the GUIDs of clients that did not answer.
+        return [*tenants, *self._unlisted.values()]
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
-        for key in (tenant.key for tenant in tenants):
+        for key in dict.fromkeys(tenant.key for tenant in tenants):
             years = self._years.get(key, [])
             if key in self.unreadable:
                 yield Piece(key, place=self.unreadable[key])
@@ -150,18 +151,22 @@ class DatevConnector(ApiConnector):
     def _years(self) -> dict[str, list[FiscalYear]]:
         """By tenant. The numbers are on the fiscal year, so each client's years are listed."""
         # With several data paths the list may be incomplete, and then says so among its rows.
-        pages = Pages(self.api, self._listing(CLIENTS, CLIENTS), on_notice=self.warn_once)
+        notices: list[str] = []
+        pages = Pages(self.api, self._listing(CLIENTS, CLIENTS), on_notice=notices.append)
         clients = {field_of(row, "id", CLIENTS): row for rows in pages for row in rows}
         years, known = defaultdict(list), cache(self.context.known_tenants)
+        for notice in dict.fromkeys(notices):
+            self.context.warn(notice)
+            lacking = Unreachable(f"The list of clients is incomplete, and lacks it. {notice}")
+            listed = set(_aliases(clients.values()))
+            self._fail([t for t in known() if not listed.issuperset(t.aliases)], lacking)
         for guid, client in clients.items():
             try:
                 records = self.records(self._listing(FISCAL_YEARS, _years_path(client)))
                 for year in [FiscalYear.of(client, record) for record in records]:
                     years[year.tenant].append(year)
             except TransientError as error:
-                for tenant in _without_years(guid, client, known()):
-                    self.unreadable[tenant.key] = error
-                    self._unlisted.append(tenant)
+                self._fail(_without_years(guid, client, known()), error)
         for key, found in years.items():
             found.sort(key=lambda year: year.begins)
             if len({year.id for year in found}) < len(found):
@@ -171,18 +176,29 @@ class DatevConnector(ApiConnector):
                 )
         return dict(years)
 
+    def _fail(self, tenants: Sequence[Tenant], error: DdsError) -> None:
+        """Whole, since the years that are not listed would be emptied."""
+        for tenant in tenants:
+            self.unreadable[tenant.key] = error
+            self._unlisted[tenant.key] = tenant
+
 
 def _years_path(client: Record) -> str:
     return f"{CLIENTS}/{segment(field_of(client, 'id', CLIENTS))}/{FISCAL_YEARS}"
 
 
-def _tenant(key: str, client: Record) -> Tenant:
-    name, *aliases = (text_of(client.get(field)) or "" for field in ("name", "number", "id"))
-    return Tenant(key, name, aliases=list(filter(None, aliases)))
+def _tenant(key: str, clients: Sequence[Record]) -> Tenant:
+    """Its old years may belong to a client in another data path. The last gives the name."""
+    return Tenant(key, text_of(clients[-1].get("name")) or "", aliases=_aliases(clients))
+
+
+def _aliases(clients: Iterable[Record]) -> list[str]:
+    names = (text_of(client.get(field)) for client in clients for field in ("number", "id"))
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def _without_years(guid: str, client: Record, known: Sequence[Tenant]) -> list[Tenant]:
     """Only its years hold a client's numbers, so an earlier run has to tell them."""
     # A stand-in stays in the books, so it must not answer to the client's name or number.
-    stand_in = Tenant(guid, f"{_tenant(guid, client).name} (years not listed)")
+    stand_in = Tenant(guid, f"{_tenant(guid, [client]).name} (years not listed)")
     return [tenant for tenant in known if guid in tenant.aliases] or [stand_in]

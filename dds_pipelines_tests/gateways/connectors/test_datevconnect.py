@@ -116,13 +116,33 @@ def test_open_items_on_overlong_pages_arrive_once_with_fields_the_documents_lack
     assert gateway.rows("accounts-receivable", columns) == [(11, 11, "manual", "true")]
 
 
-def test_an_incomplete_client_list_is_reported_and_deletes_nothing(gateway, datev):
-    gateway.run()
-    datev.lists["/clients"][1] = INCOMPLETE
+def test_a_client_that_an_incomplete_list_lacks_fails_and_keeps_its_rows(gateway, datev):
     gateway.write(datev.source | {"page_size": 10}, **ONLY_POSTINGS)
     gateway.run()
+    datev.lists["/clients"][1] = INCOMPLETE
+    assert gateway.run(code=1) == {
+        (POSTINGS, "1001-456", 2024): "unchanged",
+        (POSTINGS, "1001-457", 2024): "failed",
+    }
     assert "REW11041" in gateway.log
+    assert "purge" not in gateway.log
+    gateway.run("--tenant", "456")
+    gateway.run("--truncate", "--yes", code=1)
     assert gateway.rows(POSTINGS, "_tenant") == [("1001-456",), ("1001-457",)]
+
+
+@pytest.mark.parametrize("fault", ["not listed", "years refused"])
+def test_years_in_a_data_path_that_does_not_answer_are_kept(gateway, datev, fault):
+    datev.client("archive", 456, "Nord GmbH")
+    datev.year("archive", "2020-01-01", "2020-12-31", [posting(9, "2020-01-01", 850000, 5)])
+    gateway.run()
+    if fault == "not listed":
+        datev.lists["/clients"][2] = INCOMPLETE
+    else:
+        datev.faults["archive/fiscal-years"] = Reply(b"", 500)
+    for _ in range(2):
+        code = gateway.dds("gateway", "run", "g").code
+        assert (gateway.rows(POSTINGS, "id"), code) == ([("1",), ("2",), ("9",)], 1)
 
 
 @pytest.mark.parametrize(
