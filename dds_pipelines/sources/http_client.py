@@ -19,7 +19,7 @@ import httpx
 from dds_pipelines import __version__
 from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.core.secrets import redact, remember_secret
-from dds_pipelines.sources.http_spec import BasicLogin, BearerLogin, OAuth2Login, Server
+from dds_pipelines.sources.http_spec import BasicLogin, BearerLogin, OAuth2Login, Server, is_local
 
 log = logging.getLogger(__name__)
 logging.getLogger("httpx").setLevel(logging.WARNING)  # it would log each address with its query
@@ -51,7 +51,13 @@ class Api:
         self._headers = httpx.Headers({"Accept": "application/json"})
         self._headers.update(headers)
         self._headers.update({k: v.get_secret_value().strip() for k, v in server.headers.items()})
+        urls = [
+            server.url,
+            *([server.auth.token_url] if isinstance(server.auth, OAuth2Login) else []),
+        ]
         self._client = httpx.Client(
+            # Through the environment's proxy, a login for this machine would leave it unencrypted.
+            mounts={str(httpx.URL(url)): None for url in urls if is_local(url)},
             verify=_trust(server, folder),
             timeout=httpx.Timeout(server.timeout_seconds, connect=server.connect_timeout_seconds),
             headers={"User-Agent": f"dds-pipelines/{__version__}"},

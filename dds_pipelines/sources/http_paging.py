@@ -24,9 +24,14 @@ from dds_pipelines.sources.json_values import Record, find, json_of, text_of
 
 # httpx's own reading of this header trims quotes off the link, and cuts it at a semicolon.
 _NEXT_LINK = re.compile(r"""<([^<>]*)>[^<]*;\s*rel=["']?(?:\w+ )*next\b""", re.I)
-_HINTS_AT_MORE = re.compile(
-    r"(@odata\.|@)?(next_?(page)?_?(link|url|cursor|token)?|has_?more)", re.I
+# Keys of an envelope, in lower case and without _ and -.
+_SAYS_MORE = re.compile(
+    r"(@odata\.|@)?(next(page|records)?(link|url|uri|cursor|token|offset)?"
+    r"|has(more|next)(pages?)?|morerecords|continuationtoken)"
 )
+_SAYS_LAST = re.compile("last|islast(page)?")
+_COUNTS_PAGES = re.compile("totalpages|pagecount|lastpage")
+_COUNTS_ROWS = re.compile("total(count|elements|entries|items|records|results|size)")
 
 
 @dataclass
@@ -95,7 +100,7 @@ class Pages:
             if (url := self._next(page)) in visited:
                 raise BadData(f"{shown(page.url)} repeats a link or cursor, and would never end.")
             previous = page
-        self._check_end(page, total)
+        self._check_end(page, total, len(visited))
 
     def _address(self, **more: object) -> httpx.URL:
         match paging := self._listing.paging:
@@ -176,24 +181,38 @@ class Pages:
                 link = page.header_link
         return self._api.follow(page.url, str(link)) if link else None
 
-    def _check_end(self, last: _Page, total: str | None) -> None:
+    def _check_end(self, last: _Page, total: str | None, pages: int) -> None:
         name, paging = shown(last.url), self._listing.paging
         if self._listing.total and total != str(self._delivered):
             raise BadData(
                 f"{name} gave {self._delivered:,} rows, but its `total` is {total or 'missing'}."
             )
-        if not isinstance(paging, NoPaging | OffsetPaging | NumberPaging) and (
-            hint := _hint_at_more(last.envelope)
-        ):
+        if isinstance(paging, NoPaging | OffsetPaging | NumberPaging):
+            return
+        # Totals may move while pages are read, so they count only where paging never began.
+        key = _hint_at_more(last.envelope, last.size if pages == 1 else None)
+        if key or last.header_link:
+            hint = f'"{key}"' if key else "Link header"
             raise BadData(
-                f'{name} seems to have more pages, by its "{hint}". Set `paging` to follow them.'
+                f"{name} seems to have more pages, by its {hint}. Set `paging` to follow them, "
+                "or to `none` if there are none."
             )
 
 
-def _hint_at_more(envelope: Record) -> str | None:
+def _hint_at_more(envelope: Record, only_page_size: int | None) -> str | None:
     for key, value in envelope.items():
-        if value and value != b"0" and _HINTS_AT_MORE.fullmatch(key):
+        if _announces_more(re.sub("[_-]", "", key.lower()), value, only_page_size):
             return key
-        if isinstance(value, dict) and (inner := _hint_at_more(value)):
+        if isinstance(value, dict) and (inner := _hint_at_more(value, only_page_size)):
             return f"{key}.{inner}"
     return None
+
+
+def _announces_more(key: str, value: object, only_page_size: int | None) -> bool:
+    if _SAYS_MORE.fullmatch(key):
+        return bool(value) and value not in (b"0", "false")
+    if only_page_size is not None and isinstance(value, bytes) and value.isdigit():
+        if _COUNTS_PAGES.fullmatch(key):
+            return int(value) > 1
+        return bool(_COUNTS_ROWS.fullmatch(key)) and int(value) > only_page_size
+    return value is False and bool(_SAYS_LAST.fullmatch(key))

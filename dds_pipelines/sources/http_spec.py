@@ -86,12 +86,15 @@ class Server(Spec):
 
 
 def _is_unencrypted(url: str) -> bool:
-    parts = urlsplit(url)
+    return urlsplit(url).scheme == "http" and not is_local(url)
+
+
+def is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
     try:
-        local = ip_address(parts.hostname or "").is_loopback
+        return ip_address(host).is_loopback
     except ValueError:
-        local = parts.hostname == "localhost"
-    return parts.scheme == "http" and not local
+        return host == "localhost"
 
 
 class NoPaging(Spec):

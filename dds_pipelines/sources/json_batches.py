@@ -18,6 +18,8 @@ from dds_pipelines.tabular.parsing import ColumnParser
 
 _BATCH_BYTES = 2 * 2**20
 _BATCH_CELLS = 1_000_000
+# The notation is that of strings, so a JSON number is respelt in it.
+_POINT_OF_NUMBER = re.compile(rb"^(-?\d+)\.", re.M)
 _ESCAPES = re.compile(rb"(\\(?:u....(?:\\u....)*|.))")
 
 
@@ -68,6 +70,8 @@ class JsonBatches:
         return pa.record_batch(arrays, list(self.columns))
 
     def _values(self, column: Column, lines: bytes) -> pa.Array:
+        if self._notation.decimal == "," and column.type in ("integer", "decimal", "float"):
+            lines = _POINT_OF_NUMBER.sub(rb"\1,", lines)
         text = _cells(lines, as_json=column.type == "json")
         if column.type == "json":
             column = Column(column.name)  # it is JSON already

@@ -109,6 +109,13 @@ LINKED = {"rows": "value", "paging": {"kind": "link", "field": "next"}}
         ({"items": ROWS}, LINKED, "no list where `rows` points.*items"),
         ({"value": ROWS, "next": "rows?page=2"}, LINKED, "repeats a link"),
         ({"value": ROWS, "meta": {"next_page": 2}}, LINKED, 'more pages, by its "meta.next_page"'),
+        ({"value": ROWS, "pageInfo": {"hasNextPage": True}}, LINKED, "pageInfo.hasNextPage"),
+        ({"value": ROWS, "nextRecordsUrl": "rows/2"}, LINKED, "nextRecordsUrl"),
+        ({"value": ROWS, "continuationToken": "x"}, LINKED, "continuationToken"),
+        ({"value": ROWS, "last": False}, LINKED, 'more pages, by its "last"'),
+        ({"value": ROWS, "total_pages": 2}, {"rows": "value"}, "total_pages"),
+        ({"value": ROWS, "totalCount": 300}, {"rows": "value"}, "totalCount"),
+        (Reply({"value": ROWS}, headers={"Link": "<more>; rel=next"}), LINKED, "Link header"),
         ({"value": ROWS, "count": 300}, LINKED | {"total": "count"}, "299 rows.*is 300"),
         (ROWS, {"paging": {"kind": "offset"}}, "same page again"),
         (ROWS, {"paging": {"kind": "offset", "size": 50}, "key": "id"}, "same page again"),
@@ -346,3 +353,18 @@ def test_a_server_that_is_down_is_waited_for_once_not_once_per_request(serve):
         with pytest.raises(Unreachable, match="502"):
             list(Pages(api, Listing(path="rows")))
     assert len(server.requests) == 6 + 1 + 1
+
+
+def test_a_last_page_may_say_that_it_is_the_last(serve):
+    ends = {"last": True, "has_more": "false", "next": None, "totalPages": 1, "totalCount": 299}
+    assert len(ids(serve(lambda _: {"value": ROWS} | ends), {"rows": "value"})) == 299
+
+
+def test_a_login_for_this_machine_does_not_go_to_the_environments_proxy(serve, monkeypatch):
+    proxy = serve(lambda _: ROWS)
+    issuer = serve(lambda _: {"access_token": "token-of-the-test"})
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "")
+    login = {"kind": "oauth2", "client_id": "app", "client_secret": "secret-of-the-test"}
+    assert len(ids(serve(lambda _: ROWS), auth=login | {"token_url": issuer.url})) == 299
+    assert proxy.requests == []

@@ -1,5 +1,6 @@
 """What the connectors of JSON APIs share."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -14,9 +15,12 @@ from dds_pipelines.sources.http_client import Api
 from dds_pipelines.sources.http_paging import Pages
 from dds_pipelines.sources.http_spec import Listing, Server
 from dds_pipelines.sources.json_batches import JsonBatches
+from dds_pipelines.sources.json_records import Records
 from dds_pipelines.sources.json_values import Record, find, text_of
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.columns import Notation
+
+_AWAY_FROM_UTC = re.compile(rb':\d\d(?:[.,]\d+)? ?[+-](?!00:?(?:00)?")\d\d(?::?\d\d)?"')
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class ApiConnector(Connector):
         reader = JsonBatches(
             table.name, declared, Notation.model_validate(settings | notation), self.ignored_fields
         )
+        day = reader.columns.get(table.spec.date_column or "")
+        if day and day.type.startswith("timestamp") and not self.context.chosen_timezone:
+            lists = (_in_utc(table, day.name, Records.of(rows)) for rows in lists)
         for data in reader.read(lists):
             yield Rows(list(reader.columns.values()), data)
         for name in list(reader.columns)[len(declared) :]:
@@ -89,6 +96,17 @@ class ApiConnector(Connector):
                 f"{table.name}: the server sent a row of {values[row]}, which is outside the "
                 "fiscal year that was asked for. Check the request's filter."
             )
+
+
+def _in_utc(table: Table, field: str, rows: Records) -> Records:
+    """Counted in UTC, the midnight that starts a local year would fall into the year before."""
+    if match := _AWAY_FROM_UTC.search(lines := rows.lines(field)):
+        value = lines[lines.rfind(b"\n", 0, match.start()) + 1 : match.end()].decode()
+        raise BadData(
+            f'{table.name}, field "{field}": {value} has an offset, so its fiscal year depends on '
+            "a zone. Set the gateway's `timezone`."
+        )
+    return rows
 
 
 def field_of(record: Record, field: str, what: str) -> str:

@@ -150,3 +150,25 @@ def test_requests_that_cannot_be_filled_in_are_config_faults(gateway):
     faults = gateway.faults()
     for message in ("lists the tenants", "lists the years", 'mean "year"', "its own parent"):
         assert message in faults
+
+
+def test_the_decimal_comma_of_strings_leaves_json_numbers_alone(gateway, api):
+    api.lists["/all"] = [{"x": "1.234,5"}, {"x": Decimal("1.250")}, {"x": Decimal("-0.5")}]
+    table = {"path": "all", "decimal": ",", "columns": {"x": "decimal"}}
+    gateway.write(api.source, datasets={"d": {"all": table}})
+    gateway.run()
+    assert gateway.rows("all", "x::text") == [("-0.5",), ("1.250",), ("1234.5",)]
+
+
+@pytest.mark.parametrize("columns", [{}, {"day": "timestamptz"}])
+def test_local_midnight_does_not_fall_into_the_year_before(gateway, api, columns):
+    api.lists["/all"] = [{"day": "2024-03-01T10:00:00Z"}, {"day": "2024-03-01T10:00:00+00:00"}]
+    tables = {"d": {"all": {"path": "all", "date_column": "day", "columns": columns}}}
+    gateway.write(api.source, datasets=tables)
+    gateway.run()
+    api.lists["/all"].append({"day": "2024-01-01T00:00:00+01:00"})
+    gateway.run(code=1)
+    assert "`timezone`" in gateway.log
+    gateway.write(api.source, datasets=tables, timezone="Europe/Vienna")
+    gateway.run()
+    assert gateway.rows("all", "_fiscal_year") == [(2024,)] * 3
