@@ -44,7 +44,8 @@ class Piece:
     """A part of a table that is read in one go, such as a file. A slice may have several.
 
     With IN_ROWS, the engine splits the rows by the tenant column, or by the table's date, year or
-    period column. A date column of type text counts by the ISO date that it starts with.
+    period column. A date column of type text counts by the date that it starts with, in ISO
+    8601 or as 31.01.2024.
 
     If a piece without a year fails in a table that has years, all that tenant's years are kept.
     """

@@ -31,6 +31,7 @@ from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
 
 _ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20
+_DOTTED = r"^(\d\d?)\.(\d\d?)\.(\d{4})"
 
 
 class ConnectorSource(Source):
@@ -245,7 +246,8 @@ def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 def _day_numbers(values: pa.Array, zone: str) -> pa.Array:
     """20240630 for 30 June 2024."""
     if not pa.types.is_temporal(values.type):
-        digits = pc.replace_substring(as_text(values), "-", "")
+        text = pc.replace_substring_regex(as_text(values), _DOTTED, r"\3-0\2-0\1")
+        digits = pc.replace_substring_regex(text, r"-0?(\d\d)", r"\1")
         return _number_in(digits, r"^(?P<n>\d{4}(?:0[1-9]|1[0-2])[0-3]\d)")
     if getattr(values.type, "tz", None):
         values = values.cast(pa.timestamp("us", zone))

@@ -17,7 +17,8 @@ from dds_pipelines.sources.http_spec import Listing, Server
 from dds_pipelines.sources.json_batches import JsonBatches
 from dds_pipelines.sources.json_records import Records
 from dds_pipelines.sources.json_values import Record, find, text_of
-from dds_pipelines.tabular.arrays import first_row
+from dds_pipelines.tabular.arrays import first_row, matches
+from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Notation
 
 _AWAY_FROM_UTC = re.compile(rb':\d\d(?:[.,]\d+)? ?[+-](?!00:?(?:00)?")\d\d(?::?\d\d)?"')
@@ -92,10 +93,21 @@ class ApiConnector(Connector):
         if not pa.types.is_temporal(values.type):
             raise BadData(f'{table.name}: the `date_column` "{table.spec.date_column}" is no date.')
         if (row := first_row(pc.invert(days.hold(values.cast(pa.date32()))))) is not None:
-            raise BadData(
-                f"{table.name}: the server sent a row of {values[row]}, which is outside the "
-                "fiscal year that was asked for. Check the request's filter."
-            )
+            raise _outside(table, values[row])
+
+    def check_year(self, table: Table, rows: Rows, year: int) -> None:
+        """The same for a year or period column, whose first four digits are the fiscal year."""
+        values = as_text(rows.data[table.spec.year_source])
+        others = pc.and_not(matches(values, r"^\d{4}"), pc.starts_with(values, str(year)))
+        if (row := first_row(others)) is not None:
+            raise _outside(table, values[row])
+
+
+def _outside(table: Table, value: object) -> BadData:
+    return BadData(
+        f"{table.name}: the server sent a row of {value}, which is outside the "
+        "fiscal year that was asked for. Check the request's filter."
+    )
 
 
 def _in_utc(table: Table, field: str, rows: Records) -> Records:

@@ -89,6 +89,8 @@ class HttpConnector(ApiConnector):
         for rows in self.typed(table, lists, **notation):
             if days and spec.date_column:
                 self.check_days(table, rows, days)
+            elif isinstance(piece.year, int) and spec.year_source:
+                self.check_year(table, rows, piece.year)
             yield rows
 
     def _lists(self, ancestry: list[HttpTable], values: Record) -> Iterator[Records]:

@@ -141,5 +141,10 @@ class HttpGateway(GatewaySpec):
             tenants.keys or tenants.request or tenants.single
         ):
             yield "Nothing lists the tenants", "Set `tenants.keys` or `tenants.request`."
+        by_days = placeholders(spec) & set(YEAR_PLACEHOLDERS) - {"year"}
+        for_all = self.asks_by(name) == {"year"} and (tenants.column or spec.tenant_column)
+        if by_days and for_all and tenants.fiscal_year_starts and not spec.shared:
+            message = "One request for all tenants cannot follow their `fiscal_year_starts`"
+            yield message, "Ask by {tenant} too, or leave the year to a `date_column`."
         if "year" in self.asks_by(name) and self.fiscal_years == HttpYears():
             yield "Nothing lists the years", "Set `fiscal_years.first` or `fiscal_years.request`."

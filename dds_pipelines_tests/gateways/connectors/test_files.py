@@ -314,3 +314,11 @@ def test_a_damaged_file_does_not_make_its_tenants_seem_gone(two_datasets, projec
     two_datasets.run(code=1)
     assert "purge" not in two_datasets.log
     assert len(two_datasets.rows("B", "*")) == 2
+
+
+def test_a_date_that_stays_text_gives_its_year_in_either_spelling(gateway, project):
+    project.write("data/T.csv", "Day\n30.06.2024\n1.7.2024 10:30\n2024-07-01\n")
+    table = {"date_column": "Day", "columns": {"Day": "text"}}
+    gateway.write(SOURCE, fiscal_year_start="07-01", datasets={"d": {"T": table}})
+    gateway.run()
+    assert gateway.rows("T", "_fiscal_year") == [(2023,), (2024,), (2024,)]

@@ -172,3 +172,25 @@ def test_local_midnight_does_not_fall_into_the_year_before(gateway, api, columns
     gateway.write(api.source, datasets=tables, timezone="Europe/Vienna")
     gateway.run()
     assert gateway.rows("all", "_fiscal_year") == [(2024,)] * 3
+
+
+@pytest.mark.parametrize(("setting", "value"), [("year_column", 2024), ("period_column", 2024003)])
+def test_an_ignored_filter_is_noticed_by_the_year_or_period_too(gateway, api, setting, value):
+    api.lists["/all"] = [{"when": value}]
+    api.lists["/years"] = [{"year": 2023}, {"year": 2024}]
+    table = {"path": "all", "query": {"unknown": "{year}"}, setting: "when"}
+    years = {"request": {"path": "years", "field": "year"}}
+    gateway.write(api.source, fiscal_years=years, datasets={"d": {"all": table}})
+    gateway.run(code=1)
+    assert "outside the fiscal year" in gateway.log
+    assert gateway.rows("all", "_fiscal_year") == [(2024,)]
+
+
+def test_one_request_for_all_tenants_cannot_follow_their_own_year_starts(gateway, api):
+    gateway.write(
+        api.source,
+        tenants={"column": "firm", "fiscal_year_starts": {"7": "07-01"}},
+        fiscal_years={"first": 2024},
+        datasets={"d": {"all": {"path": "all", "query": {"from": "{year_start}"}}}},
+    )
+    assert "`fiscal_year_starts`" in gateway.faults()
