@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from dds_pipelines.core.calendars import Window
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.exports import publications
 from dds_pipelines.exports.claims import runs_within, window_of
@@ -17,11 +18,14 @@ from dds_pipelines.runs.model import Run
 MOST_WINDOWS_READ_AT_ONCE = 3000
 
 
+def author_clearance(job: ExportJob, ledger: Ledger) -> Confidentiality | None:
+    return clearance_of(ledger.connection, job.spec.author) if job.spec.author else None
+
+
 def read_as_author(
     job: ExportJob, ledger: Ledger, windows: Sequence[Window], attempt: Attempt
 ) -> Extraction:
-    author = job.spec.author
-    clearance = clearance_of(ledger.connection, author) if author else None
+    clearance = author_clearance(job, ledger)
     return extract_all(job, windows, attempt, clearance=clearance, who="The job's author")
 
 

@@ -16,7 +16,7 @@ from dds_pipelines.exports.file_target import publish_file
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.outcomes import fingerprint
-from dds_pipelines.exports.reading_ahead import ReadAhead, read_as_author
+from dds_pipelines.exports.reading_ahead import ReadAhead, author_clearance, read_as_author
 from dds_pipelines.exports.target_spec import FileTarget
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome, Run
@@ -93,12 +93,20 @@ class Exporter:
         self._ahead.discard()
 
     def __call__(self, attempt: Attempt) -> Outcome:
-        window, platform = window_of(attempt.run), self._worker.ledger.connection
         if attempt.run.attempt > 1 or hash_files(*self.job.files) != self.config_hash:
             # A file that was saved half-edited must not fail the windows that are under way.
             with suppress(InvalidConfig):
                 self._reload()
-        job = self.job
+        # A failure may quote values. Who may read it must not depend on later edits.
+        limit = self.job.target.max_confidentiality
+        level = min(author_clearance(self.job, self._worker.ledger) or limit, limit)
+        try:
+            return self._export(attempt)
+        except Exception as error:
+            return Outcome(result={"confidentiality": str(level)}, failure=error)
+
+    def _export(self, attempt: Attempt) -> Outcome:
+        job, window, platform = self.job, window_of(attempt.run), self._worker.ledger.connection
         attempt.note_config(platform, job.config_hash)
         job.require_active()
         publications.remove_unfinished(job.home, platform)

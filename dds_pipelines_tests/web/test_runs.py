@@ -290,3 +290,13 @@ def test_removing_an_author_does_not_open_the_errors_of_their_runs(plant, web):
     for clearance, is_shown in {"internal": False, "confidential": True}.items():
         admin = web.script(f"{clearance}@example.org", "admin", clearance)
         assert ("7712x" in admin.get(f"/dds/api/runs/{number}").text) == is_shown
+
+
+def test_an_error_stays_closed_to_an_author_who_is_no_longer_cleared(plant, web):
+    plant.write("readings.csv", READINGS.replace(",7712\n", ",7712x\n"))
+    author = web.script(ADMIN, "admin")
+    number = request_run(author, "secret")
+    carry_out(plant, number)
+    assert "7712x" in author.get(f"/dds/api/runs/{number}").text
+    plant.sql("UPDATE dds.accounts SET clearance = 'internal'")
+    assert "7712x" not in author.get(f"/dds/api/runs/{number}").text
