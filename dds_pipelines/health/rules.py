@@ -15,7 +15,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.project import BrokenJob, Project, config_models
-from dds_pipelines.runs.flow import Concern, Job, Level
+from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Job, Level
 from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat
 from dds_pipelines.runs.launches import pauses
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger
@@ -24,8 +24,6 @@ from dds_pipelines.runs.model import Run, State
 JobKey: TypeAlias = tuple[str, str]
 
 DAEMON_SILENCE = timedelta(seconds=90)
-# How long a due run may wait for its start, behind others, before that counts against its job.
-LONGEST_WAIT = timedelta(hours=1)
 # How long an attempt may run before it counts as hung, unless its retry policy allows more.
 LONGEST_ATTEMPT = timedelta(hours=6)
 _CHECK = "Correct the file; `dds check` lists every problem."

@@ -11,7 +11,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.importers.inbox import Delivery, Inbox, Lock, Mode
 from dds_pipelines.importers.properties import DEFAULT_PREFIX, Properties
 from dds_pipelines.importers.spec import FileSpec, Layout
-from dds_pipelines.runs.flow import Concern, Level, Schedule
+from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Level, Schedule
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State
 from dds_pipelines.storage.connections import Connection, fetch_value, try_lock
@@ -166,10 +166,17 @@ class Importer:
                 unlock_advice(self.name, lock),
                 [int(lock.run)] if lock.run.isdecimal() else [],
             )
+        elif (late := self._first_delivery_left(now)) and not ledger.unfinished(FLOW_NAME, self.id):
+            reason = f"{late.name} has waited in the inbox for over an hour."
+            yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the importer's sensor on.")
         if self.is_overdue(ledger, now):
             days = self.properties.most_days_between_runs
             reason = f"No delivery has been imported for over {days:g} days."
             yield Concern(Level.OVERDUE, reason, "Ask the sender why none has reached the inbox.")
+
+    def _first_delivery_left(self, now: datetime) -> Delivery | None:
+        first = next(iter(self.inbox.deliveries()), None)
+        return first if first and now - self.ready_at(first) > LONGEST_WAIT else None
 
     def is_overdue(self, ledger: Ledger, now: datetime) -> bool:
         """Counted from the last import, or else from the first try. Never before that."""

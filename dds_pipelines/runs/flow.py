@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import Any, Protocol
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import Problem
 from dds_pipelines.runs.ledger import Ledger
+
+# How long due work may wait for its start, behind others, before that counts against its job.
+LONGEST_WAIT = timedelta(hours=1)
 
 
 class Level(IntEnum):

@@ -321,3 +321,18 @@ def test_both_logs_rotate(register, monkeypatch):
         register.load(units("1;a;"))
     names = sorted(path.name for path in (register.project.root / "var/logs").iterdir())
     assert names == ["register-sla.log", "register-sla.log.1", "register.log", "register.log.1"]
+
+
+def test_a_delivery_that_nobody_takes_up_is_overdue_after_an_hour(register, ledger):
+    register.deliver(units("1;a;"))
+    importer = load_importer(register.project.home, "register")
+
+    def reasons(minutes):
+        now = utc_now() + timedelta(minutes=minutes)
+        return [
+            (c.level, "waited in the inbox" in c.reason) for c in importer.concerns(ledger, now)
+        ]
+
+    assert (reasons(50), reasons(70)) == ([], [(Level.OVERDUE, True)])
+    assert register.run().code == 0
+    assert reasons(70) == []
