@@ -1,5 +1,6 @@
 """Logins for BI tools: they read the results, and nothing else."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,10 +12,12 @@ from psycopg import sql
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import PermanentError, UsageError, suggest
-from dds_pipelines.project import FLOWS
+from dds_pipelines.project import FLOWS, load_project
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
 from dds_pipelines.storage.ports import why_not_listen
+
+log = logging.getLogger(__name__)
 
 # Roles belong to the whole server, so each says which database it was made for.
 _MARK = "dds reader of {}"
@@ -47,6 +50,9 @@ def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
     """Made anew each time, with a new password and the result schemas as they are now."""
     if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
+    if not only and (broken := {problem.file for problem in load_project(home).problems}):
+        files = ", ".join(sorted(broken))
+        log.warning("Schemas of broken config are left out. Correct %s, and run this again.", files)
     results = sorted({schema for flow in FLOWS for schema in flow.result_schemas(home)})
     for schema in only:
         if schema not in results:

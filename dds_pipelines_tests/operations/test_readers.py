@@ -55,6 +55,13 @@ def test_a_new_password_ends_the_old_one_and_removal_ends_both(private):
         psycopg.connect(new)
 
 
+def test_a_broken_file_is_named_since_its_schema_is_left_out(private):
+    broken = private.write("config/gateways/erp.yaml", "half: [typed")
+    result = command(private.root, "db", "reader", "tableau", check=True)
+    broken.unlink()
+    assert "Correct config/gateways/erp.yaml" in result.stderr
+
+
 def test_a_login_that_is_not_a_reader_is_left_alone(dds):
     result = dds("db", "reader", "dds")
     assert result.code == 2 and "is not a reader" in result.err
