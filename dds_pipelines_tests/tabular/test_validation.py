@@ -1,7 +1,9 @@
+from datetime import datetime
 from decimal import Decimal
 
 import pyarrow as pa
 
+from dds_pipelines.sources.sql_values import exact_array
 from dds_pipelines.tabular.columns import SQL_TYPES, Column
 from dds_pipelines.tabular.validation import (
     Failure,
@@ -51,3 +53,9 @@ def test_totals_differ_by_their_last_digit():
         Failure("sum", "differs", None, nearly)
     ]
     assert [failure.column for failure in total_failures({}, expected)] == ["rows", "sum"]
+
+
+def test_times_keep_their_offset_once_pandera_is_loaded():
+    assert header_failures(["a"], ["a"]) == []
+    moment = datetime.fromisoformat("2024-01-01T00:30+01:00")
+    assert exact_array([moment]).to_pylist() == pa.array([moment]).to_pylist() == [moment]
