@@ -4,6 +4,7 @@ Windows are half-open, cut by a zone's clock, and held in UTC, because Python co
 subtracts times within any other zone by the wall clock.
 """
 
+import re
 from calendar import monthrange
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ _QUARTER_HOUR = timedelta(minutes=15)
 _MINUTES = {"quarter_hourly": 15, "hourly": 60}
 _DAYS = {"daily": 1, "weekly": 7}
 _MONTHS = {"monthly": 1, "quarterly": 3, "yearly": 12}
+# Python alone takes any sign for the T and any fraction for one of seconds: it would read
+# 2024-10-27+01:00 as one o'clock, and 06.30 as 06:00:00.3.
+_ISO_TIME = re.compile(
+    r"\d{4}-?(\d\d-?\d\d|W\d\d(-?\d)?)"
+    r"([T ]\d\d(:?\d\d(:?\d\d([.,]\d+)?)?)? ?(Z|[+-]\d\d(:?\d\d){0,2})?)?"
+)
 
 
 class Window(NamedTuple):
@@ -137,7 +144,9 @@ def _every(first: int, stop: int, step: int) -> str:
 def read_time(text: str) -> datetime:
     """ISO 8601, with or without an offset. Raises ValueError."""
     try:
-        moment = datetime.fromisoformat(text.strip().upper())
+        if not _ISO_TIME.fullmatch(written := text.strip().upper()):
+            raise ValueError(text)
+        moment = datetime.fromisoformat(written)
     except ValueError:
         remedy = "Write it like 2024-10-27, 2024-10-27T06:00 or 2024-10-27T06:00+01:00."
         raise ValueError(f'"{text}" is not an ISO 8601 time. {remedy}') from None

@@ -132,3 +132,19 @@ def test_a_start_on_the_31st_runs_in_february_too():
 def test_unclear_ranges_are_refused(start, end, complaint):
     with pytest.raises(UsageError, match=complaint):
         parse_range(start, end, VIENNA)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2024-05-01+02:00", "2024-05-01T06.30", "2024-05-01 06:30,5", "2024-05-01T06:00+05.30"],
+)
+def test_a_time_that_python_would_misread_is_refused(text):
+    with pytest.raises(UsageError, match="not an ISO 8601 time"):
+        at(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["20240501T0630", "2024-05-01 06:30:00,0", "2024-W18-3t04:30z", "2024-05-01 05:30 +01"]
+)
+def test_each_spelling_of_a_time_means_the_same(text):
+    assert at(text) == at("2024-05-01T06:30")
