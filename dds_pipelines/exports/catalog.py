@@ -70,8 +70,14 @@ def search(catalog: Iterable[Series], wanted: Search) -> list[Series]:
         fits = _matcher(values)
         found = [s for s in found if (value := s.metadata.get(field)) is not None and fits(value)]
     for word in wanted.text.casefold().split():
-        found = [s for s in found if word in " ".join([s.name, *s.metadata.values()]).casefold()]
+        occurs = _matcher([f"*{word}*"])
+        found = [series for series in found if occurs(_words(series))]
     return found
+
+
+def _words(series: Series) -> str:
+    values = (*series.point_metadata.values(), *series.variety_metadata.values())
+    return " ".join([series.name, *values]).casefold()
 
 
 def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]]) -> Selection:
@@ -99,6 +105,10 @@ def _idle_names(block: Block, found: Sequence[Series]) -> Iterator[str]:
         ("points", block.spec.points, {series.point for series in found}),
         ("varieties", block.spec.varieties, {series.variety for series in found}),
         ("labels", block.spec.labels, {series.name for series in found}),
+        *(
+            (f"where.{name}", values, {series.metadata[name] for series in found})
+            for name, values in block.spec.where.items()
+        ),
     ):
         if idle := [name for name in listed if name not in present and "*" not in name]:
             names = ", ".join(f'"{name}"' for name in idle[:10])

@@ -1,5 +1,7 @@
 import pytest
 
+from dds_pipelines.exports.catalog import Series, level_of, search
+from dds_pipelines.exports.spec import Search
 from dds_pipelines_tests.exports.conftest import DAY
 
 QUERY = """SELECT id AS series, station AS point, 'load' AS variety, 'kW' AS unit,
@@ -113,3 +115,17 @@ def test_series_that_a_file_could_not_tell_apart_are_refused(classify, setup):
     setup.block(labels={"A/load": "Load", "B/load": "Load"})
     setup.target(csv={"layout": "wide"})
     assert 'appear as "Load"' in setup.failure()
+
+
+def test_a_misspelt_value_beside_a_right_one_is_named(classify, setup):
+    setup.block(where={"region": ["North", "Suoth"]})
+    assert 'where.region: none of the block\'s series goes by "Suoth"' in str(
+        setup.export().manifest["warnings"][0]
+    )
+
+
+@pytest.mark.parametrize("text", ["intake", "active", "int*pump"])
+def test_words_are_found_in_the_metadata_of_both_point_and_variety(text):
+    names = {"name": "Intake pump"}, {"name": "Active energy"}
+    series = Series("plant", "p1", "e", "1", level_of(), None, *names)
+    assert search([series], Search(text=text)) == [series]
