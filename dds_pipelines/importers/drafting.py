@@ -5,6 +5,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -65,11 +66,19 @@ def _files(archive: Zip, owner: Importer | None) -> Iterator[tuple[str, zipfile.
     if not tables and not owner:
         held = ", ".join(map(shown, others[:30])) or "no files"
         raise BadZip(f"{archive.name} holds no CSV file. It holds {held}.")
+    taken = {spec.table for spec in owner.files.values()} if owner else set()
     for member in tables:
         path = PurePosixPath(member.filename.replace("\\", "/"))
-        table = re.sub(r"\W+", "_", path.stem).encode()[:LONGEST_TABLE_NAME]
-        spec = FileSpec(table=table.decode(errors="ignore"), incomplete=True)
-        yield path.name, member, spec
+        table = next(name for name in _table_names(path.stem) if name not in taken)
+        taken.add(table)
+        yield path.name, member, FileSpec(table=table, incomplete=True)
+
+
+def _table_names(stem: str) -> Iterator[str]:
+    name = re.sub(r"\W+", "_", stem).encode()
+    for number in count(1):
+        suffix = f"_{number}" if number > 1 else ""
+        yield name[: LONGEST_TABLE_NAME - len(suffix)].decode(errors="ignore") + suffix
 
 
 def _file_lines(name: str, spec: FileSpec, own: dict[str, Any], found: Profile) -> Iterator[str]:
@@ -84,7 +93,8 @@ def _file_lines(name: str, spec: FileSpec, own: dict[str, Any], found: Profile) 
     yield f"    key: {_yaml(key)}{remark}"
     yield "    columns:"
     for header, kind in found.types.items():
-        column: dict[str, Any] = {"type": kind}
+        # As decimals, the keys 1.1 and 1.10 would be one.
+        column: dict[str, Any] = {"type": "text" if kind == "decimal" and header in key else kind}
         if header in spec.columns:
             column |= _written(spec.columns[header])
         elif header in key and header in found.never_empty:

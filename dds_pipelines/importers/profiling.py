@@ -16,14 +16,16 @@ from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.evidence import Ambiguous
 
+_OFFSET = r":.*(?i:[Z+-]|UTC|GMT)"
+_BELOW_MICROSECONDS = r"[.,]\d{6}0*[1-9]"
 # Narrowest first. Each pattern finds what the type would read, but not give back.
-_LOSSES: dict[ColumnType, str | None] = {
-    "boolean": r"^.$",
-    "integer": r"^0\d|[^\d-]|.-",
-    "decimal": r"^0\d|^\+|[eE ]|\d{19}|[.,].*[.,]|\.$",
-    "date": r"[1-9]\d?:\d|:(0[1-9]|[1-9])|:.*[Z+-]",
-    "timestamp": r":.*[Z+-]",
-    "timestamptz": None,
+_LOSSES: dict[ColumnType, str] = {
+    "boolean": r"^.$|^NO$",  # Norway
+    "integer": r"^-?0\d|[^\d-]|.-",
+    "decimal": r"^-?0\d|^\+|[eE ]|\d{19}|[.,].*[.,]|\.$",
+    "date": _OFFSET,
+    "timestamp": f"{_OFFSET}|{_BELOW_MICROSECONDS}",
+    "timestamptz": _BELOW_MICROSECONDS,
 }
 # Codes stay text even where they look like numbers: tomorrow's may be 0800 or 362,1.
 _CODE = re.compile(
@@ -72,6 +74,7 @@ class _TypeGuess:
     def __init__(self, csv: CsvTable, name: str) -> None:
         kinds = () if _CODE.search(name) else _LOSSES
         self._parsers = {kind: csv.parser(Column(name, kind)) for kind in kinds}
+        self._moments = csv.parser(Column(name, "timestamp"))
 
     @property
     def best(self) -> ColumnType:
@@ -79,14 +82,19 @@ class _TypeGuess:
 
     def narrow(self, batch: Batch, text: pa.Array) -> None:
         for kind, parser in list(self._parsers.items()):
-            loss = _LOSSES[kind]
             try:
-                unfit = loss and matches(text, loss).true_count
-                unfit = unfit or batch.parse(parser).invalid.true_count
+                fits = not matches(text, _LOSSES[kind]).true_count
+                fits = fits and not (parsed := batch.parse(parser)).invalid.true_count
+                fits = fits and (kind != "date" or self._are_midnights(batch, parsed.values))
             except Ambiguous:
-                unfit = True
-            if unfit:
+                fits = False
+            if not fits:
                 del self._parsers[kind]
+
+    def _are_midnights(self, batch: Batch, days: pa.Array) -> bool:
+        """A date column drops the time of day, however that is spelt."""
+        moments = batch.parse(self._moments).values
+        return bool(days.cast(moments.type).equals(moments))
 
 
 def _unique_within(text: dict[str, pa.Array]) -> Iterator[Key]:

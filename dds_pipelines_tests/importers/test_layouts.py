@@ -111,6 +111,13 @@ def test_a_draft_has_types_that_lose_nothing_and_a_key(register):
         "From": ("2020-01-01", "2021-01-01", "2020-01-01", "date"),
         "At": ("2020-01-01 00:00", "2020-01-01 10:00", "", "timestamp"),
         "Zoned": ("2020-01-01T00:00+01:00", "", "", "timestamptz"),
+        "Dotted": ("2020-01-01 10.30", "", "", "timestamp"),
+        "Hour": ("2020-01-01T10", "", "", "timestamp"),
+        "Instant": ("2020-01-01 00:00:00.5", "", "", "timestamp"),
+        "Midnight": ("2020-01-01 00:00:00.0000000", "", "", "date"),
+        "Ticks": ("2020-01-01 10:00:00.1234567", "", "", "text"),
+        "Country": ("NO", "NO", "NO", "text"),
+        "Suffix": ("-007", "", "", "text"),
         "Beds": ("1", "0", "1", "integer"),
         "Area": ("1,5", "-2", "", "decimal"),
         "Doubtful": ("1.234", "", "", "text"),
@@ -132,6 +139,15 @@ def test_a_draft_has_types_that_lose_nothing_and_a_key(register):
     assert (file["table"], file["key"]) == ("my_sites", ["Site", "From"])
     register.project.write("config/importers/register/layout.yaml", draft)
     assert register.load(path.read_bytes())["warnings"] == []
+
+
+def test_a_draft_loads_keys_and_files_whose_names_are_nearly_alike(register):
+    chapters = units("1.1;a", "1.10;a", header="Chapter;Title")
+    path = register.project.write("d.zip", zipped({"a-b.csv": chapters, "a b.csv": chapters}))
+    draft = register.dds("import", "layout", path).out
+    register.project.write("config/importers/register/layout.yaml", draft)
+    tables = register.load(path.read_bytes())["tables"]
+    assert [(table["table"], table["new"]) for table in tables] == [("a_b", 2), ("a_b_2", 2)]
 
 
 @pytest.fixture
