@@ -5,16 +5,16 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from dds_pipelines.config.folder import ENDINGS
 from dds_pipelines.config.home import Home
 from dds_pipelines.config.validation import validate
-from dds_pipelines.config.variables import escape_variables
-from dds_pipelines.core.errors import UsageError, suggest
-from dds_pipelines.core.secrets import redact
+from dds_pipelines.config.variables import escape_variables, expand
+from dds_pipelines.core.errors import InvalidConfig, UsageError, suggest
+from dds_pipelines.core.secrets import redact, remember_passwords_in
 from dds_pipelines.gateways.flow import GatewayFolder
 from dds_pipelines.gateways.model import Context
 from dds_pipelines.gateways.sql.database import Relation
@@ -49,21 +49,37 @@ def write_draft(
     folder = home.config / "gateways"
     if any((folder / f"{name}{ending}").exists() for ending in ENDINGS):
         raise UsageError(f'There is a gateway "{name}" already. Choose another name.')
+    # Asked first, since reading config makes the variables' passwords known too.
+    has_password = _spells_password(url)
     document: dict[str, Any] = {
-        "source_id": 1 + max((g.spec.source_id for g in GatewayFolder(home).valid()[0]), default=0),
+        "source_id": 1 + max(_source_ids(home), default=0),
         "source": {"kind": "sql", "url": url} | ({"schema": schema} if schema else {}),
     }
     tenants, datasets = _read(home, document, patterns, tenant_column)
-    document["source"]["url"] = _without_password(name, url)
+    if has_password:
+        document["source"]["url"] = _url_variable(name)
     folder.mkdir(exist_ok=True)
     path = folder / f"{name}.yaml"
     path.write_text("\n".join(_lines(home, document, tenants, datasets)) + "\n", "utf-8")
     return path
 
 
-def _without_password(name: str, url: str) -> str:
-    if redact(url) == url or re.search(r"(:|password=|pwd=)\$\{\w+\}", url, re.I):
-        return url
+def _source_ids(home: Home) -> Iterator[int]:
+    """Of broken gateways too: one that only lacks a variable here may well have staged rows."""
+    folder = GatewayFolder(home)
+    for name in folder.names:
+        with suppress(InvalidConfig, LookupError, TypeError, ValueError):
+            written = home.document(folder.path(name))["source_id"]
+            yield int(expand(written, home.variable)[0])
+
+
+def _spells_password(url: str) -> bool:
+    literal = re.sub(r"\$\{\w+\}", "", url)
+    remember_passwords_in(literal)
+    return redact(literal) != literal
+
+
+def _url_variable(name: str) -> str:
     variable = re.sub(r"\W", "_", name, flags=re.ASCII).upper().lstrip("_0123456789") + "_URL"
     log.warning("The URL has a password, so the file says ${%s}. Set that in .env.", variable)
     return f"${{{variable}}}"

@@ -1,0 +1,32 @@
+import pytest
+import yaml
+
+
+@pytest.fixture
+def draft(source):
+    source.sql("CREATE TABLE units (id integer)")
+
+    def draft(url):
+        assert source.dds("gateway", "draft", "new", "--url", url).code == 0
+        return yaml.safe_load((source.project.root / "config/gateways/new.yaml").read_text())
+
+    return draft
+
+
+def test_a_variable_elsewhere_in_the_url_does_not_let_its_password_into_the_file(source, draft):
+    source.project.set_variables(WHO="me")
+    url = source.url + "&application_name=dds:${WHO}&password=hunter23"
+    assert draft(url)["source"]["url"] == "${NEW_URL}"
+
+
+def test_a_url_whose_password_is_a_variable_stays(source, draft):
+    source.project.set_variables(SECRET="hunter24")
+    url = source.url + "&password=${SECRET}"
+    assert draft(url)["source"]["url"] == url
+
+
+def test_the_source_id_of_a_gateway_that_lacks_a_variable_is_not_given_again(source, draft):
+    other = {"source_id": 70, "source": {"kind": "sql", "url": "${NOT_SET}"}, "datasets": {}}
+    source.project.write("config/gateways/other.yaml", other)
+    source.project.write("config/gateways/torn.yaml", "a: [")
+    assert draft(source.url)["source_id"] == 71
