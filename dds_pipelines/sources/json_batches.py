@@ -18,8 +18,6 @@ from dds_pipelines.tabular.parsing import ColumnParser
 
 _BATCH_BYTES = 2 * 2**20
 _BATCH_CELLS = 1_000_000
-# The notation is that of strings, so a JSON number is respelt in it.
-_POINT_OF_NUMBER = re.compile(rb"^(-?\d+)\.", re.M)
 _ESCAPES = re.compile(rb"(\\(?:u....(?:\\u....)*|.))")
 
 
@@ -37,6 +35,9 @@ class JsonBatches:
         self._name, self._ignored, self._rows = name, ignored, 0
         self._notation = notation
         self._parsers: dict[str, ColumnParser] = {}
+        # The notation is that of strings, so a JSON number is respelt in it, unless it is missing.
+        missing = "|".join(map(re.escape, notation.missing))
+        self._point_of_number = re.compile(rf"^(?!(?:{missing})$)(-?\d+)\.".encode(), re.M)
 
     @property
     def repaired_values(self) -> int:
@@ -71,7 +72,7 @@ class JsonBatches:
 
     def _values(self, column: Column, lines: bytes) -> pa.Array:
         if self._notation.decimal == "," and column.type in ("integer", "decimal", "float"):
-            lines = _POINT_OF_NUMBER.sub(rb"\1,", lines)
+            lines = self._point_of_number.sub(rb"\1,", lines)
         text = _cells(lines, as_json=column.type == "json")
         if column.type == "json":
             column = Column(column.name)  # it is JSON already

@@ -194,3 +194,11 @@ def test_one_request_for_all_tenants_cannot_follow_their_own_year_starts(gateway
         datasets={"d": {"all": {"path": "all", "query": {"from": "{year_start}"}}}},
     )
     assert "`fiscal_year_starts`" in gateway.faults()
+
+
+def test_a_json_number_may_stand_for_no_value_beside_a_decimal_comma(gateway, api):
+    api.lists["/all"] = [{"x": Decimal("-999.9")}, {"x": Decimal("-999.95")}]
+    table = {"path": "all", "decimal": ",", "missing": ["-999.9"], "columns": {"x": "decimal"}}
+    gateway.write(api.source, datasets={"d": {"all": table}})
+    gateway.run()
+    assert gateway.rows("all", "x::text") == [("-999.95",), (None,)]
