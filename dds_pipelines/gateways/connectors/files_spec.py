@@ -20,7 +20,7 @@ def _pattern(written: str) -> str:
         raise ValueError("The pattern leaves the folder. Start it at `source.path`.")
     if unknown := set(re.findall(r"\{(.*?)\}", pattern)) - {"tenant", "year"}:
         raise ValueError(f"{{{unknown.pop()}}} is unknown. Use {{tenant}} or {{year}}.")
-    if "{tenant}*" in pattern:
+    if 0 < pattern.count("{tenant}*") == pattern.count("{tenant}"):
         raise ValueError('"{tenant}*" leaves open where the tenant ends. Put a separator between.')
     return pattern
 

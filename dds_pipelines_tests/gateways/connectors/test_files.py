@@ -166,6 +166,14 @@ def test_a_pattern_that_cannot_work_is_a_config_fault(gateway):
     assert "{client} is unknown" in faults
 
 
+def test_a_tenant_that_its_folder_names_may_start_a_files_name(gateway, project):
+    for name in ("a/a1.csv", "ab/ab2.csv", "ab/a3.csv"):
+        project.write(f"data/{name}", CLEAN)
+    gateway.write(SOURCE, datasets={"d": {"Postings": {"files": "{tenant}/{tenant}*.csv"}}})
+    gateway.run()
+    assert gateway.rows("Postings", "_tenant") == [("a",), ("ab",)]
+
+
 def test_files_that_would_double_rows_are_pointed_out(gateway, project):
     for name in ("A.csv", "A.old.csv", "B.csv", "B.txt", "C 1.csv", "C 1 (2).csv"):
         project.write(f"data/{name}", CLEAN)
