@@ -71,6 +71,8 @@ class Rows:
     expected_rows: int | None = None
     # The source's own zone. Unless users chose another, it gives an instant its fiscal year.
     timezone: str | None = None
+    # For instants whose zone nobody knows: the dates as they were written, which then count.
+    days: "pa.Array | None" = None
 
 
 class Connector(ABC):

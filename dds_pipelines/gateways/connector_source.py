@@ -181,8 +181,7 @@ class ConnectorSource(Source):
             batch = _noted(table, rows, spool)
             if batch.num_rows:
                 tenants = self._tenants_of(table, piece, batch)
-                zone = self._context.chosen_timezone or rows.timezone or "UTC"
-                years = self._years_of(table, piece, batch, tenants, zone)
+                years = self._years_of(table, piece, batch, tenants, rows)
                 yield batch.add_column(0, "", years).add_column(0, "", tenants)
         if expected not in (None, count):
             raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
@@ -194,7 +193,7 @@ class ConnectorSource(Source):
         return keep(text, pc.not_equal(text, ""))
 
     def _years_of(
-        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array, zone: str
+        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array, rows: Rows
     ) -> pa.Array:
         if not table.by_year or piece.year is not IN_ROWS:
             return pa.repeat(pa.scalar(_known_key(table, piece).year, pa.int64()), len(batch))
@@ -204,7 +203,9 @@ class ConnectorSource(Source):
         encoded = pc.dictionary_encode(tenants, null_encoding="encode")
         starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
         start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
-        return pc.divide(pc.subtract(_day_numbers(values, zone), start), 10_000)
+        zone = self._context.chosen_timezone or rows.timezone
+        days = _day_numbers(values if zone or rows.days is None else rows.days, zone or "UTC")
+        return pc.divide(pc.subtract(days, start), 10_000)
 
 
 @contextmanager

@@ -72,12 +72,16 @@ class FilesConnector(Connector):
             if absent := [name for name in declared if name not in source.names]:
                 self.context.warn(f"{file.name} lacks {', '.join(absent)}, so they are NULL there.")
             columns = [self._columns[table.name][name] for name in source.names]
-            batches = source.typed_batches(columns, self.context.warn)
-            zone = source.options.timezone
-            if day := table.spec.date_column:
+            zone, day, as_days = source.options.timezone, table.spec.date_column, []
+            if day:
                 zone = zone or getattr(source.arrow_type(day), "tz", None)
+                is_instant = self._columns[table.name][day].type == "timestamptz"
+                if is_instant and not (zone or self.context.chosen_timezone):
+                    as_days = [Column(day, "date")]
+            batches = source.typed_batches([*columns, *as_days], self.context.warn)
             for batch in read_ahead(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
-                yield Rows(columns, batch.data, timezone=zone)
+                data, days = batch.data, batch.data.columns[-1] if as_days else None
+                yield Rows(columns, data.select(range(len(columns))), timezone=zone, days=days)
 
     @cached_property
     def _staged(self) -> dict[str, list[str]]:

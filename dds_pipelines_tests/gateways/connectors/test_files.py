@@ -283,6 +283,17 @@ def test_a_setting_that_a_table_takes_back_has_its_files_read_again(gateway, pro
         assert gateway.rows("T", '"Country"') == [(staged,)]
 
 
+def test_an_instant_counts_by_its_written_day_where_no_zone_is_known(gateway, project):
+    project.write("data/T.csv", "At,N\n2024-01-01T00:00:00+01:00,1\n2024-12-31T23:30-05:00,2\n")
+    table = {"date_column": "At", "columns": {"At": "timestamptz"}}
+    gateway.write(SOURCE, datasets={"d": {"T": table}})
+    gateway.run()
+    assert gateway.rows("T", """"At" AT TIME ZONE 'UTC', _fiscal_year""") == [
+        (datetime(2023, 12, 31, 23), 2024),
+        (datetime(2025, 1, 1, 4, 30), 2024),
+    ]
+
+
 @pytest.mark.parametrize("told_by", ["setting", "parquet"])
 def test_an_instant_counts_in_the_files_zone_unless_another_is_chosen(gateway, project, told_by):
     source, table = SOURCE, {"date_column": "At"}
