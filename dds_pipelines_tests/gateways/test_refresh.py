@@ -313,3 +313,10 @@ def test_a_column_that_is_widened_after_the_reading_gets_the_right_values(source
     interleave(monkeypatch, Publisher, "publish", lambda: source.project.sql(widen))
     source.run()
     assert source.staged() == [7]
+
+
+def test_a_table_whose_name_looks_like_a_pattern_is_loaded(source):
+    source.sql('CREATE TABLE "paid?" AS SELECT 7 AS id')
+    source.configure({"paid?": {}}, tenants=None)
+    source.run()
+    assert source.project.sql('SELECT id FROM staging."paid?"') == [(7,)]

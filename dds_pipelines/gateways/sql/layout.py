@@ -30,7 +30,7 @@ class Layout:
     def tables(self) -> dict[str, Located]:
         """A table's own entry wins over a pattern, and an earlier pattern over a later one."""
         entries = self.spec.entries()
-        named = {entry.name for entry in entries}
+        named = {entry.name for entry in entries if not is_pattern(entry.name)}
         found: dict[str, Located] = {}
         for entry in entries:
             if not is_pattern(entry.name):
