@@ -79,10 +79,13 @@ def take_turn(connection: Connection, run: Run, last_known: int) -> None:
     """No other run of the job publishes until the transaction ends. Raises `Overtaken`."""
     lock(connection, "export", run.job)
     # OFFSET keeps the planner from walking the job's whole past.
-    query = """SELECT true FROM (SELECT * FROM dds.export_publications WHERE id > %s OFFSET 0) later
-               WHERE job = %s AND run_id <> %s AND range_start < %s AND range_end > %s LIMIT 1"""
-    values = [last_known, run.job, run.id, run.range_end, run.range_start]
-    if fetch_value(connection, query, values):
+    # A file only supersedes those of the very same range.
+    query = """
+        SELECT true FROM (SELECT * FROM dds.export_publications WHERE id > %(known)s OFFSET 0) later
+        WHERE job = %(job)s AND run_id <> %(id)s AND CASE
+            WHEN path IS NULL THEN range_start < %(range_end)s AND range_end > %(range_start)s
+            ELSE (range_start, range_end) = (%(range_start)s, %(range_end)s) END LIMIT 1"""
+    if fetch_value(connection, query, vars(run) | {"known": last_known}):
         raise Overtaken
 
 

@@ -8,7 +8,7 @@ from typing import Self
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.core.errors import Cancelled, DdsError, InvalidConfig, describe
+from dds_pipelines.core.errors import Cancelled, DdsError, InvalidConfig, TransientError, describe
 from dds_pipelines.exports import publications
 from dds_pipelines.exports.claims import claim_for, is_still_latest, request_runs, window_of
 from dds_pipelines.exports.extraction import Extract
@@ -23,6 +23,8 @@ from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.runs.worker import Worker
 
 log = logging.getLogger(__name__)
+
+_MOST_READS = 5
 
 
 def export_in_foreground(
@@ -114,12 +116,17 @@ class Exporter:
         self._fresh.add(window)
         if job.spec.look_back_windows and (self._look_back or attempt.run.trigger == "schedule"):
             extract.remarks += self._claim_revisions(window, attempt)
+        reads, own_remarks = 1, extract.remarks[len(extract.selection.warnings) :]
         while (outcome := self._publish(extract, attempt)) is None:
+            if (reads := reads + 1) > _MOST_READS:
+                raise TransientError(
+                    f"Other runs exported parts of this range during each of {_MOST_READS} reads. "
+                    "Choose a shorter range, or one that ends before the scheduled windows."
+                )
             log.info("Another run has exported a part of this range meanwhile. Reading it again.")
             self._ahead.keep_short()
-            remarks = extract.remarks[len(extract.selection.warnings) :]
             extract = self._ahead.extract(job, self._worker.ledger, attempt)
-            extract.remarks += remarks
+            extract.remarks += own_remarks
         for warning in outcome.warnings:
             log.warning("%s", warning)
         log.info(

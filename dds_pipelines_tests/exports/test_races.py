@@ -107,3 +107,25 @@ def test_values_that_were_read_ahead_lapse_when_their_window_is_asked_for_again(
                 assert request_runs(job, ledger, DAYS[1:], utc_now())[0].id == runs[1].id
             worker.attempt(runs[1], exporter)
     assert [Export(file).values for file in setup.spooled()] == [["1"], [value]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "overtakes"), [("files", "success", 1), ("database", "failed", 5)]
+)
+def test_a_range_that_is_overtaken_again_and_again_comes_to_an_end(
+    setup, monkeypatch, kind, state, overtakes
+):
+    setup.postgres((1, "2024-05-01 12:00Z", 1))
+    if kind == "database":
+        setup.target(kind=kind)
+    job, both, publish = setup.loaded(), Window(DAYS[0].start, DAYS[1].end), Exporter._publish
+    others = []
+
+    def overtaken(exporter, extract, attempt):
+        if extract.window == both:
+            others.extend(export_in_foreground(job, DAYS[:1], "adhoc"))
+        return publish(exporter, extract, attempt)
+
+    monkeypatch.setattr(Exporter, "_publish", overtaken)
+    [slow] = export_in_foreground(job, [both], "adhoc")
+    assert (slow.state, len(others)) == (state, overtakes)
