@@ -207,9 +207,11 @@ class _Export:
         """The check alone exports nothing: it says what each window's latest export found."""
         with dagster_worker(context, self.job.home) as worker:
             runs = runs_within(self.job, worker.ledger, _chosen_span(context, self.job))
-        for run in {window_of(run): run for run in runs if run.state is State.SUCCESS}.values():
-            events = self.events(run, context.instance)
-            yield from (event for event in events if isinstance(event, dg.AssetCheckEvaluation))
+            latest = {window_of(run): run for run in runs if run.state is State.SUCCESS}
+            # Within the worker, or a long run would be taken for dead.
+            for run in latest.values():
+                events = self.events(run, context.instance)
+                yield from (event for event in events if isinstance(event, dg.AssetCheckEvaluation))
 
     def _claim(self, context: dg.OpExecutionContext, worker: Worker, job: ExportJob) -> list[Run]:
         job.require_active()
