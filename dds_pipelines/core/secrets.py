@@ -12,6 +12,7 @@ _KEY = "(?:password|passwd|pwd)"
 _SETTING = re.compile(rf"({_KEY}=)([^\s&;]+)", re.IGNORECASE)
 # Within a URL. An ODBC string may put a value in braces, and may be percent-encoded as a whole.
 _OPTIONS = (
+    re.compile(rf"{_KEY}=([^\s&;{{]+)", re.IGNORECASE),
     re.compile(rf"{_KEY}=(\{{(?:[^}}]|}}}})*}}|[^&;]+)", re.IGNORECASE),
     re.compile(rf"{_KEY}%3D(%7B(?:(?!%7D).|%7D%7D)*%7D|(?:(?!%3B)[^&])+)", re.IGNORECASE),
 )

@@ -30,3 +30,9 @@ def test_a_password_among_the_options_of_a_url_is_masked(query, monkeypatch):
     secrets.remember_passwords_in(url := f"mssql+pyodbc:///?{query}")
     shown = secrets.redact(url)
     assert "Tiger" not in shown and "Lily" not in shown and shown.endswith("erp")
+
+
+def test_a_password_among_the_words_of_a_connection_string_is_masked_on_its_own(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", set())
+    secrets.remember_passwords_in("host=db password=TigerLily dbname=erp")
+    assert secrets.redact('"TigerLily" is wrong') == '"***" is wrong'
