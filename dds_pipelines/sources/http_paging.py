@@ -200,8 +200,12 @@ class Pages:
 
 
 def _hint_at_more(envelope: Record, only_page_size: int | None) -> str | None:
+    plain = {key: re.sub("[_-]", "", key.lower()) for key in envelope}
+    # Some servers name a next offset or cursor even on the page that says it is the last.
+    if any(envelope[key] is False and _SAYS_MORE.fullmatch(plain[key]) for key in envelope):
+        return None
     for key, value in envelope.items():
-        if _announces_more(re.sub("[_-]", "", key.lower()), value, only_page_size):
+        if _announces_more(plain[key], value, only_page_size):
             return key
         if isinstance(value, dict) and (inner := _hint_at_more(value, only_page_size)):
             return f"{key}.{inner}"

@@ -132,6 +132,11 @@ def test_a_list_that_may_be_incomplete_fails(serve, reply, listing, message):
         ids(serve(lambda _: reply), listing)
 
 
+def test_a_page_that_says_it_is_the_last_may_name_a_next_offset(serve):
+    reply = {"value": ROWS, "next_offset": 299, "has_more": False}
+    assert len(ids(serve(lambda _: reply), {"rows": "value"})) == len(ROWS)
+
+
 @pytest.mark.parametrize("way", ["redirect", "link"])
 def test_nothing_is_sent_to_another_origin(serve, way):
     other = serve(lambda _: {"value": []})
