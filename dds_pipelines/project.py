@@ -94,7 +94,7 @@ def _without_clashes(jobs: Sequence[Job]) -> tuple[list[Job], list[BrokenJob]]:
 
 def _platform_problems(home: Home) -> list[Problem]:
     try:
-        if home.path(PLATFORM_FILE).exists():
+        if home.has_optional(home.path(PLATFORM_FILE)):
             home.load(home.path(PLATFORM_FILE), PlatformSpec)
     except InvalidConfig as error:
         return list(error.problems)

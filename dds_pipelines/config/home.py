@@ -81,6 +81,15 @@ class Home:
         """
         return hash_contents(self._loaded.get(path, b"") for path in paths)
 
+    def has_optional(self, path: Path) -> bool:
+        """Under another ending, the file would be passed over and the defaults would count."""
+        if path.exists():
+            return True
+        for other in filter(Path.exists, map(path.with_suffix, (".yml", ".json"))):
+            remedy = f"Rename it to {path.name}."
+            raise InvalidConfig(Problem(self.label(other), "", "Nothing reads this", remedy))
+        return False
+
     @cached_property
     def settings(self) -> PlatformSpec:
         return cast(PlatformSpec, _SettingsBySection(self))
@@ -209,7 +218,7 @@ class _SettingsBySection:
     @cached_property
     def _document(self) -> Any:
         path = self._home.path(PLATFORM_FILE)
-        return read_document(path, PLATFORM_FILE) if path.exists() else {}
+        return read_document(path, PLATFORM_FILE) if self._home.has_optional(path) else {}
 
     def __getattr__(self, section: str) -> Any:
         document = self._document

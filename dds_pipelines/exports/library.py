@@ -68,7 +68,7 @@ class Library:
     @cached_property
     def captions(self) -> dict[str, str]:
         """Of the metadata fields that are flagged for export."""
-        if not self._metadata_path.exists():
+        if not self.home.has_optional(self._metadata_path):
             return {}
         fields: MetadataSpec = self.home.load(self._metadata_path, MetadataSpec)
         return {name: field.caption or name for name, field in fields.items() if field.export}

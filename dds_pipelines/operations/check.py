@@ -64,3 +64,7 @@ def _stray_files(home: Home) -> Iterator[Problem]:
         is_config = path.suffix.lower() in ENDINGS or any(path.glob("*.y*ml"))
         if is_config and path.name not in known:
             yield Problem(home.label(path), "", "Nothing reads this", suggest(path.name, known))
+    for folder in (p.removesuffix("/*") for p in config_models() if p.endswith("/*")):
+        for path in sorted(home.config.glob(f"{folder}/[!.]*/**/[!.]*")):
+            if path.suffix.lower() in ENDINGS:
+                yield Problem(home.label(path), "", "Nothing reads this", f"Move it to {folder}/.")

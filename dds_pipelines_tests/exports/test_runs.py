@@ -208,3 +208,12 @@ def test_a_file_that_breaks_during_a_backfill_fails_no_window(setup, project):
         with Exporter(job, worker, runs) as exporter:
             project.write("config/exports/meters.yaml", "half: [typed")
             assert [run.state for run in worker.finish(runs, exporter)] == ["success"] * 2
+
+
+@pytest.mark.parametrize("name", ["platform", "metadata"])
+def test_settings_under_another_ending_are_not_passed_over(setup, project, name):
+    setup.csv(READINGS)
+    (project.root / f"config/{name}.yaml").unlink(missing_ok=True)
+    project.write(f"config/{name}.yml", "{}")
+    result = setup.run()
+    assert result.code != 0 and f"Rename it to {name}.yaml" in result.out + result.err

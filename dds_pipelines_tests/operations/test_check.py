@@ -23,6 +23,7 @@ def test_check_lists_the_problems_of_all_files_connections_and_folders(project, 
         "config/exports/a.yaml", "period: dayly\ntemplate: t\ntarget: t\nstart: 2024-01-01"
     )
     project.write("config/export/lost.yaml", "period: daily")
+    project.write("config/exports/plant/lost.yaml", "period: daily")
     project.write("config/platform.yaml", "folders: {spool: config/platform.yaml/spool}")
     result = dds("check", "--json")
     found = {(problem["file"], problem["field"]) for problem in result.json["problems"]}
@@ -30,6 +31,7 @@ def test_check_lists_the_problems_of_all_files_connections_and_folders(project, 
         ("config/exports/a.yaml", "period"),
         ("config/exports/a.yaml", "timezone"),
         ("config/export", ""),
+        ("config/exports/plant/lost.yaml", ""),
         ("config/gateways/erp.yaml", "source"),
         ("config/platform.yaml", "folders.spool"),
     }
