@@ -12,7 +12,9 @@ from dds_pipelines.runs.mail import mail_server
 
 
 def check_project(home: Home) -> list[Problem]:
-    problems = [*_database(home), *load_project(home).problems, *_stray_files(home)]
+    problems = [*_database(home), *load_project(home).problems]
+    named = {problem.file for problem in problems}
+    problems += [stray for stray in _stray_files(home) if stray.file not in named]
     probes = [_folders, _mail, *(flow.probe for flow in FLOWS)]
     # Side by side, since each server that does not answer costs a time-out.
     with ThreadPoolExecutor(len(probes)) as pool:

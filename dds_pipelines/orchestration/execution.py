@@ -12,8 +12,8 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
-from dds_pipelines.orchestration.names import LAUNCH_TAG, USER_TAG
-from dds_pipelines.orchestration.recovery import is_cancelled
+from dds_pipelines.orchestration.names import USER_TAG
+from dds_pipelines.orchestration.recovery import is_cancelled, launch_of
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
@@ -51,9 +51,7 @@ def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | Non
 
     None means that a user started it, so the step has to claim its own.
     """
-    launch = context.run.tags.get(LAUNCH_TAG)
-    # A re-execution from Dagster's UI inherits the tag, but is a new wish.
-    if launch is None or context.run.parent_run_id:
+    if (launch := launch_of(context.run)) is None:
         return None
     condition = "flow = %s AND job = %s AND finished_at IS NULL AND launch::text = %s"
     return worker.adopt(worker.ledger.select(condition, [job.flow, job.id, launch]))

@@ -33,13 +33,12 @@ def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: da
                 WHERE dagster_run_id = %s ORDER BY id DESC LIMIT 1"""
     is_local = isinstance(instance.run_launcher, dg.DefaultRunLauncher)
     # Local runs are children of the code server, so none has outlived its last start.
-    oldest = datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)) * is_local, UTC)
+    oldest = datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)) if is_local else 0, UTC)
     for record in instance.get_run_records(dg.RunsFilter(statuses=_UNDER_WAY)):
         run = record.dagster_run
         worker = ledger.connection.execute(query, [run.run_id]).fetchone()
         alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
-        # A re-execution from Dagster's UI inherits the tag.
-        is_ours = LAUNCH_TAG in run.tags and not run.parent_run_id
+        is_ours = launch_of(run) is not None
         if alive or (not is_ours and _may_yet_start(record, is_local, now)):
             continue
         limit = _SHORT_IDLE if worker or (is_ours and is_local) else _LONG_IDLE
@@ -86,6 +85,11 @@ def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) 
     ]
     if removed:
         ledger.cancel_all(removed, now)
+
+
+def launch_of(run: dg.DagsterRun) -> str | None:
+    """None for a user's run. A re-execution from Dagster's UI inherits the tag, but is one too."""
+    return None if run.parent_run_id else run.tags.get(LAUNCH_TAG)
 
 
 def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:

@@ -58,3 +58,9 @@ def test_a_retention_that_no_date_can_hold_is_refused(project, dds):
     project.write("config/platform.yaml", {"retention": days})
     problems = dds("check", "--json").json["problems"]
     assert [problem["field"] for problem in problems] == [f"retention.{name}" for name in days]
+
+
+def test_settings_under_another_ending_are_named_once(project, dds):
+    project.write("config/platform.yml", "{}")
+    [problem] = dds("check", "--json").json["problems"]
+    assert problem["remedy"] == "Rename it to platform.yaml."
