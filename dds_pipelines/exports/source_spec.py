@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from dds_pipelines.config.model import SecretUrl, Spec, Text, ZoneName
 from dds_pipelines.core.confidentiality import Confidentiality
@@ -69,6 +69,12 @@ class SourceBase(Classified):
 class FileSource(SourceBase, FileOptions, frozen=True):
     kind: Literal["file"] = Field(description="CSV, xlsx or Parquet files.")
     path: Text = Field(description="A file, or a pattern with * for several, read in name order.")
+    still_seconds: NonNegativeInt = Field(
+        5,
+        le=600,
+        description="A file is read once it has not changed for this long, since it may still be "
+        "being copied. 0 reads it at once.",
+    )
     time_column: Text = Field(description="The column of the timestamps.")
     point_column: Text | None = Field(
         None, description="For series in rows: the column that names each row's point."
