@@ -166,11 +166,11 @@ def _is_final(refusal: smtplib.SMTPException) -> bool:
 def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
     first = runs[0]
     if len(runs) == 1:
-        subject = f"{first.state.capitalize()}: {first.title}"
+        subject = f"{_outcome(first).capitalize()}: {first.title}"
     else:
-        counts = ", ".join(f"{n} {state}" for state, n in Counter(r.state for r in runs).items())
+        counts = ", ".join(f"{n} {state}" for state, n in Counter(map(_outcome, runs)).items())
         subject = f"{first.trigger.capitalize()} of {first.job}: {counts}"
-    worst_first = sorted(runs, key=lambda run: run.state is State.SUCCESS)
+    worst_first = sorted(runs, key=lambda run: (run.state is State.SUCCESS, _is_whole(run)))
     parts = [_describe_run(home, run) for run in worst_first[:_MOST_RUNS_LISTED]]
     if len(runs) > _MOST_RUNS_LISTED:
         parts.append(f"... and {len(runs) - _MOST_RUNS_LISTED} more runs.")
@@ -189,8 +189,18 @@ def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
     return message
 
 
+def _is_whole(run: Run) -> bool:
+    return not run.result.get("incomplete")
+
+
+def _outcome(run: Run) -> str:
+    """The run's state, except that a success with gaps is called incomplete."""
+    return run.state if run.state is not State.SUCCESS or _is_whole(run) else "incomplete"
+
+
 def _describe_run(home: Home, run: Run) -> str:
-    lines = [run.title, f"State: {run.state} after {run.attempt} attempt(s)"]
+    attempts = "1 attempt" if run.attempt == 1 else f"{run.attempt} attempts"
+    lines = [run.title, f"State: {_outcome(run)} after {attempts}"]
     if run.error:
         lines.append(f"Error: {run.error}")
     lines += run.report

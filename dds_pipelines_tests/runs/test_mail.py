@@ -15,6 +15,7 @@ from aiosmtpd.smtp import AuthResult
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.mail import send_reports
+from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.live import free_port
 from dds_pipelines_tests.runs.test_worker import QUICK, claim, fail, succeed
@@ -96,7 +97,7 @@ def test_a_run_gets_one_report_however_many_attempts_it_took(project):
     [message] = server.messages
     assert message["Subject"] == "[dds] Failed: Zähler Bcc: x@example.org"
     assert (message["To"], message["Bcc"]) == (TO[0], None)
-    assert "failed after 3 attempt(s)" in message.get_content()
+    assert "failed after 3 attempts" in message.get_content()
 
 
 def test_a_batch_gets_one_report_once_all_its_runs_have_ended(project):
@@ -109,6 +110,21 @@ def test_a_batch_gets_one_report_once_all_its_runs_have_ended(project):
         worker.finish(runs[2:], fail)
         send_again(project)
     assert server.subjects == ["[dds] Backfill of meters: 2 success, 1 failed"]
+
+
+def test_a_success_with_gaps_is_called_incomplete_alone_and_in_a_batch(project):
+    def with_gaps(attempt):
+        return Outcome(result={"incomplete": attempt.run.title == "gaps"})
+
+    batch = {"notify": TO, "batch": uuid4(), "trigger": "backfill"}
+    with MailServer(project) as server:
+        work(project, [claim(notify=TO, title="gaps")], with_gaps)
+        work(project, [claim(title="whole", **batch), claim(title="gaps", **batch)], with_gaps)
+    assert server.subjects == [
+        "[dds] Incomplete: gaps",
+        "[dds] Backfill of meters: 1 success, 1 incomplete",
+    ]
+    assert server.messages[1].get_content().startswith("gaps")
 
 
 def test_a_dead_server_fails_nothing_and_the_report_goes_later(project, dds):
