@@ -43,6 +43,12 @@ class FileOptions(Notation, frozen=True, extra="forbid"):
         description="Rows to leave out at the end. Unset, a last row that looks like a total "
         "is refused; 0 reads it as data.",
     )
+    footer_label: str | None = Field(
+        None,
+        min_length=1,
+        description="The text that the first of the `footer_rows` starts with. A file that lacks "
+        "it is read to its end. Unset, a footer that looks like data is refused.",
+    )
     max_line_bytes: int = Field(
         4 * 2**20, ge=1, le=2**28, description="A longer row of a CSV file is refused."
     )
