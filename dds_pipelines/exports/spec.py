@@ -51,6 +51,10 @@ class ExportSpec(Authored, Supervised):
         description="Each scheduled run reads this many earlier windows again, and exports "
         "those whose data has changed as a new revision.",
     )
+    allow_empty: bool = Field(
+        False,
+        description="Publish a window without any value, although its series have an interval.",
+    )
     draft: bool = Field(False, description="A draft can be previewed, but not activated.")
     active: bool = Field(False, description="Only an active job runs, on schedule or ad hoc.")
 

@@ -67,6 +67,8 @@ class Setup:
         self.project.write("config/blocks/all.yaml", {"source": "plant"} | fields)
 
     def source(self, **fields):
+        if fields.get("kind") == "file":
+            fields.setdefault("still_seconds", 0)
         self.project.write("config/sources/plant.yaml", yaml.safe_dump(fields))
 
     def target(self, **fields):
