@@ -46,6 +46,8 @@ class Wish:
     parallel: int | None = None
     # Given only to TRUNCATE first: the other DatenquellenIDs whose rows may go.
     truncate: Sequence[int] | None = None
+    # The tables that may lose most of their rows in this run, or `all`.
+    accept_loss: Sequence[str] = ()
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -71,6 +73,7 @@ class Wish:
         many = self.only is not None and len(self.only) > 1
         parts = [f"{len(self.only or ())} tenant-years" if many else str(self.select)]
         parts += [f"{len(self.tables)} table(s)"] if self.tables else []
+        parts += [f"accepting losses in {', '.join(self.accept_loss)}"] if self.accept_loss else []
         return "; ".join(
             parts + ["forced"] * self.force + ["truncate"] * (self.truncate is not None)
         )

@@ -48,6 +48,10 @@ class Table:
     spec: TableSpec = field(default_factory=TableSpec.model_construct)
     # Stops this table alone.
     error: DdsError | None = None
+    # The tables that its rows reach by `via`, nearest first.
+    parents: Sequence[str] = ()
+    # Columns that no two of its rows share. `_tenant` is among them if tenants have own tables.
+    key: Sequence[str] = ()
 
     @property
     def summed(self) -> list[str]:
@@ -61,7 +65,10 @@ class Table:
         types = {column.name: column.sql_type for column in self.columns}
         for name in sorted(self.spec.exact):
             if name not in types:
-                raise TableUnfit(f'{self.name} has no column "{name}". {suggest(name, types)}')
+                error = TableUnfit(f'{self.name} has no column "{name}". {suggest(name, types)}')
+                # The names may be the first row of a file that has no header.
+                error.shows_data = True
+                raise error
             if not is_exact_number(types[name]):
                 raise TableUnfit(
                     f'The column "{name}" of {self.name} is {types[name]}, not a number. '
@@ -146,8 +153,15 @@ def connect_to_target(home: Home, spec: GatewaySpec) -> Connection:
 class Source(ABC):
     """A source as the engine sees it. Write a `Connector` instead, unless the source is SQL."""
 
+    # Whether a survey leaves out the years that are not chosen. It can then be repeated.
+    narrows_surveys = False
+
     @abstractmethod
     def tables(self) -> Sequence[Table]: ...
+
+    def lists_all_tables(self) -> bool:
+        """False if a part of the source could not be asked, so that a table may only seem gone."""
+        return True
 
     @abstractmethod
     def tenants(self) -> Sequence[Tenant]:

@@ -301,7 +301,7 @@ class _Refresh:
             self.report.warn(f"{name}: {rows:,} row(s) with {lack} are in a slice of their own.")
         is_split = any(table.by_tenant or table.by_year for table in tables.values())
         is_narrowed = stock.selection.tenants is not None or stock.selection.year_bounds
-        if is_split and is_narrowed and not self.report.errors:
+        if is_split and is_narrowed and not self.report.errors and not self.wish.tables:
             for remark in stock.unmatched():
                 self.report.warn(remark)
 

@@ -67,7 +67,7 @@ class Runner:
         return run
 
 
-def take_inventory(gateway: Gateway) -> Report:
+def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = True) -> Report:
     """Count every slice in source and target, and note it in the books. Nothing is loaded."""
     report = Report()
     with (
@@ -76,7 +76,8 @@ def take_inventory(gateway: Gateway) -> Report:
         open_source(gateway, report.warn, lambda: None) as source,
     ):
         ensure_books(target, gateway.schema)
-        stock = Survey(gateway, source, gateway.books(target), file, report, Wish(), lambda: None)
+        books = gateway.books(target)
+        stock = Survey(gateway, source, books, file, report, wish or Wish(), lambda: None)
         stock.choose()
         stock.for_each(stock.keep_shape)
         for mirror in stock.mirrors:

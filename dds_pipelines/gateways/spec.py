@@ -59,6 +59,9 @@ class TableSpec(Spec):
     period_column: Text | None = Field(
         None, description="A period number that starts with the fiscal year, such as 2021004."
     )
+    plausible_years: tuple[int, int] = Field(
+        (1900, 2099), description="The first and last year that a number or a period may give."
+    )
     sums: Names | None = Field(
         None, description="The columns whose sums are compared. Default: all decimal columns."
     )
@@ -70,6 +73,9 @@ class TableSpec(Spec):
         "columns, which may include _tenant and _fiscal_year, separated by |.",
     )
     index: Index | None = Field(None, description="Replaces `target.index` here.")
+    may_be_emptied: bool = Field(
+        False, description="The table is routinely emptied, so losing most rows does not stop it."
+    )
 
     @model_validator(mode="after")
     def _one_year(self) -> Self:
@@ -113,7 +119,10 @@ class Target(Spec):
         "RowKey column as the primary key.",
     )
     lock_timeout_seconds: int = Field(
-        5, ge=1, le=3600, description="How long a change of columns waits for readers."
+        5,
+        ge=1,
+        le=3600,
+        description="How long a change of columns or a truncate waits for readers.",
     )
 
 
@@ -209,6 +218,10 @@ class GatewaySpec(Supervised):
             for dataset, tables in self.datasets.items()
             for name, spec in tables.items()
         ]
+
+    def would_take(self, table: str) -> bool:
+        """Whether a table that the file does not name would be mirrored if the source had it."""
+        return False
 
     def faults(self) -> Iterator[tuple[str, str, str]]:
         """Field, message and remedy of each fault that lies between fields."""

@@ -91,6 +91,9 @@ class Survey:
             and table.name in (wish.tables or [table.name])
         ]
         self._covers_all = len(self.mirrors) == len(tables) and self.selection.year_bounds is None
+        for mirror in list(self.mirrors):
+            if mirror.table.error:
+                self._stop(mirror, mirror.table.error)
         self.for_each(self._claim)
 
     def for_each(self, step: Callable[[Mirror], None]) -> None:
@@ -210,8 +213,6 @@ class Survey:
         )
 
     def _claim(self, mirror: Mirror) -> None:
-        if mirror.table.error:
-            raise mirror.table.error
         self.books.claim_table(mirror.table, self.gateway.source_identity)
 
     def _stop(self, mirror: Mirror, error: DdsError) -> None:

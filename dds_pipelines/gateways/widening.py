@@ -41,7 +41,7 @@ def widest(first: str, second: str) -> str | None:
 
 def common_type(first: str, second: str, is_inferred: bool) -> str | None:
     """Where the values decide between the kinds of date and text, text holds them all."""
-    is_dated = all(kind.startswith(("date", "timestamp", "text")) for kind in (first, second))
+    is_dated = all(kind.startswith(("date", "time", "text")) for kind in (first, second))
     return widest(first, second) or ("text" if is_inferred and is_dated else None)
 
 
