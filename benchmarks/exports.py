@@ -152,6 +152,7 @@ def _config(url: str) -> dict[str, str]:
         "sources/file": {
             "kind": "file",
             "path": "readings.csv",
+            "still_seconds": 0,
             "interval": "15min",
             **{f"{name}_column": name for name in ("point", "variety", "value", "time")},
         },

@@ -15,6 +15,8 @@ class Problem:
     field: str
     message: str
     remedy: str = ""
+    # Something that `dds check` announces, and that stops nothing.
+    is_warning: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", redact(self.message))
