@@ -1,11 +1,13 @@
 """The entry point: global options, logging and exit codes."""
 
 import argparse
+import atexit
 import gc
 import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
@@ -43,6 +45,11 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     collect_garbage_seldom()
     code = run(sys.argv[1:])
+    if threading.active_count() > 1:
+        # Python would wait for threads that were abandoned in a call to a silent server.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(code)
     gc.freeze()
     sys.exit(code)
 

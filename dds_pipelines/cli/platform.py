@@ -9,6 +9,7 @@ import typer
 
 from dds_pipelines.cli.common import command_group, invocation, printable, table
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
     from dds_pipelines.health.rules import Health
@@ -39,10 +40,13 @@ def check(context: typer.Context) -> None:
     from dds_pipelines.operations.check import check_project
 
     call = invocation(context)
-    problems = check_project(call.home)
-    lines = [printable(str(problem)) for problem in problems]
-    lines.append(f"{len(problems)} problem(s)." if problems else "No problems.")
-    call.answer({"problems": [asdict(problem) for problem in problems]}, "\n".join(lines))
+    found = check_project(call.home)
+    problems = [problem for problem in found if not problem.is_warning]
+    warnings = [problem for problem in found if problem.is_warning]
+    lines = [*map(str, problems), *(f"Warning: {warning}" for warning in warnings)]
+    lines.append(f"{counted(len(problems), 'problem')}." if problems else "No problems.")
+    answer = {"problems": list(map(asdict, problems)), "warnings": list(map(asdict, warnings))}
+    call.answer(answer, "\n".join(map(printable, lines)))
     raise typer.Exit(2 if problems else 0)
 
 
@@ -99,12 +103,15 @@ def worker(
 def backup(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The new archive, a .tar file.")],
+    wait_minutes: Annotated[
+        int, typer.Option(min=0, help="How long to wait for the runs under way to end.")
+    ] = 60,
 ) -> None:
     """Save the whole project and its database. The platform may keep running."""
     from dds_pipelines.operations.backup import back_up
 
     call = invocation(context)
-    back_up(call.home, file)
+    back_up(call.home, file, wait_minutes * 60)
     call.answer({"file": file.resolve()}, f"Saved {file}. It holds the project's secrets.")
 
 

@@ -14,6 +14,7 @@ from dds_pipelines.config.folder import ENDINGS
 from dds_pipelines.config.home import Home
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.core.wording import counted
 from dds_pipelines.project import BrokenJob, Project, config_models
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Job, Level
 from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat
@@ -26,6 +27,9 @@ JobKey: TypeAlias = tuple[str, str]
 DAEMON_SILENCE = timedelta(seconds=90)
 # How long an attempt may run before it counts as hung, unless its retry policy allows more.
 LONGEST_ATTEMPT = timedelta(hours=6)
+# How long due work may wait behind other jobs' runs while none of those ends or begins.
+LONGEST_STANDSTILL = timedelta(minutes=15)
+_MOST_LISTED = 4
 _CHECK = "Correct the file; `dds check` lists every problem."
 
 
@@ -83,6 +87,8 @@ class _Assessment:
         self.pauses = pauses(ledger)
         self.failed = _by_job(ledger.select(f"{UNSETTLED} ORDER BY id"))
         self.unfinished = _by_job(ledger.select("finished_at IS NULL ORDER BY id"))
+        self.queued, self.running = _by_job(ledger.queued()), ledger.running()
+        self.is_queue_still = now - (ledger.latest_start() or now) > LONGEST_STANDSTILL
         self.latest = _by_job(ledger.latest_finished([(j.flow, j.id) for j in project.jobs]))
 
     def health(self) -> Health:
@@ -156,9 +162,7 @@ class _Assessment:
                 [run.id for run in failed],
             )
         waiting = [run for run in self.unfinished[key] if run.is_waiting]
-        if late := [run for run in waiting if self.now - run.due_at > LONGEST_WAIT]:
-            reason = f"{late[0].title} has waited for its start for over an hour."
-            yield Concern(Level.OVERDUE, reason, "Look at Dagster's run queue.", [late[0].id])
+        yield from self._late(key)
         yield from self._hung(self.unfinished[key])
         if retrying := [run for run in waiting if run.state is State.RETRY]:
             run = retrying[-1]
@@ -166,9 +170,25 @@ class _Assessment:
             step = f"The next attempt is due at {run.due_at:%Y-%m-%d %H:%M:%S} UTC."
             yield Concern(Level.WARNING, reason, step, [run.id for run in retrying])
         if latest and latest.state is State.SUCCESS and latest.warnings:
-            reason = f"{latest.title} succeeded with {len(latest.warnings)} warning(s)."
+            reason = f"{latest.title} succeeded with {counted(len(latest.warnings), 'warning')}."
             step = f"Read them with `dds runs show {latest.id}`."
             yield Concern(Level.WARNING, reason, step, [latest.id])
+
+    def _late(self, key: JobKey) -> Iterator[Concern]:
+        """Work may wait for an hour in a queue that moves, or behind its own job's work."""
+        if not self.queued[key]:
+            return
+        run, others = self.queued[key][0], self.running
+        waited, step = self.now - run.due_at, "Look at Dagster's run queue."
+        is_behind_others = bool(others) and all((r.flow, r.job) != key for r in others)
+        if is_stuck := is_behind_others and self.is_queue_still:
+            listed = ", ".join(f"{other.title} (run {other.id})" for other in others[:_MOST_LISTED])
+            step = f"It waits behind {listed}. Cancel what hangs, or raise max_concurrent_runs."
+        if waited > (LONGEST_STANDSTILL if is_stuck else LONGEST_WAIT):
+            reason = (
+                f"{run.title} has waited {waited // timedelta(minutes=1)} minutes for its start."
+            )
+            yield Concern(Level.OVERDUE, reason, step, [run.id])
 
     def _hung(self, unfinished: Sequence[Run]) -> Iterator[Concern]:
         for run in (run for run in unfinished if run.state is State.RUNNING):

@@ -8,7 +8,8 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dotenv import set_key
@@ -16,12 +17,21 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError
+from dds_pipelines.core.errors import (
+    DdsError,
+    InvalidConfig,
+    PermanentError,
+    TransientError,
+    UsageError,
+)
+from dds_pipelines.core.waiting import LOGIN_SECONDS
 from dds_pipelines.importers.loading import load_importers
 from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
 from dds_pipelines.storage.durable import put_in_place, sync
 from dds_pipelines.storage.programs import find_programs, newest_version
+from dds_pipelines.storage.table_locks import LOCK_WAIT_SECONDS, exclusive_holders
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +40,12 @@ _VERSION = "DDS.postgresql"
 _VARIABLE = "DDS_DATABASE_URL"
 _TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
 _MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
+# The longest time for which new runs are held back while others are still under way.
+HOLD_SECONDS = 60
 
 
-def back_up(home: Home, file: Path) -> None:
+def back_up(home: Home, file: Path, wait_seconds: float) -> None:
+    """Save the project to the file, once no run is under way. It waits so long for that."""
     file = file.resolve()
     if file.exists():
         raise UsageError(f"{file} exists already. Choose another name.")
@@ -49,10 +62,9 @@ def back_up(home: Home, file: Path) -> None:
         ):
             # Files and tables must show the same moment, at which no run was half-way. A snapshot
             # would not do for the tables: a later TRUNCATE empties them in it too.
-            with Ledger(held).starts_held_back():
-                _await_quiet(Ledger(held))
+            with _no_runs(Ledger(held), wait_seconds):
                 _archive_imported(home, held)
-                _postgres_tool(home, "pg_dump", "-Fc", "-Z1", "-f", dump)
+                _dump(home, held, dump)
                 _add_files(archive, home)
             # Last, so that a backup which is cut off lacks it.
             archive.add(dump, _DUMP)
@@ -87,15 +99,49 @@ def restore_project(file: Path, root: Path) -> Home:
     return home
 
 
-def _await_quiet(ledger: Ledger) -> None:
-    announced = False
-    ledger.recover(utc_now())
-    while running := ledger.select("finished_at IS NULL AND state = 'running' LIMIT 1"):
-        if not announced:
-            log.info("Waiting for run %d (%s) to end", running[0].id, running[0].title)
-            announced = True
-        time.sleep(0.2)
+@contextmanager
+def _no_runs(ledger: Ledger, wait_seconds: float) -> Iterator[None]:
+    """No attempt is under way inside the block. A long run is waited for with none held back."""
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        with ledger.starts_held_back():
+            running = _await_end(
+                ledger, ledger.running(), min(deadline, time.monotonic() + HOLD_SECONDS)
+            )
+            if not running:
+                yield
+                return
+        if running := _await_end(ledger, running, deadline):
+            raise TransientError(
+                f"No backup was made, because run {running[0].id} ({running[0].title}) has not "
+                "ended. Try again later, raise --wait-minutes, or cancel that run."
+            )
+
+
+def _await_end(ledger: Ledger, runs: list[Run], deadline: float) -> list[Run]:
+    """Wait for the runs' attempts to end, and return those still under way at the deadline."""
+    attempts, announced = {(run.id, run.attempt) for run in runs}, None
+    while True:
         ledger.recover(utc_now())
+        runs = [run for run in ledger.running() if (run.id, run.attempt) in attempts]
+        if not runs or time.monotonic() >= deadline:
+            return runs
+        if announced != runs[0].id:
+            log.info("Waiting for run %d (%s) to end", announced := runs[0].id, runs[0].title)
+        time.sleep(0.2)
+
+
+def _dump(home: Home, connection: Connection, file: Path) -> None:
+    patience = f"--lock-wait-timeout={LOCK_WAIT_SECONDS}s"
+    try:
+        _postgres_tool(home, "pg_dump", "-Fc", "-Z1", patience, "-f", file)
+    except PermanentError:
+        if not (holders := exclusive_holders(connection)):
+            raise
+        raise TransientError(
+            f"No backup was made, because a table has been locked for {LOCK_WAIT_SECONDS} s by "
+            f"{holders}. End that transaction, and try again."
+        ) from None
 
 
 def _archive_imported(home: Home, connection: Connection) -> None:
@@ -195,7 +241,7 @@ def _major(connection: Connection) -> int:
 def _postgres_tool(home: Home, program: str, *arguments: object) -> None:
     with connect(home.database_url) as connection:
         version = _major(connection)
-    settings = conninfo_to_dict(with_scheme(home.database_url))
+    settings = {"connect_timeout": LOGIN_SECONDS} | conninfo_to_dict(with_scheme(home.database_url))
     # Command lines are open to every user of the machine.
     password = settings.pop("password", None)
     environment = os.environ | ({"PGPASSWORD": str(password)} if password else {})

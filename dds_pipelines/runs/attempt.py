@@ -5,10 +5,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import Cancelled
+from dds_pipelines.core.errors import Cancelled, PermanentError
 from dds_pipelines.runs.ledger import Ledger, storable
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.storage.connections import Connection
@@ -16,13 +16,60 @@ from dds_pipelines.storage.connections import Connection
 MOST_LOG_LINES = 5000
 
 
+class TimeLimitPassed(PermanentError):
+    """The run has taken longer than its retry policy allows."""
+
+    def __init__(self, seconds: int) -> None:
+        super().__init__(
+            f"The maximum duration of {seconds} s has passed. Run it again, or raise "
+            "`retry.max_duration_seconds`."
+        )
+
+
 class Attempt:
+    """One try at a run: its log, its right to publish, and the ways to stop it."""
+
     def __init__(self, run: Run, clock: Callable[[], datetime] = utc_now) -> None:
         self.run = run
         self.log = _LogBuffer(run.id)
         self._clock = clock
         self._cancelled = threading.Event()
         self._interrupters: list[Callable[[], object]] = []
+        self._is_limited = False
+        self._credit = timedelta()
+        # While work for several runs is under way: when it began, and the others' share of it.
+        self._shared: tuple[datetime, float] | None = None
+
+    def enforce_max_duration(self) -> None:
+        """Have the worker cut this attempt off once the run's maximum duration has passed."""
+        self._is_limited = True
+
+    @contextmanager
+    def shared_by(self, runs: int) -> Iterator[None]:
+        """Count only this run's share of the time in the block against its maximum duration."""
+        self._shared = (self._clock(), 1 - 1 / runs)
+        try:
+            yield
+        finally:
+            self._credit, self._shared = self._time_for_others(), None
+
+    @property
+    def is_over_time(self) -> bool:
+        if not (self._is_limited and self.run.started_at):
+            return False
+        return self.run.retry.is_over(self.run.started_at, self._clock() - self._time_for_others())
+
+    def _time_for_others(self) -> timedelta:
+        shared = self._shared
+        return self._credit + ((self._clock() - shared[0]) * shared[1] if shared else timedelta())
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self) -> None:
+        """Make `check_cancelled` raise. Only `interrupt` also wakes work that is waiting."""
+        self._cancelled.set()
 
     def check_cancelled(self) -> None:
         """Cheap enough to call for every batch, from any thread."""
@@ -63,7 +110,7 @@ class Attempt:
         ledger.end(self.run, outcome, self._clock())
 
     def interrupt(self) -> None:
-        self._cancelled.set()
+        self.cancel()
         for interrupt in list(self._interrupters):
             with suppress(Exception):
                 interrupt()

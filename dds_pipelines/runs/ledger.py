@@ -78,6 +78,21 @@ class Ledger:
             "flow = %s AND job = %s AND finished_at IS NULL ORDER BY id", [flow, job]
         )
 
+    def running(self) -> list[Run]:
+        return self.select("finished_at IS NULL AND state = 'running' ORDER BY id")
+
+    def queued(self) -> list[Run]:
+        """The waiting runs that no live worker has in hand, so that they need a free slot."""
+        return self.select(f"{WAITING} AND {UNOWNED} ORDER BY due_at, id")
+
+    def latest_start(self) -> datetime | None:
+        """When the newest of the attempts that are under way began."""
+        query = """SELECT max(a.started_at) FROM dds.runs r
+                   JOIN dds.attempts a ON (a.run_id, a.number) = (r.id, r.attempt)
+                   WHERE r.finished_at IS NULL AND r.state = 'running'"""
+        latest: datetime | None = fetch_value(self.connection, query)
+        return latest
+
     def latest_finished(self, jobs: Sequence[tuple[str, str]]) -> list[Run]:
         """At most one run for each flow and job."""
         # As a range, or else the planner walks all runs by id for each job that has few.

@@ -19,7 +19,8 @@ class RetryPolicy(Spec):
         7200,
         ge=1,
         le=_YEAR_SECONDS,
-        description="No attempt starts later than this after the first one started.",
+        description="No attempt starts later than this after the first one started. "
+        "An export that is still running then fails.",
     )
     interval_seconds: int = Field(
         300,

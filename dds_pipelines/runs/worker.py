@@ -5,16 +5,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Self, TypeAlias, TypeVar
 
 import psycopg
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable
-from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
+from dds_pipelines.core.waiting import in_background
+from dds_pipelines.runs.attempt import Attempt, TimeLimitPassed
 from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.mail import send_reports
 from dds_pipelines.runs.model import Claim, Outcome, Run, State
@@ -27,6 +31,8 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.25
 _RECONNECT_SECONDS = 60
+# How long work that was told to stop is waited for. After that it is abandoned.
+STOP_SECONDS = 5
 # The platform needs a moment to launch a retry that was due within the time limit.
 _LAUNCH_GRACE_SECONDS = 60
 
@@ -82,7 +88,7 @@ class Worker:
         """Make one attempt, and return the run as it stands then. Failures do not raise."""
         now = self.clock()
         if _is_too_late(run, now):
-            reason = f"The maximum duration of {run.retry.max_duration_seconds} s has passed."
+            reason = describe(TimeLimitPassed(run.retry.max_duration_seconds))
             return self._persist(lambda: self.ledger.give_up(run, reason, now))
         started = self._persist(
             lambda: self.ledger.start(run, now, self.id, config_hash, self._dagster_run_id)
@@ -125,17 +131,41 @@ class Worker:
         return run
 
     def _carry_out(self, attempt: Attempt, work: Work) -> Run:
+        """The work has a thread of its own, so that no blocked call holds up a cancel or signal."""
+        working = in_background(partial(_outcome_of, work, attempt))
         try:
-            outcome = work(attempt)
-        except Exception as error:
-            outcome = Outcome(failure=error)
+            while not (attempt.is_cancelled or attempt.is_over_time):
+                if wait([working], _WATCH_SECONDS).done:
+                    return self._end(attempt.run, working.result())
+            stop: DdsError = Cancelled("The run was cancelled.")
+            if not attempt.is_cancelled:
+                stop = TimeLimitPassed(attempt.run.retry.max_duration_seconds)
+            return self._end(attempt.run, self._stop(attempt, working, stop))
+        except Exception:
+            raise
         except BaseException:
             # A platform that shuts down must not cancel the work: it is tried again.
             stop = Cancelled("Interrupted.") if self._interrupt_means_cancel() else WorkerDied()
-            attempt.interrupt()
-            self._end(attempt.run, Outcome(failure=stop))
+            self._end(attempt.run, self._stop(attempt, working, stop))
             raise
-        return self._end(attempt.run, outcome)
+
+    def _stop(self, attempt: Attempt, working: Future[Outcome], reason: DdsError) -> Outcome:
+        """Interrupt the work, and abandon it if it does not end. It can then not publish."""
+
+        def interrupt() -> None:
+            while not working.done():
+                attempt.interrupt()
+                wait([working], _WATCH_SECONDS)
+
+        in_background(interrupt)
+        if not wait([working], STOP_SECONDS).done:
+            log.warning("Run %d did not stop by itself, and is abandoned.", attempt.run.id)
+            # The work may be in the midst of using the connection.
+            self.ledger = self._persist(self._reconnect)
+        elif working.exception() is None:
+            outcome = working.result()
+            return replace(outcome, failure=reason) if outcome.failure else outcome
+        return Outcome(failure=reason)
 
     def _end(self, run: Run, outcome: Outcome) -> Run:
         ended = self._persist(lambda: self.ledger.end(run, outcome, self.clock()))
@@ -143,9 +173,9 @@ class Worker:
         foreseen = failure is None or isinstance(failure, DdsError | OSError | psycopg.Error)
         trace = None if foreseen else failure
         if ended.state is State.RETRY:
-            wait = max((ended.due_at - self.clock()).total_seconds(), 0)
+            pause = max((ended.due_at - self.clock()).total_seconds(), 0)
             message = "Run %d, attempt %d of %d failed, next in %.0f s: %s"
-            values = (run.id, run.attempt, run.retry.max_attempts, wait, ended.error)
+            values = (run.id, run.attempt, run.retry.max_attempts, pause, ended.error)
             log.warning(message, *values, exc_info=trace)
         elif ended.state is State.FAILED:
             log.error("Run %d (%s) failed: %s", run.id, run.title, ended.error, exc_info=trace)
@@ -184,9 +214,16 @@ class Worker:
                 run = ledger.get(attempt.run.id)
                 current = run.attempt == attempt.run.attempt and run.state is State.RUNNING
                 if run.state is not State.SUCCESS and (run.cancel_requested or not current):
-                    attempt.interrupt()
+                    attempt.cancel()
         if ledger is not None:
             ledger.connection.close()
+
+
+def _outcome_of(work: Work, attempt: Attempt) -> Outcome:
+    try:
+        return work(attempt)
+    except Exception as error:
+        return Outcome(failure=error)
 
 
 def _is_too_late(run: Run, now: datetime) -> bool:

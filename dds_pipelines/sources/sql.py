@@ -12,6 +12,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError, SQLAlch
 
 from dds_pipelines.core.errors import BadData, DdsError, PermanentError, Unreachable
 from dds_pipelines.core.secrets import redact, remember_passwords_in
+from dds_pipelines.core.waiting import CANCEL_SECONDS, LOGIN_SECONDS, split_silence_timeout
+from dds_pipelines.sources.sql_timeouts import ServerSilent, WatchedCalls, within
 from dds_pipelines.sources.sql_values import exact_batch
 
 _BATCH_BYTES = 2 * 2**20
@@ -41,19 +43,28 @@ class SqlDatabase:
         """A relative SQLite path starts at `root`."""
         remember_passwords_in(url)
         self.label = redact(url)
+        url, silence_seconds = split_silence_timeout(url)
         self._engine = _engine(url, root)
         # MariaDB answers as "mysql", whichever of the two its URL names.
         self.dialect = self._engine.dialect.name.replace("mariadb", "mysql")
         self._cursor: Any = None
+        written = str(self._engine.url.query.get("connect_timeout", ""))
+        login_seconds = int(written) if written.isdecimal() else LOGIN_SECONDS
         try:
-            self.connection = self._engine.connect()
-            self.driver: Any = self.connection.connection.driver_connection
-            for statement in _SESSION_SETUP.get(self.dialect, ()):
-                self.connection.exec_driver_sql(statement)
-            self.connection.commit()
-        except (SQLAlchemyError, sqlite3.Error) as error:
+            self.connection = within(login_seconds, self._log_in)
+        except (SQLAlchemyError, sqlite3.Error, ServerSilent) as error:
             raise Unreachable(f"Cannot connect to {self.label}: {_reason(error)}") from None
+        self.driver: Any = self.connection.connection.driver_connection
+        is_remote = self.dialect != "sqlite"
+        self._calls = WatchedCalls(self.connection, silence_seconds) if is_remote else None
         sa.event.listen(self.connection, "before_cursor_execute", self._note_cursor)
+
+    def _log_in(self) -> sa.Connection:
+        connection = self._engine.connect()
+        for statement in _SESSION_SETUP.get(self.dialect, ()):
+            connection.exec_driver_sql(statement)
+        connection.commit()
+        return connection
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +73,7 @@ class SqlDatabase:
         self.close()
 
     def close(self) -> None:
-        with suppress(SQLAlchemyError):
+        with suppress(SQLAlchemyError, ServerSilent):
             self.connection.close()
         self._engine.dispose()
 
@@ -97,29 +108,36 @@ class SqlDatabase:
                     self.interrupt()
                 raise
             finally:
-                if result.cursor is not None:
-                    with suppress(Exception):
-                        result.cursor.close()
-                result.close()
+                with suppress(Exception):
+                    result.cursor.close()
+                with suppress(ServerSilent):
+                    result.close()
 
     def interrupt(self) -> None:
         """Stop the running query. Call it from another thread, as `Attempt.on_cancel` does."""
+        if self._calls:
+            self._calls.note_cancel()
         with suppress(Exception):
             if self.dialect == "sqlite":
                 self.driver.interrupt()
             elif self.dialect == "mysql":
-                with self._engine.connect() as other:
-                    other.exec_driver_sql(f"KILL QUERY {int(self.driver.thread_id())}")
+                within(CANCEL_SECONDS, self._kill_query)
             elif hasattr(self.driver, "cancel"):
-                self.driver.cancel()
+                within(CANCEL_SECONDS, self.driver.cancel)
             else:
-                self._cursor.cancel()
+                within(CANCEL_SECONDS, self._cursor.cancel)
+
+    def _kill_query(self) -> None:
+        with self._engine.connect() as other:
+            other.exec_driver_sql(f"KILL QUERY {int(self.driver.thread_id())}")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Turns the errors of SQLAlchemy and of the driver into ours."""
         try:
             yield
+        except ServerSilent as error:
+            raise Unreachable(f"The connection to {self.label} was lost: {error}") from None
         except (SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error) as error:
             raise self._translated(error) from None
 
@@ -185,13 +203,13 @@ def _engine(url: str, root: Path) -> sa.Engine:
             "sqlite://", creator=lambda: open_sqlite(path), poolclass=sa.NullPool
         )
     parsed = _parsed(url)
-    if parsed.drivername.endswith("+psycopg") and "connect_timeout" not in parsed.query:
-        parsed = parsed.update_query_dict({"connect_timeout": "10"})
     if parsed.drivername.endswith(("+pymysql", "+mysqldb")):
         # The server sends "?" for each character that the connection's set lacks.
         parsed = parsed.update_query_dict({"charset": "utf8mb4"})
+        if "connect_timeout" not in parsed.query:
+            parsed = parsed.update_query_dict({"connect_timeout": str(LOGIN_SECONDS)})
     try:
-        return sa.create_engine(parsed, poolclass=sa.NullPool)
+        return sa.create_engine(parsed, poolclass=sa.NullPool, pool_reset_on_return=None)
     except NoSuchModuleError:
         raise PermanentError(
             f'SQLAlchemy knows no database "{parsed.drivername}". '

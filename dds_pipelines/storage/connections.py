@@ -1,7 +1,7 @@
 """Connections to PostgreSQL, set up alike for every use."""
 
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeAlias
 
 import psycopg
@@ -10,14 +10,16 @@ from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.core.secrets import redact, remember_passwords_in
+from dds_pipelines.core.waiting import LOGIN_SECONDS, split_silence_timeout
+from dds_pipelines.storage.watched_connection import WatchedConnection
 
-Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+Connection: TypeAlias = WatchedConnection
 
 # Our tables and Dagster's; no flow may write results there.
 RESERVED_SCHEMAS = ("dds", "dagster")
 
 _SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?://")
-_DEFAULTS = {"connect_timeout": "10", "application_name": "dds", "keepalives_idle": "60"}
+_DEFAULTS = {"connect_timeout": LOGIN_SECONDS, "application_name": "dds", "keepalives_idle": "60"}
 
 
 def is_postgres(url: str) -> bool:
@@ -25,7 +27,8 @@ def is_postgres(url: str) -> bool:
 
 
 def with_scheme(url: str, scheme: str = "postgresql") -> str:
-    return _SCHEME.sub(f"{scheme}://", url)
+    """The URL for a driver or program, which would refuse `silence_timeout`."""
+    return _SCHEME.sub(f"{scheme}://", split_silence_timeout(url)[0])
 
 
 def connect(url: str) -> Connection:
@@ -34,15 +37,23 @@ def connect(url: str) -> Connection:
     try:
         settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(with_scheme(url))
         settings["client_encoding"] = "utf8"
-        connection = psycopg.connect(autocommit=True, **settings)
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(WatchedConnection.open(settings))
+            _set_up_session(connection)
+            connection.watch(settings, split_silence_timeout(url)[1])
+            on_failure.pop_all()
     except psycopg.Error as error:
         reason = " ".join(str(error).split())
         raise Unreachable(redact(f"Cannot connect to {url}: {reason}")) from None
-    connection.execute("SET DateStyle = ISO; SET extra_float_digits = 3")
-    # Without it a killed client keeps its locks until its query ends. Some systems lack it.
-    with suppress(psycopg.errors.UndefinedObject, psycopg.errors.InvalidParameterValue):
-        connection.execute("SET client_connection_check_interval = '1s'")
     return connection
+
+
+def _set_up_session(connection: Connection) -> None:
+    connection.execute("SET DateStyle = ISO; SET extra_float_digits = 3")
+    # Without these a client that is killed or cut off keeps its locks. Some systems lack them.
+    with suppress(psycopg.errors.UndefinedObject, psycopg.errors.InvalidParameterValue):
+        connection.execute("SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10")
+        connection.execute("SET client_connection_check_interval = '1s'")
 
 
 def fetch_value(connection: Connection, query: Any, parameters: Any = None) -> Any:

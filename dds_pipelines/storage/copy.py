@@ -1,16 +1,16 @@
 """Arrow batches into a PostgreSQL table, by COPY."""
 
-import selectors
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg import sql
+from psycopg.waiting import Wait
 
 from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER, binary_rows
 from dds_pipelines.storage.connections import Connection
@@ -102,12 +102,9 @@ def _writable(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
 
 def send(copy: psycopg.Copy, data: Any) -> None:
     """Write bytes to a COPY, and wait until they have left this process."""
-    server, view = copy.connection.pgconn, memoryview(data).cast("B")
-    with selectors.DefaultSelector() as selector:
-        selector.register(server.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
-        for start in range(0, len(view), _SEND_BYTES):
-            copy.write(view[start : start + _SEND_BYTES])
-            # Left alone, libpq would hold in memory all that a slower server has not yet taken.
-            while server.flush():
-                if any(events & selectors.EVENT_READ for _, events in selector.select()):
-                    server.consume_input()
+    connection, view = cast(Connection, copy.connection), memoryview(data).cast("B")
+    for start in range(0, len(view), _SEND_BYTES):
+        copy.write(view[start : start + _SEND_BYTES])
+        # Left alone, libpq would hold in memory all that a slower server has not yet taken.
+        while connection.pgconn.flush():
+            connection.await_socket(Wait.RW)

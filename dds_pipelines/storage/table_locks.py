@@ -8,19 +8,17 @@ from psycopg import sql
 
 from dds_pipelines.core.errors import TransientError
 from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.watched_connection import SESSION_IN_WORDS
 
 LOCK_WAIT_SECONDS = 30
 # New readers queue behind a waiting lock, so it waits in short turns and lets them pass between.
 _TURN_SECONDS, _PAUSE_SECONDS = 1.0, 0.5
-_HOLDERS = """
-    SELECT string_agg(DISTINCT
-        CASE WHEN pid IS NULL THEN 'a prepared transaction' ELSE format('session %%s (%%s)', pid,
-            concat_ws(', ', 'login ' || usename, 'program ' || nullif(application_name, ''),
-                      state || to_char(xact_start, '" since "YYYY-MM-DD HH24:MI:SS TZ')))
-        END, ' and ')
+_LOCKS = f"""
+    SELECT string_agg(DISTINCT {SESSION_IN_WORDS}, ' and ')
     FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
-    WHERE granted AND pid IS DISTINCT FROM pg_backend_pid() AND relation = to_regclass(%s)
+    WHERE locktype = 'relation' AND pid IS DISTINCT FROM pg_backend_pid()
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+_HOLDERS = f"{_LOCKS} AND granted AND relation = to_regclass(%s)"
 
 
 class TableInUse(TransientError):
@@ -48,6 +46,12 @@ def lock_tables(
                 f"{holders}. End that transaction, and run again."
             )
         time.sleep(_PAUSE_SECONDS)
+
+
+def exclusive_holders(connection: Connection) -> str | None:
+    """The sessions that keep readers from any table, in words."""
+    holders: str | None = fetch_value(connection, f"{_LOCKS} AND mode = 'AccessExclusiveLock'")
+    return holders
 
 
 def _first_busy(connection: Connection, names: list[str]) -> str | None:

@@ -87,3 +87,24 @@ def test_an_attempt_that_hangs_is_overdue(project, health):
 
     work(project, "flagged", hang)
     assert seen == [Level.OK, Level.OVERDUE]
+
+
+def test_work_that_waits_behind_runs_that_stand_still_is_overdue(project, ledger, health):
+    seen = []
+
+    def take_the_slot(attempt):
+        ledger.claim([claim(flow="importer", job="flagged")], utc_now())
+        seen.extend(health(timedelta(minutes=m)).jobs[0] for m in (10, 20))
+        return succeed(attempt)
+
+    work(project, "plain", take_the_slot)
+    assert [job.level for job in seen] == [Level.OK, Level.OVERDUE]
+    assert "It waits behind t (run 1)" in seen[1].concerns[0].next_step
+    late = [dict(levels(health(timedelta(minutes=m))))["flagged"] for m in (20, 70)]
+    assert late == [Level.OK, Level.OVERDUE]
+
+
+def test_the_windows_that_a_long_backfill_has_in_hand_are_not_overdue(project, health):
+    with Worker(project.home) as worker:
+        worker.claim([claim(flow="importer", job="flagged")])
+        assert dict(levels(health(timedelta(hours=2))))["flagged"] == Level.OK

@@ -50,29 +50,27 @@ def _messages(connection: Connection, select: str) -> Iterator[tuple[bytearray, 
             if len(data) >= _BLOCK_BYTES:
                 yield data, lengths
                 data, lengths = bytearray(), []
-            _receive(server, selector)
+            _receive(connection, selector)
             # libpq's buffer starts at 16 KB, and grows only if it is asked for more while full.
             if most_at_once < _RECEIVE_BYTES:
                 server.consume_input()
-        _raise_if_failed(server, selector)
+        _raise_if_failed(connection)
     if lengths:
         yield data, lengths
 
 
-def _receive(server: pq.abc.PGconn, selector: selectors.BaseSelector) -> None:
+def _receive(connection: Connection, selector: selectors.BaseSelector) -> None:
     """The server sends 8 KB at a time. Being woken for each costs both sides more than the rows."""
     if not selector.select(0):
         time.sleep(_GATHER_SECONDS)
-        selector.select()
-    server.consume_input()
+    connection.await_socket()
 
 
-def _raise_if_failed(server: pq.abc.PGconn, selector: selectors.BaseSelector) -> None:
-    results = []
+def _raise_if_failed(connection: Connection) -> None:
+    server, results = connection.pgconn, []
     while True:
         while server.is_busy():
-            selector.select()
-            server.consume_input()
+            connection.await_socket()
         if (result := server.get_result()) is None:
             break
         results.append(result)
