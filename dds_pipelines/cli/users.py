@@ -101,7 +101,7 @@ def set_rights(
             old.clearance if clearance is None else clearance,
             old.may_download if download is None else download,
         )
-        accounts.set_rights(account.email, rights)
+        accounts.change_rights(account, rights)
         _audit(accounts, "change user", account.email, f"{old} -> {rights}")
         account = accounts.get(email)
     invocation(context).answer(_summary(account), f"{account.email}: {rights}.")

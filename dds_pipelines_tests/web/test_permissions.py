@@ -7,7 +7,7 @@ import pytest
 
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.web.app import ROUTES
-from dds_pipelines_tests.web.conftest import PASSWORD
+from dds_pipelines_tests.web.conftest import PASSWORD, form_on
 from dds_pipelines_tests.web.plant import (
     ADMIN,
     AUTHOR,
@@ -30,6 +30,7 @@ OTHER = "other@example.org"
 # The runs that the test sets up.
 DONE, FAILED, PENDING, OF_GATEWAY, OF_IMPORTER = range(1, 6)
 RIGHTS = {"role": "user", "clearance": "public"}
+USUAL = "user, internal, download"
 JOB = {"template": "works", "target": "files", "period": "daily", "timezone": "UTC"}
 JOB |= {"start": "2024-05-02T06:00", "name": "new"}
 TABLES = ("runs", "accounts", "tokens")
@@ -72,7 +73,7 @@ ACTIONS = [
     Action("POST /dds/users", ADMINS, RIGHTS | {"email": "new@example.org"}),
     Action("POST /dds/users", SYSTEM_ADMINS, RIGHTS | {"email": "a@b.c", "role": "system-admin"}),
     Action("GET /dds/user", ADMINS, {"email": OTHER}),
-    Action("POST /dds/user/rights", ADMINS, RIGHTS | {"email": OTHER}),
+    Action("POST /dds/user/rights", ADMINS, RIGHTS | {"email": OTHER, "rights_shown": USUAL}),
     Action("POST /dds/user/password", ADMINS, {"email": OTHER}),
     Action("POST /dds/user/revoke", ADMINS, {"email": OTHER}),
     Action("POST /dds/user/remove", ADMINS, {"email": OTHER}),
@@ -277,3 +278,17 @@ def test_every_change_is_in_the_audit_trail(stage):
             if [entry[0] for entry in stage.web.audit()[before:]] != [ROOT]:
                 unrecorded.append(action.request)
     assert unrecorded == ["POST /dds/logout"]
+
+
+def test_an_old_rights_form_does_not_undo_another_admins_change(web):
+    web.add(OTHER, "user", "confidential")
+    slow, quick = web.user(ADMIN, "admin"), web.user(ROOT, "system-admin")
+    old_form = form_on(slow.get("/dds/user", params={"email": OTHER}))
+    assert (
+        quick.post("/dds/user/rights", data=old_form | {"clearance": "public"}).status_code == 303
+    )
+
+    refusal = slow.post("/dds/user/rights", data=old_form | {"may_download": ""})
+    assert refusal.status_code == 409 and web.rights(OTHER) == "user, public, download"
+    slow.post("/dds/user/rights", data=form_on(refusal) | {"may_download": ""})
+    assert web.rights(OTHER) == "user, public, no download"

@@ -57,6 +57,26 @@ def test_leaving_all_groups_ends_sessions_and_tokens(web, provider):
     assert script.get("/dds/api/runs").status_code == 401
 
 
+@pytest.mark.parametrize(
+    "overage",
+    [
+        {"_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {"endpoint": "unused"}}},
+        {"hasgroups": True},
+    ],
+)
+def test_a_token_without_room_for_the_groups_is_refused_and_changes_nothing(web, provider, overage):
+    earlier, _ = sign_on(web, provider, groups=["operations"])
+    script = web.script("clerk@example.org")
+    browser, answer = sign_on(web, provider, groups=None, **overage)
+    assert answer.status_code == 403 and "too many groups" in answer.text
+    assert not is_logged_in(browser) and is_logged_in(earlier)
+    assert script.get("/dds/api/runs").status_code == 200
+    assert web.rights("clerk@example.org") == "admin, internal, download"
+
+    provider.only_in_userinfo = {"groups": ["staff"]}
+    assert is_logged_in(sign_on(web, provider, groups=None, **overage)[0])
+
+
 def test_groups_may_come_from_the_userinfo_endpoint(web, provider):
     provider.only_in_userinfo = {"groups": ["finance"]}
     sign_on(web, provider, groups=None)

@@ -17,6 +17,14 @@ FIRST_ADMIN = "admin@localhost"
 LONGEST_ADDRESS = 254
 
 
+class RightsChanged(UsageError):
+    def __init__(self, email: str) -> None:
+        super().__init__(
+            f"Someone else has changed the rights of {email} meanwhile, so nothing was saved. "
+            "Check the present rights, and repeat your change if you still want it."
+        )
+
+
 def mail_address(text: str) -> str:
     try:
         if len(text) <= LONGEST_ADDRESS:
@@ -78,6 +86,15 @@ class Accounts:
             "UPDATE dds.accounts SET role = %s, clearance = %s, may_download = %s WHERE email = %s",
             [*_columns(rights), email],
         )
+
+    def change_rights(self, account: Account, rights: Rights) -> None:
+        """Raises RightsChanged unless the account still has the rights that it was read with."""
+        with self.connection.transaction():
+            query = "SELECT FROM dds.accounts WHERE email = %s FOR NO KEY UPDATE"
+            self.connection.execute(query, [account.email])
+            if self.get(account.email).rights != account.rights:
+                raise RightsChanged(account.email)
+            self.set_rights(account.email, rights)
 
     def set_password(self, account: Account, password: str) -> None:
         """Ends the account's sessions, and lifts a block on its logins."""

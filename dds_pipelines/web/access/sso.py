@@ -147,8 +147,24 @@ def rights_of_groups(settings: SingleSignOn, claimed: object) -> Rights | None:
     )
 
 
+def _require_groups(settings: SingleSignOn, claims: Mapping[str, Any]) -> None:
+    """Refuse a token that says that the user has groups, but leaves them out.
+
+    Entra ID does so for a member of over 200. That must not be taken for a loss of all groups.
+    """
+    elsewhere = claims.get("_claim_names") or ()
+    is_left_out = "groups" in elsewhere or settings.groups_claim in elsewhere
+    if settings.groups_claim not in claims and (is_left_out or claims.get("hasgroups")):
+        raise Refused(
+            "You are in too many groups for the provider to list them, so your rights cannot be "
+            "determined. Nothing was changed. Ask an admin to have the provider send only the "
+            "groups that are assigned to this application."
+        )
+
+
 def admit(connection: Connection, settings: SingleSignOn, claims: Mapping[str, Any]) -> Account:
     """The account for these claims, with the rights that its groups grant today."""
+    _require_groups(settings, claims)
     accounts, identity = Accounts(connection), f"{claims['iss']} {claims['sub']}"
     rights = rights_of_groups(settings, claims.get(settings.groups_claim))
     query = "SELECT email FROM dds.accounts WHERE sso_identity = %s"

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.access import audit, credentials
-from dds_pipelines.web.access.accounts import Accounts
+from dds_pipelines.web.access.accounts import Accounts, RightsChanged
 from dds_pipelines.web.access.model import Account, Refused, Rights, Role, spoken
 from dds_pipelines.web.access.passwords import random_password
 from dds_pipelines.web.errors import NotFound
@@ -47,7 +47,12 @@ def change_rights(visit: Visit) -> Response:
     user, rights = _managed(visit), _chosen_rights(visit)
     if user.single_sign_on:
         raise UsageError(f"The rights of {user.email} come from its groups at each login.")
-    Accounts(visit.connection).set_rights(user.email, rights)
+    try:
+        if visit.field("rights_shown") != str(user.rights):
+            raise RightsChanged(user.email)
+        Accounts(visit.connection).change_rights(user, rights)
+    except RightsChanged as error:
+        return _detail(visit, _named(visit, user.email), conflict=str(error))
     visit.audit("change user", user.email, f"{user.rights} -> {rights}")
     return visit.redirect(link("user", email=user.email), "The rights are saved.")
 
@@ -139,9 +144,13 @@ def _list(visit: Visit, errors: dict[str, str] | None = None) -> Response:
     )
 
 
-def _detail(visit: Visit, user: Account, password: str | None = None) -> Response:
+def _detail(
+    visit: Visit, user: Account, password: str | None = None, conflict: str = ""
+) -> Response:
     return visit.page(
         "user",
+        409 if conflict else 200,
+        conflict=conflict,
         user=user,
         password=password,
         obstacle=_obstacle(visit.account, user),
