@@ -1,15 +1,20 @@
 """Commands on the platform's database."""
 
+import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dds_pipelines.cli.common import command_group, invocation
-from dds_pipelines.core.errors import UsageError
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import Unreachable, UsageError
 
 if TYPE_CHECKING:
     from dds_pipelines.storage.cluster import Cluster
+
+log = logging.getLogger(__name__)
 
 app = command_group("The platform's database.")
 
@@ -21,6 +26,9 @@ def reader(
     schema: Annotated[
         list[str] | None, typer.Option(help="Only this result schema. May be repeated.")
     ] = None,
+    clearance: Annotated[
+        Confidentiality, typer.Option(help="It sees no exported series above this level.")
+    ] = Confidentiality.INTERNAL,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the login instead.")] = False,
 ) -> None:
     """Make a login for BI tools that reads the results and nothing else, and print its URL.
@@ -35,10 +43,24 @@ def reader(
         remove_reader(call.home, name)
         call.answer({"removed": name}, f"Removed {name}.")
         return
-    login = create_reader(call.home, name, schema or ())
+    login = create_reader(call.home, name, schema or (), clearance)
+    if clearance < Confidentiality.CONFIDENTIAL:
+        log.info("It sees exported series up to %s. --clearance chooses another level.", clearance)
     if cluster := call.home.cluster:
         cluster.keep_running(True)
     call.answer(asdict(login), login.url)
+
+
+@app.command()
+def reclassify(context: typer.Context) -> None:
+    """Apply the series' present confidentiality to the readers now, and not within the hour."""
+    from dds_pipelines.exports import row_security
+
+    call = invocation(context)
+    with call.home.connect() as connection:
+        if problem := row_security.reclassify(call.home, connection, utc_now()):
+            raise Unreachable(problem)
+    call.answer({"reclassified": True}, "Readers see the series by their present levels.")
 
 
 @app.command()

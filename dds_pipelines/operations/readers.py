@@ -11,7 +11,10 @@ import psycopg
 from psycopg import sql
 
 from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError, UsageError, suggest
+from dds_pipelines.exports.row_security import reclassify, secure_tables
 from dds_pipelines.project import FLOWS, load_project
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
@@ -44,9 +47,16 @@ _LATER_TABLES = "ALTER DEFAULT PRIVILEGES IN SCHEMA {} GRANT SELECT ON TABLES TO
 class Reader:
     url: str
     schemas: Sequence[str]
+    # It sees no exported series above this level.
+    clearance: str
 
 
-def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
+def create_reader(
+    home: Home,
+    name: str,
+    only: Sequence[str] = (),
+    clearance: Confidentiality = Confidentiality.INTERNAL,
+) -> Reader:
     """Made anew each time, with a new password and the result schemas as they are now."""
     if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
@@ -64,10 +74,12 @@ def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
                 _drop(connection, name)
                 _create(connection, name, password)
                 _grant(connection, name, schemas)
+                _limit(connection, name, schemas, clearance)
                 if home.cluster:
                     _revoke_from_public(connection)
         except psycopg.errors.InsufficientPrivilege as error:
             raise PermanentError(f"The database login may not manage logins: {error}") from None
+        reclassify(home, connection, utc_now())
         host, port, database = connection.info.host, connection.info.port, connection.info.dbname
     if cluster := home.cluster:
         if not cluster.address[0]:
@@ -76,7 +88,8 @@ def create_reader(home: Home, name: str, only: Sequence[str] = ()) -> Reader:
         host, port = cluster.address
     place = f"[{host}]" if ":" in host else quote(host, safe="")
     login = f"{quote(name, safe='')}:{password}"
-    return Reader(f"postgresql://{login}@{place}:{port}/{quote(database, safe='')}", schemas)
+    url = f"postgresql://{login}@{place}:{port}/{quote(database, safe='')}"
+    return Reader(url, schemas, str(clearance))
 
 
 def remove_reader(home: Home, name: str) -> None:
@@ -93,6 +106,7 @@ def open_to_network(cluster: Cluster, host: str, port: int) -> None:
 
 
 def _drop(connection: Connection, name: str) -> bool:
+    connection.execute("DELETE FROM dds.readers WHERE name = %s", [name])
     query = "SELECT shobj_description(oid, 'pg_authid') FROM pg_roles WHERE rolname = %s"
     found = connection.execute(query, [name]).fetchone()
     if found is None:
@@ -138,6 +152,15 @@ def _grant(connection: Connection, reader: str, schemas: Sequence[str]) -> None:
             "The database login may not pass on all that a reader needs. Have the database's "
             f"administrator run this, and try again: {statements}"
         )
+
+
+def _limit(
+    connection: Connection, reader: str, schemas: Sequence[str], clearance: Confidentiality
+) -> None:
+    connection.execute("INSERT INTO dds.readers VALUES (%s, %s)", [reader, str(clearance)])
+    query = "SELECT coalesce(max(level), 'public')::text FROM dds.series_levels"
+    for schema in schemas:
+        secure_tables(connection, schema, Confidentiality(fetch_value(connection, query)))
 
 
 def _revoke_from_public(connection: Connection) -> None:

@@ -16,17 +16,21 @@ from datetime import datetime, timedelta
 from email import policy
 from email.message import EmailMessage
 from email.utils import format_datetime
-from typing import cast
+from functools import partial
+from typing import TypeAlias, cast
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.runs.clearance import Classifier, Disclosure, audience_of
 from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
-from dds_pipelines.storage.connections import try_lock
+from dds_pipelines.storage.connections import Connection, try_lock
 from dds_pipelines.storage.durable import put_in_place
 
 log = logging.getLogger(__name__)
+
+_Composer: TypeAlias = Callable[[Sequence[Run]], EmailMessage]
 
 _TIMEOUT_SECONDS = 10
 # A server may scan a message before it confirms it. With retention, this fits a sensor's minute.
@@ -59,10 +63,17 @@ def run_url(home: Home, run_id: int) -> str:
     return f"{home.base_url}/dds/runs/{run_id}"
 
 
-def send_reports(home: Home, ledger: Ledger, now: datetime, deadline: float = math.inf) -> None:
+def send_reports(
+    home: Home,
+    ledger: Ledger,
+    now: datetime,
+    deadline: float = math.inf,
+    classifier: Classifier | None = None,
+) -> None:
     """Send what is due. Trouble with mail is noted and never raised.
 
-    No further report is begun once `time.monotonic()` has passed the deadline.
+    No further report is begun once `time.monotonic()` has passed the deadline. Without a
+    classifier, exports count as strictly confidential.
     """
     waiting: dict[object, list[Run]] = {}
     for run in ledger.select(_UNREPORTED):
@@ -70,8 +81,9 @@ def send_reports(home: Home, ledger: Ledger, now: datetime, deadline: float = ma
     if not waiting:
         return
     problem = None
+    compose = partial(_compose, home, ledger.connection, classifier, now)
     try:
-        for trouble in _send_in_turn(home, ledger, list(waiting.values()), now, deadline):
+        for trouble in _send_in_turn(home, ledger, list(waiting.values()), compose, now, deadline):
             problem = trouble
     except (OSError, DdsError) as error:
         problem = f"Status reports will be sent later: {describe(error)}"
@@ -87,7 +99,12 @@ def send_reports(home: Home, ledger: Ledger, now: datetime, deadline: float = ma
 
 
 def _send_in_turn(
-    home: Home, ledger: Ledger, reports: Sequence[Sequence[Run]], now: datetime, deadline: float
+    home: Home,
+    ledger: Ledger,
+    reports: Sequence[Sequence[Run]],
+    compose: _Composer,
+    now: datetime,
+    deadline: float,
 ) -> Iterator[str]:
     """Yields each problem. New reports go first, then those whose last try is longest ago."""
     beats = heartbeats(ledger.connection)
@@ -101,7 +118,7 @@ def _send_in_turn(
             while queue and not is_refused:
                 runs, earlier = queue.popleft()
                 try:
-                    if missed := _send_once(home, ledger, runs, send, now):
+                    if missed := _send_once(ledger, runs, compose, send, now):
                         yield f"The report on run {runs[0].id} did not reach everyone: {missed}"
                 except smtplib.SMTPException as error:
                     yield _note_failure(ledger, runs, error, earlier, now)
@@ -113,9 +130,9 @@ def _send_in_turn(
 
 
 def _send_once(
-    home: Home,
     ledger: Ledger,
     runs: Sequence[Run],
+    compose: _Composer,
     send: Callable[[EmailMessage], object],
     now: datetime,
 ) -> object:
@@ -125,7 +142,7 @@ def _send_once(
         is_ours = try_lock(ledger.connection, "report", ids[0]) and ledger.update(
             "reported_at = %s", "id = ANY(%s) AND reported_at IS NULL", [now, ids]
         )
-        return is_ours and send(compose(home, runs, now))
+        return is_ours and send(compose(runs))
 
 
 def _note_failure(
@@ -163,7 +180,13 @@ def _is_final(refusal: smtplib.SMTPException) -> bool:
     return False
 
 
-def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
+def _compose(
+    home: Home,
+    connection: Connection,
+    classifier: Classifier | None,
+    now: datetime,
+    runs: Sequence[Run],
+) -> EmailMessage:
     first = runs[0]
     if len(runs) == 1:
         subject = f"{_outcome(first).capitalize()}: {first.title}"
@@ -171,7 +194,11 @@ def compose(home: Home, runs: Sequence[Run], now: datetime) -> EmailMessage:
         counts = ", ".join(f"{n} {state}" for state, n in Counter(map(_outcome, runs)).items())
         subject = f"{first.trigger.capitalize()} of {first.job}: {counts}"
     worst_first = sorted(runs, key=lambda run: (run.state is State.SUCCESS, _is_whole(run)))
-    parts = [_describe_run(home, run) for run in worst_first[:_MOST_RUNS_LISTED]]
+    audience = audience_of(connection, first.notify)
+    parts = [
+        _describe_run(home, run, Disclosure(run, audience, classifier))
+        for run in worst_first[:_MOST_RUNS_LISTED]
+    ]
     if len(runs) > _MOST_RUNS_LISTED:
         parts.append(f"... and {len(runs) - _MOST_RUNS_LISTED} more runs.")
     sender = home.settings.mail.sender
@@ -198,13 +225,15 @@ def _outcome(run: Run) -> str:
     return run.state if run.state is not State.SUCCESS or _is_whole(run) else "incomplete"
 
 
-def _describe_run(home: Home, run: Run) -> str:
+def _describe_run(home: Home, run: Run, shown: Disclosure) -> str:
     attempts = "1 attempt" if run.attempt == 1 else f"{run.attempt} attempts"
     lines = [run.title, f"State: {_outcome(run)} after {attempts}"]
     if run.error:
-        lines.append(f"Error: {run.error}")
+        lines.append(f"Error: {shown.error}")
     lines += run.report
-    lines += [f"Warning: {warning}" for warning in run.warnings[:_MOST_WARNINGS_LISTED]]
+    lines += [f"Warning: {warning}" for warning in shown.warnings[:_MOST_WARNINGS_LISTED]]
+    if run.warnings and not shown.warnings:
+        lines.append(f"Warnings: {len(run.warnings)}. They may quote data, so see the details.")
     return "\n".join([*lines, f"Details: {run_url(home, run.id)}"])
 
 

@@ -126,12 +126,12 @@ def _summary(run: Run) -> dict[str, Any]:
 
 
 def _details(access: RunAccess, after: int) -> dict[str, Any]:
-    result = dict(access.run.result) if access.sees_data else {}
+    result = dict(access.run.result) if access.run.result and access.shown.shows_results else {}
     # A path on the server is of no use to a caller.
     result.pop("file", None)
     return _summary(access.run) | {
-        "error": access.error,
-        "warning_texts": access.warnings,
+        "error": access.shown.error,
+        "warning_texts": access.shown.warnings,
         "result": result,
         "log": [vars(line) for line in access.log(after)],
     }

@@ -1,16 +1,20 @@
 """Runs as one account may see and handle them. The pages and the API both go through here."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import DdsError, Unreachable
+from dds_pipelines.exports.classification import RunClassifier
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.publications import ExportedFile, exported_file
+from dds_pipelines.runs.clearance import Disclosure
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import LogLine, Run
 from dds_pipelines.web.errors import Gone, NotFound
 from dds_pipelines.web.ownership import author_of
+from dds_pipelines.web.series import source_trouble
 from dds_pipelines.web.visit import Visit
 
 _CANCEL_WAIT_SECONDS = 1
@@ -63,25 +67,14 @@ class RunAccess:
         self._account.require_control(self._author)
 
     @cached_property
-    def sees_data(self) -> bool:
-        """Errors, warnings and reports may quote the data."""
-        return self.may_control and self._account.is_cleared_for(self._level)
+    def _classifier(self) -> RunClassifier:
+        job = self.job if isinstance(self.job, ExportJob) else None
+        return RunClassifier(Library(self._visit.site.home), self._visit.connection, job)
 
     @cached_property
-    def _level(self) -> Confidentiality:
-        """How confidential the run's data is or, until it has succeeded, may be."""
-        if self.run.flow != "export":
-            return Confidentiality.PUBLIC
-        if recorded := self.run.result.get("confidentiality"):
-            return Confidentiality(recorded)
-        if not isinstance(self.job, ExportJob):
-            return Confidentiality.CONFIDENTIAL
-        of_target = self.job.target.max_confidentiality
-        # A run reads nothing above its author's clearance. For others that is no bound, since
-        # the clearance may have been lowered, or the account removed, after the run.
-        if self._author == self._account.email:
-            return min(self._account.rights.clearance, of_target)
-        return of_target
+    def shown(self) -> Disclosure:
+        audience = self._account.audience(self._author, *self.run.notify)
+        return Disclosure(self.run, audience, self._classifier)
 
     def file(self) -> ExportedFile:
         """Raises unless the account may download it now."""
@@ -90,24 +83,36 @@ class RunAccess:
         found = exported_file(visit.site.home, visit.connection, self.run, visit.now)
         if found is None:
             raise NotFound(f"Run {self.run.id} has no file.")
-        self._account.require_clearance(self._level)
         if found.available:
+            self._require_clearance()
             return found
         day = found.expires_at.astimezone(visit.zone).date()
         fate = f"expired on {day}" if found.expires_at <= visit.now else "has been taken away"
         raise Gone(f"The file of run {self.run.id} {fate}. Export its range again for a new one.")
 
-    @property
-    def error(self) -> str | None:
-        return self.run.error if self.sees_data else self.run.public_error
+    def _require_clearance(self) -> None:
+        try:
+            if self._account.is_cleared_for(max(Confidentiality)):
+                return
+            level = self._classifier.of_results(self.run)
+        except DdsError as error:
+            raise Unreachable(
+                "The file's source cannot be read, so it is not known how confidential its series "
+                f"are today. Try again later. {source_trouble(self._visit, error)}"
+            ) from None
+        self._account.require_clearance(level)
 
     @property
-    def warnings(self) -> Sequence[str]:
-        return self.run.warnings if self.sees_data else ()
+    def is_withheld(self) -> bool:
+        """Whether it has warnings or errors that the account may not read."""
+        run = self.run
+        has_errors = bool(run.error or run.attempt > 1)
+        hides_warnings = bool(run.warnings) and not self.shown.shows_results
+        return hides_warnings or (has_errors and not self.shown.shows_errors)
 
     def log(self, after: int = 0) -> list[LogLine]:
         lines = self._visit.ledger.log(self.run.id, after)
-        return lines if self.sees_data else [line for line in lines if line.level == "info"]
+        return [line for line in lines if line.level == "info" or self.shown.shows_errors]
 
     def cancel(self) -> Run:
         self.require_control()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, describe
 from dds_pipelines.exports.catalog import Block, Series
+from dds_pipelines.exports.classification import Catalogs
 from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.sources import Sources
 from dds_pipelines.web.visit import Visit
 
 _MOST_COLUMNS = 6
@@ -17,10 +17,7 @@ def metadata_columns(series: Sequence[Series]) -> list[str]:
 
 
 def highest_level(library: Library, blocks: Sequence[Block]) -> Confidentiality:
-    """Of what the blocks match now. Unlike a run, it does not mind one that is empty."""
-    sources = Sources(library)
-    found = (one for block in blocks for one in sources.search(block.spec, block.spec.source))
-    return max({one.confidentiality for one in found}, default=Confidentiality.PUBLIC)
+    return Catalogs(library).of_blocks(blocks)
 
 
 def source_trouble(visit: Visit, error: DdsError) -> str:

@@ -15,6 +15,7 @@ READINGS = "time,river,mill,vault\n" + "".join(
 )
 SOURCE = """
     kind: file
+    still_seconds: 0
     path: readings.csv
     time_column: time
     interval: 1h

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.runs.clearance import Audience
 
 
 class Refused(PermanentError):
@@ -82,6 +83,10 @@ class Account:
 
     def is_cleared_for(self, level: Confidentiality) -> bool:
         return level <= self.rights.clearance
+
+    def audience(self, *involved: str | None) -> Audience:
+        """The account as a reader of texts about a job with this author and these recipients."""
+        return Audience(self.rights.clearance, self.is_admin, self.email in involved)
 
     def require_control(self, author: str | None) -> None:
         if not self.controls(author):

@@ -6,13 +6,14 @@ from typing import Any
 
 from starlette.responses import Response
 
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports.catalog import Series
+from dds_pipelines.exports.catalog import Series, search
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spec import BlockSpec
 from dds_pipelines.web import fields
-from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.document import Document, Kind
 from dds_pipelines.web.editor import Editor
 from dds_pipelines.web.errors import FormErrors
@@ -49,9 +50,12 @@ def new_block(visit: Visit) -> Response:
 def block_detail(visit: Visit, name: str) -> Response:
     document = Document(visit, BLOCK, name)
     series: Sequence[Series] = ()
-    trouble = ""
+    trouble, shows_search = "", False
     try:
-        series = _matches(document.library, document.library.block(name).spec)
+        spec = document.library.block(name).spec
+        catalog = Sources(document.library).catalog(spec.source)
+        series = search(catalog, spec)
+        shows_search = not _names_hidden_series(visit, spec, catalog)
     except InvalidConfig as error:
         trouble = str(error)
     except DdsError as error:
@@ -64,6 +68,7 @@ def block_detail(visit: Visit, name: str) -> Response:
         page=page,
         columns=metadata_columns(page.rows),
         has_hidden=len(visible) < len(series),
+        shows_search=shows_search and len(visible) == len(series),
         trouble=trouble,
         used_by=_templates_with(document.library, name),
     )
@@ -71,6 +76,21 @@ def block_detail(visit: Visit, name: str) -> Response:
 
 @routes.add("GET POST", "/dds/blocks/{name}/edit", Role.USER)
 def edit_block(visit: Visit, name: str) -> Response:
+    document = _EDITOR.controlled(visit, name)
+    try:
+        spec = document.library.block(name).spec
+        is_hidden = _names_hidden_series(
+            visit, spec, Sources(document.library).catalog(spec.source)
+        )
+    except DdsError:
+        # It must be possible to mend a block that is broken, or to move it off a dead source.
+        is_author = document.author == visit.account.email
+        is_hidden = not (is_author or visit.account.is_cleared_for(Confidentiality.CONFIDENTIAL))
+    if is_hidden:
+        raise Refused(
+            "This block may name series above your clearance. Ask an admin who is cleared for "
+            "them to change it, or save a new block from the catalogue."
+        )
     return _EDITOR.edit(visit, name)
 
 
@@ -93,6 +113,17 @@ def _check(visit: Visit, document: Document, spec: BlockSpec) -> None:
     if not all(cleared):
         reason = "This search also matches series above your clearance."
         raise FormErrors({"": f"{reason} Narrow it, or name the points."})
+
+
+def _names_hidden_series(visit: Visit, spec: BlockSpec, catalog: Sequence[Series]) -> bool:
+    """Whether the block spells out something that only series above the user's clearance have."""
+    visible: set[str] = set()
+    hidden: set[str] = set()
+    for one in catalog:
+        words = visible if visit.account.is_cleared_for(one.confidentiality) else hidden
+        words.update((one.point, one.variety, one.name, *one.metadata.values()))
+    written = {*spec.points, *spec.varieties, *spec.labels, *spec.text.split()}
+    return not (hidden - visible).isdisjoint(written.union(*spec.where.values()))
 
 
 def _matches(library: Library, spec: BlockSpec) -> Sequence[Series]:

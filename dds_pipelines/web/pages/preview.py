@@ -17,6 +17,7 @@ from dds_pipelines.core.calendars import Window, moment_at, spell
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
 from dds_pipelines.exports import access
 from dds_pipelines.exports.catalog import EmptyBlock, Series
+from dds_pipelines.exports.classification import Catalogs
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.preview import Preview, preview
 from dds_pipelines.web.access.model import Refused, Role
@@ -109,9 +110,22 @@ def _opened(visit: Visit, job: ExportJob, window: Window, zone: ZoneInfo) -> Ite
     except (EmptyBlock, UsageError) as error:
         raise FormErrors({"": describe(error)}) from None
     except DdsError as error:
-        reason = "A source cannot be read. The job's author and admins can see why."
-        is_theirs = visit.account.controls(job.spec.author)
-        raise FormErrors({"": describe(error) if is_theirs else reason}, 503) from None
+        raise FormErrors({"": _reason(visit, job, error)}, 503) from None
+
+
+def _reason(visit: Visit, job: ExportJob, error: DdsError) -> str:
+    audience = visit.account.audience(job.spec.author, *job.spec.notify)
+    if not (audience.is_admin or audience.is_involved):
+        return "A source cannot be read. The job's author and admins can see why."
+    sources = (block.spec.source for block in job.blocks)
+    if error.shows_data and not audience.may_read(
+        lambda: Catalogs(job.library).of_sources(sources)
+    ):
+        return (
+            "A source cannot be read, and the reason may quote data above your clearance. "
+            "Ask an admin who is cleared for all of the source to open this preview."
+        )
+    return describe(error)
 
 
 def _shown(visit: Visit, data: Preview, window: Window, zone: ZoneInfo) -> dict[str, Any]:
