@@ -57,8 +57,8 @@ def start_again(visit: Visit, job: Job | None, runs: Sequence[Run]) -> list[Run]
         windows = sorted(set(map(window_of, runs)))
         return start_export(visit, job, windows, "backfill" if windows[1:] else "adhoc")
     if isinstance(job, Gateway):
-        # A TRUNCATE was confirmed for one run only.
-        wishes = {run.scope: replace(Wish.of(run), truncate=None) for run in runs}
+        # A TRUNCATE or a loss was confirmed for one run only.
+        wishes = {run.scope: replace(Wish.of(run), truncate=None, accept_loss=()) for run in runs}
         return start_refresh(visit, job, wishes.values())
     raise UsageError("Only runs of existing export jobs and gateways can be started again.")
 
