@@ -19,6 +19,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.core.waiting import in_background
 from dds_pipelines.runs.attempt import Attempt, TimeLimitPassed
+from dds_pipelines.runs.clearance import Classifier
 from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.mail import send_reports
 from dds_pipelines.runs.model import Claim, Outcome, Run, State
@@ -51,6 +52,8 @@ class Worker:
         self.home, self.clock = home, clock
         self._dagster_run_id = dagster_run_id
         self._interrupt_means_cancel = interrupt_means_cancel
+        # Set by work that can tell how much its status reports may quote.
+        self.classifier: Classifier | None = None
         self._owned: set[int] = set()
         self._attempt: Attempt | None = None
         self._closed = threading.Event()
@@ -72,7 +75,7 @@ class Worker:
             with suppress(psycopg.OperationalError):
                 closing = "UPDATE dds.workers SET closed_at = now() WHERE id = %s"
                 self.ledger.connection.execute(closing, [self.id])
-                send_reports(self.home, self.ledger, self.clock())
+                send_reports(self.home, self.ledger, self.clock(), classifier=self.classifier)
         finally:
             self._closed.set()
             self._watcher.join()

@@ -159,7 +159,7 @@ def test_a_lowered_clearance_stops_the_authors_next_run(web, plant, dds):
 
 
 def test_data_in_an_error_is_shown_only_to_those_who_control_the_job_and_are_cleared(web, plant):
-    author = web.user(AUTHOR)
+    author = web.user(AUTHOR, clearance="confidential")
     number = fail_a_run(plant, author)
     own = [f"/dds/runs/{number}", f"/dds/api/runs/{number}"]
     assert all("SECRET-VALUE" in author.get(url).text for url in own)
