@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PORT ?= 3000
+# More processes than cores, since the tests spend much of their time waiting for servers.
+TEST_PROCESSES ?= 3
 BIN := .venv/bin
 READY := .venv/.installed
 
@@ -9,7 +11,7 @@ up: $(READY)  ## Run this folder's demo project
 	$(BIN)/dds up --port $(PORT)
 
 test: $(READY)  ## The tests that need nothing but Python
-	$(BIN)/pytest -m "not services"
+	$(BIN)/pytest -m "not services" -n $(TEST_PROCESSES) --dist worksteal
 
 test-services: $(READY)  ## Those that need Chromium, MariaDB, Redis or a live platform
 	$(BIN)/pytest -m services

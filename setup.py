@@ -56,6 +56,7 @@ setup(
             "pymysql",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "ruff",
             "trustme",
             "types-psutil",
