@@ -1,7 +1,7 @@
 """Turns a document into a model, or into a list of problems with their remedies."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from dds_pipelines.config.variables import Location, Lookup, expand
-from dds_pipelines.core.errors import InvalidConfig, Problem, suggest
+from dds_pipelines.core.errors import InvalidConfig, Problem, closest, suggest
 
 
 @cache
@@ -69,8 +69,7 @@ def _explain(error: ErrorDetails, written: Any, model: Any) -> tuple[str, str]:
         case "missing" | "union_tag_not_found":
             return "This field is required", "Add it."
         case "extra_forbidden":
-            guess = suggest(str(error["loc"][-1]), set(_field_names(adapter(model).json_schema())))
-            return "This field is unknown", guess if guess.endswith("?") else "Remove it."
+            return "This field is unknown", _remedy_for_unknown(error["loc"], model)
         case "literal_error" | "enum" | "union_tag_invalid":
             expected = context.get("expected") or context["expected_tags"]
             return f"{shown} is unknown", suggest(str(written), re.findall("'(.*?)'", expected))
@@ -88,6 +87,32 @@ def _explain(error: ErrorDetails, written: Any, model: Any) -> tuple[str, str]:
     return message, error["msg"].replace("Input should", "It should").rstrip(".") + "."
 
 
-def _field_names(schema: Any) -> Iterator[str]:
-    for definition in (schema, *schema.get("$defs", {}).values()):
-        yield from definition.get("properties", {})
+def _remedy_for_unknown(location: Sequence[str | int], model: Any) -> str:
+    """Suggest a field of the same level, or say that the field belongs to another."""
+    root, name = adapter(model).json_schema(), str(location[-1])
+    siblings = {field for node in _schemas_at(root, root, location[:-1]) for field in node}
+    if guess := closest(name, siblings - {name}):
+        return f'Did you mean "{guess}"?'
+    if any(name in node.get("properties", {}) for node in (root, *root.get("$defs", {}).values())):
+        return "It belongs elsewhere, or to another `kind`: check its indentation."
+    return "Remove it."
+
+
+def _schemas_at(root: Any, node: Any, path: Sequence[str | int]) -> Iterator[dict[str, Any]]:
+    """The fields of each model that may stand at the path, which also names members of unions."""
+    if not isinstance(node, dict):
+        return
+    if "$ref" in node:
+        node = root["$defs"][node["$ref"].rpartition("/")[2]]
+    if members := node.get("oneOf") or node.get("anyOf"):
+        tagged = node.get("discriminator", {}).get("mapping", {}).get(path[0]) if path else None
+        for member in [{"$ref": tagged}] if tagged else members:
+            yield from _schemas_at(root, member, path)
+    elif not path:
+        yield node.get("properties", {})
+    else:
+        inner = node.get("properties", {}).get(path[0]) or node.get("items")
+        inner = inner or node.get("additionalProperties")
+        inner = inner or next(iter(node.get("patternProperties", {}).values()), None)
+        # What leads nowhere is pydantic's name for a member of a union.
+        yield from _schemas_at(root, inner or node, path[1:])

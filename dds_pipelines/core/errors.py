@@ -87,12 +87,18 @@ def describe_publicly(error: BaseException) -> str:
     return describe(error)
 
 
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that the word is most likely a misspelling of, if any."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return by_lower_case[close[0]] if close else None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a misspelt name."""
     known = sorted(choices)
-    by_lower_case = {choice.lower(): choice for choice in known}
-    if close := get_close_matches(word.lower(), by_lower_case, n=1):
-        return f'Did you mean "{by_lower_case[close[0]]}"?'
+    if guess := closest(word, known):
+        return f'Did you mean "{guess}"?'
     if not known:
         return "There are none yet."
     return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
