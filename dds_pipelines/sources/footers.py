@@ -1,0 +1,113 @@
+"""Leaves out the totals and remarks below a table, and never a row of data."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Protocol, Self, TypeVar
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.table_shape import Lines, Row
+
+# A footer is told from the data by comparing it with this many rows above it.
+_ROWS_COMPARED = 50
+_TOTALS = r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt"
+_TOTAL = re.compile(_TOTALS, re.I)
+_FOOTER_LABEL = re.compile(rf"({_TOTALS}|count|anzahl|antal|records|rows|trailer|eof)\b", re.I)
+_LETTER = re.compile(r"[^\W\d_]")
+
+
+class Rows(Protocol):
+    @property
+    def lines(self) -> Lines: ...
+
+    def head(self, count: int) -> Self: ...
+
+
+Block = TypeVar("Block", bound=Rows)
+LastRow = Callable[[Block], Sequence[str | None]]
+
+
+def without_footer(
+    blocks: Iterable[Block], last_row: LastRow[Block], file: str, options: FileOptions
+) -> Iterator[Block]:
+    """Read as data, a row of totals would double every sum and pass every check."""
+    held: deque[Block] = deque()
+    stated = options.footer_rows or int(bool(options.footer_label))
+    needed = stated + _ROWS_COMPARED if stated else 1
+    for block in blocks:
+        if len(block.lines):
+            held.append(block)
+        while held and sum(len(b.lines) for b in held) - len(held[0].lines) >= needed:
+            yield held.popleft()
+    footer = _footer_size(_upwards(list(held), last_row), stated, file, options) if held else 0
+    left = sum(len(block.lines) for block in held) - footer
+    for block in held:
+        if left > 0:
+            yield block.head(left)
+        left -= len(block.lines)
+
+
+def _upwards(blocks: Sequence[Block], last_row: LastRow[Block]) -> Iterator[Row]:
+    for block in reversed(blocks):
+        for count in range(len(block.lines), 0, -1):
+            cells = [(cell or "").strip() for cell in last_row(block.head(count))]
+            yield Row(int(block.lines[count - 1]), cells)
+
+
+def _footer_size(upwards: Iterator[Row], stated: int, file: str, options: FileOptions) -> int:
+    if not stated and options.footer_rows == 0:
+        return 0
+    last = list(islice(upwards, stated or 1))
+    if label := options.footer_label:
+        for size, row in reversed(list(enumerate(last, 1))):
+            if _label(row).casefold().startswith(label.casefold()):
+                return size
+    elif stated:
+        if _is_footer(last[-1], islice(upwards, _ROWS_COMPARED)):
+            return len(last)
+        raise BadData(
+            f"{file}, line {last[-1].line}: `footer_rows` would leave this row out, but it looks "
+            "like data, so the file may be cut off. Set `footer_label` to the text that the "
+            "footer starts with; a file without that text is then read to its end."
+        )
+    if _is_total(last[0]):
+        remedy = "Set `footer_rows` to 1 to leave it out, or to 0 to read it as data."
+        raise BadData(
+            f'{file}, line {last[0].line}: the last row, "{_label(last[0])}", looks like a total. '
+            + ("Correct `footer_label`." if label else remedy)
+        )
+    return 0
+
+
+def _label(row: Row) -> str:
+    return next(filter(None, row.cells), "")
+
+
+def _words(row: Row) -> int:
+    return sum(bool(_LETTER.search(cell)) for cell in row.cells)
+
+
+def _is_total(row: Row) -> bool:
+    has_number = any(re.search(r"\d", cell) for cell in row.cells)
+    return bool(_TOTAL.fullmatch(_label(row).strip(" :"))) and _words(row) == 1 and has_number
+
+
+def _is_footer(row: Row, rows_above: Iterable[Row]) -> bool:
+    """Whether something sets the row apart from the data. An empty field alone does not."""
+    is_labelled = bool(_FOOTER_LABEL.match(_label(row)))
+    if is_labelled and _words(row) == 1:
+        return True
+    above = [other.cells for other in rows_above]
+    columns = zip(*above, strict=False) if above else [()] * len(row.cells)
+    cells = [*row.cells, *[""] * max(map(len, above), default=0)]
+    # The row's cell in each column that all the rows above fill, with the cells of those.
+    usual = [(cell, column) for cell, column in zip(cells, columns, strict=False) if all(column)]
+    if not usual:
+        return is_labelled
+    first, first_column = usual[0]
+    is_word = bool(above and _LETTER.search(first)) and not _LETTER.search("".join(first_column))
+    if all(cell for cell, _ in usual):
+        return is_labelled and is_word
+    return is_labelled or is_word or not first or row.filled == 1
