@@ -10,6 +10,7 @@ import typer
 
 from dds_pipelines.cli.common import command_group, invocation, printable, table
 from dds_pipelines.core.errors import describe
+from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
     from dds_pipelines.importers.importer import Importer
@@ -78,22 +79,28 @@ def unlock(
     reject: Annotated[
         str | None, typer.Option(metavar="FILE", help="Move this delivery to var/rejected/.")
     ] = None,
-    accept_shrink: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Let this delivery close most rows.")
+    accept: Annotated[
+        str | None,
+        typer.Option(
+            "--accept",
+            "--accept-shrink",
+            metavar="FILE",
+            help="Import this delivery although a guard has stopped it.",
+        ),
     ] = None,
 ) -> None:
     """Let the importer go on after a hard error."""
+    from dds_pipelines.importers import status as rules
     from dds_pipelines.importers.inbox import Inbox
     from dds_pipelines.importers.loading import require_importer
-    from dds_pipelines.importers.status import unlock_with
 
     call = invocation(context)
     require_importer(call.home, name)
     inbox = Inbox(call.home, name)
-    done = unlock_with(
+    done = rules.unlock(
         inbox,
         reject=None if reject is None else inbox.given(reject),
-        accept_shrink=None if accept_shrink is None else inbox.given(accept_shrink),
+        accept=None if accept is None else inbox.given(accept),
     )
     call.answer({"message": done}, printable(done))
 
@@ -193,7 +200,7 @@ def _of_run(run: "Run") -> dict[str, Any]:
 def _result_text(result: Mapping[str, Any]) -> str:
     facts = [result["state"]]
     facts += [f"valid from {result['valid_from']}"] if result["valid_from"] else []
-    facts += [f"{len(result['warnings'])} warning(s)"] if result["warnings"] else []
+    facts += [counted(len(result["warnings"]), "warning")] if result["warnings"] else []
     rows = [[counts["table"], *(counts[name] for name in _COUNTS)] for counts in result["tables"]]
     details = [table(["TABLE", *map(str.upper, _COUNTS)], rows)] if rows else result["report"]
     # The log has told of a real run's error already.

@@ -18,6 +18,7 @@ from dds_pipelines.importers.inbox import Inbox
 
 IMPORTER = "sor2importer"
 _DAYS_AT_FIRST = 3
+_LONGEST_STEP_DAYS = 45
 _PLACES = 1500
 _EPOCH = date(2005, 1, 1)
 # Postcode, district, municipality, region, easting and northing.
@@ -64,15 +65,22 @@ def top_up(home: Home, now: datetime) -> None:
     if not (home.config / "importers" / IMPORTER).is_dir():
         return
     marker, today = home.private_folder("demo") / "sor_latest", now.astimezone(home.zone).date()
-    first = today - timedelta(days=_DAYS_AT_FIRST - 1)
-    if marker.exists():
-        first = max(first, date.fromisoformat(marker.read_text()) + timedelta(days=1))
-    for day in (first + timedelta(days=n) for n in range((today - first).days + 1)):
+    latest = date.fromisoformat(marker.read_text()) if marker.exists() else None
+    for day in _days_due(latest, today):
         inbox = Inbox(home, IMPORTER).folder
         write_delivery(inbox / ".generating", day)
         (inbox / ".generating").replace(inbox / f"generated_sor_{day}.zip")
         marker.with_suffix(".new").write_text(day.isoformat())
         marker.with_suffix(".new").replace(marker)
+
+
+def _days_due(latest: date | None, today: date) -> list[date]:
+    days = [today - timedelta(days=n) for n in reversed(range(_DAYS_AT_FIRST))]
+    if latest is None:
+        return days
+    # In one step over a long pause, so many units would end that the importer stopped.
+    steps = range(_LONGEST_STEP_DAYS, (days[0] - latest).days, _LONGEST_STEP_DAYS)
+    return [latest + timedelta(days=n) for n in steps] + [day for day in days if day > latest]
 
 
 def write_delivery(path: Path, day: date) -> None:

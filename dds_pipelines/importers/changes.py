@@ -2,14 +2,18 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import psycopg
 import pyarrow as pa
 from psycopg import sql
 
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.wording import counted
 from dds_pipelines.importers import fingerprints
 from dds_pipelines.importers.contents import Warn
 from dds_pipelines.importers.errors import BadRows
@@ -59,7 +63,7 @@ class Changes:
         work = ("staged", "hashes", "suspects", "twins", "changes", "missing")
         self._tables = {purpose: history.work_table(purpose) for purpose in work}
 
-    def _run(self, statement: str, **parts: object) -> psycopg.Cursor[tuple[object, ...]]:
+    def _run(self, statement: str, **parts: object) -> psycopg.Cursor[tuple[Any, ...]]:
         return self.history.run(statement, stamp=self._stamp, **self._tables, **parts)
 
     def _count(self, query: str, **parts: object) -> int:
@@ -76,7 +80,7 @@ class Changes:
         except psycopg.errors.UniqueViolation:
             self.history.run("TRUNCATE {table}, {fingerprints}")
             self.history.create_index()
-            self.reader.forget_warnings()
+            self.reader.start_over()
             return False
         self.counts.rows, self.counts.new = self.reader.records, self.counts.open_now
         return True
@@ -112,7 +116,8 @@ class Changes:
                CREATE TABLE {suspects} ({key} text COLLATE "C")""",
             values=names(self.reader.columns),
         )
-        staged = self._stage_unknown() if trust_fingerprints else self._stage_all()
+        staged = self._stage_unless_notation_changed() if trust_fingerprints else None
+        staged = self._stage_all() if staged is None else staged
         counts = self.counts
         counts.rows, counts.open_now = self.reader.records, counts.open_before
         counts.duplicates = self._resolve_duplicates()
@@ -129,6 +134,22 @@ class Changes:
         query = 'INSERT INTO {suspects} SELECT {key} FROM {table} WHERE "ValidTo" = {open}'
         self.counts.open_before = self._run(query).rowcount
         return self._stage(self.reader.batches())
+
+    def _stage_unless_notation_changed(self) -> int | None:
+        """Skip the known records. None, with nothing staged, if they might read otherwise now.
+
+        A record such as `1.234` takes its meaning from the other values in its column.
+        """
+        reader, known = self.reader, self.history.notations
+        # The pass over all records reports a fault, if there is one.
+        with suppress(BadData, BadRows), self.history.connection.transaction():
+            if all(reader.notation(header) == known[header] for header in known):
+                staged = self._stage_unknown()
+                if reader.notations() == known:
+                    return staged
+            raise psycopg.Rollback
+        reader.start_over()
+        return None
 
     def _stage_unknown(self) -> int:
         """Leaves the fingerprints of just those records that were skipped."""
@@ -191,19 +212,20 @@ class Changes:
         drop = "DELETE FROM {staged} s USING {twins} t WHERE s.{key} = t.{key} AND {line} <> kept"
         return self._run(drop).rowcount
 
-    def _report_duplicates(self, differs: bool, count: object, key: object, lines: str) -> None:
+    def _report_duplicates(self, differs: bool, count: int, key: object, lines: str) -> None:
         spec, file = self.reader.file.spec, self.counts.file
         if not differs:
-            self._warn(f"{file}: {count:,} repeated row(s) stored once, such as {lines}.")
+            self._warn(f"{file}: {counted(count, 'repeated row')} stored once, such as {lines}.")
             return
         fault = f'{file}, {lines}: the key ({", ".join(spec.key)}) "{key}" has different values.'
         if spec.on_duplicate == "fail":
             raise BadRows(
-                f"{fault} {count:,} row(s) in all repeat a key in this way. Have the sender "
-                "correct the file, add a column to `key`, or set `on_duplicate` to first or last.",
+                f"{fault} That concerns {counted(count, 'row')} in all. Have the sender correct "
+                "the file, add a column to `key`, or set `on_duplicate` to first or last.",
                 spec.table,
             )
-        self._warn(f"{fault} The {spec.on_duplicate} one wins; {count:,} row(s) left out in all.")
+        left_out = counted(count, "row")
+        self._warn(f"{fault} The {spec.on_duplicate} one wins, which leaves out {left_out} in all.")
 
     def _compare(self) -> None:
         # One index probe per row, so that the time does not grow with the closed rows.
@@ -216,7 +238,11 @@ class Changes:
                     WHERE h.{key} = s.{key} AND h."ValidTo" = {open}) AS differs
                 FROM {staged} s OFFSET 0) compared
             WHERE differs IS NOT FALSE"""
-        sides = {"stored": names(self._values, "h"), "delivered": names(self._values, "s")}
+        # A column that is no longer delivered counts as empty, so no open row keeps an old value.
+        unfilled = {*self._values, *self.history.text_columns()}
+        removed = [name for name in self.history.columns() if name not in unfilled]
+        delivered = names(self._values, "s") + sql.SQL(", NULL" * len(removed))
+        sides = {"stored": names([*self._values, *removed], "h"), "delivered": delivered}
         self._to_write = self._run(changes, **sides).rowcount
         missing = """
             CREATE TABLE {missing} AS
@@ -227,6 +253,16 @@ class Changes:
         counts.changed = self._count("SELECT count(*) FROM {changes} WHERE differs")
         counts.new = self._to_write - counts.changed
         counts.unreliable = self._count('SELECT count("Unreliable") FROM {staged}')
+
+    def skipped_values(self, column: str, most: int) -> int:
+        """How many of the records that were not parsed again fill this column, up to `most`."""
+        query = """
+            SELECT count(*) FROM (
+                SELECT FROM {table} h WHERE "ValidTo" = {open} AND {column} IS NOT NULL
+                AND NOT EXISTS (SELECT FROM {staged} s WHERE s.{key} = h.{key})
+                AND NOT EXISTS (SELECT FROM {missing} m WHERE m.{key} = h.{key})
+                LIMIT {most}) skipped"""
+        return self._count(query, column=names([column]), most=most)
 
     # Writing
 

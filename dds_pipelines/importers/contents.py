@@ -2,14 +2,16 @@
 
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.errors import BadHeaders, BadZip
 from dds_pipelines.importers.spec import FileSpec, member_key
 from dds_pipelines.importers.zips import Zip, shown
 from dds_pipelines.sources.csv_table import CsvTable
-from dds_pipelines.tabular.headers import name_key
 from dds_pipelines.tabular.validation import header_failures
 
 MOST_COLUMNS = 1000
@@ -26,6 +28,14 @@ class DeliveredFile:
     # Those that are loaded.
     headers: Sequence[str]
     unexpected_headers: int
+
+    @property
+    def modified_at(self) -> datetime | None:
+        """The member's time by the sender's clock. Programs that give none write 1980."""
+        with suppress(ValueError):
+            if self.member.date_time[0] > 1980:
+                return datetime(*self.member.date_time)
+        return None
 
 
 def delivered_files(
@@ -74,8 +84,8 @@ def _members(archive: Zip, files: Mapping[str, FileSpec], warn: Warn) -> dict[st
     chosen = {name: members[0] for name, members in found.items()}
     if unknown := [shown(member) for member in archive.members if member not in chosen.values()]:
         warn(
-            f"{archive.name}: skipped the unknown file(s) {_listed(unknown)}. "
-            "Add them to the layout if they should be imported."
+            f"{archive.name}: skipped {counted(len(unknown), 'unknown file')}: "
+            f"{_listed(unknown)}. Only the files that the layout lists are imported."
         )
     return chosen
 
@@ -83,10 +93,7 @@ def _members(archive: Zip, files: Mapping[str, FileSpec], warn: Warn) -> dict[st
 def _read_header(
     archive: Zip, member: zipfile.ZipInfo, spec: FileSpec, fixed: Sequence[str], warn: Warn
 ) -> DeliveredFile:
-    expected = spec.listed
-    if spec.incomplete:
-        settled = set(map(name_key, [*expected, *spec.retired]))
-        expected += [name for name in fixed if name_key(name) not in settled]
+    expected = spec.expected(fixed)
     csv = open_csv(archive, member, spec, [*expected, *spec.retired])
     place = f"{csv.file}, line {csv.header_line}"
     if len(csv.names) > MOST_COLUMNS:
@@ -103,11 +110,11 @@ def _read_header(
     if spec.incomplete and not fixed:
         return DeliveredFile(spec, member, csv, found, 0)
     if extra:
-        action = "kept the new header(s) as text:" if spec.incomplete else "skipped the header(s)"
-        remedy = "They are expected from now on."
-        remedy = remedy if spec.incomplete else "Add them to the layout, or list them as `retired`."
-        warn(f"{place}: {action} {_listed(extra)}. {remedy}")
-    return DeliveredFile(spec, member, csv, found if spec.incomplete else expected, len(extra))
+        warn(
+            f"{place}: skipped {counted(len(extra), 'unexpected header')}: {_listed(extra)}. "
+            "List a header under `columns` to import it, or under `retired` to end this warning."
+        )
+    return DeliveredFile(spec, member, csv, expected, len(extra))
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -1,13 +1,14 @@
 """Brings an existing history table in line with a changed layout, and keeps every row."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 from psycopg import sql
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.contents import DeliveredFile, Warn
 from dds_pipelines.importers.errors import BadRows, HardError
 from dds_pipelines.importers.history import (
@@ -17,7 +18,9 @@ from dds_pipelines.importers.history import (
     History,
     names,
     stored_name,
+    text_column,
 )
+from dds_pipelines.importers.retyping import Retyping, retypings
 from dds_pipelines.importers.rows import RowMaker
 from dds_pipelines.importers.spec import ColumnSpec
 from dds_pipelines.sources.csv_table import CsvTable
@@ -29,10 +32,6 @@ from dds_pipelines.tabular.parsing import ColumnParser
 
 log = logging.getLogger(__name__)
 
-_WIDENINGS = {
-    (SQL_TYPES["integer"], SQL_TYPES["decimal"]),
-    (SQL_TYPES["date"], SQL_TYPES["timestamp"]),
-}
 _AS_STORED = Notation(decimal=".", exact_text=True)
 _NEW_KEY, _NEW_MARKS = " key", " marks"
 # No key of ours starts like this, since a backslash in a value is doubled.
@@ -44,7 +43,7 @@ def column_types(file: DeliveredFile) -> dict[str, str]:
 
 
 def adapt(history: History, file: DeliveredFile, scratch: Path, warn: Warn) -> None:
-    """Columns that the layout no longer has stay, and are empty in new rows."""
+    """Columns that the layout no longer has stay, and are empty in new versions."""
     wanted, stored = column_types(file), history.columns()
     unused = {name_key(name): name for name in stored if name not in wanted}
     for name in wanted:
@@ -53,14 +52,12 @@ def adapt(history: History, file: DeliveredFile, scratch: Path, warn: Warn) -> N
     stored = history.columns()
     if added := {name: kind for name, kind in wanted.items() if name not in stored}:
         history.add_columns(added)
-    retyped = {name: kind for name, kind in wanted.items() if stored.get(name, kind) != kind}
-    for name, kind in retyped.items():
-        is_safe = "text" in (stored[name], kind) or (stored[name], kind) in _WIDENINGS
-        if not is_safe and history.value("SELECT EXISTS (SELECT FROM {table})"):
-            raise HardError(
-                f'{history.name}: the column "{name}" holds {stored[name]}, and storing it as '
-                f"{kind} could lose data. Keep its type in the layout, or choose text."
-            )
+    retyped = list(retypings(file.spec, list(file.headers), stored))
+    if retyped and history.value("SELECT EXISTS (SELECT FROM {table})"):
+        if unsafe := [str(change) for change in retyped if not change.is_safe]:
+            raise HardError("\n".join(unsafe))
+        for change in retyped:
+            warn(str(change))
     if retyped or list(history.key) != list(file.spec.key):
         _Conversion(history, file, retyped, warn).run(scratch)
 
@@ -69,19 +66,44 @@ class _Conversion:
     """Sends all rows through the parsers and the key rule that deliveries go through."""
 
     def __init__(
-        self, history: History, file: DeliveredFile, retyped: Mapping[str, str], warn: Warn
+        self, history: History, file: DeliveredFile, retyped: Sequence[Retyping], warn: Warn
     ) -> None:
         self.history, self.file, self.retyped, self.warn = history, file, retyped, warn
-        self.stored = history.columns()
-        loaded = column_types(file)
-        self.others = [*(name for name in self.stored if name not in loaded), *OWN_COLUMNS]
+        self.from_text = [change.column for change in retyped if change.old_type == "text"]
+        history.lock()
+        if self.from_text:
+            history.add_columns(dict.fromkeys(map(text_column, self.from_text), "text"))
+        loaded, stored = column_types(file), history.columns()
+        to_text = [change for change in retyped if change.new_type == "text"]
+        # Their text goes back into the converted column.
+        self.emptied = [name for c in to_text if (name := text_column(c.column)) in stored]
+        self.others = [name for name in stored if name not in (*loaded, *self.emptied)]
+        self.others += OWN_COLUMNS
         self.all_columns = [*loaded, *self.others]
+        self.sources = self._sources(to_text)
         self.converted = history.work_table("converted")
+
+    def _sources(self, to_text: Sequence[Retyping]) -> dict[str, sql.Composable]:
+        """The expressions for those columns that do not keep their stored value."""
+        sources: dict[str, sql.Composable] = {text_column(n): names([n]) for n in self.from_text}
+        restored: list[sql.Composable] = [sql.NULL]
+        for change in to_text:
+            column, kept = change.column, text_column(change.column)
+            mark = sql.SQL('btrim("Unreliable" ->> {})').format(change.header)
+            text = sql.SQL("coalesce({}, {}::text, {})").format(
+                names([kept]) if kept in self.emptied else sql.NULL, names([column]), mark
+            )
+            sources[column] = text
+            restored.append(
+                sql.SQL("CASE {} WHEN btrim({}) THEN {} END").format(mark, text, change.header)
+            )
+        # A field that has its text back is no longer a replaced one.
+        unmarked = sql.SQL("""nullif("Unreliable" - ARRAY[{}]::text[], '{{}}')""")
+        return sources | {UNRELIABLE: unmarked.format(sql.SQL(", ").join(restored))}
 
     def run(self, scratch: Path) -> None:
         # Named after the table, so that the next try overwrites what a killed one has left.
         exported = scratch / f"conversion_{self.history.id}.csv"
-        self._run("LOCK TABLE {table}")
         try:
             self._export(exported)
             self._run(
@@ -112,7 +134,7 @@ class _Conversion:
     def _export(self, path: Path) -> None:
         query = self.history.compose(
             "COPY (SELECT {columns} FROM {table}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)",
-            columns=names(self.all_columns),
+            columns=sql.SQL(", ").join(self.sources.get(n, names([n])) for n in self.all_columns),
         )
         with path.open("wb") as file, self.history.connection.cursor().copy(query) as copy:
             file.writelines(copy)
@@ -139,15 +161,14 @@ class _Conversion:
             self.warn(warning)
 
     def _parser(self, csv: CsvTable, header: str) -> ColumnParser:
-        name, spec = stored_name(header), self.file.spec
-        as_delivered = name in self.retyped and self.stored[name] == "text"
-        notation = spec if as_delivered else _AS_STORED
+        spec = self.file.spec
+        notation = spec if stored_name(header) in self.from_text else _AS_STORED
         return csv.parser(Column(header, spec.column(header).type), notation)
 
     def _retype(self, table: sql.Identifier) -> None:
         changes = [
-            sql.SQL("ALTER {} TYPE {} USING NULL").format(sql.Identifier(name), sql.SQL(kind))
-            for name, kind in self.retyped.items()
+            sql.SQL("ALTER {} TYPE {} USING NULL").format(names([c.column]), sql.SQL(c.new_type))
+            for c in self.retyped
         ]
         if changes:
             statement = "ALTER TABLE {target} {changes}"
@@ -168,8 +189,8 @@ class _Conversion:
                 WHERE overlapping))"""
         if count := self._run(statement, prefix=FORMER_KEY_PREFIX):
             self.warn(
-                f"{self.history.name}: the new key does not tell {count:,} stored row(s) apart. "
-                f"They keep their former key, behind {FORMER_KEY_PREFIX}."
+                f"{self.history.name}: the new key does not tell {counted(count, 'stored row')} "
+                f"apart. They keep their former key, behind {FORMER_KEY_PREFIX}."
             )
 
     def _replace_rows(self) -> None:
@@ -177,11 +198,13 @@ class _Conversion:
         if self.retyped:
             self._run("DROP VIEW IF EXISTS {current}")
             self._retype(self.history.table)
+            for name in self.emptied:
+                self._run("ALTER TABLE {table} DROP {name}", name=names([name]))
             self.history.create_views()
         kept = [name for name in self.all_columns if name not in (KEY, UNRELIABLE)]
         statement = """
             INSERT INTO {table} ({kept}, {key}, "Unreliable")
-            SELECT {kept}, {new_key}, coalesce("Unreliable" || {marks}, "Unreliable", {marks})
+            SELECT {kept}, {new_key}, coalesce({marks} || "Unreliable", "Unreliable", {marks})
             FROM {converted}"""
         count = self._run(statement, kept=names(kept))
         log.info("%s: converted %d rows to the new layout.", self.history.name, count)

@@ -9,30 +9,33 @@ from datetime import datetime, timedelta
 from typing import Protocol
 
 import psycopg
+from psycopg.types.json import Jsonb
 
 from dds_pipelines import __version__
 from dds_pipelines.core.progress import Progress
-from dds_pipelines.importers import fingerprints
+from dds_pipelines.core.wording import counted
+from dds_pipelines.importers import acceptances, fingerprints, guards
 from dds_pipelines.importers.changes import STEP, Changes, Counts
 from dds_pipelines.importers.contents import DeliveredFile, delivered_files
 from dds_pipelines.importers.conversion import adapt, column_types
-from dds_pipelines.importers.errors import HardError, Shrinks, SqlFailed
+from dds_pipelines.importers.errors import HardError, SqlFailed, Stopped
 from dds_pipelines.importers.history import History
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.importers.inbox import Delivery, Mode
+from dds_pipelines.importers.name_dates import has_date
 from dds_pipelines.importers.reading import FileReader
 from dds_pipelines.importers.zips import open_zip
 from dds_pipelines.runs.model import Outcome
-from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.validation import total_failures
 
 log = logging.getLogger(__name__)
 
-GUARDED_FROM_ROWS = 100
-_ACCEPTED = "FROM dds.accepted_shrinks WHERE importer = %s AND delivery_identity = %s"
 # Work tables have no statistics, and a wrong guess must not make a join quadratic.
+# An edit by hand that is never committed must not hold the import for ever.
 _SESSION = """SET enable_nestloop = off; SET jit = off; SET work_mem = '64MB';
-              SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC'; DISCARD TEMP"""
+              SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC';
+              SET lock_timeout = '10min'; DISCARD TEMP"""
 
 
 class Publisher(Protocol):
@@ -41,11 +44,6 @@ class Publisher(Protocol):
     def check_cancelled(self) -> None: ...
     def fence(self, platform: Connection) -> None: ...
     def succeed(self, platform: Connection, outcome: Outcome) -> None: ...
-
-
-def shrinks(before: int, after: int) -> bool:
-    """Whether a delivery looks cut off."""
-    return before > after == 0 or (before >= GUARDED_FROM_ROWS and after * 2 < before)
 
 
 class Import:
@@ -86,18 +84,22 @@ class Import:
         with open_zip(delivery.path, delivery.name, self.importer.layout.limits) as archive:
             fixed = {history.name: history.headers for history in histories}
             files = delivered_files(archive, self.importer.files, fixed, self._warn)
-            log.info("%s has all %d file(s) and their headers.", delivery.name, len(files))
+            log.info("%s has every file and header that is expected.", delivery.name)
             content = _digest([(f.member.CRC, f.member.file_size, self._rules(f)) for f in files])
             stamp = _stamp(histories, content, now)
             plans = [self._plan_table(*pair, stamp) for pair in zip(histories, files, strict=True)]
-        self._refuse_shrinking([plan.counts for plan in plans])
-        for history, file in zip(histories, files, strict=True):
+        self._stop_unless_accepted(guards.alarms(self.importer, delivery.name, plans, self._warn))
+        for plan, file in zip(plans, files, strict=True):
+            history = plan.history
             history.record(
                 headers=list(file.headers),
                 key=list(file.spec.key),
                 latest_stamp=stamp,
                 unfinished=content,
                 rules=None,
+                dated_delivery=delivery.name if has_date(delivery.name) else history.dated_delivery,
+                member_time=file.modified_at,
+                notations=Jsonb(plan.reader.notations()),
             )
         return stamp, plans
 
@@ -124,28 +126,26 @@ class Import:
     def _rules(self, file: DeliveredFile) -> str:
         """All that decides which values a raw record stands for."""
         csv, defaults = file.csv, self.importer.defaults_of(file.spec)
-        return _digest([__version__, csv.names, csv.dialect, file.spec.model_dump(), defaults])
+        layout = [sorted(file.headers), file.spec.model_dump(), defaults]
+        return _digest([__version__, csv.names, csv.dialect, *layout])
 
     def _fingerprint_rules(self, history: History, file: DeliveredFile) -> str | None:
         identity = history.identity()
         return identity and _digest([identity, self._rules(file)])
 
-    def _refuse_shrinking(self, tables: Sequence[Counts]) -> None:
-        shrinking = [counts for counts in tables if shrinks(counts.open_before, counts.keys)]
-        if not shrinking:
+    def _stop_unless_accepted(self, alarms: Sequence[guards.Alarm]) -> None:
+        if not alarms:
             return
-        facts = " ".join(
-            f"{c.file} has {c.keys:,} row(s), and {c.table} has {c.open_before:,} open."
-            for c in shrinking
-        )
         name, delivery = self.importer.name, self.delivery
-        if not fetch_value(self.connection, f"SELECT 1 {_ACCEPTED}", [name, delivery.identity]):
-            raise Shrinks(
-                f"{delivery.name} may be cut off. {facts} Nothing was closed. If it is whole, "
-                f"accept it with `dds import unlock {name} --accept-shrink FILE`.",
-                shrinking[0].table,
+        facts = " ".join(alarm.message for alarm in alarms)
+        if not acceptances.is_accepted(self.connection, name, delivery):
+            raise Stopped(
+                f"{delivery.name} was stopped, and nothing was changed. {facts} If it is right, "
+                f"accept it with `dds import unlock {name} --accept FILE`.",
+                alarms[0].table,
+                alarms[0].check,
             )
-        self._warn(f"{facts} An operator has accepted that.")
+        self._warn(f"An operator has accepted {delivery.name}. {facts}")
 
     def _write(self, plans: Sequence[Changes], chunk_size: int) -> None:
         """Outside a transaction, each chunk is a commit."""
@@ -171,7 +171,7 @@ class Import:
             plan.history.record(unfinished=None, rules=rules, open_rows=plan.counts.open_now)
         tables = [plan.counts for plan in plans]
         _reconcile(tables)
-        self.connection.execute(f"DELETE {_ACCEPTED}", [self.importer.name, self.delivery.identity])
+        acceptances.withdraw_all(self.connection, self.importer.name)
         result = {"valid_from": stamp.isoformat(), "tables": list(map(asdict, tables))}
         return self._succeed(result, list(map(_report_line, tables)))
 
@@ -185,7 +185,7 @@ class Import:
                 )
                 return self._succeed({}, ["Nothing was deleted."])
             deleted = {history.name: history.clean() for history in self._histories()}
-            report = [f"{table}: {count:,} rows deleted." for table, count in deleted.items()]
+            report = [f"{table}: {counted(n, 'row')} deleted." for table, n in deleted.items()]
             return self._succeed({"deleted": deleted}, report)
 
     def _succeed(self, result: Mapping[str, object], report: list[str]) -> Outcome:
@@ -233,7 +233,7 @@ def _reconcile(tables: Sequence[Counts]) -> None:
 
 def _report_line(counts: Counts) -> str:
     return (
-        f"{counts.table}: {counts.rows:,} rows; {counts.new:,} new, {counts.changed:,} changed, "
-        f"{counts.closed:,} closed, {counts.unchanged:,} unchanged; "
+        f"{counts.table}: {counted(counts.rows, 'row')}; {counts.new:,} new, "
+        f"{counts.changed:,} changed, {counts.closed:,} closed, {counts.unchanged:,} unchanged; "
         f"{counts.unreliable:,} unreliable."
     )

@@ -24,8 +24,12 @@ class BadRows(HardError):
     check, shows_data = "fields", True
 
 
-class Shrinks(HardError):
-    check = "row_count"
+class Stopped(HardError):
+    """A guard holds the delivery back until an operator accepts it."""
+
+    def __init__(self, message: str, table: str, check: str) -> None:
+        super().__init__(message, table)
+        self.check = check
 
 
 class SqlFailed(HardError):

@@ -1,9 +1,12 @@
 from collections.abc import Iterator
+from contextlib import suppress
 
 from dds_pipelines.config.home import Home
-from dds_pipelines.core.errors import DdsError, Problem, describe
+from dds_pipelines.core.errors import DdsError, Problem, Unreachable, describe
+from dds_pipelines.importers.errors import HardError
 from dds_pipelines.importers.importer import FLOW_NAME, Importer, default_key
 from dds_pipelines.importers.loading import load, load_importers
+from dds_pipelines.importers.retyping import pending_retypings
 from dds_pipelines.importers.spec import Layout
 from dds_pipelines.runs.flow import Flow
 
@@ -12,6 +15,18 @@ def _probe(home: Home) -> Iterator[Problem]:
     for importer in load_importers(home)[0].values():
         yield from _folder_problems(importer)
         yield from _invalid_defaults(importer)
+        yield from _conversions(importer)
+
+
+def _conversions(importer: Importer) -> Iterator[Problem]:
+    label = importer.home.label(importer.layout_path)
+    try:
+        # A database that is down is reported once, for the whole project.
+        with suppress(Unreachable), importer.home.connect() as connection:
+            for change in pending_retypings(connection, importer):
+                yield Problem(label, "", str(change), is_warning=change.is_safe)
+    except HardError as error:
+        yield Problem(label, "", str(error))
 
 
 def _folder_problems(importer: Importer) -> Iterator[Problem]:

@@ -10,6 +10,7 @@ from psycopg import Cursor, sql
 
 from dds_pipelines.importers.errors import HardError
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
+from dds_pipelines.storage.table_locks import lock_tables
 
 KEY, UNRELIABLE = "UniqueCurrentKey", "Unreliable"
 OWN_COLUMNS = (KEY, "ValidFrom", "ValidTo", "ModifiedDate", UNRELIABLE)
@@ -31,6 +32,26 @@ def stored_name(header: str) -> str:
     return f"{start}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
 
 
+def text_column(column: str) -> str:
+    """The name of the column that keeps the text of a converted one."""
+    return stored_name(f"{column} (as text)")
+
+
+def stored_columns(connection: Connection, schema: str, table: str) -> dict[str, str]:
+    """A history table's columns with their SQL types, apart from ours. Empty if there is none."""
+    query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
+               WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+               ORDER BY attnum"""
+    name = sql.Identifier(schema, table).as_string()
+    found: dict[str, str] = dict(connection.execute(query, [name]))
+    if found and not found.keys() >= set(OWN_COLUMNS):
+        raise HardError(
+            f"{schema}.{table} exists and is no history table. "
+            "Choose another `table` or `schema` in the layout."
+        )
+    return {name: kind for name, kind in found.items() if name not in OWN_COLUMNS}
+
+
 def names(columns: Sequence[str], alias: str | None = None) -> sql.Composed:
     prefix = [alias] if alias else []
     return sql.SQL(", ").join(sql.Identifier(*prefix, column) for column in columns)
@@ -49,6 +70,9 @@ class History:
     unfinished: str | None
     rules: str | None
     open_rows: int | None
+    dated_delivery: str | None
+    member_time: datetime | None
+    notations: Mapping[str, str]
 
     @classmethod
     def find(cls, connection: Connection, schema: str, name: str) -> "History":
@@ -56,11 +80,12 @@ class History:
         query = """
             INSERT INTO dds.history_tables AS known (schema_name, table_name) VALUES (%s, %s)
             ON CONFLICT (schema_name, table_name) DO UPDATE SET rules = known.rules
-            RETURNING id, headers, key, latest_stamp, unfinished, rules, open_rows"""
+            RETURNING id, headers, key, latest_stamp, unfinished, rules, open_rows,
+                dated_delivery, member_time, notations"""
         (row,) = connection.execute(query, [schema, name])
         history = cls(connection, schema, name, *row)
         if not history.columns():
-            history.headers = ()
+            history.headers, history.dated_delivery, history.member_time = (), None, None
         return history
 
     @property
@@ -101,17 +126,16 @@ class History:
         self.connection.execute(query, [*changes.values(), self.id])
 
     def columns(self) -> dict[str, str]:
-        """The file's columns with their SQL types. Empty if there is no such table."""
-        query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
-                   WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
-                   ORDER BY attnum"""
-        found: dict[str, str] = dict(self.connection.execute(query, [self.table.as_string()]))
-        if found and not found.keys() >= set(OWN_COLUMNS):
-            raise HardError(
-                f"{self.schema}.{self.name} exists and is no history table. "
-                "Choose another `table` or `schema` in the layout."
-            )
-        return {name: kind for name, kind in found.items() if name not in OWN_COLUMNS}
+        return stored_columns(self.connection, self.schema, self.name)
+
+    def text_columns(self) -> list[str]:
+        """The columns that keep the text of converted ones. No delivery fills them."""
+        columns = self.columns()
+        return [name for name in map(text_column, columns) if name in columns]
+
+    def lock(self) -> None:
+        """Call it before any DDL. It gives up, and names the reader, if one holds on too long."""
+        lock_tables(self.connection, [(self.schema, self.name + end) for end in ("", "_current")])
 
     def identity(self) -> str | None:
         """Changes with all that could alter rows unnoticed by the trigger. None without that."""
@@ -148,25 +172,34 @@ class History:
     def create_views(self) -> None:
         body = sql.SQL('SELECT * FROM {} WHERE "ValidFrom" <= $1 AND $1 < "ValidTo"')
         statements = """
-            CREATE OR REPLACE VIEW {current} AS SELECT * FROM {table} WHERE "ValidTo" = {open};
+            CREATE OR REPLACE VIEW {current} AS
+                SELECT {shown} FROM {table} WHERE "ValidTo" = {open};
             CREATE OR REPLACE FUNCTION {as_of}(timestamptz) RETURNS SETOF {table}
                 LANGUAGE sql STABLE AS {body}"""
-        self.run(statements, body=body.format(self.table).as_string(self.connection))
+        hidden = self.text_columns()
+        described = self.run("SELECT * FROM {table} LIMIT 0").description or ()
+        shown = names([column.name for column in described if column.name not in hidden])
+        self.run(statements, shown=shown, body=body.format(self.table).as_string(self.connection))
 
     def add_columns(self, columns: Mapping[str, str]) -> None:
+        self.lock()
         self.run("ALTER TABLE {table} {added}", added=_definitions(columns, "ADD COLUMN "))
         self.create_views()
 
     def rename_column(self, old: str, new: str) -> None:
-        statements = """ALTER TABLE {table} RENAME COLUMN {old} TO {new};
-                        ALTER VIEW IF EXISTS {current} RENAME COLUMN {old} TO {new}"""
-        self.run(statements, old=sql.Identifier(old), new=sql.Identifier(new))
+        self.lock()
+        rename = "ALTER TABLE {table} RENAME COLUMN {old} TO {new}"
+        if text_column(old) in self.columns():
+            self.run(rename, old=names([text_column(old)]), new=names([text_column(new)]))
+        rename += "; ALTER VIEW IF EXISTS {current} RENAME COLUMN {old} TO {new}"
+        self.run(rename, old=names([old]), new=names([new]))
 
     def clean(self) -> int:
-        """Remove every row, and forget the headers. Returns how many rows there were."""
-        self.record(headers=[], unfinished=None, rules=None)
+        """Remove every row, and forget the deliveries. Returns how many rows there were."""
+        self.record(headers=[], unfinished=None, rules=None, dated_delivery=None, member_time=None)
         if not self.columns():
             return 0
+        self.lock()
         count: int = self.value("SELECT count(*) FROM {table}")
         self.run("TRUNCATE {table}, {fingerprints}")
         return count

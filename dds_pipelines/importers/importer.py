@@ -22,6 +22,8 @@ FLOW_NAME = "importer"
 SENSOR = "inbox"
 # A delivery that kills its process, say by the memory it needs, must not do so for ever.
 MOST_DEATHS = 3
+# The SOR2 specification makes an unparseable optional field a soft error, however many there are.
+SOR2_IMPORTER = "sor2importer"
 
 
 class SortedInbox(NamedTuple):
@@ -65,6 +67,11 @@ class Importer:
     @property
     def schema(self) -> str:
         return self.layout.schema_name or self.name
+
+    @property
+    def stops_on_unparseable(self) -> bool:
+        chosen = self.layout.stop_on_unparseable
+        return SOR2_IMPORTER not in (self.name, self.id) if chosen is None else chosen
 
     @property
     def inbox(self) -> Inbox:
@@ -155,7 +162,7 @@ class Importer:
         reason = f"The process died {len(tries)} times during its import."
         if tries[0].state is State.CANCELLED:
             reason = "Its import was cancelled."
-        self.inbox.lock(Lock(delivery.name, str(tries[0].id), "stopped", reason))
+        self.inbox.lock(Lock.at(delivery, str(tries[0].id), "stopped", reason))
         mark_handled(ledger, tries, now)
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:
@@ -232,9 +239,9 @@ def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: dateti
 
 def unlock_advice(name: str, lock: Lock) -> str:
     command = f"dds import unlock {name}"
-    if lock.cause == "shrink":
+    if lock.cause == "guard":
         return (
-            f"If the delivery is whole, run `{command} --accept-shrink FILE`; "
+            f"If the delivery is right, run `{command} --accept FILE`; "
             f"if not, `{command} --reject FILE`."
         )
     return f"Remove the cause and run `{command}`; add `--reject FILE` to set the delivery aside."

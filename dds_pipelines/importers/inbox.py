@@ -1,5 +1,6 @@
 """The folder that deliveries arrive in, its lock, and the archive of finished ones."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -48,6 +49,14 @@ class Delivery:
         chunked = self.path.name.lower().startswith(Mode.TRANSACTIONAL)
         return Mode.TRANSACTIONAL if chunked else Mode.WHOLE
 
+    def checksum(self) -> str:
+        """The SHA-256 of its bytes. If it is unreadable or has changed, its former identity."""
+        with suppress(OSError), self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            if _identity(self.path, self.path.stat()) == self.identity:
+                return digest
+        return self.identity
+
 
 @dataclass(frozen=True)
 class Lock:
@@ -55,9 +64,16 @@ class Lock:
 
     delivery: str = ""
     run: str = ""
-    # `shrink` if an operator may accept the delivery as it is.
+    # `guard` if an operator may accept the delivery as it is.
     cause: str = ""
     reason: str = ""
+    # Of the delivery as it was then. Another file may have taken its name since.
+    identity: str = ""
+    checksum: str = ""
+
+    @classmethod
+    def at(cls, delivery: Delivery, run: str, cause: str, reason: str) -> "Lock":
+        return cls(delivery.name, run, cause, reason, delivery.identity, delivery.checksum())
 
 
 class Inbox:
@@ -130,7 +146,7 @@ class Inbox:
         except (FileNotFoundError, Unreachable) as error:
             # Otherwise another process has just moved it.
             if path.exists():
-                self.lock(Lock(delivery.name, "", "error", f"It was imported. {error}"))
+                self.lock(Lock.at(delivery, "", "error", f"It was imported. {error}"))
                 raise
 
     def set_aside(self, delivery: Delivery, now: datetime) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +15,19 @@ from dds_pipelines.importers.contents import DeliveredFile
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.fingerprints import NEVER_MATCHES, Digests, Mask, as_hex, digests_of
 from dds_pipelines.importers.history import HASH, KEY, LINE, UNRELIABLE, stored_name
-from dds_pipelines.importers.rows import RowMaker
+from dds_pipelines.importers.rows import ParseCounts, RowMaker
 from dds_pipelines.importers.zips import PIECE_BYTES
 from dds_pipelines.sources.csv_records import RecordBlock
 from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.parsing import ColumnParser
 
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 6 * 2**20
 BATCH_ROWS = 100_000
 BLOCK_BYTES = PIECE_BYTES
+# Values with two readings. How a parser reads them shows which notation it has settled on.
+_DOUBTFUL_NUMBER, _DOUBTFUL_DATE = "1.234", "01/02/2024"
 
 
 class FileReader:
@@ -33,12 +37,38 @@ class FileReader:
         self.file, self._defaults, self._check_cancelled = file, defaults, check_cancelled
         self.columns = [stored_name(header) for header in file.headers]
         self.records = 0
-        self.forget_warnings()
+        self.start_over()
 
-    def forget_warnings(self) -> None:
-        spec, csv = self.file.spec, self.file.csv
-        parsers = {h: csv.parser(Column(h, spec.column(h).type)) for h in self.file.headers}
-        self._maker = RowMaker(spec, parsers, self._defaults)
+    def start_over(self) -> None:
+        """Forget the warnings, counts and notations of what has been read."""
+        spec = self.file.spec
+        # The columns in which a value with two readings has been met.
+        self._doubtful: set[str] = set()
+        self._parsers = {
+            name: ColumnParser(
+                Column(name, spec.column(name).type), spec, partial(self._look_ahead, name)
+            )
+            for name in self.file.headers
+        }
+        self._maker = RowMaker(spec, self._parsers, self._defaults)
+
+    def _look_ahead(self, header: str) -> Iterator[pa.Array]:
+        self._doubtful.add(header)
+        return (batch.data[header] for batch in self.file.csv.batches([header]))
+
+    def notation(self, header: str) -> str:
+        """How the column's values with two readings are read. Raises BadData if that is open."""
+        parser = self._parsers[header]
+        is_number = parser.column.type in ("integer", "decimal")
+        sample = pa.array([_DOUBTFUL_NUMBER if is_number else _DOUBTFUL_DATE])
+        return str(parser.parse(sample).values[0])
+
+    def notations(self) -> dict[str, str]:
+        """The notation of each column in which one had to be settled."""
+        return {header: self.notation(header) for header in sorted(self._doubtful)}
+
+    def parse_counts(self) -> Mapping[str, ParseCounts]:
+        return self._maker.parse_counts
 
     def warnings(self) -> Iterator[str]:
         return self._maker.warnings(self.file.csv.file)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.keys import key_of_parts, key_of_row, spelt
 from dds_pipelines.importers.properties import DEFAULT_PREFIX
@@ -29,6 +30,13 @@ class Rows(NamedTuple):
     key: pa.Array
     # JSON from each replaced field to its original text; null for a sound row.
     unreliable: pa.Array
+
+
+class ParseCounts(NamedTuple):
+    """Of a column's fields that are not empty."""
+
+    failed: int = 0
+    parsed: int = 0
 
 
 @dataclass
@@ -57,6 +65,7 @@ class RowMaker:
     ) -> None:
         self.spec, self._parsers, self._defaults = spec, parsers, defaults
         self._replaced: dict[str, _Replaced] = {}
+        self.parse_counts = dict.fromkeys(parsers, ParseCounts())
         self._checked = [
             Column(name, column.type, required=column.on_error == "fail")
             for name, column in spec.columns.items()
@@ -69,6 +78,9 @@ class RowMaker:
         self._validate(batch, parsed)
         values, marks = {}, []
         for name, (column, invalid) in parsed.items():
+            failed, sound = self.parse_counts[name]
+            sound += len(column) - column.null_count
+            self.parse_counts[name] = ParseCounts(failed + invalid.true_count, sound)
             by_default = self.spec.column(name).on_error == "default"
             replaced = column.is_null() if by_default else invalid
             if replaced.true_count:
@@ -96,12 +108,13 @@ class RowMaker:
             if self.spec.column(name).on_error == "default":
                 by = f'the default "{self._defaults[name]}"'
             yield (
-                f'{file}, column "{name}": {replaced.count:,} value(s) replaced by {by} and marked '
-                f"in Unreliable. {' '.join(replaced.examples)} Have the sender correct them."
+                f'{file}, column "{name}": {counted(replaced.count, "value")} replaced by {by} and '
+                f"marked in Unreliable. {' '.join(replaced.examples)} Tell the sender."
             )
         for name, parser in self._parsers.items():
             if count := parser.nul_values:
-                yield f'{file}, column "{name}": removed NUL characters from {count:,} value(s).'
+                values = counted(count, "value")
+                yield f'{file}, column "{name}": removed NUL characters from {values}.'
 
     @cached_property
     def _validator(self) -> Validator:

@@ -12,7 +12,7 @@ import psycopg
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.importers.engine import Import
-from dds_pipelines.importers.errors import HardError, InboxLocked, Shrinks
+from dds_pipelines.importers.errors import HardError, InboxLocked, Stopped
 from dds_pipelines.importers.importer import (
     FLOW_NAME,
     Importer,
@@ -24,6 +24,7 @@ from dds_pipelines.importers.importer import (
 )
 from dds_pipelines.importers.inbox import Delivery, Lock
 from dds_pipelines.importers.logs import Logs, open_logs
+from dds_pipelines.importers.retyping import pending_retypings
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded
 from dds_pipelines.runs.model import Outcome, Run, State
@@ -67,6 +68,9 @@ def dry_run(
     """
     with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
         chosen = deliveries or importer.sorted_inbox(connection).waiting
+        if not chosen:
+            for change in pending_retypings(connection, importer):
+                log.warning("%s", change)
         for delivery in _still_there(importer, chosen):
             work = Import(importer, delivery, connection, _Unpublished())
             try:
@@ -213,5 +217,5 @@ def _lock_for(delivery: Delivery, run: Run, error: Exception) -> Lock:
     reason = describe(error)
     if not isinstance(error, DdsError) or error.shows_data:
         reason = f"Its import failed; `dds runs show {run.id}` says why."
-    cause = "shrink" if isinstance(error, Shrinks) else "error"
-    return Lock(delivery.name, str(run.id), cause, reason)
+    cause = "guard" if isinstance(error, Stopped) else "error"
+    return Lock.at(delivery, str(run.id), cause, reason)

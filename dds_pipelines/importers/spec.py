@@ -57,12 +57,19 @@ class ColumnSpec(Spec):
     )
 
 
-class _CsvOptions(FileOptions, frozen=True, defer_build=True):
+class _SharedOptions(FileOptions, frozen=True, defer_build=True):
     format: Literal["csv"] | None = Field(None, description="Deliveries hold CSV files only.")
     sheet: None = Field(None, description="Not used: deliveries hold CSV files only.")
+    max_closed_percent: float = Field(
+        20,
+        ge=0,
+        le=100,
+        description="A delivery that would close more of a table's rows without a successor "
+        "waits until it is accepted.",
+    )
 
 
-class FileSpec(_CsvOptions, frozen=True):
+class FileSpec(_SharedOptions, frozen=True):
     table: Annotated[Text, AfterValidator(_table_name)] = Field(
         description="The history table that the file fills."
     )
@@ -75,8 +82,8 @@ class FileSpec(_CsvOptions, frozen=True):
     )
     incomplete: bool = Field(
         False,
-        description="Keep unlisted columns as text, and expect them in every later delivery. "
-        "Otherwise they are skipped with a warning.",
+        description="Keep the first delivery's unlisted columns as text, and expect them in "
+        "every later one. Other unlisted columns are skipped with a warning.",
     )
     retired: tuple[Header, ...] = Field(
         (), description="Headers that are neither expected nor loaded any more."
@@ -103,6 +110,12 @@ class FileSpec(_CsvOptions, frozen=True):
     def listed(self) -> list[str]:
         return list(dict.fromkeys([*self.columns, *self.key]))
 
+    def expected(self, fixed: Iterable[str]) -> list[str]:
+        """The headers to load. `fixed` holds those that the latest delivery filled."""
+        settled = set(map(name_key, [*self.listed, *self.retired]))
+        learnt = [name for name in fixed if self.incomplete and name_key(name) not in settled]
+        return self.listed + learnt
+
     def column(self, name: str) -> ColumnSpec:
         return self.columns.get(name) or ColumnSpec()
 
@@ -114,7 +127,7 @@ class Limits(Spec):
     members: PositiveInt = Field(1000, description="A ZIP with more entries is refused.")
 
 
-class Layout(_CsvOptions, frozen=True):
+class Layout(_SharedOptions, frozen=True):
     """File options given here hold for every file that does not set its own."""
 
     description: str = Field("", description="What the register is.")
@@ -128,6 +141,11 @@ class Layout(_CsvOptions, frozen=True):
         min_length=1, description="The files of a delivery by name, in the order of their import."
     )
     limits: Limits = Field(default_factory=Limits, description="What a delivery may not exceed.")
+    stop_on_unparseable: bool | None = Field(
+        None,
+        description="Whether a delivery in which most of a column newly fails to parse waits "
+        "until it is accepted. Default: true, except for sor2importer.",
+    )
     notify: Recipients = Field((), description="Up to three addresses for status reports.")
     health_check: bool = Field(False, description="Whether a failure turns /system/health to 503.")
 
@@ -139,7 +157,7 @@ class Layout(_CsvOptions, frozen=True):
         return self
 
     def files_with_options(self, zone: str) -> dict[str, FileSpec]:
-        shared = {name: getattr(self, name) for name in FileOptions.model_fields}
+        shared = {name: getattr(self, name) for name in _SharedOptions.model_fields}
         shared["timezone"] = self.timezone or zone
         return {
             name: file.model_copy(

@@ -14,6 +14,7 @@ import psycopg
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
+from dds_pipelines.importers import acceptances
 from dds_pipelines.importers.importer import Importer, latest_started, settle_failures
 from dds_pipelines.importers.inbox import Delivery, Inbox, Lock
 from dds_pipelines.importers.loading import load_importers, require_importer
@@ -44,6 +45,11 @@ class InboxState:
     lock: Lock | None
     # In the order of their import.
     waiting: Sequence[Delivery]
+
+    @property
+    def locked_delivery(self) -> Delivery | None:
+        """The waiting delivery that has the name of the one at which the inbox was locked."""
+        return next((d for d in self.waiting if self.lock and d.name == self.lock.delivery), None)
 
 
 def status(home: Home, name: str, now: datetime | None = None) -> Status:
@@ -77,34 +83,52 @@ def inbox_state(home: Home, name: str) -> InboxState:
 
 
 def unlock(
-    home: Home, name: str, *, reject: str | None = None, accept_shrink: str | None = None
+    inbox: Inbox,
+    *,
+    reject: Delivery | None = None,
+    accept: Delivery | None = None,
+    shown_checksum: str = "",
 ) -> str:
-    """Let the importer go on, and say what was done. Deliveries are named as in `inbox_state`."""
-    require_importer(home, name)
-    inbox = Inbox(home, name)
-    return unlock_with(
-        inbox,
-        reject=None if reject is None else inbox.named(reject),
-        accept_shrink=None if accept_shrink is None else inbox.named(accept_shrink),
-    )
+    """Let the importer go on, and say what was done.
 
-
-def unlock_with(inbox: Inbox, *, reject: Delivery | None, accept_shrink: Delivery | None) -> str:
-    if reject and accept_shrink:
+    `shown_checksum` names the bytes that a page described to the operator.
+    """
+    if reject and accept:
         raise UsageError("Either set a delivery aside or accept it, not both.")
     done = ""
     if reject:
+        _described_checksum(inbox, reject, shown_checksum)
         done = _set_aside(inbox, reject)
-    if accept_shrink:
+    if accept:
+        checksum = _described_checksum(inbox, accept, shown_checksum)
         with inbox.home.connect() as connection:
-            connection.execute(
-                "INSERT INTO dds.accepted_shrinks VALUES (%s, %s) ON CONFLICT DO NOTHING",
-                [inbox.importer, accept_shrink.identity],
-            )
-        done = f"{accept_shrink.name} may shrink the tables. "
+            acceptances.accept(connection, inbox.importer, checksum)
+        done = f"{accept.name} is accepted for the next import. "
     was_locked = inbox.current_lock() is not None
     inbox.unlock()
     return done + ("The inbox is unlocked." if was_locked else "The inbox was not locked.")
+
+
+def _described_checksum(inbox: Inbox, delivery: Delivery, shown: str) -> str:
+    """The delivery's checksum, unless the lock or the page speaks of other bytes."""
+    checksum, lock = delivery.checksum(), inbox.current_lock()
+    is_described = shown in ("", checksum)
+    if lock and lock.delivery == delivery.name and lock.checksum != checksum:
+        is_described = is_described and delivery.identity == _locked_identity(inbox.home, lock)
+    if not is_described:
+        raise UsageError(
+            f"{delivery.name} has been replaced since it was stopped, so nothing was done. "
+            f"Run `dds import unlock {inbox.importer}` to have the new file checked."
+        )
+    return checksum
+
+
+def _locked_identity(home: Home, lock: Lock) -> str:
+    """A LOCKED file from an earlier release names only the run."""
+    if lock.identity or not lock.run.isdecimal():
+        return lock.identity
+    with home.connect() as connection:
+        return str(Ledger(connection).get(int(lock.run)).parameters.get("identity"))
 
 
 def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
@@ -118,6 +142,7 @@ def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
             raise UsageError("An import is running. Wait for its end, or cancel it.")
         job_id = importer.id if importer else inbox.importer
         settle_failures(Ledger(connection), job_id, delivery, now)
+        acceptances.withdraw_all(connection, inbox.importer)
         if not delivery.in_inbox:
             return f"{delivery.name} is not in the inbox, and stays where it is. "
         return f"{delivery.name} is set aside as {inbox.set_aside(delivery, now)}. "

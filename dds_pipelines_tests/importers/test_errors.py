@@ -32,8 +32,8 @@ def test_zip_without_read_permission_is_hard(register, monkeypatch):
 def test_unknown_file_is_soft(register):
     result = register.load({"units.csv": units("1;a;"), "notes.txt": "x", "__MACOSX/._u": "x"})
     assert result["warnings"] == [
-        'delivery.zip: skipped the unknown file(s) "notes.txt". '
-        "Add them to the layout if they should be imported."
+        'delivery.zip: skipped 1 unknown file: "notes.txt". '
+        "Only the files that the layout lists are imported."
     ]
     assert register.current() == [("1", "a")] and "notes.txt" in register.log()
 
@@ -88,7 +88,7 @@ def test_missing_headers_of_all_files_are_hard_and_come_in_one_go(register):
 
 def test_extra_header_is_soft_and_skipped(register):
     result = register.load(units("1;a;;x", header="Id;Name;Since;Extra"))
-    assert 'skipped the header(s) "Extra"' in result["warnings"][0]
+    assert 'skipped 1 unexpected header: "Extra"' in result["warnings"][0]
     assert not register.project.sql(
         "SELECT 1 FROM information_schema.columns WHERE column_name = 'Extra'"
     )
@@ -164,33 +164,9 @@ def test_soft_errors_are_summarised_for_every_delivery_that_has_them(register):
     for new in (3000, 0):
         result = register.load(bad)
         (warning,) = result["warnings"]
-        assert "3,000 value(s) replaced by NULL" in warning
+        assert "3,000 values replaced by NULL" in warning
         assert (result["tables"][0]["new"], result["tables"][0]["unreliable"]) == (new, 3000)
     assert len(register.log().splitlines()) < 20
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "refused"),
-    [(1, 0, True), (100, 49, True), (100, 50, False), (99, 1, False)],
-)
-def test_a_delivery_that_looks_cut_off_is_hard(register, before, after, refused):
-    register.load(many(before))
-    if refused:
-        assert "may be cut off" in register.refuse(many(after))
-        register.unlock()
-        assert register.run().code == 1
-        register.unlock("--accept-shrink", "delivery.zip")
-        assert register.run().code == 0
-    else:
-        register.load(many(after))
-    assert len(register.current()) == after
-
-
-def test_accepting_a_shrink_holds_for_that_file_only(register):
-    register.load(many(400))
-    register.refuse(many(150))
-    register.unlock("--accept-shrink", "delivery.zip")
-    assert "may be cut off" in register.refuse(many(1))
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_the_same_row_twice_is_stored_once_with_a_warning(register):
     register.load(units("1;a;", "2;b;"))
     for _ in range(2):
         (warning,) = register.load(units("1;a;", "2;b;", "1;a;", '"1";a;'))["warnings"]
-        assert warning == "units.csv: 2 repeated row(s) stored once, such as lines 2 and 4."
+        assert warning == "units.csv: 2 repeated rows stored once, such as lines 2 and 4."
     assert register.select(["Id"]) == [("1",), ("2",)]
 
 

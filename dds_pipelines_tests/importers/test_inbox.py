@@ -164,7 +164,7 @@ def test_the_pages_can_name_only_deliveries_in_the_inbox(register):
     outside = register.project.write("outside.zip", b"")
     for name in ("../../../outside.zip", str(outside), "LOCKED", ""):
         with pytest.raises(UsageError, match="holds no delivery"):
-            status.unlock(register.project.home, "register", reject=name)
+            Inbox(register.project.home, "register").named(name)
     assert outside.exists()
 
 

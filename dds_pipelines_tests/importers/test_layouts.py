@@ -20,10 +20,15 @@ def test_an_incomplete_layout_keeps_everything_and_learns_its_headers(register):
     register.layout(**UNKNOWN)
     assert register.load(units("1;a;x", "2;a;"))["warnings"] == []
     assert register.counts(units("x;1;a", ";2;b", header="since;ID;Name")) == (1, 0, 1)
-    wider = register.load(units("1;a;x;", "2;b;;new", header="Id;Name;Since;More"))
-    assert 'kept the new header(s) as text: "More"' in wider["warnings"][0]
-    assert wider["tables"][0]["unchanged"] == 1
-    assert register.current("Id", "More") == [("1", None), ("2", "new")]
+    wide = units("1;a;x;old", "2;b;;new", header="Id;Name;Since;More")
+    (warning,) = register.load(wide)["warnings"]
+    assert 'skipped 1 unexpected header: "More"' in warning
+    assert register.counts(units("1;a;x", "2;b;")) == (0, 0, 0)
+    assert len(register.select(["Id"])) == 3
+    register.layout(**UNKNOWN | {"columns": {"More": {}}})
+    register.load(wide)
+    assert register.current("Id", "More") == [("1", "old"), ("2", "new")]
+    register.layout(**UNKNOWN)
     assert 'lacks "More"' in register.refuse(units("1;a;x", "2;b;"))
     register.layout(**UNKNOWN, retired=["More"])
     register.unlock()
@@ -89,7 +94,7 @@ def test_rows_that_a_new_key_cannot_tell_apart_keep_their_former_key(register):
     first = register.load(units("1;a;", "1;b;", "2;c;"))
     register.layout()
     result = register.load(units("1;a;", "2;c;"))
-    assert "does not tell 2 stored row(s) apart" in result["warnings"][0]
+    assert "does not tell 2 stored rows apart" in result["warnings"][0]
     assert register.as_of(first["valid_from"]) == [("1", "a"), ("1", "b"), ("2", "c")]
     assert register.current("UniqueCurrentKey", "Name") == [("1", "a"), ("2", "c")]
 
@@ -179,6 +184,13 @@ def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2
     )
     (result,) = dds("import", "run", "sor2importer", latest, "--json").json["deliveries"]
     assert all(table["unchanged"] == table["rows"] > 0 for table in result["tables"])
+
+
+def test_the_demo_goes_on_after_a_long_pause(sor2, dds):
+    for days in (0, 140):
+        sor.top_up(sor2.home, datetime(2025, 3, 1, 12, tzinfo=UTC) + timedelta(days=days))
+    results = dds("import", "run", "sor2importer", "--json").json["deliveries"]
+    assert all(result["state"] == "success" and not result["warnings"] for result in results)
 
 
 def test_the_sor_layout_keeps_what_it_does_not_know(sor2, dds):

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import InvalidConfig
+from dds_pipelines.importers.inbox import Inbox
 from dds_pipelines.importers.loading import importer_names
 from dds_pipelines.importers.status import inbox_state, status, unlock
 from dds_pipelines.web.access.model import Role
@@ -43,9 +44,12 @@ def importer_detail(visit: Visit, name: str) -> Response:
 @routes.add("POST", "/dds/importers/{name}/unlock", Role.ADMIN)
 def unlock_inbox(visit: Visit, name: str) -> Response:
     _require_importer(visit, name)
+    inbox = Inbox(visit.site.home, name)
     # Not trimmed: a file's name may end in a space.
-    reject, accept = (str(visit.form.get(key, "")) or None for key in ("reject", "accept_shrink"))
-    done = unlock(visit.site.home, name, reject=reject, accept_shrink=accept)
+    written = (str(visit.form.get(key, "")) for key in ("reject", "accept_shrink"))
+    reject, accept = (inbox.named(delivery) if delivery else None for delivery in written)
+    shown = str(visit.form.get("checksum", ""))
+    done = unlock(inbox, reject=reject, accept=accept, shown_checksum=shown)
     visit.audit("unlock", f"importer {name}", done)
     return visit.back(link("importers", name), done)
 
