@@ -30,7 +30,9 @@ _TO = typer.Option("--to", metavar="TIME", help="The end of the range, exclusive
 Replace = Annotated[
     bool,
     typer.Option(
-        "--replace", help="In a database target, first delete the job's rows in the range."
+        "--replace",
+        help="Publish even if values have been lost. "
+        "In a database target, first delete the job's rows in the range.",
     ),
 ]
 
@@ -57,14 +59,17 @@ def backfill(
     start: Annotated[str, _FROM],
     end: Annotated[str, _TO],
     missing: Annotated[
-        bool, typer.Option("--missing", help="Only windows that have never succeeded.")
+        bool,
+        typer.Option(
+            "--missing",
+            help="Only time never exported, and incomplete exports that have gained values.",
+        ),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the windows.")] = False,
     replace: Replace = False,
 ) -> None:
     """Export the whole windows within a range, with one result each."""
-    from dds_pipelines.exports.claims import backfill_windows, missing_windows
-    from dds_pipelines.runs.ledger import Ledger
+    from dds_pipelines.exports.claims import backfill_windows
 
     call = invocation(context)
     job = _job(call, name)
@@ -74,13 +79,12 @@ def backfill(
         _export(call, job, windows, "backfill", replace, only_missing=missing)
         return
     if missing:
-        with call.home.connect() as connection:
-            windows = missing_windows(job, Ledger(connection), windows)
+        windows = _missing(job, windows)
     planned = [
         {"state": "pending", **_bounds(job.zone, w), "rows": None, "file": None} for w in windows
     ]
     lines = [window.spelt(job.zone) for window in windows]
-    text = "\n".join([*lines, f"{len(windows)} window(s) would be exported."])
+    text = "\n".join([*lines, f"Windows that would be exported: {len(windows):,}"])
     call.answer({"runs": planned}, text)
 
 
@@ -194,6 +198,17 @@ def catalog(
     ]
     text = table([field.upper() for field in fields], rows) if rows else "No series matches."
     call.answer({"series": entries}, text)
+
+
+def _missing(job: "ExportJob", windows: Sequence[Window]) -> list[Window]:
+    from dds_pipelines.exports.claims import missing_ranges
+    from dds_pipelines.exports.late_data import recheck_incomplete
+    from dds_pipelines.runs.ledger import Ledger
+
+    with job.home.connect() as connection:
+        ledger = Ledger(connection)
+        revisions = recheck_incomplete(job, ledger, windows, utc_now()).changed
+        return sorted([*missing_ranges(job, ledger, windows), *revisions])
 
 
 def _conditions(written: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -6,7 +6,7 @@ subtracts times within any other zone by the wall clock.
 
 import re
 from calendar import monthrange
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
@@ -40,6 +40,16 @@ class Window(NamedTuple):
 
     def spelt(self, zone: ZoneInfo) -> str:
         return " to ".join(spell(moment, zone) for moment in self)
+
+
+def subtract(window: Window, others: Iterable[Window]) -> list[Window]:
+    """The parts of the window that none of the others covers."""
+    left, start = [], window.start
+    for other in sorted(others):
+        if start < (end := min(other.start, window.end)):
+            left.append(Window(start, end))
+        start = max(start, other.end)
+    return [*left, Window(start, window.end)] if start < window.end else left
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ from psycopg import sql
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import BadData, Unreachable
-from dds_pipelines.exports import publications
+from dds_pipelines.exports import publications, watchlist
 from dds_pipelines.exports.descriptions import describe_series
-from dds_pipelines.exports.extraction import Extract
-from dds_pipelines.exports.outcomes import fingerprint, success
+from dds_pipelines.exports.outcomes import success
+from dds_pipelines.exports.row_security import secure_export
 from dds_pipelines.exports.stamps import Stamps
 from dds_pipelines.exports.target_spec import DatabaseTarget
+from dds_pipelines.exports.vetting import Candidate
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.storage.connections import Connection, connect, ensure_schema, fetch_value, lock
@@ -41,7 +42,7 @@ _HELD = """SELECT "timestamp", value FROM {table} v
     WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
       AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
 # Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
-# Values are compared as text, because 9.1 and 9.10 are equal numbers.
+# Values are compared as text, because 9.1 and 9.10 are equal numbers. An empty one replaces none.
 _MERGE = f"""
     WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
     differing AS (
@@ -49,12 +50,31 @@ _MERGE = f"""
             held.number IS NULL AS is_new
         FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
         JOIN {_SERIES} USING (number)
-        WHERE held.number IS NULL OR held.value::text IS DISTINCT FROM a.value::text),
+        WHERE held.number IS NULL
+           OR a.value IS NOT NULL AND held.value::text IS DISTINCT FROM a.value::text),
     added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
     changed AS (
         INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
         ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE SET value = excluded.value)
     SELECT count(*) FROM differing"""
+# The job's rows in the window that a revision lacks, or has empty. It goes by export_varieties,
+# because a series may have left the catalogue, and the key of the values starts with the series.
+_FIND_WITHDRAWN = f"""
+    WITH held AS (
+        SELECT source, point, variety, v.* FROM {{varieties}} s, LATERAL ({_HELD}) v
+        WHERE s.job = %(job)s),
+    arrived AS (SELECT * FROM pg_temp.arriving JOIN {_SERIES} USING (number)),
+    noted AS (
+        INSERT INTO pg_temp.withdrawn SELECT held.* FROM held
+        LEFT JOIN arrived a USING (source, point, variety, "timestamp")
+        WHERE a.number IS NULL OR a.value IS NULL AND held.value IS NOT NULL RETURNING value)
+    SELECT ARRAY[(SELECT count(value) FROM noted), (SELECT count(value) FROM held)]"""
+_DELETE_WITHDRAWN = """
+    WITH deleted AS (
+        DELETE FROM {table} v USING pg_temp.withdrawn w WHERE job = %(job)s
+        AND (v.source, v.point, v.variety, v."timestamp")
+          = (w.source, w.point, w.variety, w."timestamp") RETURNING 1)
+    SELECT count(*) FROM deleted"""
 
 
 def connect_target(home: Home, target: DatabaseTarget) -> Connection:
@@ -62,7 +82,7 @@ def connect_target(home: Home, target: DatabaseTarget) -> Connection:
 
 
 def publish_rows(
-    extract: Extract,
+    extract: Candidate,
     last_known: int,
     target: DatabaseTarget,
     attempt: Attempt,
@@ -75,21 +95,25 @@ def publish_rows(
             writing.enter_context(attempt.on_cancel(connection.cancel_safe))
             tables = _Tables(connection, target.schema_name, extract)
             tables.create()
+            secure_export(platform, target.schema_name, extract.series)
             writing.enter_context(connection.transaction())
             lock(connection, "export values", target.schema_name, job.id)
             with platform.transaction():
                 publications.take_turn(platform, run, last_known)
-            changes = tables.write(replace=bool(run.parameters.get("replace")))
+            is_revision = run.trigger == "revision"
+            changes = tables.write(replace=bool(run.parameters.get("replace")), revise=is_revision)
+            extract.vet(run, platform, supersedes=is_revision)
             ledger = connection if target.is_on_platform(job.home) else platform
             with ledger.transaction():
                 lock(ledger, "export", job.id)
                 revision = publications.next_revision(ledger, run)
                 publication = publications.reserve(ledger, run, revision, None)
-                publications.confirm(ledger, publication, clock(), fingerprint(extract))
+                publications.describe(ledger, publication, extract.contents)
+                publications.confirm(ledger, publication, clock())
                 done = ", ".join(f"{count:,} {what}" for what, count in changes.items())
                 report = [f"Table: {target.schema_name}.export_values ({done})"]
                 outcome = success(extract, revision, report, **changes)
-                attempt.succeed(ledger, outcome)
+                watchlist.record_success(ledger, job, attempt, outcome, clock())
                 if ledger is not connection:
                     # The data first: after a crash in between, the retry writes the same rows.
                     writing.close()
@@ -102,7 +126,7 @@ def publish_rows(
 
 
 class _Tables:
-    def __init__(self, connection: Connection, schema: str, extract: Extract) -> None:
+    def __init__(self, connection: Connection, schema: str, extract: Candidate) -> None:
         self._connection, self._schema, self._extract = connection, schema, extract
         self._values = sql.Identifier(schema, "export_values")
         self._names = {
@@ -123,11 +147,15 @@ class _Tables:
                 table = sql.Identifier(self._schema, name)
                 connection.execute(create.format(table, sql.SQL(_TABLES[name])))
 
-    def write(self, replace: bool) -> dict[str, int]:
+    def write(self, *, replace: bool, revise: bool) -> dict[str, int]:
         """How many rows were deleted, and how many inserted or changed."""
         changes = {"deleted": self._delete()} if replace else {}
-        if not replace and self._holds_any():
-            changes["written"] = self._merge()
+        if not replace and (revise or self._holds_any()):
+            self._receive()
+            if revise:
+                changes["deleted"] = self._withdraw()
+            self._join_only_by("mergejoin")
+            changes["written"] = self._ask(_MERGE)
         else:
             changes["written"] = self._copy(self._values, _COLUMNS)
         self._describe()
@@ -141,21 +169,40 @@ class _Tables:
     def _ask(self, query: str) -> Any:
         """About this job's series in this window."""
         job, (start, end) = self._extract.job.id, self._extract.window
-        composed = sql.SQL(query).format(table=self._values, columns=_listed(_COLUMNS))
+        varieties = sql.Identifier(self._schema, "export_varieties")
+        composed = sql.SQL(query).format(
+            table=self._values, varieties=varieties, columns=_listed(_COLUMNS)
+        )
         values = {**self._names, "job": job, "start": start, "end": end}
         return fetch_value(self._connection, composed, values)
 
     def _holds_any(self) -> bool:
         return bool(self._ask(f"SELECT true FROM {_SERIES}, LATERAL ({_HELD} LIMIT 1) v LIMIT 1"))
 
-    def _merge(self) -> int:
+    def _receive(self) -> None:
         prepare = """
             CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS
                 SELECT 0::bigint AS number, "timestamp", value FROM {} LIMIT 0;
-            SET LOCAL enable_nestloop = off; SET LOCAL enable_hashjoin = off; SET LOCAL jit = off"""
+            SET LOCAL jit = off"""
         self._connection.execute(sql.SQL(prepare).format(self._values))
         self._copy(sql.Identifier("pg_temp", "arriving"), ("number", "timestamp", "value"))
-        return int(self._ask(_MERGE))
+
+    def _withdraw(self) -> int:
+        """Delete what the revision lacks, unless that is too much. Returns the number of rows."""
+        prepare = """CREATE TEMPORARY TABLE withdrawn ON COMMIT DROP AS
+            SELECT source, point, variety, "timestamp", value FROM {} LIMIT 0"""
+        self._connection.execute(sql.SQL(prepare).format(self._values))
+        self._join_only_by("hashjoin")
+        # Other runs may have written to the window, so the last census does not tell all.
+        self._extract.require_small_loss(*self._ask(_FIND_WITHDRAWN))
+        self._join_only_by("nestloop")
+        return int(self._ask(_DELETE_WITHDRAWN))
+
+    def _join_only_by(self, method: str) -> None:
+        """The planner has no statistics of the temporary tables."""
+        for other in ("nestloop", "hashjoin", "mergejoin"):
+            setting = [f"enable_{other}", str(other == method)]
+            self._connection.execute("SELECT set_config(%s, %s, true)", setting)
 
     def _copy(self, table: sql.Identifier, columns: Sequence[str]) -> int:
         query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute

@@ -12,12 +12,12 @@ import psycopg
 from dds_pipelines.config.home import Home, make_folder
 from dds_pipelines.core.calendars import Window, spell
 from dds_pipelines.core.errors import PermanentError, Unreachable
-from dds_pipelines.exports import publications
+from dds_pipelines.exports import publications, watchlist
 from dds_pipelines.exports.archive import write_zip
-from dds_pipelines.exports.extraction import Extract
-from dds_pipelines.exports.outcomes import fingerprint, success
+from dds_pipelines.exports.outcomes import success
 from dds_pipelines.exports.publications import Publication
 from dds_pipelines.exports.target_spec import FileTarget
+from dds_pipelines.exports.vetting import Candidate
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Outcome, Run
@@ -39,7 +39,7 @@ def file_name(job: str, window: Window, revision: int) -> str:
 
 
 def publish_file(
-    extract: Extract,
+    extract: Candidate,
     last_known: int,
     target: FileTarget,
     attempt: Attempt,
@@ -55,19 +55,21 @@ def publish_file(
             size = file.tell()
             file.flush()
             os.fsync(file.fileno())
+        extract.vet(run, platform, supersedes=True)
         now = clock()
         outcome = _outcome(extract, publication, run, now, size)
+        publications.describe(platform, publication, extract.contents, size, outcome)
         with platform.transaction():
-            attempt.succeed(platform, outcome)
-            publications.confirm(platform, publication, now, fingerprint(extract), size)
+            watchlist.record_success(platform, extract.job, attempt, outcome, now)
+            publications.confirm(platform, publication, now)
             draft.rename(path)
             sync(path.parent)
     except BaseException as error:
-        with suppress(OSError):
-            draft.unlink(missing_ok=True)
         # Without the database, nobody knows whether the commit went through: the next run looks.
-        with suppress(psycopg.Error):
+        with suppress(psycopg.Error, OSError):
             publications.remove_unfinished(home, platform, own=publication.id)
+            # A successor may have removed the record before the draft existed.
+            draft.unlink(missing_ok=True)
         if isinstance(error, OSError):
             raise Unreachable(f"Cannot write {home.label(path)}: {error.strerror}.") from None
         raise
@@ -75,7 +77,7 @@ def publish_file(
 
 
 def _reserve(
-    extract: Extract, last_known: int, folder: Path, run: Run, platform: Connection
+    extract: Candidate, last_known: int, folder: Path, run: Run, platform: Connection
 ) -> Publication:
     job = extract.job
     with platform.transaction():
@@ -88,7 +90,7 @@ def _reserve(
 
 
 def _outcome(
-    extract: Extract, publication: Publication, run: Run, now: datetime, size: int
+    extract: Candidate, publication: Publication, run: Run, now: datetime, size: int
 ) -> Outcome:
     home = extract.job.home
     expires = publications.expiry(home, now).replace(second=0, microsecond=0)

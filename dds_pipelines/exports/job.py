@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Calendar, Window, in_utc
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports import scheduling
+from dds_pipelines.exports import scheduling, watchlist
 from dds_pipelines.exports.catalog import Block
 from dds_pipelines.exports.publications import remove_expired, remove_unfinished
 from dds_pipelines.exports.spec import ExportSpec
@@ -83,7 +83,7 @@ class ExportJob:
         start = self.spec.start
         return start.astimezone(self.zone).replace(tzinfo=None) if start.tzinfo else start
 
-    @property
+    @cached_property
     def earliest(self) -> datetime:
         """Where the first window that a backfill may export starts."""
         first = self.calendar.last_full(self.starts_at).start
@@ -118,9 +118,13 @@ class ExportJob:
             scheduling.claim_due(self, ledger, now)
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterable[Concern]:
-        return scheduling.concerns(self, ledger, now)
+        return [*scheduling.concerns(self, ledger, now), *watchlist.concerns(self, ledger, now)]
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
+        from dds_pipelines.exports.row_security import reclassify_for_readers
+
+        reclassify_for_readers(self.home, ledger.connection, now)
+        watchlist.remove_expired(ledger.connection, now)
         # For all jobs, since the files of a removed job expire too.
         remove_unfinished(self.home, ledger.connection)
         remove_expired(self.home, ledger.connection, now)

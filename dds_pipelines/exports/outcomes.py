@@ -16,9 +16,10 @@ def success(extract: Extract, revision: int, report: Sequence[str], **result: An
         lines.append(f"Revision: {revision}, which supersedes the earlier exports of this range")
     if counts["expected"]:
         lines.append(
-            f"Completeness: {counts['delivered']:,} of {counts['expected']:,} expected values, "
-            f"{counts['gaps']:,} gap(s), {counts['duplicates']:,} duplicate(s)"
+            f"Completeness: {counts['delivered']:,} of {counts['expected']:,} expected values"
         )
+    if counts["missing"]:
+        result["incomplete"] = True
     result |= {"revision": revision, "confidentiality": str(extract.selection.confidentiality)}
     return Outcome(result=counts | result, report=[*lines, *report], warnings=extract.warnings)
 

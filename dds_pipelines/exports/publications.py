@@ -1,21 +1,34 @@
 """The record of what was published: revisions, their files and how long those are kept."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from psycopg.rows import class_row
+from psycopg.types.json import Jsonb
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.runs.model import Run
+from dds_pipelines.runs.ledger import storable
+from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
 
 class Overtaken(Exception):
     """Another run has published a part of the range since this one began to read it."""
+
+
+class Contents(NamedTuple):
+    """What a later read of the same range is compared with."""
+
+    # Hashes of what was asked for and, with a look-back, of what was found.
+    selection: str
+    digest: str | None
+    census: list[int]
+    missing: int
 
 
 @dataclass(frozen=True)
@@ -27,9 +40,11 @@ class Publication:
     # Under the spool folder. None for a database target.
     path: str | None
     bytes: int | None
-    # Hashes of what was asked for and of what was found, for the look-back.
+    # See `Contents`.
     selection: str | None
     digest: str | None
+    census: list[int] | None
+    missing: int | None
     published_at: datetime | None
     removed_at: datetime | None
 
@@ -61,7 +76,7 @@ def exported_file(
     home: Home, connection: Connection, run: Run, now: datetime
 ) -> ExportedFile | None:
     """None unless the run has published a file."""
-    for found in _select(connection, "run_id = %s AND path IS NOT NULL", [run.id]):
+    for found in _select(connection, "run_id = %s AND path IS NOT NULL ORDER BY id DESC", [run.id]):
         if found.published_at:
             path, expires_at = (
                 found.file(home),
@@ -103,30 +118,54 @@ def reserve(connection: Connection, run: Run, revision: int, path: str | None) -
     return _rows(connection, query, values)[0]
 
 
-def confirm(
+def describe(
     connection: Connection,
     publication: Publication,
-    now: datetime,
-    fingerprint: tuple[str, str | None],
+    contents: Contents,
     size: int | None = None,
+    outcome: Outcome | None = None,
 ) -> None:
+    """For a file, commit this before it appears: `outcome_of_crashed` then finds the outcome."""
+    stored = outcome and Jsonb(
+        {"result": outcome.result}
+        | {name: list(map(storable, getattr(outcome, name))) for name in ("report", "warnings")}
+    )
     query = """UPDATE dds.export_publications
-               SET published_at = %s, selection = %s, digest = %s, bytes = %s WHERE id = %s"""
-    connection.execute(query, [now, *fingerprint, size, publication.id])
+        SET (selection, digest, census, missing, bytes, outcome) = (%s, %s, %s, %s, %s, %s)
+        WHERE id = %s"""
+    connection.execute(query, [*contents, size, stored, publication.id])
 
 
-def latest_revisions(connection: Connection, job: str, span: Window) -> dict[Window, Publication]:
-    condition = """job = %s AND range_start >= %s AND range_start < %s
-        AND published_at IS NOT NULL ORDER BY revision"""
+def confirm(connection: Connection, publication: Publication, now: datetime) -> None:
+    query = "UPDATE dds.export_publications SET published_at = %s, outcome = NULL WHERE id = %s"
+    connection.execute(query, [now, publication.id])
+
+
+def outcome_of_crashed(home: Home, connection: Connection, run: Run) -> Outcome | None:
+    """What an earlier attempt achieved, if its file appeared but its success was not recorded."""
+    query = """SELECT path, outcome FROM dds.export_publications
+        WHERE run_id = %s AND published_at IS NOT NULL AND outcome IS NOT NULL ORDER BY id DESC"""
+    row = connection.execute(query, [run.id]).fetchone()
+    return Outcome(**row[1]) if row and (home.spool / row[0]).is_file() else None
+
+
+def latest(
+    connection: Connection, job: str, ranges: Collection[Window]
+) -> dict[Window, Publication]:
+    """The latest revision of each range that has one."""
+    condition = """job = %s AND published_at IS NOT NULL AND (range_start, range_end) IN (
+        SELECT * FROM unnest(%s::timestamptz[], %s::timestamptz[])) ORDER BY revision"""
+    bounds = [[window[side] for window in ranges] for side in (0, 1)]
     return {
         Window(found.range_start.astimezone(UTC), found.range_end.astimezone(UTC)): found
-        for found in _select(connection, condition, [job, *span])
+        for found in _select(connection, condition, [job, *bounds])
     }
 
 
 def remove_unfinished(home: Home, connection: Connection, own: int | None = None) -> None:
     """Remove what attempts that are over, and the publication `own`, left unconfirmed.
 
+    A file that may have appeared counts as published, so that its name is never used again.
     What cannot be removed waits for the next call: one job's folder must not fail the others.
     """
     condition = """published_at IS NULL AND (id = %s OR NOT EXISTS (
@@ -136,10 +175,19 @@ def remove_unfinished(home: Home, connection: Connection, own: int | None = None
     with connection.transaction():
         for found in _select(connection, condition, [own]):
             with suppress(OSError):
-                if found.path:
-                    found.draft(home).unlink(missing_ok=True)
-                    found.file(home).unlink(missing_ok=True)
-                connection.execute("DELETE FROM dds.export_publications WHERE id = %s", [found.id])
+                change = "DELETE FROM dds.export_publications"
+                if not _remove_draft(home, found):
+                    change = "UPDATE dds.export_publications SET published_at = now()"
+                connection.execute(f"{change} WHERE id = %s", [found.id])
+
+
+def _remove_draft(home: Home, publication: Publication) -> bool:
+    """False if the draft has become the file."""
+    try:
+        publication.draft(home).unlink()
+    except FileNotFoundError:
+        return publication.bytes is None and not publication.file(home).exists()
+    return True
 
 
 def remove_expired(home: Home, connection: Connection, now: datetime) -> None:

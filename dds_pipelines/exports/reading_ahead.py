@@ -8,8 +8,10 @@ from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.exports import publications
 from dds_pipelines.exports.claims import runs_within, window_of
-from dds_pipelines.exports.extraction import Extract, Extraction, extract_all
+from dds_pipelines.exports.extraction import Extraction, extract_all
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.request import Watch
+from dds_pipelines.exports.vetting import Candidate
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.ledger import Ledger
@@ -23,10 +25,10 @@ def author_clearance(job: ExportJob, ledger: Ledger) -> Confidentiality | None:
 
 
 def read_as_author(
-    job: ExportJob, ledger: Ledger, windows: Sequence[Window], attempt: Attempt
+    job: ExportJob, ledger: Ledger, windows: Sequence[Window], watch: Watch
 ) -> Extraction:
     clearance = author_clearance(job, ledger)
-    return extract_all(job, windows, attempt, clearance=clearance, who="The job's author")
+    return extract_all(job, windows, watch, clearance=clearance, who="The job's author")
 
 
 class ReadAhead:
@@ -39,7 +41,7 @@ class ReadAhead:
         self._due_at: dict[int, datetime] = {}
         self.last_publication = 0
 
-    def extract(self, job: ExportJob, ledger: Ledger, attempt: Attempt) -> Extract:
+    def extract(self, job: ExportJob, ledger: Ledger, attempt: Attempt) -> Candidate:
         """Each window is served once, so that a retry reads the sources again."""
         run, window = attempt.run, window_of(attempt.run)
         self._upcoming.pop(window.start, None)
@@ -50,11 +52,12 @@ class ReadAhead:
             runs = runs_within(job, ledger, Window(window.start, windows[-1].end))
             self._due_at = {run.id: run.due_at for run in runs}
             self.last_publication = publications.last_id(ledger.connection)
-            self._extraction = self._read(
-                windows, lambda stretch: read_as_author(job, ledger, stretch, attempt)
-            )
+            with attempt.shared_by(len(windows)):
+                self._extraction = self._read(
+                    windows, lambda stretch: read_as_author(job, ledger, stretch, attempt)
+                )
             self._unused = {w: index for index, w in enumerate(self._extraction.windows)}
-        return Extract(self._extraction, self._unused.pop(window), attempt)
+        return Candidate(self._extraction, self._unused.pop(window), attempt)
 
     def keep_short(self) -> None:
         """Beside a run on the same windows, most of a long stretch would be read in vain."""

@@ -2,22 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from typing import Self
+from contextlib import suppress
+from typing import Any, Self
 
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.core.errors import Cancelled, DdsError, InvalidConfig, TransientError, describe
-from dds_pipelines.exports import publications
-from dds_pipelines.exports.claims import claim_for, is_still_latest, request_runs, window_of
-from dds_pipelines.exports.extraction import Extract
+from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
+from dds_pipelines.exports import late_data, publications, watchlist
+from dds_pipelines.exports.claims import request_runs, window_of
+from dds_pipelines.exports.classification import RunClassifier, record_read
 from dds_pipelines.exports.file_target import publish_file
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.outcomes import fingerprint
-from dds_pipelines.exports.reading_ahead import ReadAhead, author_clearance, read_as_author
+from dds_pipelines.exports.reading_ahead import ReadAhead, author_clearance
 from dds_pipelines.exports.target_spec import FileTarget
+from dds_pipelines.exports.vetting import Candidate, EmptyWindow, HeldBack
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.runs.worker import Worker
@@ -38,16 +38,15 @@ def export_in_foreground(
 ) -> list[Run]:
     """Take each range to its end, and then the revisions that the look-back finds."""
     with Worker(job.home) as worker:
-        asked = request_runs(
-            job,
-            worker.ledger,
-            windows,
-            worker.clock(),
-            trigger=trigger,
-            replace=replace,
-            only_missing=only_missing,
-            worker=worker.id,
-        )
+        ledger, now = worker.ledger, worker.clock()
+        if only_missing:
+            asked = late_data.request_missing(
+                job, ledger, windows, now, replace=replace, worker=worker.id
+            )
+        else:
+            asked = request_runs(
+                job, ledger, windows, now, trigger=trigger, replace=replace, worker=worker.id
+            )
         ended: dict[int, Run] = {}
         waiting = asked
         while waiting:
@@ -80,7 +79,7 @@ class Exporter:
     def __init__(
         self, job: ExportJob, worker: Worker, runs: Sequence[Run], *, look_back: bool = False
     ) -> None:
-        """Scheduled runs look back in any case."""
+        """`look_back` checks the whole watchlist too. Scheduled runs look back in any case."""
         self.job, self._worker, self._look_back = job, worker, look_back
         self.config_hash = job.config_hash
         # Runs that the look-back has claimed for this worker.
@@ -93,8 +92,12 @@ class Exporter:
 
     def __exit__(self, *error: object) -> None:
         self._ahead.discard()
+        # For the mail that the worker sends next, by the config as it is then.
+        library, platform = Library(Home(self.job.home.root)), self._worker.ledger.connection
+        self._worker.classifier = RunClassifier(library, platform, self.job)
 
     def __call__(self, attempt: Attempt) -> Outcome:
+        attempt.enforce_max_duration()
         if attempt.run.attempt > 1 or hash_files(*self.job.files) != self.config_hash:
             # A file that was saved half-edited must not fail the windows that are under way.
             with suppress(InvalidConfig):
@@ -102,20 +105,37 @@ class Exporter:
         # A failure may quote values. Who may read it must not depend on later edits.
         limit = self.job.target.max_confidentiality
         level = min(author_clearance(self.job, self._worker.ledger) or limit, limit)
+        result: dict[str, Any] = {"confidentiality": str(level)}
         try:
             return self._export(attempt)
+        except HeldBack as error:
+            return Outcome(result=result | {"held_back": True}, failure=error)
         except Exception as error:
-            return Outcome(result={"confidentiality": str(level)}, failure=error)
+            return Outcome(result=result, failure=error)
 
     def _export(self, attempt: Attempt) -> Outcome:
-        job, window, platform = self.job, window_of(attempt.run), self._worker.ledger.connection
+        job, run, platform = self.job, attempt.run, self._worker.ledger.connection
         attempt.note_config(platform, job.config_hash)
-        job.require_active()
         publications.remove_unfinished(job.home, platform)
+        if outcome := publications.outcome_of_crashed(job.home, platform, run):
+            with platform.transaction():
+                watchlist.record_success(platform, job, attempt, outcome, self._worker.clock())
+            return outcome
+        record_read(platform, run, job)
+        job.require_active()
+        try:
+            return self._read_and_publish(attempt)
+        except EmptyWindow:
+            if not publications.latest(platform, job.id, [window_of(run)]):
+                watchlist.watch(platform, job, run, self._worker.clock())
+            raise
+
+    def _read_and_publish(self, attempt: Attempt) -> Outcome:
+        job = self.job
         extract = self._ahead.extract(job, self._worker.ledger, attempt)
-        self._fresh.add(window)
-        if job.spec.look_back_windows and (self._look_back or attempt.run.trigger == "schedule"):
-            extract.remarks += self._claim_revisions(window, attempt)
+        self._fresh.add(extract.window)
+        if self._look_back or attempt.run.trigger == "schedule":
+            extract.remarks += self._claim_revisions(extract.window, attempt)
         reads, own_remarks = 1, extract.remarks[len(extract.selection.warnings) :]
         while (outcome := self._publish(extract, attempt)) is None:
             if (reads := reads + 1) > _MOST_READS:
@@ -134,10 +154,11 @@ class Exporter:
         )
         return outcome
 
-    def _publish(self, extract: Extract, attempt: Attempt) -> Outcome | None:
+    def _publish(self, extract: Candidate, attempt: Attempt) -> Outcome | None:
         """None if the values may be older than those that another run has published."""
         target, worker, known = self.job.target, self._worker, self._ahead.last_publication
         platform = worker.ledger.connection
+        record_read(platform, attempt.run, self.job, extract.series)
         try:
             if isinstance(target, FileTarget):
                 return publish_file(extract, known, target, attempt, platform, worker.clock)
@@ -156,36 +177,16 @@ class Exporter:
 
     def _claim_revisions(self, window: Window, attempt: Attempt) -> list[str]:
         """Claim the recent windows whose data has changed. Trouble with them is only a warning."""
-        job, ledger, start = self.job, self._worker.ledger, window.start
-        for _ in range(job.spec.look_back_windows if job.is_periodic else 0):
-            start = job.calendar.last_full(start).start
-        published = publications.latest_revisions(
-            ledger.connection, job.id, Window(start, window.start)
-        )
-        windows = list(job.calendar.pieces(start, window.start)) if published else []
-        self._fresh.update(map(window_of, ledger.unfinished(job.flow, job.id)))
-        due = [
-            w for w in windows if w not in self._fresh and w in published and published[w].digest
-        ]
-        if not due:
+        job, worker, now = self.job, self._worker, self._worker.clock()
+        recent = late_data.look_back_ranges(job, worker.ledger, window.start)
+        look_back = [earlier for earlier in recent if earlier not in self._fresh]
+        lacking = watchlist.take(worker.ledger.connection, job.id, now) if self._look_back else []
+        if not (look_back or lacking):
             return []
-        self._fresh.update(due)
-        windows = windows[windows.index(due[0]) : windows.index(due[-1]) + 1]
-        try:
-            with closing(read_as_author(job, ledger, windows, attempt)) as extraction:
-                for earlier in due:
-                    known = published[earlier]
-                    extract = Extract(extraction, windows.index(earlier), attempt)
-                    extract.inspect()
-                    selection, digest = fingerprint(extract)
-                    if selection == known.selection and digest != known.digest:
-                        key = f"{earlier.start.isoformat()} after {known.id}: {digest}"
-                        claim = claim_for(job, earlier, "revision", key=key)
-                        with ledger.connection.transaction():
-                            if is_still_latest(job, ledger, earlier, known):
-                                self.revisions += self._worker.claim([claim])
-        except Cancelled:
-            raise
-        except DdsError as error:
-            return [f"Earlier windows could not be checked for late data: {describe(error)}"]
-        return []
+        self._fresh.update(look_back)
+        with attempt.shared_by(len({*lacking, *look_back}) + 1):
+            runs, problem = late_data.revise(
+                job, worker.ledger, attempt, now, worker.id, lacking=lacking, look_back=look_back
+            )
+        self.revisions += worker.adopt(runs)
+        return [f"Earlier windows could not be checked for late data: {problem}"] if problem else []

@@ -9,7 +9,8 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from dds_pipelines.core.calendars import Window, spell
+from dds_pipelines.core.calendars import Window, spell, subtract
+from dds_pipelines.exports import watchlist
 from dds_pipelines.exports.claims import claim_for, lock_claims, runs_within, window_of
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.runs.ledger import Ledger
@@ -27,26 +28,46 @@ class Cursor(NamedTuple):
     claimed_until: datetime | None = None
     waiting_since: datetime | None = None
     active: bool = False
+    # Set from a deactivation until what was due by then is claimed.
+    inactive_since: datetime | None = None
+
+    def switched(self, active: bool, now: datetime) -> "Cursor":
+        if active == self.active:
+            return self
+        if active:
+            return self._replace(waiting_since=now, active=True)
+        return Cursor(self.claimed_until, None, False, self.inactive_since or now)
+
+
+_COLUMNS = ", ".join(Cursor._fields)
 
 
 def advance(job: "ExportJob", cursor: Cursor, now: datetime) -> tuple[list[Window], Cursor]:
     """The ranges to export now, and the cursor after them.
 
-    After a change of period or zone, the first range is what is left of its window.
+    After a change of period or zone, the first range is what is left of its window. Only windows
+    that fell due while the job was inactive are skipped, apart from the last of them.
     """
-    if not job.schedules:
-        return [], Cursor(cursor.claimed_until)
-    if not cursor.active:
-        cursor = Cursor(cursor.claimed_until, now, True)
-    if now < job.starts_at:
+    cursor = cursor.switched(bool(job.schedules), now)
+    if not cursor.active or now < job.starts_at:
         return [], cursor
-    calendar, start = job.calendar, cursor.claimed_until
+    calendar, start, owed = job.calendar, cursor.claimed_until, []
     end = calendar.latest_due(now, job.start_on_the_clock).end
     if cursor.waiting_since or start is None:
-        first = calendar.last_full(max(job.starts_at, cursor.waiting_since or now))
+        activated = cursor.waiting_since or now
+        first = calendar.last_full(activated if start else max(job.starts_at, activated))
+        if start and cursor.inactive_since:
+            due_before = calendar.latest_due(cursor.inactive_since, job.start_on_the_clock).end
+            owed = _pieces(job, start, min(due_before, first.start))
+            if len(owed) == _MOST_CLAIMED_AT_ONCE:
+                return owed, cursor._replace(claimed_until=owed[-1].end)
         start, end = max(start or first.start, first.start), max(end, first.end)
-    windows = list(islice(calendar.pieces(start, end), _MOST_CLAIMED_AT_ONCE))
-    return windows, Cursor(windows[-1].end if windows else start, None, True)
+    windows = _pieces(job, start, end)
+    return [*owed, *windows], Cursor(windows[-1].end if windows else start, None, True)
+
+
+def _pieces(job: "ExportJob", start: datetime, end: datetime) -> list[Window]:
+    return list(islice(job.calendar.pieces(start, end), _MOST_CLAIMED_AT_ONCE))
 
 
 def claim_due(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
@@ -55,8 +76,12 @@ def claim_due(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
         return
     with ledger.connection.transaction():
         lock_claims(job, ledger)
-        windows, cursor = advance(job, _cursor(job, ledger), now)
+        before = _cursor(job, ledger)
+        windows, cursor = advance(job, before, now)
         if windows:
+            passed = Window(before.claimed_until or windows[0].start, windows[-1].end)
+            for skipped in subtract(passed, windows):
+                watchlist.note_skipped(ledger.connection, job.id, skipped, now)
             earlier = runs_within(job, ledger, Window(windows[0].start, windows[-1].end))
             done = {window_of(run) for run in earlier if _stands_in(job, run, now)}
             claims = [
@@ -72,9 +97,7 @@ def note_activity(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
     """Record an activation or deactivation at once, since the platform may be down."""
     with ledger.connection.transaction():
         lock_claims(job, ledger)
-        cursor, active = _cursor(job, ledger), bool(job.schedules)
-        if cursor.active != active:
-            _store(job, ledger, Cursor(cursor.claimed_until, now if active else None, active))
+        _store(job, ledger, _cursor(job, ledger).switched(bool(job.schedules), now))
 
 
 def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concern]:
@@ -86,7 +109,7 @@ def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concer
         then = now - _GRACE
         if (cursor.waiting_since or then) <= then and (late := advance(job, cursor, then)[0]):
             since = spell(late[0].start, job.zone)
-            reason = f"{len(late)} window(s) from {since} on are due, but have not started."
+            reason = f"The exports from {since} on are due, but have not started."
             yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the job's schedule on.")
 
 
@@ -99,17 +122,14 @@ def _stands_in(job: "ExportJob", run: Run, now: datetime) -> bool:
 
 
 def _cursor(job: "ExportJob", ledger: Ledger) -> Cursor:
-    query = "SELECT claimed_until, waiting_since, active FROM dds.export_cursors WHERE job = %s"
-    if (row := ledger.connection.execute(query, [job.id]).fetchone()) is None:
-        return Cursor()
-    return Cursor(row[0] and row[0].astimezone(UTC), row[1] and row[1].astimezone(UTC), row[2])
+    query = f"SELECT {_COLUMNS} FROM dds.export_cursors WHERE job = %s"
+    row = ledger.connection.execute(query, [job.id]).fetchone() or Cursor()
+    return Cursor._make(v.astimezone(UTC) if isinstance(v, datetime) else v for v in row)
 
 
 def _store(job: "ExportJob", ledger: Ledger, cursor: Cursor) -> None:
     ledger.connection.execute(
-        """INSERT INTO dds.export_cursors (job, claimed_until, waiting_since, active)
-           VALUES (%s, %s, %s, %s) ON CONFLICT (job) DO UPDATE
-           SET (claimed_until, waiting_since, active)
-             = (excluded.claimed_until, excluded.waiting_since, excluded.active)""",
-        [job.id, *cursor],
+        f"""INSERT INTO dds.export_cursors (job, {_COLUMNS}) VALUES (%s, %s, %s, %s, %s)
+            ON CONFLICT (job) DO UPDATE SET ({_COLUMNS}) = (%s, %s, %s, %s)""",
+        [job.id, *cursor, *cursor],
     )

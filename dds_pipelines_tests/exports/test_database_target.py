@@ -41,7 +41,7 @@ def test_a_repeat_inserts_and_updates_and_only_replace_deletes(setup, project, s
 
 
 @pytest.mark.parametrize("partitioned", [False, True])
-def test_each_value_is_that_of_its_latest_export(setup, project, staged, partitioned):
+def test_each_value_is_that_of_the_latest_export_that_had_one(setup, project, staged, partitioned):
     if partitioned:
         staged("""CREATE SCHEMA "Staging";
             CREATE TABLE "Staging".export_values (
@@ -64,6 +64,7 @@ def test_each_value_is_that_of_its_latest_export(setup, project, staged, partiti
         )
         result = setup.run("--from", f"2024-05-01T0{start}:00Z", "--to", f"2024-05-01T0{end}:00Z")
         news = {(k, v) for k, v in source.items() if start <= k[1] < end} - expected.items()
+        news = {(key, value) for key, value in news if value or key not in expected}
         assert result.json["runs"][0]["written"] == len(news)
         expected |= dict(news)
         rows = staged("""SELECT point, date_part('hour', "timestamp" AT TIME ZONE 'UTC'),

@@ -153,17 +153,30 @@ def test_a_full_disk_leaves_nothing_and_uses_up_no_revision(setup, monkeypatch):
     assert setup.export().manifest["revision"] == 1
 
 
-def test_a_crash_between_the_file_and_the_ledger_is_repaired_by_the_next_run(setup, monkeypatch):
+@pytest.mark.parametrize(
+    ("attempts", "is_collected", "left"),
+    [(2, False, {1: "9.10"}), (2, True, {2: "7"}), (1, False, {1: "9.10", 2: "7"})],
+)
+def test_after_a_crash_between_a_file_and_its_record_its_name_is_not_used_again(
+    setup, monkeypatch, attempts, is_collected, left
+):
     def lose_connection(folder):
+        monkeypatch.undo()
+        setup.csv(READINGS.replace("9.10", "7"))
+        if is_collected:
+            setup.spooled()[0].unlink()
         setup.project.sql("""SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
             WHERE datname = current_database() AND state = 'idle in transaction'""")
 
     setup.csv(READINGS)
-    with monkeypatch.context() as patch:
-        patch.setattr(file_target, "sync", lose_connection)
+    setup.job(retry={"max_attempts": attempts, "interval_seconds": 0})
+    monkeypatch.setattr(file_target, "sync", lose_connection)
+    if attempts == 1:
         setup.failure()
-    assert setup.export().manifest["revision"] == 1
-    assert len(setup.spooled()) == 1
+    reported = setup.export().path
+    exports = map(Export, setup.spooled())
+    assert {export.manifest["revision"]: export.values[0] for export in exports} == left
+    assert reported == setup.spooled()[-1]
 
 
 def test_retention_removes_only_our_own_files_and_only_when_due(setup, project, ledger):

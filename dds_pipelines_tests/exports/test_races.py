@@ -4,8 +4,9 @@ import pytest
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports import claims, run
+from dds_pipelines.exports import claims
 from dds_pipelines.exports.claims import request_runs
+from dds_pipelines.exports.late_data import Recheck
 from dds_pipelines.exports.run import Exporter, export_in_foreground
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.worker import Worker
@@ -18,7 +19,7 @@ DAYS = [Window(at(f"2024-05-0{day}"), at(f"2024-05-0{day + 1}")) for day in (1, 
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
-    ("owner", "name"), [(claims, "lock_claims"), (Ledger, "unfinished"), (claims, "runs_within")]
+    ("owner", "name"), [(claims, "lock_claims"), (Ledger, "unfinished"), (claims, "coverage")]
 )
 def test_a_window_that_ends_meanwhile_is_not_missing(
     setup, project, monkeypatch, owner, name, when
@@ -50,7 +51,7 @@ def test_late_data_that_a_user_exports_meanwhile_gets_no_further_revision(
         if has_ended:
             export_in_foreground(job, DAYS[:1], "adhoc")
 
-    interleave(monkeypatch, run, "fingerprint", ask_again, "after")
+    interleave(monkeypatch, Recheck, "read", ask_again, "after")
     export_in_foreground(job, DAYS[1:], "adhoc", look_back=True)
     assert project.sql("SELECT trigger FROM dds.runs") == [("adhoc",)] * 3
 

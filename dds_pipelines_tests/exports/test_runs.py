@@ -23,15 +23,13 @@ def test_a_success_is_reported_once_with_link_expiry_and_completeness(setup, pro
     setup.job(notify=["a@example.org", "A@example.org", "b@example.org"])
     setup.export()
     (mail,) = mails(project.root)
-    assert (mail["To"], mail["Subject"].strip()[:22]) == (
-        "a@example.org, b@example.org",
-        "[dds] Success: meters,",
-    )
+    assert mail["To"] == "a@example.org, b@example.org"
+    assert mail["Subject"].strip().startswith("[dds] Incomplete: meters,")
     body = mail.get_content()
     assert "Download: http://127.0.0.1:3000/dds/runs/1/download\n" in body
     expiry = (utc_now() + timedelta(days=14)).astimezone(setup.loaded().zone)
     assert f"expires on {expiry:%Y-%m-%d}" in body
-    assert "Completeness: 1 of 24 expected values, 1 gap(s), 0 duplicate(s)" in body
+    assert "Completeness: 1 of 24 expected values" in body
 
 
 def test_one_bad_window_does_not_stop_a_backfill_and_one_mail_covers_it(setup, project):

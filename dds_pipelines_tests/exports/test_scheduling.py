@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Period, Window
 from dds_pipelines.exports.activation import set_active
-from dds_pipelines.exports.claims import recent_windows, request_runs, window_of, window_runs
+from dds_pipelines.exports.claims import request_runs, window_of
 from dds_pipelines.exports.scheduling import Cursor, advance
 from dds_pipelines.runs.flow import Level
+from dds_pipelines.web.strips import strip_of
 from dds_pipelines_tests.exports.conftest import VIENNA, at
 
 
@@ -99,9 +100,8 @@ def test_a_job_is_overdue_while_a_due_window_is_unclaimed(setup, ledger, tick):
     assert (levels("2024-05-02T06:05"), levels("2024-05-02T06:30")) == ([], [Level.OVERDUE])
     tick("2024-05-02T06:30")
     assert levels("2024-05-02T06:30") == []
-    job = setup.loaded()
-    strip = window_runs(job, ledger, recent_windows(job, at("2024-05-02T07:00"), 3))
-    assert [run and run.state for run in strip.values()] == [None, "pending", "pending"]
+    strip = strip_of(setup.loaded(), ledger, at("2024-05-02T07:00"))
+    assert [cell.state for cell in strip[-3:]] == ["missing", "pending", "pending"]
 
 
 edits = st.fixed_dictionaries(

@@ -36,6 +36,7 @@ JOB = Kind(
         "start": fields.TIME,
         "backfill_from": fields.TIME,
         "look_back_windows": fields.NUMBER,
+        "allow_empty": fields.FLAG,
         "draft": fields.FLAG,
         "active": fields.FLAG,
         "health_check": fields.FLAG,

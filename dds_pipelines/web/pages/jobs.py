@@ -9,6 +9,7 @@ from dds_pipelines.core.calendars import Calendar, Window
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.exports.activation import set_active
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.runs.flow import Level
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.document import Document
 from dds_pipelines.web.errors import FormErrors
@@ -120,6 +121,7 @@ def _detail(
         job=job,
         may_control=visit.account.controls(job.spec.author),
         cells=strip_of(job, visit.ledger, visit.now),
+        concerns=[c for c in job.concerns(visit.ledger, visit.now) if c.level >= Level.WARNING],
         runs=visit.ledger.history(job.flow, job.id, _RUNS_SHOWN),
         in_dagster=dagster_link(job),
         values=values or range_values(_usual_range(visit, job), job.zone),

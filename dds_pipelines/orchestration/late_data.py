@@ -1,0 +1,76 @@
+"""The sensor and the job that read incomplete windows again.
+
+A check publishes nothing, so it is no run in the ledger. The revisions that it claims are.
+"""
+
+from datetime import datetime
+from pathlib import Path
+
+import dagster as dg
+
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.exports import watchlist
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.orchestration.execution import dagster_worker
+from dds_pipelines.orchestration.previews import not_in_previews
+from dds_pipelines.project import Project, current_project
+from dds_pipelines.runs import launches
+from dds_pipelines.runs.ledger import Ledger
+
+LATE_DATA_JOB = "dds_late_data"
+_ENDED = {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED}
+
+
+def late_data_definitions(root: Path) -> dg.Definitions:
+    @dg.op(name=f"{LATE_DATA_JOB}__check", out={})
+    def check(context: dg.OpExecutionContext) -> None:
+        project = current_project(root)
+        with dagster_worker(context, project.home) as worker:
+            claim_revisions(project, worker.ledger, worker.clock())
+
+    @dg.job(name=LATE_DATA_JOB)
+    def check_job() -> None:
+        """Reads incomplete export windows again, and asks for revisions where values arrived."""
+        check()
+
+    @dg.sensor(
+        name=LATE_DATA_JOB,
+        job=check_job,
+        minimum_interval_seconds=15,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    @not_in_previews
+    def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        """Starts a check for late data when an incomplete export window is due for one."""
+        project = current_project(root)
+        with project.home.connect() as connection:
+            if not _jobs_due(project, Ledger(connection), utc_now()):
+                return dg.SkipReason("Nothing is due.")
+        # One check at a time, so that a dead source holds one slot at most.
+        latest = context.instance.get_runs(dg.RunsFilter(job_name=LATE_DATA_JOB), limit=1)
+        if latest and latest[0].status not in _ENDED:
+            return dg.SkipReason("A check is under way.")
+        return dg.RunRequest()
+
+    return dg.Definitions(jobs=[check_job], sensors=[sensor])
+
+
+def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
+    from dds_pipelines.exports.arrow_setup import prepare_arrow
+
+    prepare_arrow()
+    from dds_pipelines.exports.late_data import revise
+    from dds_pipelines.exports.request import Unwatched
+
+    for job in _jobs_due(project, ledger, now):
+        lacking = watchlist.take(ledger.connection, job.id, now, only_due=True)
+        if revise(job, ledger, Unwatched(), now, lacking=lacking)[0]:
+            launches.wake_daemon(ledger)
+
+
+def _jobs_due(project: Project, ledger: Ledger, now: datetime) -> list[ExportJob]:
+    """Only jobs that run by themselves: active, periodic and not paused."""
+    paused = {job for flow, job, _ in launches.pauses(ledger) if flow == "export"}
+    due = watchlist.jobs_due(ledger.connection, now) - paused
+    exports = (job for job in project.jobs if isinstance(job, ExportJob))
+    return [job for job in exports if job.id in due and job.schedules]
