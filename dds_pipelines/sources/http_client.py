@@ -30,9 +30,15 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 
 
 class Refused(Unreachable):
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, shows_data: bool) -> None:
         super().__init__(message)
-        self.status = status
+        # A server's own text may quote a record or a key.
+        self.status, self.shows_data = status, shows_data
+
+    def reworded(self, message: str) -> Unreachable:
+        error = Unreachable(message)
+        error.shows_data = self.shows_data
+        return error
 
 
 class Api:
@@ -65,6 +71,8 @@ class Api:
         # Once a request has used up its attempts, hundreds of slices must not each wait as long.
         self._is_down = False
         self._has_answered = False
+        # The paging parameters that have been seen to count from 1.
+        self.counts_from_one: set[str] = set()
         self._token_lock = threading.Lock()
         self._token, self._renew_at = "", 0.0
 
@@ -143,8 +151,9 @@ class Api:
                     return response
                 with closing(response):
                     failure, asked = _refusal(response), retry_after(response, time.time())
-            if asked and asked > self.server.max_wait_seconds:
-                raise Unreachable(f"{failure} It asks for {asked:.0f} s, over `max_wait_seconds`.")
+                if asked and asked > self.server.max_wait_seconds:
+                    wait = f"It asks for {asked:.0f} s, over `max_wait_seconds`."
+                    raise failure.reworded(f"{failure} {wait}")
             if attempt >= self.server.max_attempts or (self._is_down and asked is None):
                 self._is_down = True
                 break
@@ -187,7 +196,8 @@ class Api:
         request = self._client.build_request("POST", login.token_url, data=form, headers=headers)
         with closing(self._send(lambda: request)) as response:
             if not response.is_success:
-                raise Unreachable(f"The login failed. {_refusal(response)}")
+                refusal = _refusal(response)
+                raise refusal.reworded(f"The login failed. {refusal}")
             try:
                 answer = loads(response.read())
                 token, seconds = str(answer["access_token"]), float(answer.get("expires_in", 3600))
@@ -226,7 +236,7 @@ def _refusal(response: httpx.Response) -> Refused:
     remedy = "Check `auth` and the account's rights." if response.status_code in (401, 403) else ""
     status = f"{shown(response.url)} answered {response.status_code} {response.reason_phrase}"
     message = f"{': '.join(filter(None, (status, detail))).rstrip('. ')}. {remedy}"
-    return Refused(message.rstrip(), response.status_code)
+    return Refused(message.rstrip(), response.status_code, bool(detail))
 
 
 def _reason(error: Exception) -> str:

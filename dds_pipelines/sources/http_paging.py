@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.http_client import Api, error_text, shown
+from dds_pipelines.sources.http_client import Api, Refused, error_text, shown
 from dds_pipelines.sources.http_spec import (
     CursorPaging,
     LinkPaging,
@@ -32,6 +33,8 @@ _SAYS_MORE = re.compile(
 _SAYS_LAST = re.compile("last|islast(page)?")
 _COUNTS_PAGES = re.compile("totalpages|pagecount|lastpage")
 _COUNTS_ROWS = re.compile("total(count|elements|entries|items|records|results|size)")
+# What servers answer when asked for a page that cannot exist.
+_NO_SUCH_PAGE = (400, 404, 416, 422, 500)
 
 
 @dataclass
@@ -82,6 +85,8 @@ class Pages:
         self._error_is_a_field, self._on_notice = error_is_a_field, on_notice
         self._cutter = Cutter()
         self._delivered = self._position = 0
+        # Of the first page and of the last one that had rows.
+        self._outer_rows: list[Record] = []
 
     def __iter__(self) -> Iterator[Records]:
         with closing(_Keys(self._listing.key)) as keys:
@@ -95,19 +100,24 @@ class Pages:
             page = _Page(url)
             yield from self._read(page, keys)
             self._check_progress(page, previous)
+            self._outer_rows[2:] = page.ends or self._outer_rows[2:]
             if total is None and self._listing.total:
                 total = text_of(find(page.envelope, self._listing.total))
             if (url := self._next(page)) in visited:
                 raise BadData(f"{shown(page.url)} repeats a link or cursor, and would never end.")
             previous = page
         self._check_end(page, total, len(visited))
+        paging = self._listing.paging
+        if isinstance(paging, NumberPaging) and paging.first is None and not self._listing.total:
+            self._check_page_zero(paging.parameter)
 
     def _address(self, **more: object) -> httpx.URL:
         match paging := self._listing.paging:
             case OffsetPaging():
                 more = {paging.offset_parameter: self._position, paging.size_parameter: paging.size}
             case NumberPaging():
-                more = {paging.parameter: paging.first + self._position}
+                first = 1 if paging.first is None else paging.first
+                more = {paging.parameter: first + self._position} | more
         return self._api.url(self._listing.path, {**self._listing.query, **more})
 
     def _read(self, page: _Page, keys: _Keys) -> Iterator[Records]:
@@ -180,6 +190,29 @@ class Pages:
             case _:
                 link = page.header_link
         return self._api.follow(page.url, str(link)) if link else None
+
+    def _check_page_zero(self, parameter: str) -> None:
+        """A server that counts from 1 refuses page 0, or sends no rows, its first or its last."""
+        if parameter in self._api.counts_from_one:
+            return
+        page = _Page(self._address(**{parameter: 0}))
+        try:
+            with closing(_Keys(None)) as keys:
+                deque(self._read(page, keys), maxlen=0)
+        except Refused as refusal:
+            if refusal.status not in _NO_SUCH_PAGE:
+                raise
+        except BadData:
+            if not page.envelope:  # else a whole answer says that there is no such page
+                raise
+        outer = self._outer_rows
+        if page.ends and page.ends[0] not in outer and page.ends[1:] != outer[-1:]:
+            raise BadData(
+                f"{shown(page.url)} has rows on page 0 that the pages from 1 on lack. Set "
+                "`paging.first` to 0 if its pages are counted from 0, or else to 1."
+            )
+        if outer:
+            self._api.counts_from_one.add(parameter)
 
     def _check_end(self, last: _Page, total: str | None, pages: int) -> None:
         name, paging = shown(last.url), self._listing.paging

@@ -113,7 +113,9 @@ class OffsetPaging(Spec):
 class NumberPaging(Spec):
     kind: Literal["page"] = Field(description="Counts pages up, until one is empty.")
     parameter: Text = Field("page", description="Takes the page number.")
-    first: int = Field(1, description="The number of the first page.")
+    first: int | None = Field(
+        None, description="The number of the first page. Unset, it is 1 and page 0 is checked."
+    )
 
 
 class CursorPaging(Spec):

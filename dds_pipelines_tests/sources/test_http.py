@@ -59,6 +59,29 @@ def test_pages_by_number(serve):
     assert len(ids(server, {"paging": {"kind": "page"}})) == 299
 
 
+@pytest.mark.parametrize("rows", [ROWS, ROWS[:5]])
+def test_pages_that_are_counted_from_zero_do_not_lose_the_first(serve, rows):
+    server = serve(lambda request: rows[int(request.query["page"]) * 100 :][:100])
+    with pytest.raises(BadData, match="first` to 0"):
+        ids(server, {"paging": {"kind": "page"}})
+    assert len(ids(server, {"paging": {"kind": "page", "first": 0}})) == len(rows)
+
+
+@pytest.mark.parametrize(
+    "zero", [[], ROWS[:100], ROWS[200:], ROWS, {"error": "No such page"}, Reply({}, status=404)]
+)
+def test_pages_that_are_counted_from_one_may_answer_page_zero_in_many_ways(serve, zero):
+    pages = {"0": zero, "1": ROWS[:100], "2": ROWS[100:200], "3": ROWS[200:], "4": []}
+    server = serve(lambda request: pages[request.query["page"]])
+    assert ids(server, {"paging": {"kind": "page"}}) == list(range(299))
+
+
+def test_a_servers_own_words_count_as_data(serve):
+    with pytest.raises(Unreachable, match="4711") as refusal:
+        ids(serve(lambda _: Reply({"message": "Invoice 4711 is locked"}, status=409)))
+    assert refusal.value.shows_data
+
+
 def test_a_cursor_is_followed_past_an_empty_page(serve):
     pages = {None: (ROWS[:1], "a b+"), "a b+": ([], 7), "7": (ROWS[1:2], None)}
 
@@ -343,7 +366,7 @@ def test_cells_are_what_the_standard_library_reads(pages, indent, escaped, lenie
 def test_rows_that_pages_repeat_are_taken_once_with_or_without_their_key(serve):
     first, second = [{"id": 1, "k": 7}, {"id": 2}], [{"id": 1, "k": "7"}, {"id": 2}, {"id": 3}]
     server = serve(in_turn(first, second, []))
-    assert ids(server, {"paging": {"kind": "page"}, "key": "k"}) == [1, 2, 3]
+    assert ids(server, {"paging": {"kind": "page", "first": 1}, "key": "k"}) == [1, 2, 3]
 
 
 def test_a_value_that_does_not_fit_its_type_is_named():
