@@ -22,15 +22,16 @@ from dds_pipelines.gateways.model import (
     is_exact_number,
 )
 from dds_pipelines.gateways.names import digest
-from dds_pipelines.gateways.routing import spool_batch
+from dds_pipelines.gateways.routing import implausible_year, spool_batch
 from dds_pipelines.gateways.selection import Selection, TenantYear
 from dds_pipelines.gateways.spool import TableSpool
 from dds_pipelines.gateways.widening import is_float, widest
-from dds_pipelines.tabular.arrays import keep
+from dds_pipelines.tabular.arrays import keep, matches
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
 
 _ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20
+_LEADING_YEAR, _WRITTEN_DATE = r"^(?P<n>[1-9]\d{3})", r"^\d{4}[-/.]\d\d?[-/.]\d"
 _DOTTED = r"^(\d\d?)\.(\d\d?)\.(\d{4})"
 
 
@@ -198,8 +199,10 @@ class ConnectorSource(Source):
         if not table.by_year or piece.year is not IN_ROWS:
             return pa.repeat(pa.scalar(_known_key(table, piece).year, pa.int64()), len(batch))
         values = _column(table, batch, table.spec.year_source)
+        if not pa.types.is_temporal(values.type):
+            _refuse_implausible_years(table, as_text(values))
         if not table.spec.date_column:
-            return _number_in(as_text(values), r"^(?P<n>\d{4})")
+            return _number_in(as_text(values), _LEADING_YEAR)
         encoded = pc.dictionary_encode(tenants, null_encoding="encode")
         starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
         start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
@@ -244,6 +247,15 @@ def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches(batches) if len(batches) > 1 else batches[0]
 
 
+def _refuse_implausible_years(table: Table, values: pa.Array) -> None:
+    values, (first, last) = values.unique(), table.spec.plausible_years
+    if table.spec.date_column:
+        values = keep(values, pc.invert(matches(values, _WRITTEN_DATE)))
+    for year in pc.min_max(_number_in(values, _LEADING_YEAR)).as_py().values():
+        if year is not None and not first <= year <= last:
+            raise implausible_year(table, year)
+
+
 def _day_numbers(values: pa.Array, zone: str) -> pa.Array:
     """20240630 for 30 June 2024."""
     if not pa.types.is_temporal(values.type):
@@ -266,7 +278,9 @@ def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
     if any(column.name == name for column in table.columns):
         return pa.nulls(len(batch), pa.string())
     remedy = suggest(name or "", batch.schema.names)
-    raise TableUnfit(f'{table.name} has no column "{name}". {remedy}')
+    error = TableUnfit(f'{table.name} has no column "{name}". {remedy}')
+    error.shows_data = True  # the names may be the first row of a file that has no header
+    raise error
 
 
 def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:

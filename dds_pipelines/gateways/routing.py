@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways.model import Table, as_sum
+from dds_pipelines.gateways.model import Table, TableUnfit, as_sum
 from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.gateways.spool import Layout, TableSpool
 from dds_pipelines.gateways.staging import own_columns
@@ -23,6 +23,15 @@ from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
 NUL_RULE = "NUL characters were removed"
 _EXACT = Context(prec=MAX_PREC, traps=[])
+
+
+def implausible_year(table: Table, year: int) -> TableUnfit:
+    first, last = table.spec.plausible_years
+    return TableUnfit(
+        f'The column "{table.spec.year_source}" of {table.name} gives the year {year}, which is '
+        f"not within {first} to {last}. A period must start with a year of four digits, and Unix "
+        "time is not read. Choose another column, or widen the table's `plausible_years`."
+    )
 
 
 def spool_binary(spool: TableSpool, layout: Layout, data: bytearray, lengths: list[int]) -> None:

@@ -182,14 +182,14 @@ class Alchemy(Database):
         if column.sql_type == "real" and staged.startswith("numeric"):
             # The shortest text that gives the narrow float back.
             return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))
-        if staged.startswith("timestamp") and values.type == pa.string():
-            return _to_microseconds(values)
+        if staged.startswith("time") and values.type == pa.string():
+            return _to_microseconds(values, has_date=staged.startswith("timestamp"))
         return values
 
 
-def _to_microseconds(times: pa.Array) -> pa.Array:
+def _to_microseconds(times: pa.Array, has_date: bool) -> pa.Array:
     """PostgreSQL would round 23:59:59.9999999 into the next day, and out of its fiscal year."""
-    seventh = len("2024-12-31 23:59:59.999999")
+    seventh = len("2024-12-31 " * has_date + "23:59:59.999999")
     marks = pc.binary_slice(times.view(pa.binary()), seventh, seventh + 1)
     if not re.search(rb"\d", bytes_of(marks).to_pybytes()):
         return times

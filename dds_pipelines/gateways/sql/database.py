@@ -24,6 +24,8 @@ class SourceColumn:
     reading: str = ""
     # Whether its values decided the type.
     is_inferred: bool = False
+    # Set for text that the database may compare loosely, such as without regard to case.
+    collation: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Relation:
     has_row_versions: bool = False
     # The database's own number for it.
     number: int = 0
+    # Whether other tables inherit from it, whose rows its primary key does not cover.
+    has_heirs: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Database(ABC):
     has_blank_dates = False
     # Whether an instant loses the offset that it was written with.
     forgets_offsets = False
-    # Whether `column IN (texts)` finds at least the rows whose `tenant_text` is among them.
+    # Whether `unpadded IN (texts)` finds at least the rows whose `tenant_text` is among them.
     compares_text_loosely = False
 
     @abstractmethod
@@ -118,6 +122,18 @@ class Database(ABC):
     def tenant_group(self, field: Field) -> str:
         """What to group by, so that each `tenant_text` has one group. Numbers group faster."""
         return field.sql if field.column.kind == "integer" else self.tenant_text(field)
+
+    def unpadded(self, field: Field) -> str:
+        """The column under its own collation, without the spaces that `tenant_text` drops."""
+        return field.sql
+
+    def collated_literal(self, text: str, column: SourceColumn) -> str:
+        """A literal that can be compared with the column."""
+        return self.literal(text)
+
+    def has_row_security(self, relation: Relation) -> bool:
+        """Whether a policy decides which of its rows this login sees."""
+        return False
 
     def row_version(self, alias: str) -> str:
         """An aggregate that changes whenever a row does. Only for `has_row_versions`."""

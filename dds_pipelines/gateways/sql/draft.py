@@ -19,7 +19,7 @@ from dds_pipelines.gateways.flow import GatewayFolder
 from dds_pipelines.gateways.model import Context
 from dds_pipelines.gateways.sql.database import Relation
 from dds_pipelines.gateways.sql.places import Place, Places
-from dds_pipelines.gateways.sql.spec import SqlGateway, matches
+from dds_pipelines.gateways.sql.spec import SELF, SqlGateway, matches
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +133,9 @@ def _by_column(
             keys = place.database.foreign_keys(relation) or _undeclared_keys(relation, relations)
             keys = [(parent, key) for parent, key in keys if parent in parents - {name}]
             tables[name] = _under_parent(tables[name], keys, tables, bool(column))
+            if parent := tables[name].get("via", {}).get("table"):
+                pair = relation, relations[parent]
+                tables[name] |= _year_from(tables[name], tables[parent], *pair)
     return {"column": column} if column else {}, _grouped(tables)
 
 
@@ -155,6 +158,16 @@ def _under_parent(
     return entry | {"via": {"table": parent, "key": key}}
 
 
+def _year_from(
+    entry: dict[str, Any], parents_entry: dict[str, Any], child: Relation, parent: Relation
+) -> dict[str, str]:
+    """Where both have the year's column, the lines follow a header that goes by it."""
+    column = _year_source(entry) or _year_source(parents_entry)
+    if not all(any(c.name == column for c in table.columns) for table in (child, parent)):
+        return {}
+    return {"year_from": parent.name if column == _year_source(parents_entry) else SELF}
+
+
 def _entry(relation: Relation) -> dict[str, Any]:
     dates = [c.name for c in relation.columns if c.kind in ("date", "timestamp", "instant")]
     numbers = [c.name for c in relation.columns if c.kind == "integer"]
@@ -165,8 +178,12 @@ def _entry(relation: Relation) -> dict[str, Any]:
     return dict(guesses[:1]) | ({"decimals": money} if money else {})
 
 
+def _year_source(entry: dict[str, Any]) -> str | None:
+    return next((column for key, column in entry.items() if key.endswith("_column")), None)
+
+
 def _is_yearly(entry: dict[str, Any]) -> bool:
-    return any(key.endswith("_column") for key in entry)
+    return _year_source(entry) is not None
 
 
 def _grouped(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -1,12 +1,15 @@
 """Finds where in a source each configured table lies, for each tenant."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
 from dds_pipelines.core.errors import Cancelled, DdsError, suggest
 from dds_pipelines.gateways.model import Context, SqlColumn, Table, TableUnfit
+from dds_pipelines.gateways.names import TENANT
+from dds_pipelines.gateways.sql.apps import BASE_APP, other_apps, with_companions
 from dds_pipelines.gateways.sql.part import Part
 from dds_pipelines.gateways.sql.places import Place, Places
 from dds_pipelines.gateways.sql.spec import SqlGateway, SqlTable, is_pattern, matches
@@ -44,6 +47,12 @@ class Layout:
                     found[table.name] = self._locate(self._adapted(table))
         return found
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the patterns could be matched against every tenant's tables."""
+        patterns = (entry for entry in self.spec.entries() if is_pattern(entry.name))
+        return all(len(list(self._readable(p))) == len(self._places_of(p)) for p in patterns)
+
     def _matching(self, pattern: Table) -> Iterator[Table]:
         names = {
             name: by_tenant
@@ -52,9 +61,7 @@ class Layout:
             for name in place.names
         }
         for name in sorted(names):
-            if matches(pattern.name, name) and not any(
-                matches(excluded, name) for excluded in self.spec.exclude_tables
-            ):
+            if matches(pattern.name, name) and self.spec.would_take(name):
                 yield replace(pattern, name=name, by_tenant=names[name])
 
     def _readable(self, table: Table) -> Iterator[Place]:
@@ -73,7 +80,10 @@ class Layout:
     def _adapted(self, table: Table) -> Table:
         """What a pattern says of columns holds for the tables that have them."""
         spec = cast(SqlTable, table.spec)
-        relations = [r for place in self._readable(table) for r in place.relations(table.name)]
+        relations = []
+        for place in self._readable(table):
+            with suppress(TableUnfit):  # `_locate` reports it
+                relations += with_companions(place.relations(table.name), spec.app)
         has = {column.name for relation in relations for column in relation.columns}
         changes: dict[str, object] = {
             field: tuple(name for name in names if name in has)
@@ -96,10 +106,10 @@ class Layout:
 
     def _locate(self, table: Table) -> Located:
         parts, errors = [], []
-        places = self._places_of(table)
+        places, app = self._places_of(table), cast(SqlTable, table.spec).app
         for place in places:
             try:
-                if relations := place.relations(table.name):
+                if relations := with_companions(place.relations(table.name), app):
                     parts.append(Part(table, place, relations, self.context))
             except TableUnfit as error:
                 if len(places) == 1 or place.tenant is None:
@@ -112,26 +122,44 @@ class Layout:
         try:
             if not parts:
                 raise errors[0][1] if errors else self._missing(table)
-            table = replace(table, columns=_union(table, parts))
+            table = replace(table, columns=_union(table, parts), key=_key(parts))
             table.check_columns()
         except DdsError as error:
             return Located(replace(table, error=error))
+        self._warn(table, parts)
+        return Located(table, parts, errors)
+
+    def _warn(self, table: Table, parts: Sequence[Part]) -> None:
+        others = {app for p in parts for app in other_apps(p.place.relations(table.name), p.own)}
+        for app in () if cast(SqlTable, table.spec).app else sorted(others):
+            self.context.warn(
+                f"Another app has a table {table.name} too, which is left out. Confirm the base "
+                f"app's with `app: {BASE_APP}`, or choose the other with `app: {app}`."
+            )
         if not self.context.chosen_timezone and any(part.needs_zone for part in parts):
             self.context.warn(
                 f"The dates of {table.name} are instants, and no zone says on which day they "
                 "fall, so the source's own is used. Set `timezone` in the gateway's file."
             )
-        return Located(table, parts, errors)
 
     def _missing(self, table: Table) -> TableUnfit:
         remedy = suggest(table.name, {name for p in self._readable(table) for name in p.names})
         if table.by_tenant and any(table.name in place.names for place in self.places.shared(None)):
             remedy = "It belongs to no tenant, so add `shared: true`."
+        elif any(table.name in place.names for place in self._readable(table)):
+            remedy = "Only another app has one, so check `app`."
         elif not self._places_of(table):
             remedy = (
                 "No tenant was found either: check `tenants`, and `source.url` for shared tables."
             )
         return TableUnfit(f'The source has no table "{table.name}". {remedy}')
+
+
+def _key(parts: Sequence[Part]) -> tuple[str, ...]:
+    """The primary key that all parts have, if it holds for every row that is read."""
+    keys = {() if part.own[0].has_heirs else tuple(part.own[0].primary_key) for part in parts}
+    key = keys.pop() if len(keys) == 1 else ()
+    return (*key, TENANT) if key and parts[0].tenant else key
 
 
 def _union(table: Table, parts: Sequence[Part]) -> list[SqlColumn]:

@@ -35,10 +35,13 @@ class MariaDb(Packed):
         if (relation := super().describe(schema, name)) is None:
             return None
         reflected, columns = {c.name.replace("``", "`"): c for c in relation.columns}, []
-        for own, kind, *_ in self.rows(f"SHOW COLUMNS FROM {self.name_of(relation)}"):
+        for own, kind, collation, *_ in self.rows(
+            f"SHOW FULL COLUMNS FROM {self.name_of(relation)}"
+        ):
             is_known = own in reflected and kind not in ("inet4", "inet6")
             column = reflected[own] if is_known else SourceColumn(own, "text", "other")
-            columns.append(replace(column, name=own))
+            collation = (collation or "") if column.kind == "text" else ""
+            columns.append(replace(column, name=own, collation=collation))
         key = [part.replace("``", "`") for part in relation.primary_key]
         return replace(relation, columns=columns, primary_key=key)
 
@@ -57,6 +60,18 @@ class MariaDb(Packed):
         # ZEROFILL pads the text of a number.
         value = f"{field.sql} + 0" if field.column.kind == "integer" else field.sql
         return f"NULLIF(RTRIM({self.text(value)}) COLLATE utf8mb4_bin, '')"
+
+    def unpadded(self, field: Field) -> str:
+        # These collations, MySQL's default among them, do not ignore trailing spaces.
+        is_strict = any(mark in field.column.collation for mark in ("_nopad_", "_0900_"))
+        return f"RTRIM({field.sql})" if is_strict else field.sql
+
+    def collated_literal(self, text: str, column: SourceColumn) -> str:
+        """A plain literal is an error if the column's character set lacks one of its letters."""
+        if not column.collation:
+            return self.literal(text)
+        charset = column.collation.partition("_")[0]
+        return f"CONVERT({self.literal(text)} USING {charset}) COLLATE {column.collation}"
 
     def date_parts(self, field: Field) -> tuple[str, str, str]:
         if field.column.kind not in ("date", "timestamp"):

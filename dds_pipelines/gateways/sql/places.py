@@ -7,12 +7,11 @@ from pydantic import SecretStr
 
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.model import Context
+from dds_pipelines.gateways.sql.apps import precedence
 from dds_pipelines.gateways.sql.database import Database, Relation
-from dds_pipelines.gateways.sql.prefixes import app_of, by_prefix
+from dds_pipelines.gateways.sql.prefixes import by_prefix
 from dds_pipelines.gateways.sql.spec import SqlGateway, matches
 from dds_pipelines.storage.connections import is_postgres
-
-_BASE_APP = "$437dbf0e"
 
 
 class Place:
@@ -41,19 +40,13 @@ class Place:
         return self.database.table_names(self._schema or self.database.default_schema)
 
     def relations(self, name: str) -> list[Relation]:
-        """The table, then the companions that hold the fields of its extensions."""
+        """The tables of that name. In Navision, several apps may each have one."""
         if name not in self._described:
             physical = [name] if self._physical is None else self._physical.get(name, [])
             schema = self._schema or self.database.default_schema
             found = [r for one in physical if (r := self.database.describe(schema, one))]
-            self._described[name] = sorted(found, key=_precedence)
+            self._described[name] = sorted(found, key=precedence)
         return self._described[name]
-
-
-def _precedence(relation: Relation) -> tuple[bool, bool, int]:
-    app = app_of(relation.name).lower()
-    is_ext, is_base = app.count("$") > 1, _BASE_APP.startswith(app[: len(_BASE_APP)])
-    return is_ext or relation.name.endswith("$ext"), not is_base, -len(relation.columns)
 
 
 class Places:

@@ -80,6 +80,18 @@ class Postgres(Database):
     def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
         return [(parent, key) for parent, key in self.rows(catalog.foreign_keys(relation))]
 
+    def has_row_security(self, relation: Relation) -> bool:
+        """With `row_security` off, a query fails if a policy would apply, also under a view."""
+        probe = f"SELECT FROM {self.name_of(relation)} LIMIT 0"
+        with self._statement():
+            self._connection.execute("SET LOCAL row_security = off")
+            with suppress(psycopg.errors.InsufficientPrivilege):
+                self._connection.execute(probe)
+                return False
+        # A missing grant gives the same error code, but fails again here.
+        self.rows(probe)
+        return True
+
     def identity(self, relations: Sequence[Relation]) -> object:
         found = self.rows(catalog.identity(relations))
         # A table that got new storage after a snapshot began looks empty to it.
@@ -128,7 +140,7 @@ class Postgres(Database):
     def leading_year(self, field: Field) -> str:
         if field.column.kind == "integer":
             return f"(CASE WHEN {field.sql} >= 1000 THEN left({field.sql}::text, 4)::integer END)"
-        return rf"substring({field.sql}::text FROM '^\s*(\d{{4}})')::integer"
+        return rf"substring({field.sql}::text FROM '^\s*([1-9]\d{{3}})')::integer"
 
     def exact_sum(self, field: Field) -> str:
         return f"sum({_value(field, 'numeric' if field.column.kind == 'float' else None)})"

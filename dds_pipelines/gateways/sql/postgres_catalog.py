@@ -22,7 +22,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("int2", "int4", "int8"), "integer"),
     **dict.fromkeys(("numeric", "money"), "decimal"),
     **dict.fromkeys(("float4", "float8"), "float"),
-    **dict.fromkeys(("text", "varchar", "bpchar"), "text"),
+    **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
     "date": "date",
     "timestamp": "timestamp",
     "timestamptz": "instant",
@@ -87,24 +87,34 @@ def describe(rows: Callable[[str], Sequence[Any]], schema: str, name: str) -> Re
                 AND has_table_privilege(c.oid, 'SELECT'),
             ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute
                       ON attrelid = indrelid AND attnum = ANY(indkey)
-                  WHERE indrelid = c.oid AND indisprimary)
+                  WHERE indrelid = c.oid AND indisprimary),
+            relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
         FROM pg_class c
         WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {literal(schema)})
           AND relname = {literal(name)}::name AND relkind IN ('r', 'p', 'v', 'm', 'f')""")
-    for oid, has_row_versions, key in found:
+    for oid, has_row_versions, key, has_heirs in found:
         columns = [_column(*row) for row in rows(_columns(oid))]
-        return Relation(schema, name, columns, key, has_row_versions=has_row_versions, number=oid)
+        return Relation(
+            schema,
+            name,
+            columns,
+            key,
+            has_row_versions=has_row_versions,
+            number=oid,
+            has_heirs=has_heirs,
+        )
     return None
 
 
 def _columns(oid: int) -> str:
     """Follows domains and arrays down to the type of a single value."""
     return f"""WITH RECURSIVE chain AS (
-            SELECT attnum, attname, atttypid AS type, atttypmod AS modifier, false AS is_array,
-                false AS has_domain, 0 AS depth
+            SELECT attnum, attname, attcollation, atttypid AS type, atttypmod AS modifier,
+                false AS is_array, false AS has_domain, 0 AS depth
             FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped
             UNION ALL
-            SELECT attnum, attname, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+            SELECT attnum, attname, attcollation,
+                CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
                 greatest(modifier, typtypmod), is_array OR typtype <> 'd',
                 has_domain OR typtype = 'd', depth + 1
             FROM chain JOIN pg_type ON oid = type
@@ -112,7 +122,9 @@ def _columns(oid: int) -> str:
         SELECT DISTINCT ON (attnum) attname, typname, format_type(type, modifier), is_array,
             has_domain, typtype = 'c',
             oid < 10000 AND typtype IN ('b', 'r', 'm') AND typsend <> 0 AND typreceive <> 0
-                AND typname !~ '^(reg|pg_)'
+                AND typname !~ '^(reg|pg_)',
+            (SELECT collname FROM pg_collation c WHERE c.oid = attcollation
+                AND (typname = 'citext' OR to_jsonb(c) ->> 'collisdeterministic' = 'false'))
         FROM chain JOIN pg_type ON oid = type ORDER BY attnum, depth DESC"""
 
 
@@ -124,11 +136,14 @@ def _column(
     has_domain: bool,
     is_composite: bool,
     is_portable: bool,
+    loose_collation: str | None,
 ) -> SourceColumn:
     if is_composite:
         return SourceColumn(name, "text", "other", "json")
     # Enums and the types of extensions exist in the source alone. Money's scale is its locale's.
     staged = "numeric" if type_name == "money" else spelt if is_portable else "text"
-    kind = _KINDS.get(type_name, "other") if is_portable and not is_array else "other"
+    is_known = (is_portable or type_name == "citext") and not is_array
+    kind = _KINDS.get(type_name, "other") if is_known else "other"
     reading = "cast" if has_domain or staged != spelt else ""
-    return SourceColumn(name, staged + "[]" * is_array, kind, reading)
+    collation = (loose_collation or "") if kind == "text" else ""
+    return SourceColumn(name, staged + "[]" * is_array, kind, reading, collation=collation)

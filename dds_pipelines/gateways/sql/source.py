@@ -14,12 +14,15 @@ from dds_pipelines.gateways.sql.layout import Layout
 from dds_pipelines.gateways.sql.part import Part
 from dds_pipelines.gateways.sql.places import Places
 from dds_pipelines.gateways.sql.spec import SqlGateway
+from dds_pipelines.gateways.sql.tenant_column import TenantColumn
 
 # A search for one slice in so many is mostly scanning, which a server's cores can share.
 _FEW_OF_ALL = 8
 
 
 class SqlSource(Source):
+    narrows_surveys = True
+
     def __init__(self, spec: SqlGateway, context: Context) -> None:
         self._spec, self._context = spec, context
         self._places = Places(spec, context)
@@ -36,6 +39,9 @@ class SqlSource(Source):
 
     def tables(self) -> Sequence[Table]:
         return [located.table for located in self._layout.tables.values()]
+
+    def lists_all_tables(self) -> bool:
+        return self._layout.is_complete
 
     def has_snapshot(self, table: Table) -> bool:
         return all(part.has_snapshot for part in self._layout.tables[table.name].parts)
@@ -69,8 +75,9 @@ class SqlSource(Source):
                         f'tenants.names: {names.table} has no column "{name}". {remedy}'
                     )
                 fields = [Field(db.quote(name), columns[name]) for name in (names.key, names.name)]
-                texts = ", ".join(map(db.tenant_text, fields))
-                rows = db.rows(f"SELECT {texts} FROM {db.name_of(relation)}")
+                source = db.name_of(relation)
+                key = TenantColumn(db, fields[0], source, self._spec.tenants).key
+                rows = db.rows(f"SELECT {key}, {db.tenant_text(fields[1])} FROM {source}")
                 return {key: name or "" for key, name in rows if key}
         raise TableUnfit(f'tenants.names: the source has no table "{names.table}".')
 
@@ -79,17 +86,38 @@ class SqlSource(Source):
     ) -> dict[TenantYear, Found]:
         located = self._layout.tables[table.name]
         found = {TenantYear(tenant, None): Found(error=error) for tenant, error in located.errors}
-        summed = None if spool.counts_only else table.summed
+        summed = table.summed
         for part in located.parts:
             self._context.check_cancelled()
             if part.tenant is None:
-                found |= self._survey_tenants(part, selection, summed)
+                found |= self._without_clashes(part, self._survey_tenants(part, selection, summed))
             elif selection.has_tenant(part.tenant):
                 found |= self._survey_tenant(part, part.tenant, selection, summed)
         return found
 
+    def _without_clashes(
+        self, part: Part, found: dict[TenantYear, Found]
+    ) -> dict[TenantYear, Found]:
+        """Fail the tenants whose key the database takes for another spelling of a tenant's."""
+        if part.tenant_column is None or not part.tenant_column.follows_collation:
+            return found
+        keys = {key.tenant for key in found if key.tenant}
+        self._met_keys.update(keys)
+        undecided = keys.difference(self._spec.tenants.canonical_keys)
+        errors = {}
+        for key, others in part.tenant_column.spellings(undecided, self._met_keys).items():
+            spellings = sorted({key, *others})
+            errors |= dict.fromkeys(spellings, Found(error=_clash(spellings)))
+        kept = {key: entry for key, entry in found.items() if key.tenant not in errors}
+        return kept | {TenantYear(tenant, None): error for tenant, error in errors.items()}
+
+    @cached_property
+    def _met_keys(self) -> set[str]:
+        """The tenants of earlier runs, of the table of names and of the surveys so far."""
+        return {tenant.key for tenant in self._context.known_tenants()} | set(self._names)
+
     def _survey_tenants(
-        self, part: Part, selection: Selection, summed: Sequence[str] | None
+        self, part: Part, selection: Selection, summed: Sequence[str]
     ) -> dict[TenantYear, Found]:
         try:
             found = part.survey(selection, summed)
@@ -107,7 +135,7 @@ class SqlSource(Source):
         return found
 
     def _survey_tenant(
-        self, part: Part, tenant: str | None, selection: Selection, summed: Sequence[str] | None
+        self, part: Part, tenant: str | None, selection: Selection, summed: Sequence[str]
     ) -> dict[TenantYear, Found]:
         try:
             return part.survey(selection, summed)
@@ -156,3 +184,11 @@ class SqlSource(Source):
         except DdsError:
             return True
         return False
+
+
+def _clash(spellings: Sequence[str]) -> TableUnfit:
+    listed = " and ".join(f'"{spelling}"' for spelling in spellings)
+    return TableUnfit(
+        f"The source takes {listed} for one tenant, but staging would not. List the spelling to "
+        "use under `tenants.canonical_keys`, or set `tenants.exact_keys: true` to keep them apart."
+    )

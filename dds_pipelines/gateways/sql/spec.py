@@ -12,6 +12,9 @@ from dds_pipelines.gateways.model import Context, Source, Table
 from dds_pipelines.gateways.selection import Names, as_list
 from dds_pipelines.gateways.spec import GatewaySpec, TableSpec, Tenants
 
+SELF = "self"
+App = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}[0-9a-fA-F-]{0,28}$")]
+
 
 def is_pattern(name: str) -> bool:
     return "*" in name or "?" in name
@@ -38,6 +41,7 @@ class Via(Spec):
         min_length=1,
         description="The columns that both tables have, or this table's mapped to the parent's.",
     )
+    app: App | None = Field(None, description="The parent's app, unless its own entry names it.")
 
 
 class SqlTable(TableSpec):
@@ -51,6 +55,17 @@ class SqlTable(TableSpec):
             json_schema_input_type=Via | list[Via],
         ),
     ] = Field((), description="The parent, or a chain of parents, that holds tenant or date.")
+    year_from: Text | None = Field(
+        None,
+        description="Whose column decides the fiscal year where the table and a parent both have "
+        "it: the parent's name, or `self`.",
+    )
+    app: App | None = Field(
+        None, description="Navision: the GUID of the table's app, where two apps use its name."
+    )
+    row_security: bool = Field(
+        False, description="Stage the rows that row-level security lets the login see."
+    )
     as_text: Names = Field(
         (), description="Columns to store as text, such as a SQLite column of mixed values."
     )
@@ -71,6 +86,14 @@ class SqlTenants(Tenants):
         default_factory=dict, description="A database for each tenant: its URL by tenant."
     )
     names: TenantNames | None = Field(None, description="Where the tenants' names are.")
+    canonical_keys: Names = Field(
+        (),
+        description="Tenants' keys that stand for every spelling that the column's collation "
+        "takes as equal, such as ACME for acme.",
+    )
+    exact_keys: bool = Field(
+        False, description="Spellings that the collation takes as equal are different tenants."
+    )
 
     @property
     def ways(self) -> list[str]:
@@ -124,8 +147,20 @@ class SqlGateway(GatewaySpec):
         entries = []
         for table in super().declared_tables():
             spec = _with_inheritance(table.name, specs)
-            entries.append(replace(table, spec=spec, by_year=bool(spec.year_source)))
+            by_year, parents = bool(spec.year_source), tuple(via.table for via in spec.via)
+            entries.append(replace(table, spec=spec, by_year=by_year, parents=parents))
         return entries
+
+    def would_take(self, table: str) -> bool:
+        patterns = (name for tables in self.datasets.values() for name in tables)
+        is_excluded = any(matches(excluded, table) for excluded in self.exclude_tables)
+        return not is_excluded and any(matches(pattern, table) for pattern in patterns)
+
+    def entry_of(self, table: str) -> SqlTable:
+        """The table's settings as written: its own, else the first pattern's, else none."""
+        specs = {name: spec for tables in self.datasets.values() for name, spec in tables.items()}
+        patterns = (spec for name, spec in specs.items() if matches(name, table))
+        return specs.get(table) or next(patterns, SqlTable.model_construct())
 
     def declared_tables(self) -> list[Table]:
         return [table for table in self.entries() if not is_pattern(table.name)]
@@ -141,7 +176,7 @@ def _with_inheritance(name: str, specs: dict[str, SqlTable]) -> SqlTable:
             "tenant_column": spec.tenant_column or parent.tenant_column,
         }
         if not spec.year_source:
-            fields = ("date_column", "year_column", "period_column")
+            fields = ("date_column", "year_column", "period_column", "plausible_years")
             changes |= {field: getattr(parent, field) for field in fields}
         spec = spec.model_copy(update=changes)
     return spec

@@ -1,10 +1,15 @@
 """SQL Server, whose snapshots are off until an administrator allows them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import date
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import types
 
 from dds_pipelines.gateways.sql.alchemy import Alchemy
-from dds_pipelines.gateways.sql.database import Field, SourceColumn
+from dds_pipelines.gateways.sql.database import Field, Relation, SourceColumn
 from dds_pipelines.sources.sql import SqlDatabase
 
 
@@ -25,6 +30,25 @@ class SqlServer(Alchemy):
 
     def has_snapshot(self, schema: str | None, name: str) -> bool:
         return self._has_snapshots
+
+    def has_row_security(self, relation: Relation) -> bool:
+        if not self._knows_policies:
+            return False
+        query = f"""SELECT 1 FROM sys.security_predicates d
+            JOIN sys.security_policies p ON p.object_id = d.object_id
+            WHERE p.is_enabled = 1 AND d.predicate_type = 0
+              AND d.target_object_id = OBJECT_ID({self.literal(self.name_of(relation))})"""
+        return bool(self.rows(query))
+
+    @cached_property
+    def _knows_policies(self) -> bool:
+        """They came with SQL Server 2016."""
+        return self.rows("SELECT OBJECT_ID('sys.security_predicates')")[0][0] is not None
+
+    def column(self, name: str, kind: types.TypeEngine[Any]) -> SourceColumn:
+        column = super().column(name, kind)
+        collation = getattr(kind, "collation", None) if column.kind == "text" else None
+        return replace(column, collation=collation or "")
 
     def text(self, value: str) -> str:
         return f"CAST({value} AS NVARCHAR(255))"

@@ -22,7 +22,9 @@ from dds_pipelines.tabular.cells import as_text
 
 EMPTY_RULE = "empty text where a number or date belongs became NULL"
 _DAY = "[0-9]???-??-??"
-# What a column that is declared as a date may hold.
+_CLOCK = "[0-2][0-9]:[0-5][0-9]"
+_TIME_TYPE = "time without time zone"
+# What a column that is declared as a date or a time may hold.
 _DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
 
 
@@ -46,12 +48,15 @@ class Sqlite(Packed):
         if isinstance(kind, types.NullType):
             return replace(column, reading="untyped")
         loose = {"integer": "bigint", "decimal": "numeric", "text": "text"}
-        return replace(column, sql_type=loose.get(column.kind, column.sql_type))
+        # SQLAlchemy does not report a column's collation, so any text may have a loose one.
+        collation = "unknown" if column.kind == "text" else ""
+        sql_type = loose.get(column.kind, column.sql_type)
+        return replace(column, sql_type=sql_type, collation=collation)
 
     def describe(self, schema: str | None, name: str) -> Relation | None:
         if (relation := super().describe(schema, name)) is None:
             return None
-        dated = [column for column in relation.columns if column.kind in ("date", "timestamp")]
+        dated = [c for c in relation.columns if c.sql_type.startswith(("date", "time"))]
         if not dated:
             return relation
         spellings = ", ".join(map(self._spelling, dated))
@@ -60,12 +65,20 @@ class Sqlite(Packed):
         return replace(relation, columns=[settled.get(c.name, c) for c in relation.columns])
 
     def _spelling(self, column: SourceColumn) -> str:
+        """PostgreSQL would read a time with a zone's name too, but drop the zone."""
         value = self.quote(column.name)
+        is_empty = f"{value} IS NULL OR {value} = ''"
+        if column.sql_type == _TIME_TYPE:
+            return f"""CASE WHEN {value} GLOB '{_CLOCK}*' AND {value} NOT GLOB '*[^0-9:.]*'
+                THEN {_TIMES} WHEN {is_empty} THEN NULL ELSE {_OTHER} END"""
+        zone = f"ltrim(substr({value}, 17), '0123456789:. ')"
         return f"""CASE WHEN {value} GLOB '{_DAY}' THEN {_DAYS}
             WHEN {value} GLOB '{_DAY}???:??:??' THEN {_TIMES}
-            WHEN {value} IS NULL OR {value} = '' THEN NULL
+            WHEN {is_empty} THEN NULL
             WHEN {value} NOT GLOB '{_DAY}???:??*' THEN {_OTHER}
-            WHEN substr({value}, 17) GLOB '*[-+Z]*' THEN {_INSTANTS} ELSE {_TIMES} END"""
+            WHEN {zone} = '' THEN {_TIMES}
+            WHEN rtrim({zone}, '0123456789:') IN ('+', '-', 'Z') THEN {_INSTANTS}
+            ELSE {_OTHER} END"""
 
     def text(self, value: str) -> str:
         return f"CAST({value} AS TEXT)"
@@ -156,7 +169,7 @@ def _dated(column: SourceColumn, spellings: set[int | None]) -> SourceColumn:
         return replace(column, sql_type="text", kind="other")
     if _INSTANTS in spellings:
         return replace(column, sql_type="timestamp with time zone", kind="instant")
-    if _TIMES in spellings:
+    if _TIMES in spellings and column.sql_type != _TIME_TYPE:
         return replace(column, sql_type="timestamp without time zone", kind="timestamp")
     return column
 
