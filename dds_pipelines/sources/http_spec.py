@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from dds_pipelines.config.model import Secret, Spec, Text
+from dds_pipelines.core.waiting import LOGIN_SECONDS
 
 
 def _web_address(url: str) -> str:
@@ -56,7 +57,9 @@ class Server(Spec):
     allow_http: bool = Field(
         False, description="Permit credentials over plain HTTP to another machine."
     )
-    connect_timeout_seconds: PositiveFloat = Field(15, description="To open a connection.")
+    connect_timeout_seconds: PositiveFloat = Field(
+        LOGIN_SECONDS, description="To open a connection."
+    )
     timeout_seconds: PositiveFloat = Field(600, description="The longest silence of the server.")
     max_attempts: PositiveInt = Field(
         6, description="Per request, on time-outs, lost connections, 408, 429 and 5xx."
