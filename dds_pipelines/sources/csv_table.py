@@ -26,8 +26,8 @@ from dds_pipelines.sources.csv_records import (
     without_repeated_header,
 )
 from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.footers import without_footer
 from dds_pipelines.sources.table import Batch, Table
-from dds_pipelines.sources.table_shape import without_footer
 from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, single
 from dds_pipelines.tabular.headers import column_names
 

@@ -1,10 +1,9 @@
-"""Where the table is among the rows of a file: below titles, and above totals."""
+"""Where the table is among the rows of a file: below its titles."""
 
-import re
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,8 +15,6 @@ from dds_pipelines.tabular.headers import name_key
 SAMPLE_ROWS = 100
 
 Lines = npt.NDArray[np.int64]
-
-_TOTAL = re.compile(r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt", re.I)
 
 
 @lru_cache(4)
@@ -83,47 +80,3 @@ def no_header(file: str, options: FileOptions) -> BadData:
     if options.header_line:
         return BadData(f"{file}: line {options.header_line}, the `header_line`, is empty.")
     return BadData(f"{file} is empty: it has not even a header.")
-
-
-class Rows(Protocol):
-    @property
-    def lines(self) -> Lines: ...
-
-    def head(self, count: int) -> Self: ...
-
-
-Block = TypeVar("Block", bound=Rows)
-
-
-def without_footer(
-    blocks: Iterable[Block],
-    last_row: Callable[[Block], Sequence[str | None]],
-    file: str,
-    options: FileOptions,
-) -> Iterator[Block]:
-    """Read as data, a row of totals would double every sum and pass every check."""
-    held: deque[Block] = deque()
-    footer = options.footer_rows or 0
-    for block in blocks:
-        if len(block.lines):
-            held.append(block)
-        while held and sum(len(b.lines) for b in held) - len(held[0].lines) >= max(footer, 1):
-            yield held.popleft()
-    if held and options.footer_rows is None:
-        cells = [(cell or "").strip(" :") for cell in last_row(held[-1])]
-        label = next(filter(None, cells), "")
-        words = [cell for cell in cells if re.search(r"[^\W\d_]", cell)]
-        if _TOTAL.fullmatch(label) and len(words) == 1 and any(map(_has_digit, cells)):
-            raise BadData(
-                f'{file}, line {held[-1].lines[-1]}: the last row, "{label}", looks like a total. '
-                "Set `footer_rows` to 1 to leave it out, or to 0 to read it as data."
-            )
-    left = sum(len(block.lines) for block in held) - footer
-    for block in held:
-        if left > 0:
-            yield block.head(left)
-        left -= len(block.lines)
-
-
-def _has_digit(cell: str) -> bool:
-    return any(map(str.isdigit, cell))

@@ -15,6 +15,7 @@ from python_calamine import CalamineError
 from dds_pipelines.core.errors import BadData, suggest
 from dds_pipelines.sources.csv_records import Opener
 from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.footers import without_footer
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.sources.table_shape import (
     SAMPLE_ROWS,
@@ -22,7 +23,6 @@ from dds_pipelines.sources.table_shape import (
     Row,
     find_header,
     no_header,
-    without_footer,
 )
 from dds_pipelines.sources.xlsx_cells import mixed
 from dds_pipelines.sources.xlsx_parts import Package, SheetEntry, TooLarge
