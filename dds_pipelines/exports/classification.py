@@ -10,12 +10,13 @@ from typing import TypeAlias
 import yaml
 
 from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.exports.catalog import Block, Series, level_of
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.exports.catalog import Block, Series, level_of, search
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.source_spec import Classified, FileSource, PointSpec, Source
 from dds_pipelines.exports.sources import Sources
-from dds_pipelines.runs.model import Run
+from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import Connection, fetch_value
 
 # Source, point and variety.
@@ -47,6 +48,7 @@ class Catalogs:
 
     def __init__(self, library: Library) -> None:
         self._library, self._sources = library, Sources(library)
+        self._failures: dict[str, DdsError] = {}
 
     def of_sources(self, names: Iterable[str]) -> Confidentiality:
         """The highest level of anything in them, selected or not."""
@@ -55,12 +57,14 @@ class Catalogs:
             spec = self._library.sources.get(name)
             levels.add(_declared_level(spec))
             if not isinstance(spec, FileSource):
-                levels.update(one.confidentiality for one in self._sources.catalog(name))
+                levels.update(one.confidentiality for one in self._catalog(name))
         return max(levels)
 
     def of_blocks(self, blocks: Sequence[Block]) -> Confidentiality:
         """The highest level that they match. Unlike a run, it does not mind one that is empty."""
-        found = (s for block in blocks for s in self._sources.search(block.spec, block.spec.source))
+        found = (
+            s for block in blocks for s in search(self._catalog(block.spec.source), block.spec)
+        )
         return max({one.confidentiality for one in found}, default=Confidentiality.PUBLIC)
 
     def of_series(self, names: Sequence[SeriesName]) -> dict[SeriesName, Confidentiality]:
@@ -72,9 +76,18 @@ class Catalogs:
                 # The config alone classifies files, so they need not be read, or even be there.
                 levels |= {n: _file_level(spec, *n[1:]) for n in names if n[0] == source}
             else:
-                catalog = self._sources.catalog(source)
+                catalog = self._catalog(source)
                 levels |= {(source, s.point, s.variety): s.confidentiality for s in catalog}
         return {name: levels[name] for name in names if name in levels}
+
+    def _catalog(self, source: str) -> Sequence[Series]:
+        """A source that has failed is not waited for again, as for each run of a batch."""
+        if source not in self._failures:
+            try:
+                return self._sources.catalog(source)
+            except DdsError as error:
+                self._failures[source] = error
+        raise self._failures[source]
 
 
 class RunClassifier:
@@ -87,6 +100,8 @@ class RunClassifier:
 
     def of_results(self, run: Run) -> Confidentiality:
         names = self._series_of(run)
+        if not names and run.state is not State.SUCCESS:
+            return self.of_errors(run)
         present = self._catalogs.of_series(names)
         levels = {*present.values(), _recorded_level(run)}
         # A series that is gone may have been renamed.

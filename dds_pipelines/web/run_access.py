@@ -73,8 +73,11 @@ class RunAccess:
 
     @cached_property
     def shown(self) -> Disclosure:
-        audience = self._account.audience(self._author, *self.run.notify)
-        return Disclosure(self.run, audience, self._classifier)
+        run = self.run
+        audience = self._account.audience(self._author, *run.notify)
+        # A run may be open because its source does not answer, and Cancel must not wait for that.
+        has_answered = run.finished_at or (run.error and run.error_shows_data)
+        return Disclosure(run, audience, self._classifier if has_answered else None)
 
     def file(self) -> ExportedFile:
         """Raises unless the account may download it now."""
