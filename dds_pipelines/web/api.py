@@ -120,6 +120,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "from": run.range_start,
         "to": run.range_end,
         "finished": run.finished_at is not None,
+        "incomplete": bool(run.result.get("incomplete")),
         "url": link("api", "runs", run.id),
         "download": link("runs", run.id, "download") if has_file(run) else None,
     }

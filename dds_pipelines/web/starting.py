@@ -7,6 +7,7 @@ from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.claims import request_runs, window_of
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.late_data import request_missing
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.launches import wake_daemon
@@ -24,15 +25,11 @@ def start_export(
 ) -> list[Run]:
     visit.account.require_control(job.spec.author)
     with visit.connection.transaction():
-        runs = request_runs(
-            job,
-            visit.ledger,
-            windows,
-            visit.now,
-            trigger=trigger,
-            requested_by=visit.account.email,
-            only_missing=only_missing,
-        )
+        ledger, by = visit.ledger, visit.account.email
+        if only_missing:
+            runs = request_missing(job, ledger, windows, visit.now, requested_by=by)
+        else:
+            runs = request_runs(job, ledger, windows, visit.now, trigger=trigger, requested_by=by)
         if runs:
             span = Window(window_of(runs[0]).start, window_of(runs[-1]).end).spelt(job.zone)
             visit.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")

@@ -300,3 +300,19 @@ def test_an_error_stays_closed_to_an_author_who_is_no_longer_cleared(plant, web)
     assert "7712x" in author.get(f"/dds/api/runs/{number}").text
     plant.sql("UPDATE dds.accounts SET clearance = 'internal'")
     assert "7712x" not in author.get(f"/dds/api/runs/{number}").text
+
+
+def test_an_export_with_gaps_is_called_incomplete_until_a_backfill_fills_them(web, plant):
+    whole = (plant.root / "readings.csv").read_text()
+    plant.write("readings.csv", whole.replace(",105,", ",,"))
+    author = web.user(AUTHOR)
+    number = carry_out(plant, request_run(author)).id
+    assert author.get(f"/dds/api/runs/{number}").json()["incomplete"]
+    for url in (f"/dds/runs/{number}", "/dds/runs", "/dds/jobs"):
+        assert ">Incomplete<" in author.get(url).text
+    plant.write("readings.csv", whole)
+    answer = author.post("/dds/api/exports/daily/backfills", json=DAY | {"missing": True})
+    [revision] = answer.json()["runs"]
+    carry_out(plant, revision["id"])
+    assert author.get(revision["url"]).json()["result"]["revision"] == 2
+    assert not author.get(revision["url"]).json()["incomplete"]
