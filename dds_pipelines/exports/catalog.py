@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import date, timedelta
+from itertools import groupby
 from typing import NamedTuple
 
 from dds_pipelines.core.confidentiality import Confidentiality
@@ -24,6 +25,10 @@ class Series:
     point_metadata: Mapping[str, str]
     variety_metadata: Mapping[str, str]
     label: str | None = None
+    # From this day on, no values are expected.
+    retired_on: date | None = None
+    # An earlier run has found it in the source's files, which no longer name it.
+    has_vanished: bool = False
 
     @property
     def name(self) -> str:
@@ -64,13 +69,13 @@ def level_of(*stated: Confidentiality | None) -> Confidentiality:
 
 
 def search(catalog: Iterable[Series], wanted: Search) -> list[Series]:
-    is_point, is_variety = _matcher(wanted.points), _matcher(wanted.varieties)
+    is_point, is_variety = matcher(wanted.points), matcher(wanted.varieties)
     found = [s for s in catalog if is_point(s.point) and is_variety(s.variety)]
     for field, values in wanted.where.items():
-        fits = _matcher(values)
+        fits = matcher(values)
         found = [s for s in found if (value := s.metadata.get(field)) is not None and fits(value)]
     for word in wanted.text.casefold().split():
-        occurs = _matcher([f"*{word}*"])
+        occurs = matcher([f"*{word}*"])
         found = [series for series in found if occurs(_words(series))]
     return found
 
@@ -96,7 +101,18 @@ def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]
             known = chosen.setdefault((series.source, series.point, series.variety), series)
             if known.label is None and (label := block.spec.labels.get(series.name)):
                 chosen[series.source, series.point, series.variety] = replace(known, label=label)
-    return Selection([chosen[key] for key in sorted(chosen)], warnings)
+    selected = [chosen[key] for key in sorted(chosen)]
+    return Selection(selected, [*warnings, *_vanished(selected)])
+
+
+def _vanished(selected: Sequence[Series]) -> Iterator[str]:
+    for source, group in groupby((s for s in selected if s.has_vanished), lambda s: s.source):
+        names = [series.name for series in group]
+        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+        yield (
+            f'The files of the source "{source}" no longer hold {", ".join(names[:10])}{more}. '
+            "A series is expected until it is listed under `retired` in the source's file."
+        )
 
 
 def _idle_names(block: Block, found: Sequence[Series]) -> Iterator[str]:
@@ -115,7 +131,7 @@ def _idle_names(block: Block, found: Sequence[Series]) -> Iterator[str]:
             yield f"{block.file}: {field}: none of the block's series goes by {names}."
 
 
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     exact = set(patterns)
     wild = [pattern.split("*") for pattern in patterns if "*" in pattern]
     # Atomic groups take each part at its first place, so that no pattern can backtrack for long.

@@ -1,21 +1,23 @@
 """Counts what a window holds against what it should hold.
 
 A series with an interval is expected to have a value in each slot of that length that starts
-within the window. Slots are counted from the zone's midnight, and daily ones follow its clock.
+within the window. Slots are counted from the zone's midnight, and those such as 6h and 1d
+follow its clock.
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, time
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from dds_pipelines.core.calendars import MICROSECOND, microseconds, moment_at, spell
+from dds_pipelines.core.calendars import in_utc, microseconds, moment_at, spell
+from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.catalog import Series
-from dds_pipelines.exports.clocks import DAY, Clock
-from dds_pipelines.exports.readings import Mask, Numbers, Readings, starts_of_stretches
+from dds_pipelines.exports.clocks import Clock, follows_clock
+from dds_pipelines.exports.readings import Numbers, Readings, intervals_of, starts_of_stretches
 
 MOST_GAPS_LISTED = 1000
 
@@ -34,25 +36,26 @@ class Tally:
         self.rows, self.empty, self.duplicates, self.missing, self.gaps = np.zeros(
             (5, len(series)), np.int64
         )
-        lengths = np.array([s.interval // MICROSECOND if s.interval else 0 for s in series])
+        lengths = intervals_of(series)
         self._is_regular, self._lengths = lengths > 0, np.maximum(lengths, 1)
         self._distinct_lengths = set(lengths[self._is_regular].tolist())
-        start, end = bounds = np.array([microseconds(moment) for moment in clock.span])
-        self._shift, shift_at_end = clock.offsets(bounds)
-        first = -(-(start + self._shift) // self._lengths)
-        self._end = -(-(end + np.where(lengths == DAY, shift_at_end, self._shift)) // self._lengths)
+        self._follows_clock = follows_clock(lengths)
+        start, places = microseconds(clock.span.start), np.arange(len(series))
+        self._shift = clock.offsets(np.array([start]))[0]
+        ends = np.array([microseconds(_expected_until(s, clock)) for s in series], np.int64)
+        # The first slot is the one after that of the moment before, since a day may lack 00:00.
+        first = self._slots(places, np.full(len(series), start - 1)) + 1
+        self._end = self._slots(places, ends - 1) + 1
         self.expected = np.where(self._is_regular, self._end - first, 0)
         self._filled = first - 1
         self._listed: list[tuple[int, int, int]] = []
         self._digest = _Digest(series) if digest else None
 
-    def add(self, tile: Readings, repeats: Mask) -> None:
+    def add(self, tile: Readings) -> None:
         starts = starts_of_stretches(tile.series)
         self.rows[tile.series[starts]] += np.diff(starts, append=len(tile))
-        is_missing = tile.is_missing()
-        for counts, rows in ((self.empty, is_missing), (self.duplicates, repeats)):
-            if rows.any():
-                counts += np.bincount(tile.series[rows], minlength=len(counts))
+        if (is_missing := tile.is_missing()).any():
+            self.empty += np.bincount(tile.series[is_missing], minlength=len(self.empty))
         if self._digest:
             self._digest.add(tile)
         if not self._distinct_lengths:
@@ -65,6 +68,9 @@ class Tally:
             series, times = series[counted], times[counted]
             starts = starts_of_stretches(series)
         self._fill(series, self._slots(series, times), starts)
+
+    def add_duplicates(self, series: Numbers) -> None:
+        self.duplicates += np.bincount(series, minlength=len(self.duplicates))
 
     def finish(self) -> None:
         short = np.flatnonzero(self._is_regular & (self._filled < self._end - 1))
@@ -82,6 +88,7 @@ class Tally:
             "delivered": expected - missing,
             "missing": missing,
             "gaps": int(self.gaps.sum()),
+            "duplicates": int(self.duplicates.sum()),
         }
 
     def by_series(self) -> Iterator[dict[str, Any]]:
@@ -109,17 +116,18 @@ class Tally:
             f"{gap.series.name} from {spell(gap.start, zone)} to {spell(gap.end, zone)}"
             for gap in gaps
         )
+        count = counted(totals["gaps"], "gap")
         return (
             f"{totals['missing']:,} of {totals['expected']:,} expected values are missing, in "
-            f"{totals['gaps']:,} gap(s): {places}{'; ...' if totals['gaps'] > len(gaps) else '.'}"
+            f"{count}: {places}{'; ...' if totals['gaps'] > len(gaps) else '.'}"
         )
 
     def _slots(self, series: Numbers, times: Numbers) -> Numbers:
         # Dividing by one number is several times as fast as by an array.
         only = next(iter(self._distinct_lengths)) if len(self._distinct_lengths) == 1 else None
         lengths, shift = only or self._lengths[series], self._shift
-        if DAY in self._distinct_lengths:
-            shift = np.where(lengths == DAY, self._clock.offsets(times), shift)
+        if self._follows_clock.any():
+            shift = np.where(self._follows_clock[series], self._clock.offsets(times), shift)
         return np.asarray((times + shift) // lengths)
 
     def _fill(self, series: Numbers, slots: Numbers, starts: Numbers) -> None:
@@ -131,16 +139,25 @@ class Tally:
         self._filled[series[starts]] = slots[np.append(starts[1:], len(slots)) - 1]
 
     def _note_gaps(self, series: Numbers, first: Numbers, end: Numbers) -> None:
+        # A retired series may send again, but nothing is expected of it.
+        end = np.minimum(end, self._end[series])
+        series, first, end = (part[first < end] for part in (series, first, end))
         np.add.at(self.gaps, series, 1)
         np.add.at(self.missing, series, end - first)
         room = MOST_GAPS_LISTED - len(self._listed)
         self._listed += zip(*(part[:room].tolist() for part in (series, first, end)), strict=True)
 
     def _start_of(self, slot: int, place: int) -> datetime:
-        time = slot * self._lengths[place] - self._shift
-        if self._lengths[place] == DAY:
-            time += self._shift - self._clock.offsets(np.array([time]))[0]
-        return moment_at(time)
+        local = np.array([slot * self._lengths[place]])
+        start = self._clock.in_utc(local) if self._follows_clock[place] else local - self._shift
+        return moment_at(start[0])
+
+
+def _expected_until(series: Series, clock: Clock) -> datetime:
+    if series.retired_on is None:
+        return clock.span.end
+    retired = in_utc(datetime.combine(series.retired_on, time()), clock.zone)
+    return min(max(retired, clock.span.start), clock.span.end)
 
 
 class _Digest:

@@ -18,12 +18,15 @@ from dds_pipelines.exports.access import require_clearance, require_exportable
 from dds_pipelines.exports.catalog import Selection
 from dds_pipelines.exports.clocks import Clock
 from dds_pipelines.exports.completeness import Tally
+from dds_pipelines.exports.duplicates import deduplicate
 from dds_pipelines.exports.findings import Findings, Oddity
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.readings import Readings
+from dds_pipelines.exports.readings import Mask, Readings, intervals_of
 from dds_pipelines.exports.request import Request, Watch
 from dds_pipelines.exports.sources import Sources
 from dds_pipelines.exports.spool import Spool
+from dds_pipelines.exports.target_spec import FileTarget
+from dds_pipelines.runs.attempt import Attempt
 
 TILE_ROWS = 100_000
 _TILE_BYTES = 8 * 2**20
@@ -60,6 +63,12 @@ class Extraction:
         longest = max(len(series.point) + len(series.variety) for series in self.selection.series)
         return min(TILE_ROWS, _TILE_BYTES // (longest + 40))
 
+    @cached_property
+    def has_one_value_per_time(self) -> Mask:
+        """By series. Only a file can hold several, and only of a series without an interval."""
+        is_file = isinstance(self.job.target, FileTarget)
+        return np.asarray((intervals_of(self.selection.series) > 0) | (not is_file))
+
     def close(self) -> None:
         # Closing writes what a full disk has refused before.
         with suppress(OSError):
@@ -76,7 +85,7 @@ def extract_all(
     zone: ZoneInfo | None = None,
 ) -> Extraction:
     """Evaluate the blocks, refuse what may not be exported, and read the rest. Close the result."""
-    sources = Sources(job.library, watch)
+    sources = Sources(job.library, watch, remember=isinstance(watch, Attempt))
     selection = sources.select(job.blocks)
     require_exportable(job, selection.series)
     require_clearance(selection.series, clearance, who)
@@ -100,22 +109,34 @@ class Extract:
         self.selection, self.series = extraction.selection, extraction.selection.series
         self.window = extraction.windows[index]
         self.clock = Clock(self.zone, self.window)
+        # Until a pass has ended, it includes the duplicates that will be left out.
         self.rows = extraction.spool.count(index)
         self.remarks = list(extraction.selection.warnings)
         self.tally: Tally
 
     def tiles(self) -> Iterator[Readings]:
         findings, progress = self._extraction.findings, Progress("Writing", self.rows, "values")
-        findings.forget(self._index, Oddity.duplicates)
+        findings.forget(self._index, Oddity.conflicts, Oddity.repeated_times)
         self.tally = Tally(self.series, self.clock, digest=self.job.spec.look_back_windows > 0)
         for tile in self._extraction.spool.tiles(self._index, self._extraction.tile_rows):
             self._watch.check_cancelled()
-            if (repeats := tile.repeats()).any():
-                findings.add(Oddity.duplicates, tile.where(repeats))
-            self.tally.add(tile, repeats)
-            yield tile
+            kept = self._without_duplicates(tile)
+            self.tally.add(kept)
+            yield kept
             progress.advance(len(tile))
         self.tally.finish()
+        self.rows = int(self.tally.rows.sum())
+
+    def _without_duplicates(self, tile: Readings) -> Readings:
+        if not (repeats := tile.repeats()).any():
+            return tile
+        self.tally.add_duplicates(tile.series[repeats])
+        findings, is_unique = self._extraction.findings, self._extraction.has_one_value_per_time
+        surplus = repeats & is_unique[tile.series]
+        kept, conflicts = deduplicate(tile, surplus)
+        findings.add(Oddity.conflicts, conflicts)
+        findings.add(Oddity.repeated_times, tile.where(repeats & ~surplus))
+        return kept
 
     def inspect(self) -> None:
         for _ in self.tiles():

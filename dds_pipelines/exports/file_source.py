@@ -2,8 +2,10 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.config.home import Home
+from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import BadData, Unreachable
-from dds_pipelines.exports.catalog import Series, level_of
+from dds_pipelines.exports.catalog import Series, level_of, matcher
+from dds_pipelines.exports.known_series import RowName, known_names, remember_names
+from dds_pipelines.exports.local_times import Extent
 from dds_pipelines.exports.readings import Mask, Numbers, Readings
 from dds_pipelines.exports.request import Request, Watch
-from dds_pipelines.exports.source_rules import RowIndex, Timeline, float_text
+from dds_pipelines.exports.source_rules import RowIndex, float_text
 from dds_pipelines.exports.source_spec import FileSource, PointSpec, VarietySpec, read_interval
+from dds_pipelines.exports.still_files import state_of, while_still
+from dds_pipelines.exports.time_checks import SeriesOfRows, TimeChecks
+from dds_pipelines.exports.timeline import Timeline
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.tabular.arrays import first_row, tidy
@@ -31,30 +39,43 @@ _PLAIN_POINT, _PLAIN_VARIETY = PointSpec(), VarietySpec()
 
 
 class FileReader:
-    def __init__(self, home: Home, name: str, file: str, spec: FileSource, watch: Watch) -> None:
+    def __init__(
+        self, home: Home, name: str, file: str, spec: FileSource, watch: Watch, *, remember: bool
+    ) -> None:
         self.home, self.name, self.file, self.spec, self.watch = home, name, file, spec, watch
         self.naming = [column for column in (spec.point_column, spec.variety_column) if column]
+        self._remember = remember
 
     def catalog(self) -> list[Series]:
-        """What the config declares, and for series in rows also what the files name."""
-        spec = self.spec
-        found: dict[str, set[str]] = defaultdict(set, {point: set() for point in spec.points})
-        for key in self._names_in_files() if self.naming else ():
-            parts = key.split(_JOINT)
-            point = parts[0] if spec.point_column else next(iter(spec.points))
-            found[point].update(parts[-1:] if spec.variety_column else ())
-        return [series for point in found for series in self._series_of(point, found[point])]
+        """What the config declares, and for series in rows also what the files name or named."""
+        if not self.naming:
+            return self._catalog_of(())
+        present = self._names_in_files()
+        known = known_names(self.home, self.name, self.naming)
+        if self._remember:
+            remember_names(self.home, self.name, self.naming, present - known)
+        found = self._catalog_of(present)
+        if known <= present:
+            return found
+        listed, today = {(s.point, s.variety) for s in found}, utc_now().date()
+        return found + [
+            replace(series, has_vanished=True)
+            for series in self._catalog_of(known - present)
+            if (series.point, series.variety) not in listed
+            and (series.retired_on is None or series.retired_on > today)
+        ]
 
     def probe(self, request: Request) -> None:
         scan = _FileScan(self, request)
-        for table in self._tables(scan.columns):
+        for table in self._tables(self._paths(), scan.columns):
             scan.try_times(table)
 
     def read(self, request: Request) -> Iterator[Readings]:
-        scan = _FileScan(self, request)
-        for table in self._tables(scan.columns):
-            yield from scan.read(table)
-        yield from scan.timeline.rest()
+        scan, paths = _FileScan(self, request), self._paths()
+        by_age = sorted(paths, key=lambda path: state_of(path).modified_ns)
+        origins = request.findings.add_files(list(map(self.home.label, by_age)))
+        for table in self._tables(paths, scan.columns):
+            yield from scan.read(table, origins[table.file])
 
     def row_names(self, batch: Batch, table: Table) -> pa.Array:
         """Each row's point, variety or both. Null where one is empty."""
@@ -66,13 +87,31 @@ class FileReader:
         parts = [(spec.point_column, series.point), (spec.variety_column, series.variety)]
         return _JOINT.join(name for column, name in parts if column)
 
-    def _names_in_files(self) -> set[str]:
+    def _names_in_files(self) -> set[RowName]:
         found: set[str] = set()
-        for table in self._tables([*self.naming, self.spec.time_column]):
+        for table in self._tables(self._paths(), [*self.naming, self.spec.time_column]):
             for batch in table.batches(self.naming):
                 self.watch.check_cancelled()
                 found.update(self.row_names(batch, table).unique().drop_null().to_pylist())
-        return found
+        return {tuple(name.split(_JOINT)) for name in found}
+
+    def _catalog_of(self, row_names: Iterable[RowName]) -> list[Series]:
+        spec = self.spec
+        found: dict[str, set[str]] = defaultdict(set, {point: set() for point in spec.points})
+        for parts in row_names:
+            point = parts[0] if spec.point_column else next(iter(spec.points))
+            found[point].update(parts[-1:] if spec.variety_column else ())
+        return [series for point in found for series in self._series_of(point, found[point])]
+
+    def _retired_on(self, point: str, variety: str) -> date | None:
+        retired, names = self.spec.retired, (point, f"{point}/{variety}")
+        days = [retired[name] for name in names if name in retired]
+        days += [day for fits, day in self._retired_patterns if any(map(fits, names))]
+        return min(days, default=None)
+
+    @cached_property
+    def _retired_patterns(self) -> list[tuple[Callable[[str], bool], date]]:
+        return [(matcher([name]), day) for name, day in self.spec.retired.items() if "*" in name]
 
     def _series_of(self, name: str, in_files: Iterable[str]) -> Iterator[Series]:
         spec, point = self.spec, self.spec.points.get(name, _PLAIN_POINT)
@@ -92,14 +131,17 @@ class FileReader:
                 read_interval(interval) if interval else None,
                 _stated(point.metadata),
                 _stated(shared.metadata | own.metadata),
+                retired_on=self._retired_on(name, variety),
             )
 
-    def _tables(self, columns: Sequence[str]) -> Iterator[Table]:
+    def _tables(self, paths: Iterable[Path], columns: Sequence[str]) -> Iterator[Table]:
         columns = list(dict.fromkeys(columns))
-        for path in self._paths():
-            table = open_table(path, self.spec, columns, name=self.home.label(path))
-            table.require(columns)
-            yield table
+        for path in paths:
+            name = self.home.label(path)
+            with while_still(path, name, self.spec.still_seconds, self.watch):
+                table = open_table(path, self.spec, columns, name=name)
+                table.require(columns)
+                yield table
 
     def _paths(self) -> list[Path]:
         # Only * is special, since names such as "load [MWh].csv" are common.
@@ -120,31 +162,52 @@ class _FileScan:
     """One request, file after file. Only the values that it asks for have to be readable."""
 
     def __init__(self, reader: FileReader, request: Request) -> None:
-        self._reader, self._request, self._time = reader, request, reader.spec.time_column
-        self.timeline = Timeline(reader.spec.timezone, reader.file, request, ordered=True)
+        self._reader, self._time = reader, reader.spec.time_column
+        self._timeline = Timeline(reader.spec, reader.file, request)
+        self._extent: Extent | None = None
         self._series: dict[str, list[tuple[int, str]]] = defaultdict(list)
         for place, series in enumerate(request.series, request.first):
             self._series[series.key].append((place, reader.row_name(series)))
         self._indexes = {column: RowIndex(named) for column, named in self._series.items()}
         self.columns = list(dict.fromkeys([self._time, *reader.naming, *self._series]))
 
-    def read(self, table: Table) -> Iterator[Readings]:
-        time_parser = table.parser(Column(self._time, "timestamp"))
+    def read(self, table: Table, origin: int) -> Iterator[Readings]:
+        """`origin` is the file's number from `Findings.add_files`."""
         parsers = {name: table.parser(Column(name, "decimal")) for name in self._series}
-        direction = 0
-        for batch in table.batches(self.columns):
-            self._reader.watch.check_cancelled()
-            written = self._times(batch, time_parser)
-            direction += np.sign(np.diff(written.local.drop_null().view(pa.int64()))).sum()
-            for rows, times, local in self.timeline.wanted(written):
-                for readings in self._readings(table, _rows(batch, rows), times, parsers):
-                    yield self.timeline.in_utc(readings, local)
-        self.timeline.end_of_file(newest_first=direction < 0)
+        for batch, written in self._timed_batches(table):
+            for rows, times, local in self._timeline.wanted(written):
+                for readings in self._readings(table, _rows(batch, rows), times, parsers, origin):
+                    yield self._timeline.in_utc(readings, local)
+        yield from self._timeline.rest(self._extent)
 
     def try_times(self, table: Table) -> None:
-        for batch in islice(table.batches(self.columns), 1):
-            written = self._times(batch, table.parser(Column(self._time, "timestamp")))
-            list(self.timeline.wanted(written))
+        for _, written in self._timed_batches(table):
+            list(self._timeline.wanted(written))
+
+    def _timed_batches(self, table: Table) -> Iterator[tuple[Batch, Times]]:
+        """Each batch with its checked timestamps. After the last, `_extent` describes the file."""
+        reader, parser = self._reader, table.parser(Column(self._time, "timestamp"))
+        checks = TimeChecks(reader.spec, reader.file, self._timeline, table.file)
+        extremes: list[int] = []
+        direction = 0
+        for batch in table.batches(self.columns):
+            reader.watch.check_cancelled()
+            written = self._times(batch, parser)
+            if len(local := np.asarray(written.local.drop_null().view(pa.int64()))):
+                extremes += [int(local.min()), int(local.max())]
+                direction += np.sign(np.diff(local)).sum()
+                series = partial(self._series_of_rows, batch, table)
+                checks.batch(batch.data[self._time], written, series)
+            yield batch, written
+        if extremes:
+            self._extent = Extent(min(extremes), max(extremes), newest_first=direction < 0)
+            checks.whole_file(self._extent)
+
+    def _series_of_rows(self, batch: Batch, table: Table) -> SeriesOfRows:
+        names = pa.repeat("", len(batch))
+        if self._reader.naming:
+            names = self._reader.row_names(batch, table)
+        return (found for index in self._indexes.values() for found in index.find(names))
 
     def _times(self, batch: Batch, parser: ColumnParser) -> Times:
         try:
@@ -158,9 +221,14 @@ class _FileScan:
         return written
 
     def _readings(
-        self, table: Table, batch: Batch, times: Numbers, parsers: Mapping[str, ColumnParser]
+        self,
+        table: Table,
+        batch: Batch,
+        times: Numbers,
+        parsers: Mapping[str, ColumnParser],
+        origin: int,
     ) -> Iterator[Readings]:
-        origins = self._request.findings.origins(batch.file, batch.lines)
+        origins = batch.lines.astype(np.int64) + origin
         if not self._reader.naming:
             for column, named in self._series.items():
                 values = _numbers(batch, parsers[column])
@@ -191,5 +259,5 @@ def _rows(batch: Batch, mask: Mask) -> Batch:
 def _numbers(batch: Batch, parser: ColumnParser) -> pa.Array:
     cells = batch.data[parser.column.name]
     if pa.types.is_floating(cells.type):
-        return float_text(parser.without_missing(cells))
+        return float_text(parser.without_missing_numbers(parser.without_missing(cells)))
     return batch.values(parser).fill_null("")

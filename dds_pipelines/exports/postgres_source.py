@@ -23,9 +23,11 @@ from dds_pipelines.exports.catalog import Series
 from dds_pipelines.exports.parallel import in_order
 from dds_pipelines.exports.readings import Readings, text_array
 from dds_pipelines.exports.request import Request, Watch
-from dds_pipelines.exports.source_rules import Timeline, stored_numbers
+from dds_pipelines.exports.source_rules import stored_numbers
 from dds_pipelines.exports.source_spec import SqlSource
 from dds_pipelines.exports.sql_catalog import catalog_of_rows
+from dds_pipelines.exports.time_checks import TimeChecks
+from dds_pipelines.exports.timeline import Timeline
 from dds_pipelines.storage.connections import Connection, connect, fetch_value
 
 PACK_ROWS = 200_000
@@ -41,12 +43,14 @@ _CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
 _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time zone"
 
 # A row for each series of a pack. Its head holds the series' place and its count of values.
+# An xid cannot be sorted, so the server groups by hashing. That keeps the rows in their order,
+# which decides between two values for one time; its sort would shuffle them.
 _SERIES = sql.SQL("""
     SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
            convert_to(numbers, 'UTF8') AS numbers {pack}
     FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
                  string_agg(coalesce({number}, ''), E'\\n') AS numbers
-          FROM ({rows}) AS chosen GROUP BY key {pack}) AS grouped
+          FROM ({rows}) AS chosen GROUP BY key {pack}, unsortable) AS grouped
     JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
 # A stream has a high cost per row, so there the server joins the series of each pack.
 _PACKS = sql.SQL("""
@@ -101,8 +105,10 @@ class PostgresReader:
             yield from query.timeline.rest()
 
     def _query(self, connection: Connection, request: Request) -> "_Query":
-        timeline = Timeline(self.spec.timezone, self.file, request, ordered=False)
-        return _Query(self._relation, self.spec, self._types(connection), request, timeline)
+        timeline, types = Timeline(self.spec, self.file, request), self._types(connection)
+        if types.time == "date":
+            TimeChecks(self.spec, self.file, timeline, "the database").refuse_dates()
+        return _Query(self._relation, self.spec, types, request, timeline)
 
     def _packs(self, connection: Connection, query: "_Query") -> Generator[Readings, None, None]:
         blocks, share = self._blocks_to_scan(connection, query)
@@ -218,8 +224,9 @@ class _Query:
         self._keys = sql.SQL("{}::{}[]").format(keys, sql.SQL(types.series))
         start, end = (m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds))
         self._in_span = sql.SQL("""
-            SELECT {key} AS key, {time}::{kind} AS moment, {value} AS value FROM {relation}
-            WHERE {time} >= {start} AND {time} < {end}""").format(
+            SELECT {key} AS key, {time}::{kind} AS moment, {value} AS value,
+                   '0'::xid AS unsortable
+            FROM {relation} WHERE {time} >= {start} AND {time} < {end}""").format(
             key=sql.Identifier(values.series_column),
             time=sql.Identifier(values.time_column),
             kind=sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE),

@@ -8,10 +8,15 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from dds_pipelines.core.calendars import MICROSECOND
+from dds_pipelines.exports.catalog import Series
 from dds_pipelines.tabular.arrays import offsets_of
 
 Numbers: TypeAlias = npt.NDArray[np.signedinteger[Any]]
 Mask: TypeAlias = npt.NDArray[np.bool_]
+
+# Taken from the origin of a reading whose time is a guess, which puts it below all others.
+GUESSED = 2**62
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Readings:
     times: Numbers
     # Plain text, which keeps every digit. Empty where the value is missing; never null.
     values: pa.Array
-    # For values from files: see `Findings.origins`.
+    # File and line, from `Findings.add_files`. Of two values for one time, the higher one wins.
     origins: Numbers | None = None
 
     def __len__(self) -> int:
@@ -37,6 +42,12 @@ class Readings:
 
     def at(self, times: Numbers) -> "Readings":
         return Readings(self.series, times, self.values, self.origins)
+
+    def with_guessed_times(self, rows: Mask) -> "Readings":
+        if not rows.any():
+            return self
+        origins = np.zeros(len(self), np.int64) if self.origins is None else self.origins
+        return Readings(self.series, self.times, self.values, origins - rows * GUESSED)
 
     def is_missing(self) -> Mask:
         offsets = offsets_of(self.values)
@@ -63,6 +74,11 @@ def joined(parts: Sequence[Readings]) -> Readings:
         pa.concat_arrays([part.values for part in parts]),
         origins,
     )
+
+
+def intervals_of(series: Sequence[Series]) -> Numbers:
+    """In microseconds, and 0 for a series without one."""
+    return np.array([s.interval // MICROSECOND if s.interval else 0 for s in series], np.int64)
 
 
 def text_array(offsets: Numbers, data: Any) -> pa.Array:

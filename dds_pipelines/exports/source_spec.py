@@ -1,7 +1,7 @@
 """config/sources/"""
 
 import re
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import lru_cache
 from typing import Annotated, Literal, Self, TypeAlias
 
@@ -64,11 +64,16 @@ class PointSpec(Classified):
 class SourceBase(Classified):
     description: str = Field("", description="A short description.")
     interval: Interval | None = Field(None, description="For series that state none themselves.")
+    timestamp_marks: Literal["start", "end"] | None = Field(
+        None,
+        description="Which end of its interval a value's time names. Unset, it is the start, and "
+        "a source that shows signs of the end stops.",
+    )
 
 
 class FileSource(SourceBase, FileOptions, frozen=True):
     kind: Literal["file"] = Field(description="CSV, xlsx or Parquet files.")
-    path: Text = Field(description="A file, or a pattern with * for several, read in name order.")
+    path: Text = Field(description="A file, or a pattern with * for several.")
     still_seconds: NonNegativeInt = Field(
         5,
         le=600,
@@ -91,6 +96,11 @@ class FileSource(SourceBase, FileOptions, frozen=True):
     )
     varieties: dict[Text, VarietySpec | None] = Field(
         default_factory=dict, description="Varieties that every point has."
+    )
+    retired: dict[Text, date] = Field(
+        default_factory=dict,
+        description="By POINT or POINT/VARIETY, the first day on which no values are expected. "
+        "* stands for any text.",
     )
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.core.errors import InvalidConfig
+from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports.catalog import Block, Selection, Series, search, select
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.request import Request, Unwatched, Watch
@@ -29,8 +29,11 @@ class Reader(Protocol):
 class Sources:
     """Asks each source for its catalogue once."""
 
-    def __init__(self, library: Library, watch: Watch | None = None) -> None:
-        self._library, self._watch = library, watch or Unwatched()
+    def __init__(
+        self, library: Library, watch: Watch | None = None, *, remember: bool = False
+    ) -> None:
+        """With `remember`, series that are found in files stay in their catalogue from now on."""
+        self._library, self._watch, self._remember = library, watch or Unwatched(), remember
         self._catalogs: dict[str, list[Series]] = {}
 
     def reader(self, name: str) -> Reader:
@@ -39,7 +42,7 @@ class Sources:
         if isinstance(spec, FileSource):
             from dds_pipelines.exports.file_source import FileReader
 
-            return FileReader(home, name, file, spec, self._watch)
+            return FileReader(home, name, file, spec, self._watch, remember=self._remember)
         if is_postgres(spec.url.get_secret_value()):
             from dds_pipelines.exports.postgres_source import PostgresReader
 
@@ -52,6 +55,7 @@ class Sources:
         """By point and variety."""
         if name not in self._catalogs:
             found = self.reader(name).catalog()
+            self._require_intervals(name, found)
             self._catalogs[name] = sorted(found, key=lambda series: (series.point, series.variety))
         return self._catalogs[name]
 
@@ -64,6 +68,13 @@ class Sources:
 
     def select(self, blocks: Sequence[Block]) -> Selection:
         return select(blocks, self.catalog)
+
+    def _require_intervals(self, name: str, found: Sequence[Series]) -> None:
+        marks_end = self._library.sources.get(name).timestamp_marks == "end"
+        if marks_end and found and not any(series.interval for series in found):
+            message, remedy = "No series has an interval that could end", "Set `interval`."
+            file = self._library.sources.label(name)
+            raise InvalidConfig(Problem(file, "timestamp_marks", message, remedy))
 
     def _everything(self) -> Iterator[Series]:
         for name in self._library.sources.names:

@@ -8,6 +8,7 @@ from datetime import date, datetime, timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import sqlalchemy as sa
 
@@ -16,19 +17,23 @@ from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachable
 from dds_pipelines.exports.catalog import Series
 from dds_pipelines.exports.key_spellings import KeySpellings
-from dds_pipelines.exports.readings import Readings
+from dds_pipelines.exports.readings import Numbers, Readings
 from dds_pipelines.exports.request import Request, Watch
-from dds_pipelines.exports.source_rules import RowIndex, Timeline, stored_numbers
+from dds_pipelines.exports.source_rules import RowIndex, stored_numbers
 from dds_pipelines.exports.source_spec import SqlSource
 from dds_pipelines.exports.sql_catalog import catalog_of_rows
+from dds_pipelines.exports.time_checks import TimeChecks
+from dds_pipelines.exports.timeline import Timeline
 from dds_pipelines.sources.sql import QueryFailed, SqlDatabase
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.parsing import ColumnParser
+from dds_pipelines.tabular.times import Times
 
 # Databases limit a query's parameters. With more series, the unwanted ones are dropped here.
 _MOST_KEYS_LISTED = 1000
+_ROWS_PROBED = 5000
 _MYSQL_FLOAT, _MYSQL_TIMESTAMP = 4, 7
 
 
@@ -36,6 +41,7 @@ _MYSQL_FLOAT, _MYSQL_TIMESTAMP = 4, 7
 class _Plan:
     query: sa.Select[Any, Any, Any]
     timeline: Timeline
+    checks: TimeChecks
     is_single_precision: bool
 
 
@@ -48,8 +54,13 @@ class SqlReader:
             return catalog_of_rows(self.name, self.file, self.spec, list(rows.keys()), rows)
 
     def probe(self, request: Request) -> None:
+        index = RowIndex(enumerate((series.key for series in request.series), request.first))
         with self._database() as database:
-            self._plan(database, request)
+            if (plan := self._plan(database, request)) is None:
+                return
+            for batch in database.batches(sa.select(*self._columns()[:2]).limit(_ROWS_PROBED)):
+                for rows, series in index.find(as_text(batch[0])):
+                    self._times(batch[1].filter(rows), series, plan)
 
     def read(self, request: Request) -> Iterator[Readings]:
         keys = [series.key for series in request.series]
@@ -71,15 +82,19 @@ class SqlReader:
         with self._database() as database:
             return bool(database.rows(query))
 
-    def _readings(
-        self, batch: pa.RecordBatch, series: Any, plan: _Plan, request: Request
-    ) -> Iterator[Readings]:
+    def _times(self, cells: pa.Array, series: Numbers, plan: _Plan) -> Times:
         parser = ColumnParser(Column(self.spec.values.time_column, "timestamp"))
-        written, invalid = parser.parse_times(batch[1])
+        written, invalid = parser.parse_times(cells)
         if (row := first_row(invalid)) is not None:
-            text = as_text(batch[1])[row].as_py()[:80]
+            text = as_text(cells)[row].as_py()[:80]
             raise BadData(f'The source "{self.name}" holds "{text}", which is not a timestamp.')
-        for rows, times, local in plan.timeline.wanted(written):
+        plan.checks.batch(cells, written, lambda: [(np.ones(len(series), bool), series)])
+        return written
+
+    def _readings(
+        self, batch: pa.RecordBatch, series: Numbers, plan: _Plan, request: Request
+    ) -> Iterator[Readings]:
+        for rows, times, local in plan.timeline.wanted(self._times(batch[1], series, plan)):
             cells = batch[2].filter(rows)
             readings = Readings(series[rows], times, cells)
             place = partial(request.findings.place, readings)
@@ -95,7 +110,7 @@ class SqlReader:
             codes = [column[1] for column in rows.cursor.description]
             if not (samples := rows.scalars(1).all()):
                 return None
-        zone, is_mysql = self.spec.timezone, database.dialect == "mysql"
+        zone, is_mysql = None, database.dialect == "mysql"
         if is_mysql and codes[1] == _MYSQL_TIMESTAMP:
             # Such a column holds instants, and shows them in the session's zone.
             database.rows("SET time_zone = '+00:00'")
@@ -103,8 +118,8 @@ class SqlReader:
         # Left alone, the server rounds a FLOAT to six digits.
         is_single_precision = is_mysql and codes[2] == _MYSQL_FLOAT
         number = value + sa.literal_column("0e0") if is_single_precision else value
-        timeline = Timeline(zone, self.file, request, ordered=False)
-        start, end = self._bounds(samples[0], timeline, request)
+        timeline = Timeline(self.spec, self.file, request, zone)
+        start, end = self._bounds(samples[0], timeline)
         wanted = sa.and_(time >= start, time < end)
         if isinstance(samples[0], str):
             # Any other spelling sorts elsewhere, and would be lost unseen.
@@ -116,12 +131,13 @@ class SqlReader:
                 # Where a column has no declared type, SQLite finds 1 by 1 only, and not by '1'.
                 listed += [int(text) for text in keys if re.fullmatch(r"-?\d{1,18}", text)]
             query = query.where(key.in_([sa.literal(one) for one in listed]))
-        return _Plan(query, timeline, is_single_precision)
+        checks = TimeChecks(self.spec, self.file, timeline, "the database")
+        return _Plan(query, timeline, checks, is_single_precision)
 
-    def _bounds(self, sample: object, timeline: Timeline, request: Request) -> list[object]:
+    def _bounds(self, sample: object, timeline: Timeline) -> list[object]:
         if isinstance(sample, str) and re.match(r"\d{4}-\d\d-\d\d", sample):
             # As text, ISO timestamps sort by their day, whatever follows it.
-            start, end = (moment.date() for moment in request.span)
+            start, end = (moment.date() for moment in timeline.span)
             return [str(start - timedelta(days=1)), str(end + timedelta(days=2))]
         if not isinstance(sample, date):
             message = "It holds neither timestamps nor ISO 8601 text"

@@ -1,7 +1,7 @@
 """Numbers as people write them, turned into plain text: -1234.50."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from functools import partial
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.tabular.arrays import amend, bytes_of, from_offsets, keep, map_distinct, matches
+from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.evidence import Evidence
 from dds_pipelines.tabular.shapes import Flags, Shapes
 
@@ -24,6 +25,8 @@ def _number(mark: str, thousands: str) -> re.Pattern[str]:
 
 _WRITTEN_WITH = {".": _number(".", ","), ",": _number(",", ".")}
 _UNTRIMMED = {mark: re.compile(rf"^-?(0\d|[{mark}])|[{mark}]$") for mark in ".,"}
+_SIMPLE = re.compile(rf"-?(0|[1-9]\d*)([.,]\d+)?{_EXPONENT}", re.A)
+_MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _HAS_MARK = re.compile("[.,]")
 _ODD_SIGNS = re.compile(r"[^\d.,' -]|-$|^- ", re.A)
 _RESPELLINGS = (
@@ -112,6 +115,34 @@ def _with_exponent(numbers: pa.Array, spell: Callable[[Decimal], str | None]) ->
 
 def to_decimal(numbers: pa.Array) -> pa.Array:
     return _with_exponent(numbers, lambda number: f"{number:f}")
+
+
+def normalized(numbers: pa.Array) -> pa.Array:
+    """Plain numbers in one spelling for each value: 2.50 becomes 2.5, and -0.0 becomes 0."""
+    trimmed = pc.replace_substring_regex(to_decimal(numbers), r"(\.\d*[1-9])0+$|\.0+$", r"\1")
+    return pc.replace_substring_regex(trimmed, "^-0$", "0")
+
+
+def among(numbers: pa.Array, listed: Collection[Decimal]) -> pa.Array:
+    """Which numbers, typed or in plain text, equal a listed one. Never null."""
+    # Floats find the few candidates quickly, and their text then decides exactly.
+    text = as_text(numbers)
+    floats = text.cast(pa.float64())
+    near = pc.is_in(pc.add(floats, 0.0), pa.array([float(number) + 0.0 for number in listed]))
+    if not near.true_count:
+        return near
+    texts = text.filter(near)
+    equal = [one for one in texts.unique().to_pylist() if Decimal(one) in listed]
+    return pc.replace_with_mask(near, near, pc.is_in(texts, pa.array(equal, pa.string())))
+
+
+def listed_numbers(texts: Iterable[str], mark: str | None) -> set[Decimal]:
+    """The texts that are numbers beyond doubt. 00000000 is rather a date, and 9.999 may be 9999."""
+    return {
+        Decimal(text.replace(",", "."))
+        for text in texts
+        if _SIMPLE.fullmatch(text) and (not _MAYBE_GROUPED.fullmatch(text) or text[-4] == mark)
+    }
 
 
 def to_integer(numbers: pa.Array) -> pa.Array:

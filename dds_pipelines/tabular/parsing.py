@@ -24,10 +24,11 @@ from dds_pipelines.tabular.arrays import (
 from dds_pipelines.tabular.cells import MIXED, as_text, unpacked, widened
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
-from dds_pipelines.tabular.times import LOCAL, UTC, TimeReader, Times, without_offset
+from dds_pipelines.tabular.times import LOCAL, PERIOD, UTC, TimeReader, Times, without_offset
 
 _TRUE = ("true", "t", "yes", "y", "1", "ja", "j", "wahr", "sand", "x")
 _FALSE = ("false", "f", "no", "n", "0", "nein", "nej", "falsch", "falsk")
+_NUMERIC = ("integer", "decimal", "float")
 _WHAT = {
     "integer": "a whole number of at most 64 bits",
     "decimal": "a number",
@@ -61,6 +62,8 @@ class ColumnParser:
         self.column, self.notation = column, notation or Notation()
         self.nul_values = 0  # how many have lost a NUL character so far
         self._look_ahead = look_ahead
+        listed = self.notation.missing if column.type in _NUMERIC else ()
+        self._missing_numbers = numbers.listed_numbers(listed, self.notation.decimal)
         self._numbers = numbers.NumberReader(self.notation.decimal, self._written_text)
         self._times = TimeReader(self.notation, self._written_text)
 
@@ -82,7 +85,7 @@ class ColumnParser:
             values = keep(cells, whole).cast(pa.int64())
         elif (values := widened(cells, self.column.arrow_type)) is None:
             return self._plain.parse(as_text(cells))
-        return Parsed(values, _lost(cells, values))
+        return Parsed(self.without_missing_numbers(values), _lost(cells, values))
 
     def parse_times(self, cells: pa.Array | pa.ChunkedArray) -> tuple[Times, pa.Array]:
         """Clock readings and offsets as written, and the mask of unparseable cells.
@@ -120,12 +123,14 @@ class ColumnParser:
         hint = ""
         if value.startswith("#") or not re.search(r"\d", value):
             hint = " If it stands for no value, list it under `missing`."
-        elif kind in ("integer", "decimal", "float") and notation.decimal:
+        elif kind in _NUMERIC and notation.decimal:
             hint = f' `decimal` is set to "{notation.decimal}".'
         elif kind == "date" or kind.startswith("timestamp"):
             hint = " If it is one, state its spelling as `time_format`."
             if re.fullmatch(r"\d{5}([.,]\d+)?", value):
                 hint = " If it is a spreadsheet's day number, format the cells as dates."
+            elif PERIOD.search(value):
+                hint = " It looks like a period. For an offset, set `time_format` with %z."
             elif notation.time_format:
                 hint = f' `time_format` is set to "{notation.time_format}".'
         return f"{shown} is not {_WHAT.get(kind, kind)}.{hint}"
@@ -134,7 +139,9 @@ class ColumnParser:
     def _plain(self) -> "ColumnParser":
         """For cells that were typed at their source, and so follow no local notation."""
         plain = self.notation.model_copy(update={"decimal": ".", "time_format": None})
-        return ColumnParser(self.column, plain)
+        parser = ColumnParser(self.column, plain)
+        parser._missing_numbers = self._missing_numbers
+        return parser
 
     def _written_text(self) -> Iterator[pa.Array]:
         for cells in map(unpacked, self._look_ahead()):
@@ -153,6 +160,12 @@ class ColumnParser:
         if not self.notation.missing:
             return cells
         return keep(cells, pc.invert(pc.is_in(as_text(cells), pa.array(self.notation.missing))))
+
+    def without_missing_numbers(self, values: pa.Array) -> pa.Array:
+        """Of parsed values. A number under `missing` stands for all its spellings."""
+        if not self._missing_numbers:
+            return values
+        return keep(values, pc.invert(numbers.among(values, self._missing_numbers)))
 
     def _convert(self, text: pa.Array) -> pa.Array:
         match self.column.type:

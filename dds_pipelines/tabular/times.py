@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.tabular import time_patterns as patterns
-from dds_pipelines.tabular.arrays import keep, mask_of
+from dds_pipelines.tabular.arrays import bytes_of, keep, mask_of
 from dds_pipelines.tabular.columns import Notation
 from dds_pipelines.tabular.evidence import Evidence
 from dds_pipelines.tabular.shapes import Shapes
-from dds_pipelines.tabular.time_parts import SECOND, Mask, TimeParts
+from dds_pipelines.tabular.time_parts import SECOND, Mask, Numbers, TimeParts
 
 LOCAL, UTC = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _FIRST_MOMENT = int(np.datetime64("0001-01-01", "us").astype(np.int64))
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(.[\d:.]+(?P<offset>[Z+-])?)?")
 _FULL_OFFSET = re.compile(r"^$|[+-]\d\d:\d\d$")
+# 09:00-10:00 after a date is a period, or else a time in Hawaii.
+PERIOD = re.compile(r" (?P<start>\d\d?(?:[:.]\d\d)?) *-(?P<end>\d\d?(?::\d\d)?)(?i: uhr)?$")
 
 
 class Times(NamedTuple):
@@ -50,9 +53,22 @@ class TimeReader:
         )
         readings = {"dmy": "day first", "mdy": "month first"}
         self._evidence = Evidence("date_order", readings, look_ahead)
+        self._look_ahead = look_ahead
+        self._has_periods = False if "%z" in self._format else None
 
     def read(self, text: pa.Array) -> Times:
-        return _with_real_offsets(self._read(text))
+        times = self._read(text)
+        lowest = pc.min(times.offset).as_py()
+        if lowest is None or (lowest >= 0 and b"-00" not in bytes_of(text).to_pybytes()):
+            return times
+        real = _is_real_offset(-np.asarray(times.offset.fill_null(0)))
+        shapes = Shapes(text)
+        if (like_periods := shapes.fit(PERIOD)).any():
+            if self._has_periods is None:
+                self._has_periods = _are_periods(chain([text], self._look_ahead()))
+            if self._has_periods:
+                real &= ~shapes.by_row(like_periods)
+        return Times(*(keep(part, mask_of(real)) for part in times))
 
     def _read(self, text: pa.Array) -> Times:
         # A stated format goes first, since it may be a look-alike of ISO such as %Y-%d-%m.
@@ -81,13 +97,29 @@ class TimeReader:
         return self._hear(text, TimeParts(Shapes(text), [patterns.EITHER_ORDER]))[2]
 
 
-def _with_real_offsets(times: Times) -> Times:
-    """No zone lies at -00:15 or -13:00. In 00:00-00:15, that is the end of a period."""
-    if (pc.min(times.offset).as_py() or 0) >= 0:
-        return times
-    west = -np.asarray(times.offset.fill_null(0))
-    real = mask_of((west <= 0) | ((west <= 12 * 3600) & (west % 1800 == 0)))
-    return Times(*(keep(part, real) for part in times))
+def _is_real_offset(seconds_west: Numbers) -> Mask:
+    """No zone lies at -00:15 or -13:00."""
+    is_western_zone = (seconds_west <= 12 * 3600) & (seconds_west % 1800 == 0)
+    return np.asarray((seconds_west <= 0) | is_western_zone)
+
+
+def _are_periods(column: Iterable[pa.Array]) -> bool:
+    """False if a value such as 10:00-05:00 shows offsets, and none such as 12:00-13:00 periods."""
+    shows_offsets = False
+    for text in column:
+        found = pc.extract_regex(text, PERIOD.pattern).drop_null()
+        starts, ends = map(_seconds_of_day, found.flatten())
+        if not _is_real_offset(ends).all():
+            return True
+        shows_offsets |= bool(((ends > 0) & (ends <= starts)).any())
+    return not shows_offsets
+
+
+def _seconds_of_day(clock: pa.Array) -> Numbers:
+    encoded = clock.dictionary_encode()
+    parts = (re.split("[:.]", f"{text}:0") for text in encoded.dictionary.to_pylist())
+    seconds = [int(hour) * 3600 + int(minute) * 60 for hour, minute, *_ in parts]
+    return np.array(seconds, np.int64).take(np.asarray(encoded.indices))
 
 
 def _assemble(parts: TimeParts, month_first: Mask) -> Times:

@@ -58,13 +58,22 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
     found.spool.flush()
     for index, window in enumerate(WINDOWS):
         rows = [row for batch in batches for row in batch if window.start <= row[1] < window.end]
-        rows.sort(key=lambda row: row[:2])
+        arrived, rows = len(rows), one_per_time(sorted(rows, key=lambda row: row[:2]))
         preview = Preview(found, index, Unwatched())
         preview.write_csv(text := io.BytesIO())
         written = list(csv.reader(io.StringIO(text.getvalue().decode())))[1:]
         assert written == (as_long if layout == "long" else as_wide)(rows)
-        assert counts(rows, window).items() <= preview.counts.items()
+        assert counts(rows, arrived, window).items() <= preview.counts.items()
     found.close()
+
+
+def one_per_time(rows):
+    """Series 1 has no interval, and keeps all its rows."""
+    kept = []
+    for (series, _), group in groupby(rows, lambda row: row[:2]):
+        same = list(group)
+        kept += same if series == 1 else ([row for row in same if row[2]] or same)[-1:]
+    return kept
 
 
 def spelt(time):
@@ -83,14 +92,14 @@ def as_wide(rows):
     return [table[key] for key in sorted(table)]
 
 
-def counts(rows, window):
+def counts(rows, arrived, window):
     missing = gaps = 0
     for series, length in ((0, QUARTER), (2, 2 * QUARTER)):
         filled = {(t - window.start) // length for s, t, value in rows if s == series and value}
         slots = [slot in filled for slot in range(4 * QUARTER // length)]
         missing += slots.count(False)
         gaps += sum(not is_filled for is_filled, _ in groupby(slots))
-    duplicates = len(rows) - len({row[:2] for row in rows})
+    duplicates = arrived - len({row[:2] for row in rows})
     return {
         "rows": len(rows),
         "expected": 6,

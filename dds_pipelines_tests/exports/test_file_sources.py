@@ -32,13 +32,14 @@ def test_grid_load_gives_the_published_figures(example, dds, start, end, count, 
 
 @pytest.fixture
 def weather(setup, samples):
-    def use(pattern):
+    def use(pattern, **fields):
         setup.source(
             kind="file",
             path=f"{samples}/weather/{pattern}",
             timezone="Europe/Zurich",
             time_column="timestamp_cet",
             interval="10min",
+            **fields,
             points={"Mythenquai": {"varieties": {"air_temperature": None}}},
         )
 
@@ -46,10 +47,12 @@ def weather(setup, samples):
     return use
 
 
-def test_dirty_weather_year_keeps_every_row_and_reports_each_oddity_in_its_window(setup, weather):
+def test_dirty_weather_year_keeps_every_time_and_reports_each_oddity_in_its_window(setup, weather):
     weather("*2020*")
+    assert "begins one interval after midnight" in setup.failure()
+    weather("*2020*", timestamp_marks="start")
     year = setup.export("--from", "2020-01-01", "--to", "2021-01-02").manifest
-    assert year["counts"]["rows"] == 49_534
+    assert year["counts"]["rows"] == 49_534 - 1 - 8
     assert any(
         gap["from"] == "2020-01-31T14:30:00+01:00" and gap["to"].startswith("2020-02-20T13:")
         for gap in year["gaps"]
@@ -100,7 +103,7 @@ def test_a_skipped_time_and_a_doubled_one_are_kept_and_named(setup):
     assert export.lines == [f"A,load,2024-03-31T03:00:00+02:00,{n}" for n in (1, 2)]
     skipped, doubled = export.manifest["warnings"]
     assert "skips" in skipped and "data/readings.csv, line 2 " in skipped
-    assert "earlier value" in doubled and "data/readings.csv, line 3 " in doubled
+    assert "several values" in doubled and "data/readings.csv, line 3 " in doubled
 
 
 def test_a_value_on_the_boundary_is_in_the_later_window_only(setup):
@@ -177,5 +180,6 @@ def test_bad_files_are_explained_and_nothing_is_published(setup, text, fields, c
 def test_a_parquet_float_that_is_listed_as_missing_is_no_value(setup, project):
     times = [datetime(2024, 5, 1, hour, tzinfo=UTC) for hour in range(2)]
     pq.write_table(pa.table({"time": times, "load": [-999.0, 1.5]}), project.root / "in.parquet")
-    setup.csv("", path="in.parquet", missing=["-999"])
-    assert setup.export().values == ["", "1.5"]
+    for marker in ("-999", "-999.0"):
+        setup.csv("", path="in.parquet", missing=[marker])
+        assert setup.export().values == ["", "1.5"]

@@ -265,6 +265,51 @@ def test_an_id_that_was_stored_as_a_float_keeps_its_spelling_as_text():
 
 
 @pytest.mark.parametrize("day", ["2024-05-01", "01.05.2024"])
-def test_the_end_of_a_period_that_is_no_zones_offset_is_not_read_as_one(day):
-    cells = [f"{day} {time}" for time in ("00:00-00:15", "12:00-13:00", "10:00-03:30")]
-    assert parse("timestamptz", cells) == [BAD, BAD, datetime(2024, 5, 1, 13, 30, tzinfo=UTC)]
+@pytest.mark.parametrize(
+    "periods", ["09:00-10:00", "23:00-00:00", "00:00-00:15 12:00-13:00", "22:00-06:00 06:00-14:00"]
+)
+def test_the_end_of_a_period_is_not_read_as_an_offset(day, periods):
+    cells = [f"{day} {period}" for period in periods.split()]
+    assert parse("timestamptz", cells, batch_size=1) == [BAD] * len(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "notation"),
+    [
+        (["2024-05-01T09:00-10:00"], {}),
+        (["2024-05-01 09:00:00-10:00"], {}),
+        (["2024-05-01 09:00-10:00", "2024-05-01 11:00-10:00"], {}),
+        (["2024-05-01 09:00-10:00"], {"time_format": "%Y-%m-%d %H:%M%z"}),
+    ],
+)
+def test_an_offset_that_cannot_be_a_period_is_read(cells, notation):
+    first = parse("timestamptz", cells, batch_size=1, **notation)[0]
+    assert first == datetime(2024, 5, 1, 19, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("kind", ["integer", "decimal", "float"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["-999", "-999.0", "-9.99e2", "999"],
+        ["-999,00", "999-", "-0999", "999"],
+        pa.array([Decimal("-999.0")] * 3 + [Decimal(999)]),
+    ],
+)
+@pytest.mark.parametrize("marker", ["-999", "-999.0"])
+def test_a_missing_number_is_missing_in_every_spelling(kind, cells, marker):
+    *missing, other = parse(kind, cells, missing=[marker])
+    assert (missing, float(other)) == ([None] * 3, 999)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell", "marker"),
+    [
+        ("text", "-999.0", "-999"),
+        ("decimal", "0", "00000000"),
+        ("decimal", "9.9990", "9.999"),
+        ("decimal", "-999.00000000000000000001", "-999"),
+    ],
+)
+def test_a_value_that_only_resembles_a_missing_one_stays(kind, cell, marker):
+    assert parse(kind, [cell], missing=[marker]) == [cell]
