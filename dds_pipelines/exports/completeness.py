@@ -60,9 +60,9 @@ class Tally:
             self._digest.add(tile)
         if not self._distinct_lengths:
             return
-        series, times = tile.series, tile.times
-        if is_missing.any() or not self._is_regular[series[starts]].all():
-            counted = ~is_missing & self._is_regular[series]
+        series, times, is_number = tile.series, tile.times, tile.is_number()
+        if not is_number.all() or not self._is_regular[series[starts]].all():
+            counted = is_number & self._is_regular[series]
             if not counted.any():
                 return
             series, times = series[counted], times[counted]

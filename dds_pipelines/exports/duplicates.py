@@ -18,9 +18,9 @@ class Deduplicated(NamedTuple):
 def deduplicate(tile: Readings, repeats: Mask) -> Deduplicated:
     """Keep one of each row and the `repeats` that follow it.
 
-    A value beats an empty one. Then the highest origin wins, and then the later row.
+    A number beats an empty value and NaN. Then the highest origin wins, and then the later row.
     """
-    groups, has_value = np.cumsum(~repeats) - 1, ~tile.is_missing()
+    groups, has_value = np.cumsum(~repeats) - 1, tile.is_number()
     ranks = (has_value,) if tile.origins is None else (tile.origins, has_value)
     winners = np.lexsort((*ranks, groups))[np.append(~repeats[1:], True)]
     winning = tile.values.take(winners[groups])

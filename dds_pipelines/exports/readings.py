@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dds_pipelines.core.calendars import MICROSECOND
 from dds_pipelines.exports.catalog import Series
-from dds_pipelines.tabular.arrays import offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, offsets_of
 
 Numbers: TypeAlias = npt.NDArray[np.signedinteger[Any]]
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -52,6 +53,12 @@ class Readings:
     def is_missing(self) -> Mask:
         offsets = offsets_of(self.values)
         return np.asarray(offsets[1:] == offsets[:-1])
+
+    def is_number(self) -> Mask:
+        """False where the value is missing or NaN, which many programs write for a missing one."""
+        if b"N" not in bytes_of(self.values).to_pybytes():
+            return ~self.is_missing()
+        return ~self.is_missing() & np.asarray(pc.not_equal(self.values, "NaN"))
 
     def repeats(self) -> Mask:
         """Of sorted readings: true where series and time are those of the row before."""

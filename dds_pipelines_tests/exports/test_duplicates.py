@@ -107,6 +107,13 @@ def test_a_short_window_reads_the_repeated_hour_as_a_long_one_does(setup):
     assert first.values == []
 
 
+def test_nan_neither_wins_nor_fills_a_slot(setup):
+    rows = [("10:00", "2.5"), ("10:00", "NaN"), ("11:00", "NaN")]
+    setup.postgres(*((1, f"2024-05-01 {time}Z", value) for time, value in rows), interval="1h")
+    export = setup.export()
+    assert (export.values, export.manifest["counts"]["delivered"]) == (["2.5", "NaN"], 1)
+
+
 def test_postgres_gives_a_conflict_to_the_later_row_whatever_its_plan(setup, project):
     setup.postgres(interval="15min")
     project.sql("""
