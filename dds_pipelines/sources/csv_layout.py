@@ -11,10 +11,22 @@ from typing import NamedTuple
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.csv_records import QUOTED, Dialect, Opener, decoded, utf8_chunks
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.table_shape import SAMPLE_ROWS, Row, find_header, no_header
+from dds_pipelines.sources.table_shape import (
+    SAMPLE_ROWS,
+    Row,
+    find_header,
+    no_header,
+    refuse_data_as_header,
+)
 
 _SAMPLE_BYTES = 2**16
 _DELIMITERS = "\t;|,"  # on a tie, the one that is rarer in text wins
+# A header may start with a bracket too, as in <DATE>,<OPEN> and [Id];[Name].
+_OTHER_FORMATS = {
+    "XML or HTML": re.compile(r"\s*<(\?xml|!|(?s:.*?)(</[\w:.-]+>|/>))", re.I),
+    "JSON": re.compile(r"""[\s\[]*\{\s*("[^"]*"\s*:|\})|\s*\[\s*[\[\]]|\s*\[[ \t]*[\r\n]"""),
+    "PDF": re.compile("%PDF-"),
+}
 
 csv.field_size_limit(2**30)  # `max_line_bytes` is the limit, and has the better message
 
@@ -30,6 +42,12 @@ def find_layout(
     opener: Opener, file: str, options: FileOptions, expected: Collection[str]
 ) -> Layout:
     sample, delimiters = _sample(opener, file, options), options.delimiter or _DELIMITERS
+    for name, start in () if options.format else _OTHER_FORMATS.items():
+        if start.match(sample):
+            raise BadData(
+                f"{file} holds {name}, which is not read. Save the table as CSV, xlsx or "
+                "Parquet. If it is a CSV file after all, set `format` to csv."
+            )
     if hint := re.match(r'"?sep=(.)"?[;,\t]*(?=[\r\n])', sample, re.I | re.A):
         sample, delimiters = sample[hint.end() :], options.delimiter or hint[1]
     # The marks that the sample lacks would all read it alike.
@@ -39,6 +57,7 @@ def find_layout(
     best = max((_Reading(lines, mark, expected, options) for mark in marks), key=_Reading.merit)
     if best.header is None:
         raise no_header(file, options)
+    refuse_data_as_header(best.header, best.body, expected, file, options)
     above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
     return Layout(best.dialect(), best.header, above, best.usual_width())
 
@@ -70,6 +89,7 @@ class _Reading:
         self, lines: list[str], delimiter: str, expected: Collection[str], options: FileOptions
     ) -> None:
         self.delimiter, self.expected, self._lines = delimiter, expected, lines
+        self._is_quoted = options.quoting is not False
         self.last_lines: dict[int, int] = {}  # of each row, by its first line
         stated = options.header_line or 0
         rows = list(islice(self._rows(stated), SAMPLE_ROWS))
@@ -79,11 +99,8 @@ class _Reading:
     def _rows(self, from_line: int) -> Iterator[Row]:
         line = max(from_line, 1)
         skipped = line - 1
-        reader = csv.reader(
-            islice(self._lines, skipped, None),
-            delimiter=self.delimiter,
-            skipinitialspace=self.delimiter != " ",
-        )
+        dialect = Dialect(self.delimiter, quoted=self._is_quoted)
+        reader = dialect.reader(islice(self._lines, skipped, None))
         for cells in reader:
             row = Row(line, cells)
             self.last_lines[line] = skipped + reader.line_num
@@ -108,4 +125,5 @@ class _Reading:
         line = next(islice(self._lines, first - 1, None), "")
         bare = re.sub(QUOTED, "x", line).rstrip().rstrip(self.delimiter)
         marks = bare.count(self.delimiter)
-        return Dialect(self.delimiter, 0 < marks == bare.count(f"{self.delimiter} "))
+        is_padded = self._is_quoted and 0 < marks == bare.count(f"{self.delimiter} ")
+        return Dialect(self.delimiter, is_padded, self._is_quoted)

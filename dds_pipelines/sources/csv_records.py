@@ -1,8 +1,9 @@
 """Cuts a CSV stream into whole raw records, without parsing their fields."""
 
 import codecs
+import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.resemblance import column_kinds, compare
 from dds_pipelines.sources.table_shape import Lines
 from dds_pipelines.tabular.arrays import bytes_of, first_row, from_offsets, matches, offsets_of
 
@@ -22,11 +24,22 @@ Bytes = npt.NDArray[np.uint8]
 
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
 QUOTED = r'"(?:[^"]|"")*"'
+_NO_QUOTING = "If quotes are plain text in this file, set `quoting` to false."
 
 
 class Dialect(NamedTuple):
     delimiter: str
     padded: bool = False  # a space follows each delimiter, also before an opening quote
+    quoted: bool = True  # if not, a quote is plain text
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        """The standard library's reader, for a look at a few rows."""
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            skipinitialspace=self.delimiter != " ",
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+        )
 
     @property
     def escaped(self) -> str:
@@ -113,15 +126,49 @@ def split_records(
         if len(too_long):
             raise BadData(
                 f"{file}, line {lines[too_long[0]]}: the row is longer than `max_line_bytes` "
-                f"({options.max_line_bytes:,}). Look for a quote that is never closed."
+                f"({options.max_line_bytes:,}). Look for a quote that is never closed. "
+                + _NO_QUOTING
             )
         rest, line = data[cuts[-1] :], int(lines[-1])
         if len(closing):
             block = RecordBlock(from_offsets(data, cuts, pa.binary()), lines[:-1])
-            check_quotes(block.take(np.diff(lines) > 1), dialect, file)
+            if len(spanning := block.take(np.diff(lines) > 1)):
+                check_quotes(spanning, dialect, file)
+                if options.quoting is None:
+                    _refuse_merged_rows(spanning, dialect, file)
             yield _without_blank_rows(block, dialect)
     if rest:
-        raise BadData(f"{file}, line {line}: a quote is never closed. The file may be cut off.")
+        raise BadData(
+            f"{file}, line {line}: a quote is never closed. The file may be cut off. {_NO_QUOTING}"
+        )
+
+
+def _refuse_merged_rows(block: RecordBlock, dialect: Dialect, file: str) -> None:
+    """In a file without quoting, two inch marks would turn the rows between them into a field."""
+    lines = pc.split_pattern_regex(block.records, r"[\r\n]+")
+    marks = pc.count_substring(lines.values, dialect.delimiter).to_numpy()
+    widths = field_counts(block, dialect)
+    owners = pc.list_parent_indices(lines).to_numpy()
+    is_row = (marks + 1 == widths[owners]) | (pc.binary_length(lines.values).to_numpy() == 0)
+    is_rows = (np.bincount(owners, ~is_row) == 0) & (widths > 1)
+    for place in np.flatnonzero(is_rows):
+        texts = (line.decode(errors="replace") for line in lines[place].as_py() if line)
+        first, *others = (text.replace('"', "").split(dialect.delimiter) for text in texts)
+        fitting, misfitting = compare(first, column_kinds(others))
+        if fitting >= misfitting:
+            raise BadData(
+                f"{file}, line {block.lines[place]}: a quoted field spans {len(others) + 1} lines "
+                "that each look like a whole row. Set `quoting` to false if quotes are plain text "
+                "in this file, or to true if they enclose fields."
+            )
+
+
+def field_counts(block: RecordBlock, dialect: Dialect) -> Lines:
+    bare = block.records
+    if dialect.quoted:
+        opening = rf"(^|{dialect.escaped}){' ?' * dialect.padded}"
+        bare = pc.replace_substring_regex(bare, opening + QUOTED, r"\1")
+    return np.asarray(pc.count_substring(bare, dialect.delimiter).to_numpy() + 1)
 
 
 def _closed(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -149,7 +196,7 @@ def _inside_quotes(data: bytes, places: Lines, dialect: Dialect) -> npt.NDArray[
     An even run of quotes changes nothing. An odd run after a delimiter opens or closes a field.
     Any other odd run closes a field or is plain text (5" disk): either way we are outside.
     """
-    if b'"' not in data:
+    if not dialect.quoted or b'"' not in data:
         return np.zeros(len(places), np.bool_)
     codes = np.frombuffer(data, np.uint8)
     quotes = np.flatnonzero(codes == _QUOTE)
@@ -198,14 +245,14 @@ def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
 def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
     """Arrow would drop a stray quote, or let it swallow the rows up to the next one."""
     codes = np.frombuffer(bytes_of(block.records), np.uint8)
-    if _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
+    if not dialect.quoted or _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
         return
     field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
     sound = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
     if (row := first_row(pc.invert(sound))) is not None:
         raise BadData(
             f"{file}, line {block.lines[row]}: a quote opens a field and is not closed at "
-            'its end. Inside quotes, write a quote as "".'
+            f'its end. Inside quotes, write a quote as "". {_NO_QUOTING}'
         )
 
 
@@ -228,7 +275,7 @@ def without_repeated_header(
 
 
 def _without_blank_rows(block: RecordBlock, dialect: Dialect) -> RecordBlock:
-    field = r'[\s\x1a]*(?:"\s*"\s*)?'
+    field = r"[\s\x1a]*" + r'(?:"\s*"\s*)?' * dialect.quoted
     initials = [*range(_SPACE + 1), _QUOTE, ord(dialect.delimiter)]
     return _without(block, [rf"^{field}(?:{dialect.escaped}{field})*$"], initials)
 

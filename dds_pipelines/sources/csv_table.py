@@ -1,7 +1,6 @@
 """A CSV file as a table. Cutting its records and parsing their fields also work apart."""
 
 import codecs
-import csv
 import io
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from dds_pipelines.sources.csv_records import (
     check_encoding,
     check_quotes,
     decoded,
+    field_counts,
     refuse_garbling,
     split_records,
     utf8_chunks,
@@ -87,8 +87,7 @@ class CsvTable(Table):
 
     def _last_row(self, block: RecordBlock) -> list[str]:
         last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
-        text = io.StringIO(last, newline="")
-        return next(csv.reader(text, delimiter=self.dialect.delimiter, skipinitialspace=True))
+        return list(next(self.dialect.reader(io.StringIO(last, newline=""))))
 
     def _fields(self, block: RecordBlock, width: int, chosen: list[str]) -> pa.RecordBatch:
         if not len(block):
@@ -106,7 +105,11 @@ class CsvTable(Table):
                 use_threads=False,
                 block_size=len(data) + 1,
             ),
-            pyarrow.csv.ParseOptions(delimiter=self.dialect.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char=self.dialect.quoted and '"',
+                newlines_in_values=True,
+            ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(wanted, pa.string()),
@@ -124,9 +127,7 @@ class CsvTable(Table):
         return pa.record_batch([single(table[places[name]]) for name in chosen], chosen)
 
     def _uneven_fields(self, block: RecordBlock, chosen: list[str]) -> pa.RecordBatch:
-        quoted = rf"(^|{self.dialect.escaped}){QUOTED}"
-        bare = pc.replace_substring_regex(block.records, quoted, r"\1")
-        widths = pc.count_substring(bare, self.dialect.delimiter).to_numpy() + 1
+        widths = field_counts(block, self.dialect)
         ragged = np.flatnonzero(~np.isin(widths, list(self._widths)))
         if len(ragged) and not self._pad_short_rows:
             raise self._ragged(block.lines[ragged[0]], widths[ragged[0]])
@@ -138,5 +139,6 @@ class CsvTable(Table):
         return BadData(
             f"{self.file}, line {line}: the row has {width} field{'s' * int(width != 1)}, "
             f"but the header has {len(self.names)}. A value that holds a {mark} needs quotes. "
-            "If the table was misjudged, set `delimiter`, `header_line` or `footer_rows`."
+            "If the table was misjudged, set `delimiter`, `quoting`, `header_line` or "
+            "`footer_rows`."
         )

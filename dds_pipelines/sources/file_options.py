@@ -31,6 +31,11 @@ class FileOptions(Notation, frozen=True, extra="forbid"):
         None,
         description="Of a CSV file. By default the header decides among tab, `;`, `|` and `,`.",
     )
+    quoting: bool | None = Field(
+        None,
+        description="Of a CSV file: false if a quote is plain text, true if it encloses a field. "
+        "Unset, it encloses a field, but one that seems to span whole rows is refused.",
+    )
     sheet: str | None = Field(None, description="The worksheet. Needed only if several hold data.")
     header_line: PositiveInt | None = Field(
         None, description="The line of the column names. By default titles above it are skipped."

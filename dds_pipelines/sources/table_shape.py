@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.resemblance import is_data
 from dds_pipelines.tabular.headers import name_key
 
 SAMPLE_ROWS = 100
@@ -74,6 +75,21 @@ def _first_full_row(rows: Sequence[Row]) -> Row:
             return row
         break
     return rows[0]
+
+
+def refuse_data_as_header(
+    header: Row, rows: Sequence[Row], expected: Collection[str], file: str, options: FileOptions
+) -> None:
+    """Taken for the header, the first row of a file that has none would be lost."""
+    if options.header_line or options.names:
+        return
+    below = [row.cells for row in rows if row.line > header.line]
+    if is_data(header.cells, below, header.known(expected) > 0, options.missing):
+        raise BadData(
+            f"{file}, line {header.line}: this looks like a row of data, not like a header. If "
+            "the file has no header, list its columns under `names`. If this is the header, set "
+            f"`header_line` to {header.line}."
+        )
 
 
 def no_header(file: str, options: FileOptions) -> BadData:

@@ -23,10 +23,11 @@ from dds_pipelines.sources.table_shape import (
     Row,
     find_header,
     no_header,
+    refuse_data_as_header,
 )
 from dds_pipelines.sources.xlsx_cells import mixed
 from dds_pipelines.sources.xlsx_parts import Package, SheetEntry, TooLarge
-from dds_pipelines.sources.xlsx_windows import Window, windows
+from dds_pipelines.sources.xlsx_windows import NO_RESULT, Window, windows
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.headers import column_names, name_key
@@ -63,6 +64,7 @@ class _Found(NamedTuple):
     sheet: SheetEntry
     left: int  # the first column that is in use
     header: Row
+    top: list[Row]
 
 
 class XlsxTable(Table):
@@ -73,13 +75,24 @@ class XlsxTable(Table):
         with self._archive() as archive:
             self._package = Package(archive)
         tables = [found for sheet in self._sheets() if (found := self._find(sheet, expected))]
-        self._sheet, self._left, self._header = self._choose(tables, expected)
+        self._sheet, self._left, self._header, top = self._choose(tables, expected)
+        refuse_data_as_header(self._header, top, expected, file, options)
         self.names = column_names(self._header.cells[: self._header.reach], expected, file)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
         whole = without_footer(self._batches(), _last_row, self.file, self.options)
-        return (Batch(self.file, batch.data.select(chosen), batch.lines) for batch in whole)
+        return (self._calculated(Batch(self.file, b.data.select(chosen), b.lines)) for b in whole)
+
+    def _calculated(self, batch: Batch) -> Batch:
+        for name, cells in zip(batch.data.schema.names, batch.data.columns, strict=True):
+            if (row := first_row(pc.equal(cells.field(0), NO_RESULT).fill_null(False))) is not None:
+                raise BadData(
+                    f"{batch.place(row, name)}: the formula was saved without its result. Open "
+                    "the workbook in a spreadsheet program and save it again, or list "
+                    f'"{NO_RESULT}" under `missing` to read such cells as empty.'
+                )
+        return batch
 
     @contextmanager
     def _archive(self) -> Iterator[ZipFile]:
@@ -102,9 +115,10 @@ class XlsxTable(Table):
         raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
 
     def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[Window, None, None]:
+        mark_formulas = NO_RESULT not in self.options.missing
         with (
             self._archive() as archive,
-            closing(windows(archive, self._package, sheet.part)) as parts,
+            closing(windows(archive, self._package, sheet.part, mark_formulas)) as parts,
         ):
             cells = _FREE_CELLS + _CELLS_PER_BYTE * archive.getinfo(sheet.part).file_size
             for window in parts:
@@ -132,7 +146,7 @@ class XlsxTable(Table):
         places = range(min(used), max(used) + 1)
         rows = [Row(line, [cells.get(place, "") for place in places]) for line, cells in top]
         header = find_header(rows, expected, self.options)
-        return header and _Found(sheet, places.start, header)
+        return header and _Found(sheet, places.start, header, rows)
 
     def _choose(self, tables: list[_Found], expected: Collection[str]) -> _Found:
         """Sheets of notes are passed over. Between two that could be meant, only the user knows."""

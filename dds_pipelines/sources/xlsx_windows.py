@@ -30,6 +30,14 @@ _SHARED = re.compile(
     rb"(?:<(?:[\w.-]+:)?is>(?s:.{0,4000}?)is>\s*)?"  # text that does not belong there
     rb"<(?:[\w.-]+:)?v\b[^<>]*>)([^<]+)"
 )
+# Stands in for the result of a formula that was saved without one.
+NO_RESULT = "#NO_RESULT!"
+_FORMULA_ALONE = re.compile(
+    rb"<(?P<prefix>(?:[\w.-]+:)?)c\b(?P<attributes>[^<>]*+)>\s*"
+    rb"<(?P=prefix)f\b[^<>]*+(?:(?<=/)>|>[^<]*+<[^<>]*>)\s*"
+    rb"(?P<empty><(?P=prefix)v\b[^<>]*+(?:(?<=/)>|>\s*</[^<>]*>)\s*)?</(?P=prefix)c>"
+)
+_CELL_TYPE = re.compile(rb"""\st=["'](\w*)["']""")
 
 
 class Window(NamedTuple):
@@ -38,14 +46,30 @@ class Window(NamedTuple):
     rows: list[list[Any]]  # all of one length; None is an empty cell
 
 
-def windows(archive: ZipFile, package: Package, part: str) -> Generator[Window, None, None]:
+def windows(
+    archive: ZipFile, package: Package, part: str, mark_formulas: bool = False
+) -> Generator[Window, None, None]:
     with tempfile.TemporaryFile() as file:
         unread = package.strings_part and runs(archive, package.strings_part, b"sst", b"si")
         strings = SharedStrings(unread or iter(()), file)
         rows = runs(archive, part, b"sheetData", b"row")
+        rows = map(_with_marked_formulas, rows) if mark_formulas else rows
         with closing(read_ahead(_excerpts(package, rows, strings))) as excerpts:
             yield from (window for window in map(_load, excerpts) if window.rows)
         strings.finish()
+
+
+def _with_marked_formulas(run: Run) -> Run:
+    """calamine reads a formula without a saved result as an empty cell."""
+
+    def marked(cell: re.Match[bytes]) -> bytes:
+        if cell["empty"] and _CELL_TYPE.findall(cell["attributes"]) == [b"str"]:
+            return cell[0]  # the result is empty text
+        attributes = _CELL_TYPE.sub(b"", cell["attributes"])
+        return b'<c%b t="str"><v>%b</v></c>' % (attributes, NO_RESULT.encode())
+
+    has_formulas = b"<f" in run.xml or b":f" in run.xml
+    return run._replace(xml=_FORMULA_ALONE.sub(marked, run.xml)) if has_formulas else run
 
 
 def _excerpts(package: Package, rows: Iterator[Run], strings: SharedStrings) -> Iterator[BytesIO]:

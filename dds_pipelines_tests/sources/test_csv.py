@@ -109,6 +109,86 @@ def test_a_fault_is_named_with_its_line(content, message):
         read(content, max_line_bytes=1000)
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("1;4000;1.500,00;01.06.2024\n2;4000;20,00;02.06.2024\n", ()),
+        ("1;4000;1.500,00;01.06.2024\n", ()),
+        ("1;Rent;1.500,00\n2;Food;20\n", ("1", "Rent", "1.500,00")),
+        ("A1,Rent,NULL,15\n7,Food,2.5,20\n", ()),
+        ("Postings 2024\n\nRent;2024-06-01;15\nFood;2024-06-02;20\n", ()),
+        ("1;4711;1.500,00\n2;Food;20\n", ()),
+        ("4000\n4100\n", ()),
+    ],
+)
+def test_a_first_row_of_data_is_not_taken_for_the_header(content, expected):
+    with pytest.raises(BadData, match=r"looks like a row of data.*`names`"):
+        table_of(content, expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        ("Account;2024\n4000;1,5\n", {}),
+        ("Time;1001;1007\n2024-01-01 00:15;1,5;2\n", {}),
+        ("Name;2023;2024\nRent;15;20\n", {}),
+        ("Name;1;2;3\nRent;15;20;25\n", {}),
+        ("Name;31.01.2024\nRent;15\n", {}),
+        ("Name;2024\nRent;15\n", {"expected": ["Name"]}),
+        ("Name;2024\nRent;15\n", {"header_line": 1}),
+        ("<DATE>;<OPEN>\n20240101;1\n", {}),
+        ("[Id];[Name]\n1;x\n", {}),
+        ("<b>Id</b>;Name\n1;x\n", {"format": "csv"}),
+    ],
+)
+def test_a_header_may_hold_numbers_and_brackets(content, settings):
+    assert table_of(content, **settings).names == tuple(content.split("\n")[0].split(";"))
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        ('<?xml version="1.0"?>\n<rows>\n<row id="1"/>\n</rows>\n', "XML"),
+        ("\ufeff\n<rows>\n  <row><id>1</id></row>\n</rows>", "XML"),
+        ("<!DOCTYPE html>\n<p>Log in", "HTML"),
+        ('[\n  {"id": 1},\n  {"id": 2}\n]', "JSON"),
+        ('{"id": 1, "n": 2}\n{"id": 2, "n": 3}\n', "JSON"),
+        ("[]", "JSON"),
+        ("%PDF-1.4\n1 0 obj\n", "PDF"),
+    ],
+)
+def test_a_document_of_another_format_is_not_read_as_one_column(content, kind):
+    with pytest.raises(BadData, match=f"holds .*{kind}"):
+        table_of(content)
+
+
+def rows_of(content, **options):
+    batches = table_of(content, **options).batches()
+    return [tuple(row.values()) for batch in batches for row in batch.data.to_pylist()]
+
+
+@pytest.mark.parametrize("between", ["", "Rohr 9|9,00\r\n\n"])
+def test_two_inch_marks_do_not_merge_rows(between):
+    content = f'name|price\n"Rohr 1|1,00\n{between}Rohr 2"|2,00\n'
+    with pytest.raises(BadData, match=r"line 2: .*`quoting`"):
+        rows_of(content)
+    plain = [tuple(line.split("|")) for line in content.splitlines()[1:] if line]
+    assert rows_of(content, quoting=False) == plain
+    assert rows_of(content, quoting=True) == [(f"Rohr 1|1,00\n{between}Rohr 2", "2,00")]
+
+
+@pytest.mark.parametrize("address", ["Ring 1\nVienna", "Ring 1\nVienna, Austria", "a, b\nc, d"])
+def test_a_field_of_several_lines_needs_no_setting(address):
+    assert rows_of(f'id,address\n1,"{address}"\n') == [("1", address)]
+
+
+@given(st.lists(st.tuples(*[st.text('a" ,', max_size=4)] * 2), max_size=8), st.integers(1, 40))
+def test_without_quoting_every_line_is_a_row_as_written(rows, block_bytes):
+    table = table_of("x|k|y\n" + "".join(f"{a}|1|{b}\n" for a, b in rows), quoting=False)
+    found = [row for b in table.blocks(block_bytes) for row in table.parse(b).data.to_pylist()]
+    assert [(row["x"] or "", row["y"] or "") for row in found] == rows
+
+
 def test_utf8_is_not_garbled_by_a_wrong_encoding():
     with pytest.raises(BadData, match="saved as UTF-8, not as windows-1252"):
         table_of("id,name\n" + "1,a\n" * 50_000 + "2,Müller\n", encoding="windows-1252")
@@ -149,7 +229,7 @@ def test_records_and_lines_agree_with_the_standard_library(rows, line_end, quote
     for cells in reader:
         expected.append((line, [cell or None for cell in cells]))
         line = reader.line_num + 1
-    table = table_of(text, ["x", "k", "y"])
+    table = table_of(text, ["x", "k", "y"], quoting=True)
     batches = [table.parse(block) for block in table.blocks(block_bytes)]
     found = [
         (line, list(row.values()))

@@ -50,6 +50,21 @@ def test_an_error_cell_is_not_taken_for_an_empty_one(workbook):
     assert read(path, missing=["#DIV/0!"]) == [("1", "2", None), ("2", None, None)]
 
 
+def test_a_formula_without_a_saved_result_is_not_taken_for_an_empty_cell(workbook):
+    path = workbook(Data=[HEADER, ["1", 2], ["2", "=B2*2"]])
+    with pytest.raises(BadData, match='line 3, column "amount": the formula'):
+        read(path)
+    assert read(path, COLUMNS[:1]) == [("1",), ("2",)]
+    assert read(path, missing=["#NO_RESULT!"]) == [("1", "2", None), ("2", None, None)]
+
+
+def test_a_sheet_without_a_header_does_not_lose_its_first_row(workbook):
+    path = workbook(Data=[["a", 1.5, date(2024, 1, 2)], ["b", 2, date(2024, 1, 3)]])
+    with pytest.raises(BadData, match="looks like a row of data"):
+        open_table(path)
+    assert len(read(path, names=HEADER)) == 2
+
+
 def test_two_sheets_that_could_be_meant_need_a_choice(workbook):
     path = workbook(Jan=[HEADER, ["1", 1]], Feb=[HEADER, ["2", 2], HEADER])
     with pytest.raises(BadData, match="`sheet`"):

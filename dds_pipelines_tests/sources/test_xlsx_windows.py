@@ -73,6 +73,18 @@ def row(cell, line=1):
     return f'<row r="{line}"><c r="A{line}"{cell}</row>'
 
 
+@pytest.mark.parametrize("prefix", ["", "x:"])
+@pytest.mark.parametrize(
+    "cell",
+    ["><f>1+1</f></c>", ' t="str"><f>B1</f></c>', ' t="n">\n<f t="shared" si="0"/>\n<v></v></c>'],
+)
+def test_a_formula_without_a_result_is_told_from_one_whose_result_is_empty(cell, prefix):
+    saved = row(' t="str"><f>""</f><v/></c>') + row("><f>1-1</f><v>0</v></c>", 2)
+    assert read(workbook(saved, prefix=prefix)) == ["0"]
+    with pytest.raises(BadData, match=r"line 3.*saved without its result"):
+        read(workbook(saved + row(cell, 3), prefix=prefix))
+
+
 def by_place(first_line, first_column, rows):
     return {
         (line, column): cell

@@ -8,9 +8,12 @@ import pyarrow as pa
 
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
-from dds_pipelines.gateways.connectors.datev_extf_file import ExtfFile, open_extf
+from dds_pipelines.gateways.connectors.datev_extf_file import ExtfFile, damaged, open_extf
 from dds_pipelines.gateways.connectors.datev_extf_spec import POSTINGS, ExtfGateway
 from dds_pipelines.gateways.connectors.folders import File, list_files, tenants_of
+from dds_pipelines.gateways.drift import staged_columns
+from dds_pipelines.gateways.model import connect_to_target
+from dds_pipelines.gateways.names import SOURCE_ID, quote, staged_table_name
 
 # Rows have no key, so this is how one is traced.
 _ORIGIN = [Column("_file"), Column("_line", "integer")]
@@ -69,7 +72,7 @@ class ExtfConnector(Connector):
 
     @cached_property
     def _files(self) -> list[tuple[File, ExtfFile]]:
-        source, found = self._spec.source, []
+        source, found, others = self._spec.source, [], []
         known = {table.name for table in self._spec.preset()}
         for file in list_files(self.context.home.path(source.path)):
             if not file.name.lower().endswith((".csv", ".txt")):
@@ -77,6 +80,22 @@ class ExtfConnector(Connector):
             extf = open_extf(file.path, file.name, source.encoding)
             if extf and extf.table in known:
                 found.append((file, extf))
-            elif extf or file.name.lower().endswith(".csv"):
+                continue
+            others.append(file.name)
+            if extf or file.name.lower().endswith(".csv"):
                 self.context.warn(f"{file.name} is in no known DATEV format, and is left out.")
+        if others:
+            self._refuse_staged(others)
         return found
+
+    def _refuse_staged(self, names: list[str]) -> None:
+        """A file that has rows in staging was a batch, however little is left of it."""
+        schema = self._spec.target.schema_name
+        with connect_to_target(self.context.home, self._spec) as target:
+            for table in self._spec.chosen_tables():
+                if "_file" not in staged_columns(target, schema, table.name):
+                    continue
+                query = f"""SELECT _file FROM {quote(schema, staged_table_name(table.name))}
+                    WHERE {quote(SOURCE_ID)} = %s AND _file = ANY(%s) LIMIT 1"""
+                for (name,) in target.execute(query, [self._spec.source_id, names]):
+                    raise damaged(name)

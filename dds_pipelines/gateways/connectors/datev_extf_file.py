@@ -28,6 +28,8 @@ from dds_pipelines.tabular.parsing import ColumnParser
 _REQUIRED = (1, 2, 7, 8, 10)
 _SIDE, _DOCUMENT_DATE = "Soll/Haben-Kennzeichen", "Belegdatum"
 _MARK = re.compile(r'(?:ï»¿)?"?(?:EXTF|DTVF)"?([;,\t])', re.I)
+# The titles of a posting batch, or a posting: an amount and its side.
+_POSTINGS = re.compile(r"""^"?(Umsatz[^;]*;"?Soll|[\d.,]+"?;"?[SH]"?;)""", re.M)
 _ROUNDED = r"^\d([.,]\d+)?E\+[12]\d$"
 # What line 1 says about every row of a posting batch, by its position there.
 _BATCH_FIELDS = {"_batch": 17, "_record_type": 19, "_accounting_reason": 20, "_batch_currency": 22}
@@ -119,10 +121,8 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
     top = next(utf8_chunks(opener_of(path), 2**15, label, encoding), b"").decode(errors="replace")
     if not (mark := _MARK.match(top)):
         # Passing over a damaged batch would replace its year without its postings.
-        if path.name.upper().startswith(("EXTF", "DTVF")):
-            raise BadData(
-                f"{label} does not begin with EXTF or DTVF. If it is whole, check `encoding`."
-            )
+        if path.name.upper().startswith(("EXTF", "DTVF")) or _POSTINGS.search(top):
+            raise damaged(label)
         return None
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
     field = dict(enumerate((cell.strip() for cell in next(reader)), 1))
@@ -140,6 +140,13 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
         year_begins=_year_begins(field.get(13, ""), label),
         titles=tuple(titles[: Row(2, titles).reach]),
         constants=about if table == POSTINGS else {},
+    )
+
+
+def damaged(label: str) -> BadData:
+    return BadData(
+        f"{label} does not begin with EXTF or DTVF and a known format, so it may be damaged. "
+        "Restore it or take it out of the folder. If it is whole, check `encoding`."
     )
 
 

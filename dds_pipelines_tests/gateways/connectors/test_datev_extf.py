@@ -110,6 +110,31 @@ def test_a_damaged_batch_is_named_and_the_old_rows_stay(extf, project, content, 
     assert len(extf.rows("Buchungsstapel", "*")) == 2
 
 
+@pytest.mark.parametrize("name", ["Juli.csv", "juli.txt"])
+@pytest.mark.parametrize(
+    "content", [b"", b"\0" * 200, b"\0" * 9 + batch(posting())[9:], batch().replace(b"21", b"2")]
+)
+def test_a_destroyed_batch_of_any_name_does_not_count_as_removed(extf, project, name, content):
+    project.write("data/EXTF_1.csv", batch(posting()))
+    project.write("data/readme.txt", "No batch")
+    path = project.write(f"data/{name}", batch(posting("2")))
+    extf.run()
+    path.write_bytes(content)
+    extf.run(code=1)
+    assert f"{name} does not begin with EXTF" in extf.log
+    assert len(extf.rows("Buchungsstapel", "*")) == 2
+    path.unlink()
+    extf.run()
+    assert len(extf.rows("Buchungsstapel", "*")) == 1
+
+
+def test_a_new_batch_without_its_first_line_is_not_passed_over(extf, project):
+    project.write("data/EXTF_1.csv", batch(posting()))
+    project.write("data/juli.txt", batch(posting("2")).partition(b"\n")[2])
+    extf.run(code=1)
+    assert "juli.txt does not begin with EXTF" in extf.log
+
+
 def test_the_current_year_is_the_one_that_line_1_implies(extf, project, in_february_2025):
     for year in (2023, 2024):
         project.write(f"data/EXTF_{year}.csv", batch(posting(), begins=f"{year}0701"))

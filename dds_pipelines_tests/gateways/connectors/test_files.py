@@ -341,3 +341,33 @@ def test_a_date_that_stays_text_gives_its_year_in_either_spelling(gateway, proje
     gateway.write(SOURCE, fiscal_year_start="07-01", datasets={"d": {"T": table}})
     gateway.run()
     assert gateway.rows("T", "_fiscal_year") == [(2023,), (2024,), (2024,)]
+
+
+@pytest.mark.parametrize("options", [(), ("--tenant", "a"), ("--dataset", "other")])
+def test_a_missing_file_stops_only_its_own_table(gateway, project, options):
+    datasets = {"books": {"postings": {}}, "other": {"accounts": {}}}
+    gateway.write({"kind": "files", "path": "data"}, tenants={"column": "t"}, datasets=datasets)
+    postings = project.write("data/postings.csv", "t,n\na,1\nb,2\n")
+    project.write("data/accounts.csv", "t,n\na,1\n")
+    gateway.run()
+    postings.unlink()
+    project.write("data/accounts.csv", "t,n\na,2\n")
+    gateway.run(*options, code=int("--dataset" not in options))
+    assert gateway.rows("accounts", "n") == [("2",)]
+    assert gateway.rows("postings", "n") == [("1",), ("2",)]
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "year"),
+    [
+        ({"period_column": "p"}, "2401", None),
+        ({"period_column": "p", "plausible_years": [1900, 2500]}, "2401", 2401),
+        ({"date_column": "p", "columns": {"p": "integer"}}, "1704110400", None),
+        ({"date_column": "p", "columns": {"p": "text"}}, "0007-01-05", 7),
+    ],
+)
+def test_a_number_must_give_a_plausible_year(gateway, project, entry, value, year):
+    project.write("data/t.csv", f"p,n\n{value},1\n")
+    gateway.write({"kind": "files", "path": "data"}, datasets={"books": {"t": entry}})
+    assert set(gateway.run(code=0 if year else 1)) == ({("t", None, year)} if year else set())
+    assert year or "`plausible_years`" in gateway.log
