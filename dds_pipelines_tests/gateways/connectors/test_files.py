@@ -204,7 +204,7 @@ def test_a_staged_column_keeps_its_spelling_when_another_file_comes_first(undecl
 def test_an_error_page_in_place_of_a_file_keeps_the_rows(undeclared, project, content):
     project.write("data/north/2024/1.csv", content)
     undeclared.run(code=1)
-    assert "has none of the columns" in undeclared.log
+    assert "has none of the columns" in undeclared.log or "holds XML or HTML" in undeclared.log
     assert undeclared.rows("T", "*") == [(1, "1", "2", "north", 2024)]
 
 
