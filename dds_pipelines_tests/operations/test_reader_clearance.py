@@ -1,5 +1,6 @@
 """Reader logins see no exported series above their clearance."""
 
+import re
 import uuid
 
 import pytest
@@ -84,6 +85,26 @@ def test_a_partition_of_the_values_is_limited_too(warehouse, dds, login):
     assert dds("export", "run", "daily", *DAY).code == 0
     with connect(warehouse.url.replace("//dds@", f"//{login}@")) as reader:
         assert set(reader.execute("SELECT point FROM exports.rest")) == {("river",), ("mill",)}
+
+
+def test_a_table_that_we_cannot_limit_takes_no_confidential_rows(server, warehouse, dds, login):
+    owner = f"owner_{login}"
+    server.admin.execute(f"CREATE ROLE {owner} LOGIN CREATEROLE")
+    server.admin.execute(f"CREATE DATABASE {owner} OWNER {owner}")
+    url = server.url(owner)
+    warehouse.set_variables(DDS_DATABASE_URL=url.replace("//dds@", f"//{owner}@"))
+    assert dds("db", "reader", login).code == 0
+    with connect(url) as dba:
+        dba.execute(f"""
+            CREATE TABLE exports.export_values (job text, source text, point text, variety text,
+                "timestamp" timestamptz, value numeric);
+            GRANT ALL ON exports.export_values TO {owner}, {login}""")
+        refusal = dds("export", "run", "daily", *DAY)
+        assert refusal.code == 1 and not dba.execute("TABLE exports.export_values").fetchall()
+        dba.execute(re.search("`(ALTER TABLE .*?)`", refusal.err)[1])
+    assert dds("export", "run", "daily", *DAY).code == 0
+    assert points_for(url, login) == {"river", "mill"}
+    server.drop(url)
 
 
 def test_an_upgrade_limits_the_readers_that_exist(empty_database, tmp_path, login):
