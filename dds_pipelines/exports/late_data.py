@@ -13,7 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, describe_publicly
+from dds_pipelines.core.errors import BadData, Cancelled, describe, describe_publicly
 from dds_pipelines.exports import publications, watchlist
 from dds_pipelines.exports.claims import claim_for, lock_claims, recent_windows, request_runs
 from dds_pipelines.exports.coverage import coverage, lacks_values, window_of
@@ -51,7 +51,7 @@ class Recheck:
         self._failed_reads = 0
         # Each range with a mark of what was found there.
         self.changed: dict[Window, str] = {}
-        self.failed: dict[Window, DdsError] = {}
+        self.failed: dict[Window, Exception] = {}
 
     def read(self, watch: Watch, now: datetime) -> None:
         for stretch in _stretches(self._lacking | self._look_back):
@@ -94,7 +94,7 @@ class Recheck:
                         self._compare(Candidate(extraction, index, watch))
         except Cancelled:
             raise
-        except DdsError as error:
+        except Exception as error:
             self._failed_reads += 1
             may_split = len(ranges) > 1 and self._failed_reads < _MOST_FAILED_READS
             if isinstance(error, BadData) and may_split:

@@ -82,7 +82,7 @@ def take(
 ) -> list[Window]:
     """The job's ranges, to read them again. Their next check is set."""
     query = f"""SELECT w.range_start, w.range_end, since FROM {_WATCHED}
-                AND w.job = %(job)s AND (%(all)s OR check_at <= %(now)s)"""
+                AND w.job = %(job)s AND (%(all)s OR check_at <= %(now)s) ORDER BY 1"""
     values = {"job": job, "now": now, "oldest": now - WATCH_TIME, "all": not only_due}
     rows = connection.execute(query, values).fetchall()
     connection.cursor().executemany(
