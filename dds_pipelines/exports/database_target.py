@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from typing import Any
 
-import numpy as np
 import psycopg
 import pyarrow as pa
 from psycopg import sql
@@ -218,8 +217,6 @@ class _Tables:
         by_series = {**self._names, "job": [extract.job.id] * count, "number": range(1, count + 1)}
         keys = [pa.array(by_series[name]) for name in columns[:-2]]
         for tile in extract.tiles():
-            is_last = np.append(~tile.repeats()[1:], True)
-            tile = tile.where(is_last)
             arrays = [
                 *(key.take(tile.series) for key in keys),
                 stamps.spell(tile.times),

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from dds_pipelines.cli.main import run as dds
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.exports.claims import claim_for
@@ -15,6 +16,8 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.exports.conftest import DAY, Export, at, mails
+from dds_pipelines_tests.stored.small_project import WINDOW
+from dds_pipelines_tests.stored.test_backups import STORED, restored
 
 FIRST, SECOND, THIRD = (Window(at(f"2024-05-0{d}"), at(f"2024-05-0{d + 1}")) for d in (1, 2, 3))
 
@@ -221,6 +224,18 @@ def test_a_narrower_block_is_no_loss(setup):
     setup.export()
     setup.block(points=["A"])
     assert setup.export().values == ["1"]
+
+
+def test_an_export_of_the_first_release_is_guarded_too(tmp_path, empty_database):
+    project = restored(STORED[0], tmp_path / "restored", empty_database)
+    codes = []
+    for hour in ("20:00", "21:00"):
+        project.sql(
+            "DELETE FROM readings; INSERT INTO readings SELECT 1, ts, 1 FROM generate_series("
+            f"'2024-10-27 00:00+02'::timestamptz, '2024-10-27 {hour}+01', '1 hour') ts"
+        )
+        codes.append(dds(["--project", str(project.root), "export", "run", "daily", *WINDOW]))
+    assert codes == [1, 0]
 
 
 @pytest.fixture
