@@ -9,10 +9,10 @@ import dagster as dg
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
+from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.dispatch import Dispatcher
 from dds_pipelines.orchestration.names import dagster_name, slug, stem
 from dds_pipelines.orchestration.previews import not_in_previews
-from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.orchestration.upkeep import upkeep_sensors
 from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import current_project
@@ -91,4 +91,4 @@ def _report_once(instance: dg.DagsterInstance, key: dg.AssetKey, text: str) -> N
     latest = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(key, "valid"))
     if getattr(latest and latest.evaluation, "description", None) != text:
         failure = dg.AssetCheckEvaluation(key, "valid", passed=False, description=text)
-        report_runless(instance, [failure])
+        report_in_bulk(instance, [failure])

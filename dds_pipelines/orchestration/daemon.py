@@ -1,4 +1,4 @@
-"""Dagster's daemon, quicker to notice requested work and quieter while nothing changes."""
+"""Dagster's daemon: quicker to notice work, quieter while nothing changes, fairer with slots."""
 
 import threading
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._daemon import controller, daemon
 from dagster._daemon.cli import main
+from dagster._daemon.run_coordinator import queued_run_coordinator_daemon as queue
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand, is_current
+from dds_pipelines.orchestration.slots import SourceLimits
 from dds_pipelines.orchestration.waking import SensorSleep
+from dds_pipelines.project import current_project
 
 # Dagster looks for new backfills every 30 seconds, and has no setting for it.
 BACKFILL_POLL_SECONDS = 2
@@ -30,9 +33,22 @@ class SensorDaemon(daemon.SensorDaemon):
         return super().core_loop(workspace_process_context, sleep)
 
 
+class RunQueueDaemon(queue.QueuedRunCoordinatorDaemon):
+    def _get_runs_to_dequeue(
+        self, instance: Any, concurrency_config: Any, *args: Any, **options: Any
+    ) -> Any:
+        def limits(*given: Any) -> SourceLimits:
+            slots = concurrency_config.run_queue_config.max_concurrent_runs
+            return SourceLimits(*given, jobs=current_project(Home.find().root).jobs, slots=slots)
+
+        queue.TagConcurrencyLimitsCounter = limits  # type: ignore[attr-defined,assignment]
+        return super()._get_runs_to_dequeue(instance, concurrency_config, *args, **options)
+
+
 if __name__ == "__main__":
     controller.DEFAULT_DAEMON_INTERVAL_SECONDS = BACKFILL_POLL_SECONDS
     controller.WorkspaceProcessContext = QuietWorkspace  # type: ignore[attr-defined]
     controller.SensorDaemon = SensorDaemon  # type: ignore[attr-defined]
+    controller.QueuedRunCoordinatorDaemon = RunQueueDaemon  # type: ignore[attr-defined]
     fetch_jobs_on_demand()
     main()

@@ -15,7 +15,8 @@ from dagster._core.scheduler.instigation import InstigatorStatus
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe_publicly
-from dds_pipelines.orchestration.names import LAUNCH_TAG, dagster_name
+from dds_pipelines.orchestration.names import DISPATCH_SENSOR, LAUNCH_TAG, dagster_name
+from dds_pipelines.orchestration.own_runs import our_instigators
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.recovery import recover
 from dds_pipelines.orchestration.wiring import Launch, Wiring
@@ -54,7 +55,7 @@ class Dispatcher:
 
     def _main_sensor(self) -> dg.SensorDefinition:
         @dg.sensor(
-            name="dds_dispatch",
+            name=DISPATCH_SENSOR,
             description="Starts retries, missed work and runs requested from the pages or the API.",
             jobs=[job for w in self.wirings.values() for job in _jobs(w).values()] or None,
             minimum_interval_seconds=_EVERY_ROUND,
@@ -130,10 +131,9 @@ class _Tick:
 
     @cached_property
     def pauses(self) -> set[launches.Pause]:
-        states = self.context.instance.all_instigator_state(
-            instigator_statuses={InstigatorStatus.STOPPED}
-        )
-        stopped = {state.instigator_name for state in states}
+        instance = self.context.instance
+        states = instance.all_instigator_state(instigator_statuses={InstigatorStatus.STOPPED})
+        stopped = {state.instigator_name for state in our_instigators(instance, states)}
         return {
             (job.flow, job.id, name)
             for wiring in (self.wirings if stopped else ())

@@ -1,7 +1,7 @@
 """The ledger as seen from inside a Dagster run."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias
@@ -12,8 +12,11 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
+from dds_pipelines.orchestration.bulk_events import Origin, report_in_bulk, split_results
+from dds_pipelines.orchestration.checks import with_targets
 from dds_pipelines.orchestration.names import USER_TAG
 from dds_pipelines.orchestration.recovery import is_cancelled, launch_of
+from dds_pipelines.orchestration.wiring import Event
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
@@ -22,6 +25,8 @@ from dds_pipelines.runs.worker import Worker
 Context: TypeAlias = dg.AssetExecutionContext | dg.OpExecutionContext
 
 _MOST_FAILURES_LISTED = 10
+# Each takes Dagster a twentieth of a second.
+MOST_EVENTS_YIELDED = 400
 
 
 @contextmanager
@@ -59,6 +64,19 @@ def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | Non
 
 def requested_by(context: Context) -> str | None:
     return context.run.tags.get(USER_TAG)
+
+
+def show(context: Context, events: Iterable[Event]) -> Iterator[Event]:
+    """Record the events in this step, which has to yield what comes back."""
+    events = list(events)
+    others, results = split_results(events)
+    if len(events) > MOST_EVENTS_YIELDED:
+        step = context.get_step_execution_context().step.key
+        origin = Origin(context.run.run_id, context.run.job_name, step)
+        report_in_bulk(context.instance, [*others, *(r for r in results if r.partition)], origin)
+        others, results = [], [result for result in results if not result.partition]
+    yield from others
+    yield from with_targets(context.instance, results)
 
 
 def conclude(context: Context, home: Home, runs: Sequence[Run]) -> None:

@@ -5,6 +5,7 @@ Run config holds a range and nothing else, so it cannot reach another job's data
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
+from time import sleep
 from typing import Any
 
 import dagster as dg
@@ -16,14 +17,16 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.claims import backfill_windows, request_runs, runs_within, window_of
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
+from dds_pipelines.orchestration.checks import with_summary
 from dds_pipelines.orchestration.execution import (
     Context,
     conclude,
     dagster_worker,
     launched_runs,
     requested_by,
+    show,
 )
-from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.names import PARTITIONED_CHECKS, asset_prefix, dagster_name
 from dds_pipelines.orchestration.wiring import Event, Launch, Wiring
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.mail import run_url
@@ -31,9 +34,11 @@ from dds_pipelines.runs.model import Run, State
 from dds_pipelines.runs.worker import Worker
 
 KEY_FORMAT = "%Y-%m-%dT%H:%M%z"
-_CHECK = "complete"
+_CHECK = PARTITIONED_CHECKS["exports"]
 _RANGE_TAGS = ("dagster/asset_partition_range_start", "dagster/asset_partition_range_end")
-_CHECKED = ("expected", "delivered", "missing", "gaps", "duplicates")
+_CHECKED = ("expected", "delivered", "missing", "gaps", "duplicates", "conflicts")
+_MOST_RUNS_CHECKED = 10_000
+_JOIN_POLL_SECONDS = 0.5
 _RANGE_CONFIG = {
     "start": dg.Field(str, description="ISO 8601. Without an offset, in the job's time zone."),
     "end": dg.Field(str, description="Likewise. The range ends just before it."),
@@ -65,7 +70,7 @@ def partitions_of(job: ExportJob) -> dg.TimeWindowPartitionsDefinition:
 
 class _Export:
     def __init__(self, job: ExportJob) -> None:
-        self.job, self.key = job, dg.AssetKey(["exports", slug(job.name)])
+        self.job, self.key = job, dg.AssetKey(asset_prefix(job))
         self.windows_job = dagster_name(job.flow, job.name)
         self.range_job = dagster_name(job.flow, job.name, "adhoc" if job.is_periodic else "")
         self._range_op = dagster_name(job.flow, job.name, "range")
@@ -109,6 +114,9 @@ class _Export:
         if run.state is not State.SUCCESS:
             about |= {"state": str(run.state), "attempt": run.attempt, "error": run.public_error}
             yield dg.AssetObservation(self.key, partition=partition, metadata=about)
+            # An earlier export of the window stands, and so does its result.
+            if partition and run.error and not _is_materialized(instance, self.key, partition):
+                yield self._check(run, partition)
             return
         metadata = {**about, **result, "dagster/row_count": result["rows"]}
         if self.partitions and partition is None:
@@ -117,14 +125,22 @@ class _Export:
             return
         yield dg.AssetMaterialization(self.key, partition=partition, metadata=metadata)
         if partition:
-            yield dg.AssetCheckEvaluation(
-                asset_key=self.key,
-                check_name=_CHECK,
-                passed=not (result["missing"] or result["duplicates"]),
-                severity=dg.AssetCheckSeverity.WARN,
-                metadata={name: result[name] for name in _CHECKED},
-                partition=partition,
+            yield self._check(run, partition)
+
+    def _check(self, run: Run, partition: str) -> dg.AssetCheckEvaluation:
+        if run.state is not State.SUCCESS:
+            reason = f"The window is not exported. {run.public_error}"
+            return dg.AssetCheckEvaluation(
+                self.key, _CHECK, passed=False, description=reason, partition=partition
             )
+        return dg.AssetCheckEvaluation(
+            self.key,
+            _CHECK,
+            passed=not (run.result["missing"] or run.result.get("conflicts")),
+            severity=dg.AssetCheckSeverity.WARN,
+            metadata={name: run.result[name] for name in _CHECKED if name in run.result},
+            partition=partition,
+        )
 
     @property
     def _owners(self) -> list[str] | None:
@@ -151,7 +167,7 @@ class _Export:
         )
 
     def _asset(self) -> dg.AssetsDefinition:
-        description = "Every series with an interval has all its values, and none has one twice."
+        description = "The window is exported, with no value missing and none in conflict."
         check = dg.AssetCheckSpec(
             _CHECK, asset=self.key, description=description, partitions_def=self.partitions
         )
@@ -188,30 +204,35 @@ class _Export:
         from dds_pipelines.exports.arrow_setup import prepare_arrow
 
         prepare_arrow()
-        from dds_pipelines.exports.run import Exporter
-
         home, ended = Home(self.job.home.root), []
         with dagster_worker(context, home) as worker:
             job = Library(home).job(self.job.name)
             runs = launched_runs(context, worker, job)
             if runs is None:
                 runs = self._claim(context, worker, job)
-            with Exporter(job, worker, runs) as exporter:
-                for run in sorted(runs, key=window_of):
-                    ended.append(worker.attempt(run, exporter, job.config_hash))
-                    yield from self.events(ended[-1], context.instance)
-                    launches.mark_shown(worker.ledger, ended[-1:])
+            for run in _ended_in_turn(job, worker, runs):
+                ended.append(run)
+                yield from show(context, self.events(run, context.instance))
+                launches.mark_shown(worker.ledger, [run])
         conclude(context, home, ended)
 
     def _repeat_checks(self, context: dg.OpExecutionContext) -> Iterator[Event]:
         """The check alone exports nothing: it says what each window's latest export found."""
-        with dagster_worker(context, self.job.home) as worker:
-            runs = runs_within(self.job, worker.ledger, _chosen_span(context, self.job))
-            latest = {window_of(run): run for run in runs if run.state is State.SUCCESS}
-            # Within the worker, or a long run would be taken for dead.
-            for run in latest.values():
-                events = self.events(run, context.instance)
-                yield from (event for event in events if isinstance(event, dg.AssetCheckEvaluation))
+        job, is_picked = self.job, context.run.is_partitioned
+        # Within the worker, or a long run would be taken for dead.
+        with dagster_worker(context, job.home) as worker:
+            if is_picked:
+                runs = runs_within(job, worker.ledger, _chosen_span(context, job))
+            else:
+                runs = worker.ledger.history(job.flow, job.id, _MOST_RUNS_CHECKED)[::-1]
+            failed = {window_of(run): run for run in runs if run.state is State.FAILED}
+            exported = {window_of(run): run for run in runs if run.state is State.SUCCESS}
+            results = [
+                self._check(run, partition)
+                for window, run in (failed | exported).items()
+                if (partition := self._partition(window))
+            ]
+            yield from show(context, results if is_picked else with_summary(results))
 
     def _claim(self, context: dg.OpExecutionContext, worker: Worker, job: ExportJob) -> list[Run]:
         job.require_active()
@@ -219,7 +240,7 @@ class _Export:
             windows = [parse_range(context.op_config["start"], context.op_config["end"], job.zone)]
         else:
             windows = backfill_windows(job, _chosen_span(context, job), worker.clock())
-        runs = request_runs(
+        return request_runs(
             job,
             worker.ledger,
             windows,
@@ -228,7 +249,6 @@ class _Export:
             requested_by=requested_by(context),
             worker=worker.id,
         )
-        return worker.adopt(runs)
 
     def _launch_windows(self, runs: Sequence[Run]) -> Launch:
         first, last = (partition_key(self.job, window_of(run).start) for run in (runs[0], runs[-1]))
@@ -242,6 +262,29 @@ class _Export:
         if self.partitions and job.calendar.is_window(window) and window.start >= job.earliest:
             return key if self.partitions.has_partition_key(key) else None
         return None
+
+
+def _ended_in_turn(job: ExportJob, worker: Worker, runs: Sequence[Run]) -> Iterator[Run]:
+    """Each run after an attempt. One that another worker has in hand is waited for."""
+    from dds_pipelines.exports.run import Exporter
+
+    while runs:
+        own = worker.adopt(runs)
+        if own:
+            with Exporter(job, worker, own) as exporter:
+                for run in sorted(own, key=window_of):
+                    yield worker.attempt(run, exporter, job.config_hash)
+        others = list({run.id for run in runs} - {run.id for run in own})
+        current = worker.ledger.select("id = ANY(%s)", [others]) if others else []
+        yield from (run for run in current if run.finished_at)
+        if runs := [run for run in current if not run.finished_at]:
+            sleep(_JOIN_POLL_SECONDS)
+            worker.ledger.recover(worker.clock())
+
+
+def _is_materialized(instance: dg.DagsterInstance, key: dg.AssetKey, partition: str) -> bool:
+    chosen = dg.AssetRecordsFilter(key, asset_partitions=[partition])
+    return bool(instance.fetch_materializations(chosen, limit=1).records)
 
 
 def _chosen_span(context: Context, job: ExportJob) -> Window:

@@ -1,23 +1,21 @@
-"""A gateway's tables as assets, partitioned by tenant and fiscal year, and their events."""
+"""A gateway's tables as assets, partitioned by tenant and fiscal year."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
 
+from dds_pipelines.core.errors import UsageError
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.model import Table
 from dds_pipelines.gateways.names import staged_table_name
-from dds_pipelines.gateways.report import SliceResult
 from dds_pipelines.gateways.selection import NONE, TenantYear
-from dds_pipelines.orchestration.names import dagster_name, slug
-from dds_pipelines.orchestration.wiring import Event
-from dds_pipelines.runs.model import Run
+from dds_pipelines.orchestration.names import PARTITIONED_CHECKS, asset_prefix, dagster_name, slug
 
-CHECK = "matches_source"
+CHECK = PARTITIONED_CHECKS["gateways"]
 _CHECKED = "Columns, row count and exact sums equal the source's, and the balance rules hold."
 # What Dagster forbids in a partition key, or reads as a list or range.
 _SPECIAL = re.compile(r"[%|,\[\]\x00-\x1f]|\.(?=\.)")
@@ -43,11 +41,24 @@ class Partitions:
 
     def place(self, key: str) -> TenantYear:
         # Dagster joins dimensions in the order of their names.
-        parts = dict(zip(sorted(self._dimensions), key.split("|"), strict=True))
-        tenant, year = parts.get("tenant", NONE), parts.get("fiscal_year", NONE)
-        return TenantYear(
-            None if tenant == NONE else unquote(tenant), None if year == NONE else int(year)
-        )
+        names = sorted(self._dimensions)
+        try:
+            parts = dict(zip(names, key.split("|"), strict=True))
+            tenant, year = parts.get("tenant", NONE), parts.get("fiscal_year", NONE)
+            return TenantYear(
+                None if tenant == NONE else unquote(tenant), None if year == NONE else int(year)
+            )
+        except ValueError:
+            raise UsageError(f'"{key}" is not a partition. Write {"|".join(names)}.') from None
+
+    def places(self, pairs: Iterable[TenantYear]) -> list[TenantYear]:
+        """The slices that hold these pairs of tenant and year. A shared table has one."""
+        by_tenant, by_year = "tenant" in self._dimensions, "fiscal_year" in self._dimensions
+        found = {
+            TenantYear(tenant if by_tenant else None, year if by_year else None)
+            for tenant, year in (pairs if self._dimensions else [(None, None)])
+        }
+        return sorted(found, key=lambda place: place.order)
 
 
 def _dimension(gateway: Gateway, name: str) -> dg.DynamicPartitionsDefinition:
@@ -77,7 +88,7 @@ def add_partitions(
 
 def asset_key(gateway: Gateway, table: str) -> dg.AssetKey:
     # Letter case and hyphens alone may tell two tables apart, and a slug keeps only the first.
-    return dg.AssetKey(["gateways", slug(gateway.id), slug(table.replace("-", "- "))])
+    return dg.AssetKey([*asset_prefix(gateway), slug(table.replace("-", "- "))])
 
 
 def asset_spec(gateway: Gateway, table: Table, partitions: Partitions) -> dg.AssetSpec:
@@ -102,35 +113,3 @@ def check_spec(asset: dg.AssetSpec) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(
         CHECK, asset=asset.key, description=_CHECKED, partitions_def=asset.partitions_def
     )
-
-
-def events(
-    instance: dg.DagsterInstance, gateway: Gateway, run: Run, results: Iterable[SliceResult]
-) -> Iterator[Event]:
-    """Counts and states only: every login can read them."""
-    tables = {table.name: table for table in gateway.known_tables()}
-    shown = [(result, tables[result.table]) for result in results if result.table in tables]
-    add_partitions(instance, gateway, ((r.key, t.by_tenant, t.by_year) for r, t in shown))
-    places = {
-        name: (asset_key(gateway, name), Partitions(gateway, table.by_tenant, table.by_year))
-        for name, table in tables.items()
-    }
-    for result, _ in shown:
-        key, partitions = places[result.table]
-        partition = partitions.key(result.key)
-        details: dict[str, Any] = {"outcome": result.outcome, "run": run.id}
-        has_failed = result.outcome == "failed"
-        if not has_failed:
-            count = "dagster/partition_row_count" if partition else "dagster/row_count"
-            yield dg.AssetMaterialization(
-                key, metadata=details | {count: result.rows}, partition=partition
-            )
-        reason = f"It was not refreshed and keeps its old rows. See `dds runs show {run.id}`."
-        yield dg.AssetCheckEvaluation(
-            asset_key=key,
-            check_name=CHECK,
-            passed=not has_failed,
-            description=reason if has_failed else None,
-            metadata=details | {"rows": result.rows},
-            partition=partition,
-        )

@@ -3,88 +3,113 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import dagster as dg
-from pydantic import Field
 
 from dds_pipelines.config.home import Home
-from dds_pipelines.core.errors import DdsError, describe
+from dds_pipelines.core.errors import DdsError, PermanentError, UsageError, describe
+from dds_pipelines.core.waiting import in_background
 from dds_pipelines.gateways.events import stored_events
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.inventory import stock_of
+from dds_pipelines.gateways.inventory import Stock, stock_of
 from dds_pipelines.gateways.model import Table
-from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways.selection import Select
 from dds_pipelines.orchestration import gateway_assets as assets
+from dds_pipelines.orchestration.bulk_events import report_in_bulk
+from dds_pipelines.orchestration.checks import EventLog
 from dds_pipelines.orchestration.execution import (
+    MOST_EVENTS_YIELDED,
     Context,
     conclude,
     dagster_worker,
     launched_runs,
     requested_by,
+    show,
 )
+from dds_pipelines.orchestration.gateway_config import (
+    RefreshOptions,
+    RefreshRequest,
+    config_of,
+    wish_of,
+)
+from dds_pipelines.orchestration.gateway_events import Slices, is_error
 from dds_pipelines.orchestration.names import dagster_name
+from dds_pipelines.orchestration.picks import picked_keys
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.model import Run
 
-# Each takes Dagster a tenth of a second. More are left to a sensor, which holds no run slot.
-_MOST_SLICES_IN_STEP = 200
-
-
-class Forced(dg.Config):
-    force: bool = Field(False, description="Reload unchanged slices too.")
-
-
-class Chosen(Forced):
-    tenants: list[str] = Field([], description="Keys or names. Default: the gateway's own choice.")
-    fiscal_years: list[str] = Field([], description='Such as "2024" or "current".')
-    datasets: list[str] = Field([], description="Names of datasets.")
-
 
 def wire(home: Home, gateway: Gateway) -> Wiring:
-    name = dagster_name(gateway.flow, gateway.name)
-    inventory = _inventory_job(gateway)
+    selection, inventory = _selection_job(gateway), _inventory_job(gateway)
     definitions = dg.Definitions(
-        jobs=[_selection_job(gateway), inventory], sensors=[_partition_sensor(gateway, inventory)]
+        jobs=[selection, inventory], sensors=[_partition_sensor(gateway, inventory)]
     )
+
+    def launch(run: Run) -> Launch:
+        config = {"ops": {_refresh_op(gateway): {"config": config_of(gateway, Wish.of(run))}}}
+        return Launch([run], dg.RunRequest(job_name=selection.name, run_config=config))
+
     return Wiring(
         job=gateway,
         definitions=dg.Definitions.merge(definitions, *_table_definitions(gateway)),
-        main_job=name,
-        launches=lambda runs, instance: [
-            Launch([run], dg.RunRequest(job_name=name)) for run in runs
-        ],
-        events=lambda run, instance: assets.events(
-            instance, gateway, run, stored_events(home, run)
+        main_job=selection.name,
+        launches=lambda runs, instance: map(launch, runs),
+        events=lambda run, instance: Slices(gateway).of_run(
+            instance, run, stored_events(home, run)
         ),
     )
 
 
-def _refresh(context: Context, gateway: Gateway, wish: Callable[[], Wish]) -> Iterator[Event]:
+def _refresh_op(gateway: Gateway) -> str:
+    return dagster_name(gateway.flow, gateway.name, "refresh")
+
+
+def _refresh(
+    context: Context, gateway: Gateway, options: RefreshOptions, wish: Callable[[], Wish]
+) -> Iterator[Event]:
     from dds_pipelines.gateways.run import Runner
 
     home, ended = gateway.home, list[Run]()
     with dagster_worker(context, home) as worker:
         runs = launched_runs(context, worker, gateway)
         if runs is None:
-            runs = worker.claim([gateway.claim_of(wish(), requested_by=requested_by(context))])
+            # A loss is accepted for one run. A re-execution might meet another.
+            accepted = () if context.run.parent_run_id else tuple(options.accept_loss)
+            chosen = replace(wish(), accept_loss=accepted)
+            runs = worker.claim([gateway.claim_of(chosen, requested_by=requested_by(context))])
         for run in map(Runner(gateway, worker).attempt, runs):
             ended.append(run)
-            if len(results := stored_events(home, run)) <= _MOST_SLICES_IN_STEP:
-                yield from assets.events(context.instance, gateway, run, results)
+            results = stored_events(home, run)
+            # A backfill counts only its own runs' events. Others can wait, and hold no slot.
+            if context.has_assets_def or 2 * len(results) <= MOST_EVENTS_YIELDED:
+                yield from show(context, Slices(gateway).of_run(context.instance, run, results))
                 launches.mark_shown(worker.ledger, [run])
             else:
                 context.log.info(f"The sensor dds_history will show these {len(results):,} slices.")
     conclude(context, home, ended)
 
 
+def _take_inventory(context: Context, gateway: Gateway, wish: Wish, *, reads: bool) -> None:
+    from dds_pipelines.gateways.run import take_inventory
+
+    # In a thread of its own, so that Terminate gets through while a source is silent.
+    report = in_background(lambda: take_inventory(gateway, wish, reads=reads)).result()
+    _add_partitions(context.instance, gateway, stock_of(gateway))
+    if report.errors:
+        raise PermanentError(
+            "Not every table could be compared with the source. "
+            f"`dds gateway inventory {gateway.name}` shows why."
+        )
+
+
 def _selection_job(gateway: Gateway) -> dg.JobDefinition:
-    @dg.op(name=dagster_name(gateway.flow, gateway.name, "refresh"), out={})
-    def refresh(context: dg.OpExecutionContext, config: Chosen):  # type: ignore[no-untyped-def]
-        chosen = config.tenants, config.fiscal_years, config.datasets, config.force
-        yield from _refresh(context, gateway, lambda: wish_for(gateway, *chosen))
+    @dg.op(name=_refresh_op(gateway), out={})
+    def refresh(context: dg.OpExecutionContext, config: RefreshRequest):  # type: ignore[no-untyped-def]
+        yield from _refresh(context, gateway, config, lambda: wish_of(gateway, config))
 
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name),
@@ -116,16 +141,17 @@ def _tables(
     specs = [assets.asset_spec(gateway, table, partitions) for table in tables]
     names = {spec.key: table.name for spec, table in zip(specs, tables, strict=True)}
 
-    def wish(context: dg.AssetExecutionContext, force: bool) -> Wish:
-        keys = {
-            *context.selected_asset_keys,
-            *(c.asset_key for c in context.selected_asset_check_keys),
-        }
-        select = gateway.spec.select.overridden(datasets=["all"])
-        chosen = Wish(select, force, tables=sorted(names[key] for key in keys))
+    def wish(context: dg.AssetExecutionContext, force: bool = False) -> Wish:
+        checked = (check.asset_key for check in context.selected_asset_check_keys)
+        chosen = sorted(names[key] for key in {*context.selected_asset_keys, *checked})
+        whole = Wish(gateway.spec.select.overridden(datasets=["all"]), force, tables=chosen)
         if partitions.definition is None:
-            return chosen
-        return chosen.narrowed([partitions.place(key) for key in context.partition_keys])
+            return whole
+        if keys := picked_keys(context, partitions.definition):
+            return whole.narrowed([partitions.place(key) for key in keys])
+        if context.selected_asset_keys:
+            raise UsageError("Choose a partition, or use the gateway's job for any selection.")
+        return replace(whole, select=Select())
 
     @dg.multi_asset(
         name=dagster_name(gateway.flow, gateway.name, f"{partitions.suffix}_tables"),
@@ -134,23 +160,28 @@ def _tables(
         can_subset=True,
         backfill_policy=dg.BackfillPolicy.single_run() if partitions.definition else None,
     )
-    def staged_tables(context: dg.AssetExecutionContext, config: Forced):  # type: ignore[no-untyped-def]
-        yield from _refresh(context, gateway, lambda: wish(context, config.force))
+    def staged_tables(context: dg.AssetExecutionContext, config: RefreshOptions):  # type: ignore[no-untyped-def]
+        if context.selected_asset_keys:
+            yield from _refresh(context, gateway, config, lambda: wish(context, config.force))
+        else:
+            yield from _check_alone(context, gateway, lambda: wish(context))
 
     return staged_tables
+
+
+def _check_alone(context: Context, gateway: Gateway, wish: Callable[[], Wish]) -> Iterator[Event]:
+    """Compare source and staging as an inventory does. Nothing is loaded."""
+    with dagster_worker(context, gateway.home):
+        chosen = wish()
+        _take_inventory(context, gateway, chosen, reads=True)
+        yield from show(context, Slices(gateway).of_inventory(chosen.tables, chosen.only))
 
 
 def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.op(name=dagster_name(gateway.flow, gateway.name, "take_inventory"))
     def count(context: dg.OpExecutionContext) -> None:
-        from dds_pipelines.gateways.run import take_inventory
-
         with dagster_worker(context, gateway.home):
-            errors = take_inventory(gateway).errors
-            _add_known_partitions(context.instance, gateway)
-        if errors:
-            remedy = f"Run `dds gateway inventory {gateway.name}` to read them."
-            raise dg.Failure(f"There were {len(errors)} error(s). {remedy}", allow_retries=False)
+            _take_inventory(context, gateway, Wish(), reads=False)
 
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name, "inventory"),
@@ -166,7 +197,7 @@ def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
 def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.SensorDefinition:
     @dg.sensor(
         name=dagster_name(gateway.flow, gateway.name, "new_partitions"),
-        description="Adds the tenants and years that runs and inventories have found.",
+        description="Shows the tenants, years and faults that runs and inventories have found.",
         job=inventory,
         minimum_interval_seconds=30,
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -174,7 +205,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
     @not_in_previews
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         try:
-            _add_known_partitions(context.instance, gateway)
+            _follow_inventory(context.instance, gateway)
         except DdsError as error:
             return dg.SkipReason(describe(error))
         now, config = time.time(), gateway.config_hash
@@ -191,6 +222,13 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
     return sensor
 
 
-def _add_known_partitions(instance: dg.DagsterInstance, gateway: Gateway) -> None:
-    slices = [(stock.key, stock.by_tenant, stock.by_year) for stock in stock_of(gateway)]
-    assets.add_partitions(instance, gateway, slices)
+def _follow_inventory(instance: dg.DagsterInstance, gateway: Gateway) -> None:
+    stock = stock_of(gateway)
+    _add_partitions(instance, gateway, stock)
+    if isinstance(log := instance.event_log_storage, EventLog):
+        has_errors = any(map(is_error, stock))
+        report_in_bulk(instance, list(Slices(gateway).corrections(log, has_errors)))
+
+
+def _add_partitions(instance: dg.DagsterInstance, gateway: Gateway, stock: Sequence[Stock]) -> None:
+    assets.add_partitions(instance, gateway, ((s.key, s.by_tenant, s.by_year) for s in stock))

@@ -14,9 +14,10 @@ from dds_pipelines.orchestration.execution import (
     launched_runs,
     requested_by,
 )
-from dds_pipelines.orchestration.names import dagster_name, slug
+from dds_pipelines.orchestration.names import asset_prefix, dagster_name, slug
 from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 
 _CHECKS = {
@@ -71,19 +72,32 @@ def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
             trigger = "adhoc" if launched is None else SENSOR
             request = Request(trigger=trigger, requested_by=requested_by(context))
             # An empty list: the run was cancelled, or the command line has taken it over.
-            for run in import_deliveries(importer, worker, request) if launched != [] else ():
+            # No asset: only checks were asked for.
+            has_work = launched != [] and context.selected_asset_keys
+            for run in import_deliveries(importer, worker, request) if has_work else ():
                 ended.append(run)
                 yield from _events(importer, run)
                 launches.mark_shown(worker.ledger, [run])
-        if not ended:
-            context.log.info("No delivery is ready in the inbox.")
+            if not ended:
+                context.log.info("Nothing was imported. The checks keep their latest results.")
+                results = _latest_results(importer, worker.ledger)
+                yield from (
+                    results[key] for key in results.keys() & context.selected_asset_check_keys
+                )
         conclude(context, home, ended)
 
     return history_tables
 
 
+def _latest_results(importer: Importer, ledger: Ledger) -> dict[dg.AssetCheckKey, Event]:
+    """Dagster would show a check as skipped if its run gave no result."""
+    runs = reversed(ledger.history(importer.flow, importer.id))
+    events = (event for run in runs for event in _events(importer, run))
+    return {e.asset_check_key: e for e in events if isinstance(e, dg.AssetCheckEvaluation)}
+
+
 def _key(importer: Importer, table: str) -> dg.AssetKey:
-    return dg.AssetKey(["importers", slug(importer.name), slug(table)])
+    return dg.AssetKey([*asset_prefix(importer), slug(table)])
 
 
 def _asset(importer: Importer, name: str, file: FileSpec) -> dg.AssetSpec:

@@ -4,13 +4,21 @@ import hashlib
 import keyword
 import re
 
+from dds_pipelines.runs.flow import Job
+
 LOCATION = "dds_pipelines"
+DISPATCH_SENSOR = "dds_dispatch"
+# Runs that start from an asset's page all have this job, whatever they select.
+ANY_ASSETS = "__ASSET_JOB"
 
 LAUNCH_TAG = "dds/launch"
 # The queue lets one run at a time hold each value of this tag (dagster.yaml).
 SERIAL_TAG = "dds/serial"
 # Who launched a run from Dagster's UI. The web server sets it.
 USER_TAG = "dds/user"
+
+# By the first part of the asset's key.
+PARTITIONED_CHECKS = {"gateways": "matches_source", "exports": "complete"}
 
 _PLAIN = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 
@@ -30,6 +38,11 @@ def slug(name: str) -> str:
 def dagster_name(flow: str, job: str, suffix: str = "") -> str:
     """The name of a job, op, schedule or sensor. No slug holds `__`, so suffixes cannot clash."""
     return f"{flow}_{slug(job)}" + (f"__{slug(suffix)}" if suffix else "")
+
+
+def asset_prefix(job: Job) -> tuple[str, str]:
+    """How the keys of the job's assets begin. A gateway's outlast a rename, like its partitions."""
+    return f"{job.flow}s", slug(job.id if job.flow == "gateway" else job.name)
 
 
 def stem(name: str) -> str:

@@ -7,8 +7,10 @@ import dagster as dg
 
 from dds_pipelines.orchestration.child import STARTED_VARIABLE
 from dds_pipelines.orchestration.names import LAUNCH_TAG
+from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run, our_locations
 from dds_pipelines.project import Project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.heartbeats import store_queued
 from dds_pipelines.runs.ledger import LIVE_WORKERS, Ledger
 
 _RELAUNCH_AFTER = timedelta(seconds=30)
@@ -26,6 +28,7 @@ def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now:
     _end_dead_dagster_runs(ledger, instance, now)
     _relaunch_lost_runs(ledger, instance, now)
     _drop_runs_of_removed_jobs(project, ledger, now)
+    _note_queued_runs(project, ledger, instance)
 
 
 def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
@@ -34,16 +37,34 @@ def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: da
     is_local = isinstance(instance.run_launcher, dg.DefaultRunLauncher)
     # Local runs are children of the code server, so none has outlived its last start.
     oldest = datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)) if is_local else 0, UTC)
-    for record in instance.get_run_records(dg.RunsFilter(statuses=_UNDER_WAY)):
+    for record in _our_records(instance, _UNDER_WAY):
         run = record.dagster_run
         worker = ledger.connection.execute(query, [run.run_id]).fetchone()
         alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
-        is_ours = launch_of(run) is not None
-        if alive or (not is_ours and _may_yet_start(record, is_local, now)):
+        is_launched = launch_of(run) is not None
+        if alive or (not is_launched and _may_yet_start(record, is_local, now)):
             continue
-        limit = _SHORT_IDLE if worker or (is_ours and is_local) else _LONG_IDLE
+        limit = _SHORT_IDLE if worker or (is_launched and is_local) else _LONG_IDLE
         if idle_since is None or idle_since < max(now - limit, oldest):
             end_dagster_run(instance, run, "Its process is gone. The ledger decides what follows.")
+
+
+def _our_records(
+    instance: dg.DagsterInstance, statuses: list[dg.DagsterRunStatus]
+) -> list[dg.RunRecord]:
+    records = instance.get_run_records(dg.RunsFilter(statuses=statuses))
+    locations = our_locations(instance) if records else set()
+    return [record for record in records if is_our_run(record.dagster_run, locations)]
+
+
+def _note_queued_runs(project: Project, ledger: Ledger, instance: dg.DagsterInstance) -> None:
+    """A user's run is not in the ledger while it waits for a slot, so health learns of it here."""
+    index, since = JobIndex(project.jobs), dict[tuple[str, str], datetime]()
+    for record in _our_records(instance, [_Status.QUEUED]):
+        queued_at = record.create_timestamp.replace(tzinfo=UTC)
+        for job in () if launch_of(record.dagster_run) else index.jobs_of(record.dagster_run):
+            since[job.flow, job.id] = min(queued_at, since.get((job.flow, job.id), queued_at))
+    store_queued(ledger.connection, since)
 
 
 def _may_yet_start(record: dg.RunRecord, is_local: bool, now: datetime) -> bool:
@@ -88,8 +109,9 @@ def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) 
 
 
 def launch_of(run: dg.DagsterRun) -> str | None:
-    """None for a user's run. A re-execution from Dagster's UI inherits the tag, but is one too."""
-    return None if run.parent_run_id else run.tags.get(LAUNCH_TAG)
+    """None for a user's run. A re-execution or a Launchpad copy is one, whatever its tags."""
+    is_copy = run.parent_run_id or "dagster/from_ui" in run.tags
+    return None if is_copy else run.tags.get(LAUNCH_TAG)
 
 
 def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:

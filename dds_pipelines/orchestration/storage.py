@@ -16,6 +16,8 @@ from sqlalchemy import URL, Engine, event
 
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.orchestration.checks import EventLog
+from dds_pipelines.orchestration.picks import submit_all_ranges_at_once
 from dds_pipelines.runs.heartbeats import beat
 from dds_pipelines.storage.connections import ensure_schema, fetch_value, lock, with_scheme
 
@@ -35,7 +37,9 @@ class ProjectStorage(DagsterPostgresStorage):
         url = _dagster_url(home.database_url)
         _create_tables(home, url)
         storage = cls(url, should_autocreate_tables=False, inst_data=inst_data)
+        storage._event_log_storage = EventLog(url, should_autocreate_tables=False)
         use_pool(storage)
+        submit_all_ranges_at_once()
         return storage
 
 

@@ -11,9 +11,9 @@ import dagster as dg
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
 from dds_pipelines.demo.upkeep import top_up
+from dds_pipelines.orchestration.bulk_events import EVENTS_AT_ONCE, report_in_bulk
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.retention import apply_retention
-from dds_pipelines.orchestration.runless import report_runless
 from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import current_project
 from dds_pipelines.runs import launches
@@ -22,7 +22,6 @@ from dds_pipelines.runs.mail import send_reports
 
 # Dagster gives a tick a minute.
 _TICK_BUDGET_SECONDS, _MAIL_SECONDS = 15, 10
-_EVENTS_AT_ONCE = 2000
 
 
 def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.Definitions:
@@ -41,7 +40,8 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
         with project.home.connect() as connection:
             send_reports(project.home, Ledger(connection), now, time.monotonic() + _MAIL_SECONDS)
             deadline = time.monotonic() + _TICK_BUDGET_SECONDS
-            apply_retention(project, Ledger(connection), context.instance, now, deadline)
+            assets = [key for wiring in wirings.values() for key in wiring.asset_keys]
+            apply_retention(project, Ledger(connection), context.instance, assets, now, deadline)
         top_up(project.home, now)
 
     return dg.Definitions(sensors=[dds_history, dds_upkeep])
@@ -59,10 +59,10 @@ def _show_runs(
             try:
                 events = wirings[run.flow, run.job].events(run, context.instance)
                 left = islice(events, shown.get(mark, 0), None)
-                while batch := list(islice(left, _EVENTS_AT_ONCE)):
+                while batch := list(islice(left, EVENTS_AT_ONCE)):
                     if time.monotonic() > deadline:
                         return
-                    report_runless(context.instance, batch)
+                    report_in_bulk(context.instance, batch)
                     shown[mark] = shown.get(mark, 0) + len(batch)
             except (dg.DagsterError, LookupError, ValueError) as error:
                 context.log.warning(f"Run {run.id} no longer fits its assets: {describe(error)}")

@@ -1,6 +1,6 @@
 """What one export job, gateway or importer adds to Dagster."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -33,6 +33,15 @@ class Wiring:
     events: Callable[[Run, dg.DagsterInstance], Iterable[Event]]
     # If set, a sensor with this suffix calls `claim_due` every few seconds.
     sensor: str | None = None
+
+    @property
+    def asset_keys(self) -> Iterator[dg.AssetKey | dg.AssetCheckKey]:
+        """The keys of its assets and their checks."""
+        for asset in self.definitions.assets or ():
+            if isinstance(asset, dg.AssetsDefinition):
+                yield from asset.asset_and_check_keys
+            elif isinstance(asset, dg.AssetSpec):
+                yield asset.key
 
 
 def one_at_a_time(job: Job) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Signs of life, and the latest trouble, of things that are not runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -18,6 +19,20 @@ class Heartbeat:
 
 def job_heartbeat(flow: str, job: str) -> str:
     return f"{flow}:{job}"
+
+
+def queue_heartbeat(flow: str, job: str) -> str:
+    """Its time is when the job's oldest run that a user has queued in Dagster began to wait."""
+    return f"queued:{flow}:{job}"
+
+
+def store_queued(connection: Connection, since: Mapping[tuple[str, str], datetime]) -> None:
+    """Replace all queue heartbeats by these, which are by flow and job."""
+    names = [queue_heartbeat(*job) for job in since]
+    others = "DELETE FROM dds.heartbeats WHERE starts_with(name, 'queued:') AND name <> ALL(%s)"
+    connection.execute(others, [names])
+    for name, at in zip(names, since.values(), strict=True):
+        beat(connection, name, at)
 
 
 def beat(connection: Connection, name: str, now: datetime, problem: str | None = None) -> None:

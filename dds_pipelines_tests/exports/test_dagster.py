@@ -52,6 +52,7 @@ def test_dagsters_partitions_are_our_windows(setup, period, zone, since):
 
 
 def test_a_range_of_partitions_gives_one_result_each_and_shows_no_data(execute, setup):
+    setup.job(allow_empty=True)
     tags = {
         "dagster/asset_partition_range_start": "2024-05-01T00:00+0200",
         "dagster/asset_partition_range_end": "2024-05-03T00:00+0200",
@@ -59,7 +60,7 @@ def test_a_range_of_partitions_gives_one_result_each_and_shows_no_data(execute, 
     result = execute("export_meters", tags=tags)
     done = [event.partition[:10] for event in result.get_asset_materialization_events()]
     assert not result.success and done == ["2024-05-01", "2024-05-03"]
-    assert [check.passed for check in result.get_asset_check_evaluations()] == [True, False]
+    assert [check.passed for check in result.get_asset_check_evaluations()] == [True, False, False]
     assert "oops" not in str(result.all_events)
 
 

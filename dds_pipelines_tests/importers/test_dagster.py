@@ -28,7 +28,20 @@ def test_each_delivery_shows_its_counts_and_checks(register):
     assert (last.asset_key, counts) == (UNITS, [1, 1, 1, 1])
     assert checks[3:] == [("headers", True), ("fields", False), ("row_count", True)]
     assert "secret" not in repr(result.all_events)
-    assert execute(register)[0].success
+    result, repeated = execute(register)
+    assert result.success and sorted(repeated) == sorted(checks[3:])
+
+
+def test_executing_the_checks_imports_nothing(register):
+    register.deliver(units("1;a;"))
+    job = build_definitions(register.project.home).resolve_job_def("importer_register")
+    checks = {dg.AssetCheckKey(UNITS, "fields")}
+    assert (
+        job.get_subset(asset_selection=set(), asset_check_selection=checks)
+        .execute_in_process()
+        .success
+    )
+    assert list(register.inbox.iterdir())
 
 
 def test_a_hard_error_fails_the_run_and_its_check_without_quoting_data(register):

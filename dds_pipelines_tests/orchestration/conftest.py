@@ -1,7 +1,14 @@
 import dagster as dg
 import pytest
+from dagster._core.remote_origin import (
+    RegisteredCodeLocationOrigin,
+    RemoteJobOrigin,
+    RemoteRepositoryOrigin,
+)
 
+from dds_pipelines.orchestration.build import build_definitions
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
+from dds_pipelines.orchestration.names import LOCATION
 
 
 def dagster_instance(project, monkeypatch):
@@ -15,3 +22,20 @@ def dagster_instance(project, monkeypatch):
 def instance(project, monkeypatch):
     with dagster_instance(project, monkeypatch) as instance:
         yield instance
+
+
+def repository_at(location=LOCATION):
+    return RemoteRepositoryOrigin(RegisteredCodeLocationOrigin(location), "__repository__")
+
+
+def run_of(job="gateway_erp", location=LOCATION, **details):
+    """A Dagster run as the UI or the daemon would create it."""
+    origin = RemoteJobOrigin(repository_at(location), job)
+    return dg.DagsterRun(job, remote_job_origin=origin, **details)
+
+
+def evaluate(project, instance, sensor):
+    """One tick of the sensor. Returns its run requests."""
+    repository = build_definitions(project.home).get_repository_def()
+    context = dg.build_sensor_context(instance=instance, repository_def=repository)
+    return repository.get_sensor_def(sensor).evaluate_tick(context).run_requests

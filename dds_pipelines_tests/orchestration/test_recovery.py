@@ -13,13 +13,14 @@ from dds_pipelines.project import load_project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.live import eventually
+from dds_pipelines_tests.orchestration.conftest import run_of
 from dds_pipelines_tests.runs.test_worker import claim
 
 EVENTS = {"created": [], "starting": ["PIPELINE_STARTING"], "started": ["PIPELINE_START"]}
 
 
 def dagster_run(instance, stage, **details):
-    run = instance.add_run(dg.DagsterRun("job", **details))
+    run = instance.add_run(run_of(**details))
     for event in EVENTS[stage]:
         instance.report_dagster_event(dg.DagsterEvent(event, "job"), run.run_id)
     return run.run_id

@@ -1,6 +1,7 @@
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import dagster as dg
 import pytest
@@ -8,9 +9,11 @@ import pytest
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration import upkeep, waking
 from dds_pipelines.orchestration.build import build_definitions
-from dds_pipelines.orchestration.runless import report_runless
+from dds_pipelines.orchestration.bulk_events import report_in_bulk
+from dds_pipelines.orchestration.checks import with_targets
 from dds_pipelines.runs.launches import wake_daemon
 from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines_tests.orchestration.conftest import evaluate, run_of
 from dds_pipelines_tests.stored.small_project import FILES, SOURCES, WINDOW
 
 DAILY = dg.AssetKey(["exports", "daily"])
@@ -24,12 +27,7 @@ def tick(project, instance):
         project.write(f"config/{name}", text)
     project.sql(SOURCES)
 
-    def tick(sensor):
-        repository = build_definitions(project.home).get_repository_def()
-        context = dg.build_sensor_context(instance=instance, repository_def=repository)
-        return repository.get_sensor_def(sensor).evaluate_tick(context).run_requests
-
-    return tick
+    return partial(evaluate, project, instance)
 
 
 def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
@@ -46,9 +44,9 @@ def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
 def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, monkeypatch):
     both = [dg.MultiPartitionKey({"tenant": name, "year": "2024"}) for name in "ab"]
     events = [dg.AssetMaterialization(POSTINGS, metadata={"rows": 1}, partition=p) for p in both]
-    events += [dg.AssetCheckEvaluation(POSTINGS, "sums", p == both[0], partition=p) for p in both]
     events += [dg.AssetObservation(key, tags=TAGS) for key in (POSTINGS, DAILY)]
-    events += [dg.AssetCheckEvaluation(DAILY, "valid", False, description="Broken")]
+    results = [dg.AssetCheckEvaluation(POSTINGS, "sums", p == both[0], partition=p) for p in both]
+    results += [dg.AssetCheckEvaluation(DAILY, "valid", False, description="Broken")]
     tables = ["event_logs", "asset_event_tags", "asset_keys", "asset_check_executions"]
     monkeypatch.setattr(time, "time", lambda: 1_700_000_000.5)
 
@@ -61,8 +59,10 @@ def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, mon
 
     for event in events:
         instance.report_runless_asset_event(event)
+    for result in with_targets(instance, results):
+        instance.report_runless_asset_event(result)
     expected = stored()
-    report_runless(instance, events)
+    report_in_bulk(instance, [*events, *results])
     assert all(expected) and stored() == expected
 
 
@@ -111,12 +111,15 @@ def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []
     job = build_definitions(project.home).resolve_job_def(request.job_name)
-    job.execute_in_process(
+    run_id = job.execute_in_process(
         instance=instance, partition_key=request.partition_key, tags=request.tags
-    )
+    ).run_id
+    # As if the daemon had launched it.
+    project.sql("DELETE FROM dagster.runs")
+    instance.add_run(run_of(job.name, run_id=run_id, status=dg.DagsterRunStatus.SUCCESS))
     assert dds("gateway", "run", "erp").code == 0
     tick("dds_history")
-    report_runless(instance, [dg.AssetObservation(DAILY, tags=TAGS)])
+    report_in_bulk(instance, [dg.AssetObservation(DAILY, tags=TAGS)])
     history = ["runs", "event_logs", "asset_event_tags", "asset_check_executions"]
     history = ["dds.run_log", *(f"dagster.{table}" for table in history)]
     before = [project.sql(f"TABLE {table} ORDER BY 1") for table in history]

@@ -8,14 +8,14 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs.ledger import Ledger
-from dds_pipelines_tests.orchestration.conftest import dagster_instance
+from dds_pipelines_tests.orchestration.conftest import dagster_instance, run_of
 
 
 def test_a_starting_run_is_not_taken_for_dead_on_a_server_west_of_greenwich(project, monkeypatch):
     name = conninfo_to_dict(project.url)["dbname"]
     project.sql(f"ALTER DATABASE {name} SET timezone = 'America/Los_Angeles'")
     with dagster_instance(project, monkeypatch) as instance, project.home.connect() as connection:
-        run = instance.add_run(dg.DagsterRun("job", status=dg.DagsterRunStatus.NOT_STARTED))
+        run = instance.add_run(run_of(status=dg.DagsterRunStatus.NOT_STARTED))
         instance.report_dagster_event(dg.DagsterEvent("PIPELINE_STARTING", "job"), run.run_id)
         for minutes, status in ((1, "STARTING"), (6, "FAILURE")):
             now = utc_now() + timedelta(minutes=minutes)

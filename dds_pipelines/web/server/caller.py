@@ -7,15 +7,13 @@ import dagster as dg
 from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
-from dds_pipelines.orchestration.names import dagster_name, stem
+from dds_pipelines.orchestration.names import ANY_ASSETS, dagster_name, stem
 from dds_pipelines.web import ownership
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.model import Account
 from dds_pipelines.web.gate import client_address
 from dds_pipelines.web.site import Site
 
-# Runs that start from an asset's page all have this job, whatever they select.
-ANY_ASSETS = "__ASSET_JOB"
 # Stands for what is no single job's own, and so is left to admins.
 UNKNOWN = "?"
 

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.web.server.caller import ANY_ASSETS, UNKNOWN, Caller
+from dds_pipelines.orchestration.names import ANY_ASSETS
+from dds_pipelines.web.server.caller import UNKNOWN, Caller
 
 Arguments: TypeAlias = Mapping[str, Any]
 Targets: TypeAlias = Callable[[Caller, Arguments], Iterator[str]]

@@ -1,0 +1,75 @@
+"""A gateway's run config. It holds the whole request, so a re-execution repeats it."""
+
+from dataclasses import replace
+from typing import Any
+
+import dagster as dg
+from pydantic import Field
+
+from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways.selection import Select, check_years
+from dds_pipelines.orchestration.gateway_assets import Partitions
+
+
+class RefreshOptions(dg.Config):
+    force: bool = Field(False, description="Reload unchanged slices too.")
+    accept_loss: list[str] = Field(
+        [], description="Tables that may lose most of their rows in this run, or `all`."
+    )
+
+
+class RefreshRequest(RefreshOptions):
+    tenants: list[str] = Field([], description="Keys or names. Default: the gateway's own choice.")
+    fiscal_years: list[str] = Field([], description='Such as "2024" or "current".')
+    datasets: list[str] = Field([], description="Names of datasets.")
+    exclude_tenants: list[str] = Field([], description="Tenants to leave out.")
+    exclude_fiscal_years: list[str] = Field([], description="Fiscal years to leave out.")
+    exclude_datasets: list[str] = Field([], description="Datasets to leave out.")
+    partitions: list[str] = Field([], description='Only these pairs, such as "2024|100".')
+    tables: list[str] = Field([], description="Only these tables.")
+    parallel: int | None = Field(None, description="Tenant-years that are loaded at once.")
+
+
+def config_of(gateway: Gateway, wish: Wish) -> dict[str, Any]:
+    """The request for a wish. Truncating and accepting a loss are never asked for twice."""
+    pairs = Partitions(gateway, by_tenant=True, by_year=True)
+    config = {name: list(values) for name, values in wish.select} | {
+        "partitions": sorted(str(pairs.key(place)) for place in wish.only or ()),
+        "tables": list(wish.tables),
+        "force": wish.force,
+        "parallel": wish.parallel,
+    }
+    return {name: value for name, value in config.items() if value}
+
+
+def wish_of(gateway: Gateway, request: RefreshRequest) -> Wish:
+    """What the request leaves empty is chosen by the gateway's own `select`."""
+    wish = wish_for(gateway, request.tenants, request.fiscal_years, request.datasets, request.force)
+    known = [table.name for table in gateway.known_tables()]
+    for name in set(request.tables) - set(known):
+        raise UsageError(f'There is no table "{name}". {suggest(name, known)}')
+    if request.parallel is not None and request.parallel < 1:
+        raise UsageError("`parallel` must be 1 or more.")
+    pairs = Partitions(gateway, by_tenant=True, by_year=True)
+    return replace(
+        wish,
+        select=_without(wish.select, request),
+        only=frozenset(map(pairs.place, request.partitions)) or None,
+        tables=request.tables,
+        parallel=request.parallel,
+    )
+
+
+def _without(select: Select, request: RefreshRequest) -> Select:
+    try:
+        years = tuple(map(check_years, request.exclude_fiscal_years))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    excluded = {
+        "exclude_tenants": (*select.exclude_tenants, *request.exclude_tenants),
+        "exclude_fiscal_years": (*select.exclude_fiscal_years, *years),
+        "exclude_datasets": (*select.exclude_datasets, *request.exclude_datasets),
+    }
+    return select.model_copy(update=excluded)

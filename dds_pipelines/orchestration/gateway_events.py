@@ -1,0 +1,141 @@
+"""What Dagster shows of a gateway's slices: counts and states, which every login may read."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import dagster as dg
+
+from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.inventory import Stock, stock_of
+from dds_pipelines.gateways.report import SliceResult
+from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.orchestration.checks import EventLog, with_summary
+from dds_pipelines.orchestration.gateway_assets import CHECK, Partitions, add_partitions, asset_key
+from dds_pipelines.orchestration.wiring import Event
+from dds_pipelines.runs.model import Run, State
+
+_ERRORS = {
+    "failed": "Its last refresh failed, and it keeps its old rows.",
+    "damaged": "Its staged rows were changed by someone else. The next refresh mends them.",
+}
+_WARNINGS = {
+    "outdated": "The source has changed since its last refresh.",
+    "vanished": "The source no longer has its tenant or table. Its rows are kept.",
+}
+
+
+class Slices:
+    """Makes the events of one gateway's slices."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
+        self._tables = {table.name: table for table in gateway.known_tables()}
+        self._keys = {name: asset_key(gateway, name) for name in self._tables}
+        self._partitions = {
+            name: Partitions(gateway, table.by_tenant, table.by_year)
+            for name, table in self._tables.items()
+        }
+
+    def of_run(
+        self, instance: dg.DagsterInstance, run: Run, results: Sequence[SliceResult]
+    ) -> Iterator[Event]:
+        """A check result for each slice, and a materialization unless it failed."""
+        results = [result for result in results if result.table in self._tables]
+        shapes = {name: (t.by_tenant, t.by_year) for name, t in self._tables.items()}
+        add_partitions(instance, self.gateway, ((r.key, *shapes[r.table]) for r in results))
+        for result in results:
+            details = {"outcome": result.outcome, "run": run.id}
+            if result.outcome in ("loaded", "unchanged"):
+                yield from self._refreshed(result.table, result.key, result.rows, details)
+            else:
+                reason = f"{_ERRORS['failed']} See `dds runs show {run.id}`."
+                yield self._check(result.table, result.key, details | {"rows": result.rows}, reason)
+        yield from self._without_result(run, results)
+
+    def of_inventory(
+        self, tables: Collection[str], picked: Collection[TenantYear] | None
+    ) -> Iterator[Event]:
+        """What the inventory says of each loaded slice. With no pick, also of each whole table."""
+        stock = [s for s in stock_of(self.gateway, "table") if s.check != "not loaded"]
+        for table in tables:
+            slices = [s for s in stock if s.table == table and (picked is None or s.key in picked)]
+            results = [self._verdict(entry) for entry in slices]
+            yield from with_summary(results) if picked is None else results
+
+    def corrections(self, log: EventLog, has_errors: bool) -> Iterator[Event]:
+        """Results for the partitions on which Dagster and the inventory disagree.
+
+        Inventories, purges and cancelled runs change one of the two without the other.
+        """
+        shown = log.unpassed([dg.AssetCheckKey(key, CHECK) for key in self._keys.values()])
+        if not (shown or has_errors):
+            return
+        stock = [s for s in stock_of(self.gateway, "table") if self._partition(s.table, s.key)]
+        for entry in stock:
+            partition = str(self._partition(entry.table, entry.key))
+            state = shown.pop((self._keys[entry.table], partition), "passed")
+            is_hidden = is_error(entry) and state in ("passed", "unanswered")
+            if is_hidden or (entry.check == "passed" and state in ("failed", "unanswered")):
+                yield self._verdict(entry)
+        # What is left has no rows on either side, as far as the table could be compared.
+        compared = {s.table for s in stock} - {s.table for s in stock if s.check == "failed"}
+        tables = {self._keys[table]: table for table in compared}
+        for (key, partition), state in shown.items():
+            if key in tables and state != "under way":
+                yield dg.AssetCheckEvaluation(key, CHECK, True, {"rows": 0}, partition=partition)
+
+    def _without_result(self, run: Run, results: Sequence[SliceResult]) -> Iterator[Event]:
+        """Answers for picked pairs that the source lacks, since Dagster expects one for each."""
+        wish = Wish.of(run)
+        selection = self.gateway.selection(wish.select, wish.only)
+        answered = {(result.table, result.key) for result in results}
+        read = {(r.table, r.key.tenant) for r in results if r.outcome != "failed"}
+        open_pairs = {
+            (table.name, key): None
+            for table in (self._tables[name] for name in wish.tables if name in self._tables)
+            for key in self._partitions[table.name].places(wish.only or ())
+            if (table.name, key) not in answered
+            and (run.state is State.SUCCESS or (table.name, key.tenant) in read)
+            and selection.has_dataset(table.dataset)
+            and selection.has(key, table.by_tenant, table.by_year)
+        }
+        stock = {(s.table, s.key): s for s in stock_of(self.gateway, "table")} if open_pairs else {}
+        for pair in open_pairs:
+            if pair not in stock:
+                yield from self._refreshed(*pair, 0, {"outcome": "empty", "run": run.id})
+            elif stock[pair].check == "vanished":
+                yield self._verdict(stock[pair])
+
+    def _refreshed(
+        self, table: str, place: TenantYear, rows: int, details: dict[str, Any]
+    ) -> Iterator[Event]:
+        partition = self._partition(table, place)
+        count = "dagster/partition_row_count" if partition else "dagster/row_count"
+        metadata = details | {count: rows}
+        yield dg.AssetMaterialization(self._keys[table], metadata=metadata, partition=partition)
+        yield self._check(table, place, details | {"rows": rows})
+
+    def _verdict(self, stock: Stock) -> dg.AssetCheckEvaluation:
+        details = {"outcome": stock.check, "rows": stock.staged_rows}
+        reason = None if stock.check == "passed" else (_ERRORS | _WARNINGS)[stock.check]
+        return self._check(stock.table, stock.key, details, reason)
+
+    def _check(
+        self, table: str, place: TenantYear, details: dict[str, Any], reason: str | None = None
+    ) -> dg.AssetCheckEvaluation:
+        return dg.AssetCheckEvaluation(
+            self._keys[table],
+            CHECK,
+            passed=reason is None,
+            severity=dg.AssetCheckSeverity("WARN" if details["outcome"] in _WARNINGS else "ERROR"),
+            description=reason,
+            metadata=details,
+            partition=self._partition(table, place),
+        )
+
+    def _partition(self, table: str, place: TenantYear) -> str | None:
+        return self._partitions[table].key(place)
+
+
+def is_error(stock: Stock) -> bool:
+    return stock.check in _ERRORS

@@ -1,0 +1,70 @@
+"""Tells our runs, schedules and sensors from those of other code locations on the same instance."""
+
+from collections.abc import Iterable, Mapping
+
+import dagster as dg
+from dagster._core.definitions.run_request import InstigatorType
+from dagster._core.scheduler.instigation import InstigatorState
+
+from dds_pipelines.orchestration.names import (
+    ANY_ASSETS,
+    DISPATCH_SENSOR,
+    LOCATION,
+    asset_prefix,
+    dagster_name,
+    stem,
+)
+from dds_pipelines.project import FLOWS
+from dds_pipelines.runs.flow import Job
+
+_NAMES = ("dds_", *(f"{flow.name}_" for flow in FLOWS))
+_ASSETS = ("broken_config", *(f"{flow.name}s" for flow in FLOWS))
+
+
+def our_locations(instance: dg.DagsterInstance) -> set[str]:
+    """The names under which workspace.yaml loads our definitions, or has loaded them."""
+    sensors = instance.all_instigator_state(instigator_type=InstigatorType.SENSOR)
+    return {LOCATION, *(_location(s) for s in sensors if s.instigator_name == DISPATCH_SENSOR)}
+
+
+def is_our_run(run: dg.DagsterRun, locations: Iterable[str]) -> bool:
+    """Also goes by names, because users may merge their own definitions into our location."""
+    if run.remote_job_origin is None or run.remote_job_origin.location_name not in locations:
+        return False
+    if run.job_name == ANY_ASSETS:
+        return all(key.path[0] in _ASSETS for key in _assets(run))
+    return run.job_name.startswith(_NAMES)
+
+
+def our_instigators(
+    instance: dg.DagsterInstance, states: Iterable[InstigatorState]
+) -> list[InstigatorState]:
+    """Those of the schedules and sensors that are ours."""
+    named = [state for state in states if state.instigator_name.startswith(_NAMES)]
+    locations = our_locations(instance) if named else set()
+    return [state for state in named if _location(state) in locations]
+
+
+class JobIndex:
+    """Finds the exports, gateways and importers that a Dagster run of ours works on."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._jobs: Mapping[object, Job] = {
+            name: job
+            for job in jobs
+            for name in (dagster_name(job.flow, job.name), asset_prefix(job))
+        }
+
+    def jobs_of(self, run: dg.DagsterRun) -> list[Job]:
+        names = {stem(run.job_name), *(tuple(key.path[:2]) for key in _assets(run))}
+        found = (self._jobs[name] for name in names if name in self._jobs)
+        return list({(job.flow, job.id): job for job in found}.values())
+
+
+def _assets(run: dg.DagsterRun) -> set[dg.AssetKey]:
+    checks = run.asset_check_selection or ()
+    return {*(run.asset_selection or ()), *(check.asset_key for check in checks)}
+
+
+def _location(state: InstigatorState) -> str:
+    return state.origin.location_name
