@@ -96,7 +96,7 @@ def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]
                 f'The block "{block.name}" matches no series of the source "{block.spec.source}". '
                 f"`dds export catalog --source {block.spec.source}` lists what there is."
             )
-        warnings += _idle_names(block, found)
+        warnings += _idle_names(block, found, catalog_of(block.spec.source))
         for series in found:
             known = chosen.setdefault((series.source, series.point, series.variety), series)
             if known.label is None and (label := block.spec.labels.get(series.name)):
@@ -115,7 +115,7 @@ def _vanished(selected: Sequence[Series]) -> Iterator[str]:
         )
 
 
-def _idle_names(block: Block, found: Sequence[Series]) -> Iterator[str]:
+def _idle_names(block: Block, found: Sequence[Series], catalog: Sequence[Series]) -> Iterator[str]:
     """A misspelt name beside right ones would leave its series out unnoticed."""
     for field, listed, present in (
         ("points", block.spec.points, {series.point for series in found}),
@@ -127,8 +127,18 @@ def _idle_names(block: Block, found: Sequence[Series]) -> Iterator[str]:
         ),
     ):
         if idle := [name for name in listed if name not in present and "*" not in name]:
-            names = ", ".join(f'"{name}"' for name in idle[:10])
+            hidden = _names_above(max(series.confidentiality for series in found), catalog)
+            names = ", ".join(
+                "the name of a more confidential series" if name in hidden else f'"{name}"'
+                for name in idle[:10]
+            )
             yield f"{block.file}: {field}: none of the block's series goes by {names}."
+
+
+def _names_above(level: Confidentiality, catalog: Iterable[Series]) -> set[str]:
+    """What an export of this level must not quote, since its warnings go into its manifest."""
+    above = (series for series in catalog if series.confidentiality > level)
+    return {name for s in above for name in (s.point, s.variety, s.name, *s.metadata.values())}
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

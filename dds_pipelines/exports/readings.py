@@ -58,7 +58,7 @@ class Readings:
         """False where the value is missing or NaN, which many programs write for a missing one."""
         if b"N" not in bytes_of(self.values).to_pybytes():
             return ~self.is_missing()
-        return ~self.is_missing() & np.asarray(pc.not_equal(self.values, "NaN"))
+        return np.asarray(~self.is_missing() & np.asarray(pc.not_equal(self.values, "NaN")))
 
     def repeats(self) -> Mask:
         """Of sorted readings: true where series and time are those of the row before."""

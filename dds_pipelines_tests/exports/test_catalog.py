@@ -37,6 +37,7 @@ def test_search(classify, dds, arguments, points):
 
 
 def test_a_block_is_evaluated_at_each_run(classify, setup, project):
+    setup.job(allow_empty=True)
     setup.block(where={"region": "South"}, points=["B", "C"])
     manifest = setup.export().manifest
     assert [series["point"] for series in manifest["series"]] == ["B"]
@@ -129,3 +130,10 @@ def test_words_are_found_in_the_metadata_of_both_point_and_variety(text):
     names = {"name": "Intake pump"}, {"name": "Active energy"}
     series = Series("plant", "p1", "e", "1", level_of(), None, *names)
     assert search([series], Search(text=text)) == [series]
+
+
+def test_a_warning_does_not_name_a_more_confidential_series(classify, setup):
+    classify("'confidential'")
+    setup.block(points=["A"], labels={"B/load": "Vault", "C/load": "Typo"})
+    warning = setup.export().manifest["warnings"][0]
+    assert "B/load" not in warning and '"C/load"' in warning
