@@ -145,7 +145,11 @@ class _Conversion:
         spec, headers = self.file.spec, self.file.headers
         others = [f"stored {number} of {self.history.id}" for number in range(len(self.others))]
         options = FileOptions(
-            delimiter=",", names=(*headers, *others), footer_rows=0, max_line_bytes=2**28
+            delimiter=",",
+            quoting=True,
+            names=(*headers, *others),
+            footer_rows=0,
+            max_line_bytes=2**28,
         )
         label = f"{self.history.name} as stored"
         csv = CsvTable(lambda: exported.open("rb"), label, options, options.names)

@@ -48,6 +48,13 @@ def test_the_text_stands_beside_the_converted_column_and_makes_no_new_version(re
     assert len(register.project.sql('SELECT * FROM register."Units_current"')[0]) == 8
 
 
+def test_a_stored_value_whose_lines_look_like_rows_is_converted(register):
+    lines = "\n".join([",".join("abcdefgh")] * 3)
+    register.load(units(f'1;"{lines}";'))
+    register.layout(columns=COLUMNS | {"Id": {"type": "integer"}})
+    assert register.counts(units(f'1;"{lines}";')) == (0, 0, 0)
+
+
 def test_a_value_that_never_parsed_gets_its_text_back(register):
     first = register.load(units("1;a;2001?"))
     register.layout(columns=COLUMNS | {"Since": {}})
