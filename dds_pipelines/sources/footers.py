@@ -12,6 +12,8 @@ from dds_pipelines.sources.table_shape import Lines, Row
 
 # A footer is told from the data by comparing it with this many rows above it.
 _ROWS_COMPARED = 50
+# The `footer_label` for a footer that starts with no fixed text, such as a count.
+_ANY_ROW = "*"
 _TOTALS = r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt"
 _TOTAL = re.compile(_TOTALS, re.I)
 _FOOTER_LABEL = re.compile(rf"({_TOTALS}|count|anzahl|antal|records|rows|trailer|eof)\b", re.I)
@@ -62,7 +64,7 @@ def _footer_size(upwards: Iterator[Row], stated: int, file: str, options: FileOp
     last = list(islice(upwards, stated or 1))
     if label := options.footer_label:
         for size, row in reversed(list(enumerate(last, 1))):
-            if _label(row).casefold().startswith(label.casefold()):
+            if label == _ANY_ROW or _label(row).casefold().startswith(label.casefold()):
                 return size
     elif stated:
         if _is_footer(last[-1], islice(upwards, _ROWS_COMPARED)):
@@ -70,7 +72,7 @@ def _footer_size(upwards: Iterator[Row], stated: int, file: str, options: FileOp
         raise BadData(
             f"{file}, line {last[-1].line}: `footer_rows` would leave this row out, but it looks "
             "like data, so the file may be cut off. Set `footer_label` to the text that the "
-            "footer starts with; a file without that text is then read to its end."
+            f'footer starts with, or to "{_ANY_ROW}" to leave the row out unchecked.'
         )
     if _is_total(last[0]):
         remedy = "Set `footer_rows` to 1 to leave it out, or to 0 to read it as data."

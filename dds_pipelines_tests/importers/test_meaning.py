@@ -122,6 +122,11 @@ def test_a_removed_column_is_empty_in_every_open_row_and_stays_in_the_past(regis
     assert register.as_of(first["valid_from"], '"Since"')[:2] == [(date(2020, 1, 1),)] * 2
 
 
+def test_a_footer_without_a_label_can_be_left_out_unchecked(register):
+    register.layout(footer_rows=1, footer_label="*")
+    assert register.counts(units("1;a;", "2;b;", "2;3;")) == (2, 0, 0)
+
+
 def test_a_missing_total_costs_no_row(register):
     register.layout(footer_rows=1)
     register.load(units("1;a;", "2;b;", "Total;2;"))
