@@ -33,8 +33,8 @@ class Census:
 
     def add(self, tile: Readings) -> None:
         cells = (tile.times - self._start) // self._slice_length + self._first_cell[tile.series]
-        if (is_missing := tile.is_missing()).any():
-            cells = cells[~is_missing]
+        if not (is_number := tile.is_number()).all():
+            cells = cells[is_number]
         self.cells += np.bincount(cells, minlength=len(self.cells))
 
     def since(self, earlier: Sequence[int]) -> Change:

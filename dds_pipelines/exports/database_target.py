@@ -41,7 +41,7 @@ _HELD = """SELECT "timestamp", value FROM {table} v
     WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
       AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
 # Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
-# Values are compared as text, because 9.1 and 9.10 are equal numbers. An empty one replaces none.
+# Values are compared as text, because 9.1 and 9.10 are equal numbers. NULL and NaN replace none.
 _MERGE = f"""
     WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
     differing AS (
@@ -50,7 +50,7 @@ _MERGE = f"""
         FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
         JOIN {_SERIES} USING (number)
         WHERE held.number IS NULL
-           OR a.value IS NOT NULL AND held.value::text IS DISTINCT FROM a.value::text),
+           OR held.value::text IS DISTINCT FROM a.value::text AND a.value::text <> 'NaN'),
     added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
     changed AS (
         INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
@@ -66,8 +66,10 @@ _FIND_WITHDRAWN = f"""
     noted AS (
         INSERT INTO pg_temp.withdrawn SELECT held.* FROM held
         LEFT JOIN arrived a USING (source, point, variety, "timestamp")
-        WHERE a.number IS NULL OR a.value IS NULL AND held.value IS NOT NULL RETURNING value)
-    SELECT ARRAY[(SELECT count(value) FROM noted), (SELECT count(value) FROM held)]"""
+        WHERE a.number IS NULL OR held.value::text IS DISTINCT FROM a.value::text
+            AND coalesce(a.value::text, 'NaN') = 'NaN' RETURNING value)
+    SELECT ARRAY[(SELECT count(*) FROM noted WHERE value::text <> 'NaN'),
+                 (SELECT count(*) FROM held WHERE value::text <> 'NaN')]"""
 _DELETE_WITHDRAWN = """
     WITH deleted AS (
         DELETE FROM {table} v USING pg_temp.withdrawn w WHERE job = %(job)s

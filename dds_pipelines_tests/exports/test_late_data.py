@@ -1,5 +1,6 @@
 """Empty and incomplete windows, and the revisions that follow them."""
 
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -18,6 +19,7 @@ from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.exports.conftest import DAY, Export, at, mails
 from dds_pipelines_tests.stored.small_project import WINDOW
 from dds_pipelines_tests.stored.test_backups import STORED, restored
+from dds_pipelines_tests.web.conftest import Web
 
 FIRST, SECOND, THIRD = (Window(at(f"2024-05-0{d}"), at(f"2024-05-0{d + 1}")) for d in (1, 2, 3))
 
@@ -183,6 +185,17 @@ def test_what_the_platform_leaves_alone(setup, project, ledger, platform, case):
     assert platform(hours=1) == []
 
 
+def test_the_page_and_the_api_know_an_incomplete_window(setup, project):
+    setup.csv(hours(range(20)), interval="1h")
+    setup.export()
+    project.write("data/late.csv", hours(range(20, 24)))
+    with closing(Web(project)) as web:
+        assert "is incomplete" in web.user("a@example.org").get("/dds/jobs/meters").text
+        asked = {"from": "2024-05-01", "to": "2024-05-02", "missing": True}
+        web.script("b@example.org", "admin").post("/dds/api/exports/meters/backfills", json=asked)
+    assert project.sql("SELECT trigger FROM dds.runs WHERE state = 'pending'") == [("revision",)]
+
+
 def look_back(setup, window):
     return export_in_foreground(setup.loaded(), [window], "adhoc", look_back=True)[1:]
 
@@ -258,8 +271,9 @@ def test_a_revision_replaces_its_window_in_a_database(setup, project, table):
     assert revision.state == "success" and table() == {None, 50, *range(4, 31), 200}
 
 
-def test_a_repeat_deletes_and_empties_nothing_in_a_database(setup, project, table):
-    project.sql("DELETE FROM readings WHERE value < 9; UPDATE readings SET value = NULL")
+@pytest.mark.parametrize("empty", ["NULL", "'NaN'"])
+def test_a_repeat_deletes_and_empties_nothing_in_a_database(setup, project, table, empty):
+    project.sql(f"DELETE FROM readings WHERE value < 9; UPDATE readings SET value = {empty}")
     result = setup.run()
     assert table() == {*range(1, 31), 100} and "The table keeps them" in result.err
 
