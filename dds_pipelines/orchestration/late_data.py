@@ -22,7 +22,7 @@ _ENDED = {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRu
 
 
 def late_data_definitions(root: Path) -> dg.Definitions:
-    @dg.op(name=f"{LATE_DATA_JOB}__check", out={})
+    @dg.op(name=f"{LATE_DATA_JOB}__check")
     def check(context: dg.OpExecutionContext) -> None:
         project = current_project(root)
         with dagster_worker(context, project.home) as worker:
