@@ -52,7 +52,8 @@ class FileOptions(Notation, frozen=True, extra="forbid"):
         None,
         min_length=1,
         description="The text that the first of the `footer_rows` starts with. A file that lacks "
-        "it is read to its end. Unset, a footer that looks like data is refused.",
+        "it is read to its end. Unset, a footer that looks like data is refused. "
+        "With `*` the rows are left out unchecked.",
     )
     max_line_bytes: int = Field(
         4 * 2**20, ge=1, le=2**28, description="A longer row of a CSV file is refused."

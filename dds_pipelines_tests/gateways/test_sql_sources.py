@@ -284,6 +284,24 @@ def test_citext_tenants_that_are_equal_to_the_server_need_a_choice(source):
     assert_spellings_need_a_choice(source, "ACME", "acme")
 
 
+def test_a_canonical_key_takes_over_the_rows_of_a_staged_spelling(source):
+    script = SPELLINGS.format("ACME", "acme", type="text COLLATE NOCASE")
+    use_sqlite(source, script, tenants={"column": "tenant", "exact_keys": True})
+    source.run()
+    with_tenants(source, canonical_keys=["ACME"])
+    source.run()
+    assert source.staged("id, _tenant") == [(1, "ACME"), (2, "ACME"), (3, "other")]
+
+
+def test_spellings_are_found_among_a_thousand_tenants(source):
+    script = """CREATE TABLE postings (tenant TEXT COLLATE NOCASE);
+        WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)
+        INSERT INTO postings SELECT 't' || i FROM n UNION ALL SELECT 'T999'"""
+    use_sqlite(source, script, {"postings": {}}, tenants={"column": "tenant"})
+    assert '"T999" and "t999"' in source.run(code=1).err
+    assert counts(source, "postings") == 999
+
+
 def test_sqlite_tenants_that_the_database_tells_apart_stay_apart(source):
     use_sqlite(source, SPELLINGS.format("ACME", "acme", type="text"), tenants={"column": "tenant"})
     assert source.loaded() == {("ACME", 2024), ("acme", 2024), ("other", 2024)}

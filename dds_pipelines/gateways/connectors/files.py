@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.core.reading_ahead import read_ahead
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.connectors.declared import declared_columns, needed_columns, whole_piece
 from dds_pipelines.gateways.connectors.files_spec import FilesGateway
@@ -36,6 +37,7 @@ class FilesConnector(Connector):
         self._columns: dict[str, dict[str, Column]] = {}  # by table, as far as files have shown
         self._types: defaultdict[tuple[str, str], set[ColumnType]] = defaultdict(set)
         self._headers: dict[tuple[str, str], tuple[int, CsvTable]] = {}
+        self._originals: dict[tuple[str, str], str] = {}  # by table and the name of a copy
 
     def tables(self) -> list[Table]:
         return list(map(self._described, self._spec.declared_tables()))
@@ -59,14 +61,19 @@ class FilesConnector(Connector):
             taken.add(place)
             if fingerprint := file.fingerprint():
                 first = originals.setdefault((piece.tenant, piece.year, file.digest), file)
-                if first is not file:
-                    self.context.warn(f"{first.name} and {file.name} are equal. Both are loaded.")
+                if first is not file and not self._spec.table_spec(table).allow_equal_files:
+                    self._originals[table.name, file.name] = first.name
             yield replace(piece, fingerprint=fingerprint and f"{fingerprint} {settings}")
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         file: File = piece.place
         with file.unchanged():
             source = self._open(table, file)
+            if (original := self._originals.get((table.name, file.name))) and any(source.batches()):
+                raise BadData(
+                    f"{original} and {file.name} are equal, so their rows would be staged twice. "
+                    "Remove one of them, or set `allow_equal_files: true` for the table."
+                )
             source.require(needed_columns(table, piece, self._spec))
             declared = self._spec.table_spec(table).columns
             if absent := [name for name in declared if name not in source.names]:
@@ -139,7 +146,8 @@ class FilesConnector(Connector):
         names = (file.name for file in self._files if file.name not in matched)
         if unread := list(filter(loose.fullmatch, names)):
             self.context.warn(
-                f"{table.name}: {len(unread)} file(s), such as {unread[0]}, are left out, since "
+                f"{table.name}: the pattern leaves out {counted(len(unread), 'file')}, such as "
+                f"{unread[0]}. "
                 '{year} takes four digits. To read FY2022 or 2023-24, write "*{year}*" in `files`.'
             )
 

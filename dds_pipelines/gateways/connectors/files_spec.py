@@ -40,6 +40,10 @@ class FilesTable(FileOptions, TableSpec, frozen=True):
         default_factory=dict, description="Types by column. All others are staged as text."
     )
 
+    allow_equal_files: bool = Field(
+        False, description="Load all files of equal content in one slice, instead of failing it."
+    )
+
     def in_path(self, placeholder: str) -> bool:
         return f"{{{placeholder}}}" in (self.files or "")
 

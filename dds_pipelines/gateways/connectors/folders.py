@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,12 +14,14 @@ import xxhash
 
 from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.gateways.connector import Tenant
-from dds_pipelines.sources.files import opener_of
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.files import format_of, opener_of
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*?", "?": "[^/]"}
 _PLACEHOLDERS = {"{tenant}": "[^/]+?", "{year}": r"(?<![0-9])(?:19|20)[0-9]{2}"}
 # Hidden files, lock files of office programs, and copies that are still under way.
 _NO_DATA = re.compile(r"^(\.|~\$|__MACOSX$)|(~|\.(tmp|part|filepart|crdownload|bak))$", re.I)
+STILL_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,23 @@ class File:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         try:
+            self._await_rest()
             yield
         except OSError as error:
             raise Unreachable(f"Cannot read {self.path}: {error.strerror}.") from None
         if _state(self.path) != self.state:
             raise BadData(f"{self.name} changed while it was read. Wait until it is complete.")
+
+    def _await_rest(self) -> None:
+        """A new text file that ends within a line may be a copy that pauses, so it gets time."""
+        age = time.time() - self.state[2] / 1e9 if self.state else STILL_SECONDS
+        if abs(age) >= STILL_SECONDS or format_of(self.name, FileOptions()):
+            return
+        with self.path.open("rb") as stream:
+            stream.seek(max(self.size - 2, 0))  # a line end has two bytes in UTF-16
+            is_open = not set(stream.read(2)) & set(b"\r\n")
+        if is_open:
+            time.sleep(STILL_SECONDS - max(age, 0))
 
 
 def list_files(folder: Path) -> list[File]:

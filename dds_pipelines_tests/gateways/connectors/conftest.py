@@ -32,7 +32,8 @@ class Gateway:
 
 
 @pytest.fixture
-def gateway(project, dds):
+def gateway(project, dds, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.connectors.folders.STILL_SECONDS", 0)
     return Gateway(project, dds)
 
 

@@ -1,6 +1,8 @@
 import os
+import time
 from datetime import date, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import openpyxl
 import pyarrow as pa
@@ -8,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.gateways.connectors import folders
 from dds_pipelines.gateways.connectors.folders import list_files, path_pattern
 
 SOURCE = {"kind": "files", "path": "data"}
@@ -183,6 +186,31 @@ def test_files_that_would_double_rows_are_pointed_out(gateway, project):
     assert len(gateway.rows("A", "*")) == 1
     assert "There are B.csv and B.txt" in gateway.log
     assert "C 1 (2).csv and C 1.csv are equal" in gateway.log
+    assert gateway.rows("C", "*") == []
+    gateway.write(SOURCE, datasets={"c": {"C": {"files": "C *", "allow_equal_files": True}}})
+    gateway.run()
+    assert len(gateway.rows("C", "*")) == 2
+
+
+def test_equal_files_without_rows_are_no_fault(gateway, project):
+    for name, rows in (("jan", ""), ("feb", ""), ("mar", "1,2\n")):
+        project.write(f"data/{name}.csv", f"a,b\n{rows}")
+    gateway.write(SOURCE, datasets={"books": {"T": {"files": "*.csv"}}})
+    gateway.run()
+    assert (gateway.rows("T", "a"), gateway.warnings) == ([("1",)], 0)
+
+
+def test_a_copy_that_pauses_within_a_line_is_not_staged(gateway, project, monkeypatch):
+    path = project.write("data/T.csv", "a,amount\n1,15")
+    clock = SimpleNamespace(time=time.time, sleep=lambda _: path.write_text("a,amount\n1,1598.3"))
+    monkeypatch.setattr(folders, "time", clock)
+    monkeypatch.setattr(folders, "STILL_SECONDS", 300)
+    gateway.write(SOURCE, datasets={"books": {"T": {}}})
+    gateway.run(code=1)
+    assert gateway.rows("T", "amount") == []
+    clock.sleep = lambda _: None
+    gateway.run()
+    assert gateway.rows("T", "amount") == [("1598.3",)]
 
 
 @pytest.fixture
@@ -212,7 +240,7 @@ def test_year_folders_in_another_spelling_are_reported_with_the_remedy(undeclare
     for folder in ("FY2021", "2022-23", "2023-2024"):
         project.write(f"data/north/{folder}/1.csv", "Account,Amount\n1,2\n")
     undeclared.run()
-    assert "3 file(s), such as north/2022-23/1.csv, are left out" in undeclared.log
+    assert "leaves out 3 files, such as north/2022-23/1.csv" in undeclared.log
     undeclared.write(SOURCE, datasets={"d": {"T": {"files": "{tenant}/*{year}*/*.csv"}}})
     assert sorted(year for *_, year in undeclared.run()) == [2021, 2022, 2023, 2024]
     assert undeclared.warnings == 0
