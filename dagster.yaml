@@ -10,6 +10,7 @@ run_coordinator:
   module: dagster.core.run_coordinator
   class: QueuedRunCoordinator
   config:
+    # Under `dds up`, the runs of one source get half of these.
     max_concurrent_runs: 4
     dequeue_interval_seconds: 1
     tag_concurrency_limits:
@@ -28,11 +29,6 @@ compute_logs:
 
 sensors: {use_threads: true, num_workers: 4}
 schedules: {use_threads: true, num_workers: 4}
-
-retention:
-  schedule: {purge_after_days: 30}
-  sensor:
-    purge_after_days: {skipped: 1, failure: 7, success: 30}
 
 telemetry:
   enabled: false

@@ -21,6 +21,14 @@ class Problem:
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", redact(self.message))
 
+    @property
+    def public(self) -> "Problem":
+        """For every login. The keys under some fields name series, which may be confidential."""
+        group, _, key = self.field.partition(".")
+        if not key or group not in ("points", "varieties", "labels", "where", "retired"):
+            return self
+        return Problem(self.file, group, "An entry is not valid", "`dds check` shows which.")
+
     def __str__(self) -> str:
         place = ": ".join(part for part in (self.file, self.field) if part)
         return f"{place}: {self.message.rstrip('.')}. {self.remedy}".rstrip()
@@ -61,6 +69,7 @@ class InvalidConfig(PermanentError):
 
     def __init__(self, *problems: Problem) -> None:
         self.problems = tuple(dict.fromkeys(problems))
+        self.shows_data = any(problem.public != problem for problem in problems)
         super().__init__("\n".join(map(str, self.problems)))
 
 

@@ -17,7 +17,7 @@ from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.core.wording import counted
 from dds_pipelines.project import BrokenJob, Project, config_models
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Job, Level
-from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat
+from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat, queue_heartbeat
 from dds_pipelines.runs.launches import pauses
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger
 from dds_pipelines.runs.model import Run, State
@@ -129,7 +129,9 @@ class _Assessment:
         own = self._own_concerns(job)
         explained = {run_id for concern in own for run_id in concern.run_ids}
         failed = [run for run in self.failed[key] if run.id not in explained]
-        concerns = [*own, *self._run_concerns(key, failed, latest)]
+        # An incomplete export has a concern of its own, for as long as that matters.
+        is_explained = latest and (latest.id in explained or latest.result.get("incomplete"))
+        concerns = [*own, *self._run_concerns(key, failed, None if is_explained else latest)]
         concerns += [
             Concern(Level.WARNING, f"Paused: {name} is stopped in Dagster.", "Start it there.")
             for flow, job_id, name in sorted(self.pauses)
@@ -176,19 +178,20 @@ class _Assessment:
 
     def _late(self, key: JobKey) -> Iterator[Concern]:
         """Work may wait for an hour in a queue that moves, or behind its own job's work."""
-        if not self.queued[key]:
+        waits = [(run.due_at, run.title, [run.id]) for run in self.queued[key][:1]]
+        if beat := self.beats.get(queue_heartbeat(*key)):
+            waits.append((beat.at, "A run that was started in Dagster", []))
+        if not waits:
             return
-        run, others = self.queued[key][0], self.running
-        waited, step = self.now - run.due_at, "Look at Dagster's run queue."
-        is_behind_others = bool(others) and all((r.flow, r.job) != key for r in others)
-        if is_stuck := is_behind_others and self.is_queue_still:
-            listed = ", ".join(f"{other.title} (run {other.id})" for other in others[:_MOST_LISTED])
+        since, title, run_ids = min(waits)
+        limit, step, others = LONGEST_WAIT, "Look at Dagster's run queue.", self.running
+        if self.is_queue_still and all((run.flow, run.job) != key for run in others):
+            listed = ", ".join(f"{run.title} (run {run.id})" for run in others[:_MOST_LISTED])
+            limit = LONGEST_STANDSTILL
             step = f"It waits behind {listed}. Cancel what hangs, or raise max_concurrent_runs."
-        if waited > (LONGEST_STANDSTILL if is_stuck else LONGEST_WAIT):
-            reason = (
-                f"{run.title} has waited {waited // timedelta(minutes=1)} minutes for its start."
-            )
-            yield Concern(Level.OVERDUE, reason, step, [run.id])
+        if (waited := self.now - since) > limit:
+            reason = f"{title} has waited {waited // timedelta(minutes=1)} minutes for its start."
+            yield Concern(Level.OVERDUE, reason, step, run_ids)
 
     def _hung(self, unfinished: Sequence[Run]) -> Iterator[Concern]:
         for run in (run for run in unfinished if run.state is State.RUNNING):
@@ -213,7 +216,7 @@ def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
             broken.name,
             None,
             (broken.flow, broken.name) in flagged or _has_flag(project.home, broken),
-            [Concern(Level.FAILED, str(problem), _CHECK) for problem in broken.problems],
+            [Concern(Level.FAILED, str(problem.public), _CHECK) for problem in broken.problems],
         )
         for broken in project.broken
     ]
@@ -233,4 +236,6 @@ def _has_flag(home: Home, job: BrokenJob) -> bool:
 def _file_concerns(project: Project) -> list[Concern]:
     """Broken files that no job depends on."""
     shown = {problem for job in project.broken for problem in job.problems}
-    return [Concern(Level.FAILED, str(p), _CHECK) for p in project.problems if p not in shown]
+    return [
+        Concern(Level.FAILED, str(p.public), _CHECK) for p in project.problems if p not in shown
+    ]

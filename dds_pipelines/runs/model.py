@@ -72,7 +72,10 @@ class Run(Claim):
     def public_error(self) -> str | None:
         """The error for readers who may not be allowed to see the data."""
         if self.error and self.error_shows_data:
-            return f"The message may quote data, so it is kept in `dds runs show {self.id}`."
+            return (
+                "The message may quote data. Those who are cleared for it can read it on the page "
+                f"of run {self.id}, or with `dds runs show {self.id}`."
+            )
         return self.error
 
     def summary(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.health.rules import assess
 from dds_pipelines.project import load_project
 from dds_pipelines.runs.flow import Level
-from dds_pipelines.runs.heartbeats import DAEMON, beat
+from dds_pipelines.runs.heartbeats import DAEMON, beat, queue_heartbeat
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.runs.test_worker import claim, fail, succeed
 
@@ -108,3 +108,9 @@ def test_the_windows_that_a_long_backfill_has_in_hand_are_not_overdue(project, h
     with Worker(project.home) as worker:
         worker.claim([claim(flow="importer", job="flagged")])
         assert dict(levels(health(timedelta(hours=2))))["flagged"] == Level.OK
+
+
+def test_a_run_that_waits_in_dagsters_queue_becomes_overdue(ledger, health):
+    beat(ledger.connection, queue_heartbeat("importer", "flagged"), utc_now())
+    late = [dict(levels(health(timedelta(minutes=m))))["flagged"] for m in (20, 70)]
+    assert late == [Level.OK, Level.OVERDUE]
