@@ -166,6 +166,12 @@ def test_an_implausible_year_from_a_number_fails_its_tenant(
     assert source.staged("_tenant, _fiscal_year", "t") == [("a", 2024)]
 
 
+def test_an_implausible_year_of_a_shared_table_is_refused_for_any_chosen_tenant(erp):
+    erp.sql("CREATE TABLE rates AS SELECT 2401 AS p")
+    erp.configure({"postings": {}, "rates": {"shared": True, "period_column": "p"}})
+    assert "the year 2401" in erp.run("--tenant", "a", code=1).err
+
+
 def test_unusual_years_can_be_declared(source):
     source.sql("CREATE TABLE t AS SELECT 1850 AS p")
     source.configure({"t": {"year_column": "p", "plausible_years": [1800, 2099]}}, tenants=None)

@@ -147,7 +147,10 @@ class Part:
         for tenant, year, implausible, count, *totals in rows:
             key = shared_key(self.tenant or tenant, None if year is None else int(year))
             if implausible is not None:
-                found[key] = Found(error=implausible_year(self.table, int(implausible)))
+                error = implausible_year(self.table, int(implausible))
+                if not self.table.by_tenant:
+                    raise error
+                found[key] = Found(error=error)
             elif count or not self.table.by_year:
                 found[key] = Found(
                     count,

@@ -104,7 +104,7 @@ class SqlSource(Source):
         keys = {key.tenant for key in found if key.tenant}
         self._met_keys.update(keys)
         undecided = keys.difference(self._spec.tenants.canonical_keys)
-        errors = {}
+        errors: dict[str, Found] = {}
         for key, others in part.tenant_column.spellings(undecided, self._met_keys).items():
             spellings = sorted({key, *others})
             errors |= dict.fromkeys(spellings, Found(error=_clash(spellings)))
