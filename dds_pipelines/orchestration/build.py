@@ -11,6 +11,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.dispatch import Dispatcher
+from dds_pipelines.orchestration.late_data import LATE_DATA_JOB, late_data_definitions
 from dds_pipelines.orchestration.names import dagster_name, slug, stem
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.orchestration.upkeep import upkeep_sensors
@@ -31,7 +32,7 @@ def build_definitions(home: Home, for_job: str = "") -> dg.Definitions:
     project = current_project(home.root)
     wirings, problems = [], list(project.problems)
     needed = [job for job in project.jobs if dagster_name(job.flow, job.name) == stem(for_job)]
-    for job in needed or project.jobs:
+    for job in () if for_job == LATE_DATA_JOB else needed or project.jobs:
         try:
             wirings.append(_WIRE[job.flow](project.home, job))
         except InvalidConfig as error:
@@ -43,7 +44,8 @@ def build_definitions(home: Home, for_job: str = "") -> dg.Definitions:
         *(wiring.definitions for wiring in wirings),
         dispatcher.definitions(),
         upkeep_sensors(home.root, dispatcher.wirings),
-        _config_errors(problems),
+        late_data_definitions(home.root),
+        _config_errors([problem.public for problem in problems]),
         # A process per step would double the cost of a small run.
         dg.Definitions(executor=dg.in_process_executor),
     )

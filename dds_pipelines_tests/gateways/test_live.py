@@ -94,6 +94,7 @@ class Ui:
             expect(label).to_be_visible(timeout=60_000)
 
 
+@pytest.mark.timeout(900)
 def test_dagsters_dialogs_refresh_what_was_picked_and_show_each_result(erp):
     for path, text in project_files(demo=False).items():
         if path.parts[0] != "config":
