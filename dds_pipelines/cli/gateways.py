@@ -41,6 +41,10 @@ def run(
         typer.Option(help="Another DatenquellenID whose rows --truncate may take."),
     ] = None,
     yes: Yes = False,
+    accept_loss: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE", help="Let this table, or `all`, lose most of its rows."),
+    ] = None,
     retry: Annotated[
         bool, typer.Option("--retry", help="Wait for further attempts, as the retry policy says.")
     ] = False,
@@ -53,6 +57,7 @@ def run(
 
     call, gateway = invocation(context), _gateway(context, name)
     wish = wish_for(gateway, tenant or (), year or (), dataset or (), force)
+    wish = replace(wish, accept_loss=accept_loss or ())
     check_tenants(gateway, tenant or ())
     if truncate and failed:
         raise UsageError("--truncate would lose what --failed does not load again. Choose one.")

@@ -9,15 +9,19 @@ from typing import Any
 from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
 
-from dds_pipelines.gateways.books_schema import SLICE_KEY
+from dds_pipelines.gateways.books_schema import IS_OUTDATED, SLICE_KEY
 from dds_pipelines.gateways.model import Sum, Table, TableUnfit, Tenant, as_sum
 from dds_pipelines.gateways.names import quote, staged_column_name, staged_table_name
+from dds_pipelines.gateways.report import SliceResult
 from dds_pipelines.gateways.selection import TenantYear, shared_key
 from dds_pipelines.runs.ledger import storable
 from dds_pipelines.storage.connections import Connection
 
 # A table's name and one of its slices, with the values to store.
 Entry = tuple[str, TenantYear, Mapping[str, Any]]
+
+_ENTRIES_AT_ONCE = 2000
+_IS_READ_LATER = "greatest(s.surveyed_at, s.refreshed_at) > excluded.surveyed_at"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,11 @@ class StoredSlice:
     # When the source was read. A run that began earlier must not overwrite this one's rows.
     refreshed_at: datetime | None
     error: str | None
+    # Within a DatenquellenID, these times are in the order of the commits.
+    committed_at: datetime | None
+    # The rules by which its rows were given their tenant and year. Format 1 did not record them.
+    slicing: str | None
+    is_outdated: bool
 
     @property
     def is_empty(self) -> bool:
@@ -57,6 +66,7 @@ class StoredTable:
     vanished_columns: Sequence[str]
     memory: dict[str, Any]
     error: str | None
+    vanished_at: datetime | None
 
 
 class Books:
@@ -90,7 +100,8 @@ class Books:
             VALUES (%(source_id)s, %(name)s, %(staged)s, %(gateway)s, %(source)s, %(dataset)s,
                     %(by_tenant)s, %(by_year)s)
             ON CONFLICT (source_id, table_name) DO UPDATE
-            SET gateway = excluded.gateway, source = excluded.source, dataset = excluded.dataset
+            SET gateway = excluded.gateway, source = excluded.source, dataset = excluded.dataset,
+                vanished_at = NULL
             WHERE t.gateway = excluded.gateway OR t.source = excluded.source"""
         staged = staged_table_name(table.name)
         if not self._execute(query, **vars(table), staged=staged, source=source).rowcount:
@@ -118,9 +129,7 @@ class Books:
 
     def reshape(self, table: Table) -> None:
         """For a table without rows, which is now split in another way."""
-        query = f"""DELETE FROM {self._schema}._dds_slices
-            WHERE source_id = %(source_id)s AND table_name = %(table)s"""
-        self._execute(query, table=table.name)
+        self._forget("source_id = %(source_id)s AND table_name = %(table)s", table=table.name)
         self.update_table(table.name, by_tenant=table.by_tenant, by_year=table.by_year)
 
     # Tenants
@@ -129,6 +138,11 @@ class Books:
         query = f"""SELECT tenant, name, aliases FROM {self._schema}._dds_tenants
             WHERE source_id = %(source_id)s AND gateway = %(gateway)s"""
         return [Tenant(key, name, (), aliases) for key, name, aliases in self._execute(query)]
+
+    def vanished_tenants(self) -> set[str]:
+        query = f"""SELECT tenant FROM {self._schema}._dds_tenants
+            WHERE source_id = %(source_id)s AND gateway = %(gateway)s AND vanished_at IS NOT NULL"""
+        return {tenant for (tenant,) in self._execute(query)}
 
     def note_tenants(self, present: Iterable[Tenant], vanished: Iterable[str]) -> None:
         rows = {key: {"tenant": key, "vanished": True} for key in vanished}
@@ -153,11 +167,10 @@ class Books:
                 AND gateway = %(gateway)s AND tenant = %(tenant)s""",
             tenant=tenant,
         )
-        self._execute(
-            f"""DELETE FROM {self._schema}._dds_slices s USING {self._schema}._dds_tables t
-                WHERE (s.source_id, s.table_name) = (t.source_id, t.table_name) AND t.by_tenant
-                  AND t.source_id = %(source_id)s AND t.gateway = %(gateway)s
-                  AND s.tenant IS NOT DISTINCT FROM %(tenant)s""",
+        self._forget(
+            f"""tenant IS NOT DISTINCT FROM %(tenant)s AND (source_id, table_name) IN (
+                SELECT source_id, table_name FROM {self._schema}._dds_tables
+                WHERE by_tenant AND source_id = %(source_id)s AND gateway = %(gateway)s)""",
             tenant=tenant,
         )
 
@@ -166,20 +179,36 @@ class Books:
     def slices(
         self, table: str, tenants: Collection[str | None] | None = None
     ) -> dict[TenantYear, StoredSlice]:
+        condition = "true" if tenants is None else "coalesce(tenant, '') = ANY(%(tenants)s)"
+        return self._slices(table, condition, tenants=[t or "" for t in tenants or ()])
+
+    def loaded_by_others(
+        self, table: str, after: datetime | None, read_at: datetime
+    ) -> dict[TenantYear, StoredSlice]:
+        """The slices that were committed after that commit, or read later than `read_at`."""
+        condition = """loaded_at > %(read_at)s OR loaded_at < %(read_at)s
+            AND committed_at > coalesce(%(after)s, '-infinity'::timestamptz)"""
+        return self._slices(table, condition, after=after, read_at=read_at)
+
+    def _slices(self, table: str, condition: str, **values: Any) -> dict[TenantYear, StoredSlice]:
         query = f"""
             SELECT tenant, fiscal_year, source_rows, staged_rows, loaded_rows, sums::text,
-                fingerprint, loaded_at, refreshed_at, error
-            FROM {self._schema}._dds_slices
-            WHERE source_id = %(source_id)s AND table_name = %(table)s"""
-        if tenants is not None:
-            query += " AND coalesce(tenant, '') = ANY(%(tenants)s)"
-        rows = self._execute(query, table=table, tenants=[t or "" for t in tenants or ()])
+                fingerprint, loaded_at, refreshed_at, error, committed_at, slicing, {IS_OUTDATED}
+            FROM {self._schema}._dds_slices s
+            WHERE source_id = %(source_id)s AND table_name = %(table)s AND ({condition})"""
+        rows = self._execute(query, table=table, **values)
         return {shared_key(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
 
-    def write(self, entries: Iterable[Entry], unless: str = "false") -> None:
+    def write(
+        self,
+        entries: Iterable[Entry],
+        unless: str = "false",
+        spared: Mapping[str, str] | None = None,
+    ) -> None:
         """All entries have the same fields. `unless` spares stored rows `s`, given `excluded`.
 
-        In one statement and one order, so that two runs cannot deadlock.
+        `spared` holds such a condition for single fields. All is written in one statement and one
+        order, so that two runs cannot deadlock.
         """
         rows = [
             {"table_name": table, "tenant": key.tenant, "fiscal_year": key.year, **values}
@@ -188,25 +217,74 @@ class Books:
         if not rows:
             return
         names = list(rows[0])
+        changes = {name: f"excluded.{name}" for name in names[3:]}
+        for name, condition in (spared or {}).items():
+            changes[name] = f"CASE WHEN {condition} THEN s.{name} ELSE excluded.{name} END"
         query = f"""
             INSERT INTO {self._schema}._dds_slices AS s (source_id, {", ".join(names)})
             SELECT %(source_id)s, {", ".join(names)}
             FROM json_populate_recordset(NULL::{self._schema}._dds_slices, %(rows)s::json)
             ORDER BY table_name, tenant, fiscal_year
             ON CONFLICT ({SLICE_KEY}) DO UPDATE
-            SET {", ".join(f"{name} = excluded.{name}" for name in names[3:])}
+            SET {", ".join(f"{name} = {value}" for name, value in changes.items())}
             WHERE ({unless}) IS NOT TRUE"""
         self._execute(query, rows=json.dumps(rows, default=str))
 
-    def fail(self, failures: Iterable[tuple[str, TenantYear, str]], read_at: datetime) -> None:
+    def note_survey(self, entries: Iterable[Entry]) -> None:
+        """What a later read has stored stays, and so does the count of a load since ours."""
+        is_reloaded = "s.loaded_at IS DISTINCT FROM excluded.loaded_at"
+        self.write(entries, _IS_READ_LATER, {"staged_rows": is_reloaded, "loaded_at": "true"})
+
+    def confirm(self, slices: Sequence[tuple[str, TenantYear, StoredSlice]], at: datetime) -> None:
+        """They were found unchanged. One that an earlier read has replaced since is outdated."""
+        seen = {"surveyed_at": at, "refreshed_at": at, "error": None}
+        is_replaced = "s.fingerprint IS DISTINCT FROM excluded.source_fingerprint"
+        for start in range(0, len(slices), _ENTRIES_AT_ONCE):
+            entries = (
+                (table, key, seen | {"source_fingerprint": stored.fingerprint})
+                for table, key, stored in slices[start : start + _ENTRIES_AT_ONCE]
+            )
+            spared = dict.fromkeys(("refreshed_at", "error"), is_replaced)
+            spared |= dict.fromkeys(("surveyed_at", "source_fingerprint"), _IS_READ_LATER)
+            self.write(entries, "s.refreshed_at > excluded.refreshed_at", spared)
+
+    def fail(self, results: Iterable[SliceResult], read_at: datetime) -> None:
         """Apart from slices that a later run has refreshed."""
-        entries = ((table, key, {"error": storable(error)}) for table, key, error in failures)
+        entries = (
+            (s.table, s.key, {"error": storable(s.error), "held_loss": s.held_loss})
+            for s in results
+            if s.error
+        )
         self.write(entries, unless=f"s.refreshed_at > '{read_at.isoformat()}'")
 
     def forget_slices(self, table: str) -> None:
         """Of every DatenquellenID, as TRUNCATE does."""
-        query = f"DELETE FROM {self._schema}._dds_slices WHERE table_name = %(table)s"
-        self._execute(query, table=table)
+        self._forget("table_name = %(table)s", table=table)
+        query = f"DELETE FROM {self._schema}._dds_writes WHERE staged_name = %(staged)s"
+        self._execute(query, staged=staged_table_name(table))
+
+    def _forget(self, condition: str, **values: Any) -> None:
+        for table in ("_dds_damage", "_dds_slices"):
+            self._execute(f"DELETE FROM {self._schema}.{table} WHERE {condition}", **values)
+
+    # Damage
+
+    def damaged(self, table: str) -> set[TenantYear]:
+        query = f"""SELECT tenant, fiscal_year FROM {self._schema}._dds_damage
+            WHERE source_id = %(source_id)s AND table_name = %(table)s"""
+        return {shared_key(*key) for key in self._execute(query, table=table)}
+
+    def clear_damage(self, table: str, keys: Sequence[TenantYear]) -> dict[TenantYear, str]:
+        """Call it before the rows are deleted, so that later damage stays. Returns the causes."""
+        query = f"""
+            DELETE FROM {self._schema}._dds_damage d
+            USING unnest(%(tenants)s::text[], %(years)s::integer[]) AS k (tenant, fiscal_year)
+            WHERE source_id = %(source_id)s AND table_name = %(table)s
+              AND (d.tenant, d.fiscal_year) IS NOT DISTINCT FROM (k.tenant, k.fiscal_year)
+            RETURNING d.tenant, d.fiscal_year, cause"""
+        tenants, years = map(list, zip(*keys, strict=True))
+        rows = self._execute(query, table=table, tenants=tenants, years=years)
+        return {shared_key(tenant, year): cause for tenant, year, cause in rows}
 
     # Progress
 

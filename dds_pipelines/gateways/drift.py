@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import psycopg
 
-from dds_pipelines.core.errors import TransientError, suggest
+from dds_pipelines.core.errors import suggest
+from dds_pipelines.gateways.foreign_writes import locate_damage, sealed, written_tables
 from dds_pipelines.gateways.model import SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.names import (
     FISCAL_YEAR,
@@ -23,6 +24,7 @@ from dds_pipelines.gateways.names import (
 from dds_pipelines.gateways.spec import Target
 from dds_pipelines.gateways.widening import is_float, staged_type
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
+from dds_pipelines.storage.table_locks import TableInUse, lock_tables
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Plan:
     statements: list[str] = field(default_factory=list)
     # What the statements do, for the log.
     changes: list[str] = field(default_factory=list)
+    blocks_readers: bool = False
 
 
 def staged_columns(target: Connection, schema: str, table: str) -> dict[str, StagedColumn]:
@@ -61,21 +64,18 @@ def plan_changes(target: Connection, place: Target, table: Table) -> Plan:
 
 
 def align(target: Connection, place: Target, table: Table) -> dict[str, StagedColumn]:
-    """Create or change the staging table, and return its columns."""
+    """Create or change the staging table, and return its columns.
+
+    For a table whose columns are not known yet, it only seals the staging table.
+    """
     if plan_changes(target, place, table).statements:
         try:
             with target.transaction():
-                lock(target, "gateway table", place.schema_name, staged_table_name(table.name))
-                target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
-                # A date that becomes text must not be spelt by the login's settings.
-                target.execute("SET LOCAL DateStyle = ISO")
-                plan = plan_changes(target, place, table)
-                for statement in plan.statements:
-                    target.execute(statement)
+                plan = _apply(target, place, table)
         except psycopg.errors.LockNotAvailable:
-            raise TransientError(
-                f"{table.name} needs a change of columns, but others have kept it in use for "
-                f"{place.lock_timeout_seconds} s. Run again, or raise target.lock_timeout_seconds."
+            raise TableInUse(
+                f"{table.name} must be set up in the target, but another writer has kept it in use "
+                f"for {place.lock_timeout_seconds} s. Run again."
             ) from None
         except (
             psycopg.ProgrammingError,
@@ -87,6 +87,20 @@ def align(target: Connection, place: Target, table: Table) -> dict[str, StagedCo
         for change in plan.changes:
             log.info("%s: %s.", table.name, change)
     return staged_columns(target, place.schema_name, table.name)
+
+
+def _apply(target: Connection, place: Target, table: Table) -> Plan:
+    name = place.schema_name, staged_table_name(table.name)
+    lock(target, "gateway table", *name)
+    target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
+    # A date that becomes text must not be spelt by the login's settings.
+    target.execute("SET LOCAL DateStyle = ISO")
+    plan = plan_changes(target, place, table)
+    if plan.blocks_readers:
+        lock_tables(target, [name], place.lock_timeout_seconds)
+    for statement in plan.statements:
+        target.execute(statement)
+    return plan
 
 
 class _Planner:
@@ -114,14 +128,21 @@ class _Planner:
                 f"{self.name} exists, but does not start with {SOURCE_ID}, so it is no staging "
                 "table. Choose another target.schema."
             )
-        else:
+        elif self.table.columns:
             self._change()
-        self._join_keys()
-        self._index()
+        if self.table.columns:
+            self._join_keys()
+            self._index()
+        name = staged_table_name(self.table.name)
+        columns = [SOURCE_ID, *(self.wanted if self.table.columns else ())]
+        self.result.statements = sealed(
+            self.target, self.place.schema_name, name, columns, self.result.statements
+        )
         return self.result
 
     def _do(self, statement: str, change: str = "") -> None:
         self.result.statements.append(statement)
+        self.result.blocks_readers |= statement.startswith("ALTER")
         self.result.changes += [change] if change else []
 
     def _create(self) -> None:
@@ -219,5 +240,15 @@ class _Planner:
 
 
 def source_types(table: Table, staged: Mapping[str, StagedColumn]) -> dict[str, str]:
-    """The staged type of each of the source's columns."""
-    return {c.name: staged[staged_column_name(c.name)].sql_type for c in table.columns}
+    """The staged type of each of the source's columns, or the type that it would be added with."""
+    return {c.name: staged.get(staged_column_name(c.name), c).sql_type for c in table.columns}
+
+
+def locate_writes(target: Connection, schema: str, tables: Iterable[str]) -> None:
+    """Find the slices that others have written to. It scans only the tables where they have."""
+    written = written_tables(target, schema)
+    for table in tables:
+        if (name := staged_table_name(table)) in written:
+            columns = staged_columns(target, schema, table)
+            if SOURCE_ID in columns:
+                locate_damage(target, schema, name, columns)

@@ -19,6 +19,7 @@ from dds_pipelines.config.home import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.gateways.books import Books
 from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.concerns import inventory_concerns
 from dds_pipelines.gateways.model import Table, Tenant, connect_to_target
 from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.selection import NONE, Select, Selection, TenantYear
@@ -228,6 +229,7 @@ class Gateway:
                 yield Concern(
                     Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
                 )
+        yield from inventory_concerns(self, ledger)
 
     def longest_age(self, dataset: str) -> timedelta:
         """By default twice the longest pause of the most frequent schedule, or a week."""

@@ -1,14 +1,17 @@
 """What is staged and how fresh it is, from the target's books alone. It asks no source."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 from typing import Literal, TypeAlias
 
+import psycopg
 from psycopg.rows import class_row
 
 from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.drift import locate_writes
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.names import quote
 from dds_pipelines.gateways.selection import TenantYear
@@ -40,6 +43,8 @@ class Stock:
     check: Check
     # It may quote data.
     error: str | None
+    # The rows that are kept until someone accepts their loss.
+    held_loss: int
 
     @property
     def key(self) -> TenantYear:
@@ -58,7 +63,7 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
                 AS source_rows,
             sum(staged_rows)::bigint AS staged_rows, min(refreshed_at) AS refreshed_at,
             (%(checks)s::text[])[max(array_position(%(checks)s::text[], check_result))] AS check,
-            min(error) AS error
+            min(error) AS error, coalesce(sum(held_loss), 0)::bigint AS held_loss
         FROM {view}
         WHERE "DatenquellenID" = %(source)s AND gateway = %(id)s AND table_name = ANY(%(tables)s)
         GROUP BY 1, 2, 3, 4, 5, 6, 7"""
@@ -66,11 +71,17 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
         "checks": list(CHECKS),
         "source": gateway.spec.source_id,
         "id": gateway.id,
-        "tables": [table.name for table in gateway.known_tables()],
     }
     with gateway.connect() as target:
         if not has_books(target, gateway.schema):
             return []
+        names = {table.name for table in gateway.known_tables()}
+        own = [table.table_name for table in gateway.books(target).own_tables()]
+        values["tables"] = tables = [n for n in own if n in names or gateway.spec.would_take(n)]
+        # Until writes by others are located, all slices of their table count as damaged.
+        with suppress(psycopg.Error), target.transaction():
+            target.execute("SET LOCAL lock_timeout = '100ms'")
+            locate_writes(target, gateway.schema, tables)
         rows = target.cursor(row_factory=class_row(Stock)).execute(query, values).fetchall()
     return sorted(rows, key=lambda s: (s.by_tenant, s.key.order, s.by_year, s.dataset, s.table))
 

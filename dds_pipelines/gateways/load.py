@@ -9,18 +9,20 @@ from typing import TypeAlias
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.books import Books, Entry, StoredSlice
 from dds_pipelines.gateways.checks import differences
+from dds_pipelines.gateways.foreign_writes import OWN_WRITES
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.mirror import NOTHING, Mirror, Unit
 from dds_pipelines.gateways.selection import TenantYear
 from dds_pipelines.gateways.spool import Backlog
 from dds_pipelines.gateways.staging import FEW_GROUPS, Held, Totals
-from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
 # The tables to load, for each unit.
 Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
 
 # Each unit of a transaction is a lock, and locks take the server's shared memory.
 MOST_UNITS = 50
+_MOST_LOCKS = 10 * MOST_UNITS
 
 
 class UnitsFailed(Exception):
@@ -44,7 +46,12 @@ def connect_for_loading(gateway: Gateway) -> Connection:
 
 def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> None:
     """One writer for each unit. Locks are taken in one order, so writers cannot deadlock."""
+    whole = ("gateway units", gateway.schema, gateway.spec.source_id)
     names = sorted(repr((gateway.schema, gateway.spec.source_id, *unit)) for unit in units)
+    if len(names) > _MOST_LOCKS:
+        lock(target, *whole)
+        return
+    target.execute("SELECT pg_advisory_xact_lock_shared(hashtextextended(%s, 0))", [repr(whole)])
     query = "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) FROM unnest(%s::text[]) name"
     target.execute(query, [names])
 
@@ -57,6 +64,8 @@ class Load:
         self.started, self.transaction = monotonic(), ExitStack()
         self.transaction.enter_context(target.transaction())
         self.parts: list[Replacement] = []
+        self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
+        target.execute(OWN_WRITES)
 
     def add(self, mirror: Mirror, keys: Sequence[TenantYear]) -> None:
         """Delete those of the slices that it does not hold yet."""
@@ -77,13 +86,19 @@ class Load:
         self.target.close()
         self.transaction.close()
 
-    def finish(self, advance: Callable[[int], None]) -> list[Entry]:
-        """Write all that is still in the spool, check it, and note it in the books."""
+    def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> list[Entry]:
+        """Write all that is still in the spool, check it, and note it in the books.
+
+        From `last_check` until this transaction ends, no other of the DatenquellenID commits.
+        """
         entries = []
         for part in self.parts:
             part.send(advance)
             entries += part.check()
-        self.books.write(entries)
+        lock(self.target, *self._commit_lock)
+        last_check()
+        now = {"committed_at": fetch_value(self.target, "SELECT clock_timestamp()")}
+        self.books.write((table, key, {**values, **now}) for table, key, values in entries)
         return entries
 
 
@@ -97,12 +112,20 @@ class Replacement:
         # First, so that the books are read after a TRUNCATE that is under way.
         mirror.staging.lock(self._target)
         now = books.slices(mirror.table.name, {key.tenant for key in keys})
-        self.keys = keys = [k for k in keys if k not in now or not self._is_overtaken(now[k])]
+        self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
+        self.keys = keys = [key for key in keys if key not in self.overtaken]
         self.backlog = Backlog(mirror.spool, keys)
         self._held: Held | None = None
+        self.rows_before = {key: now[key].loaded_rows or 0 for key in keys if key in now}
+        # The slices that someone else had changed, and how.
+        self.damage: dict[TenantYear, str] = {}
         if keys:
-            is_untouched = all(_loaded_at(now, k) == _loaded_at(mirror.stored, k) for k in keys)
-            known = [mirror.staged.get(key, NOTHING) for key in keys] if is_untouched else None
+            self.damage = books.clear_damage(mirror.table.name, keys)
+            known = None
+            if all(_loaded_at(now, key) == _loaded_at(mirror.stored, key) for key in keys):
+                known = None if self.damage else [mirror.staged.get(key, NOTHING) for key in keys]
+                for key in filter(mirror.is_damaged, keys):
+                    self.damage.setdefault(key, "the count or a sum is not what was loaded")
             mirror.staging.delete(self._target, keys, known)
 
     def _is_overtaken(self, stored: StoredSlice) -> bool:
@@ -132,7 +155,11 @@ class Replacement:
 
     def _entry(self, key: TenantYear, totals: Totals) -> Entry:
         values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
-        proof = {"sums": totals.sums, "fingerprint": self.mirror.fingerprint(key, is_read=True)}
+        proof: dict[str, object] = {
+            "sums": totals.sums,
+            "fingerprint": self.mirror.fingerprint(key),
+        }
+        proof["slicing"] = self.mirror.slicing.of(key)
         times = {"loaded_at": self._read_at, "refreshed_at": self._read_at}
         return self.mirror.table.name, key, {**values, **proof, **times, "error": None}
 

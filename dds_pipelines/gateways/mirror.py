@@ -1,17 +1,19 @@
 """One table during a run: what the source has, what is staged, and so what to load."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from dds_pipelines.gateways.books import StoredSlice
+from dds_pipelines.gateways.books import StoredSlice, StoredTable
 from dds_pipelines.gateways.drift import StagedColumn
+from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.model import Found, Table, is_exact_number
 from dds_pipelines.gateways.names import digest, staged_column_name
 from dds_pipelines.gateways.report import SliceResult
 from dds_pipelines.gateways.selection import Selection, TenantYear
-from dds_pipelines.gateways.spool import TableSpool
+from dds_pipelines.gateways.signatures import Slicing, signature_of, slicing_of
+from dds_pipelines.gateways.spool import SpoolFile, TableSpool
 from dds_pipelines.gateways.staging import StagingTable, Totals
 
 SHARED = "table "
@@ -39,21 +41,33 @@ def group_of(name: str, by_tenant: bool, by_year: bool) -> str:
     return "tenant " * by_tenant + "year" * by_year or SHARED + name
 
 
-@dataclass
+@dataclass(eq=False)
 class Mirror:
     table: Table
     staging: StagingTable
     spool: TableSpool
-    # Covers the config and the staged columns: when they change, all evidence lapses.
-    signature: str = ""
+    # Covers the config and the source's columns: when they change, all evidence lapses.
+    signature: str
+    slicing: Slicing
+    # Whether a row's tenant is one of its values, and so can change.
+    has_tenant_column: bool
+    # What the source was asked for: at least the chosen slices.
+    reach: Selection
     # Those of the staging table, once it fits the source.
     columns: list[str] = field(default_factory=list)
     stored: dict[TenantYear, StoredSlice] = field(default_factory=dict)
+    damaged: set[TenantYear] = field(default_factory=set)
     staged: dict[TenantYear, Totals] = field(default_factory=dict)
     found: dict[TenantYear, Found] = field(default_factory=dict)
-    # The chosen slices, and those of them that need loading.
+    # Whether the source has answered, and the tenants that it could not survey.
+    has_answered: bool = False
+    unreadable: set[str | None] = field(default_factory=set)
+    # The chosen slices, those of them that need loading, and those whose rows were asked for.
     chosen: set[TenantYear] = field(default_factory=set)
     wanted: set[TenantYear] = field(default_factory=set)
+    read: set[TenantYear] = field(default_factory=set)
+    # Slices that keep their rows until a loss is accepted.
+    held: dict[TenantYear, SliceResult] = field(default_factory=dict)
     is_forced: bool = False
 
     @property
@@ -63,17 +77,47 @@ class Mirror:
     def is_chosen(self, key: TenantYear, selection: Selection) -> bool:
         return selection.has(key, self.table.by_tenant, self.table.by_year)
 
-    def choose(self, selection: Selection, kept_tenants: Collection[str]) -> None:
-        """A slice that the source no longer has is chosen too, so that it is emptied."""
-        noted = {k for k, s in self.stored.items() if not s.is_empty}
-        self.chosen = {
-            key
-            for key in {*self.found, *self.staged, *noted}
-            if self.is_chosen(key, selection) and key.tenant not in kept_tenants
-        }
+    def take_survey(self, found: Mapping[TenantYear, Found]) -> None:
+        self.has_answered = True
+        self.unreadable = {key.tenant for key, entry in found.items() if entry.error}
+        self.found = {key: entry for key, entry in found.items() if not entry.error}
+
+    def known_keys(self) -> set[TenantYear]:
+        """Those that the source no longer has are among them, so that they are emptied."""
+        noted = {k for k, s in self.stored.items() if not s.is_empty or s.loaded_rows}
+        return {*self.found, *self.staged, *self.damaged, *noted}
+
+    def is_surveyed(self, key: TenantYear) -> bool:
+        is_asked = key in self.found or self.is_chosen(key, self.reach)
+        return self.has_answered and is_asked and key.tenant not in self.unreadable
 
     def in_source(self, key: TenantYear) -> Found:
         return self.found.get(key, _EMPTY)
+
+    def loaded_rows(self, key: TenantYear) -> int:
+        return (self.stored[key].loaded_rows or 0) if key in self.stored else 0
+
+    def source_rows(self, key: TenantYear) -> int | None:
+        """By the source's count or else by ours, as far as either is known."""
+        if not self.is_surveyed(key):
+            return None
+        rows = self.in_source(key).rows
+        return self.spool.slice(key).rows if rows is None and self._is_read(key) else rows
+
+    def gain(self, key: TenantYear) -> int:
+        """How many more rows the source has than were loaded. Zero if that is not known."""
+        rows = self.source_rows(key)
+        return 0 if rows is None else rows - self.loaded_rows(key)
+
+    def resliced(self) -> set[TenantYear]:
+        return {k for k, stored in self.stored.items() if self.slicing.has_changed(k, stored)}
+
+    def has_new_tenant_rule(self, key: TenantYear) -> bool:
+        return bool(self.loaded_rows(key)) and self.slicing.has_other_tenants(self.stored[key])
+
+    def holds_no_tenant(self, key: TenantYear) -> bool:
+        """Whether its tenant comes from an earlier rule, or from someone else's write."""
+        return self.has_new_tenant_rule(key) or (key in self.damaged and not self.loaded_rows(key))
 
     def summed_before(self, columns: Mapping[str, StagedColumn]) -> list[str]:
         """Also the sums of columns that only the rows of an earlier run brought."""
@@ -81,47 +125,66 @@ class Mirror:
         numbers = {n for n, column in columns.items() if is_exact_number(column.sql_type)}
         return sorted(n for n in {*self.table.summed, *earlier} if staged_column_name(n) in numbers)
 
-    def counts(self, key: TenantYear) -> dict[str, Any]:
-        """What the inventory shows. A source that cannot count keeps its last known number."""
-        stored, rows = self.stored.get(key), self.in_source(key).rows
+    def news(self, key: TenantYear) -> dict[str, Any] | None:
+        """What the inventory shows, unless it does already. What is not known stays as it was."""
+        stored, rows, differs = self.stored.get(key), self.source_rows(key), self.differs(key)
         staged = stored.staged_rows if stored else 0
-        return {
+        counts = {
             "source_rows": stored.source_rows if stored and rows is None else rows,
             "staged_rows": self.staged.get(key, NOTHING).rows if key in self.chosen else staged,
+        }
+        fingerprint = self.fingerprint(key) if differs else None
+        if stored and not differs:
+            is_outdated = stored.is_outdated and differs is None
+            is_known = all(getattr(stored, name) == count for name, count in counts.items())
+            if is_known and is_outdated == stored.is_outdated:
+                return None
+            fingerprint = None if is_outdated else stored.fingerprint
+        return counts | {
+            "source_fingerprint": fingerprint,
             "loaded_at": stored and stored.loaded_at,
         }
 
-    def has_news(self, key: TenantYear) -> bool:
-        stored = self.stored.get(key)
-        return not stored or any(getattr(stored, n) != v for n, v in self.counts(key).items())
-
-    def fingerprint(self, key: TenantYear, *, is_read: bool) -> str | None:
+    def fingerprint(self, key: TenantYear) -> str | None:
         """Where the source offers no evidence, the rows that it delivered are the evidence."""
-        evidence = self.in_source(key).fingerprint
-        if evidence is None and is_read:
+        found = self.in_source(key)
+        evidence = found.fingerprint
+        if evidence is None and self._is_read(key):
             evidence = self.spool.content_hash(key)
-        return evidence and digest(self.signature, evidence)
+        # Row versions can repeat, as after a source was put back from a copy, so the sums count.
+        return evidence and f"{self.signature} {digest(evidence, sorted(found.sums.items()))}"
 
-    def is_unchanged(self, key: TenantYear, *, is_read: bool) -> bool:
+    def _is_read(self, key: TenantYear) -> bool:
+        return key in self.read and key not in self.spool.errors
+
+    def differs(self, key: TenantYear) -> bool | None:
+        """Whether the source differs from the last load. None if only its rows can tell."""
+        stored, found = self.stored.get(key), self.in_source(key)
+        if stored is None or not (stored.fingerprint or "").startswith(self.signature):
+            return True
+        if found.rows not in (None, stored.loaded_rows):
+            return True
+        if fingerprint := self.fingerprint(key):
+            return fingerprint != stored.fingerprint
+        sums = stored.loaded_sums
+        return any(sums.get(name, total) != total for name, total in found.sums.items()) or None
+
+    def is_damaged(self, key: TenantYear) -> bool:
+        """Of a chosen slice: whether staging no longer holds what was loaded."""
+        stored, staged = self.stored.get(key), self.staged.get(key, NOTHING)
+        if key in self.damaged or stored is None or stored.loaded_rows is None:
+            return key in self.damaged
+        sums = stored.loaded_sums.items()
+        return stored.loaded_rows != staged.rows or any(staged.sums.get(n, 0) != v for n, v in sums)
+
+    def is_unchanged(self, key: TenantYear) -> bool:
         return (
-            self._has_its_old_totals(key)
-            and key not in self.spool.errors
-            and self.stored[key].fingerprint == self.fingerprint(key, is_read=is_read)
+            self.differs(key) is False and key not in self.spool.errors and not self.is_damaged(key)
         )
 
     def may_prove_unchanged(self, key: TenantYear) -> bool:
         """Whether only its rows can tell if it needs loading."""
-        return self.in_source(key).fingerprint is None and self._has_its_old_totals(key)
-
-    def _has_its_old_totals(self, key: TenantYear) -> bool:
-        stored, staged = self.stored.get(key), self.staged.get(key, NOTHING)
-        return (
-            stored is not None
-            and stored.fingerprint is not None
-            and self.in_source(key).rows in (None, staged.rows)
-            and stored.loaded_rows == staged.rows
-            and all(staged.sums.get(name, 0) == total for name, total in stored.loaded_sums.items())
-        )
+        return self.differs(key) is None and not self.is_damaged(key)
 
     def expected(self, key: TenantYear) -> Totals:
         """The source's own totals where it has them, else those of the rows that it delivered."""
@@ -143,3 +206,14 @@ class Mirror:
 
     def take_late_columns(self) -> None:
         self.table = replace(self.table, columns=list(self.spool.columns.values()))
+
+
+def mirror_of(
+    gateway: Gateway, table: Table, file: SpoolFile, reach: Selection, stored: StoredTable | None
+) -> Mirror:
+    spec, signature = gateway.spec, signature_of(gateway, table)
+    spool = TableSpool(file, table, spec.source_id)
+    spool.memory = stored.memory.get(signature, {}) if stored else {}
+    staging = StagingTable(gateway.schema, spec.source_id, table)
+    by_column = table.by_tenant and bool(table.spec.tenant_column or spec.tenants.column)
+    return Mirror(table, staging, spool, signature, slicing_of(gateway, table), by_column, reach)

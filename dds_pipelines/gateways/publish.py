@@ -27,6 +27,8 @@ from dds_pipelines.gateways.load import (
     lock_units,
 )
 from dds_pipelines.gateways.mirror import SHARED, STAGES, Mirror, Unit
+from dds_pipelines.gateways.moves import Moves, RowsMoved
+from dds_pipelines.gateways.remarks import Changes
 from dds_pipelines.gateways.report import Report, SliceResult
 from dds_pipelines.gateways.selection import TenantYear
 from dds_pipelines.runs.attempt import Attempt
@@ -38,16 +40,18 @@ log = logging.getLogger(__name__)
 _FEW_ROWS, _ENOUGH_TRANSACTIONS = 50_000, 24
 
 
-def packed(units: Sequence[Unit], rows: Mapping[Unit, int]) -> Iterator[list[Unit]]:
-    limit = max(_FEW_ROWS, sum(rows[unit] for unit in units) // _ENOUGH_TRANSACTIONS)
+def packed(bundles: Sequence[list[Unit]], rows: Mapping[Unit, int]) -> Iterator[list[Unit]]:
+    """A bundle's units stay together."""
+    sizes = [sum(rows[unit] for unit in bundle) for bundle in bundles]
+    limit = max(_FEW_ROWS, sum(sizes) // _ENOUGH_TRANSACTIONS)
     batch: list[Unit] = []
     size = 0
-    for unit in units:
-        if batch and (size + rows[unit] > limit or len(batch) >= MOST_UNITS):
+    for bundle, more in zip(bundles, sizes, strict=True):
+        if batch and (size + more > limit or len(batch) >= MOST_UNITS):
             yield batch
             batch, size = [], 0
-        batch.append(unit)
-        size += rows[unit]
+        batch += bundle
+        size += more
     if batch:
         yield batch
 
@@ -61,7 +65,9 @@ class Publisher:
         work: Work,
         read_at: datetime,
         head_start: HeadStart,
+        moves: Moves,
     ) -> None:
+        self._moves, self._ties = moves, moves.ties
         self.gateway, self.attempt, self.report = gateway, attempt, report
         self.work, self.read_at, self._head_start = work, read_at, head_start
         self.rows = {u: sum(m.spool.slice(u.key).rows for m in ms) for u, ms in work.items()}
@@ -72,16 +78,19 @@ class Publisher:
         self._connections: list[Connection] = []
         self._stopped = threading.Event()
         self._counting = threading.Lock()
+        self.changes = Changes()
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
+        untied = {unit: self.work[unit] for unit in units if not self._ties.has(unit)}
         with self._connected():
             for stage in STAGES:
-                begun = self._head_start.hand_over(self.work, stage)
+                begun = self._head_start.hand_over(untied, stage)
                 self._connections += [load.target for _, load in begun]
                 held = {unit for batch, _ in begun for unit in batch}
                 rest = [unit for unit in units if unit.stage == stage and unit not in held]
-                batches = [[unit] for unit in rest] if stage == SHARED else packed(rest, self.rows)
+                bundles = self._ties.bundles(rest)
+                batches = bundles if stage == SHARED else packed(bundles, self.rows)
                 tasks = [*begun, *((batch, None) for batch in batches)]
                 threads = max(parallel - self._head_start.waiting, 1)
                 self._run([partial(self._publish, *task) for task in tasks], threads, tick)
@@ -137,25 +146,33 @@ class Publisher:
         """After a failure the other units are tried again from the spool, without the culprits."""
         try:
             self._transaction(units, begun)
-        except UnitsFailed as failed:
-            self._fail(failed.errors)
-            if rest := [unit for unit in units if unit not in failed.errors]:
+        except (UnitsFailed, RowsMoved) as stop:
+            if isinstance(stop, UnitsFailed):
+                left_out = self.fail(stop.errors)
+            else:
+                left_out = self._moves.put_off(stop.pairs)
+            if rest := [unit for unit in units if unit not in left_out]:
                 self._publish(rest)
         except psycopg.Error as error:
             self._check_running()
+            bundles = self._ties.bundles(units)
             if begun:
                 # The server may have ended a transaction that waited for the source.
                 self._publish(units)
-            elif len(units) == 1:
-                self._fail({units[0]: _explained(error)})
+            elif len(bundles) == 1:
+                self.fail({units[0]: _explained(error)})
             else:
-                self._publish(units[: len(units) // 2])
-                self._publish(units[len(units) // 2 :])
+                for half in (bundles[: len(bundles) // 2], bundles[len(bundles) // 2 :]):
+                    self._publish([unit for bundle in half for unit in bundle])
 
-    def _fail(self, errors: Mapping[Unit, DdsError]) -> None:
-        for unit, error in errors.items():
-            message = self.report.error(str(unit), error)
-            self.report.add(mirror.failed(unit.key, message) for mirror in self.work[unit])
+    def fail(self, errors: Mapping[Unit, DdsError]) -> set[Unit]:
+        """Returns those units, and the ones that are tied to them."""
+        own = {unit: self.report.error(str(unit), error) for unit, error in errors.items()}
+        messages = self._ties.spread(own)
+        self._moves.give_up(messages)
+        for unit, message in messages.items():
+            self.report.add(mirror.failed(unit.key, message) for mirror in self.work.get(unit, ()))
+        return set(messages)
 
     def _borrow(self, idle: deque[Connection], connect: Callable[[], Connection]) -> Connection:
         """Connections are used again, so there are never more than transactions at once."""
@@ -185,13 +202,15 @@ class Publisher:
                 lock_units(load.target, gateway, units)
             for _, (mirror, keys) in sorted(by_table.items()):
                 load.add(mirror, keys)
-            entries = load.finish(self._advance)
+            entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
             platform = load.target
             if gateway.spec.target.url:
                 platform = self._borrow(self._idle_platforms, gateway.home.connect)
                 afterwards.callback(self._idle_platforms.append, platform)
                 afterwards.enter_context(platform.transaction())
             self.attempt.fence(platform)
+        self._moves.note_commit(load)
+        self.changes.add(load)
         self._announce(units, by_table, entries, time.monotonic() - load.started)
 
     def _advance(self, rows: int) -> None:

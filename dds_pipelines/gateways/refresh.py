@@ -17,9 +17,11 @@ from dds_pipelines.gateways.checks import check_columns, warm_up
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.head_start import HeadStart
 from dds_pipelines.gateways.load import Work
-from dds_pipelines.gateways.mirror import Mirror, Unit
-from dds_pipelines.gateways.names import digest, staged_column_name
+from dds_pipelines.gateways.losses import hold_back_losses
+from dds_pipelines.gateways.mirror import Mirror, Unit, group_of
+from dds_pipelines.gateways.moves import Moves, Ties, follow_moves
 from dds_pipelines.gateways.publish import Publisher
+from dds_pipelines.gateways.remarks import unmatched, warn_of_strays
 from dds_pipelines.gateways.removal import truncate
 from dds_pipelines.gateways.report import Report, SliceResult
 from dds_pipelines.gateways.selection import TenantYear
@@ -33,7 +35,6 @@ log = logging.getLogger(__name__)
 
 MOST_READS = 4
 _PROGRESS_SECONDS = 0.5
-_ENTRIES_AT_ONCE = 2000
 
 
 def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
@@ -45,7 +46,13 @@ def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
     try:
         with gateway.connect() as target, attempt.on_cancel(target.cancel_safe):
             ensure_books(target, gateway.schema)
-            _Refresh(gateway, attempt, report, target, wish).run()
+            again = Ties()
+            for reads in range(1, MOST_READS + 1):
+                with report.next_read():
+                    one = _Refresh(gateway, attempt, report, target, wish, again)
+                    again = one.run(is_last=reads == MOST_READS)
+                if not again.units:
+                    break
     except (DdsError, psycopg.Error) as error:
         _note_failure(attempt, report, error)
     log.info("Finished in %.1f s: %s", time.monotonic() - started, report.sentence())
@@ -61,9 +68,18 @@ def _note_failure(attempt: Attempt, report: Report, error: Exception) -> str:
 
 
 class _Refresh:
+    """One read of the source: of the wish, or of the `ties` that the read before it has left."""
+
     def __init__(
-        self, gateway: Gateway, attempt: Attempt, report: Report, target: Connection, wish: Wish
+        self,
+        gateway: Gateway,
+        attempt: Attempt,
+        report: Report,
+        target: Connection,
+        wish: Wish,
+        ties: Ties,
     ) -> None:
+        self._ties, self._again = ties, ties.units
         self.gateway, self.attempt, self.report = gateway, attempt, report
         self.target, self.wish, self.books = target, wish, gateway.books(target)
         self.read_at: datetime = fetch_value(target, "SELECT clock_timestamp()")
@@ -73,15 +89,16 @@ class _Refresh:
         self._parallel = wish.parallel or gateway.spec.parallel
         self._head_start = HeadStart()
 
-    def run(self) -> None:
-        failure = None
+    def run(self, is_last: bool) -> Ties:
+        """Returns the units that must be read again."""
+        failure, again = None, Ties()
         try:
             with (
                 closing(SpoolFile(self.gateway.home.private_folder("tmp"))) as file,
                 self.attempt.on_cancel(self._head_start.interrupt),
                 closing(self._head_start),
             ):
-                self._publish(self._read(file))
+                again = self._publish(self._read(file), is_last)
         except (DdsError, psycopg.Error) as error:
             failure = _note_failure(self.attempt, self.report, error)
         finally:
@@ -89,6 +106,7 @@ class _Refresh:
                 self.books.clear_progress()
         if not self.target.closed:
             self._record(failure)
+        return again
 
     def _tick(self) -> None:
         self.attempt.check_cancelled()
@@ -105,7 +123,15 @@ class _Refresh:
             self.attempt.on_cancel(source.interrupt),
         ):
             stock = self.stock = Survey(
-                self.gateway, source, self.books, file, self.report, self.wish, self._tick
+                self.gateway,
+                source,
+                self.books,
+                file,
+                self.report,
+                self.wish,
+                self._tick,
+                self.read_at,
+                self._again,
             )
             stock.choose()
             if self.wish.truncate is None:
@@ -114,6 +140,8 @@ class _Refresh:
             if self.wish.force or stock.must_read():
                 warm_up()
             stock.take_stock()
+            if self.wish.truncate is None:
+                follow_moves(stock)
             stock.note()
             for mirror in stock.mirrors:
                 mirror.is_forced = self.wish.force
@@ -133,16 +161,12 @@ class _Refresh:
     def _prepare(self, mirror: Mirror) -> None:
         if mirror.table.columns:
             self._align(mirror)
+        elif drift.staged_columns(self.target, self.gateway.schema, mirror.table.name):
+            drift.align(self.target, self.gateway.spec.target, mirror.table)
 
     def _align(self, mirror: Mirror) -> None:
         columns = drift.align(self.target, self.gateway.spec.target, mirror.table)
         mirror.spool.staged_types = drift.source_types(mirror.table, columns)
-        if not mirror.columns:
-            # A column that someone dropped, and that was added again, has another number.
-            numbers = [
-                columns[staged_column_name(c.name)].number for c in mirror.spool.table.columns
-            ]
-            mirror.signature = digest(mirror.signature, numbers)
         mirror.columns = list(columns)
 
     def _is_forced(self, mirror: Mirror, key: TenantYear) -> bool:
@@ -161,7 +185,7 @@ class _Refresh:
             key
             for key in keys
             if not stock.block_on(mirror, key.tenant)
-            and (self._is_forced(mirror, key) or not mirror.is_unchanged(key, is_read=False))
+            and (self._is_forced(mirror, key) or not mirror.is_unchanged(key))
         }
 
     def _certain(self, stock: Survey) -> Work:
@@ -183,6 +207,7 @@ class _Refresh:
                 spool.progress = Progress(spool.progress.label, total)
             self._progress = spool.progress
             stock.source.extract(mirror.table, to_read, spool)
+            mirror.read |= to_read
         read = f"; read {spool.progress.summary()}" if spool.progress.done else ""
         size = f"{len(spool.columns)} columns, {len(to_read):,} of {len(keys):,} slice(s) to read"
         log.info("%s: %s%s.", mirror.table.name, size, read)
@@ -191,15 +216,16 @@ class _Refresh:
         """Without a snapshot, totals that are the same before and after stand in for one."""
         for reads in range(1, MOST_READS + 1):
             moved: dict[str, tuple[Mirror, set[TenantYear]]] = {}
-            for mirror in [m for m in stock.mirrors if not stock.source.has_snapshot(m.table)]:
+            for mirror in (m for m in stock.remaining() if not stock.source.has_snapshot(m.table)):
                 before = mirror.found
                 stock.ask_source(mirror)
-                mirror.choose(stock.selection, stock.kept_tenants)
+                stock.choose_slices(mirror)
                 if keys := {k for k in mirror.chosen if before.get(k) != mirror.found.get(k)}:
                     moved[mirror.table.name] = mirror, keys
                 mirror.wanted &= mirror.chosen
             for mirror, keys in moved.values():
                 log.info("%s changed while it was read.", mirror.table.name)
+                mirror.read -= keys
                 for key in keys:
                     mirror.spool.discard(key)
                     if reads == MOST_READS:
@@ -217,14 +243,12 @@ class _Refresh:
         mirror.wanted = {
             key
             for key in mirror.wanted
-            if self._is_forced(mirror, key) or not mirror.is_unchanged(key, is_read=True)
+            if self._is_forced(mirror, key) or not mirror.is_unchanged(key)
         }
         if mirror.has_late_columns or not mirror.columns:
             self._head_start.release(mirror)
             mirror.take_late_columns()
-            signature = mirror.signature
             self._align(mirror)
-            mirror.signature = signature
         if any(spool.slice(key).rows for key in mirror.wanted):
             mirror.table.check_columns()
             check_columns(mirror.table, mirror.columns)
@@ -246,32 +270,45 @@ class _Refresh:
             )
         self.books.note_columns(name, [*stored.columns, *current], declared, vanished)
 
-    def _publish(self, stock: Survey) -> None:
-        work = self._loadable(stock)
-        publisher = Publisher(
-            self.gateway, self.attempt, self.report, work, self.read_at, self._head_start
-        )
-        self._progress = publisher.progress
+    def _publish(self, stock: Survey, is_last: bool) -> Ties:
         if (others := self.wish.truncate) is None:
-            publisher.publish(self._parallel, self._tick)
-        elif self.report.errors:
-            raise TransientError("Nothing was truncated, since not all could be read.")
+            hold_back_losses(stock, self.wish.accept_loss)
         else:
             for mirror in stock.mirrors:
-                mirror.stored, mirror.staged = {}, {}
-            tables = [mirror.table for mirror in stock.mirrors]
-            publisher.replace_all(lambda t: truncate(t, self.gateway, tables, others), self._tick)
+                mirror.stored, mirror.staged, mirror.damaged = {}, {}, set()
+        moves = Moves(stock, self._ties)
+        work = self._loadable(stock, moves)
+        publisher = Publisher(
+            self.gateway, self.attempt, self.report, work, self.read_at, self._head_start, moves
+        )
+        self._progress = publisher.progress
+        try:
+            if others is None:
+                publisher.publish(self._parallel, self._tick)
+            elif self.report.errors:
+                raise TransientError("Nothing was truncated, since not all could be read.")
+            else:
+                tables = [mirror.table for mirror in stock.mirrors]
+                publisher.replace_all(
+                    lambda t: truncate(t, self.gateway, tables, others), self._tick
+                )
+        finally:
+            publisher.changes.tell(self.report)
         if publisher.progress.done:
             log.info("Loaded %s.", publisher.progress.summary())
-        self._warn_of_strays(stock)
+        if is_last:
+            publisher.fail(dict.fromkeys(moves.unfinished & work.keys(), _keeps_moving()))
+        self._warn(stock)
+        return moves.again
 
-    def _loadable(self, stock: Survey) -> dict[Unit, list[Mirror]]:
+    def _loadable(self, stock: Survey, moves: Moves) -> dict[Unit, list[Mirror]]:
         """A unit is loaded only if all its tables could be read."""
         units: defaultdict[Unit, list[Mirror]] = defaultdict(list)
         failed: dict[Unit, str] = {}
         messages: dict[int, str] = {}
         for mirror in stock.mirrors:
-            for key in sorted(mirror.chosen, key=lambda key: key.order):
+            self.report.add(mirror.held.values())
+            for key in sorted(mirror.chosen - mirror.held.keys(), key=lambda key: key.order):
                 unit, error = Unit(mirror.group, key), mirror.spool.errors.get(key)
                 if error and id(error) not in messages:
                     messages[id(error)] = self.report.error(f"{mirror.table.name}, {key}", error)
@@ -283,26 +320,19 @@ class _Refresh:
                     self.report.add([mirror.unchanged(key)])
                     if mirror.stored[key].error:
                         self.report.mended.add((mirror.table.name, key))
+        failed = moves.ties.spread(failed)
+        moves.give_up(failed)
         for unit, message in failed.items():
-            self.report.add(mirror.failed(unit.key, message) for mirror in units.pop(unit))
-        return units
+            self.report.add(mirror.failed(unit.key, message) for mirror in units.pop(unit, ()))
+        return dict(units)
 
-    def _warn_of_strays(self, stock: Survey) -> None:
-        tables = {mirror.table.name: mirror.table for mirror in stock.mirrors}
-        strays: defaultdict[tuple[str, str], int] = defaultdict(int)
-        for result in self.report.slices.values():
-            if result.outcome == "loaded" and result.rows:
-                table = tables[result.table]
-                if table.by_tenant and result.key.tenant is None:
-                    strays[table.name, "no tenant"] += result.rows
-                if table.by_year and result.key.year is None:
-                    strays[table.name, "no date that gives a fiscal year"] += result.rows
-        for (name, lack), rows in strays.items():
-            self.report.warn(f"{name}: {rows:,} row(s) with {lack} are in a slice of their own.")
-        is_split = any(table.by_tenant or table.by_year for table in tables.values())
+    def _warn(self, stock: Survey) -> None:
+        tables = [mirror.table for mirror in stock.mirrors]
+        warn_of_strays(self.report, tables)
+        is_split = any(table.by_tenant or table.by_year for table in tables)
         is_narrowed = stock.selection.tenants is not None or stock.selection.year_bounds
-        if is_split and is_narrowed and not self.report.errors and not self.wish.tables:
-            for remark in stock.unmatched():
+        if is_split and is_narrowed and not (self.report.errors or self.wish.tables or self._again):
+            for remark in unmatched(stock):
                 self.report.warn(remark)
 
     def _record(self, failure: str | None) -> None:
@@ -311,20 +341,14 @@ class _Refresh:
         if failure:
             self._fail_the_rest(failure)
         results = self.report.slices.values()
-        self.books.fail(((s.table, s.key, s.error) for s in results if s.error), self.read_at)
+        self.books.fail(results, self.read_at)
         mirrors = {mirror.table.name: mirror for mirror in stock.mirrors} if stock else {}
         confirmed = [
-            (
-                s.table,
-                s.key,
-                {"loaded_at": stored.loaded_at, "refreshed_at": self.read_at, "error": None},
-            )
+            (s.table, s.key, mirror.stored[s.key])
             for s in results
-            if s.outcome == "unchanged" and (stored := mirrors[s.table].stored.get(s.key))
+            if s.outcome == "unchanged" and s.key not in (mirror := mirrors[s.table]).wanted
         ]
-        is_overtaken = "s.loaded_at <> excluded.loaded_at OR s.refreshed_at > excluded.refreshed_at"
-        for start in range(0, len(confirmed), _ENTRIES_AT_ONCE):
-            self.books.write(confirmed[start : start + _ENTRIES_AT_ONCE], unless=is_overtaken)
+        self.books.confirm(confirmed, self.read_at)
         errors = dict.fromkeys(mirrors, failure) | (stock.table_errors if stock else {})
         for name, message in errors.items():
             self.books.update_table(name, error=message and storable(message))
@@ -339,6 +363,10 @@ class _Refresh:
                     SliceResult(name, key, stored.staged_rows, "failed", message)
                     for key, stored in self.books.slices(name).items()
                     if selection.has(key, table.by_tenant, table.by_year)
+                    and (
+                        not self._again
+                        or Unit(group_of(name, table.by_tenant, table.by_year), key) in self._again
+                    )
                     and (name, key) not in self.report.slices
                     and not stored.is_empty
                 )
@@ -348,4 +376,11 @@ def _keeps_changing() -> DdsError:
     return TransientError(
         f"It changed during each of {MOST_READS} reads, and the source offers no snapshot. "
         "Refresh at a quieter time, or switch snapshots on."
+    )
+
+
+def _keeps_moving() -> DdsError:
+    return TransientError(
+        f"After each of {MOST_READS} reads, some of its rows were staged in another slice, so the "
+        "old rows stay. Refresh when no other run of this gateway is under way."
     )

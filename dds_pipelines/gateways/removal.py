@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.foreign_writes import OWN_WRITES, renewed_seal
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.load import lock_units
 from dds_pipelines.gateways.mirror import Unit, group_of
@@ -21,6 +22,7 @@ from dds_pipelines.gateways.names import (
 from dds_pipelines.gateways.selection import NONE
 from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.table_locks import lock_tables
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ def truncate(
     names = ", ".join(_existing(target, gateway, (table.name for table in tables)).values())
     if not names:
         return
-    target.execute(f"LOCK TABLE {names}")
+    staged = [(gateway.schema, staged_table_name(table.name)) for table in tables]
+    lock_tables(target, staged, gateway.spec.target.lock_timeout_seconds)
     rows = rows_by_source(target, gateway, (table.name for table in tables))
     refuse_foreign_rows(gateway, rows, allowed)
     target.execute(f"TRUNCATE {names}")
@@ -58,6 +61,7 @@ def truncate(
     for table in tables:
         books.forget_slices(table.name)
         books.reshape(table)
+        target.execute(renewed_seal(gateway.schema, staged_table_name(table.name)))
     listed = ", ".join(f"{count:,} rows of DatenquellenID {n}" for n, count in sorted(rows.items()))
     log.info("Truncated %d table(s) with %s.", len(tables), listed or "no rows")
 
@@ -83,6 +87,7 @@ def purge(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int]:
         where = (
             f"{quote(SOURCE_ID)} = {gateway.spec.source_id} AND {one_of(TENANT, [tenant], literal)}"
         )
+        target.execute(OWN_WRITES)
         rows = {}
         split = (table.table_name for table in tables if table.by_tenant)
         for table, staged in _existing(target, gateway, split).items():

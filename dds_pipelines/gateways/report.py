@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +25,8 @@ class SliceResult:
     rows: int
     outcome: Literal["loaded", "unchanged", "failed"]
     error: str | None = None
+    # The rows that it would lose, if that is why it failed.
+    held_loss: int | None = None
 
     def summary(self) -> dict[str, Any]:
         place = {"table": self.table, "tenant": self.key.tenant, "fiscal_year": self.key.year}
@@ -51,12 +54,15 @@ class Report:
         self._lock = threading.Lock()
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
-        log.warning("%s", message)
+        if message not in self.warnings:
+            self.warnings.append(message)
+            log.warning("%s", message)
 
     def error(self, place: str, error: BaseException) -> str:
         message = f"{place}: {describe(error)}" if place else describe(error)
         with self._lock:
+            if message in self.errors:
+                return message
             self.errors.append(message)
             self._may_pass |= not isinstance(error, PermanentError)
             if len(self.errors) == 1:
@@ -67,6 +73,16 @@ class Report:
 
     def add(self, results: Iterable[SliceResult]) -> None:
         self.slices.update({(result.table, result.key): result for result in results})
+
+    @contextmanager
+    def next_read(self) -> Iterator[None]:
+        """Within it, `slices` holds only the results of this read of the source."""
+        earlier, self.slices = self.slices, {}
+        try:
+            yield
+        finally:
+            news = {p: s for p, s in self.slices.items() if s.outcome != "unchanged"}
+            self.slices |= earlier | news
 
     def ordered(self) -> list[SliceResult]:
         return sorted(self.slices.values(), key=lambda s: (s.table, s.key.order))

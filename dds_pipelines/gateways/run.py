@@ -8,8 +8,10 @@ import psycopg
 
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.gateways.books_schema import ensure_books
+from dds_pipelines.gateways.drift import source_types, staged_columns
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway, Wish
+from dds_pipelines.gateways.mirror import Mirror
 from dds_pipelines.gateways.refresh import refresh
 from dds_pipelines.gateways.report import Report
 from dds_pipelines.gateways.requests import only_failed
@@ -21,6 +23,7 @@ from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import UNSETTLED, Ledger
 from dds_pipelines.runs.model import Outcome, Run, State
 from dds_pipelines.runs.worker import Worker
+from dds_pipelines.storage.connections import fetch_value
 
 log = logging.getLogger(__name__)
 
@@ -68,23 +71,38 @@ class Runner:
 
 
 def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = True) -> Report:
-    """Count every slice in source and target, and note it in the books. Nothing is loaded."""
+    """Compare source and staging with what was loaded, and note the result. Nothing is loaded.
+
+    It `reads` the loaded slices of a source that offers no other evidence.
+    """
     report = Report()
-    with (
-        gateway.connect() as target,
-        closing(SpoolFile(gateway.home.private_folder("tmp"))) as file,
-        open_source(gateway, report.warn, lambda: None) as source,
-    ):
+    with gateway.connect() as target:
         ensure_books(target, gateway.schema)
-        books = gateway.books(target)
-        stock = Survey(gateway, source, books, file, report, wish or Wish(), lambda: None)
-        stock.choose()
-        stock.for_each(stock.keep_shape)
-        for mirror in stock.mirrors:
-            mirror.spool.counts_only = True
-        stock.take_stock()
-        stock.note()
+        books, now = gateway.books(target), fetch_value(target, "SELECT clock_timestamp()")
+        with (
+            closing(SpoolFile(gateway.home.private_folder("tmp"))) as file,
+            open_source(gateway, report.warn, lambda: None) as source,
+        ):
+            stock = Survey(gateway, source, books, file, report, wish or Wish(), lambda: None, now)
+            stock.choose()
+            stock.for_each(stock.keep_shape)
+            for mirror in stock.mirrors:
+                columns = staged_columns(target, gateway.schema, mirror.table.name)
+                mirror.spool.staged_types = source_types(mirror.table, columns)
+            stock.take_stock()
+            for mirror in stock.mirrors if reads else ():
+                _read_undecided(stock, mirror)
+            stock.note()
     return report
+
+
+def _read_undecided(stock: Survey, mirror: Mirror) -> None:
+    keys = {key for key in mirror.chosen & mirror.found.keys() if mirror.differs(key) is None}
+    if keys:
+        stock.source.extract(mirror.table, keys, mirror.spool)
+        mirror.read = keys
+    for key in sorted(keys & mirror.spool.errors.keys(), key=lambda key: key.order):
+        stock.report.error(f"{mirror.table.name}, {key}", mirror.spool.errors[key])
 
 
 def check_tenants(gateway: Gateway, names: Sequence[str]) -> None:

@@ -170,6 +170,12 @@ class Selection:
     def of_tenant(self, tenant: str | None) -> "Selection":
         return replace(self, select=self.select.model_copy(update={"tenants": (tenant or NONE,)}))
 
+    def widened(self, *, to_all_tenants: bool) -> "Selection":
+        """With all years."""
+        tenants = ALL if to_all_tenants else ()
+        select = self.select.overridden(fiscal_years=ALL, tenants=tenants)
+        return replace(self, select=select, only=None)
+
     def has_dataset(self, dataset: str) -> bool:
         return _is_chosen(dataset, self.select.datasets, self.select.exclude_datasets)
 

@@ -7,7 +7,7 @@ import psycopg
 
 from dds_pipelines.core.errors import DdsError, Problem
 from dds_pipelines.gateways import drift
-from dds_pipelines.gateways.books_schema import bookkeeping_statements, ensure_books, has_books
+from dds_pipelines.gateways.books_schema import bookkeeping_statements, ensure_books, stored_format
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.model import Table
 from dds_pipelines.gateways.names import quote
@@ -33,8 +33,7 @@ def script(gateway: Gateway, with_tables: bool) -> str:
     tables = _tables(gateway) if with_tables else []
     statements = [f"CREATE SCHEMA IF NOT EXISTS {quote(gateway.schema)}"]
     with gateway.connect() as target:
-        if not has_books(target, gateway.schema):
-            statements += bookkeeping_statements(gateway.schema)
+        statements += bookkeeping_statements(gateway.schema, stored_format(target, gateway.schema))
         for table in tables:
             statements += drift.plan_changes(target, gateway.spec.target, table).statements
     return "\n\n".join(f"{statement};" for statement in ["BEGIN", *statements, "COMMIT"])

@@ -81,8 +81,6 @@ class TableSpool:
         self.file, self.table, self.source_id = file, table, source_id
         # By source name: the types of the staging table, which binary rows must have.
         self.staged_types: Mapping[str, str] = {}
-        # An inventory needs neither sums nor fingerprints.
-        self.counts_only = False
         # Kept from run to run for the source's own use, while the table's config stays the same.
         self.memory: dict[str, Any] = {}
         self.progress = Progress(f"Reading {table.name}")

@@ -1,6 +1,6 @@
 """The rows of one staging table."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -137,7 +137,33 @@ class StagingTable:
                 return found
         return self._totals(target, self._holds(keys), summed)
 
-    def _holds(self, keys: list[TenantYear]) -> str:
+    def sharing_keys(
+        self, target: Connection, ours: Collection[TenantYear], others: Collection[TenantYear]
+    ) -> list[tuple[TenantYear, TenantYear]]:
+        """Each pair of one of `ours` and one of the `others` that hold rows with the same key."""
+        key = [TENANT if name == TENANT else staged_column_name(name) for name in self.table.key]
+        parts = [f"key_{n}" for n in range(len(key))]
+        fields = ", ".join([*self._slice_fields, *map(quote, key)])
+        one, other = (
+            f"(SELECT {fields} FROM {self.name} WHERE {self._holds(keys)}) "
+            f"AS {alias} (tenant, year, {', '.join(parts)})"
+            for alias, keys in (("one", ours), ("other", others))
+        )
+        # The statistics know nothing of the rows that were just written.
+        target.execute("SET LOCAL enable_nestloop = off")
+        pairs = target.execute(f"""SELECT DISTINCT one.tenant, one.year, other.tenant, other.year
+            FROM {one} JOIN {other} USING ({", ".join(parts)})""").fetchall()
+        target.execute("SET LOCAL enable_nestloop = DEFAULT")
+        return [(shared_key(*pair[:2]), shared_key(*pair[2:])) for pair in pairs]
+
+    @property
+    def _slice_fields(self) -> list[str]:
+        return [
+            TENANT if self.table.by_tenant else "NULL::text",
+            FISCAL_YEAR if self.table.by_year else "NULL::integer",
+        ]
+
+    def _holds(self, keys: Collection[TenantYear]) -> str:
         def tenants_are(tenants: set[str | None]) -> str:
             return one_of(TENANT, tenants, literal) if self.table.by_tenant else "true"
 
@@ -152,8 +178,7 @@ class StagingTable:
         self, target: Connection, condition: str, summed: Sequence[str], with_places: bool = False
     ) -> dict[TenantYear, Totals]:
         fields = [
-            TENANT if self.table.by_tenant else "NULL::text",
-            FISCAL_YEAR if self.table.by_year else "NULL::integer",
+            *self._slice_fields,
             "count(*)",
             "min(ctid)::text, max(ctid)::text" if with_places else "NULL, NULL",
             *(f"sum({quote(staged_column_name(name))})" for name in summed),

@@ -2,10 +2,11 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from datetime import datetime
 
 from dds_pipelines.core.errors import (
     Cancelled,
@@ -16,17 +17,15 @@ from dds_pipelines.core.errors import (
     suggest,
 )
 from dds_pipelines.gateways.books import Books
-from dds_pipelines.gateways.drift import staged_columns
+from dds_pipelines.gateways.counting import counting
+from dds_pipelines.gateways.drift import locate_writes
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.mirror import Mirror
+from dds_pipelines.gateways.mirror import Mirror, Unit, group_of, mirror_of
 from dds_pipelines.gateways.model import Context, Source, Table, TableUnfit, Tenant
-from dds_pipelines.gateways.names import digest
 from dds_pipelines.gateways.report import Report, SliceResult
-from dds_pipelines.gateways.selection import ALL
-from dds_pipelines.gateways.spool import SpoolFile, TableSpool
-from dds_pipelines.gateways.staging import FEW_GROUPS, StagingTable, own_columns
+from dds_pipelines.gateways.selection import ALL, TenantYear
+from dds_pipelines.gateways.spool import SpoolFile
 from dds_pipelines.gateways.tenants import with_keys
-from dds_pipelines.storage.connections import Connection
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +56,20 @@ class Survey:
         report: Report,
         wish: Wish,
         check_cancelled: Callable[[], None],
+        read_at: datetime,
+        again: Collection[Unit] = (),
     ) -> None:
+        """`read_at` lies before the source was opened. `again` replaces the wish's slices."""
+        self.read_at, self._is_again = read_at, bool(again)
+        # The units that are chosen whatever the selection says.
+        self.added = set(again)
         self.gateway, self.source, self.books, self.report = gateway, source, books, report
         self._file, self._wish, self._check_cancelled = file, wish, check_cancelled
         self.selection = gateway.selection(wish.select, wish.only)
+        # What the gateway's file chooses.
+        self.standing = self.selection
         self.mirrors: list[Mirror] = []
+        self._tables: Sequence[Table] = ()
         # Tables that were stopped or could not be read, with the reason.
         self.table_errors: dict[str, str] = {}
         # By group of tables and tenant (None for all): what no slice may be loaded without.
@@ -69,6 +77,8 @@ class Survey:
         self.kept_tenants: set[str] = set()
         self._stored_tables = books.tables()
         self._named: Sequence[Tenant] = ()
+        # Those whose slices may be loaded although the selection leaves them out.
+        self._further_tenants = {unit.key.tenant for unit in again}
         # Whether a tenant that no survey has met is surely not in the source.
         self._covers_all = False
 
@@ -79,16 +89,27 @@ class Survey:
         selection = self.gateway.selection(with_keys(wish.select, known), wish.only)
         starts = {tenant.key: tenant.year_start for tenant in self._named if tenant.year_start}
         self.selection = replace(selection, starts=starts | selection.starts)
-        tables = self.source.tables()
+        self.standing = replace(
+            self.selection, select=with_keys(self.gateway.spec.select, known), only=None
+        )
+        tables = self._tables = self.source.tables()
         datasets = {table.dataset for table in tables} | set(self.gateway.spec.datasets)
         for name in {*wish.select.datasets, *wish.select.exclude_datasets} - {*ALL, *datasets}:
             raise UsageError(f'There is no dataset "{name}". {suggest(name, datasets)}')
+        names = {table.name for table in tables}
+        for name in {*wish.accept_loss} - {*ALL, *names}:
+            raise UsageError(f'There is no table "{name}". {suggest(name, names)}')
         self.gateway.remember_tables(tables)
+        self._note_vanished_tables()
+        groups = {unit.group for unit in self.added}
         self.mirrors = [
-            self._mirror(table)
+            mirror_of(
+                self.gateway, table, self._file, self.selection, self._stored_tables.get(table.name)
+            )
             for table in tables
             if self.selection.has_dataset(table.dataset)
             and table.name in (wish.tables or [table.name])
+            and (not groups or group_of(table.name, table.by_tenant, table.by_year) in groups)
         ]
         self._covers_all = len(self.mirrors) == len(tables) and self.selection.year_bounds is None
         for mirror in list(self.mirrors):
@@ -96,9 +117,13 @@ class Survey:
                 self._stop(mirror, mirror.table.error)
         self.for_each(self._claim)
 
+    def remaining(self) -> Iterator[Mirror]:
+        """The mirrors, without those that are stopped on the way."""
+        return (mirror for mirror in list(self.mirrors) if mirror in self.mirrors)
+
     def for_each(self, step: Callable[[Mirror], None]) -> None:
         """A table that does not fit is stopped, and the others go on."""
-        for mirror in list(self.mirrors):
+        for mirror in self.remaining():
             try:
                 step(mirror)
             except (Cancelled, Unreachable):
@@ -125,27 +150,26 @@ class Survey:
         )
 
     def take_stock(self) -> None:
+        names = [mirror.table.name for mirror in self.mirrors]
+        locate_writes(self.books.target, self.gateway.schema, names)
         for mirror in self.mirrors:
             mirror.stored = self.books.slices(mirror.table.name)
-        with self.gateway.connect() as target, ThreadPoolExecutor(1, "totals") as pool:
-            counting = pool.submit(self._count_staged, target, list(self.mirrors))
-            try:
-                for mirror in list(self.mirrors):
-                    self.ask_source(mirror)
-                while not wait([counting], 0.25).done:
-                    self._check_cancelled()
-            except BaseException:
-                while not wait([counting], 0.05).done:
-                    target.cancel_safe()
-                raise
-            counting.result()
-        self._judge_tenants()
+            mirror.damaged = self.books.damaged(mirror.table.name)
+        vanished = self.books.vanished_tenants()
+        self._set_reach(vanished)
+        with counting(self.gateway, self._check_cancelled, self.mirrors):
+            for mirror in self.remaining():
+                self.ask_source(mirror)
+        self._judge_tenants(vanished)
+        vanished -= self.present_tenants()
         for mirror in self.mirrors:
-            mirror.choose(self.selection, self.kept_tenants)
+            self._add_resliced(mirror, vanished)
+        for mirror in self.mirrors:
+            self.choose_slices(mirror)
 
     def ask_source(self, mirror: Mirror) -> None:
         try:
-            found = self.source.survey(mirror.table, self.selection, mirror.spool)
+            found = self.source.survey(mirror.table, mirror.reach, mirror.spool)
         except Cancelled:
             raise
         except TableUnfit as error:
@@ -157,69 +181,152 @@ class Survey:
             return
         self._check_cancelled()
         for key, entry in found.items():
-            if entry.error and self.selection.has_tenant(key.tenant):
+            if entry.error and self._has_tenant(key.tenant):
                 self._block(mirror, key.tenant, entry.error)
-        mirror.found = {key: entry for key, entry in found.items() if not entry.error}
+        mirror.take_survey(found)
+
+    def choose_slices(self, mirror: Mirror) -> None:
+        mirror.chosen = {
+            key
+            for key in mirror.known_keys()
+            if self._is_chosen(mirror, key) and key.tenant not in self.kept_tenants
+        }
+
+    def widen(self, mirror: Mirror, *, to_all_tenants: bool) -> None:
+        """Survey the slices that are not chosen too. What fails there does not fail the run."""
+        wide = mirror.reach.widened(to_all_tenants=to_all_tenants)
+        if wide == mirror.reach or not self.source.narrows_surveys or not mirror.has_answered:
+            return
+        try:
+            found = self.source.survey(mirror.table, wide, mirror.spool)
+        except Cancelled:
+            raise
+        except DdsError:
+            self._check_cancelled()
+            return
+        failed = {key.tenant for key, entry in found.items() if entry.error} - mirror.unreadable
+        if not any(map(self._has_tenant, failed)):
+            mirror.reach = wide
+            mirror.take_survey(found)
+
+    def add(self, units: Collection[Unit]) -> set[Unit]:
+        """Choose these too, as far as all their tables can be surveyed. Returns those."""
+        groups: defaultdict[str, list[Mirror]] = defaultdict(list)
+        for mirror in self.mirrors:
+            if keys := [unit.key for unit in units if unit.group == mirror.group]:
+                is_beyond = not all(mirror.reach.has_tenant(key.tenant) for key in keys)
+                self.widen(mirror, to_all_tenants=is_beyond)
+                groups[mirror.group].append(mirror)
+        new = {unit for unit in units if all(m.is_surveyed(unit.key) for m in groups[unit.group])}
+        self.added |= new
+        self._further_tenants |= {unit.key.tenant for unit in new}
+        with counting(
+            self.gateway,
+            self._check_cancelled,
+            [mirror for group in {u.group for u in new} for mirror in groups[group]],
+        ):
+            for mirror in self.mirrors:
+                self.choose_slices(mirror)
+        return new
+
+    def present_tenants(self) -> set[str]:
+        found = {key.tenant for mirror in self.mirrors for key in mirror.found if key.tenant}
+        return found | {tenant.key for tenant in self._named}
+
+    def joined_to(self, name: str) -> list[Mirror]:
+        """The mirrors that a chain of `via` joins, in either direction, links to the table."""
+        names = {table.name for table in self._tables}
+        joins = [{table.name, *table.parents} & names for table in self._tables if table.parents]
+        joined = {name}
+        while more := {n for join in joins if join & joined for n in join} - joined:
+            joined |= more
+        return [mirror for mirror in self.mirrors if mirror.table.name in joined - {name}]
 
     def block_on(self, mirror: Mirror, tenant: str | None) -> str | None:
         return self.blocked.get((mirror.group, None)) or self.blocked.get((mirror.group, tenant))
 
-    def unmatched(self) -> Iterator[str]:
-        """A choice that finds nothing is most likely a slip."""
-        split = [m for m in self.mirrors if m.table.by_tenant]
-        seen = {key.tenant for mirror in split for key in mirror.chosen} | self.kept_tenants
-        for tenant in sorted(t for t in (self.selection.tenants or set()) - seen if t and split):
-            yield f'The source has no rows of the tenant "{tenant}" in this selection.'
-        for backwards in self.selection.backward_years:
-            yield f"The fiscal years {backwards} end before they start, so they choose nothing."
-        yearly = [mirror for mirror in self.mirrors if mirror.table.by_year]
-        years = self.selection.select.fiscal_years
-        if yearly and all(map(str.isdigit, years)) and not any(m.chosen for m in yearly):
-            yield f"The source has no rows of the fiscal year {', '.join(years)} in this selection."
-
     def note(self) -> None:
         """Store what was found, for the inventory."""
         for mirror in self.mirrors:
-            entries = (
-                (mirror.table.name, key, mirror.counts(key))
-                for key in {*mirror.found, *mirror.chosen}
-                if not self.block_on(mirror, key.tenant) and mirror.has_news(key)
+            self.books.note_survey(
+                (mirror.table.name, key, news | {"surveyed_at": self.read_at})
+                for key in mirror.known_keys()
+                if mirror.is_surveyed(key)
+                and key.tenant not in self.kept_tenants
+                and not self.block_on(mirror, key.tenant)
+                and (news := mirror.news(key))
             )
-            self.books.write(entries, unless="s.loaded_at IS DISTINCT FROM excluded.loaded_at")
-            memory = {self._config_of(mirror.table): mirror.spool.memory}
-            if mirror.spool.memory:
-                self.books.update_table(mirror.table.name, memory=memory)
+            if memory := mirror.spool.memory:
+                self.books.update_table(mirror.table.name, memory={mirror.signature: memory})
 
-    def _mirror(self, table: Table) -> Mirror:
-        source_id = self.gateway.spec.source_id
-        spool = TableSpool(self._file, table, source_id)
-        if stored := self._stored_tables.get(table.name):
-            spool.memory = stored.memory.get(self._config_of(table), {})
-        staging = StagingTable(self.gateway.schema, source_id, table)
-        return Mirror(table, staging, spool, signature=self._config_of(table))
+    def _is_chosen(self, mirror: Mirror, key: TenantYear) -> bool:
+        is_selected = not self._is_again and mirror.is_chosen(key, self.selection)
+        return is_selected or Unit(mirror.group, key) in self.added
 
-    def _config_of(self, table: Table) -> str:
-        """All of the config that decides a slice's rows and checks."""
-        spec = self.gateway.spec
-        columns = [(column.name, column.sql_type) for column in table.columns]
-        return digest(
-            self.gateway.source_identity,
-            spec.source.model_dump_json(),
-            spec.tenants.model_dump_json(exclude={"names", "databases", "schemas"}),
-            spec.fiscal_year_start,
-            self.gateway.timezone,
-            table.spec.model_dump_json(exclude={"index", "join_keys"}),
-            columns,
+    def _has_tenant(self, tenant: str | None) -> bool:
+        return self.selection.has_tenant(tenant) or tenant in self._further_tenants
+
+    def _set_reach(self, vanished: set[str]) -> None:
+        """A table that is sliced anew is surveyed whole, and so are the others of its units."""
+        groups = {unit.group for unit in self.added}
+        for mirror in self.mirrors:
+            if tenants := {key.tenant for key in mirror.resliced()} - vanished:
+                self._further_tenants |= tenants
+                groups.add(mirror.group)
+        self._covers_all &= all(map(self.selection.has_tenant, self._further_tenants))
+        for mirror in self.mirrors:
+            is_whole = mirror.group in groups
+            if is_whole or not self.source.narrows_surveys:
+                to_all = is_whole or mirror.has_tenant_column
+                mirror.reach = self.selection.widened(to_all_tenants=to_all)
+
+    def _add_resliced(self, mirror: Mirror, vanished: set[str]) -> None:
+        resliced = {key for key in mirror.resliced() if key.tenant not in vanished}
+        tenants, is_all = (
+            {k.tenant for k in resliced},
+            any(map(mirror.has_new_tenant_rule, resliced)),
         )
+        self.added |= {
+            Unit(mirror.group, key)
+            for key in (mirror.known_keys() if resliced else ())
+            if (key.tenant in tenants or (is_all and key.tenant not in vanished))
+            and mirror.is_chosen(key, mirror.reach)
+            and (key in resliced or mirror.is_chosen(key, self.standing))
+        }
+
+    def _note_vanished_tables(self) -> None:
+        gone = self._stored_tables.keys() - {table.name for table in self._tables}
+        for name in sorted(filter(self.gateway.spec.would_take, gone)):
+            stored = self._stored_tables[name]
+            if stored.gateway != self.gateway.id or not self.source.lists_all_tables():
+                continue
+            self.books.update_table(
+                name, vanished_at=stored.vanished_at or self.read_at, error=None
+            )
+            if self.selection.has_dataset(stored.dataset) and not self._wish.tables:
+                self.report.warn(
+                    f"The table {name} is no longer in the source. Its rows are kept. If it is "
+                    "gone for good, list it under `exclude_tables`."
+                )
 
     def _claim(self, mirror: Mirror) -> None:
         self.books.claim_table(mirror.table, self.gateway.source_identity)
 
     def _stop(self, mirror: Mirror, error: DdsError) -> None:
-        self.mirrors.remove(mirror)
+        """The tables that are joined to it stop too, or headers would lack their lines."""
+        name = mirror.table.name
+        message = self.report.error(f"{name} is stopped", error)
+        self._leave_out(mirror, message)
+        for other in self.joined_to(name):
+            reason = f"{other.table.name} waits for {name}, to which it is joined."
+            log.error("%s", reason)
+            self._leave_out(other, f"{reason} {message}")
+
+    def _leave_out(self, mirror: Mirror, message: str) -> None:
+        self.mirrors = [other for other in self.mirrors if other is not mirror]
         self._covers_all = False
         name = mirror.table.name
-        message = self.table_errors[name] = self.report.error(f"{name} is stopped", error)
+        self.table_errors[name] = message
         owner = self.books.tables(name).get(name)
         if owner is None or owner.gateway != self.gateway.id:
             return
@@ -227,7 +334,7 @@ class Survey:
         self.report.add(
             SliceResult(name, key, stored[key].staged_rows, "failed", message)
             for key in stored
-            if mirror.is_chosen(key, self.selection) and not stored[key].is_empty
+            if self._is_chosen(mirror, key) and not stored[key].is_empty
         )
 
     def _block(self, mirror: Mirror, tenant: str | None, error: DdsError) -> None:
@@ -235,15 +342,6 @@ class Survey:
         place = mirror.table.name + (f", tenant {tenant}" if tenant else "")
         message = self.table_errors[mirror.table.name] = self.report.error(place, error)
         self.blocked.setdefault((mirror.group, tenant), message)
-
-    def _count_staged(self, target: Connection, mirrors: list[Mirror]) -> None:
-        target.execute(FEW_GROUPS)
-        for mirror in mirrors:
-            table = mirror.table
-            columns = staged_columns(target, self.gateway.schema, table.name)
-            if own_columns(table).keys() <= columns.keys():
-                summed = [] if mirror.spool.counts_only else mirror.summed_before(columns)
-                mirror.staged = mirror.staging.chosen_totals(target, self.selection, summed)
 
     def _check_year_starts(self, present: dict[str, Tenant]) -> None:
         """Under a misspelt key, a tenant's rows would land in the wrong fiscal years."""
@@ -270,15 +368,18 @@ class Survey:
                 raise PermanentError(f'{field}: "{key}" is not a tenant\'s key. Write "{right}".')
             self.report.warn(f'{field}: There is no tenant "{key}". {suggest(key, present)}')
 
-    def _judge_tenants(self) -> None:
+    def _judge_tenants(self, vanished: set[str]) -> None:
         """A tenant that the source no longer has at all keeps its rows."""
-        present = {
-            key.tenant: Tenant(key.tenant) for m in self.mirrors for key in m.found if key.tenant
-        }
+        present = {key: Tenant(key) for key in self.present_tenants()}
         present |= {tenant.key: tenant for tenant in self._named}
         self._check_year_starts(present)
-        staged = {key.tenant for mirror in self.mirrors for key in mirror.staged if key.tenant}
-        missing = {t for t in staged - set(present) if self.selection.has_tenant(t)}
+        staged = {
+            key.tenant
+            for mirror in self.mirrors
+            for key in mirror.staged
+            if key.tenant in vanished or not mirror.holds_no_tenant(key)
+        }
+        missing = {t for t in staged - set(present) if t and self._has_tenant(t)}
         missing -= {tenant for _, tenant in self.blocked}
         if missing and not self._covers_all:
             try:

@@ -48,6 +48,20 @@ class Erp:
     def loaded(self, *options, **expected):
         return {key for key, how in self.outcomes(*options, **expected).items() if how == "loaded"}
 
+    def checks(self, *options, table="postings", name="erp"):
+        """What an inventory says of the table's slices."""
+        result = self.dds("gateway", "inventory", name, "--tables", "--json", *options)
+        assert result.code == 0, result.err
+        lines = [line for line in result.json["inventory"] if line["table"] == table]
+        return {(line["tenant"], line["fiscal_year"]): line["check"] for line in lines}
+
+    def troubles(self, *options, **more):
+        return {key: how for key, how in self.checks(*options, **more).items() if how != "passed"}
+
+    def health(self, name="erp"):
+        [job] = (job for job in self.dds("status", "--json").json["jobs"] if job["name"] == name)
+        return job
+
     def staged(self, columns="id", table="postings"):
         rows = self.project.sql(f'SELECT {columns} FROM staging."{table}" ORDER BY 1')
         return [row[0] if len(row) == 1 else row for row in rows]

@@ -73,7 +73,7 @@ def test_the_inventory_counts_before_and_after_a_load(erp):
     erp.run("--tenant", "a")
     erp.sql("INSERT INTO postings VALUES (6, 'a', '2024-01-01', 1)")
     erp.project.sql("DELETE FROM staging.postings WHERE id = 1")
-    assert inventory("--cached")[0] == ("a", 2023, 1, 1, "passed")
+    assert inventory("--cached")[0] == ("a", 2023, 1, 1, "damaged")
     assert inventory()[:2] == [("a", 2023, 1, 0, "damaged"), ("a", 2024, 3, 2, "outdated")]
     assert erp.project.sql("SELECT sum(source_rows) FROM staging._dds_inventory") == [(6,)]
 

@@ -49,8 +49,36 @@ def test_a_long_reader_delays_a_change_of_columns_but_never_a_load(erp):
         reader.execute("TABLE staging.postings")
         erp.run("--force")
         erp.sql("ALTER TABLE postings ADD extra integer")
-        assert "kept it in use for 1 s" in erp.run(code=1).err
+        blocker = f"in use for 1 s by session {reader.info.backend_pid}"
+        assert blocker in erp.run(code=1).err
     erp.run()
+
+
+def test_a_truncate_gives_up_on_a_long_reader_and_names_it(erp):
+    erp.configure(target={"lock_timeout_seconds": 1})
+    erp.run()
+    with connect(erp.project.url) as reader, reader.transaction():
+        reader.execute("TABLE staging.postings")
+        result = erp.run("--truncate", "--yes", code=1)
+        assert f"in use for 1 s by session {reader.info.backend_pid}" in result.err
+    assert erp.staged() == [1, 2, 3, 4, 5]
+
+
+def test_a_stopped_table_holds_back_only_the_tables_that_are_joined_to_it(erp):
+    erp.sql("""CREATE TABLE lines AS SELECT id, 1 AS share FROM postings;
+        CREATE TABLE notes AS SELECT id, tenant, day FROM postings""")
+    lines = {"via": {"table": "postings", "key": "id"}}
+    erp.configure(
+        {"postings": {"date_column": "day"}, "lines": lines, "notes": {"date_column": "day"}}
+    )
+    erp.run()
+    erp.sql("""ALTER TABLE lines ALTER share TYPE text; INSERT INTO lines VALUES (6, 'x');
+        INSERT INTO postings VALUES (6, 'a', '2024-01-01');
+        INSERT INTO notes VALUES (6, 'a', '2024-01-01')""")
+    assert "postings waits for lines" in erp.run(code=1).err
+    assert erp.staged() == erp.staged(table="lines") == [1, 2, 3, 4, 5]
+    assert erp.staged(table="notes") == [1, 2, 3, 4, 5, 6]
+    assert set(erp.checks().values()) == {"failed"}
 
 
 def test_a_table_that_is_split_anew_needs_a_truncate(erp):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dds_pipelines.gateways.foreign_writes import OWN_WRITES
 from dds_pipelines.gateways.publish import Publisher
 from dds_pipelines.gateways.refresh import _Refresh
 from dds_pipelines.storage.connections import connect
@@ -43,7 +44,7 @@ def test_a_later_run_replaces_rows_that_were_loaded_while_it_read(erp, monkeypat
 
 def test_a_forced_run_does_not_yield_to_one_that_loaded_nothing(erp, monkeypatch):
     erp.run()
-    erp.project.sql("UPDATE staging.postings SET note = 'damaged'")
+    erp.project.sql(f"{OWN_WRITES}; UPDATE staging.postings SET note = 'damaged'")
     interleave(monkeypatch, Publisher, "publish", lambda: subprocess.run(refresh(erp), check=True))
     assert len(erp.loaded("--force")) == 4
     assert "damaged" not in erp.staged("note")

@@ -1,15 +1,18 @@
 """A gateway's inventory as a grid of tenants and fiscal years, and the buttons that refresh it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import psycopg
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.inventory import Grid, GridRow, Stock, grid_of
+from dds_pipelines.gateways.inventory import Grid, GridRow, Stock, grid_of, stock_of
 from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways.selection import NONE
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.ownership import dagster_link, find_job
 from dds_pipelines.web.paging import matches, page_of
@@ -45,6 +48,7 @@ def gateway_detail(visit: Visit, name: str) -> Response:
         page=page,
         search=search,
         errors_of=[(row, cell) for row in page.rows for cell in _cells(row) if cell.error],
+        losses=_losses(gateway) if any(c.held_loss for r in grid.rows for c in _cells(r)) else [],
         runs=visit.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
         in_dagster=dagster_link(gateway),
     )
@@ -55,8 +59,25 @@ def refresh_gateway(visit: Visit, name: str) -> Response:
     gateway: Gateway = find_job(visit, "gateway", name)
     force = bool(visit.field("force"))
     wish = wish_for(gateway, visit.fields("tenant"), visit.fields("year"), force=force)
+    wish = replace(wish, accept_loss=tuple(visit.fields("accept_loss")))
     runs = start_refresh(visit, gateway, [wish])
     return visit.back(link("runs", runs[0].id), started_notice(runs))
+
+
+def _losses(gateway: Gateway) -> list[dict[str, object]]:
+    """Each table and tenant whose loss waits to be accepted, with the years that wait for it."""
+    failed = [cell for cell in stock_of(gateway, "table") if cell.check == "failed"]
+    rows: Counter[tuple[str, str | None]] = Counter()
+    years: defaultdict[str | None, set[str]] = defaultdict(set)
+    for cell in failed:
+        tenant = (cell.tenant or NONE) if cell.by_tenant else None
+        rows[cell.table, tenant] += cell.held_loss
+        if cell.by_year:
+            years[tenant].add(NONE if cell.fiscal_year is None else str(cell.fiscal_year))
+    return [
+        {"table": table, "tenant": tenant, "rows": lost, "years": sorted(years[tenant])}
+        for (table, tenant), lost in (+rows).items()
+    ]
 
 
 def glances(gateways: Sequence[Gateway]) -> dict[str, dict[str, object]]:
