@@ -166,7 +166,7 @@ class Document:
                 text = f"{problem.message.rstrip('.')}. {problem.remedy}"
                 errors.setdefault(places[0], text.replace(" Add it.", "").strip())
             else:
-                errors[""] = f"{errors.get('', '')}\n{problem}".strip()
+                errors[""] = f"{errors.get('', '')}\n{problem.public}".strip()
         return errors
 
     def _conflict(self, differing: list[str]) -> FormErrors:

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
 from dds_pipelines.web.access.model import Refused, Role
-from dds_pipelines.web.errors import Gone, NotFound
+from dds_pipelines.web.errors import Gone, NotFound, page_text
 from dds_pipelines.web.gate import (
     READING,
     has_token,
@@ -74,7 +74,7 @@ def _answer(request: Request, body: bytes, handler: Handler, least: Role | None)
             return handler(visit, **request.path_params)
     except DdsError as error:
         status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
-        return error_response(request, status, describe(error))
+        return error_response(request, status, page_text(error))
     except psycopg.OperationalError as error:
         log.warning("%s", describe(error))
         return error_response(request, 503, "The database does not answer. Try again shortly.")

@@ -10,6 +10,7 @@ from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.exports.library import Library
 from dds_pipelines.exports.run import export_in_foreground
 from dds_pipelines_tests.stalling import Relay
+from dds_pipelines_tests.web.conftest import submit
 from dds_pipelines_tests.web.plant import (
     ADMIN,
     AUTHOR,
@@ -262,3 +263,15 @@ def test_the_page_of_a_run_that_waits_for_a_dead_source_does_not_ask_it(web, dat
         source.write_text(written.replace("${DDS_DATABASE_URL}", f"{relay.url}&connect_timeout=2"))
         page = author.get(f"/dds/runs/{run.id}").text
         assert "Cancel" in page and "cannot be read" in page and not relay.stalled.is_set()
+
+
+def test_a_config_problem_names_its_series_to_dds_check_only(web, plant, dds):
+    plant.write("config/sources/meters.yaml", SOURCE.replace(": confidential", ": secret"))
+    check = dds("check")
+    assert "points.vault" in check.out + check.err
+    author = web.user(AUTHOR)
+    pages = ("", "jobs", "jobs/daily", "jobs/daily/preview", "blocks/works", "templates/works")
+    answers = [author.get(f"/dds/{page}") for page in pages]
+    answers += [author.post("/dds/api/exports/daily/runs"), submit(author, "/dds/jobs/daily/edit")]
+    for answer in answers:
+        assert "meters.yaml: points" in answer.text and "points.vault" not in answer.text

@@ -16,7 +16,7 @@ from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.document import Document, Kind
 from dds_pipelines.web.editor import Editor
-from dds_pipelines.web.errors import FormErrors
+from dds_pipelines.web.errors import FormErrors, page_text
 from dds_pipelines.web.paging import page_of
 from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.series import metadata_columns, source_trouble
@@ -57,7 +57,7 @@ def block_detail(visit: Visit, name: str) -> Response:
         series = search(catalog, spec)
         shows_search = not _names_hidden_series(visit, spec, catalog)
     except InvalidConfig as error:
-        trouble = str(error)
+        trouble = page_text(error)
     except DdsError as error:
         trouble = f"The source cannot be read. {source_trouble(visit, error)}"
     visible = [one for one in series if visit.account.is_cleared_for(one.confidentiality)]

@@ -15,6 +15,7 @@ from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role, spoken
 from dds_pipelines.web.document import Document, Kind
 from dds_pipelines.web.editor import Editor
+from dds_pipelines.web.errors import page_text
 from dds_pipelines.web.paging import matches
 from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.series import highest_level, source_trouble
@@ -51,7 +52,7 @@ def template_detail(visit: Visit, name: str) -> Response:
     try:
         blocks = document.library.template(name)
     except InvalidConfig as error:
-        trouble = str(error)
+        trouble = page_text(error)
     return visit.page(
         "template",
         document=document,
