@@ -27,9 +27,9 @@ from dds_pipelines_tests.web.plant import (
 )
 
 LIST = "desk@example.org"
-# The vault's first value, which only the source's confidential column holds.
+# A value of the confidential column, which a misplaced quote has joined to that of the mill.
 SECRET = "771234"
-WITHOUT_HEADER = f"2024-05-01T00:00:00Z,0.50,100,{SECRET}\n" + READINGS.partition("\n")[2]
+GARBLED = READINGS.replace(",105,775", f',"105 kW,{SECRET}",')
 WITH_GAP = READINGS.replace("2024-05-01T05:00:00Z,5.50,105,", "2024-05-01T05:00:00Z,5.50,,")
 MILL_RAISED = SOURCE.replace("mill:\n", "mill:\n        confidentiality: confidential\n")
 
@@ -78,7 +78,7 @@ def database(plant):
 
 
 def test_an_error_is_as_confidential_as_anything_in_the_source(web, plant):
-    plant.write("readings.csv", WITHOUT_HEADER)
+    plant.write("readings.csv", GARBLED)
     run = export(web, plant)
     author, admin = web.user(AUTHOR), web.user(ADMIN, "admin")
     assert SECRET in all_about(admin, run.id) and SECRET in preview(admin)
@@ -93,7 +93,7 @@ def test_an_error_is_as_confidential_as_anything_in_the_source(web, plant):
 
 def test_an_author_reads_errors_until_something_in_the_source_is_classified_higher(web, plant):
     plant.write("config/sources/meters.yaml", SOURCE.replace(": confidential", ": internal"))
-    plant.write("readings.csv", WITHOUT_HEADER)
+    plant.write("readings.csv", GARBLED)
     run, author = export(web, plant), web.user(AUTHOR)
     assert SECRET in all_about(author, run.id) and SECRET in preview(author)
     plant.write("config/sources/meters.yaml", SOURCE)
@@ -102,7 +102,7 @@ def test_an_author_reads_errors_until_something_in_the_source_is_classified_high
 
 def test_the_error_of_an_earlier_attempt_stays_hidden_after_a_success(web, plant):
     plant.write("config/exports/daily.yaml", JOB.replace("max_attempts: 1", "max_attempts: 2"))
-    plant.write("readings.csv", WITHOUT_HEADER)
+    plant.write("readings.csv", GARBLED)
     number = export(web, plant).id
     plant.write("readings.csv", READINGS)
     assert carry_out(plant, number).state == "success"
@@ -176,7 +176,7 @@ def test_mail_quotes_an_error_only_if_every_recipient_is_cleared(web, plant, rec
     web.add(ADMIN, "admin"), web.add(AUTHOR), web.add("cleared@example.org", "user", "confidential")
     web.accounts.remove(web.add("gone@example.org", "admin").email, "now")
     notify(plant, *recipients)
-    plant.write("readings.csv", WITHOUT_HEADER)
+    plant.write("readings.csv", GARBLED)
     run = export(web, plant)
     assert (SECRET in last_mail(plant)) is is_quoted
     assert "failed" in last_mail(plant) and f"/dds/runs/{run.id}" in last_mail(plant)
@@ -223,7 +223,7 @@ def test_mail_of_gateways_and_importers_quotes_data_to_admins_only(
     layout = project.root / "config/importers/shops/layout.yaml"
     layout.write_text(f"{layout.read_text()}notify: [{LIST}]\n")
     with zipfile.ZipFile(project.root / "shops.zip", "w") as archive:
-        archive.writestr("shops.csv", f"{SECRET};Bakery\n2;Grocer\n")
+        archive.writestr("shops.csv", f"Id;x{SECRET}\n2;Grocer\n")
     assert dds("import", "run", "shops", project.root / "shops.zip").code == 1
     assert "shops" in last_mail(project) and (SECRET in last_mail(project)) is is_quoted
 
