@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.gateways.mirror import NOTHING, Mirror
-from dds_pipelines.gateways.selection import ALL, TenantYear
+from dds_pipelines.gateways.selection import ALL, Selection, TenantYear
 from dds_pipelines.gateways.survey import Survey
 
 FEWEST_ROWS = 100
@@ -24,11 +24,11 @@ def hold_back_losses(stock: Survey, accepted: Collection[str]) -> None:
         for key in mirror.known_keys():
             by_tenant[None if as_one else key.tenant].append(key)
         for tenant, keys in by_tenant.items():
-            if loss := _loss(mirror, keys):
+            if loss := _loss(mirror, keys, stock.selection):
                 _hold(stock, mirror, tenant, keys, *loss)
 
 
-def _loss(mirror: Mirror, keys: list[TenantYear]) -> tuple[int, int] | None:
+def _loss(mirror: Mirror, keys: list[TenantYear], selection: Selection) -> tuple[int, int] | None:
     """The rows that these slices would lose and those that they have, if that is too many."""
     before = {key: _intact_rows(mirror, key) for key in keys}
     now = {key: before[key] if (n := mirror.source_rows(key)) is None else n for key in keys}
@@ -36,7 +36,13 @@ def _loss(mirror: Mirror, keys: list[TenantYear]) -> tuple[int, int] | None:
     total, chosen = sum(before.values()), sum(before[key] for key in keys if key in mirror.chosen)
     # Runs that take one year at a time must not empty the table either.
     is_part_of_more = 2 * lost > chosen and 2 * sum(now.values()) < total
-    return (lost, total) if total >= FEWEST_ROWS and (2 * lost > total or is_part_of_more) else None
+    # A year that nobody chose is not emptied just because new rows reuse its keys.
+    unchosen = (
+        key for key in keys if key in mirror.wanted and not mirror.is_chosen(key, selection)
+    )
+    is_archive = any(FEWEST_ROWS <= before[key] < 2 * lost and not now[key] for key in unchosen)
+    is_too_many = 2 * lost > total or is_part_of_more or is_archive
+    return (lost, total) if total >= FEWEST_ROWS and is_too_many else None
 
 
 def _intact_rows(mirror: Mirror, key: TenantYear) -> int:
@@ -49,8 +55,8 @@ def _hold(
 ) -> None:
     name = mirror.table.name
     error = PermanentError(
-        f"The source has lost most of these rows, and {lost:,} of the {total:,} in staging would "
-        "be removed. They are kept. If the loss is right, repeat the run with "
+        f"The source no longer has {lost:,} of the {total:,} staged rows, so they are kept. If the "
+        "loss is right, repeat the run with "
         f"`--accept-loss {shlex.quote(name)}`, or accept it on the gateway's page. If the table is "
         "routinely emptied, give it `may_be_emptied: true`."
     )

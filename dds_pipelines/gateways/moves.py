@@ -154,8 +154,24 @@ class Moves:
         replaced = {k for k in stale & mirror.wanted if mirror.gain(k) >= 0} - mirror.held.keys()
         is_many = sum(map(mirror.loaded_rows, replaced)) > _FEW_OLD_ROWS
         self._trusted[name] = replaced if is_many else set()
-        for keys in _tied_keys(mirror, mirror.chosen - mirror.held.keys()):
+        for keys in _tied_keys(mirror, mirror.chosen):
             self.ties.add(Unit(mirror.group, key) for key in keys)
+
+    def failures(self, own: Mapping[Unit, str]) -> dict[Unit, str]:
+        """Before the load: these units, and those that must not commit without them.
+
+        A held table waits for its whole tenant, so only a tie with another tenant fails its unit.
+        """
+        held = {
+            unit: result.error or ""
+            for mirror in self._stock.mirrors
+            for key, result in mirror.held.items()
+            if self.ties.has(unit := Unit(mirror.group, key))
+            and any(tied.key.tenant != key.tenant for tied in self.ties.of(unit))
+        }
+        failed = self.ties.spread(held | dict(own))
+        self.give_up(failed)
+        return failed
 
     def give_up(self, units: Iterable[Unit]) -> None:
         """These units keep their old rows."""
@@ -244,6 +260,10 @@ def _tied_keys(mirror: Mirror, keys: set[TenantYear]) -> Iterator[Iterable[Tenan
         yield keys
     yield from (by_tenant[tenant] for tenant in {key.tenant for key in mirror.resliced()})
     if not mirror.table.key:
-        gainers = [key for key in keys if mirror.gain(key) > 0]
-        for loser in (key for key in keys if mirror.gain(key) < 0):
-            yield [loser, *(key for key in gainers if _may_trade(mirror, loser, key))]
+        gains = {key: mirror.gain(key) for key in keys}
+        by_size: defaultdict[int, list[TenantYear]] = defaultdict(list)
+        for key in keys if mirror.has_tenant_column else ():
+            by_size[abs(gains[key])].append(key)
+        for near in (*by_tenant.values(), *by_size.values()):
+            if min(map(gains.__getitem__, near)) < 0 < max(map(gains.__getitem__, near)):
+                yield [key for key in near if gains[key]]

@@ -320,9 +320,7 @@ class _Refresh:
                     self.report.add([mirror.unchanged(key)])
                     if mirror.stored[key].error:
                         self.report.mended.add((mirror.table.name, key))
-        failed = moves.ties.spread(failed)
-        moves.give_up(failed)
-        for unit, message in failed.items():
+        for unit, message in moves.failures(failed).items():
             self.report.add(mirror.failed(unit.key, message) for mirror in units.pop(unit, ()))
         return dict(units)
 

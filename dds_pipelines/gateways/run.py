@@ -93,6 +93,9 @@ def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = 
             for mirror in stock.mirrors if reads else ():
                 _read_undecided(stock, mirror)
             stock.note()
+        # The slices of a stopped table were not compared, so they have not passed.
+        unknown = {"source_fingerprint": None, "surveyed_at": now}
+        books.write((table, key, unknown) for table, key in report.slices)
     return report
 
 

@@ -36,7 +36,10 @@ def script(gateway: Gateway, with_tables: bool) -> str:
         statements += bookkeeping_statements(gateway.schema, stored_format(target, gateway.schema))
         for table in tables:
             statements += drift.plan_changes(target, gateway.spec.target, table).statements
-    return "\n\n".join(f"{statement};" for statement in ["BEGIN", *statements, "COMMIT"])
+    # Each new table asks for the trigger's function.
+    return "\n\n".join(
+        f"{statement};" for statement in ["BEGIN", *dict.fromkeys(statements), "COMMIT"]
+    )
 
 
 def problems_of(gateway: Gateway) -> Iterator[Problem]:

@@ -46,6 +46,16 @@ def open_source(
         yield source
 
 
+def _check_names(gateway: Gateway, wish: Wish, tables: Sequence[Table]) -> None:
+    datasets = {table.dataset for table in tables} | set(gateway.spec.datasets)
+    for kind, given, known in (
+        ("dataset", {*wish.select.datasets, *wish.select.exclude_datasets}, datasets),
+        ("table", set(wish.accept_loss), {table.name for table in tables}),
+    ):
+        for name in given - {*ALL, *known}:
+            raise UsageError(f'There is no {kind} "{name}". {suggest(name, known)}')
+
+
 class Survey:
     def __init__(
         self,
@@ -83,8 +93,7 @@ class Survey:
         self._covers_all = False
 
     def choose(self) -> None:
-        wish = self._wish
-        self._named = self.source.named_tenants()
+        wish, self._named = self._wish, self.source.named_tenants()
         known = [*self._named, *self.books.tenants()]
         selection = self.gateway.selection(with_keys(wish.select, known), wish.only)
         starts = {tenant.key: tenant.year_start for tenant in self._named if tenant.year_start}
@@ -93,12 +102,7 @@ class Survey:
             self.selection, select=with_keys(self.gateway.spec.select, known), only=None
         )
         tables = self._tables = self.source.tables()
-        datasets = {table.dataset for table in tables} | set(self.gateway.spec.datasets)
-        for name in {*wish.select.datasets, *wish.select.exclude_datasets} - {*ALL, *datasets}:
-            raise UsageError(f'There is no dataset "{name}". {suggest(name, datasets)}')
-        names = {table.name for table in tables}
-        for name in {*wish.accept_loss} - {*ALL, *names}:
-            raise UsageError(f'There is no table "{name}". {suggest(name, names)}')
+        _check_names(self.gateway, wish, tables)
         self.gateway.remember_tables(tables)
         self._note_vanished_tables()
         groups = {unit.group for unit in self.added}

@@ -63,6 +63,15 @@ def test_a_source_that_is_put_back_from_a_cold_copy_is_judged_by_its_sums_too(er
     assert erp.staged("id, amount")[-1] == (6, Decimal("99.99"))
 
 
+def test_a_table_that_cannot_be_compared_has_not_passed(erp):
+    erp.run()
+    erp.sql("ALTER TABLE postings RENAME TO elsewhere")
+    assert erp.dds("gateway", "inventory", "erp").code == 1
+    assert set(erp.checks("--cached").values()) == {"outdated"}
+    erp.sql("ALTER TABLE elsewhere RENAME TO postings")
+    assert erp.troubles() == {}
+
+
 def test_damage_fails_the_gateways_health_until_it_is_mended(erp):
     erp.run()
     assert erp.health()["state"] == "ok"

@@ -70,6 +70,26 @@ def test_one_year_of_three_and_a_small_table_may_be_emptied(ledger_of_120):
     assert (rows(erp, "lines"), rows(erp, "notes")) == ({"a": 80, "b": 80}, {})
 
 
+def test_a_year_that_was_not_chosen_is_not_emptied_because_its_keys_are_used_again(erp):
+    erp.sql("""INSERT INTO postings SELECT n, 'a', make_date(2015 + n % 3, 1, 1)
+        FROM generate_series(100, 399) n""")
+    erp.run()
+    erp.sql("""DELETE FROM postings WHERE day = '2015-01-01';
+        INSERT INTO postings VALUES (102, 'a', '2024-01-01')""")
+    assert "--accept-loss postings" in erp.run("--year", "2024", code=1).err
+    assert erp.staged("count(*), count(DISTINCT id)") == [(305, 305)]
+    erp.run("--year", "2024", "--accept-loss", "postings")
+    assert erp.staged("count(*), count(DISTINCT id)") == [(206, 206)]
+
+
+def test_rows_that_are_kept_for_one_tenant_are_not_staged_for_another_as_well(ledger_of_120):
+    erp = ledger_of_120
+    erp.sql("ALTER TABLE postings DROP CONSTRAINT postings_pkey")
+    erp.sql("UPDATE postings SET tenant = 'b' WHERE id > 10")
+    erp.run(code=1)
+    assert rows(erp, "postings") == rows(erp, "lines") == {"a": 120, "b": 120}
+
+
 def test_the_page_accepts_the_loss_of_one_table_and_tenant(ledger_of_120):
     erp = ledger_of_120
     erp.sql("DELETE FROM lines")
