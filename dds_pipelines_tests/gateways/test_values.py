@@ -63,8 +63,8 @@ def test_rows_without_date_or_tenant_get_a_slice_of_their_own(erp):
     erp.sql("""INSERT INTO postings (id, tenant, day)
         VALUES (6, NULL, '2024-01-01'), (7, 'a', NULL), (8, '', 'infinity')""")
     result = erp.run()
-    assert "2 row(s) with no tenant" in result.err
-    assert "2 row(s) with no date" in result.err
+    assert "2 rows with no tenant" in result.err
+    assert "2 rows with no date" in result.err
     assert erp.staged("id, _tenant, _fiscal_year")[5:] == [
         (6, None, 2024),
         (7, "a", None),
@@ -132,7 +132,7 @@ def test_sqlite_text_dates_and_blobs_arrive_as_written(source):
             (3, NULL, NULL, NULL, '', NULL, NULL, NULL),
             (4, NULL, NULL, NULL, 'NULL', NULL, NULL, 2)""",
     )
-    assert 'column "note": NUL characters were removed in 1 value(s)' in source.run().err
+    assert 'column "note": NUL characters were removed in 1 value' in source.run().err
     instant = datetime(2023, 12, 31, 23, tzinfo=UTC)
     assert source.staged("id, day, due, odd, note, raw, flag, ratio, _fiscal_year") == [
         (
@@ -242,7 +242,7 @@ def test_mariadb_values_arrive_exactly(source, maria, key):
          '2024-12-31 23:59:59.999999', '-100:00:01', 1234567.9, 0.30000000000000004e0, 257, x'00ff',
          '{"a": 1.10}', 'x',
          CONCAT('ä\0"\n\\', CHAR(29, 30, 31 USING utf8mb4)), 2),
-        (2, 'A', '0007-01-05', 0.00000000000000000001, '2023-02-29 10:00:00', NULL, NULL, 1e-300,
+        (2, 'B', '0007-01-05', 0.00000000000000000001, '2023-02-29 10:00:00', NULL, NULL, 1e-300,
          NULL, '', NULL, NULL, '', NULL)""")
     maria(
         "INSERT INTO postings (id, tenant, day) VALUES (18446744073709551615, 'a%''', '2024-02-29')"
@@ -251,7 +251,7 @@ def test_mariadb_values_arrive_exactly(source, maria, key):
     assert 'column "day": a date that does not exist' in result.err
     assert source.staged("id, _tenant, day, _fiscal_year") == [
         (1, "a", None, None),
-        (2, "A", date(7, 1, 5), 7),
+        (2, "B", date(7, 1, 5), 7),
         (2**64 - 1, "a%'", date(2024, 2, 29), 2024),
     ]
     assert source.staged("sum(amount)::text") == ["123456789012345678.12345678901234567892"]
@@ -274,7 +274,7 @@ def test_mariadb_values_arrive_exactly(source, maria, key):
     assert source.loaded() == set()
     assert source.loaded("--force", "--tenant", "a%'", "--year", "2024") == {("a%'", 2024)}
     maria("UPDATE postings SET kind = 'x' WHERE id = 2")
-    assert source.loaded() == {("A", 7)}
+    assert source.loaded() == {("B", 7)}
 
 
 @pytest.mark.services
