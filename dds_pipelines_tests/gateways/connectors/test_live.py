@@ -14,13 +14,16 @@ from dds_pipelines.demo.scaffold import project_files
 from dds_pipelines.orchestration.names import LOCATION, slug
 from dds_pipelines_tests.gateways.connectors import datev_server, odata_server
 from dds_pipelines_tests.gateways.connectors.till_package import install_till
-from dds_pipelines_tests.gateways.test_live import ASSET, CHECKS, LAUNCH
+from dds_pipelines_tests.gateways.test_live import ASSET, LAUNCH
 from dds_pipelines_tests.live import eventually, live_platform
 from dds_pipelines_tests.sources.web_server import Reply
 
 pytestmark = pytest.mark.services
 
 YEARS = ("2023", "2024")
+CHECKS = """query($key: AssetKeyInput!, $partition: String) {
+    assetCheckExecutions(assetKey: $key, checkName: "matches_source", limit: 1,
+        partition: $partition) { status } }"""
 
 
 class Case(NamedTuple):
@@ -147,7 +150,7 @@ class Watched:
         selector["jobName"] = f"gateway_{self.name}__tenant_year"
         tags = [{"key": "dagster/partition", "value": self.partition}]
         parameters = {"selector": selector, "executionMetadata": {"tags": tags}}
-        return self.platform.graphql(LAUNCH, parameters=parameters)["launchRun"]["run"]["runId"]
+        return self.platform.graphql(LAUNCH, parameters=parameters)["launchRun"]["run"]["id"]
 
     def ended(self, run):
         query = "query($id: ID!) { runOrError(runId: $id) { ... on Run { status endTime } } }"
