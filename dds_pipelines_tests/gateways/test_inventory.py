@@ -12,6 +12,7 @@ from dds_pipelines.storage.connections import connect, fetch_value
 from dds_pipelines_tests.gateways.conftest import POSTINGS
 from dds_pipelines_tests.gateways.test_refresh import trigger
 from dds_pipelines_tests.stalling import Relay
+from dds_pipelines_tests.web.conftest import Web
 
 
 @pytest.mark.parametrize("kind", ["table", "view", "sqlite"])
@@ -73,10 +74,16 @@ def test_a_table_that_cannot_be_compared_has_not_passed(erp):
 
 
 def test_damage_fails_the_gateways_health_until_it_is_mended(erp):
+    erp.configure(health_check=True)
     erp.run()
     assert erp.health()["state"] == "ok"
     erp.project.sql("UPDATE staging.postings SET note = 'edited' WHERE id = 1")
     assert erp.health()["state"] == "failed"
+    web = Web(erp.project)
+    with web.connection:
+        assert "gateway erp: failed" in web.anonymous().get("/system/health").text
+        page = web.user("root@example.org", "admin").get("/dds/").text
+        assert "Someone else changed staging" in page
     erp.run("--tenant", "b")
     assert "1 slice of postings" in erp.health()["concerns"][0]["reason"]
     erp.run()
