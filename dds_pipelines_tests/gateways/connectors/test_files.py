@@ -43,7 +43,7 @@ def test_every_format_and_spelling_gives_the_same_row(books, project):
 
 def test_only_slices_whose_content_changed_are_loaded_again(books, project):
     first, second = (project.write(f"data/a/{year}/1.csv", CLEAN) for year in (2023, 2024))
-    extra = project.write("data/b/2024/2.csv", CLEAN)
+    extra = project.write("data/b/2024/2.csv", CLEAN.replace("0800", "0700"))
     project.write("data/b/2024/1.csv", CLEAN)
     books.run()
     first.touch()
@@ -298,7 +298,7 @@ def test_a_parquet_column_without_values_leaves_the_type_to_the_other_files(gate
     (project.root / "data").mkdir()
     for number, value in enumerate((None, 7, None)):
         pq.write_table(pa.table({"x": [value]}), project.root / f"data/{number}.parquet")
-    gateway.write(SOURCE, datasets={"d": {"T": {"files": "*"}}})
+    gateway.write(SOURCE, datasets={"d": {"T": {"files": "*", "allow_equal_files": True}}})
     gateway.run()
     assert gateway.rows("T", "x") == [(7,), (None,), (None,)]
 
