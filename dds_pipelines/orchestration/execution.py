@@ -1,6 +1,8 @@
 """The ledger as seen from inside a Dagster run."""
 
 import logging
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +27,7 @@ from dds_pipelines.runs.worker import Worker
 Context: TypeAlias = dg.AssetExecutionContext | dg.OpExecutionContext
 
 _MOST_FAILURES_LISTED = 10
+_EXIT_SECONDS = 5
 # Each takes Dagster a twentieth of a second.
 MOST_EVENTS_YIELDED = 400
 
@@ -49,6 +52,10 @@ def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
     finally:
         log.removeHandler(forwarder)
         log.propagate = True
+        if context.run.remote_job_origin:
+            # At exit, Python would wait for threads that were abandoned in a call to a silent
+            # source. This hook runs before that wait, and the alarm ends it.
+            threading._register_atexit(signal.alarm, _EXIT_SECONDS)  # type: ignore[attr-defined]
 
 
 def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | None:

@@ -1,5 +1,8 @@
 """Dagster runs that nobody carries out."""
 
+import signal
+import subprocess
+import sys
 from datetime import timedelta
 from uuid import uuid4
 
@@ -55,3 +58,22 @@ def test_runs_that_nothing_would_launch_again_get_more_time(project, ledger, ins
     assert not has_ended(project, ledger, instance, again, 200)
     assert has_ended(project, ledger, instance, again, 310)
     assert not has_ended(project, ledger, instance, dagster_run(instance, "created"), 3600)
+
+
+ABANDONING_RUN = """
+import concurrent.futures, logging, sys, threading, types
+from pathlib import Path
+from dds_pipelines.config.home import Home
+from dds_pipelines.orchestration import execution
+
+execution._EXIT_SECONDS = 1
+run = types.SimpleNamespace(run_id="run", remote_job_origin=True)
+context = types.SimpleNamespace(run=run, instance=None, log=logging.getLogger("step"))
+with execution.dagster_worker(context, Home(Path(sys.argv[1]))):
+    concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)
+"""
+
+
+def test_a_runs_process_ends_although_a_thread_waits_for_a_silent_source(project):
+    command = [sys.executable, "-c", ABANDONING_RUN, str(project.root)]
+    assert subprocess.run(command, timeout=120).returncode == -signal.SIGALRM
