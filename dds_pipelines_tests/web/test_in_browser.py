@@ -2,10 +2,12 @@
 
 import re
 import zipfile
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
+from dds_pipelines.core.clock import utc_now
 from dds_pipelines_tests.conftest import ProjectFolder
 from dds_pipelines_tests.live import command, eventually, live_platform
 from dds_pipelines_tests.web.browser import chromium, log_in
@@ -179,6 +181,10 @@ def test_the_cancel_button_stops_a_long_query(platform, new_page, provider):
 
 
 def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, new_page, provider):
+    # The latest window needs values, since an empty one fails.
+    hour = utc_now().replace(minute=0, second=0, microsecond=0)
+    with (platform.root / "readings.csv").open("a") as file:
+        file.writelines(f"{hour + timedelta(hours=n):%FT%TZ},1.50,2,3\n" for n in range(-48, 1))
     page = as_author(new_page, provider, "/dds/jobs/secret")
     press(page, "In Dagster ↗")
     materialize = page.get_by_role("button", name="Materialize").first
