@@ -235,6 +235,13 @@ class Books:
         is_reloaded = "s.loaded_at IS DISTINCT FROM excluded.loaded_at"
         self.write(entries, _IS_READ_LATER, {"staged_rows": is_reloaded, "loaded_at": "true"})
 
+    def doubt(self, slices: Iterable[tuple[str, TenantYear, datetime]]) -> None:
+        """A read at that time did not find them as loaded. They are outdated until one does."""
+        entries = (
+            (t, key, {"source_fingerprint": None, "surveyed_at": at}) for t, key, at in slices
+        )
+        self.write(entries, _IS_READ_LATER)
+
     def confirm(self, slices: Sequence[tuple[str, TenantYear, StoredSlice]], at: datetime) -> None:
         """They were found unchanged. One that an earlier read has replaced since is outdated."""
         seen = {"surveyed_at": at, "refreshed_at": at, "error": None}
@@ -273,6 +280,13 @@ class Books:
         query = f"""SELECT tenant, fiscal_year FROM {self._schema}._dds_damage
             WHERE source_id = %(source_id)s AND table_name = %(table)s"""
         return {shared_key(*key) for key in self._execute(query, table=table)}
+
+    def has_foreign_writes(self, table: str) -> bool:
+        """Whether someone else has written to the table, and not all of that is mended."""
+        query = f"""SELECT FROM {self._schema}._dds_writes WHERE staged_name = %(staged)s
+            UNION ALL SELECT FROM {self._schema}._dds_damage
+            WHERE source_id = %(source_id)s AND table_name = %(table)s LIMIT 1"""
+        return bool(self._execute(query, table=table, staged=staged_table_name(table)).rowcount)
 
     def clear_damage(self, table: str, keys: Sequence[TenantYear]) -> dict[TenantYear, str]:
         """Call it before the rows are deleted, so that later damage stays. Returns the causes."""

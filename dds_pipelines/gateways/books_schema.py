@@ -87,9 +87,17 @@ def _format_2(schema: str) -> list[str]:
         f"""ALTER TABLE {s}._dds_slices
     ADD source_fingerprint text,
     ADD surveyed_at timestamptz,
+    ADD noted_at timestamptz,
     ADD committed_at timestamptz,
     ADD slicing text,
     ADD held_loss bigint""",
+        f"""CREATE TABLE {s}._dds_surveys (
+    source_id integer NOT NULL,
+    read_at timestamptz NOT NULL,
+    tables text[] NOT NULL,
+    tenants text[],
+    years int4range
+)""",
         # Format 1 did not notice edits in staging, so its slices are outdated until reloaded.
         f"UPDATE {s}._dds_slices SET fingerprint = NULL",
         *foreign_writes.schema_statements(schema),

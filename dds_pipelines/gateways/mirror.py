@@ -137,11 +137,14 @@ class Mirror:
         if stored and not differs:
             is_outdated = stored.is_outdated and differs is None
             is_known = all(getattr(stored, name) == count for name, count in counts.items())
-            if is_known and is_outdated == stored.is_outdated:
+            # That rows were read is news, since a slower run may have read other ones.
+            if is_known and is_outdated == stored.is_outdated and not self._is_read(key):
                 return None
             fingerprint = None if is_outdated else stored.fingerprint
         return counts | {
             "source_fingerprint": fingerprint,
+            # When a difference that any survey would see was stored, by the target's clock.
+            "noted_at": "now" if differs and key not in self.read else None,
             "loaded_at": stored and stored.loaded_at,
         }
 

@@ -228,6 +228,9 @@ class Moves:
         if mirror.table.key:
             with self._lock:
                 others = (self._stale[name] - self._trusted[name] - replaced) | theirs.keys()
+            if load.books.has_foreign_writes(name):
+                # Someone may have moved a row into any slice, even since this run took stock.
+                others = mirror.staging.slices(load.target) - replaced
             if not mirror.has_tenant_column:
                 tenants = {key.tenant for key in ours}
                 others = {key for key in others if key.tenant in tenants}

@@ -156,6 +156,10 @@ class _Refresh:
                 self._extract(stock, mirror, mirror.chosen)
             self._read_until_steady(stock)
         stock.for_each(self._complete)
+        for mirror in stock.mirrors:
+            # Where only the rows showed a change, it must show even if this run gets no further.
+            changed = mirror.read & mirror.wanted & mirror.stored.keys()
+            stock.note_slices(mirror, [k for k in changed if not mirror.in_source(k).fingerprint])
         return stock
 
     def _prepare(self, mirror: Mirror) -> None:

@@ -94,8 +94,7 @@ def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = 
                 _read_undecided(stock, mirror)
             stock.note()
         # The slices of a stopped table were not compared, so they have not passed.
-        unknown = {"source_fingerprint": None, "surveyed_at": now}
-        books.write((table, key, unknown) for table, key in report.slices)
+        books.doubt((table, key, now) for table, key in report.slices)
     return report
 
 

@@ -66,6 +66,10 @@ class StagingTable:
             conditions.append(f"{FISCAL_YEAR} BETWEEN {bounds[0]} AND {bounds[1]}")
         return self._totals(target, " AND ".join(conditions), summed, with_places=True)
 
+    def slices(self, target: Connection) -> set[TenantYear]:
+        """Those that hold rows. It scans the table."""
+        return set(self._totals(target, f"{quote(SOURCE_ID)} = {self.source_id}", ()))
+
     def delete(
         self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
     ) -> None:

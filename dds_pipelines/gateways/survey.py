@@ -25,6 +25,7 @@ from dds_pipelines.gateways.model import Context, Source, Table, TableUnfit, Ten
 from dds_pipelines.gateways.report import Report, SliceResult
 from dds_pipelines.gateways.selection import ALL, TenantYear
 from dds_pipelines.gateways.spool import SpoolFile
+from dds_pipelines.gateways.survey_log import log_survey
 from dds_pipelines.gateways.tenants import with_keys
 
 log = logging.getLogger(__name__)
@@ -252,16 +253,20 @@ class Survey:
     def note(self) -> None:
         """Store what was found, for the inventory."""
         for mirror in self.mirrors:
-            self.books.note_survey(
-                (mirror.table.name, key, news | {"surveyed_at": self.read_at})
-                for key in mirror.known_keys()
-                if mirror.is_surveyed(key)
-                and key.tenant not in self.kept_tenants
-                and not self.block_on(mirror, key.tenant)
-                and (news := mirror.news(key))
-            )
+            self.note_slices(mirror, mirror.known_keys())
             if memory := mirror.spool.memory:
                 self.books.update_table(mirror.table.name, memory={mirror.signature: memory})
+        log_survey(self.books, self.gateway.schema, self.mirrors, self.read_at)
+
+    def note_slices(self, mirror: Mirror, keys: Collection[TenantYear]) -> None:
+        self.books.note_survey(
+            (mirror.table.name, key, news | {"surveyed_at": self.read_at})
+            for key in keys
+            if mirror.is_surveyed(key)
+            and key.tenant not in self.kept_tenants
+            and not self.block_on(mirror, key.tenant)
+            and (news := mirror.news(key))
+        )
 
     def _is_chosen(self, mirror: Mirror, key: TenantYear) -> bool:
         is_selected = not self._is_again and mirror.is_chosen(key, self.selection)
@@ -307,11 +312,17 @@ class Survey:
             self.books.update_table(
                 name, vanished_at=stored.vanished_at or self.read_at, error=None
             )
+            self._doubt(name, lambda key: True)
             if self.selection.has_dataset(stored.dataset) and not self._wish.tables:
                 self.report.warn(
                     f"The table {name} is no longer in the source. Its rows are kept. If it is "
                     "gone for good, list it under `exclude_tables`."
                 )
+
+    def _doubt(self, table: str, is_gone: Callable[[TenantYear], bool]) -> None:
+        """What has vanished may come back with other rows, so it must be compared anew."""
+        keys = filter(is_gone, self.books.slices(table))
+        self.books.doubt((table, key, self.read_at) for key in keys)
 
     def _claim(self, mirror: Mirror) -> None:
         self.books.claim_table(mirror.table, self.gateway.source_identity)
@@ -403,4 +414,6 @@ class Survey:
                 f"Tenant {tenant} is no longer in the source. Its rows are kept; remove them with "
                 f"`dds gateway purge {self.gateway.name} --tenant {shlex.quote(tenant)} --yes`."
             )
+        for table in self.books.own_tables() if self.kept_tenants - vanished else ():
+            self._doubt(table.table_name, lambda key: key.tenant in self.kept_tenants)
         self.books.note_tenants(present.values(), self.kept_tenants)
