@@ -1,0 +1,1 @@
+"""The parts of the gateways' model test. None of them shares logic with the product."""
