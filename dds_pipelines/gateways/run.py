@@ -93,8 +93,6 @@ def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = 
             for mirror in stock.mirrors if reads else ():
                 _read_undecided(stock, mirror)
             stock.note()
-        # The slices of a stopped table were not compared, so they have not passed.
-        books.doubt((table, key, now) for table, key in report.slices)
     return report
 
 

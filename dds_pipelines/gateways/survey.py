@@ -346,11 +346,12 @@ class Survey:
         if owner is None or owner.gateway != self.gateway.id:
             return
         stored = self.books.slices(name)
+        keys = [key for key in stored if self._is_chosen(mirror, key) and not stored[key].is_empty]
         self.report.add(
-            SliceResult(name, key, stored[key].staged_rows, "failed", message)
-            for key in stored
-            if self._is_chosen(mirror, key) and not stored[key].is_empty
+            SliceResult(name, k, stored[k].staged_rows, "failed", message) for k in keys
         )
+        # They were not compared, so they have not passed.
+        self.books.doubt((name, key, self.read_at) for key in keys)
 
     def _block(self, mirror: Mirror, tenant: str | None, error: DdsError) -> None:
         self._covers_all = False
