@@ -59,6 +59,14 @@ def test_a_table_that_comes_back_does_not_pass_with_the_rows_that_were_kept(worl
     world.check()
 
 
+def test_a_stopped_table_does_not_pass_while_its_run_goes_on(world):
+    world.erp.retyped.add("postings")
+    world.create("postings")
+    post(world, "a", 2024)
+    with steps.interrupted(world, "publishing", world.check):
+        world.run()
+
+
 @on(Sqlite, Files)
 def test_a_slice_is_outdated_as_soon_as_a_run_has_read_other_rows(world):
     with world.editing() as erp:

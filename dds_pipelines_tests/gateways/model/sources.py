@@ -10,6 +10,7 @@ from dds_pipelines_tests.gateways.model.erp import COLUMNS
 
 class SqlDatabase:
     tables = tuple(COLUMNS)
+    has_keys = True
     url: str
     placeholder: str
 
@@ -82,6 +83,8 @@ class Files:
     """A CSV file for each table. Files know no `via`, so there are no lines."""
 
     tables = tuple(table for table in COLUMNS if table != "lines")
+    # A file declares no key, so a gateway cannot tell two rows that trade places from two edits.
+    has_keys = False
 
     def __init__(self, request):
         self.folder = request.getfixturevalue("tmp_path") / "files"

@@ -185,7 +185,7 @@ class World:
         staged = self.staged()
         keys = Counter((place.table, row[0]) for place, rows in staged.items() for row in rows)
         twice = [key for key, count in keys.items() if count > 1]
-        assert not twice, f"Staged twice: {twice[:5]}"
+        assert not (twice and self.source.has_keys), f"Staged twice: {twice[:5]}"
         shown = [*self.shown().items(), *self.shown_by_command().items()]
         for place in [place for place, result in shown if result == "passed"]:
             rows, states = staged.get(place, []), self.last_read(place)
