@@ -27,7 +27,7 @@ def list_runs(
 ) -> None:
     """The latest runs, newest first."""
     with _ledger(context) as ledger:
-        runs = ledger.select("true ORDER BY id DESC LIMIT %s", [limit])
+        runs = ledger.find(newest=limit)
     invocation(context).answer({"runs": [run.summary() for run in runs]}, runs_table(runs))
 
 
@@ -71,14 +71,12 @@ def acknowledge(
     ] = False,
 ) -> None:
     """Accept a failure, so that it no longer counts against its job's health."""
-    from dds_pipelines.runs.ledger import UNSETTLED
 
     with _ledger(context) as ledger:
         run = ledger.get(run_id)
         if run.state != "failed":
             raise UsageError(f"Run {run.id} has not failed; its state is {run.state}.")
-        condition = f"{UNSETTLED} AND flow = %s AND job = %s AND id < %s"
-        others = ledger.select(condition, [run.flow, run.job, run.id]) if earlier else []
+        others = ledger.earlier_failures(run) if earlier else []
         ids = [run.id, *(other.id for other in others)]
         ledger.settle(ids, utc_now())
     invocation(context).answer({"acknowledged": ids}, f"Acknowledged {len(ids)} failure(s).")

@@ -73,9 +73,7 @@ def request_runs(
         if only_missing:
             windows = missing_ranges(job, ledger, windows)
         ids = [under_way[window] for window in windows if window in under_way]
-        # A pending run's new due_at tells its worker that values read ahead are too old.
-        due = "due_at = CASE state WHEN 'pending' THEN %(now)s ELSE least(due_at, %(now)s) END"
-        runs = ledger.update(due, "id = ANY(%(ids)s)", {"now": now, "ids": ids})
+        runs = ledger.hasten(ids, now)
         if ids:
             log.info("Ranges that are under way already are not started twice: %d.", len(ids))
         claims = [claim_for(job, w, trigger, **details) for w in windows if w not in under_way]
@@ -110,9 +108,7 @@ def backfill_windows(job: "ExportJob", wanted: Window, now: datetime) -> list[Wi
 
 def runs_within(job: "ExportJob", ledger: Ledger, span: Window) -> list[Run]:
     """Oldest first."""
-    condition = """flow = %s AND job = %s AND range_start >= %s AND range_start < %s
-        AND range_end <= %s ORDER BY id"""
-    return ledger.select(condition, [job.flow, job.id, span.start, span.end, span.end])
+    return ledger.find(job.flow, job.id, within=span)
 
 
 def missing_ranges(job: "ExportJob", ledger: Ledger, windows: Sequence[Window]) -> list[Window]:

@@ -63,8 +63,7 @@ def coverage(ledger: Ledger, job: str, windows: Sequence[Window]) -> list[Covera
         return []
     starts, ends = zip(*windows, strict=True)
     found: list[list[Run]] = [[] for _ in windows]
-    condition = "flow = 'export' AND job = %s AND range_end > %s AND range_start < %s ORDER BY id"
-    for run in ledger.select(condition, [job, starts[0], ends[-1]]):
+    for run in ledger.find("export", job, overlapping=Window(starts[0], ends[-1])):
         start, end = window_of(run)
         for runs in found[bisect_right(ends, start) : bisect_left(starts, end)]:
             runs.append(run)

@@ -70,7 +70,7 @@ def _ended_elsewhere(worker: Worker, runs: Sequence[Run]) -> dict[int, Run]:
         return {}
     worker.ledger.recover(worker.clock())
     worker.ledger.await_end(runs[0], seconds=1)
-    return {run.id: run for run in worker.ledger.select("id = ANY(%s)", [[r.id for r in runs]])}
+    return {run.id: run for run in worker.ledger.find(ids=[run.id for run in runs])}
 
 
 class Exporter:

@@ -12,7 +12,7 @@ from dds_pipelines.core.calendars import EPOCH, MICROSECOND, Window, spell
 from dds_pipelines.exports.coverage import lacks_values, window_of
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.flow import Concern, Level
-from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.storage.connections import Connection, fetch_value
 
@@ -130,8 +130,7 @@ def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concer
 
 def held_back(ledger: Ledger, job: str) -> list[Run]:
     """Revisions that were held back, and that nobody has dealt with."""
-    condition = f"flow = 'export' AND job = %s AND {UNSETTLED} AND result ? 'held_back' ORDER BY id"
-    return ledger.select(condition, [job])
+    return [run for run in ledger.find("export", job, unsettled=True) if "held_back" in run.result]
 
 
 def _incomplete(job: "ExportJob", windows: Sequence[Window], run_ids: Sequence[int]) -> Concern:

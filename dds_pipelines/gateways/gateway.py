@@ -256,8 +256,7 @@ class Gateway:
         )
 
     def _last_claimed(self, ledger: Ledger, schedule: str) -> datetime | None:
-        condition = "flow = %s AND job = %s AND starts_with(key, %s) ORDER BY id DESC LIMIT 1"
-        for run in ledger.select(condition, [FLOW_NAME, self.id, f"{schedule}@"]):
+        for run in ledger.find(FLOW_NAME, self.id, key_prefix=f"{schedule}@", newest=1):
             return datetime.fromisoformat((run.key or "").rpartition("@")[2])
         return None
 

@@ -10,7 +10,7 @@ from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.gateways.books_schema import ensure_books
 from dds_pipelines.gateways.drift import source_types, staged_columns
 from dds_pipelines.gateways.events import store_events
-from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway, Wish
+from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.mirror import Mirror
 from dds_pipelines.gateways.refresh import refresh
 from dds_pipelines.gateways.report import Report
@@ -20,7 +20,7 @@ from dds_pipelines.gateways.spool import SpoolFile
 from dds_pipelines.gateways.survey import Survey, open_source
 from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.runs.attempt import Attempt
-from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run, State
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.storage.connections import fetch_value
@@ -54,11 +54,10 @@ class Runner:
         if run.state is not State.SUCCESS:
             return run
         ledger: Ledger = self.worker.ledger
-        condition = f"{UNSETTLED} AND flow = %s AND job = %s AND id < %s"
         wish = Wish.of(run)
         is_whole = wish.select == self.gateway.spec.select and not wish.only and not wish.tables
         with suppress(DdsError, psycopg.Error):
-            failures = ledger.select(condition, [FLOW_NAME, run.job, run.id])
+            failures = ledger.earlier_failures(run)
             by_scope = {failure.scope: failure for failure in failures}
             mended = {
                 scope

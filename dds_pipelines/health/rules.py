@@ -19,7 +19,7 @@ from dds_pipelines.project import BrokenJob, Project, config_models
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Job, Level
 from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat, queue_heartbeat
 from dds_pipelines.runs.launches import pauses
-from dds_pipelines.runs.ledger import UNSETTLED, Ledger
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 
 JobKey: TypeAlias = tuple[str, str]
@@ -85,8 +85,8 @@ class _Assessment:
         self.project, self.ledger, self.now = project, ledger, now
         self.beats = heartbeats(ledger.connection)
         self.pauses = pauses(ledger)
-        self.failed = _by_job(ledger.select(f"{UNSETTLED} ORDER BY id"))
-        self.unfinished = _by_job(ledger.select("finished_at IS NULL ORDER BY id"))
+        self.failed = _by_job(ledger.find(unsettled=True))
+        self.unfinished = _by_job(ledger.find(unfinished=True))
         self.queued, self.running = _by_job(ledger.queued()), ledger.running()
         self.is_queue_still = now - (ledger.latest_start() or now) > LONGEST_STANDSTILL
         self.latest = _by_job(ledger.latest_finished([(j.flow, j.id) for j in project.jobs]))

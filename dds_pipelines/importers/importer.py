@@ -12,9 +12,9 @@ from dds_pipelines.importers.inbox import Delivery, Inbox, Lock, Mode
 from dds_pipelines.importers.properties import DEFAULT_PREFIX, Properties
 from dds_pipelines.importers.spec import FileSpec, Layout
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Level, Schedule
-from dds_pipelines.runs.ledger import UNSETTLED, Ledger, WorkerDied
+from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State
-from dds_pipelines.storage.connections import Connection, fetch_value, try_lock
+from dds_pipelines.storage.connections import Connection, try_lock
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +106,9 @@ class Importer:
 
     def sorted_inbox(self, connection: Connection) -> SortedInbox:
         found = self.inbox.deliveries()
-        query = """SELECT parameters->>'identity' FROM dds.runs WHERE flow = %s AND job = %s
-                   AND state = 'success' AND parameters->>'identity' = ANY(%s)"""
-        values = [FLOW_NAME, self.id, [delivery.identity for delivery in found]]
-        imported = {identity for (identity,) in connection.execute(query, values)}
+        identities = ("identity", [delivery.identity for delivery in found])
+        runs = Ledger(connection).find(FLOW_NAME, self.id, state="success", parameter=identities)
+        imported = {run.parameters["identity"] for run in runs}
         return SortedInbox(
             [delivery for delivery in found if delivery.identity in imported],
             [delivery for delivery in found if delivery.identity not in imported],
@@ -189,15 +188,11 @@ class Importer:
         """Counted from the last import, or else from the first try. Never before that."""
         if (days := self.properties.most_days_between_runs) is None:
             return False
-        query = """SELECT coalesce(
-            (SELECT finished_at FROM dds.runs WHERE flow = %(flow)s AND job = %(job)s
-                AND state = 'success' AND parameters->>'mode' <> %(clean)s
-             ORDER BY id DESC LIMIT 1),
-            (SELECT created_at FROM dds.runs WHERE flow = %(flow)s AND job = %(job)s
-             ORDER BY id LIMIT 1))"""
-        values = {"flow": FLOW_NAME, "job": self.id, "clean": Mode.CLEAN.value}
-        since = fetch_value(ledger.connection, query, values)
-        return since is not None and now - since > timedelta(days=days)
+        modes = ("mode", [mode.value for mode in Mode if mode is not Mode.CLEAN])
+        imports = ledger.find(FLOW_NAME, self.id, state="success", parameter=modes, newest=1)
+        times = [run.finished_at for run in imports if run.finished_at]
+        times = times or [run.created_at for run in ledger.find(FLOW_NAME, self.id, oldest=1)]
+        return any(now - since > timedelta(days=days) for since in times)
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
         self.inbox.trim_archive(now - timedelta(days=self.home.settings.retention.delivery_days))
@@ -212,17 +207,16 @@ def is_run_of(run: Run, delivery: Delivery) -> bool:
 
 
 def latest_started(ledger: Ledger, job_id: str) -> Run | None:
-    condition = "flow = %s AND job = %s AND started_at IS NOT NULL ORDER BY id DESC LIMIT 1"
-    return next(iter(ledger.select(condition, [FLOW_NAME, job_id])), None)
+    return next(iter(ledger.find(FLOW_NAME, job_id, started=True, newest=1)), None)
 
 
 def has_died(run: Run) -> bool:
-    return run.error == str(WorkerDied())
+    return run.error_type == WorkerDied.__name__
 
 
 def mark_handled(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
     """These runs no longer speak against their delivery."""
-    ledger.update("settled_at = %s", "id = ANY(%s)", [now, [run.id for run in runs]])
+    ledger.dismiss([run.id for run in runs], now)
 
 
 def drop_claims(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
@@ -233,8 +227,10 @@ def drop_claims(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
 
 
 def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: datetime) -> None:
-    condition = f"{UNSETTLED} AND flow = %s AND job = %s AND parameters->>'delivery' = %s"
-    mark_handled(ledger, ledger.select(condition, [FLOW_NAME, job_id, delivery.name]), now)
+    failures = ledger.find(
+        FLOW_NAME, job_id, parameter=("delivery", [delivery.name]), unsettled=True
+    )
+    mark_handled(ledger, failures, now)
 
 
 def unlock_advice(name: str, lock: Lock) -> str:

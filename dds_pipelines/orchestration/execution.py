@@ -65,8 +65,8 @@ def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | Non
     """
     if (launch := launch_of(context.run)) is None:
         return None
-    condition = "flow = %s AND job = %s AND finished_at IS NULL AND launch::text = %s"
-    return worker.adopt(worker.ledger.select(condition, [job.flow, job.id, launch]))
+    unfinished = worker.ledger.unfinished(job.flow, job.id)
+    return worker.adopt([run for run in unfinished if str(run.launch) == launch])
 
 
 def requested_by(context: Context) -> str | None:

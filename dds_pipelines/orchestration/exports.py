@@ -275,7 +275,7 @@ def _ended_in_turn(job: ExportJob, worker: Worker, runs: Sequence[Run]) -> Itera
                 for run in sorted(own, key=window_of):
                     yield worker.attempt(run, exporter, job.config_hash)
         others = list({run.id for run in runs} - {run.id for run in own})
-        current = worker.ledger.select("id = ANY(%s)", [others]) if others else []
+        current = worker.ledger.find(ids=others)
         yield from (run for run in current if run.finished_at)
         if runs := [run for run in current if not run.finished_at]:
             sleep(_JOIN_POLL_SECONDS)

@@ -11,7 +11,7 @@ from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run, our_locat
 from dds_pipelines.project import Project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.heartbeats import store_queued
-from dds_pipelines.runs.ledger import LIVE_WORKERS, Ledger
+from dds_pipelines.runs.ledger import Ledger
 
 _RELAUNCH_AFTER = timedelta(seconds=30)
 _FORGET_AFTER = timedelta(minutes=10)
@@ -32,14 +32,12 @@ def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now:
 
 
 def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
-    query = f"""SELECT id IN {LIVE_WORKERS}, closed_at FROM dds.workers
-                WHERE dagster_run_id = %s ORDER BY id DESC LIMIT 1"""
     is_local = isinstance(instance.run_launcher, dg.DefaultRunLauncher)
     # Local runs are children of the code server, so none has outlived its last start.
     oldest = datetime.fromtimestamp(float(os.getenv(STARTED_VARIABLE, 0)) if is_local else 0, UTC)
     for record in _our_records(instance, _UNDER_WAY):
         run = record.dagster_run
-        worker = ledger.connection.execute(query, [run.run_id]).fetchone()
+        worker = ledger.worker_of(run.run_id)
         alive, idle_since = worker or (False, record.update_timestamp.replace(tzinfo=UTC))
         is_launched = launch_of(run) is not None
         if alive or (not is_launched and _may_yet_start(record, is_local, now)):

@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import TypeAlias
 from uuid import UUID
 
-from dds_pipelines.runs.ledger import UNOWNED, WAITING, Ledger
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
+from dds_pipelines.runs.run_table import UNOWNED, WAITING, select_runs, update_runs
 
 # Flow, job id and schedule.
 Pause: TypeAlias = tuple[str, str, str]
@@ -21,7 +22,7 @@ def wake_daemon(ledger: Ledger) -> None:
 
 def launchable(ledger: Ledger, now: datetime) -> list[Run]:
     condition = f"{WAITING} AND due_at <= %s AND launch IS NULL AND {UNOWNED} ORDER BY id"
-    return ledger.select(condition, [now])
+    return select_runs(ledger.connection, condition, [now])
 
 
 def belong_together(runs: Sequence[Run]) -> list[list[Run]]:
@@ -36,27 +37,33 @@ def belong_together(runs: Sequence[Run]) -> list[list[Run]]:
 def mark_launched(ledger: Ledger, runs: Sequence[Run], launch: UUID, now: datetime) -> bool:
     condition = f"id = ANY(%s) AND launch IS NULL AND {WAITING}"
     ids = [run.id for run in runs]
-    return bool(ledger.update("launch = %s, launched_at = %s", condition, [launch, now, ids]))
+    return bool(
+        update_runs(
+            ledger.connection, "launch = %s, launched_at = %s", condition, [launch, now, ids]
+        )
+    )
 
 
 def launched_but_waiting(ledger: Ledger) -> dict[UUID, list[Run]]:
     found: dict[UUID, list[Run]] = {}
-    for run in ledger.select(f"{WAITING} AND launch IS NOT NULL AND {UNOWNED}"):
+    for run in select_runs(ledger.connection, f"{WAITING} AND launch IS NOT NULL AND {UNOWNED}"):
         if run.launch:
             found.setdefault(run.launch, []).append(run)
     return found
 
 
 def release(ledger: Ledger, launch: UUID) -> None:
-    ledger.update("launch = NULL", f"launch = %s AND {WAITING}", [launch])
+    update_runs(ledger.connection, "launch = NULL", f"launch = %s AND {WAITING}", [launch])
 
 
 def unshown(ledger: Ledger, jobs: Collection[tuple[str, str]], limit: int) -> list[Run]:
     """Attempts that ended outside Dagster, or whose Dagster run did not get to report them."""
     condition = f"NOT shown_in_dagster AND state NOT IN ('pending', 'running') AND {UNOWNED}"
     names = [f"{flow}:{job}" for flow, job in jobs]
-    return ledger.select(
-        f"{condition} AND flow || ':' || job = ANY(%s) ORDER BY id LIMIT %s", [names, limit]
+    return select_runs(
+        ledger.connection,
+        f"{condition} AND flow || ':' || job = ANY(%s) ORDER BY id LIMIT %s",
+        [names, limit],
     )
 
 

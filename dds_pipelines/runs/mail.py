@@ -25,6 +25,7 @@ from dds_pipelines.runs.clearance import Classifier, Disclosure, audience_of
 from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
+from dds_pipelines.runs.run_table import select_runs, update_runs
 from dds_pipelines.storage.connections import Connection, try_lock
 from dds_pipelines.storage.durable import put_in_place
 
@@ -76,7 +77,7 @@ def send_reports(
     classifier, exports count as strictly confidential.
     """
     waiting: dict[object, list[Run]] = {}
-    for run in ledger.select(_UNREPORTED):
+    for run in select_runs(ledger.connection, _UNREPORTED):
         waiting.setdefault(run.batch or run.id, []).append(run)
     if not waiting:
         return
@@ -139,8 +140,11 @@ def _send_once(
     """Returns the addresses that were refused beside accepted ones."""
     ids = [run.id for run in runs]
     with ledger.connection.transaction():
-        is_ours = try_lock(ledger.connection, "report", ids[0]) and ledger.update(
-            "reported_at = %s", "id = ANY(%s) AND reported_at IS NULL", [now, ids]
+        is_ours = try_lock(ledger.connection, "report", ids[0]) and update_runs(
+            ledger.connection,
+            "reported_at = %s",
+            "id = ANY(%s) AND reported_at IS NULL",
+            [now, ids],
         )
         return is_ours and send(compose(runs))
 
@@ -162,7 +166,7 @@ def _note_failure(
         is_old = now - max(run.finished_at or now for run in runs) > _GIVE_UP_AFTER
         is_final = _is_final(error) or (is_old and earlier is not None)
     if is_final:
-        ledger.update("reported_at = %s", "id = ANY(%s)", [now, ids])
+        update_runs(ledger.connection, "reported_at = %s", "id = ANY(%s)", [now, ids])
         log.error("The report on run %d is given up. %s", ids[0], problem)
     else:
         beat(ledger.connection, f"{_TRIED}{ids[0]}", now, problem)

@@ -57,6 +57,8 @@ class Run(Claim):
     report: Sequence[str]
     warnings: Sequence[str]
     error: str | None
+    # The name of the error's class.
+    error_type: str | None
     error_shows_data: bool
     launch: UUID | None
     launched_at: datetime | None

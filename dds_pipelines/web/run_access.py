@@ -1,7 +1,6 @@
 """Runs as one account may see and handle them. The pages and the API both go through here."""
 
 from functools import cached_property
-from typing import Any
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, Unreachable
@@ -26,11 +25,10 @@ def run_filters(visit: Visit) -> dict[str, str]:
 
 def find_runs(visit: Visit, limit: int) -> list[Run]:
     """Those that the query string asks for, newest first."""
-    given: dict[str, Any] = {column: value for column, value in run_filters(visit).items() if value}
-    condition = "".join(f"{column} = %({column})s AND " for column in given)
-    bounds = {"before": visit.number("before") or 2**63 - 1, "limit": limit}
-    query = f"{condition}id < %(before)s ORDER BY id DESC LIMIT %(limit)s"
-    return visit.ledger.select(query, given | bounds)
+    given, before = run_filters(visit), visit.number("before")
+    return visit.ledger.find(
+        given["flow"], given["job"], state=given["state"], before=before, newest=limit
+    )
 
 
 def has_file(run: Run) -> bool:
@@ -40,7 +38,7 @@ def has_file(run: Run) -> bool:
 class RunAccess:
     def __init__(self, visit: Visit, number: int) -> None:
         self._visit, self._account = visit, visit.account
-        found = visit.ledger.select("id = %s", [number]) if number < 2**63 else []
+        found = visit.ledger.find(ids=[number]) if number < 2**63 else []
         if not found:
             raise NotFound(f"There is no run {number}.")
         self.run = found[0]

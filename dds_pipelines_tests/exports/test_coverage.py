@@ -80,7 +80,7 @@ def test_a_change_of_period_while_inactive_for_a_minute_loses_no_hour(
     setup.job(period="hourly", active=False, start=start)
     set_active(project.home, "meters", True, at("2024-05-02T18:11"))
     setup.loaded().claim_due(ledger, at("2024-05-02T20:01"), ())
-    claimed = [window_of(run) for run in ledger.select("true ORDER BY id")]
+    claimed = [window_of(run) for run in ledger.find()]
     assert len(claimed) == 21 and claimed[0].start == at("2024-05-01")
     assert subtract(Window(at("2024-05-01"), at("2024-05-02T20:00")), claimed) == []
     assert list(setup.loaded().concerns(ledger, at("2024-05-02T20:01"))) == []

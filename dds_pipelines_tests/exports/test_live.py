@@ -43,7 +43,7 @@ def test_a_restart_around_a_failing_source_exports_each_window_once(setup, proje
     job.claim_due(ledger, windows[0].end, ())
 
     def states():
-        return Counter(run.state for run in ledger.select("attempt > 0"))
+        return Counter(run.state for run in ledger.find(started=True))
 
     with live_platform(project.root) as platform:
         eventually(lambda: states() == {"retry": 4})
@@ -55,7 +55,7 @@ def test_a_restart_around_a_failing_source_exports_each_window_once(setup, proje
         eventually(lambda: states() == {"success": 4} and len(mails(project.root)) == 4)
         eventually(lambda: partition_counts(platform) == (4, 0))
         in_dagster = dagster_runs(platform)
-    runs = ledger.select("true ORDER BY range_start")
+    runs = sorted(ledger.find(), key=lambda run: run.range_start)
     assert list(map(window_of, runs)) == windows
     assert [Export(path).values for path in setup.spooled()] == [["0"], ["1"], ["2"], ["3"]]
     assert all("Success" in mail["Subject"] for mail in mails(project.root))

@@ -22,11 +22,11 @@ def tick(setup, ledger):
     setup.csv("time,load\n")
 
     def claimed(now, paused=()):
-        known = len(ledger.select("true"))
+        known = len(ledger.find())
         setup.loaded().claim_due(ledger, at(now), paused)
         return [
             " ".join(f"{moment.astimezone(VIENNA):%d.%H:%M}" for moment in window_of(run))
-            for run in ledger.select("true ORDER BY id")[known:]
+            for run in ledger.find()[known:]
         ]
 
     return claimed

@@ -17,7 +17,6 @@ from dds_pipelines.importers import status
 from dds_pipelines.importers.inbox import Inbox
 from dds_pipelines.importers.loading import load_importer
 from dds_pipelines.runs.flow import Level
-from dds_pipelines.runs.ledger import UNSETTLED
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
@@ -143,7 +142,7 @@ def test_from_ok_through_a_hard_error_and_unlock_back_to_ok(register, ledger):
     (concern,) = load_importer(register.project.home, "register").concerns(ledger, utc_now())
     assert concern.level is Level.FAILED and "a.zip" in concern.reason
     register.unlock("--reject", "a.zip")
-    assert not ledger.select(UNSETTLED)
+    assert not ledger.find(unsettled=True)
     assert [p.read_bytes() for p in register.project.root.glob("var/rejected/*/*/a.zip")] == [
         b"corrupt"
     ]
@@ -265,7 +264,9 @@ def test_the_sensor_ends_a_waiting_run_whose_delivery_is_gone(register, ledger):
     path = register.deliver(units("1;a;"))
     assert tick(register, ledger) == ["delivery.zip"]
     path.unlink()
-    assert tick(register, ledger) == [] and not register.is_locked and not ledger.select(UNSETTLED)
+    assert (
+        tick(register, ledger) == [] and not register.is_locked and not ledger.find(unsettled=True)
+    )
     register.deliver(units("1;b;"))
     assert tick(register, ledger) == ["delivery.zip"]
 

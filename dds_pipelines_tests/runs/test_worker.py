@@ -181,7 +181,7 @@ def test_ctrl_c_cancels_but_a_shutdown_does_not(project, ledger, by_user, states
     worker = Worker(project.home, interrupt_means_cancel=lambda: by_user)
     with pytest.raises(KeyboardInterrupt), worker:
         worker.finish(worker.claim([claim(retry=QUICK), claim()]), interrupted)
-    assert [run.state for run in ledger.select("true ORDER BY id")] == states
+    assert [run.state for run in ledger.find()] == states
 
 
 def test_the_outcome_is_recorded_after_the_connection_was_cut(project, worker):
@@ -198,5 +198,5 @@ def test_a_success_settles_only_the_failures_that_it_covers(worker, ledger):
 
     worker.finish(worker.claim([days(0, 1), days(1, 2), days(2, 3)]), fail)
     worker.finish(worker.claim([days(0, 2.5)]), succeed)
-    failed = ledger.select("state = 'failed' ORDER BY id")
+    failed = ledger.find(state="failed")
     assert [run.settled_at is not None for run in failed] == [True, True, False]

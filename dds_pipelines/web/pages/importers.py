@@ -26,7 +26,7 @@ def importer_detail(visit: Visit, name: str) -> Response:
     except InvalidConfig as error:
         importer, problems = None, list(map(str, error.problems))
     job_id = importer.id if importer else name
-    imported = "flow = 'importer' AND job = %s AND state = 'success' ORDER BY id DESC LIMIT 1"
+    imported = visit.ledger.find("importer", job_id, state="success", newest=1)
     return visit.page(
         "importer",
         name=name,
@@ -35,7 +35,7 @@ def importer_detail(visit: Visit, name: str) -> Response:
         problems=problems,
         status=status(visit.site.home, name, visit.now),
         inbox=inbox_state(visit.site.home, name),
-        latest=next(iter(visit.ledger.select(imported, [job_id])), None),
+        latest=next(iter(imported), None),
         runs=visit.ledger.history("importer", job_id, _RUNS_SHOWN),
         in_dagster=importer and dagster_link(importer),
     )

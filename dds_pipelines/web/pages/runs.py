@@ -3,7 +3,6 @@
 from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.runs.ledger import UNSETTLED
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.rendering import HEADERS, link
@@ -90,5 +89,4 @@ def download_file(visit: Visit, number: int) -> Response:
 def _with_earlier_failures(visit: Visit, run: Run) -> list[Run]:
     if not visit.field("earlier"):
         return [run]
-    condition = f"{UNSETTLED} AND flow = %s AND job = %s AND id < %s"
-    return [run, *visit.ledger.select(condition, [run.flow, run.job, run.id])]
+    return [run, *visit.ledger.earlier_failures(run)]
