@@ -54,11 +54,11 @@ def reader(
 @app.command()
 def reclassify(context: typer.Context) -> None:
     """Apply the series' present confidentiality to the readers now, and not within the hour."""
-    from dds_pipelines.exports import row_security
+    from dds_pipelines.exports.row_security import reclassify as reclassify_exports
 
     call = invocation(context)
     with call.home.connect() as connection:
-        if problem := row_security.reclassify(call.home, connection, utc_now()):
+        if problem := reclassify_exports(call.home, connection, utc_now()):
             raise Unreachable(problem)
     call.answer({"reclassified": True}, "Readers see the series by their present levels.")
 

@@ -102,12 +102,12 @@ def preview(
     from dds_pipelines.exports.arrow_setup import prepare_arrow
 
     prepare_arrow()
-    from dds_pipelines.exports.preview import preview
+    from dds_pipelines.exports.preview import preview_export
 
     call = invocation(context)
     job, zone = _job(call, name), _zone(timezone)
     window = _range(job, start, end, zone)
-    with preview(job, window, zone) as found:
+    with preview_export(job, window, zone) as found:
         if call.as_json:
             found.write_csv(text := BytesIO())
             data = {"warnings": found.warnings, "csv": text.getvalue().decode(job.csv.codec)}
@@ -284,7 +284,7 @@ def _bounds(zone: ZoneInfo, window: Window) -> dict[str, Any]:
 
 
 def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: str) -> None:
-    from dds_pipelines.exports.claims import window_of
+    from dds_pipelines.exports.coverage import window_of
 
     entries, rows = [], []
     for run in runs:

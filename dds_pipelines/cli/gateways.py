@@ -132,13 +132,13 @@ def purge(
     yes: Yes = False,
 ) -> None:
     """Remove one tenant's rows from all the gateway's tables."""
-    from dds_pipelines.gateways import removal
+    from dds_pipelines.gateways.removal import purge_tenant
 
     gateway = _gateway(context, name)
     if not yes:
-        rows = removal.purge(gateway, tenant, dry_run=True)
+        rows = purge_tenant(gateway, tenant, dry_run=True)
         _confirm(f"This removes {sum(rows.values()):,} staged rows of the tenant {tenant}.")
-    rows = removal.purge(gateway, tenant, dry_run=False)
+    rows = purge_tenant(gateway, tenant, dry_run=False)
     text = f"Removed {sum(rows.values()):,} rows of the tenant {tenant} from {len(rows)} table(s)."
     invocation(context).answer({"tenant": tenant, "rows": rows}, printable(text))
 

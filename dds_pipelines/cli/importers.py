@@ -58,11 +58,11 @@ def run(
 @app.command()
 def status(context: typer.Context, name: Name) -> None:
     """The two lines of /NAME/status. Exits with 1 where that page answers 500."""
-    from dds_pipelines.importers import status as rules
     from dds_pipelines.importers.importer import unlock_advice
+    from dds_pipelines.importers.status import importer_status
 
     call = invocation(context)
-    found = rules.status(call.home, name)
+    found = importer_status(call.home, name)
     data = {"ok": found.ok, "http_code": found.http_code, "lines": found.text.splitlines()}
     call.answer(data, found.text)
     if found.lock:
@@ -90,14 +90,14 @@ def unlock(
     ] = None,
 ) -> None:
     """Let the importer go on after a hard error."""
-    from dds_pipelines.importers import status as rules
     from dds_pipelines.importers.inbox import Inbox
     from dds_pipelines.importers.loading import require_importer
+    from dds_pipelines.importers.status import unlock as unlock_inbox
 
     call = invocation(context)
     require_importer(call.home, name)
     inbox = Inbox(call.home, name)
-    done = rules.unlock(
+    done = unlock_inbox(
         inbox,
         reject=None if reject is None else inbox.given(reject),
         accept=None if accept is None else inbox.given(accept),

@@ -10,19 +10,19 @@ from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.target_spec import FileTarget
 
 
-class Refused(PermanentError):
+class ExportRefused(PermanentError):
     """Its message names levels and counts, but no series: it is shown to every login."""
 
 
 def require_exportable(job: ExportJob, series: Sequence[Series]) -> None:
     if count := _above(series, Confidentiality.CONFIDENTIAL):
-        raise Refused(
+        raise ExportRefused(
             f"{count} series are strictly_confidential, and such data goes to no target. "
             "Narrow the blocks."
         )
     limit = job.target.max_confidentiality
     if count := _above(series, limit):
-        raise Refused(
+        raise ExportRefused(
             f'The target "{job.spec.target}" takes data up to {limit}, but {count} series are '
             f"up to {max(s.confidentiality for s in series)}. "
             "Choose another target, or narrow the blocks."
@@ -33,7 +33,7 @@ def require_exportable(job: ExportJob, series: Sequence[Series]) -> None:
 
 def require_clearance(series: Sequence[Series], level: Confidentiality | None, who: str) -> None:
     if level is not None and (count := _above(series, level)):
-        raise Refused(
+        raise ExportRefused(
             f"{who} may export data up to {level}, but {count} series are above that "
             "confidentiality. Narrow the blocks, or ask an admin."
         )

@@ -39,7 +39,7 @@ class Preview(Extract):
 
 
 @contextmanager
-def preview(
+def preview_export(
     job: ExportJob,
     window: Window,
     zone: ZoneInfo | None = None,

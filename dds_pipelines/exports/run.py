@@ -180,7 +180,9 @@ class Exporter:
         job, worker, now = self.job, self._worker, self._worker.clock()
         recent = late_data.look_back_ranges(job, worker.ledger, window.start)
         look_back = [earlier for earlier in recent if earlier not in self._fresh]
-        lacking = watchlist.take(worker.ledger.connection, job.id, now) if self._look_back else []
+        lacking = (
+            watchlist.take_watched(worker.ledger.connection, job.id, now) if self._look_back else []
+        )
         if not (look_back or lacking):
             return []
         self._fresh.update(look_back)

@@ -77,7 +77,7 @@ def jobs_due(connection: Connection, now: datetime) -> set[str]:
     return {job for (job,) in connection.execute(query, {"now": now, "oldest": now - WATCH_TIME})}
 
 
-def take(
+def take_watched(
     connection: Connection, job: str, now: datetime, *, only_due: bool = False
 ) -> list[Window]:
     """The job's ranges, to read them again. Their next check is set."""

@@ -66,7 +66,7 @@ def truncate(
     log.info("Truncated %d table(s) with %s.", len(tables), listed or "no rows")
 
 
-def purge(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int]:
+def purge_tenant(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int]:
     """Remove one tenant from all the gateway's tables at once. Returns the rows by table."""
     with gateway.connect() as target, target.transaction():
         books = gateway.books(target)

@@ -52,7 +52,7 @@ class InboxState:
         return next((d for d in self.waiting if self.lock and d.name == self.lock.delivery), None)
 
 
-def status(home: Home, name: str, now: datetime | None = None) -> Status:
+def importer_status(home: Home, name: str, now: datetime | None = None) -> Status:
     """Raises only UsageError, for a name that is no importer's."""
     require_importer(home, name)
     now, importer = now or utc_now(), _if_valid(home, name)

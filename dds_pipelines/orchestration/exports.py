@@ -14,7 +14,8 @@ from dagster._core.definitions.utils import is_valid_owner
 from dds_pipelines.config.home import Home
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.claims import backfill_windows, request_runs, runs_within, window_of
+from dds_pipelines.exports.claims import backfill_windows, request_runs, runs_within
+from dds_pipelines.exports.coverage import window_of
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.library import Library
 from dds_pipelines.orchestration.checks import with_summary

@@ -9,8 +9,8 @@ from pathlib import Path
 import dagster as dg
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports import watchlist
 from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.watchlist import jobs_due, take_watched
 from dds_pipelines.orchestration.execution import dagster_worker
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.project import Project, current_project
@@ -63,7 +63,7 @@ def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
     from dds_pipelines.exports.request import Unwatched
 
     for job in _jobs_due(project, ledger, now):
-        lacking = watchlist.take(ledger.connection, job.id, now, only_due=True)
+        lacking = take_watched(ledger.connection, job.id, now, only_due=True)
         if revise(job, ledger, Unwatched(), now, lacking=lacking)[0]:
             launches.wake_daemon(ledger)
 
@@ -71,6 +71,6 @@ def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
 def _jobs_due(project: Project, ledger: Ledger, now: datetime) -> list[ExportJob]:
     """Only jobs that run by themselves: active, periodic and not paused."""
     paused = {job for flow, job, _ in launches.pauses(ledger) if flow == "export"}
-    due = watchlist.jobs_due(ledger.connection, now) - paused
+    due = jobs_due(ledger.connection, now) - paused
     exports = (job for job in project.jobs if isinstance(job, ExportJob))
     return [job for job in exports if job.id in due and job.schedules]

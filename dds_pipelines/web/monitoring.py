@@ -4,7 +4,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.health.rules import assess
-from dds_pipelines.importers.status import status
+from dds_pipelines.importers.status import importer_status
 from dds_pipelines.web.rendering import HEADERS, json_response
 from dds_pipelines.web.routing import Routes
 from dds_pipelines.web.visit import Visit
@@ -31,7 +31,7 @@ def system_health(visit: Visit) -> Response:
 @routes.add("GET", "/{name}/status", None)
 def importer_status(visit: Visit, name: str) -> Response:
     try:
-        found = status(visit.site.home, name, visit.now)
+        found = importer_status(visit.site.home, name, visit.now)
     except UsageError:
         # Not a redirect to the login, whose 200 a monitor would take for good news.
         return PlainTextResponse("There is no such importer.\n", 404, HEADERS)

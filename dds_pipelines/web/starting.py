@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.claims import request_runs, window_of
+from dds_pipelines.exports.claims import request_runs
+from dds_pipelines.exports.coverage import window_of
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.late_data import request_missing
 from dds_pipelines.gateways.gateway import Gateway, Wish

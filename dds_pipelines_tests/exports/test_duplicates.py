@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.exports import extraction, spool
-from dds_pipelines.exports.preview import preview
+from dds_pipelines.exports.preview import preview_export
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.exports.conftest import COLUMNS
 
@@ -255,7 +255,7 @@ def test_downloads_over_a_clock_change_agree_with_a_plain_model(setup, monkeypat
         source = {"interval": f"{case.step.seconds}s", "timestamp_marks": case.marks.split()[-1]}
         (store_rows if kind in ("sqlite", "postgres") else store_files)(setup, case, kind, source)
         setup.target(csv={"layout": layout})
-        with preview(setup.loaded(), case.window, case.zone) as found:
+        with preview_export(setup.loaded(), case.window, case.zone) as found:
             found.write_csv(text := io.BytesIO())
         kept, counts = case.model()
         assert cells_of(text.getvalue().decode(), layout) == sorted(

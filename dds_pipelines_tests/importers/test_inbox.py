@@ -284,7 +284,9 @@ def test_overdue_comes_only_after_a_first_run(register):
     register.properties("spooler.max.days.between.runs=2")
 
     def state(days):
-        found = status.status(register.project.home, "register", utc_now() + timedelta(days=days))
+        found = status.importer_status(
+            register.project.home, "register", utc_now() + timedelta(days=days)
+        )
         return found.http_code, found.state
 
     assert state(30) == (200, "OK")

@@ -136,7 +136,7 @@ def test_a_delivery_that_is_not_archived_yet_is_not_imported_again(
     with zipfile.ZipFile(project.write("var/inbox/register/units.zip", b""), "w") as delivery:
         delivery.writestr("units.csv", "id;name\n0800;Clinic\n")
     file = tmp_path / "backup.tar"
-    interleave(monkeypatch, Inbox, "archive", lambda: backups.back_up(project.home, file))
+    interleave(monkeypatch, Inbox, "archive", lambda: backups.back_up(project.home, file, 60))
     assert dds("import", "run", "register").code == 0
     copy = restored(file, tmp_path / "copy", empty_database)
     small_project.dds(copy.root, "import", "run", "register")

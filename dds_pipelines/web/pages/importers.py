@@ -5,7 +5,7 @@ from starlette.responses import Response
 from dds_pipelines.core.errors import InvalidConfig
 from dds_pipelines.importers.inbox import Inbox
 from dds_pipelines.importers.loading import importer_names
-from dds_pipelines.importers.status import inbox_state, status, unlock
+from dds_pipelines.importers.status import importer_status, inbox_state, unlock
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.errors import NotFound
 from dds_pipelines.web.ownership import dagster_link, find_job
@@ -33,7 +33,7 @@ def importer_detail(visit: Visit, name: str) -> Response:
         job_id=job_id,
         description=importer and importer.layout.description,
         problems=problems,
-        status=status(visit.site.home, name, visit.now),
+        status=importer_status(visit.site.home, name, visit.now),
         inbox=inbox_state(visit.site.home, name),
         latest=next(iter(imported), None),
         runs=visit.ledger.history("importer", job_id, _RUNS_SHOWN),

@@ -15,11 +15,11 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.core.calendars import Window, moment_at, spell
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
-from dds_pipelines.exports import access
+from dds_pipelines.exports.access import ExportRefused
 from dds_pipelines.exports.catalog import EmptyBlock, Series
 from dds_pipelines.exports.classification import Catalogs
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.preview import Preview, preview
+from dds_pipelines.exports.preview import Preview, preview_export
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.chart import Chart, Line, draw
 from dds_pipelines.web.errors import FormErrors
@@ -103,9 +103,9 @@ def _read(values: dict[str, str]) -> tuple[Window, ZoneInfo]:
 @contextmanager
 def _opened(visit: Visit, job: ExportJob, window: Window, zone: ZoneInfo) -> Iterator[Preview]:
     try:
-        with preview(job, window, zone, visit.account.rights.clearance) as data:
+        with preview_export(job, window, zone, visit.account.rights.clearance) as data:
             yield data
-    except access.Refused as error:
+    except ExportRefused as error:
         raise Refused(str(error)) from None
     except (EmptyBlock, UsageError) as error:
         raise FormErrors({"": describe(error)}) from None
