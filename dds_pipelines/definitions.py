@@ -1,6 +1,6 @@
 """The Dagster code location."""
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration.on_demand import definitions_for_this_process
 from dds_pipelines.orchestration.reaping import keep_reaping
 

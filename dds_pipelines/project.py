@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dds_pipelines.config.folder import config_version
-from dds_pipelines.config.home import PLATFORM_FILE, Home
 from dds_pipelines.config.platform import PlatformSpec
+from dds_pipelines.config.project_folder import PLATFORM_FILE, Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 from dds_pipelines.exports.flow import FLOW as EXPORTS
 from dds_pipelines.gateways.flow import FLOW as GATEWAYS

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.cli.main import run
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import connect
@@ -90,7 +90,7 @@ def samples():
     return SHARED / "data"
 
 
-class ProjectFolder:
+class SampleProject:
     """A project with a database of its own."""
 
     def __init__(self, root, url):
@@ -127,7 +127,7 @@ class ProjectFolder:
 @pytest.fixture
 def project(server, tmp_path):
     url = server.new_database("migrated")
-    yield ProjectFolder(tmp_path / "project", url)
+    yield SampleProject(tmp_path / "project", url)
     server.drop(url)
 
 

@@ -14,7 +14,7 @@ from dds_pipelines.operations import backup
 from dds_pipelines.runs import worker as worker_module
 from dds_pipelines.runs.model import Claim, Outcome, State
 from dds_pipelines.runs.worker import Worker
-from dds_pipelines.sources.sql import SqlDatabase
+from dds_pipelines.sources.sql.database import SqlDatabase
 from dds_pipelines.storage.connections import connect, is_postgres
 from dds_pipelines_tests.conftest import DDS
 from dds_pipelines_tests.exports.conftest import DAY, Setup

@@ -6,7 +6,7 @@ import sys
 import httpx
 import pytest
 
-from dds_pipelines_tests.conftest import REPOSITORY, ProjectFolder
+from dds_pipelines_tests.conftest import REPOSITORY, SampleProject
 from dds_pipelines_tests.live import eventually, live_platform
 from dds_pipelines_tests.orchestration.test_up import ALL_FLOWS, SUCCEEDED
 
@@ -31,7 +31,7 @@ def test_an_installed_package_runs_the_demo(tmp_path, monkeypatch, origin):
     constraints = ["--constraint", REPOSITORY / "constraints.txt"]
     subprocess.run(["venv/bin/pip", "install", "-qq", *constraints, origin(tmp_path)], check=True)
     subprocess.run(["venv/bin/dds", "init", "demo", "--demo"], check=True)
-    demo = ProjectFolder(tmp_path / "demo", "")
+    demo = SampleProject(tmp_path / "demo", "")
     demo.url = demo.home.cluster.url
     with live_platform(demo.root, program=[tmp_path / "venv/bin/dds"]) as platform:
         eventually(lambda: demo.sql(SUCCEEDED) == ALL_FLOWS)

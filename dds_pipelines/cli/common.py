@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from dds_pipelines.config.home import Home
+    from dds_pipelines.config.project_folder import Home
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Invocation:
 
     @cached_property
     def home(self) -> "Home":
-        from dds_pipelines.config.home import Home
+        from dds_pipelines.config.project_folder import Home
 
         return Home.find(self.project)
 

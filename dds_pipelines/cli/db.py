@@ -54,7 +54,7 @@ def reader(
 @app.command()
 def reclassify(context: typer.Context) -> None:
     """Apply the series' present confidentiality to the readers now, and not within the hour."""
-    from dds_pipelines.exports.row_security import reclassify as reclassify_exports
+    from dds_pipelines.exports.targets.row_security import reclassify as reclassify_exports
 
     call = invocation(context)
     with call.home.connect() as connection:

@@ -69,7 +69,7 @@ def backfill(
     replace: Replace = False,
 ) -> None:
     """Export the whole windows within a range, with one result each."""
-    from dds_pipelines.exports.claims import backfill_windows
+    from dds_pipelines.exports.schedule.claims import backfill_windows
 
     call = invocation(context)
     job = _job(call, name)
@@ -99,7 +99,7 @@ def preview(
     ] = None,
 ) -> None:
     """Print the data.csv that a run would write. Nothing is stored or recorded."""
-    from dds_pipelines.exports.arrow_setup import prepare_arrow
+    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
 
     prepare_arrow()
     from dds_pipelines.exports.preview import preview_export
@@ -126,7 +126,7 @@ def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
 ) -> None:
     """A job's latest runs, newest first."""
-    from dds_pipelines.exports.library import Library
+    from dds_pipelines.exports.config.loader import Library
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
@@ -170,10 +170,10 @@ def catalog(
     block: Annotated[str | None, typer.Option(help="Only what this block matches now.")] = None,
 ) -> None:
     """Search the catalogue of points and varieties."""
-    from dds_pipelines.exports.catalog import search
-    from dds_pipelines.exports.library import Library
-    from dds_pipelines.exports.sources import Sources
-    from dds_pipelines.exports.spec import Search
+    from dds_pipelines.exports.config.loader import Library
+    from dds_pipelines.exports.config.spec import Search
+    from dds_pipelines.exports.sources.catalog import search
+    from dds_pipelines.exports.sources.readers import Sources
 
     call = invocation(context)
     library = Library(call.home)
@@ -201,8 +201,8 @@ def catalog(
 
 
 def _missing(job: "ExportJob", windows: Sequence[Window]) -> list[Window]:
-    from dds_pipelines.exports.claims import missing_ranges
-    from dds_pipelines.exports.late_data import recheck_incomplete
+    from dds_pipelines.exports.schedule.claims import missing_ranges
+    from dds_pipelines.exports.schedule.late_data import recheck_incomplete
     from dds_pipelines.runs.ledger import Ledger
 
     with job.home.connect() as connection:
@@ -231,7 +231,7 @@ def _export(
     only_missing: bool = False,
     look_back: bool = False,
 ) -> None:
-    from dds_pipelines.exports.arrow_setup import prepare_arrow
+    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
 
     prepare_arrow()
     from dds_pipelines.exports.run import export_in_foreground
@@ -245,7 +245,7 @@ def _export(
 
 
 def _job(call: Invocation, name: str) -> "ExportJob":
-    from dds_pipelines.exports.library import Library
+    from dds_pipelines.exports.config.loader import Library
 
     return Library(call.home).job(name)
 
@@ -273,7 +273,7 @@ def _range(
 
 
 def _set_active(call: Invocation, name: str, active: bool) -> None:
-    from dds_pipelines.exports.activation import set_active
+    from dds_pipelines.exports.config.activation import set_active
 
     set_active(call.home, name, active, utc_now())
     call.answer({"job": name, "active": active}, f"{name} is {'active' if active else 'inactive'}.")
@@ -284,7 +284,7 @@ def _bounds(zone: ZoneInfo, window: Window) -> dict[str, Any]:
 
 
 def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: str) -> None:
-    from dds_pipelines.exports.coverage import window_of
+    from dds_pipelines.exports.schedule.coverage import window_of
 
     entries, rows = [], []
     for run in runs:

@@ -14,7 +14,7 @@ from dds_pipelines.core.errors import UsageError
 
 if TYPE_CHECKING:
     from dds_pipelines.gateways.gateway import Gateway, Wish
-    from dds_pipelines.gateways.inventory import Stock
+    from dds_pipelines.gateways.staging.inventory import Stock
 
 app = command_group("Mirror ERP systems by tenant and fiscal year.")
 
@@ -50,7 +50,7 @@ def run(
     ] = False,
 ) -> None:
     """Refresh the staging tables. Unchanged slices are skipped."""
-    from dds_pipelines.gateways.report import Report
+    from dds_pipelines.gateways.refresh.report import Report
     from dds_pipelines.gateways.requests import only_failed, wish_for
     from dds_pipelines.gateways.run import Runner, check_tenants
     from dds_pipelines.runs.worker import Worker
@@ -86,8 +86,8 @@ def inventory(
     cached: Annotated[bool, typer.Option("--cached", help="Do not ask the source.")] = False,
 ) -> None:
     """Tenants, fiscal years and datasets, with their rows in source and staging."""
-    from dds_pipelines.gateways.inventory import stock_of
     from dds_pipelines.gateways.run import take_inventory
+    from dds_pipelines.gateways.staging.inventory import stock_of
 
     gateway = _gateway(context, name)
     errors = [] if cached else take_inventory(gateway).errors
@@ -112,7 +112,7 @@ def setup(
     ] = False,
 ) -> None:
     """Prepare the target. A run does this too; loaded rows always stay."""
-    from dds_pipelines.gateways.setup import script, set_up
+    from dds_pipelines.gateways.staging.setup import script, set_up
 
     call, gateway = invocation(context), _gateway(context, name)
     if sql:
@@ -132,7 +132,7 @@ def purge(
     yes: Yes = False,
 ) -> None:
     """Remove one tenant's rows from all the gateway's tables."""
-    from dds_pipelines.gateways.removal import purge_tenant
+    from dds_pipelines.gateways.staging.removal import purge_tenant
 
     gateway = _gateway(context, name)
     if not yes:
@@ -155,7 +155,7 @@ def draft(
     tenant_column: Annotated[str | None, typer.Option(help="Default: a guess.")] = None,
 ) -> None:
     """Read a SQL source's tables, and write config/gateways/NAME.yaml for you to review."""
-    from dds_pipelines.gateways.sql.draft import write_draft
+    from dds_pipelines.gateways.sources.sql.draft import write_draft
 
     call = invocation(context)
     path = write_draft(call.home, name, url, schema, tables or ["*"], tenant_column)
@@ -164,7 +164,7 @@ def draft(
 
 
 def _gateway(context: typer.Context, name: str) -> "Gateway":
-    from dds_pipelines.config.home import Home
+    from dds_pipelines.config.project_folder import Home
     from dds_pipelines.gateways.flow import find_gateway
 
     call = invocation(context)
@@ -175,7 +175,7 @@ def _gateway(context: typer.Context, name: str) -> "Gateway":
 
 
 def _confirm_truncate(gateway: "Gateway", wish: "Wish", yes: bool) -> None:
-    from dds_pipelines.gateways.removal import refuse_foreign_rows, rows_by_source
+    from dds_pipelines.gateways.staging.removal import refuse_foreign_rows, rows_by_source
 
     selection = gateway.selection(wish.select)
     names = [t.name for t in gateway.known_tables() if selection.has_dataset(t.dataset)]

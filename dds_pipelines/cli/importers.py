@@ -13,8 +13,8 @@ from dds_pipelines.core.errors import describe
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
+    from dds_pipelines.importers.delivery.inbox import Delivery
     from dds_pipelines.importers.importer import Importer
-    from dds_pipelines.importers.inbox import Delivery
     from dds_pipelines.runs.model import Run
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def run(
     ] = False,
 ) -> None:
     """Import the given deliveries in that order, or else the inbox in name order."""
-    from dds_pipelines.importers.loading import load_importer
+    from dds_pipelines.importers.config.loader import load_importer
 
     call = invocation(context)
     importer = load_importer(call.home, name)
@@ -90,8 +90,8 @@ def unlock(
     ] = None,
 ) -> None:
     """Let the importer go on after a hard error."""
-    from dds_pipelines.importers.inbox import Inbox
-    from dds_pipelines.importers.loading import require_importer
+    from dds_pipelines.importers.config.loader import require_importer
+    from dds_pipelines.importers.delivery.inbox import Inbox
     from dds_pipelines.importers.status import unlock as unlock_inbox
 
     call = invocation(context)
@@ -112,7 +112,7 @@ def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 30,
 ) -> None:
     """The latest deliveries, each with the time as of which it can be read back."""
-    from dds_pipelines.importers.loading import load_importer
+    from dds_pipelines.importers.config.loader import load_importer
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
@@ -136,8 +136,8 @@ def layout(
 ) -> None:
     """Draft a complete layout.yaml, with types and keys, from a delivery."""
     from dds_pipelines.core.errors import UsageError
-    from dds_pipelines.importers.drafting import draft_layout
-    from dds_pipelines.importers.loading import load_importers
+    from dds_pipelines.importers.config.drafting import draft_layout
+    from dds_pipelines.importers.config.loader import load_importers
 
     call = invocation(context)
     try:

@@ -16,7 +16,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.access.model import Account, Rights, Role
 
 if TYPE_CHECKING:
-    from dds_pipelines.config.home import Home
+    from dds_pipelines.config.project_folder import Home
     from dds_pipelines.web.access.accounts import Accounts
 
 app = command_group("Manage logins.")

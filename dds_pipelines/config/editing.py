@@ -13,7 +13,7 @@ from ruamel.yaml.resolver import VersionedResolver
 
 from dds_pipelines.config.documents import KEPT_TAGS, read_text
 from dds_pipelines.config.folder import hash_files
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.storage.durable import put_in_place
 from dds_pipelines.storage.file_locks import exclusive

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from dds_pipelines.config.documents import hash_contents
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from random import Random
 
-from dds_pipelines.config.home import Home
-from dds_pipelines.gateways.connectors.presets import read_preset
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.gateways.sources.presets import read_preset
 
 _CONSULTANT = 29098
 _CLIENTS = {10110: 1, 10240: 1, 10385: 7}  # the month in which the fiscal year starts

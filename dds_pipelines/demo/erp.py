@@ -2,8 +2,8 @@
 
 from datetime import date, datetime, timedelta
 
-from dds_pipelines.config.home import Home
-from dds_pipelines.gateways.selection import fiscal_year_of
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.gateways.config.selection import fiscal_year_of
 from dds_pipelines.storage.connections import ensure_schema, fetch_value
 
 _SCHEMA = "demo_erp"

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.storage.connections import Connection, fetch_value
 
 # Enough for a monthly job's last full window on any day.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.config.schemas import with_schema_comment, write_schemas
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.project import config_models

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from pathlib import Path
 
-from dds_pipelines.config.home import Home
-from dds_pipelines.importers.inbox import Inbox
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.importers.delivery.inbox import Inbox
 
 IMPORTER = "sor2importer"
 _DAYS_AT_FIRST = 3

@@ -3,7 +3,7 @@
 from datetime import datetime
 from importlib import import_module
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import InvalidConfig
 from dds_pipelines.storage.file_locks import exclusive
 

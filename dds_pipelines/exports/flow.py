@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.library import MODELS, Library, problems_of
-from dds_pipelines.exports.target_spec import DatabaseTarget
+from dds_pipelines.exports.config.loader import MODELS, Library, problems_of
+from dds_pipelines.exports.config.target_spec import DatabaseTarget
 from dds_pipelines.runs.flow import Flow, Loaded
 
 
@@ -25,7 +25,7 @@ def load(home: Home) -> Loaded:
 
 
 def probe(home: Home) -> Iterable[Problem]:
-    from dds_pipelines.exports.probing import probe_all
+    from dds_pipelines.exports.check import probe_all
 
     return probe_all(Library(home))
 

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.calendars import Calendar, Window, in_utc
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports import scheduling, watchlist
-from dds_pipelines.exports.catalog import Block
-from dds_pipelines.exports.publications import remove_expired, remove_unfinished
-from dds_pipelines.exports.spec import ExportSpec
-from dds_pipelines.exports.target_spec import CsvFormat, FileTarget, Target
+from dds_pipelines.exports.config.spec import ExportSpec
+from dds_pipelines.exports.config.target_spec import CsvFormat, FileTarget, Target
+from dds_pipelines.exports.schedule import due_windows as scheduling
+from dds_pipelines.exports.schedule import watchlist
+from dds_pipelines.exports.sources.catalog import Block
+from dds_pipelines.exports.targets.publications import remove_expired, remove_unfinished
 from dds_pipelines.runs.flow import Concern, Schedule
 from dds_pipelines.runs.ledger import Ledger
 
 if TYPE_CHECKING:
-    from dds_pipelines.exports.library import Library
+    from dds_pipelines.exports.config.loader import Library
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class ExportJob:
         return [*scheduling.concerns(self, ledger, now), *watchlist.concerns(self, ledger, now)]
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
-        from dds_pipelines.exports.row_security import reclassify_for_readers
+        from dds_pipelines.exports.targets.row_security import reclassify_for_readers
 
         reclassify_for_readers(self.home, ledger.connection, now)
         watchlist.remove_expired(ledger.connection, now)

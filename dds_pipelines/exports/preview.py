@@ -10,11 +10,11 @@ import pyarrow as pa
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.exports.archive import write_zip
-from dds_pipelines.exports.extraction import Extract, extract_all
+from dds_pipelines.exports.formats.csv_layouts import data_csv
+from dds_pipelines.exports.formats.zip import write_zip
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.layouts import data_csv
-from dds_pipelines.exports.request import Unwatched
+from dds_pipelines.exports.series.extraction import Extract, extract_all
+from dds_pipelines.exports.sources.request import Unwatched
 from dds_pipelines.tabular.arrays import keep
 
 

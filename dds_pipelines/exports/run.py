@@ -6,18 +6,19 @@ from contextlib import suppress
 from typing import Any, Self
 
 from dds_pipelines.config.folder import hash_files
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
-from dds_pipelines.exports import late_data, publications, watchlist
-from dds_pipelines.exports.claims import request_runs, window_of
-from dds_pipelines.exports.classification import RunClassifier, record_read
-from dds_pipelines.exports.file_target import publish_file
+from dds_pipelines.exports.access.classification import RunClassifier, record_read
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.reading_ahead import ReadAhead, author_clearance
-from dds_pipelines.exports.target_spec import FileTarget
-from dds_pipelines.exports.vetting import Candidate, EmptyWindow, HeldBack
+from dds_pipelines.exports.schedule import late_data, watchlist
+from dds_pipelines.exports.schedule.claims import request_runs, window_of
+from dds_pipelines.exports.series.prefetch import ReadAhead, author_clearance
+from dds_pipelines.exports.series.vetting import Candidate, EmptyWindow, HeldBack
+from dds_pipelines.exports.targets import publications
+from dds_pipelines.exports.targets.folder import publish_file
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.runs.worker import Worker
@@ -162,7 +163,7 @@ class Exporter:
         try:
             if isinstance(target, FileTarget):
                 return publish_file(extract, known, target, attempt, platform, worker.clock)
-            from dds_pipelines.exports.database_target import publish_rows
+            from dds_pipelines.exports.targets.postgres import publish_rows
 
             return publish_rows(extract, known, target, attempt, platform, worker.clock)
         except publications.Overtaken:

@@ -10,10 +10,10 @@ import psycopg
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.core.waiting import in_background
 from dds_pipelines.core.wording import counted
-from dds_pipelines.gateways.books_schema import stored_format
-from dds_pipelines.gateways.names import quote
-from dds_pipelines.gateways.selection import TenantYear
-from dds_pipelines.gateways.tenants import with_keys
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.config.tenants import with_keys
+from dds_pipelines.gateways.staging.names import quote
+from dds_pipelines.gateways.staging.state_schema import stored_format
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import State

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from dds_pipelines.gateways.model import Context, Table, Tenant
-from dds_pipelines.gateways.spec import GatewaySpec, TableSpec
+from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec
+from dds_pipelines.gateways.sources.model import Context, Table, Tenant
 from dds_pipelines.tabular.columns import Column
 
 if TYPE_CHECKING:

@@ -2,10 +2,10 @@
 
 import json
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Wish
-from dds_pipelines.gateways.report import Report, SliceResult
-from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import fetch_value
 

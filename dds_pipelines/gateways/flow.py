@@ -5,12 +5,12 @@ from itertools import permutations
 from pathlib import Path
 
 from dds_pipelines.config.folder import ENDINGS, ConfigFolder
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, UsageError
+from dds_pipelines.gateways.config.kinds import any_built_in, model_of
+from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway
-from dds_pipelines.gateways.kinds import any_built_in, model_of
-from dds_pipelines.gateways.spec import GatewaySpec
 from dds_pipelines.runs.flow import Flow, Loaded
 
 
@@ -78,7 +78,7 @@ def load(home: Home) -> Loaded:
 
 
 def probe(home: Home) -> Iterator[Problem]:
-    from dds_pipelines.gateways.setup import problems_of
+    from dds_pipelines.gateways.staging.setup import problems_of
 
     for gateway in GatewayFolder(home).valid()[0]:
         try:

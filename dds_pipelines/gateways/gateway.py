@@ -15,15 +15,15 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from pydantic import SecretStr
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.gateways.books import Books
-from dds_pipelines.gateways.books_schema import has_books
 from dds_pipelines.gateways.concerns import inventory_concerns
-from dds_pipelines.gateways.model import Table, Tenant, connect_to_target
-from dds_pipelines.gateways.names import digest
-from dds_pipelines.gateways.selection import NONE, Select, Selection, TenantYear
-from dds_pipelines.gateways.spec import GatewaySpec
+from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
+from dds_pipelines.gateways.config.spec import GatewaySpec
+from dds_pipelines.gateways.sources.model import Table, Tenant, connect_to_target
+from dds_pipelines.gateways.staging.names import digest
+from dds_pipelines.gateways.staging.state import Books
+from dds_pipelines.gateways.staging.state_schema import has_books
 from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run

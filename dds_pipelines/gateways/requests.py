@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dds_pipelines.core.errors import UsageError, suggest
-from dds_pipelines.gateways.books_schema import has_books
+from dds_pipelines.gateways.config.selection import ALL
+from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.selection import ALL
-from dds_pipelines.gateways.tenants import with_keys
+from dds_pipelines.gateways.staging.state_schema import has_books
 
 
 def wish_for(

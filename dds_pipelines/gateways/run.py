@@ -7,18 +7,18 @@ from contextlib import closing, suppress
 import psycopg
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.gateways.books_schema import ensure_books
-from dds_pipelines.gateways.drift import source_types, staged_columns
+from dds_pipelines.gateways.config.selection import ALL, NONE
+from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.mirror import Mirror
-from dds_pipelines.gateways.refresh import refresh
-from dds_pipelines.gateways.report import Report
+from dds_pipelines.gateways.refresh.apply import refresh
+from dds_pipelines.gateways.refresh.plan import Survey, open_source
+from dds_pipelines.gateways.refresh.report import Report
+from dds_pipelines.gateways.refresh.spill_file import SpoolFile
+from dds_pipelines.gateways.refresh.table_sync import Mirror
 from dds_pipelines.gateways.requests import only_failed
-from dds_pipelines.gateways.selection import ALL, NONE
-from dds_pipelines.gateways.spool import SpoolFile
-from dds_pipelines.gateways.survey import Survey, open_source
-from dds_pipelines.gateways.tenants import tenant_keys, unknown_tenant
+from dds_pipelines.gateways.staging.drift import source_types, staged_columns
+from dds_pipelines.gateways.staging.state_schema import ensure_books
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run, State

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
-from dds_pipelines.gateways.books import Books
-from dds_pipelines.gateways.mirror import Mirror
-from dds_pipelines.gateways.names import quote
-from dds_pipelines.gateways.selection import Selection, shared_key
+from dds_pipelines.gateways.config.selection import Selection, shared_key
+from dds_pipelines.gateways.refresh.table_sync import Mirror
+from dds_pipelines.gateways.staging.names import quote
+from dds_pipelines.gateways.staging.state import Books
 
 # Tenants and a range of years. None stands for all.
 _Bounds = tuple[frozenset[str] | None, str | None]

@@ -11,7 +11,7 @@ import psycopg
 
 from dds_pipelines.config.documents import read_document
 from dds_pipelines.config.folder import ENDINGS
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.core.wording import counted

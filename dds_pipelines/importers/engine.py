@@ -14,17 +14,18 @@ from psycopg.types.json import Jsonb
 from dds_pipelines import __version__
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
-from dds_pipelines.importers import acceptances, fingerprints, guards
-from dds_pipelines.importers.changes import STEP, Changes, Counts
-from dds_pipelines.importers.contents import DeliveredFile, delivered_files
-from dds_pipelines.importers.conversion import adapt, column_types
+from dds_pipelines.importers.delivery import acceptances
+from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files
+from dds_pipelines.importers.delivery.inbox import Delivery, Mode
+from dds_pipelines.importers.delivery.name_dates import has_date
+from dds_pipelines.importers.delivery.reading import FileReader
+from dds_pipelines.importers.delivery.zip import open_zip
 from dds_pipelines.importers.errors import HardError, SqlFailed, Stopped
-from dds_pipelines.importers.history import History
+from dds_pipelines.importers.history import fingerprints, guards
+from dds_pipelines.importers.history.changes import STEP, Changes, Counts
+from dds_pipelines.importers.history.conversion import adapt, column_types
+from dds_pipelines.importers.history.table import History
 from dds_pipelines.importers.importer import Importer
-from dds_pipelines.importers.inbox import Delivery, Mode
-from dds_pipelines.importers.name_dates import has_date
-from dds_pipelines.importers.reading import FileReader
-from dds_pipelines.importers.zips import open_zip
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.validation import total_failures

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import DdsError, Problem, Unreachable, describe
+from dds_pipelines.importers.config.loader import load, load_importers
+from dds_pipelines.importers.config.spec import Layout
 from dds_pipelines.importers.errors import HardError
+from dds_pipelines.importers.history.retyping import pending_retypings
 from dds_pipelines.importers.importer import FLOW_NAME, Importer, default_key
-from dds_pipelines.importers.loading import load, load_importers
-from dds_pipelines.importers.retyping import pending_retypings
-from dds_pipelines.importers.spec import Layout
 from dds_pipelines.runs.flow import Flow
 
 
@@ -40,7 +40,7 @@ def _invalid_defaults(importer: Importer) -> Iterator[Problem]:
     label = importer.home.label(importer.properties_path)
     for file in importer.files.values():
         for name, text in importer.defaults_of(file).items():
-            from dds_pipelines.importers.rows import parse_default
+            from dds_pipelines.importers.delivery.rows import parse_default
 
             try:
                 parse_default(file, name, text)

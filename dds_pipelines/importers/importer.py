@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from dds_pipelines.config.home import Home
-from dds_pipelines.importers.inbox import Delivery, Inbox, Lock, Mode
-from dds_pipelines.importers.properties import DEFAULT_PREFIX, Properties
-from dds_pipelines.importers.spec import FileSpec, Layout
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.importers.config.properties import DEFAULT_PREFIX, Properties
+from dds_pipelines.importers.config.spec import FileSpec, Layout
+from dds_pipelines.importers.delivery.inbox import Delivery, Inbox, Lock, Mode
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State

@@ -11,8 +11,10 @@ import psycopg
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
+from dds_pipelines.importers.delivery.inbox import Delivery, Lock
 from dds_pipelines.importers.engine import Import
 from dds_pipelines.importers.errors import HardError, InboxLocked, Stopped
+from dds_pipelines.importers.history.retyping import pending_retypings
 from dds_pipelines.importers.importer import (
     FLOW_NAME,
     Importer,
@@ -22,9 +24,7 @@ from dds_pipelines.importers.importer import (
     latest_started,
     unlock_advice,
 )
-from dds_pipelines.importers.inbox import Delivery, Lock
 from dds_pipelines.importers.logs import Logs, open_logs
-from dds_pipelines.importers.retyping import pending_retypings
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded
 from dds_pipelines.runs.model import Outcome, Run, State

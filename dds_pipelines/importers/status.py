@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psycopg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
-from dds_pipelines.importers import acceptances
+from dds_pipelines.importers.config.loader import load_importers, require_importer
+from dds_pipelines.importers.delivery import acceptances
+from dds_pipelines.importers.delivery.inbox import Delivery, Inbox, Lock
 from dds_pipelines.importers.importer import Importer, latest_started, settle_failures
-from dds_pipelines.importers.inbox import Delivery, Inbox, Lock
-from dds_pipelines.importers.loading import load_importers, require_importer
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import try_lock

@@ -15,7 +15,7 @@ from pathlib import Path
 from dotenv import set_key
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from dds_pipelines.config.home import Home, make_folder
+from dds_pipelines.config.project_folder import Home, make_folder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import (
     DdsError,
@@ -25,7 +25,7 @@ from dds_pipelines.core.errors import (
     UsageError,
 )
 from dds_pipelines.core.waiting import LOGIN_SECONDS
-from dds_pipelines.importers.loading import load_importers
+from dds_pipelines.importers.config.loader import load_importers
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from dds_pipelines.config.folder import ENDINGS
-from dds_pipelines.config.home import PLATFORM_FILE, Home
+from dds_pipelines.config.project_folder import PLATFORM_FILE, Home
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, describe, suggest
 from dds_pipelines.project import FLOWS, config_models, load_project
 from dds_pipelines.runs.mail import mail_server

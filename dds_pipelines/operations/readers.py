@@ -10,11 +10,11 @@ from urllib.parse import quote
 import psycopg
 from psycopg import sql
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError, UsageError, suggest
-from dds_pipelines.exports.row_security import reclassify, secure_tables
+from dds_pipelines.exports.targets.row_security import reclassify, secure_tables
 from dds_pipelines.project import FLOWS, load_project
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
 from dds_pipelines.orchestration.bulk_events import report_in_bulk

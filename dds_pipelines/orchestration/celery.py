@@ -13,7 +13,7 @@ from dagster._serdes import ConfigurableClassData, serialize_value, unpack_value
 from dagster_celery.config import TASK_EXECUTE_JOB_NAME
 from dagster_celery.launcher import CeleryRunLauncher
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration.instance import broker_url
 from dds_pipelines.orchestration.recovery import end_dagster_run, is_cancelled
 

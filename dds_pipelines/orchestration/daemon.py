@@ -8,7 +8,7 @@ from dagster._daemon import controller, daemon
 from dagster._daemon.cli import main
 from dagster._daemon.run_coordinator import queued_run_coordinator_daemon as queue
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand, is_current
 from dds_pipelines.orchestration.slots import SourceLimits
 from dds_pipelines.orchestration.waking import SensorSleep

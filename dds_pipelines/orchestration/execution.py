@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact

@@ -11,13 +11,13 @@ from typing import Any
 import dagster as dg
 from dagster._core.definitions.utils import is_valid_owner
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.claims import backfill_windows, request_runs, runs_within
-from dds_pipelines.exports.coverage import window_of
+from dds_pipelines.exports.config.loader import Library
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs, runs_within
+from dds_pipelines.exports.schedule.coverage import window_of
 from dds_pipelines.orchestration.checks import with_summary
 from dds_pipelines.orchestration.execution import (
     Context,
@@ -202,7 +202,7 @@ class _Export:
         return any_range
 
     def _step(self, context: dg.OpExecutionContext) -> Iterator[Event]:
-        from dds_pipelines.exports.arrow_setup import prepare_arrow
+        from dds_pipelines.exports.series.arrow_setup import prepare_arrow
 
         prepare_arrow()
         home, ended = Home(self.job.home.root), []

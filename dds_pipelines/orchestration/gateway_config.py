@@ -7,9 +7,9 @@ import dagster as dg
 from pydantic import Field
 
 from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.gateways.config.selection import Select, check_years
 from dds_pipelines.gateways.gateway import Gateway, Wish
 from dds_pipelines.gateways.requests import wish_for
-from dds_pipelines.gateways.selection import Select, check_years
 from dds_pipelines.orchestration.gateway_assets import Partitions
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import dagster as dg
 
+from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.inventory import Stock, stock_of
-from dds_pipelines.gateways.report import SliceResult
-from dds_pipelines.gateways.selection import TenantYear
+from dds_pipelines.gateways.refresh.report import SliceResult
+from dds_pipelines.gateways.staging.inventory import Stock, stock_of
 from dds_pipelines.orchestration.checks import EventLog, with_summary
 from dds_pipelines.orchestration.gateway_assets import CHECK, Partitions, add_partitions, asset_key
 from dds_pipelines.orchestration.wiring import Event

@@ -8,14 +8,14 @@ from itertools import product
 
 import dagster as dg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import DdsError, PermanentError, UsageError, describe
 from dds_pipelines.core.waiting import in_background
+from dds_pipelines.gateways.config.selection import Select
 from dds_pipelines.gateways.events import stored_events
 from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.inventory import Stock, stock_of
-from dds_pipelines.gateways.model import Table
-from dds_pipelines.gateways.selection import Select
+from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.gateways.staging.inventory import Stock, stock_of
 from dds_pipelines.orchestration import gateway_assets as assets
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.checks import EventLog

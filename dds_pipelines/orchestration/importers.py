@@ -5,9 +5,9 @@ from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.importers.config.spec import FileSpec
 from dds_pipelines.importers.importer import SENSOR, Importer
-from dds_pipelines.importers.spec import FileSpec
 from dds_pipelines.orchestration.execution import (
     conclude,
     dagster_worker,

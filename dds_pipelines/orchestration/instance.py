@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import yaml
 
 from dds_pipelines.config.documents import read_document, read_text
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.secrets import remember_passwords_in
 from dds_pipelines.demo.scaffold import STARTER

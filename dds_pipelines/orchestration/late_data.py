@@ -10,7 +10,7 @@ import dagster as dg
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.watchlist import jobs_due, take_watched
+from dds_pipelines.exports.schedule.watchlist import jobs_due, take_watched
 from dds_pipelines.orchestration.execution import dagster_worker
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.project import Project, current_project
@@ -56,11 +56,11 @@ def late_data_definitions(root: Path) -> dg.Definitions:
 
 
 def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
-    from dds_pipelines.exports.arrow_setup import prepare_arrow
+    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
 
     prepare_arrow()
-    from dds_pipelines.exports.late_data import revise
-    from dds_pipelines.exports.request import Unwatched
+    from dds_pipelines.exports.schedule.late_data import revise
+    from dds_pipelines.exports.sources.request import Unwatched
 
     for job in _jobs_due(project, ledger, now):
         lacking = take_watched(ledger.connection, job.id, now, only_due=True)

@@ -10,7 +10,7 @@ from dagster._core.definitions.definitions_load_context import (
 )
 from dagster._core.definitions.repository_definition import SINGLETON_REPOSITORY_NAME
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration.build import build_definitions
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dds_pipelines.config.folder import config_version
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import describe
 
 log = logging.getLogger(__name__)

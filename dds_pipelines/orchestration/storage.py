@@ -14,7 +14,7 @@ from dagster_postgres.utils import create_pg_engine, set_pg_statement_timeout
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, Engine, event
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration.checks import EventLog
 from dds_pipelines.orchestration.picks import submit_all_ranges_at_once

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
 from dds_pipelines.demo.upkeep import top_up

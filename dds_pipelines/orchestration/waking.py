@@ -5,7 +5,7 @@ import time
 
 import psycopg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.runs.launches import REQUESTS
 from dds_pipelines.storage.connections import Connection

@@ -19,7 +19,7 @@ from email.utils import format_datetime
 from functools import partial
 from typing import TypeAlias, cast
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import DdsError, describe
 from dds_pipelines.runs.clearance import Classifier, Disclosure, audience_of
 from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats

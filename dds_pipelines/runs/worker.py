@@ -14,7 +14,7 @@ from typing import Self, TypeAlias, TypeVar
 
 import psycopg
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.core.waiting import in_background

@@ -5,8 +5,8 @@ from pathlib import Path, PurePath
 from typing import IO
 
 from dds_pipelines.core.errors import BadData, Unreachable
-from dds_pipelines.sources.csv_records import Opener
-from dds_pipelines.sources.csv_table import CsvTable
+from dds_pipelines.sources.csv.records import Opener
+from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Table
 
@@ -29,7 +29,7 @@ def open_table(
     opener = opener_of(source) if isinstance(source, Path) else source
     match format_of(file, options):
         case "xlsx":
-            from dds_pipelines.sources.xlsx_table import XlsxTable
+            from dds_pipelines.sources.xlsx.table import XlsxTable
 
             return XlsxTable(opener, file, options, expected)
         case "parquet":

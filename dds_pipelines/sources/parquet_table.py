@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.csv_records import Opener
+from dds_pipelines.sources.csv.records import Opener
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.tabular.headers import column_names

@@ -12,8 +12,9 @@ from starlette.routing import Mount, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dds_pipelines.web import api, monitoring
-from dds_pipelines.web.gate import LoginGate, SameOrigin
+from dds_pipelines.web.access.gate import LoginGate, SameOrigin
+from dds_pipelines.web.api import monitoring
+from dds_pipelines.web.api import runs as api
 from dds_pipelines.web.pages import (
     account,
     blocks,
@@ -29,9 +30,9 @@ from dds_pipelines.web.pages import (
     templates,
     users,
 )
-from dds_pipelines.web.rendering import STATIC, error_response
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.site import Site
+from dds_pipelines.web.toolkit.rendering import STATIC, error_response
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.toolkit.site import Site
 
 _ACCESS = (login, account, users)
 _FLOWS = (health, runs, jobs, job_form, preview, catalogue, blocks, templates, gateways, importers)

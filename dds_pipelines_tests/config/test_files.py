@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from dds_pipelines.config.editing import EditedMeanwhile, edit_file
 from dds_pipelines.config.folder import ConfigFolder, hash_files
-from dds_pipelines.config.home import Home
 from dds_pipelines.config.model import SecretUrl, Spec, ZoneName
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 

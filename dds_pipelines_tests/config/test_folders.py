@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dds_pipelines.config.home import Home, make_folder
+from dds_pipelines.config.project_folder import Home, make_folder
 from dds_pipelines.core.errors import InvalidConfig
 
 STRANGER = 54321

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from dds_pipelines.core.calendars import parse_time
-from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.config.loader import Library
 
 VIENNA = ZoneInfo("Europe/Vienna")
 DAY = ("--from", "2024-05-01", "--to", "2024-05-02")

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports.claims import recent_windows, window_of
+from dds_pipelines.exports.schedule.claims import recent_windows, window_of
 from dds_pipelines_tests.exports.conftest import COLUMNS, Export, mails
 from dds_pipelines_tests.live import eventually, live_platform
 

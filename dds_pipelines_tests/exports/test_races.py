@@ -4,10 +4,10 @@ import pytest
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports import claims
-from dds_pipelines.exports.claims import request_runs
-from dds_pipelines.exports.late_data import Recheck
 from dds_pipelines.exports.run import Exporter, export_in_foreground
+from dds_pipelines.exports.schedule import claims
+from dds_pipelines.exports.schedule.claims import request_runs
+from dds_pipelines.exports.schedule.late_data import Recheck
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.storage.connections import connect

@@ -7,8 +7,8 @@ import pytest
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports.claims import request_runs
 from dds_pipelines.exports.run import Exporter, export_in_foreground
+from dds_pipelines.exports.schedule.claims import request_runs
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.conftest import DDS
 from dds_pipelines_tests.exports.conftest import COLUMNS, DAY, Export, at, mails

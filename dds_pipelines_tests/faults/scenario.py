@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 
 from dds_pipelines.storage.connections import connect, fetch_value
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 WINDOWS_PER_ROUND = 3
@@ -26,7 +26,7 @@ SOURCE_TABLES = f"""
     CREATE TABLE batches (tenant int, booked date, round int)"""
 
 
-class Scenario(ProjectFolder):
+class Scenario(SampleProject):
     def __init__(self, root, source_url, database_url=""):
         super().__init__(root, database_url)
         self.source_url, self.round = source_url, 0

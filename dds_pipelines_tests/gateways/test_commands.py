@@ -8,9 +8,9 @@ from dds_pipelines.cli import main
 from dds_pipelines.demo import erp as demo
 from dds_pipelines.demo.scaffold import DEMO
 from dds_pipelines.gateways.flow import find_gateway
-from dds_pipelines.gateways.inventory import grid_of
 from dds_pipelines.gateways.requests import wish_for
 from dds_pipelines.gateways.run import Runner
+from dds_pipelines.gateways.staging.inventory import grid_of
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.worker import Worker

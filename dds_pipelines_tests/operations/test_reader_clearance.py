@@ -10,7 +10,7 @@ from sqlalchemy import NullPool, create_engine
 
 from dds_pipelines.storage import migrations
 from dds_pipelines.storage.connections import connect
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.web.plant import JOB, SOURCE, write_exports
 
 TABLES = ("export_values", "export_points", "export_varieties")
@@ -111,7 +111,7 @@ def test_an_upgrade_limits_the_readers_that_exist(empty_database, tmp_path, logi
     engine = create_engine(
         "postgresql+psycopg://", creator=lambda: connect(empty_database), poolclass=NullPool
     )
-    project = ProjectFolder(tmp_path, empty_database)
+    project = SampleProject(tmp_path, empty_database)
     project.sql("CREATE SCHEMA dds")
     with engine.begin() as transaction:
         config = Config(attributes={"connection": transaction})

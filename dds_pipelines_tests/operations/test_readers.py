@@ -6,7 +6,7 @@ import pytest
 from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.operations.readers import create_reader, remove_reader
 from dds_pipelines.storage.connections import connect, fetch_value
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.live import command
 
 LAYOUT = {"files": {"a.csv": {"table": "Units", "key": ["Id"], "columns": {"Id": {}}}}}
@@ -14,7 +14,7 @@ LAYOUT = {"files": {"a.csv": {"table": "Units", "key": ["Id"], "columns": {"Id":
 
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
-    project = ProjectFolder(tmp_path_factory.mktemp("private"), "")
+    project = SampleProject(tmp_path_factory.mktemp("private"), "")
     project.write("config/importers/register/layout.yaml", LAYOUT)
     project.url = project.home.database_url
     yield project
@@ -99,7 +99,7 @@ def test_a_right_that_we_cannot_pass_on_is_asked_of_the_dba(server, tmp_path, na
     server.admin.execute(f"CREATE ROLE {login} LOGIN CREATEROLE")
     server.admin.execute(f"CREATE DATABASE {login} OWNER {login}")
     url = server.url(login)
-    project = ProjectFolder(tmp_path, url.replace("//dds@", f"//{login}@"))
+    project = SampleProject(tmp_path, url.replace("//dds@", f"//{login}@"))
     project.write("config/importers/register/layout.yaml", LAYOUT)
     project.sql("CREATE SCHEMA register; CREATE TABLE register.ours AS SELECT 1")
     with connect(url) as dba:

@@ -63,7 +63,7 @@ def test_runs_that_nothing_would_launch_again_get_more_time(project, ledger, ins
 ABANDONING_RUN = """
 import concurrent.futures, logging, sys, threading, types
 from pathlib import Path
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration import execution
 
 execution._EXIT_SECONDS = 1

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports.claims import backfill_windows, request_runs
+from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs
+from dds_pipelines.gateways.config.selection import Select, TenantYear
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.gateways.gateway import Wish
-from dds_pipelines.gateways.selection import Select, TenantYear
 from dds_pipelines.orchestration import execution
 from dds_pipelines.orchestration.build import build_definitions
 from dds_pipelines.orchestration.gateway_config import RefreshRequest, config_of, wish_of

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.live import command, eventually, free_port, live_platform
 
 SUCCEEDED = "SELECT DISTINCT flow FROM dds.runs WHERE state = 'success' ORDER BY 1"
@@ -27,7 +27,7 @@ def is_gone(process):
 
 def new_project(root, *options):
     command(root, "init", root, *options, check=True)
-    project = ProjectFolder(root, "")
+    project = SampleProject(root, "")
     project.url = project.home.cluster.url
     return project
 

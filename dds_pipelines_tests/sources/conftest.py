@@ -1,1 +1,1 @@
-from dds_pipelines_tests.sources.web_server import serve  # noqa: F401
+from dds_pipelines_tests.sources.http.web_server import serve  # noqa: F401

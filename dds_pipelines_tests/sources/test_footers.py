@@ -5,7 +5,7 @@ import io
 import pytest
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources import csv_table
+from dds_pipelines.sources.csv import table as csv_table
 from dds_pipelines.sources.file_options import FileOptions
 
 NUMBERED = "Id;Name;Amount\n1;Anna;5\n2;Bo;7\n"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dds_pipelines import __version__
 from dds_pipelines.cli.main import run
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 
 WINDOW = ["--from", "2024-10-27", "--to", "2024-10-28"]
 FILES = {
@@ -69,7 +69,7 @@ def fill(project):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        project, backup = ProjectFolder(Path(scratch, "project"), ""), Path(scratch, "backup.tar")
+        project, backup = SampleProject(Path(scratch, "project"), ""), Path(scratch, "backup.tar")
         fill(project)
         dds(project.root, "backup", backup)
         project.home.cluster.release()

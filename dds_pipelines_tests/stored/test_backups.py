@@ -10,13 +10,13 @@ import psycopg
 import pytest
 
 from dds_pipelines.cli.main import run
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.importers.inbox import Inbox
+from dds_pipelines.importers.delivery.inbox import Inbox
 from dds_pipelines.operations import backup as backups
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.interleaving import interleave
 from dds_pipelines_tests.runs.test_worker import claim
 from dds_pipelines_tests.stored import small_project
@@ -30,7 +30,7 @@ def restored(backup, root, url):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDS_DATABASE_URL", url)
         assert run(["restore", str(backup), str(root)]) == 0
-    project = ProjectFolder(root, url)
+    project = SampleProject(root, url)
     project.url = project.home.database_url
     return project
 
@@ -62,7 +62,7 @@ def test_every_stored_project_still_opens(tmp_path, server):
 
 
 def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
-    original = ProjectFolder(tmp_path / "original", "")
+    original = SampleProject(tmp_path / "original", "")
     fill(original)
     (original.root / "config/sources").rename(tmp_path / "linked")
     (original.root / "config/sources").symlink_to(tmp_path / "linked")

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from dds_pipelines.sources.sql_values import exact_array
+from dds_pipelines.sources.sql.values import exact_array
 from dds_pipelines.tabular.columns import SQL_TYPES, Column
 from dds_pipelines.tabular.validation import (
     Failure,

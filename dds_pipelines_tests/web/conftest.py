@@ -13,7 +13,7 @@ from dds_pipelines.web.access import credentials, passwords
 from dds_pipelines.web.access.accounts import Accounts
 from dds_pipelines.web.access.model import Rights, Role
 from dds_pipelines.web.app import create_app
-from dds_pipelines.web.site import Site
+from dds_pipelines.web.toolkit.site import Site
 from dds_pipelines_tests.web.plant import write_exports
 
 with warnings.catch_warnings(action="ignore"):  # It would rather run on httpx2.

@@ -1,6 +1,6 @@
 """A small project with one of everything, for the web tests."""
 
-from dds_pipelines.exports.library import Library
+from dds_pipelines.exports.config.loader import Library
 from dds_pipelines.exports.run import Exporter
 from dds_pipelines.runs.worker import Worker
 

@@ -13,10 +13,10 @@ from dagster_graphql.schema import create_schema
 from starlette.websockets import WebSocketDisconnect
 
 from dds_pipelines.orchestration.names import LOCATION, USER_TAG
-from dds_pipelines.web import gate
+from dds_pipelines.web.access import gate
 from dds_pipelines.web.server import guard, guarded_app
 from dds_pipelines.web.server.webserver import GuardedWebserver
-from dds_pipelines_tests.conftest import ProjectFolder
+from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.web.conftest import Web
 from dds_pipelines_tests.web.plant import (
     ADMIN,
@@ -38,7 +38,7 @@ SCHEDULE = REPOSITORY | {"scheduleName": "export_daily__schedule"}
 MUTATIONS = create_schema().graphql_schema.mutation_type.fields
 DEFINITIONS = """
     from pathlib import Path
-    from dds_pipelines.config.home import Home
+    from dds_pipelines.config.project_folder import Home
     from dds_pipelines.orchestration.build import build_definitions
     defs = build_definitions(Home(Path(__file__).parent))
 """
@@ -90,7 +90,7 @@ class Dagster(Web):
 
 @pytest.fixture(scope="module")
 def dagster(server, tmp_path_factory):
-    project = ProjectFolder(tmp_path_factory.mktemp("project"), server.new_database("migrated"))
+    project = SampleProject(tmp_path_factory.mktemp("project"), server.new_database("migrated"))
     write_exports(project)
     write_importer(project)
     write_gateway(project)

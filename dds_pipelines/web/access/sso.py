@@ -16,8 +16,8 @@ from joserfc import jwt
 from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 
-from dds_pipelines.config.home import Home
 from dds_pipelines.config.platform import SingleSignOn
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.core.errors import Unreachable, describe
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.web.access.accounts import Accounts, mail_address

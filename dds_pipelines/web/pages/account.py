@@ -5,13 +5,13 @@ from starlette.responses import Response
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.access import credentials
 from dds_pipelines.web.access.accounts import Accounts
+from dds_pipelines.web.access.gate import client_address
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.access.passwords import SHORTEST, Throttled, is_password_of
-from dds_pipelines.web.gate import client_address
 from dds_pipelines.web.pages.login import start_session
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
 

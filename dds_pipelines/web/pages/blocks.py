@@ -8,19 +8,19 @@ from starlette.responses import Response
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports.catalog import Series, search
-from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.sources import Sources
-from dds_pipelines.exports.spec import BlockSpec
-from dds_pipelines.web import fields
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.spec import BlockSpec
+from dds_pipelines.exports.sources.catalog import Series, search
+from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.web.access.model import Refused, Role
-from dds_pipelines.web.document import Document, Kind
-from dds_pipelines.web.editor import Editor
-from dds_pipelines.web.errors import FormErrors, page_text
-from dds_pipelines.web.paging import page_of
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.series import metadata_columns, source_trouble
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.forms import fields
+from dds_pipelines.web.forms.document import Document, Kind
+from dds_pipelines.web.forms.editor import Editor
+from dds_pipelines.web.toolkit.errors import FormErrors, page_text
+from dds_pipelines.web.toolkit.paging import page_of
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.series import metadata_columns, source_trouble
 
 routes = Routes()
 

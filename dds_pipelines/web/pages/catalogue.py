@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.exports.catalog import Series, search
-from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.sources import Sources
-from dds_pipelines.exports.spec import Search
-from dds_pipelines.web import fields
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.spec import Search
+from dds_pipelines.exports.sources.catalog import Series, search
+from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.paging import page_of
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.series import metadata_columns, source_trouble
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.forms import fields
+from dds_pipelines.web.toolkit.paging import page_of
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.series import metadata_columns, source_trouble
 
 routes = Routes()
 

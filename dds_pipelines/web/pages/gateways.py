@@ -9,17 +9,17 @@ import psycopg
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.gateways.config.selection import NONE
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.inventory import Grid, GridRow, Stock, grid_of, stock_of
 from dds_pipelines.gateways.requests import wish_for
-from dds_pipelines.gateways.selection import NONE
+from dds_pipelines.gateways.staging.inventory import Grid, GridRow, Stock, grid_of, stock_of
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.ownership import dagster_link, find_job
-from dds_pipelines.web.paging import matches, page_of
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.starting import start_refresh, started_notice
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
+from dds_pipelines.web.toolkit.paging import matches, page_of
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.toolkit.starting import start_refresh, started_notice
 
 routes = Routes()
 

@@ -14,12 +14,12 @@ from dds_pipelines.health.rules import JobHealth, assess
 from dds_pipelines.importers.status import inbox_state
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.ownership import author_of
 from dds_pipelines.web.pages.gateways import glances
-from dds_pipelines.web.paging import matches, page_of
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.strips import strip_of
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.ownership import author_of
+from dds_pipelines.web.toolkit.paging import matches, page_of
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.strips import strip_of
 
 routes = Routes()
 

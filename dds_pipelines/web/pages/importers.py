@@ -3,15 +3,15 @@
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import InvalidConfig
-from dds_pipelines.importers.inbox import Inbox
-from dds_pipelines.importers.loading import importer_names
+from dds_pipelines.importers.config.loader import importer_names
+from dds_pipelines.importers.delivery.inbox import Inbox
 from dds_pipelines.importers.status import importer_status, inbox_state, unlock
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.errors import NotFound
-from dds_pipelines.web.ownership import dagster_link, find_job
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.errors import NotFound
+from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
 

@@ -8,17 +8,17 @@ from starlette.responses import Response
 
 from dds_pipelines.core.calendars import Period
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.spec import ExportSpec
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.spec import ExportSpec
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.retry import RetryPolicy
-from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Refused, Role, spoken
-from dds_pipelines.web.document import Document, Kind, comparable
-from dds_pipelines.web.editor import Editor
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.series import highest_level, source_trouble
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.forms import fields
+from dds_pipelines.web.forms.document import Document, Kind, comparable
+from dds_pipelines.web.forms.editor import Editor
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.series import highest_level, source_trouble
 
 routes = Routes()
 

@@ -7,21 +7,21 @@ from starlette.responses import Response
 
 from dds_pipelines.core.calendars import Calendar, Window
 from dds_pipelines.core.errors import InvalidConfig, UsageError
-from dds_pipelines.exports.activation import set_active
+from dds_pipelines.exports.config.activation import set_active
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.document import Document
-from dds_pipelines.web.errors import FormErrors
-from dds_pipelines.web.ownership import dagster_link, export_job
+from dds_pipelines.web.forms.document import Document
 from dds_pipelines.web.pages.job_form import EDITOR, JOB
-from dds_pipelines.web.paging import matches, page_of
-from dds_pipelines.web.ranges import range_values, read_range
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.starting import start_export
-from dds_pipelines.web.strips import strip_of
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.errors import FormErrors
+from dds_pipelines.web.toolkit.ownership import dagster_link, export_job
+from dds_pipelines.web.toolkit.paging import matches, page_of
+from dds_pipelines.web.toolkit.ranges import range_values, read_range
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.toolkit.starting import start_export
+from dds_pipelines.web.widgets.strips import strip_of
 
 routes = Routes()
 

@@ -11,13 +11,13 @@ from dds_pipelines.config.platform import Sessions, SingleSignOn
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
 from dds_pipelines.web.access import credentials
 from dds_pipelines.web.access.accounts import LONGEST_ADDRESS
+from dds_pipelines.web.access.gate import LOGIN, client_address, configured_url, local_path
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.access.passwords import Throttled, is_password_of
 from dds_pipelines.web.access.sso import Handshake, Provider, admit
-from dds_pipelines.web.errors import NotFound
-from dds_pipelines.web.gate import LOGIN, client_address, configured_url, local_path
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.errors import NotFound
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
 

@@ -15,21 +15,21 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.core.calendars import Window, moment_at, spell
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
-from dds_pipelines.exports.access import ExportRefused
-from dds_pipelines.exports.catalog import EmptyBlock, Series
-from dds_pipelines.exports.classification import Catalogs
+from dds_pipelines.exports.access.classification import Catalogs
+from dds_pipelines.exports.access.permission import ExportRefused
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.preview import Preview, preview_export
+from dds_pipelines.exports.sources.catalog import EmptyBlock, Series
 from dds_pipelines.web.access.model import Refused, Role
-from dds_pipelines.web.chart import Chart, Line, draw
-from dds_pipelines.web.errors import FormErrors
-from dds_pipelines.web.ownership import export_job
-from dds_pipelines.web.paging import page_of
-from dds_pipelines.web.ranges import range_values, read_range
-from dds_pipelines.web.rendering import HEADERS, link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.sampling import Sample, first_rows, sample
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.errors import FormErrors
+from dds_pipelines.web.toolkit.ownership import export_job
+from dds_pipelines.web.toolkit.paging import page_of
+from dds_pipelines.web.toolkit.ranges import range_values, read_range
+from dds_pipelines.web.toolkit.rendering import HEADERS, link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.chart import Chart, Line, draw
+from dds_pipelines.web.widgets.sampling import Sample, first_rows, sample
 
 routes = Routes()
 

@@ -5,11 +5,11 @@ from starlette.responses import FileResponse, Response
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
-from dds_pipelines.web.rendering import HEADERS, link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.run_access import RunAccess, find_runs, has_file, run_filters
-from dds_pipelines.web.starting import start_again, started_notice
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.rendering import HEADERS, link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.toolkit.run_access import RunAccess, find_runs, has_file, run_filters
+from dds_pipelines.web.toolkit.starting import start_again, started_notice
 
 routes = Routes()
 

@@ -8,18 +8,18 @@ from starlette.responses import Response
 
 from dds_pipelines.config.folder import ConfigFolder
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.spec import TemplateSpec
 from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.library import Library
-from dds_pipelines.exports.spec import TemplateSpec
-from dds_pipelines.web import fields
 from dds_pipelines.web.access.model import Role, spoken
-from dds_pipelines.web.document import Document, Kind
-from dds_pipelines.web.editor import Editor
-from dds_pipelines.web.errors import page_text
-from dds_pipelines.web.paging import matches
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.series import highest_level, source_trouble
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.forms import fields
+from dds_pipelines.web.forms.document import Document, Kind
+from dds_pipelines.web.forms.editor import Editor
+from dds_pipelines.web.toolkit.errors import page_text
+from dds_pipelines.web.toolkit.paging import matches
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.widgets.series import highest_level, source_trouble
 
 routes = Routes()
 

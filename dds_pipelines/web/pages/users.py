@@ -10,10 +10,10 @@ from dds_pipelines.web.access import audit, credentials
 from dds_pipelines.web.access.accounts import Accounts, RightsChanged
 from dds_pipelines.web.access.model import Account, Refused, Rights, Role, spoken
 from dds_pipelines.web.access.passwords import random_password
-from dds_pipelines.web.errors import NotFound
-from dds_pipelines.web.rendering import link
-from dds_pipelines.web.routing import Routes
-from dds_pipelines.web.visit import Visit
+from dds_pipelines.web.toolkit.errors import NotFound
+from dds_pipelines.web.toolkit.rendering import link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
 

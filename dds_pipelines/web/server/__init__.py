@@ -7,14 +7,14 @@ from dagster._core.workspace.load_target import WorkspaceFileTarget
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 
-from dds_pipelines.config.home import Home
+from dds_pipelines.config.project_folder import Home
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.reloading import reload_on_change
 from dds_pipelines.orchestration.storage import use_pool
 from dds_pipelines.web.app import create_app, http_error
 from dds_pipelines.web.server.webserver import GuardedWebserver
-from dds_pipelines.web.site import Site
+from dds_pipelines.web.toolkit.site import Site
 
 
 def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:

@@ -8,11 +8,11 @@ from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
 from dds_pipelines.orchestration.names import ANY_ASSETS, dagster_name, stem
-from dds_pipelines.web import ownership
 from dds_pipelines.web.access import audit
+from dds_pipelines.web.access.gate import client_address
 from dds_pipelines.web.access.model import Account
-from dds_pipelines.web.gate import client_address
-from dds_pipelines.web.site import Site
+from dds_pipelines.web.toolkit import ownership
+from dds_pipelines.web.toolkit.site import Site
 
 # Stands for what is no single job's own, and so is left to admins.
 UNKNOWN = "?"

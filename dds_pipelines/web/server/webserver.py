@@ -13,10 +13,10 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from dds_pipelines.web.rendering import error_response
 from dds_pipelines.web.server.caller import Caller
 from dds_pipelines.web.server.guard import guard_schema
-from dds_pipelines.web.site import Site
+from dds_pipelines.web.toolkit.rendering import error_response
+from dds_pipelines.web.toolkit.site import Site
 
 _AUTHORS_MAY = (
     Permissions.LAUNCH_PIPELINE_EXECUTION,

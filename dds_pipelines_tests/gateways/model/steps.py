@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 
-from dds_pipelines.gateways.connector_source import ConnectorSource
-from dds_pipelines.gateways.publish import Publisher
-from dds_pipelines.gateways.refresh import _Refresh
-from dds_pipelines.gateways.sql.source import SqlSource
-from dds_pipelines.gateways.survey import Survey
+from dds_pipelines.gateways.refresh.apply import _Refresh
+from dds_pipelines.gateways.refresh.plan import Survey
+from dds_pipelines.gateways.sources.connector_source import ConnectorSource
+from dds_pipelines.gateways.sources.sql.source import SqlSource
+from dds_pipelines.gateways.staging.commit import Publisher
 from dds_pipelines_tests.gateways.model.erp import (
     BY_TENANT,
     BY_YEAR,

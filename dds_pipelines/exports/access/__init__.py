@@ -1,0 +1,1 @@
+"""Who may export which series, and who may read a past export."""

@@ -1,0 +1,58 @@
+"""Whether a job may export the series that it selects."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.exports.config.target_spec import FileTarget
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.sources.catalog import Series
+
+
+class ExportRefused(PermanentError):
+    """Its message names levels and counts, but no series: it is shown to every login."""
+
+
+def require_exportable(job: ExportJob, series: Sequence[Series]) -> None:
+    if count := _above(series, Confidentiality.CONFIDENTIAL):
+        raise ExportRefused(
+            f"{count} series are strictly_confidential, and such data goes to no target. "
+            "Narrow the blocks."
+        )
+    limit = job.target.max_confidentiality
+    if count := _above(series, limit):
+        raise ExportRefused(
+            f'The target "{job.spec.target}" takes data up to {limit}, but {count} series are '
+            f"up to {max(s.confidentiality for s in series)}. "
+            "Choose another target, or narrow the blocks."
+        )
+    if isinstance(job.target, FileTarget):
+        _require_distinct_names(job, series)
+
+
+def require_clearance(series: Sequence[Series], level: Confidentiality | None, who: str) -> None:
+    if level is not None and (count := _above(series, level)):
+        raise ExportRefused(
+            f"{who} may export data up to {level}, but {count} series are above that "
+            "confidentiality. Narrow the blocks, or ask an admin."
+        )
+
+
+def _above(series: Sequence[Series], limit: Confidentiality) -> int:
+    levels = Counter(one.confidentiality for one in series)
+    return sum(count for level, count in levels.items() if level > limit)
+
+
+def _require_distinct_names(job: ExportJob, series: Sequence[Series]) -> None:
+    is_wide = job.csv.layout == "wide"
+    names = Counter(s.heading if is_wide else (s.point, s.variety) for s in series)
+    if len(names) < len(series):
+        name = names.most_common(1)[0][0]
+        remedy = "Give them different labels." if is_wide else "Export their sources separately."
+        spelt = name if isinstance(name, str) else "/".join(name)
+        raise _Clash(f'Several series would appear as "{spelt}" in the file. {remedy}')
+
+
+class _Clash(PermanentError):
+    shows_data = True

@@ -1,0 +1,95 @@
+"""The exports' part of `dds check`: it tries sources and targets, and evaluates the blocks."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+
+import numpy as np
+
+from dds_pipelines.core.calendars import Calendar, microseconds
+from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, Unreachable, describe
+from dds_pipelines.exports.access.permission import require_clearance, require_exportable
+from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.target_spec import FileTarget
+from dds_pipelines.exports.series.findings import Findings
+from dds_pipelines.exports.sources.readers import Sources
+from dds_pipelines.exports.sources.request import Request
+from dds_pipelines.exports.targets.folder import target_folder
+from dds_pipelines.exports.targets.postgres import connect_target
+from dds_pipelines.runs.clearance import clearance_of
+from dds_pipelines.storage.connections import fetch_value
+
+_MAY_WRITE = """
+    SELECT coalesce(
+        (SELECT has_table_privilege(c.oid, 'INSERT') AND has_table_privilege(c.oid, 'UPDATE')
+         FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+         WHERE nspname = %(schema)s AND relname = 'export_values'),
+        (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = %(schema)s),
+        has_database_privilege(current_database(), 'CREATE'))"""
+
+
+def probe_all(library: Library) -> Iterator[Problem]:
+    probe = _Probe(library)
+    for folder, check in (
+        (library.sources, probe.source),
+        (library.targets, probe.target),
+        (library.blocks, probe.block),
+        (library.exports, probe.job),
+    ):
+        for name in folder.names:
+            yield from _problems(partial(check, name), folder.label(name))
+
+
+def _problems(check: Callable[[], None], file: str) -> Iterator[Problem]:
+    try:
+        check()
+    except InvalidConfig as error:
+        yield from error.problems
+    except DdsError as error:
+        remedy = "Check the address, the names and the rights." * isinstance(error, Unreachable)
+        yield from (Problem(file, "", line, remedy) for line in describe(error).splitlines())
+
+
+class _Probe:
+    """What depends on a source that has failed is skipped, so that each fault is listed once."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self._home, self._sources = library, library.home, Sources(library)
+        self._answering: set[str] = set()
+        self._matching: set[str] = set()
+
+    def source(self, name: str) -> None:
+        series, zone = self._sources.catalog(name), self._home.zone
+        self._answering.add(name)
+        span = Calendar("daily", zone).last_full(utc_now())
+        findings = Findings(series, np.array(list(map(microseconds, span))), zone)
+        self._sources.reader(name).probe(Request(series, 0, span, findings))
+
+    def target(self, name: str) -> None:
+        target = self._library.targets.get(name)
+        if isinstance(target, FileTarget):
+            if not os.access(folder := target_folder(self._home, target), os.W_OK | os.X_OK):
+                raise Unreachable(f"Cannot write to {folder}.")
+            return
+        with closing(connect_target(self._home, target)) as connection:
+            if not fetch_value(connection, _MAY_WRITE, {"schema": target.schema_name}):
+                raise Unreachable(f'The login may not write to the schema "{target.schema_name}".')
+
+    def block(self, name: str) -> None:
+        block = self._library.block(name)
+        if block.spec.source in self._answering:
+            self._sources.select([block])
+            self._matching.add(name)
+
+    def job(self, name: str) -> None:
+        job = self._library.job(name)
+        if not all(block.name in self._matching for block in job.blocks):
+            return
+        series = self._sources.select(job.blocks).series
+        require_exportable(job, series)
+        if job.spec.author:
+            with suppress(Unreachable), self._home.connect() as connection:
+                level = clearance_of(connection, job.spec.author)
+                require_clearance(series, level, "The job's author")

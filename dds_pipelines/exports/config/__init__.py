@@ -1,0 +1,1 @@
+"""The config files of exports, and the jobs that they add up to."""

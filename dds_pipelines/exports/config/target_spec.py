@@ -1,0 +1,119 @@
+"""config/targets/"""
+
+import codecs
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, field_validator, model_validator
+
+from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.core.confidentiality import Confidentiality
+
+DAY_CODES, CLOCK_CODES = "YymdjaAbBGVuF", "HMSIpTR"
+TIME_CODE = re.compile(r"(%:z|%.?)", re.DOTALL)
+_KNOWN_CODES = {f"%{code}" for code in (*DAY_CODES, *CLOCK_CODES, "f", "z", ":z", "%")}
+# These codecs would start each piece of a file with a mark of their own.
+_WITH_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+
+
+class CsvFormat(Spec):
+    layout: Literal["long", "wide"] = Field(
+        "long", description="One row per value, or one row per timestamp and a column per series."
+    )
+    delimiter: str = Field(",", description="One character, or the word tab.")
+    decimal: Literal[".", ","] = Field(".", description="The decimal mark.")
+    quoting: Literal["minimal", "text", "all"] = Field(
+        "minimal", description="Which fields get quotes: where needed, all but numbers, or all."
+    )
+    timestamp_format: Text | None = Field(
+        None, description='strftime codes, such as "%d.%m.%Y %H:%M". Default: ISO 8601 with offset.'
+    )
+    missing: str = Field("", max_length=40, description="Stands for a missing value.")
+    encoding: str = Field("utf-8", description="Such as windows-1252 or utf-16.")
+    bom: bool = Field(
+        False, description="Start with a byte order mark, by which Excel knows UTF-8."
+    )
+    line_ending: Literal["crlf", "lf"] = Field("crlf", description="What ends a row.")
+
+    @property
+    def codec(self) -> str:
+        return _WITH_MARK.get(self.encoding, self.encoding)
+
+    @property
+    def starts_with_mark(self) -> bool:
+        return self.bom or self.encoding in _WITH_MARK
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_sign(cls, delimiter: str) -> str:
+        delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
+        if len(delimiter) != 1 or delimiter.isalnum() or delimiter in "\"'+-.\r\n\0":
+            raise ValueError('This cannot separate fields. Use a sign such as ";", or tab.')
+        return delimiter
+
+    @field_validator("timestamp_format")
+    @classmethod
+    def _codes_are_known(cls, pattern: str | None) -> str | None:
+        codes = set(TIME_CODE.findall(pattern or ""))
+        if pattern and (not codes or codes - _KNOWN_CODES):
+            known = " ".join(sorted(_KNOWN_CODES))
+            raise ValueError(f'"{pattern}" is not a format. Build it from {known}.')
+        return pattern
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_is_known(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f'"{encoding}" is no encoding. Try utf-8 or windows-1252.') from None
+        return codecs.lookup(encoding).name
+
+    @model_validator(mode="after")
+    def _mark_fits_encoding(self) -> Self:
+        if self.bom and not self.encoding.startswith("utf"):
+            raise ValueError(f"{self.encoding} has no byte order mark. Remove `bom`, or use utf-8.")
+        return self
+
+
+class TargetBase(Spec):
+    description: str = Field("", description="A short description.")
+    max_confidentiality: Confidentiality = Field(
+        Confidentiality.INTERNAL, description="The target refuses data above this level."
+    )
+
+    @field_validator("max_confidentiality")
+    @classmethod
+    def _is_exportable(cls, level: Confidentiality) -> Confidentiality:
+        if level is Confidentiality.STRICTLY_CONFIDENTIAL:
+            raise ValueError("Strictly confidential data goes to no target. Choose a lower level.")
+        return level
+
+
+class FileTarget(TargetBase):
+    kind: Literal["files"] = Field(description="One ZIP per run.")
+    directory: Text = Field(description="A folder under the spool folder.")
+    csv: CsvFormat = Field(default_factory=CsvFormat, description="How the CSV files are written.")
+
+    @field_validator("directory")
+    @classmethod
+    def _stays_in_the_spool(cls, directory: str) -> str:
+        path = PurePosixPath(directory)
+        if path.is_absolute() or ".." in path.parts or not directory.isprintable():
+            raise ValueError("This leaves the spool folder. Write a plain name, such as billing.")
+        return directory
+
+
+class DatabaseTarget(TargetBase):
+    kind: Literal["database"] = Field(description="Tables in PostgreSQL.")
+    url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
+    schema_name: ResultSchema = Field("exports", alias="schema", description="Holds the tables.")
+
+    def is_on_platform(self, home: Home) -> bool:
+        return self.url is None or self.url.get_secret_value() == home.database_url
+
+
+Target: TypeAlias = FileTarget | DatabaseTarget
+TargetSpec = Annotated[Target, Field(discriminator="kind")]

@@ -1,0 +1,1 @@
+"""Writes a window's values as a file."""

@@ -1,0 +1,1 @@
+"""Which windows are due, and the runs that are claimed for them."""

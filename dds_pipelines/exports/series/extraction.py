@@ -1,0 +1,158 @@
+"""Reads a job's series from all its sources, for one window or several in a row."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import groupby
+from typing import Any, cast
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from dds_pipelines.core.calendars import Window, microseconds
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.exports.access.permission import require_clearance, require_exportable
+from dds_pipelines.exports.config.target_spec import FileTarget
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.series.clocks import Clock
+from dds_pipelines.exports.series.completeness import Tally
+from dds_pipelines.exports.series.duplicates import deduplicate
+from dds_pipelines.exports.series.external_sort import Spool
+from dds_pipelines.exports.series.findings import Findings, Oddity
+from dds_pipelines.exports.series.readings import Mask, Readings, intervals_of
+from dds_pipelines.exports.sources.catalog import Selection
+from dds_pipelines.exports.sources.readers import Sources
+from dds_pipelines.exports.sources.request import Request, Watch
+from dds_pipelines.runs.attempt import Attempt
+
+TILE_ROWS = 100_000
+_TILE_BYTES = 8 * 2**20
+
+
+class Extraction:
+    """The values wait in a file without a name, of which nothing outlasts the process."""
+
+    def __init__(
+        self, job: ExportJob, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
+    ) -> None:
+        """Each window starts where the one before it ends."""
+        self.job, self.selection, self.windows, self.zone = job, selection, windows, zone
+        self.span = Window(windows[0].start, windows[-1].end)
+        edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
+        self.findings = Findings(selection.series, edges, zone)
+        self._file = tempfile.TemporaryFile(dir=job.home.private_folder("tmp"))  # noqa: SIM115
+        self.spool = Spool(self._file, edges, len(selection.series), job.csv.layout == "wide")
+
+    def read(self, sources: Sources, watch: Watch) -> None:
+        progress, first = Progress("Reading", unit="values"), 0
+        for name, group in groupby(self.selection.series, lambda series: series.source):
+            request = Request(list(group), first, self.span, self.findings)
+            with closing(cast(Any, sources.reader(name).read(request))) as batches:
+                for readings in batches:
+                    watch.check_cancelled()
+                    self.spool.add(readings)
+                    progress.advance(len(readings))
+            first += len(request.series)
+        self.spool.flush()
+
+    @cached_property
+    def tile_rows(self) -> int:
+        longest = max(len(series.point) + len(series.variety) for series in self.selection.series)
+        return min(TILE_ROWS, _TILE_BYTES // (longest + 40))
+
+    @cached_property
+    def has_one_value_per_time(self) -> Mask:
+        """By series. Only a file can hold several, and only of a series without an interval."""
+        is_file = isinstance(self.job.target, FileTarget)
+        return np.asarray((intervals_of(self.selection.series) > 0) | (not is_file))
+
+    def close(self) -> None:
+        # Closing writes what a full disk has refused before.
+        with suppress(OSError):
+            self._file.close()
+
+
+def extract_all(
+    job: ExportJob,
+    windows: Sequence[Window],
+    watch: Watch,
+    *,
+    clearance: Confidentiality | None,
+    who: str,
+    zone: ZoneInfo | None = None,
+) -> Extraction:
+    """Evaluate the blocks, refuse what may not be exported, and read the rest. Close the result."""
+    sources = Sources(job.library, watch, remember=isinstance(watch, Attempt))
+    selection = sources.select(job.blocks)
+    require_exportable(job, selection.series)
+    require_clearance(selection.series, clearance, who)
+    extraction = Extraction(job, selection, windows, zone or job.zone)
+    try:
+        extraction.read(sources, watch)
+    except BaseException as error:
+        extraction.close()
+        if isinstance(error, OSError):
+            raise Unreachable(f"The values cannot be read into var/tmp: {error}") from None
+        raise
+    return extraction
+
+
+class Extract:
+    """One window of an extraction. What it says of the values holds after a pass over `tiles`."""
+
+    def __init__(self, extraction: Extraction, index: int, watch: Watch) -> None:
+        self._extraction, self._index, self._watch = extraction, index, watch
+        self.job, self.zone = extraction.job, extraction.zone
+        self.selection, self.series = extraction.selection, extraction.selection.series
+        self.window = extraction.windows[index]
+        self.clock = Clock(self.zone, self.window)
+        # Until a pass has ended, it includes the duplicates that will be left out.
+        self.rows = extraction.spool.count(index)
+        self.remarks = list(extraction.selection.warnings)
+        self.tally: Tally
+
+    def tiles(self) -> Iterator[Readings]:
+        findings, progress = self._extraction.findings, Progress("Writing", self.rows, "values")
+        findings.forget(self._index, Oddity.conflicts, Oddity.repeated_times)
+        self.tally = Tally(self.series, self.clock, digest=self.job.spec.look_back_windows > 0)
+        for tile in self._extraction.spool.tiles(self._index, self._extraction.tile_rows):
+            self._watch.check_cancelled()
+            kept = self._without_duplicates(tile)
+            self.tally.add(kept)
+            yield kept
+            progress.advance(len(tile))
+        self.tally.finish()
+        self.rows = int(self.tally.rows.sum())
+
+    def _without_duplicates(self, tile: Readings) -> Readings:
+        if not (repeats := tile.repeats()).any():
+            return tile
+        self.tally.add_duplicates(tile.series[repeats])
+        findings, is_unique = self._extraction.findings, self._extraction.has_one_value_per_time
+        surplus = repeats & is_unique[tile.series]
+        kept, conflicts = deduplicate(tile, surplus)
+        findings.add(Oddity.conflicts, conflicts)
+        findings.add(Oddity.repeated_times, tile.where(repeats & ~surplus))
+        return kept
+
+    def inspect(self) -> None:
+        for _ in self.tiles():
+            pass
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """They quote no value, so every login may see them."""
+        found = self._extraction.findings.counts(self._index)
+        return {"rows": self.rows, "series": len(self.series), **self.tally.totals(), **found}
+
+    @property
+    def warnings(self) -> list[str]:
+        lines = [*self.remarks, *self._extraction.findings.warnings(self._index)]
+        if self.rows == self.tally.empty.sum():
+            lines.append(f"There are no values from {self.window.spelt(self.zone)}.")
+        elif shortfall := self.tally.shortfall(self.zone):
+            lines.append(shortfall)
+        return lines

@@ -1,0 +1,85 @@
+"""Timestamps that needed a rule: counted by window, with the first places where they occur."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from enum import Enum
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from dds_pipelines.core.calendars import moment_at, spell
+from dds_pipelines.core.wording import counted
+from dds_pipelines.exports.series.readings import GUESSED, Numbers, Readings
+from dds_pipelines.exports.sources.catalog import Series
+
+_LINE_BITS = 40
+_MOST_PLACES = 10
+
+
+class Oddity(Enum):
+    """The name is the count's key in the manifest, and the value states the rule."""
+
+    skipped_local_times = (
+        "A local time that the clock change skips is read with the offset before the change."
+    )
+    unsure_local_times = (
+        "The clock change repeats a local time, and the order of the rows does not tell which "
+        "is meant. Its first occurrence is read as before the change, and its second as after it."
+    )
+    conflicts = (
+        "A series has different values for one time. The one from the file modified last, or else "
+        "from the later row, is exported, and the others are left out."
+    )
+    repeated_times = (
+        "A series without an `interval` has several values for one time, and all are exported."
+    )
+
+
+class Findings:
+    def __init__(self, series: Sequence[Series], edges: Numbers, zone: ZoneInfo) -> None:
+        self._series, self._edges, self.zone = series, edges, zone
+        self._files: list[str] = []
+        self._counts: Counter[tuple[int, Oddity]] = Counter()
+        self._places: defaultdict[tuple[int, Oddity], dict[str, None]] = defaultdict(dict)
+
+    def add_files(self, files: Sequence[str]) -> dict[str, int]:
+        """A rising number for each file. Added to a line's number, it gives a reading's origin."""
+        first = len(self._files) + 1
+        self._files += files
+        return {file: number << _LINE_BITS for number, file in enumerate(files, first)}
+
+    def add(self, oddity: Oddity, readings: Readings) -> None:
+        windows = np.searchsorted(self._edges, readings.times, "right") - 1
+        for window in set(windows.tolist()):
+            rows = np.flatnonzero(windows == window)
+            self._counts[window, oddity] += len(rows)
+            places = self._places[window, oddity]
+            for row in rows[: _MOST_PLACES + 1 - len(places)]:
+                places[self.place(readings, row)] = None
+
+    def forget(self, window: int, *oddities: Oddity) -> None:
+        for oddity in oddities:
+            self._counts.pop((window, oddity), None)
+            self._places.pop((window, oddity), None)
+
+    def counts(self, window: int) -> dict[str, int]:
+        return {oddity.name: self._counts[window, oddity] for oddity in Oddity}
+
+    def warnings(self, window: int) -> list[str]:
+        lines = []
+        for oddity in Oddity:
+            if count := self._counts[window, oddity]:
+                places = list(self._places[window, oddity])
+                more = "; ..." if len(places) > _MOST_PLACES else "."
+                values = counted(count, "value")
+                listed = "; ".join(places[:_MOST_PLACES])
+                lines.append(f"{oddity.value} This concerns {values}: {listed}{more}")
+        return lines
+
+    def place(self, readings: Readings, row: int) -> str:
+        when = spell(moment_at(readings.times[row]), self.zone)
+        origin = 0 if readings.origins is None else int(readings.origins[row]) % GUESSED
+        if not origin:
+            return f"{self._series[readings.series[row]].name} at {when}"
+        number, line = divmod(origin, 1 << _LINE_BITS)
+        return f"{self._files[number - 1]}, line {line} ({when})"

@@ -1,0 +1,99 @@
+"""Values of time series in bulk: what sources deliver and targets take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.calendars import MICROSECOND
+from dds_pipelines.exports.sources.catalog import Series
+from dds_pipelines.tabular.arrays import bytes_of, offsets_of
+
+Numbers: TypeAlias = npt.NDArray[np.signedinteger[Any]]
+Mask: TypeAlias = npt.NDArray[np.bool_]
+
+# Taken from the origin of a reading whose time is a guess, which puts it below all others.
+GUESSED = 2**62
+
+
+@dataclass(frozen=True)
+class Readings:
+    # Places in the export's list of series, as int32.
+    series: Numbers
+    # Microseconds since 1970 in UTC.
+    times: Numbers
+    # Plain text, which keeps every digit. Empty where the value is missing; never null.
+    values: pa.Array
+    # File and line, from `Findings.add_files`. Of two values for one time, the higher one wins.
+    origins: Numbers | None = None
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def take(self, rows: Numbers) -> "Readings":
+        origins = None if self.origins is None else self.origins[rows]
+        return Readings(self.series[rows], self.times[rows], self.values.take(rows), origins)
+
+    def where(self, mask: Mask) -> "Readings":
+        return self if mask.all() else self.take(np.flatnonzero(mask))
+
+    def at(self, times: Numbers) -> "Readings":
+        return Readings(self.series, times, self.values, self.origins)
+
+    def with_guessed_times(self, rows: Mask) -> "Readings":
+        if not rows.any():
+            return self
+        origins = np.zeros(len(self), np.int64) if self.origins is None else self.origins
+        return Readings(self.series, self.times, self.values, origins - rows * GUESSED)
+
+    def is_missing(self) -> Mask:
+        offsets = offsets_of(self.values)
+        return np.asarray(offsets[1:] == offsets[:-1])
+
+    def is_number(self) -> Mask:
+        """False where the value is missing or NaN, which many programs write for a missing one."""
+        if b"N" not in bytes_of(self.values).to_pybytes():
+            return ~self.is_missing()
+        return np.asarray(~self.is_missing() & np.asarray(pc.not_equal(self.values, "NaN")))
+
+    def repeats(self) -> Mask:
+        """Of sorted readings: true where series and time are those of the row before."""
+        same = np.zeros(len(self), bool)
+        same[1:] = (self.times[1:] == self.times[:-1]) & (self.series[1:] == self.series[:-1])
+        return same
+
+
+def joined(parts: Sequence[Readings]) -> Readings:
+    if len(parts) == 1:
+        return parts[0]
+    origins = None
+    if any(part.origins is not None for part in parts):
+        origins = np.concatenate(
+            [np.zeros(len(p), np.int64) if p.origins is None else p.origins for p in parts]
+        )
+    return Readings(
+        np.concatenate([part.series for part in parts]),
+        np.concatenate([part.times for part in parts]),
+        pa.concat_arrays([part.values for part in parts]),
+        origins,
+    )
+
+
+def intervals_of(series: Sequence[Series]) -> Numbers:
+    """In microseconds, and 0 for a series without one."""
+    return np.array([s.interval // MICROSECOND if s.interval else 0 for s in series], np.int64)
+
+
+def text_array(offsets: Numbers, data: Any) -> pa.Array:
+    """Over `data`, without a copy. `offsets` is int32."""
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
+
+
+def starts_of_stretches(values: Numbers) -> Numbers:
+    """Where each stretch of equal values starts."""
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1])

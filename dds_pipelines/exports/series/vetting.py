@@ -1,0 +1,86 @@
+"""Decides whether a window's values may be published."""
+
+from collections.abc import Iterator
+
+from dds_pipelines.core.calendars import spell
+from dds_pipelines.core.errors import DdsError, PermanentError, TransientError
+from dds_pipelines.exports.series.census import Census
+from dds_pipelines.exports.series.extraction import Extract
+from dds_pipelines.exports.series.readings import Readings
+from dds_pipelines.exports.targets.outcomes import fingerprint
+from dds_pipelines.exports.targets.publications import Contents, latest
+from dds_pipelines.runs.model import Run
+from dds_pipelines.storage.connections import Connection
+
+_MOST_LOST_PERCENT = 10
+
+
+class EmptyWindow(DdsError):
+    """Values are expected, and there is none."""
+
+
+class NoValuesYet(EmptyWindow, TransientError):
+    """A schedule may simply be earlier than its data."""
+
+
+class NoValues(EmptyWindow, PermanentError):
+    """Whoever has asked for the window is told at once."""
+
+
+class HeldBack(PermanentError):
+    """The export would replace an earlier one that has many more values."""
+
+
+class Candidate(Extract):
+    """A window that may be published. Its methods need a pass over `tiles` first."""
+
+    census: Census
+
+    def tiles(self) -> Iterator[Readings]:
+        self.census = Census(self.series, self.window)
+        for tile in super().tiles():
+            self.census.add(tile)
+            yield tile
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(*fingerprint(self), self.census.cells.tolist(), self.counts["missing"])
+
+    def vet(self, run: Run, platform: Connection, *, supersedes: bool) -> None:
+        """Raise unless it may be published. `supersedes`: it takes an earlier export's place."""
+        previous = latest(platform, run.job, [self.window]).get(self.window)
+        # A user who has edited the blocks, and then asks for the range, expects other values.
+        if previous and run.trigger != "revision" and previous.selection != self.contents.selection:
+            previous = None
+        if previous and previous.census and not run.parameters.get("replace"):
+            lost = self.census.since(previous.census).lost
+            if supersedes:
+                self.require_small_loss(lost, sum(previous.census))
+            if lost:
+                sequel = "" if supersedes else " The table keeps them; `--replace` deletes them."
+                self.remarks.append(
+                    f"The sources no longer have {lost:,} of the values that were exported "
+                    f"before.{sequel}"
+                )
+        if self._is_wrongly_empty:
+            kind = NoValuesYet if run.trigger == "schedule" else NoValues
+            raise kind(
+                f"There are no values from {self.window.spelt(self.zone)}, so nothing is "
+                "published. Check the source, or set `allow_empty: true` in "
+                f"{self.job.home.label(self.job.files[0])}."
+            )
+
+    def require_small_loss(self, lost: int, held: int) -> None:
+        if 100 * lost > _MOST_LOST_PERCENT * held:
+            start, end = (spell(moment, self.zone) for moment in self.window)
+            setting = "`allow_empty: true` and " if self._is_wrongly_empty else ""
+            raise HeldBack(
+                f"This revision is held back, because it has lost {lost:,} of the {held:,} values "
+                "that were exported before. Put them back into the source, or accept the loss with "
+                f"{setting}`dds export run {self.job.name} --from {start} --to {end} --replace`."
+            )
+
+    @property
+    def _is_wrongly_empty(self) -> bool:
+        is_empty = self.counts["expected"] > 0 and not self.census.cells.any()
+        return is_empty and not self.job.spec.allow_empty

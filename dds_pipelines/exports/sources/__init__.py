@@ -1,0 +1,1 @@
+"""Reads series and their catalogues from files and databases."""

@@ -1,0 +1,275 @@
+"""Reads series from PostgreSQL.
+
+The server packs many values into each row of its answer. That spares both
+sides the cost per row, which is most of what even a binary COPY takes.
+"""
+
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import psycopg
+from psycopg import sql
+
+from dds_pipelines.core.calendars import moment_at
+from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, TransientError, Unreachable
+from dds_pipelines.exports.config.source_spec import SqlSource
+from dds_pipelines.exports.series.parallel import in_order
+from dds_pipelines.exports.series.readings import Readings, text_array
+from dds_pipelines.exports.sources.catalog import Series
+from dds_pipelines.exports.sources.request import Request, Watch
+from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
+from dds_pipelines.exports.sources.time_checks import TimeChecks
+from dds_pipelines.exports.sources.timeline import Timeline
+from dds_pipelines.exports.sources.value_rules import stored_numbers
+from dds_pipelines.storage.connections import Connection, connect, fetch_value
+
+PACK_ROWS = 200_000
+PACK_BLOCKS = 2000
+_MOST_CONNECTIONS = 3
+# From this share of a table on, reading all of it beats any index.
+_LARGE_SHARE = 0.25
+# From this one on, it is cheaper to drop unwanted series after packing than row by row.
+_NEARLY_ALL = 0.95
+_YEAR_2000 = 946_684_800_000_000
+_NUMBERS = ("smallint", "integer", "bigint", "numeric", "real", "double precision")
+_CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
+_WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time zone"
+
+# A row for each series of a pack. Its head holds the series' place and its count of values.
+# An xid cannot be sorted, so the server groups by hashing. That keeps the rows in their order,
+# which decides between two values for one time; its sort would shuffle them.
+_SERIES = sql.SQL("""
+    SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
+           convert_to(numbers, 'UTF8') AS numbers {pack}
+    FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
+                 string_agg(coalesce({number}, ''), E'\\n') AS numbers
+          FROM ({rows}) AS chosen GROUP BY key {pack}, unsortable) AS grouped
+    JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
+# A stream has a high cost per row, so there the server joins the series of each pack.
+_PACKS = sql.SQL("""
+    SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n')
+    FROM ({series} ORDER BY pack, place) AS ordered GROUP BY pack ORDER BY pack""")
+# A snapshot precedes its first lock, and a table that got new storage in between looks empty to it.
+_IS_OUTDATED = """
+    SELECT EXISTS (
+        SELECT FROM pg_locks LEFT JOIN pg_class ON pg_class.oid = relation
+        WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relfilenode IS DISTINCT FROM 0
+            AND relfilenode IS DISTINCT FROM pg_relation_filenode(relation)
+            AND (pg_identify_object('pg_class'::regclass, relation, 0)).type = 'table')"""
+
+
+@dataclass(frozen=True)
+class _Types:
+    series: str
+    time: str
+    value: str
+
+    @property
+    def holds_numbers(self) -> bool:
+        return self.value in _NUMBERS or self.value in _CONVERTIBLE
+
+
+class PostgresReader:
+    def __init__(self, name: str, file: str, spec: SqlSource, watch: Watch) -> None:
+        self.name, self.file, self.spec, self._watch = name, file, spec, watch
+        values = spec.values
+        if values.table:
+            self._relation: sql.Composable = sql.Identifier(*values.table.split(".", 1))
+        else:
+            query = sql.SQL((values.query or "").rstrip("; \n\t"))
+            self._relation = sql.SQL("({}\n) AS source").format(query)
+
+    def catalog(self) -> list[Series]:
+        with self._snapshot() as connection:
+            cursor = connection.execute(sql.SQL(self.spec.catalog.query))
+            columns = [column.name for column in cursor.description or ()]
+            return catalog_of_rows(self.name, self.file, self.spec, columns, cursor)
+
+    def probe(self, request: Request) -> None:
+        with self._snapshot() as connection:
+            self._query(connection, request)
+
+    def read(self, request: Request) -> Iterator[Readings]:
+        with self._snapshot() as connection:
+            query = self._query(connection, request)
+            with closing(self._packs(connection, query)) as packs:
+                for readings in packs:
+                    yield query.timeline.in_utc(readings, query.is_local)
+            yield from query.timeline.rest()
+
+    def _query(self, connection: Connection, request: Request) -> "_Query":
+        timeline, types = Timeline(self.spec, self.file, request), self._types(connection)
+        if types.time == "date":
+            TimeChecks(self.spec, self.file, timeline, "the database").refuse_dates()
+        return _Query(self._relation, self.spec, types, request, timeline)
+
+    def _packs(self, connection: Connection, query: "_Query") -> Generator[Readings, None, None]:
+        blocks, share = self._blocks_to_scan(connection, query)
+        if blocks <= PACK_BLOCKS:
+            stream: Any = connection.cursor(binary=True).stream(query.in_one_go())
+            with closing(stream):
+                yield from (query.unpack([row]) for row in stream)
+            return
+        count = min(os.cpu_count() or 1, _MOST_CONNECTIONS)
+        idle: SimpleQueue[Connection] = SimpleQueue()
+
+        def read_blocks(first: int) -> list[Readings]:
+            helper = idle.get()
+            try:
+                statement = query.of_blocks(first, picks_series=share < _NEARLY_ALL)
+                rows = helper.execute(statement, binary=True).fetchall()
+            finally:
+                idle.put(helper)
+            return [query.unpack(sorted(rows))] if rows else []
+
+        with ExitStack() as stack:
+            idle.put(connection)
+            shared = fetch_value(connection, "SELECT pg_export_snapshot()")
+            # A login may be allowed one connection only.
+            with suppress(Unreachable):
+                for _ in range(count - 1):
+                    idle.put(stack.enter_context(self._snapshot(shared)))
+            pool = stack.enter_context(ThreadPoolExecutor(count, "postgres"))
+            tasks = (partial(read_blocks, first) for first in range(0, blocks, PACK_BLOCKS))
+            for packs in stack.enter_context(closing(in_order(pool, tasks, count + 1))):
+                yield from packs
+
+    def _blocks_to_scan(self, connection: Connection, query: "_Query") -> tuple[int, float]:
+        """The table's size if it is best read whole, in ranges of blocks side by side; else 0.
+
+        Beside it, the share of its rows that the planner expects to be wanted.
+        """
+        if not self.spec.values.table or connection.info.server_version < 140000:
+            return 0, 0
+        facts = connection.execute(
+            """SELECT pg_relation_size(oid) / current_setting('block_size')::integer, reltuples
+               FROM pg_class WHERE oid = %s::regclass AND relkind IN ('r', 'm')
+               AND NOT relhassubclass AND has_table_privilege(oid, 'SELECT')
+               AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')""",
+            [self._relation.as_string(connection)],
+        ).fetchone()
+        if facts is None or facts[0] <= PACK_BLOCKS:
+            return 0, 0
+        explain = sql.SQL("EXPLAIN (FORMAT json) {}").format(query.rows)
+        plan = fetch_value(connection, explain)[0]["Plan"]
+        share = plan["Plan Rows"] / facts[1] if facts[1] > 0 else 0
+        is_scanned = share >= _LARGE_SHARE or plan["Node Type"] == "Seq Scan"
+        return int(facts[0]) if is_scanned else 0, share
+
+    def _types(self, connection: Connection) -> _Types:
+        values = self.spec.values
+        names = map(sql.Identifier, (values.series_column, values.time_column, values.value_column))
+        empty = sql.SQL("SELECT {}, {}, {} FROM {} LIMIT 0").format(*names, self._relation)
+        codes = [column.type_code for column in connection.execute(empty).description or ()]
+        spelt = "SELECT format_type(%s, -1), format_type(%s, NULL), format_type(%s, NULL)"
+        types = _Types(*connection.execute(spelt, codes).fetchall()[0])
+        if types.time not in (_WITH_ZONE, _WITHOUT_ZONE, "date"):
+            message, remedy = f"Its type is {types.time}", "Make it a timestamp in `values.query`."
+            raise InvalidConfig(Problem(self.file, "values.time_column", message, remedy))
+        return types
+
+    @contextmanager
+    def _snapshot(self, shared: str | None = None) -> Iterator[Connection]:
+        """A read-only transaction that a cancel interrupts."""
+        failure = f'The source "{self.name}" cannot be read'
+        try:
+            connection = connect(self.spec.url.get_secret_value())
+        except Unreachable as error:
+            raise Unreachable(f"{failure}: {error}") from None
+        try:
+            with closing(connection), self._watch.on_cancel(connection.cancel_safe):
+                connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+                if shared:
+                    connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(shared))
+                connection.execute(
+                    "SET LOCAL jit = off; SET LOCAL work_mem = '64MB';"
+                    "SET LOCAL max_parallel_workers_per_gather = 0;"
+                    # Rows then come in the table's own order, which settles duplicates.
+                    "SET LOCAL synchronize_seqscans = off"
+                )
+                yield connection
+                if fetch_value(connection, _IS_OUTDATED):
+                    raise TransientError(
+                        f"{failure}: a table was truncated, rewritten or replaced meanwhile."
+                    )
+                connection.execute("COMMIT")
+        except psycopg.Error as error:
+            self._watch.check_cancelled()
+            is_down = isinstance(error, psycopg.OperationalError | psycopg.ProgrammingError)
+            kind = Unreachable if is_down else BadData
+            raise kind(f"{failure}: {error.diag.message_primary or error}") from None
+
+
+class _Query:
+    def __init__(
+        self,
+        relation: sql.Composable,
+        spec: SqlSource,
+        types: _Types,
+        request: Request,
+        timeline: Timeline,
+    ) -> None:
+        self._types, self._request = types, request
+        values, zoned = spec.values, types.time == _WITH_ZONE
+        self.timeline, self.is_local = timeline, not zoned
+        bounds = timeline.bounds(self.is_local)
+        keys = sql.Literal([series.key for series in request.series])
+        self._keys = sql.SQL("{}::{}[]").format(keys, sql.SQL(types.series))
+        start, end = (m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds))
+        self._in_span = sql.SQL("""
+            SELECT {key} AS key, {time}::{kind} AS moment, {value} AS value,
+                   '0'::xid AS unsortable
+            FROM {relation} WHERE {time} >= {start} AND {time} < {end}""").format(
+            key=sql.Identifier(values.series_column),
+            time=sql.Identifier(values.time_column),
+            kind=sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE),
+            value=sql.Identifier(values.value_column),
+            relation=relation,
+            start=start,
+            end=end,
+        )
+        key = sql.Identifier(values.series_column)
+        self.rows = sql.SQL("{} AND {} = ANY({})").format(self._in_span, key, self._keys)
+
+    def in_one_go(self) -> sql.Composed:
+        numbered = sql.SQL("SELECT row_number() OVER () / {} AS pack, * FROM ({}) AS found")
+        return _PACKS.format(
+            series=self._by_series(numbered.format(PACK_ROWS, self.rows), ", pack")
+        )
+
+    def of_blocks(self, first: int, *, picks_series: bool) -> sql.Composed:
+        blocks = sql.SQL("{} AND ctid >= {}::tid AND ctid < {}::tid")
+        chosen = self.rows if picks_series else self._in_span
+        rows = blocks.format(chosen, f"({first},0)", f"({first + PACK_BLOCKS},0)")
+        return self._by_series(rows)
+
+    def unpack(self, rows: Sequence[Sequence[bytes]]) -> Readings:
+        heads, moments, numbers = zip(*rows, strict=True)
+        places, sizes = np.frombuffer(b"".join(heads), ">i4").reshape(-1, 2).T
+        lines = b"\n".join(numbers)
+        series = np.repeat((places + (self._request.first - 1)).astype(np.int32), sizes)
+        ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+        text = lines.translate(None, b"\n")
+        offsets = np.empty(len(series) + 1, np.int32)
+        offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
+        times = np.frombuffer(b"".join(moments), ">i8") + _YEAR_2000
+        readings = Readings(series, times, text_array(offsets, text))
+        if self._types.holds_numbers:
+            return readings
+        place: Callable[[int], str] = partial(self._request.findings.place, readings)
+        return replace(readings, values=stored_numbers(readings.values, place))
+
+    def _by_series(self, rows: sql.Composable, pack: str = "") -> sql.Composed:
+        number = "translate(value::text, E'\\n', ' ')"
+        if self._types.holds_numbers:
+            number = f"value::{_CONVERTIBLE.get(self._types.value, self._types.value)}::text"
+        send = "timestamptz_send" if self._types.time == _WITH_ZONE else "timestamp_send"
+        parts = {"send": sql.SQL(send), "number": sql.SQL(number), "keys": self._keys}
+        return _SERIES.format(pack=sql.SQL(pack), rows=rows, **parts)

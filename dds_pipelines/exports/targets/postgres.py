@@ -1,0 +1,256 @@
+"""Publishes an export into staging tables, in one transaction."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from datetime import datetime
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+from psycopg import sql
+
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.exports.config.target_spec import DatabaseTarget
+from dds_pipelines.exports.formats.manifest import describe_series
+from dds_pipelines.exports.formats.timestamps import Stamps
+from dds_pipelines.exports.schedule import watchlist
+from dds_pipelines.exports.series.vetting import Candidate
+from dds_pipelines.exports.targets import publications
+from dds_pipelines.exports.targets.outcomes import success
+from dds_pipelines.exports.targets.row_security import secure_export
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.runs.model import Outcome
+from dds_pipelines.storage.connections import Connection, connect, ensure_schema, fetch_value, lock
+from dds_pipelines.storage.copy import copy_batches
+from dds_pipelines.tabular.arrays import keep
+
+_TABLES = {
+    "export_values": """job text, source text, point text, variety text, "timestamp" timestamptz,
+        value numeric, PRIMARY KEY (job, source, point, variety, "timestamp")""",
+    "export_points": """job text, source text, point text, metadata jsonb NOT NULL,
+        PRIMARY KEY (job, source, point)""",
+    "export_varieties": """job text, source text, point text, variety text, label text,
+        metadata jsonb NOT NULL, PRIMARY KEY (job, source, point, variety)""",
+}
+_COLUMNS = ("job", "source", "point", "variety", "timestamp", "value")
+_COPY_ROWS = 40_000
+_SERIES = """unnest(%(source)b::text[], %(point)b::text[], %(variety)b::text[])
+    WITH ORDINALITY AS s (source, point, variety, number)"""
+_HELD = """SELECT "timestamp", value FROM {table} v
+    WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
+      AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
+# Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
+# Values are compared as text, because 9.1 and 9.10 are equal numbers. NULL and NaN replace none.
+_MERGE = f"""
+    WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
+    differing AS (
+        SELECT %(job)s::text AS job, source, point, variety, "timestamp", a.value,
+            held.number IS NULL AS is_new
+        FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
+        JOIN {_SERIES} USING (number)
+        WHERE held.number IS NULL
+           OR held.value::text IS DISTINCT FROM a.value::text AND a.value::text <> 'NaN'),
+    added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
+    changed AS (
+        INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
+        ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE SET value = excluded.value)
+    SELECT count(*) FROM differing"""
+# The job's rows in the window that a revision lacks, or has empty. It goes by export_varieties,
+# because a series may have left the catalogue, and the key of the values starts with the series.
+_FIND_WITHDRAWN = f"""
+    WITH held AS (
+        SELECT source, point, variety, v.* FROM {{varieties}} s, LATERAL ({_HELD}) v
+        WHERE s.job = %(job)s),
+    arrived AS (SELECT * FROM pg_temp.arriving JOIN {_SERIES} USING (number)),
+    noted AS (
+        INSERT INTO pg_temp.withdrawn SELECT held.* FROM held
+        LEFT JOIN arrived a USING (source, point, variety, "timestamp")
+        WHERE a.number IS NULL OR held.value::text IS DISTINCT FROM a.value::text
+            AND coalesce(a.value::text, 'NaN') = 'NaN' RETURNING value)
+    SELECT ARRAY[(SELECT count(*) FROM noted WHERE value::text <> 'NaN'),
+                 (SELECT count(*) FROM held WHERE value::text <> 'NaN')]"""
+_DELETE_WITHDRAWN = """
+    WITH deleted AS (
+        DELETE FROM {table} v USING pg_temp.withdrawn w WHERE job = %(job)s
+        AND (v.source, v.point, v.variety, v."timestamp")
+          = (w.source, w.point, w.variety, w."timestamp") RETURNING 1)
+    SELECT count(*) FROM deleted"""
+
+
+def connect_target(home: Home, target: DatabaseTarget) -> Connection:
+    return connect(target.url.get_secret_value() if target.url else home.database_url)
+
+
+def publish_rows(
+    extract: Candidate,
+    last_known: int,
+    target: DatabaseTarget,
+    attempt: Attempt,
+    platform: Connection,
+    clock: Callable[[], datetime],
+) -> Outcome:
+    job, run = extract.job, attempt.run
+    try:
+        with closing(connect_target(job.home, target)) as connection, ExitStack() as writing:
+            writing.enter_context(attempt.on_cancel(connection.cancel_safe))
+            tables = _Tables(connection, target.schema_name, extract)
+            tables.create()
+            secure_export(platform, target.schema_name, extract.series)
+            writing.enter_context(connection.transaction())
+            lock(connection, "export values", target.schema_name, job.id)
+            with platform.transaction():
+                publications.take_turn(platform, run, last_known)
+            is_revision = run.trigger == "revision"
+            changes = tables.write(replace=bool(run.parameters.get("replace")), revise=is_revision)
+            extract.vet(run, platform, supersedes=is_revision)
+            ledger = connection if target.is_on_platform(job.home) else platform
+            with ledger.transaction():
+                lock(ledger, "export", job.id)
+                revision = publications.next_revision(ledger, run)
+                publication = publications.reserve(ledger, run, revision, None)
+                publications.describe(ledger, publication, extract.contents)
+                publications.confirm(ledger, publication, clock())
+                done = ", ".join(f"{count:,} {what}" for what, count in changes.items())
+                report = [f"Table: {target.schema_name}.export_values ({done})"]
+                outcome = success(extract, revision, report, **changes)
+                watchlist.record_success(ledger, job, attempt, outcome, clock())
+                if ledger is not connection:
+                    # The data first: after a crash in between, the retry writes the same rows.
+                    writing.close()
+    except (psycopg.Error, Unreachable) as error:
+        attempt.check_cancelled()
+        reason = isinstance(error, psycopg.Error) and error.diag.message_primary
+        kind = BadData if isinstance(error, psycopg.DataError) else Unreachable
+        raise kind(f'The target "{job.spec.target}" cannot be written: {reason or error}') from None
+    return outcome
+
+
+class _Tables:
+    def __init__(self, connection: Connection, schema: str, extract: Candidate) -> None:
+        self._connection, self._schema, self._extract = connection, schema, extract
+        self._values = sql.Identifier(schema, "export_values")
+        self._names = {
+            field: [getattr(series, field) for series in extract.series]
+            for field in ("source", "point", "variety")
+        }
+
+    def create(self) -> None:
+        """A table that exists is left as it is, so it may be a hypertable or have more indexes."""
+        connection = self._connection
+        query = "SELECT array_agg(tablename::text) FROM pg_tables WHERE schemaname = %s"
+        present = fetch_value(connection, query, [self._schema]) or ()
+        for name in _TABLES.keys() - set(present):
+            ensure_schema(connection, self._schema)
+            with connection.transaction():
+                lock(connection, "export tables", self._schema)
+                create = sql.SQL("CREATE TABLE IF NOT EXISTS {} ({})")
+                table = sql.Identifier(self._schema, name)
+                connection.execute(create.format(table, sql.SQL(_TABLES[name])))
+
+    def write(self, *, replace: bool, revise: bool) -> dict[str, int]:
+        """How many rows were deleted, and how many inserted or changed."""
+        changes = {"deleted": self._delete()} if replace else {}
+        if not replace and (revise or self._holds_any()):
+            self._receive()
+            if revise:
+                changes["deleted"] = self._withdraw()
+            self._join_only_by("mergejoin")
+            changes["written"] = self._ask(_MERGE)
+        else:
+            changes["written"] = self._copy(self._values, _COLUMNS)
+        self._describe()
+        return changes
+
+    def _delete(self) -> int:
+        query = sql.SQL('DELETE FROM {} WHERE job = %s AND "timestamp" >= %s AND "timestamp" < %s')
+        values = [self._extract.job.id, *self._extract.window]
+        return self._connection.execute(query.format(self._values), values).rowcount
+
+    def _ask(self, query: str) -> Any:
+        """About this job's series in this window."""
+        job, (start, end) = self._extract.job.id, self._extract.window
+        varieties = sql.Identifier(self._schema, "export_varieties")
+        composed = sql.SQL(query).format(
+            table=self._values, varieties=varieties, columns=_listed(_COLUMNS)
+        )
+        values = {**self._names, "job": job, "start": start, "end": end}
+        return fetch_value(self._connection, composed, values)
+
+    def _holds_any(self) -> bool:
+        return bool(self._ask(f"SELECT true FROM {_SERIES}, LATERAL ({_HELD} LIMIT 1) v LIMIT 1"))
+
+    def _receive(self) -> None:
+        prepare = """
+            CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS
+                SELECT 0::bigint AS number, "timestamp", value FROM {} LIMIT 0;
+            SET LOCAL jit = off"""
+        self._connection.execute(sql.SQL(prepare).format(self._values))
+        self._copy(sql.Identifier("pg_temp", "arriving"), ("number", "timestamp", "value"))
+
+    def _withdraw(self) -> int:
+        """Delete what the revision lacks, unless that is too much. Returns the number of rows."""
+        prepare = """CREATE TEMPORARY TABLE withdrawn ON COMMIT DROP AS
+            SELECT source, point, variety, "timestamp", value FROM {} LIMIT 0"""
+        self._connection.execute(sql.SQL(prepare).format(self._values))
+        self._join_only_by("hashjoin")
+        # Other runs may have written to the window, so the last census does not tell all.
+        self._extract.require_small_loss(*self._ask(_FIND_WITHDRAWN))
+        self._join_only_by("nestloop")
+        return int(self._ask(_DELETE_WITHDRAWN))
+
+    def _join_only_by(self, method: str) -> None:
+        """The planner has no statistics of the temporary tables."""
+        for other in ("nestloop", "hashjoin", "mergejoin"):
+            setting = [f"enable_{other}", str(other == method)]
+            self._connection.execute("SELECT set_config(%s, %s, true)", setting)
+
+    def _copy(self, table: sql.Identifier, columns: Sequence[str]) -> int:
+        query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
+                   WHERE attrelid = %s::regclass"""
+        found: dict[str, str] = dict(self._connection.execute(query, [table.as_string()]))
+        types = [found.get(name, "") for name in columns]
+        return copy_batches(self._connection, table, self._batches(columns), sql_types=types)
+
+    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The last two columns are timestamp and value. Those before tell the series."""
+        extract, stamps = self._extract, Stamps(None, self._extract.clock)
+        count = len(extract.series)
+        by_series = {**self._names, "job": [extract.job.id] * count, "number": range(1, count + 1)}
+        keys = [pa.array(by_series[name]) for name in columns[:-2]]
+        for tile in extract.tiles():
+            arrays = [
+                *(key.take(tile.series) for key in keys),
+                stamps.spell(tile.times),
+                keep(tile.values, pa.array(~tile.is_missing())),
+            ]
+            yield from pa.table(arrays, columns).to_batches(_COPY_ROWS)
+
+    def _describe(self) -> None:
+        for name, described in describe_series(self._extract).items():
+            table = sql.Identifier(self._schema, f"export_{name}")
+            keys = ["job", *(field for field in described.names if field != "label")]
+            others = ["metadata", *(field for field in described.names if field == "label")]
+            rows = [
+                {field: text or None for field, text in zip(described.names, key, strict=True)}
+                | {"job": self._extract.job.id, "metadata": metadata}
+                for key, metadata in described.entries.items()
+            ]
+            query = sql.SQL("""
+                INSERT INTO {table} AS t ({columns})
+                SELECT {columns} FROM json_populate_recordset(NULL::{table}, %s::json)
+                ON CONFLICT ({keys}) DO UPDATE SET ({others}) = ROW({new})
+                WHERE ROW({old}) IS DISTINCT FROM ROW({new})""").format(
+                table=table,
+                columns=_listed([*keys, *others]),
+                keys=_listed(keys),
+                others=_listed(others),
+                old=_listed(others, "t"),
+                new=_listed(others, "excluded"),
+            )
+            self._connection.execute(query, [json.dumps(rows)])
+
+
+def _listed(columns: Sequence[str], *table: str) -> sql.Composed:
+    return sql.SQL(", ").join(sql.Identifier(*table, column) for column in columns)

@@ -1,0 +1,219 @@
+"""The record of what was published: revisions, their files and how long those are kept."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from psycopg.rows import class_row
+from psycopg.types.json import Jsonb
+
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.core.calendars import Window
+from dds_pipelines.runs.ledger import storable
+from dds_pipelines.runs.model import Outcome, Run
+from dds_pipelines.storage.connections import Connection, fetch_value, lock
+
+
+class Overtaken(Exception):
+    """Another run has published a part of the range since this one began to read it."""
+
+
+class Contents(NamedTuple):
+    """What a later read of the same range is compared with."""
+
+    # Hashes of what was asked for and, with a look-back, of what was found.
+    selection: str
+    digest: str | None
+    census: list[int]
+    missing: int
+
+
+@dataclass(frozen=True)
+class Publication:
+    id: int
+    range_start: datetime
+    range_end: datetime
+    revision: int
+    # Under the spool folder. None for a database target.
+    path: str | None
+    bytes: int | None
+    # See `Contents`.
+    selection: str | None
+    digest: str | None
+    census: list[int] | None
+    missing: int | None
+    published_at: datetime | None
+    removed_at: datetime | None
+
+    def file(self, home: Home) -> Path:
+        assert self.path
+        return home.spool / self.path
+
+    def draft(self, home: Home) -> Path:
+        """Where the file is written, hidden and without the ending that collectors look for."""
+        return self.file(home).with_name(f".{self.id}.part")
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    path: Path
+    expires_at: datetime
+    # False once it has expired, or someone has taken it away.
+    available: bool
+
+
+_COLUMNS = ", ".join(field.name for field in fields(Publication))
+
+
+def expiry(home: Home, published_at: datetime) -> datetime:
+    return published_at.astimezone(UTC) + timedelta(days=home.settings.retention.export_days)
+
+
+def exported_file(
+    home: Home, connection: Connection, run: Run, now: datetime
+) -> ExportedFile | None:
+    """None unless the run has published a file."""
+    for found in _select(connection, "run_id = %s AND path IS NOT NULL ORDER BY id DESC", [run.id]):
+        if found.published_at:
+            path, expires_at = (
+                found.file(home),
+                found.removed_at or expiry(home, found.published_at),
+            )
+            return ExportedFile(path, expires_at, now < expires_at and path.is_file())
+    return None
+
+
+def last_id(connection: Connection) -> int:
+    return int(fetch_value(connection, "SELECT coalesce(max(id), 0) FROM dds.export_publications"))
+
+
+def take_turn(connection: Connection, run: Run, last_known: int) -> None:
+    """No other run of the job publishes until the transaction ends. Raises `Overtaken`."""
+    lock(connection, "export", run.job)
+    # OFFSET keeps the planner from walking the job's whole past.
+    # A file only supersedes those of the very same range.
+    query = """
+        SELECT true FROM (SELECT * FROM dds.export_publications WHERE id > %(known)s OFFSET 0) later
+        WHERE job = %(job)s AND run_id <> %(id)s AND CASE
+            WHEN path IS NULL THEN range_start < %(range_end)s AND range_end > %(range_start)s
+            ELSE (range_start, range_end) = (%(range_start)s, %(range_end)s) END LIMIT 1"""
+    if fetch_value(connection, query, vars(run) | {"known": last_known}):
+        raise Overtaken
+
+
+def next_revision(connection: Connection, run: Run) -> int:
+    query = """SELECT coalesce(max(revision), 0) + 1 FROM dds.export_publications
+               WHERE job = %s AND range_start = %s AND range_end = %s"""
+    return int(fetch_value(connection, query, [run.job, run.range_start, run.range_end]))
+
+
+def reserve(connection: Connection, run: Run, revision: int, path: str | None) -> Publication:
+    query = f"""INSERT INTO dds.export_publications
+                    (job, range_start, range_end, revision, run_id, attempt, path)
+                VALUES (%s, %s, %s, %s, %s, %s, %s) RETURNING {_COLUMNS}"""
+    values = [run.job, run.range_start, run.range_end, revision, run.id, run.attempt, path]
+    return _rows(connection, query, values)[0]
+
+
+def describe(
+    connection: Connection,
+    publication: Publication,
+    contents: Contents,
+    size: int | None = None,
+    outcome: Outcome | None = None,
+) -> None:
+    """For a file, commit this before it appears: `outcome_of_crashed` then finds the outcome."""
+    stored = outcome and Jsonb(
+        {"result": outcome.result}
+        | {name: list(map(storable, getattr(outcome, name))) for name in ("report", "warnings")}
+    )
+    query = """UPDATE dds.export_publications
+        SET (selection, digest, census, missing, bytes, outcome) = (%s, %s, %s, %s, %s, %s)
+        WHERE id = %s"""
+    connection.execute(query, [*contents, size, stored, publication.id])
+
+
+def confirm(connection: Connection, publication: Publication, now: datetime) -> None:
+    query = "UPDATE dds.export_publications SET published_at = %s, outcome = NULL WHERE id = %s"
+    connection.execute(query, [now, publication.id])
+
+
+def outcome_of_crashed(home: Home, connection: Connection, run: Run) -> Outcome | None:
+    """What an earlier attempt achieved, if its file appeared but its success was not recorded."""
+    query = """SELECT path, outcome FROM dds.export_publications
+        WHERE run_id = %s AND published_at IS NOT NULL AND outcome IS NOT NULL ORDER BY id DESC"""
+    row = connection.execute(query, [run.id]).fetchone()
+    return Outcome(**row[1]) if row and (home.spool / row[0]).is_file() else None
+
+
+def latest(
+    connection: Connection, job: str, ranges: Collection[Window]
+) -> dict[Window, Publication]:
+    """The latest revision of each range that has one."""
+    condition = """job = %s AND published_at IS NOT NULL AND (range_start, range_end) IN (
+        SELECT * FROM unnest(%s::timestamptz[], %s::timestamptz[])) ORDER BY revision"""
+    bounds = [[window[side] for window in ranges] for side in (0, 1)]
+    return {
+        Window(found.range_start.astimezone(UTC), found.range_end.astimezone(UTC)): found
+        for found in _select(connection, condition, [job, *bounds])
+    }
+
+
+def remove_unfinished(home: Home, connection: Connection, own: int | None = None) -> None:
+    """Remove what attempts that are over, and the publication `own`, left unconfirmed.
+
+    A file that may have appeared counts as published, so that its name is never used again.
+    What cannot be removed waits for the next call: one job's folder must not fail the others.
+    """
+    condition = """published_at IS NULL AND (id = %s OR NOT EXISTS (
+            SELECT FROM dds.runs r WHERE r.id = run_id
+            AND r.attempt = export_publications.attempt AND r.state IN ('running', 'success')))
+        ORDER BY id FOR UPDATE"""
+    with connection.transaction():
+        for found in _select(connection, condition, [own]):
+            with suppress(OSError):
+                change = "DELETE FROM dds.export_publications"
+                if not _remove_draft(home, found):
+                    change = "UPDATE dds.export_publications SET published_at = now()"
+                connection.execute(f"{change} WHERE id = %s", [found.id])
+
+
+def _remove_draft(home: Home, publication: Publication) -> bool:
+    """False if the draft has become the file."""
+    try:
+        publication.draft(home).unlink()
+    except FileNotFoundError:
+        return publication.bytes is None and not publication.file(home).exists()
+    return True
+
+
+def remove_expired(home: Home, connection: Connection, now: datetime) -> None:
+    """Raises the first OSError only after trying every file."""
+    cutoff = now - timedelta(days=home.settings.retention.export_days)
+    condition = "path IS NOT NULL AND removed_at IS NULL AND published_at <= %s"
+    refusal: OSError | None = None
+    for found in _select(connection, condition, [cutoff]):
+        path = found.file(home)
+        try:
+            # A file of another size is not the one that we wrote.
+            if path.is_file() and not path.is_symlink() and path.stat().st_size == found.bytes:
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            refusal = refusal or error
+        else:
+            query = "UPDATE dds.export_publications SET removed_at = %s WHERE id = %s"
+            connection.execute(query, [now, found.id])
+    if refusal:
+        raise refusal
+
+
+def _select(connection: Connection, condition: str, values: Any) -> list[Publication]:
+    query = f"SELECT {_COLUMNS} FROM dds.export_publications WHERE {condition}"
+    return _rows(connection, query, values)
+
+
+def _rows(connection: Connection, query: str, values: Any) -> list[Publication]:
+    return connection.cursor(row_factory=class_row(Publication)).execute(query, values).fetchall()

@@ -1,0 +1,1 @@
+"""The gateway file, and the selection of tenants, years and datasets."""

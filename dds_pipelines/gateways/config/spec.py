@@ -1,0 +1,245 @@
+"""config/gateways/NAME.yaml: what all kinds of source have in common."""
+
+import re
+from collections.abc import Iterator
+from datetime import date, datetime
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, Field, model_validator
+
+from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text, ZoneName
+from dds_pipelines.core.errors import suggest
+from dds_pipelines.gateways.config.selection import ALL, Names, Select
+from dds_pipelines.runs.retry import Supervised
+
+if TYPE_CHECKING:
+    from dds_pipelines.gateways.connector import Connector
+    from dds_pipelines.gateways.sources.model import Context, Source, Table
+
+Index: TypeAlias = Literal["none", "slice", "rowkey"]
+
+
+def _month_and_day(written: str) -> str:
+    try:
+        month, day = re.fullmatch(r"(\d\d?)(?:-(\d\d?))?", written).groups("1")  # type: ignore[union-attr]
+        return f"{date(2001, int(month), int(day)):%m-%d}"
+    except (AttributeError, ValueError):
+        message = f'"{written}" is not a day of every year. Write month and day, like 07-01.'
+        raise ValueError(message) from None
+
+
+def _cron(written: str) -> str:
+    try:
+        if len(written.split()) != 5:
+            raise CronSimError("it needs five fields")
+        next(CronSim(written, datetime(2001, 1, 1)))
+    except (CronSimError, StopIteration) as error:
+        raise ValueError(
+            f'"{written}" is not a cron expression ({str(error).lower() or "it never occurs"}). '
+            'Write minute, hour, day, month and weekday, like "30 2 * * *".'
+        ) from None
+    return written
+
+
+YearStart = Annotated[str, AfterValidator(_month_and_day)]
+Parallel = Annotated[int, Field(ge=1, le=16)]
+
+
+class Balance(Spec):
+    debit: Text = Field(description="A column whose sum in each slice must equal that of `credit`.")
+    credit: Text | None = Field(None, description="Without it, `debit` must sum to zero.")
+
+
+class TableSpec(Spec):
+    shared: bool = Field(False, description="The table is the same for all tenants.")
+    tenant_column: Text | None = Field(None, description="Replaces `tenants.column` here.")
+    date_column: Text | None = Field(None, description="The date that decides the fiscal year.")
+    year_column: Text | None = Field(None, description="A column that holds the fiscal year.")
+    period_column: Text | None = Field(
+        None, description="A period number that starts with the fiscal year, such as 2021004."
+    )
+    plausible_years: tuple[int, int] = Field(
+        (1900, 2099), description="The first and last year that a number or a period may give."
+    )
+    sums: Names | None = Field(
+        None, description="The columns whose sums are compared. Default: all decimal columns."
+    )
+    decimals: Names = Field((), description="Float columns to store as decimals, like `sums`.")
+    balance: tuple[Balance, ...] = Field((), description="Sums that must be equal in each slice.")
+    join_keys: dict[Text, Names] = Field(
+        default_factory=dict,
+        description="Extra columns for joins: each holds the DatenquellenID and the listed "
+        "columns, which may include _tenant and _fiscal_year, separated by |.",
+    )
+    index: Index | None = Field(None, description="Replaces `target.index` here.")
+    may_be_emptied: bool = Field(
+        False, description="The table is routinely emptied, so losing most rows does not stop it."
+    )
+
+    @model_validator(mode="after")
+    def _one_year(self) -> Self:
+        if len([c for c in (self.date_column, self.year_column, self.period_column) if c]) > 1:
+            raise ValueError(
+                "The fiscal year is given twice. "
+                "Keep one of date_column, year_column and period_column."
+            )
+        return self
+
+    @property
+    def year_source(self) -> str | None:
+        return self.date_column or self.year_column or self.period_column
+
+    @property
+    def balanced(self) -> list[str]:
+        return [name for rule in self.balance for name in (rule.debit, rule.credit) if name]
+
+    @property
+    def exact(self) -> set[str]:
+        """The columns that must not be floats."""
+        return {*(self.sums or ()), *self.decimals, *self.balanced}
+
+
+class Tenants(Spec):
+    column: Text | None = Field(None, description="The column that holds a row's tenant.")
+    single: Text | None = Field(None, description="A name for the source's only tenant.")
+    fiscal_year_starts: dict[str, YearStart] = Field(
+        default_factory=dict, description="By tenant, where it differs from `fiscal_year_start`."
+    )
+
+
+class Target(Spec):
+    url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
+    schema_name: ResultSchema = Field(
+        "staging", alias="schema", description="The schema of the staging tables."
+    )
+    index: Index = Field(
+        "none",
+        description="`slice` indexes DatenquellenID, tenant and year; `rowkey` adds a numbered "
+        "RowKey column as the primary key.",
+    )
+    lock_timeout_seconds: int = Field(
+        5,
+        ge=1,
+        le=3600,
+        description="How long a change of columns or a truncate waits for readers.",
+    )
+
+
+class GatewaySchedule(Spec):
+    cron: Annotated[str, AfterValidator(_cron)] = Field(
+        description='When it starts, in the gateway\'s zone, such as "30 2 * * *".'
+    )
+    select: Select = Field(
+        default_factory=Select, description="Replaces those fields of the gateway's `select`."
+    )
+    force: bool = Field(False, description="Reload unchanged slices too.")
+    parallel: Parallel | None = Field(None, description="Replaces the gateway's `parallel`.")
+
+
+class GatewaySpec(Supervised):
+    """Each kind of source has a subclass that narrows `source`, and maybe `datasets` too."""
+
+    # True where the connector has tables of its own, so that `datasets` may be left out.
+    brings_tables: ClassVar[bool] = False
+
+    source_id: int = Field(
+        ge=0,
+        le=2**31 - 1,
+        description="The DatenquellenID, which tells instances of one system apart.",
+    )
+    source: Any = Field(description="The system to read.")
+    target: Target = Field(default_factory=Target, description="Where the mirror is.")
+    description: str = Field("", description="A note for people.")
+    tenants: Tenants = Field(
+        default_factory=Tenants, description="How tenants are told apart. Default: there is one."
+    )
+    fiscal_year_start: YearStart = Field("01-01", description="Its first month and day.")
+    timezone: ZoneName | None = Field(
+        None,
+        description="The zone of schedules, and of the day on which an instant was posted. "
+        "Default: the platform's.",
+    )
+    datasets: dict[Text, dict[Text, TableSpec]] = Field(
+        default_factory=dict, description="The tables, by dataset and by their name in the source."
+    )
+    select: Select = Field(default_factory=Select, description="What a run covers by default.")
+    schedules: dict[Text, GatewaySchedule] = Field(
+        default_factory=dict, description="Regular refreshes, by name."
+    )
+    active: bool = Field(True, description="Whether schedules and inventories start by themselves.")
+    parallel: Parallel = Field(2, description="How many transactions load slices at once.")
+    max_age_hours: int | None = Field(
+        None,
+        ge=1,
+        le=24 * 366 * 10,
+        description="When Dagster calls a table stale. Default: after twice the longest pause of "
+        "its most frequent schedule, or after a week.",
+    )
+    inventory_minutes: int = Field(
+        360, ge=1, description="How often the platform looks for new tenants and years."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_tables(cls, document: Any) -> Any:
+        """`Accounts:` with nothing after it means `Accounts: {}`."""
+        datasets = document.get("datasets") if isinstance(document, dict) else None
+        if not isinstance(datasets, dict):
+            return document
+        filled: dict[str, Any] = {
+            dataset: {name: {} if table is None else table for name, table in tables.items()}
+            if isinstance(tables, dict)
+            else tables
+            for dataset, tables in datasets.items()
+        }
+        return document | {"datasets": filled}
+
+    def open(self, context: "Context") -> "Connector | Source":
+        """Import the connector in here, so that reading config stays quick."""
+        raise NotImplementedError
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenants.column or self.tenants.single)
+
+    def declared_tables(self) -> "list[Table]":
+        """The tables as far as config alone tells, without columns."""
+        from dds_pipelines.gateways.sources.model import Table
+
+        return [
+            Table(
+                name,
+                dataset,
+                by_tenant=not spec.shared and (self.has_tenants or bool(spec.tenant_column)),
+                by_year=bool(spec.year_source),
+                spec=spec,
+            )
+            for dataset, tables in self.datasets.items()
+            for name, spec in tables.items()
+        ]
+
+    def would_take(self, table: str) -> bool:
+        """Whether a table that the file does not name would be mirrored if the source had it."""
+        return False
+
+    def faults(self) -> Iterator[tuple[str, str, str]]:
+        """Field, message and remedy of each fault that lies between fields."""
+        if not self.brings_tables and not any(self.datasets.values()):
+            remedy = "List them by dataset, or let `dds gateway draft` write the file."
+            yield "datasets", "There are no tables", remedy
+        seen: dict[str, str] = {}
+        for dataset, tables in self.datasets.items():
+            for name in tables:
+                if seen.setdefault(name, dataset) != dataset:
+                    message = f'The table is in the dataset "{seen[name]}" too'
+                    yield f"datasets.{dataset}.{name}", message, "Keep one of them."
+        selects = {f"schedules.{name}.select": s.select for name, s in self.schedules.items()}
+        for field, select in ({"select": self.select} | selects).items():
+            for name in (*select.datasets, *select.exclude_datasets):
+                if not self.brings_tables and name not in (*self.datasets, *ALL):
+                    yield field, f'There is no dataset "{name}"', suggest(name, self.datasets)
+
+    def select_of(self, schedule: str) -> Select:
+        own = self.schedules[schedule].select
+        return self.select.model_copy(update={f: getattr(own, f) for f in own.model_fields_set})

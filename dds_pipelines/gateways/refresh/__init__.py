@@ -1,0 +1,1 @@
+"""A refresh: plans which slices to load, reads them and checks them."""

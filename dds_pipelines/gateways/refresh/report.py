@@ -1,0 +1,125 @@
+"""What a refresh did, slice by slice."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dds_pipelines.core.errors import DdsError, PermanentError, TransientError, describe
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.runs.model import Outcome
+
+log = logging.getLogger(__name__)
+
+_MOST_LINES = 30
+
+
+@dataclass(frozen=True, slots=True)
+class SliceResult:
+    table: str
+    key: TenantYear
+    # Those in staging now: after a failure, the old ones.
+    rows: int
+    outcome: Literal["loaded", "unchanged", "failed"]
+    error: str | None = None
+    # The rows that it would lose, if that is why it failed.
+    held_loss: int | None = None
+
+    def summary(self) -> dict[str, Any]:
+        place = {"table": self.table, "tenant": self.key.tenant, "fiscal_year": self.key.year}
+        extra = {"error": self.error} if self.error else {}
+        return place | {"rows": self.rows, "outcome": self.outcome} | extra
+
+
+class SlicesFailed(TransientError):
+    pass
+
+
+class SlicesStopped(PermanentError):
+    pass
+
+
+class Report:
+    def __init__(self) -> None:
+        self.slices: dict[tuple[str, TenantYear], SliceResult] = {}
+        # Unchanged slices whose last refresh had failed.
+        self.mended: set[tuple[str, TenantYear]] = set()
+        self.warnings: list[str] = []
+        self.errors: list[str] = []
+        self._may_pass = self._shows_data = False
+        self.exit_code = 1
+        self._lock = threading.Lock()
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            log.warning("%s", message)
+
+    def error(self, place: str, error: BaseException) -> str:
+        message = f"{place}: {describe(error)}" if place else describe(error)
+        with self._lock:
+            if message in self.errors:
+                return message
+            self.errors.append(message)
+            self._may_pass |= not isinstance(error, PermanentError)
+            if len(self.errors) == 1:
+                self.exit_code = getattr(error, "exit_code", 1)
+                self._shows_data = not isinstance(error, DdsError) or error.shows_data
+        log.error("%s", message)
+        return message
+
+    def add(self, results: Iterable[SliceResult]) -> None:
+        self.slices.update({(result.table, result.key): result for result in results})
+
+    @contextmanager
+    def next_read(self) -> Iterator[None]:
+        """Within it, `slices` holds only the results of this read of the source."""
+        earlier, self.slices = self.slices, {}
+        try:
+            yield
+        finally:
+            news = {p: s for p, s in self.slices.items() if s.outcome != "unchanged"}
+            self.slices |= earlier | news
+
+    def ordered(self) -> list[SliceResult]:
+        return sorted(self.slices.values(), key=lambda s: (s.table, s.key.order))
+
+    def counts(self) -> dict[str, int]:
+        outcomes = Counter(result.outcome for result in self.slices.values())
+        rows = sum(result.rows for result in self.slices.values() if result.outcome == "loaded")
+        return {
+            "rows": rows,
+            "loaded": outcomes["loaded"],
+            "unchanged": outcomes["unchanged"],
+            "failed": outcomes["failed"],
+            "errors": len(self.errors),
+            "warnings": len(self.warnings),
+        }
+
+    def summary(self, with_slices: bool = True) -> dict[str, Any]:
+        slices = [result.summary() for result in self.ordered()] if with_slices else []
+        return {"errors": len(self.errors), "warnings": len(self.warnings), "slices": slices}
+
+    def sentence(self) -> str:
+        return (
+            "{loaded:,} slice(s) loaded with {rows:,} rows, {unchanged:,} unchanged, {failed:,} "
+            "failed; {errors} error(s), {warnings} warning(s)."
+        ).format_map(self.counts())
+
+    def outcome(self) -> Outcome:
+        failed = [s for s in self.ordered() if s.outcome == "failed"][:_MOST_LINES]
+        lines = [self.sentence(), *(f"Failed: {s.table}, {s.key}" for s in failed)]
+        return Outcome(
+            result=self.counts(), report=lines, warnings=self.warnings, failure=self._failure()
+        )
+
+    def _failure(self) -> DdsError | None:
+        if not self.errors:
+            return None
+        more = f" {len(self.errors) - 1} more error(s) followed." if len(self.errors) > 1 else ""
+        failure = (SlicesFailed if self._may_pass else SlicesStopped)(self.errors[0] + more)
+        failure.shows_data = self._shows_data
+        return failure

@@ -1,0 +1,166 @@
+"""Sorts rows into the spool by slice, with no Python loop per row."""
+
+import struct
+from collections.abc import Sequence
+from decimal import MAX_PREC, Context, Decimal, InvalidOperation
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.gateways.config.selection import TenantYear, shared_key
+from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpool
+from dds_pipelines.gateways.sources.model import Table, TableUnfit, as_sum
+from dds_pipelines.gateways.staging.rows import own_columns
+from dds_pipelines.storage.binary_rows import binary_array, binary_rows
+from dds_pipelines.storage.copy import text_rows
+from dds_pipelines.tabular.arrays import bytes_of, offsets_of, without_nul
+from dds_pipelines.tabular.cells import as_text
+from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
+
+NUL_RULE = "NUL characters were removed"
+_EXACT = Context(prec=MAX_PREC, traps=[])
+
+
+def implausible_year(table: Table, year: int) -> TableUnfit:
+    first, last = table.spec.plausible_years
+    return TableUnfit(
+        f'The column "{table.spec.year_source}" of {table.name} gives the year {year}, which is '
+        f"not within {first} to {last}. A period must start with a year of four digits, and Unix "
+        "time is not read. Choose another column, or widen the table's `plausible_years`."
+    )
+
+
+def spool_binary(spool: TableSpool, layout: Layout, data: bytearray, lengths: list[int]) -> None:
+    """`data` is whole rows of PostgreSQL's binary COPY format."""
+    offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
+    heads = _heads(data, offsets, spool.table).dictionary_encode()
+    keys = [_key_in(head, spool.table) for head in heads.dictionary.to_pylist()]
+    codes = np.frombuffer(heads.indices.buffers()[1], np.int32, len(heads))
+    _add(spool, layout, binary_array(data, offsets), keys, codes)
+
+
+def spool_batch(
+    spool: TableSpool,
+    batch: pa.RecordBatch,
+    tenants: pa.Array,
+    years: pa.Array,
+    summed: Sequence[str],
+) -> None:
+    """`tenants` and `years` hold a value for each row. The `summed` columns are added up."""
+    if not batch.num_rows:
+        return
+    keys, codes = _distinct_keys(tenants, years)
+    table, names = spool.table, tuple(batch.schema.names)
+    own = [years] * table.by_year + [tenants] * table.by_tenant
+    own.append(pa.repeat(spool.source_id, batch.num_rows))
+    columns = own + [_storable(spool, name, batch[name]) for name in names]
+    digits = {}
+    for number, name in enumerate(names, len(own)):
+        if name in summed:
+            text = as_text(columns[number])
+            digits[number] = digits_of(text)
+            _add_sums(spool, name, text, digits[number], keys, codes)
+    types = spool.binary_types(names)
+    rows = types and binary_rows(columns, [*own_columns(table).values(), *types], digits)
+    if rows:
+        _add(spool, Layout(names, types), rows, keys, codes)
+    else:
+        _add(spool, Layout(names), text_rows(columns), keys, codes)
+
+
+def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
+    """Each row's first bytes: the count of fields, then year and tenant, each after its length."""
+    lengths, starts = np.ndarray(len(data) - 3, ">i4", data, strides=1), offsets[:-1]
+    ends = starts + 2
+    for _ in range(table.by_year + table.by_tenant):
+        ends = ends + 4 + np.maximum(lengths[ends], 0)
+    cuts = np.empty(2 * len(starts), np.int32)
+    cuts[0::2], cuts[1::2] = starts, ends
+    return binary_array(data, cuts).take(_arrow(np.arange(0, len(cuts), 2)))
+
+
+def _key_in(head: bytes, table: Table) -> TenantYear:
+    at, year, tenant = 2, None, None
+    if table.by_year:
+        if struct.unpack_from("!i", head, at)[0] >= 0:
+            at += 4
+            year = struct.unpack_from("!i", head, at)[0]
+        at += 4
+    if table.by_tenant and struct.unpack_from("!i", head, at)[0] >= 0:
+        tenant = head[at + 4 :].decode()
+    return shared_key(tenant, year)
+
+
+def _distinct_keys(tenants: pa.Array, years: pa.Array) -> tuple[list[TenantYear], Numbers]:
+    by_tenant, by_year = (pc.dictionary_encode(a, null_encoding="encode") for a in (tenants, years))
+    names, numbers = by_tenant.dictionary.to_pylist(), by_year.dictionary.to_pylist()
+    pairs = by_tenant.indices.to_numpy().astype(np.int64) * len(numbers)
+    distinct = _arrow(pairs + by_year.indices.to_numpy()).dictionary_encode()
+    places = (divmod(pair, len(numbers)) for pair in distinct.dictionary.to_pylist())
+    return [shared_key(names[t], numbers[y]) for t, y in places], distinct.indices.to_numpy()
+
+
+def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:
+    """An order that puts equal codes together, unless they are, and where each group starts."""
+    bounds = [0, *np.cumsum(np.bincount(codes)).tolist()]
+    if (np.diff(codes) >= 0).all():
+        return None, bounds
+    # NumPy sorts 16-bit numbers by radix, which is several times faster.
+    small = codes.astype(np.uint16) if len(bounds) <= 2**16 else codes
+    return np.argsort(small, kind="stable"), bounds
+
+
+def _add(
+    spool: TableSpool, layout: Layout, rows: pa.Array, keys: list[TenantYear], codes: Numbers
+) -> None:
+    """`codes` give each row's place in `keys`."""
+    order, bounds = _grouped(codes)
+    rows = rows if order is None else rows.take(_arrow(order))
+    at = offsets_of(rows)[bounds].tolist()
+    parts = {
+        key: (at[n] - at[0], at[n + 1] - at[n], bounds[n + 1] - bounds[n])
+        for n, key in enumerate(keys)
+    }
+    spool.add(layout, bytes_of(rows), parts)
+
+
+def _arrow(numbers: Numbers) -> pa.Array:
+    # pa.array would wait for pandas to load.
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+
+
+def _storable(spool: TableSpool, name: str, values: pa.Array) -> pa.Array:
+    if values.type != pa.string():
+        return values
+    values, changed = without_nul(values)
+    if changed:
+        spool.amended[name, NUL_RULE] += changed
+    return values
+
+
+def _add_sums(
+    spool: TableSpool,
+    name: str,
+    text: pa.Array,
+    digits: Digits | None,
+    keys: list[TenantYear],
+    codes: Numbers,
+) -> None:
+    parts: list[list[Any]] = [[] for _ in keys]
+    if digits:
+        parts = [[total] for total in digits.sums(codes, len(keys))]
+    else:
+        for code, value in zip(codes.tolist(), text.to_pylist(), strict=True):
+            parts[code].append(value)
+    for key, values in zip(keys, parts, strict=True):
+        sums = spool.slice(key).sums
+        try:
+            numbers = [Decimal(value) for value in values if value is not None]
+            sums[name] = as_sum(reduce(_EXACT.add, numbers, Decimal(sums.get(name, 0))))
+        except InvalidOperation:
+            message = f'The column "{name}" of {spool.table.name} holds text that is no number.'
+            spool.fail(key, BadData(f"{message} Correct the source, or list it under `as_text`."))

@@ -1,0 +1,174 @@
+"""Rows wait on disk by slice, so that a source is read once and in any order."""
+
+import os
+import tempfile
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from xxhash import xxh3_128
+
+from dds_pipelines.core.errors import DdsError, Unreachable
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.sources.model import AnyColumn, Sum, Table
+
+_READ_BYTES = 512 * 1024
+
+# Start, length and rows of a run of bytes.
+Segment: TypeAlias = tuple[int, int, int]
+
+
+class Layout(NamedTuple):
+    """Rows hold _fiscal_year and _tenant where they apply, the DatenquellenID, then `columns`."""
+
+    columns: tuple[str, ...]
+    # Of rows in COPY's binary format. Text fits any type.
+    types: tuple[str, ...] | None = None
+
+
+class SpoolFile:
+    """It has no name, so not even a killed run leaves it behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._size = folder, 0
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def append(self, data: Any) -> int:
+        start, view = self._size, memoryview(data)
+        try:
+            while view:
+                written = os.pwrite(self._file.fileno(), view, self._size)
+                self._size, view = self._size + written, view[written:]
+        except OSError as error:
+            raise Unreachable(f"Cannot spool rows in {self._folder}: {error.strerror}.") from None
+        return start
+
+    def chunks(self, segments: Iterable[Segment]) -> Iterator[tuple[bytes, int]]:
+        """Their bytes in pieces of a handy size, and how many rows each piece completes."""
+        waiting: list[bytes] = []
+        size = done = 0
+        for start, length, rows in segments:
+            for at in range(start, start + length, _READ_BYTES):
+                data = os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
+                waiting.append(data)
+                if (size := size + len(data)) >= _READ_BYTES // 2:
+                    yield b"".join(waiting), done
+                    waiting, size, done = [], 0, 0
+            done += rows
+        yield b"".join(waiting), done
+
+
+@dataclass(slots=True)
+class Spooled:
+    rows: int = 0
+    # Added up while reading, unless the source does so itself.
+    sums: dict[str, Sum] = field(default_factory=dict)
+    # Flat, since a tuple for each would take five times the memory.
+    segments: dict[Layout, "array[int]"] = field(default_factory=dict)
+    content_hash: str | None = None
+
+
+class TableSpool:
+    def __init__(self, file: SpoolFile, table: Table, source_id: int) -> None:
+        self.file, self.table, self.source_id = file, table, source_id
+        # By source name: the types of the staging table, which binary rows must have.
+        self.staged_types: Mapping[str, str] = {}
+        # Kept from run to run for the source's own use, while the table's config stays the same.
+        self.memory: dict[str, Any] = {}
+        self.progress = Progress(f"Reading {table.name}")
+        self._declared = {column.name: column for column in table.columns}
+        self.columns: dict[str, AnyColumn] = dict(self._declared)
+        self.slices: dict[TenantYear, Spooled] = {}
+        self.errors: dict[TenantYear, DdsError] = {}
+        # How many values were changed, by column and rule.
+        self.amended: Counter[tuple[str, str]] = Counter()
+
+    def slice(self, key: TenantYear) -> Spooled:
+        if (found := self.slices.get(key)) is None:
+            found = self.slices[key] = Spooled()
+        return found
+
+    def binary_types(self, names: Sequence[str]) -> tuple[str, ...] | None:
+        """The staged types of these columns, unless rows have brought other columns or types."""
+        if all(
+            name in self.staged_types and self.columns[name] is self._declared.get(name)
+            for name in names
+        ):
+            return tuple(self.staged_types[name] for name in names)
+        return None
+
+    def add(
+        self, layout: Layout, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]
+    ) -> None:
+        """`parts` gives each slice's start and length within `data`, and its number of rows."""
+        view = memoryview(data).cast("B")
+        base = self.file.append(view)
+        for key, (start, length, rows) in parts.items():
+            spooled = self.slice(key)
+            if layout not in spooled.segments:
+                spooled.segments[layout] = array("q")
+            spooled.segments[layout].extend((base + start, length, rows))
+            spooled.content_hash = None
+            spooled.rows += rows
+        self.progress.advance(sum(part[2] for part in parts.values()))
+
+    def content_hash(self, key: TenantYear) -> str:
+        spooled = self.slice(key)
+        if spooled.content_hash is None:
+            content = xxh3_128()
+            for layout, chunks in Backlog(self, [key]).take().items():
+                content.update(repr(layout).encode())
+                for data, _ in chunks:
+                    content.update(data)
+            spooled.content_hash = content.hexdigest()
+        return spooled.content_hash
+
+    def discard(self, key: TenantYear) -> None:
+        self.slices.pop(key, None)
+        self.errors.pop(key, None)
+
+    def fail(self, key: TenantYear, error: DdsError) -> None:
+        self.errors.setdefault(key, error)
+
+
+class Backlog:
+    """The rows of some slices that have not been taken yet. More may arrive from another thread."""
+
+    def __init__(self, spool: TableSpool, keys: Sequence[TenantYear]) -> None:
+        self._spool, self._keys = spool, keys
+        self._slices: dict[TenantYear, Spooled] = {}
+        self._taken: Counter[tuple[TenantYear, Layout]] = Counter()
+        self.rows_taken = 0
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether no slice has been discarded since rows were taken from it."""
+        return all(self._spool.slices.get(key) is one for key, one in self._slices.items())
+
+    def take(self, most_bytes: int | None = None) -> dict[Layout, Iterator[tuple[bytes, int]]]:
+        """For each layout: bytes to send, and how many rows they complete."""
+        taken: defaultdict[Layout, list[Segment]] = defaultdict(list)
+        size = 0
+        for place, segment in self._waiting():
+            taken[place[1]].append(segment)
+            self._taken[place] += 1
+            self.rows_taken += segment[2]
+            if (size := size + segment[1]) >= (most_bytes or inf):
+                break
+        return {layout: self._spool.file.chunks(segments) for layout, segments in taken.items()}
+
+    def _waiting(self) -> Iterator[tuple[tuple[TenantYear, Layout], Segment]]:
+        for key in self._keys:
+            if found := self._spool.slices.get(key):
+                for layout, numbers in list(self._slices.setdefault(key, found).segments.items()):
+                    flat = iter(numbers[3 * self._taken[key, layout] :])
+                    for segment in zip(flat, flat, flat, strict=True):
+                        yield (key, layout), segment

@@ -1,0 +1,222 @@
+"""One table during a run: what the source has, what is staged, and so what to load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from dds_pipelines.gateways.config.selection import Selection, TenantYear
+from dds_pipelines.gateways.config.signatures import Slicing, signature_of, slicing_of
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.refresh.report import SliceResult
+from dds_pipelines.gateways.refresh.spill_file import SpoolFile, TableSpool
+from dds_pipelines.gateways.sources.model import Found, Table, is_exact_number
+from dds_pipelines.gateways.staging.drift import StagedColumn
+from dds_pipelines.gateways.staging.names import digest, staged_column_name
+from dds_pipelines.gateways.staging.rows import StagingTable, Totals
+from dds_pipelines.gateways.staging.state import StoredSlice, StoredTable
+
+SHARED = "table "
+# Units commit in this order, so that no row lacks its parent.
+STAGES = (SHARED, "tenant ", "year", "tenant year")
+NOTHING = Totals(0, {})
+_EMPTY = Found(0, fingerprint="empty")
+
+
+class Unit(NamedTuple):
+    """What commits together: a tenant-year, a tenant's other tables, or one shared table."""
+
+    group: str
+    key: TenantYear
+
+    @property
+    def stage(self) -> str:
+        return SHARED if self.group.startswith(SHARED) else self.group
+
+    def __str__(self) -> str:
+        return self.group.removeprefix(SHARED) if self.stage == SHARED else str(self.key)
+
+
+def group_of(name: str, by_tenant: bool, by_year: bool) -> str:
+    return "tenant " * by_tenant + "year" * by_year or SHARED + name
+
+
+@dataclass(eq=False)
+class Mirror:
+    table: Table
+    staging: StagingTable
+    spool: TableSpool
+    # Covers the config and the source's columns: when they change, all evidence lapses.
+    signature: str
+    slicing: Slicing
+    # Whether a row's tenant is one of its values, and so can change.
+    has_tenant_column: bool
+    # What the source was asked for: at least the chosen slices.
+    reach: Selection
+    # Those of the staging table, once it fits the source.
+    columns: list[str] = field(default_factory=list)
+    stored: dict[TenantYear, StoredSlice] = field(default_factory=dict)
+    damaged: set[TenantYear] = field(default_factory=set)
+    staged: dict[TenantYear, Totals] = field(default_factory=dict)
+    found: dict[TenantYear, Found] = field(default_factory=dict)
+    # Whether the source has answered, and the tenants that it could not survey.
+    has_answered: bool = False
+    unreadable: set[str | None] = field(default_factory=set)
+    # The chosen slices, those of them that need loading, and those whose rows were asked for.
+    chosen: set[TenantYear] = field(default_factory=set)
+    wanted: set[TenantYear] = field(default_factory=set)
+    read: set[TenantYear] = field(default_factory=set)
+    # Slices that keep their rows until a loss is accepted.
+    held: dict[TenantYear, SliceResult] = field(default_factory=dict)
+    is_forced: bool = False
+
+    @property
+    def group(self) -> str:
+        return group_of(self.table.name, self.table.by_tenant, self.table.by_year)
+
+    def is_chosen(self, key: TenantYear, selection: Selection) -> bool:
+        return selection.has(key, self.table.by_tenant, self.table.by_year)
+
+    def take_survey(self, found: Mapping[TenantYear, Found]) -> None:
+        self.has_answered = True
+        self.unreadable = {key.tenant for key, entry in found.items() if entry.error}
+        self.found = {key: entry for key, entry in found.items() if not entry.error}
+
+    def known_keys(self) -> set[TenantYear]:
+        """Those that the source no longer has are among them, so that they are emptied."""
+        noted = {k for k, s in self.stored.items() if not s.is_empty or s.loaded_rows}
+        return {*self.found, *self.staged, *self.damaged, *noted}
+
+    def is_surveyed(self, key: TenantYear) -> bool:
+        is_asked = key in self.found or self.is_chosen(key, self.reach)
+        return self.has_answered and is_asked and key.tenant not in self.unreadable
+
+    def in_source(self, key: TenantYear) -> Found:
+        return self.found.get(key, _EMPTY)
+
+    def loaded_rows(self, key: TenantYear) -> int:
+        return (self.stored[key].loaded_rows or 0) if key in self.stored else 0
+
+    def source_rows(self, key: TenantYear) -> int | None:
+        """By the source's count or else by ours, as far as either is known."""
+        if not self.is_surveyed(key):
+            return None
+        rows = self.in_source(key).rows
+        return self.spool.slice(key).rows if rows is None and self._is_read(key) else rows
+
+    def gain(self, key: TenantYear) -> int:
+        """How many more rows the source has than were loaded. Zero if that is not known."""
+        rows = self.source_rows(key)
+        return 0 if rows is None else rows - self.loaded_rows(key)
+
+    def resliced(self) -> set[TenantYear]:
+        return {k for k, stored in self.stored.items() if self.slicing.has_changed(k, stored)}
+
+    def has_new_tenant_rule(self, key: TenantYear) -> bool:
+        return bool(self.loaded_rows(key)) and self.slicing.has_other_tenants(self.stored[key])
+
+    def holds_no_tenant(self, key: TenantYear) -> bool:
+        """Whether its tenant comes from an earlier rule, or from someone else's write."""
+        return self.has_new_tenant_rule(key) or (key in self.damaged and not self.loaded_rows(key))
+
+    def summed_before(self, columns: Mapping[str, StagedColumn]) -> list[str]:
+        """Also the sums of columns that only the rows of an earlier run brought."""
+        earlier = {name for stored in self.stored.values() for name in stored.loaded_sums}
+        numbers = {n for n, column in columns.items() if is_exact_number(column.sql_type)}
+        return sorted(n for n in {*self.table.summed, *earlier} if staged_column_name(n) in numbers)
+
+    def news(self, key: TenantYear) -> dict[str, Any] | None:
+        """What the inventory shows, unless it does already. What is not known stays as it was."""
+        stored, rows, differs = self.stored.get(key), self.source_rows(key), self.differs(key)
+        staged = stored.staged_rows if stored else 0
+        counts = {
+            "source_rows": stored.source_rows if stored and rows is None else rows,
+            "staged_rows": self.staged.get(key, NOTHING).rows if key in self.chosen else staged,
+        }
+        fingerprint = self.fingerprint(key) if differs else None
+        if stored and not differs:
+            is_outdated = stored.is_outdated and differs is None
+            is_known = all(getattr(stored, name) == count for name, count in counts.items())
+            # That rows were read is news, since a slower run may have read other ones.
+            if is_known and is_outdated == stored.is_outdated and not self._is_read(key):
+                return None
+            fingerprint = None if is_outdated else stored.fingerprint
+        return counts | {
+            "source_fingerprint": fingerprint,
+            # When a difference that any survey would see was stored, by the target's clock.
+            "noted_at": "now" if differs and key not in self.read else None,
+            "loaded_at": stored and stored.loaded_at,
+        }
+
+    def fingerprint(self, key: TenantYear) -> str | None:
+        """Where the source offers no evidence, the rows that it delivered are the evidence."""
+        found = self.in_source(key)
+        evidence = found.fingerprint
+        if evidence is None and self._is_read(key):
+            evidence = self.spool.content_hash(key)
+        # Row versions can repeat, as after a source was put back from a copy, so the sums count.
+        return evidence and f"{self.signature} {digest(evidence, sorted(found.sums.items()))}"
+
+    def _is_read(self, key: TenantYear) -> bool:
+        return key in self.read and key not in self.spool.errors
+
+    def differs(self, key: TenantYear) -> bool | None:
+        """Whether the source differs from the last load. None if only its rows can tell."""
+        stored, found = self.stored.get(key), self.in_source(key)
+        if stored is None or not (stored.fingerprint or "").startswith(self.signature):
+            return True
+        if found.rows not in (None, stored.loaded_rows):
+            return True
+        if fingerprint := self.fingerprint(key):
+            return fingerprint != stored.fingerprint
+        sums = stored.loaded_sums
+        return any(sums.get(name, total) != total for name, total in found.sums.items()) or None
+
+    def is_damaged(self, key: TenantYear) -> bool:
+        """Of a chosen slice: whether staging no longer holds what was loaded."""
+        stored, staged = self.stored.get(key), self.staged.get(key, NOTHING)
+        if key in self.damaged or stored is None or stored.loaded_rows is None:
+            return key in self.damaged
+        sums = stored.loaded_sums.items()
+        return stored.loaded_rows != staged.rows or any(staged.sums.get(n, 0) != v for n, v in sums)
+
+    def is_unchanged(self, key: TenantYear) -> bool:
+        return (
+            self.differs(key) is False and key not in self.spool.errors and not self.is_damaged(key)
+        )
+
+    def may_prove_unchanged(self, key: TenantYear) -> bool:
+        """Whether only its rows can tell if it needs loading."""
+        return self.differs(key) is None and not self.is_damaged(key)
+
+    def expected(self, key: TenantYear) -> Totals:
+        """The source's own totals where it has them, else those of the rows that it delivered."""
+        found, spooled = self.in_source(key), self.spool.slice(key)
+        known = spooled.sums | dict(found.sums)
+        sums = {name: known.get(name, Decimal(0)) for name in self.table.summed}
+        return Totals(spooled.rows if found.rows is None else found.rows, sums)
+
+    def unchanged(self, key: TenantYear) -> SliceResult:
+        return SliceResult(self.table.name, key, self.staged.get(key, NOTHING).rows, "unchanged")
+
+    def failed(self, key: TenantYear, message: str) -> SliceResult:
+        return replace(self.unchanged(key), outcome="failed", error=message)
+
+    @property
+    def has_late_columns(self) -> bool:
+        """Whether the rows brought columns, or wider types, that were not known beforehand."""
+        return list(self.spool.columns.values()) != list(self.table.columns)
+
+    def take_late_columns(self) -> None:
+        self.table = replace(self.table, columns=list(self.spool.columns.values()))
+
+
+def mirror_of(
+    gateway: Gateway, table: Table, file: SpoolFile, reach: Selection, stored: StoredTable | None
+) -> Mirror:
+    spec, signature = gateway.spec, signature_of(gateway, table)
+    spool = TableSpool(file, table, spec.source_id)
+    spool.memory = stored.memory.get(signature, {}) if stored else {}
+    staging = StagingTable(gateway.schema, spec.source_id, table)
+    by_column = table.by_tenant and bool(table.spec.tenant_column or spec.tenants.column)
+    return Mirror(table, staging, spool, signature, slicing_of(gateway, table), by_column, reach)

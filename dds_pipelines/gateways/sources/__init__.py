@@ -1,0 +1,1 @@
+"""Reads source systems: SQL databases, files and APIs."""

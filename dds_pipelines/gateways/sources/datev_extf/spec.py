@@ -1,0 +1,45 @@
+"""The gateway file of a folder of DATEV exports."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dds_pipelines.config.model import Spec, Text
+from dds_pipelines.gateways.connector import Connector, Context, Table
+from dds_pipelines.gateways.sources.presets import PresetGateway
+from dds_pipelines.sources.file_options import Encoding
+
+POSTINGS = "Buchungsstapel"
+EXTF_TABLES = {  # by format category
+    "21": POSTINGS,
+    "16": "Debitoren/Kreditoren",
+    "20": "Kontenbeschriftungen",
+    "46": "Zahlungsbedingungen",
+    "48": "Diverse Adressen",
+    "65": "Wiederkehrende Buchungen",
+}
+
+
+class ExtfSource(Spec):
+    kind: Literal["datev_extf"] = Field(description="Files in the DATEV format (EXTF or DTVF).")
+    path: Text = Field(description="The folder, which is searched with its subfolders.")
+    encoding: Encoding = Field("windows-1252", description="Some programs write utf-8 instead.")
+
+
+class ExtfGateway(PresetGateway):
+    source: ExtfSource = Field(description="The folder to read.")
+
+    def open(self, context: Context) -> Connector:
+        from dds_pipelines.gateways.sources.datev_extf.connector import ExtfConnector
+
+        return ExtfConnector(self, context)
+
+    def preset(self) -> list[Table]:
+        return [
+            Table(name, "accounting" if name == POSTINGS else "master_data")
+            for name in EXTF_TABLES.values()
+        ]
+
+    def declared_tables(self) -> list[Table]:
+        """Only the files tell which master data there is."""
+        return [t for t in self.chosen_tables() if self.datasets or t.name == POSTINGS]

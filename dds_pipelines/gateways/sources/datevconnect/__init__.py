@@ -1,0 +1,1 @@
+"""DATEVconnect Accounting as a source."""

@@ -1,0 +1,65 @@
+"""DATEV's postings have no paging, so they are fetched in ranges and then added up."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date, timedelta
+from decimal import Decimal, InvalidOperation
+from itertools import pairwise
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.gateways.sources.api import Days
+from dds_pipelines.sources.json.values import Record, text_of
+
+_AMOUNT = pa.decimal128(38, 10)
+_DAY = timedelta(1)
+
+
+def ranges(begins: date, length: int) -> list[Days]:
+    """The first and the last are open-ended, since a posting may be dated outside its year."""
+    cuts = [begins + days * _DAY for days in range(length, 365, length)]
+    return [Days(start, end) for start, end in pairwise([None, *cuts, None])]
+
+
+def date_filter(days: Days) -> dict[str, str]:
+    """A day too wide on each side: it is not documented how a day compares with local midnight."""
+    sides = [f"date ge {days.start - _DAY}"] if days.start else []
+    sides += [f"date le {days.end}"] if days.end else []
+    return {"filter": " and ".join(sides)} if sides else {}
+
+
+def within(postings: pa.RecordBatch, days: Days) -> pa.RecordBatch:
+    """Those that belong to the range. The first takes any undated ones."""
+    return postings.filter(days.hold(postings["date"]).fill_null(days.start is None))
+
+
+class Balances:
+    def __init__(self) -> None:
+        self._posted: dict[str, Decimal] = defaultdict(Decimal)
+
+    def add(self, postings: pa.RecordBatch) -> None:
+        sides = {
+            side: pc.cast(postings[f"amount_{side}"], _AMOUNT, safe=False)
+            for side in ("debit", "credit")
+        }
+        by_account = pa.table(sides | {"account": postings["account_number"]}).group_by("account")
+        for sums in by_account.aggregate([(side, "sum") for side in sides]).to_pylist():
+            debit, credit = sums["debit_sum"] or 0, sums["credit_sum"] or 0
+            self._posted[str(sums["account"])] += debit - credit
+
+    def differences(self, balances: Iterable[Record]) -> list[str]:
+        stated: dict[str, Decimal] = defaultdict(Decimal)
+        for row in balances:
+            try:
+                balance = Decimal(text_of(row.get("balance")) or 0)
+            except InvalidOperation:
+                raise BadData("A balance is not a number.") from None
+            credit = row.get("balance_debit_credit_identifier") == "H"
+            stated[str(text_of(row.get("account_number")))] += -balance if credit else balance
+        return [
+            f"{account} with {self._posted[account]:.2f} against {stated[account]:.2f}"
+            for account in sorted(stated.keys() | self._posted.keys())
+            if stated[account] != self._posted[account]
+        ]

@@ -1,0 +1,1 @@
+"""Folders of CSV, xlsx and Parquet files as sources."""

@@ -1,0 +1,1 @@
+"""JSON APIs as sources."""

@@ -1,0 +1,1 @@
+"""OData v4 services and Business Central as sources."""

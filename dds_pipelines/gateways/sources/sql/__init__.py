@@ -1,0 +1,1 @@
+"""SQL databases as sources: where the tables lie, and the queries on them."""

@@ -1,0 +1,154 @@
+"""What the SQL source needs of a database, whichever its dialect."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Literal, TypeAlias
+
+from dds_pipelines.gateways.refresh.spill_file import TableSpool
+
+Kind: TypeAlias = Literal[
+    "integer", "decimal", "float", "text", "date", "timestamp", "instant", "other"
+]
+
+
+@dataclass(frozen=True)
+class SourceColumn:
+    name: str
+    # Its type in staging.
+    sql_type: str
+    # What it is in the source, as far as slicing and sums care.
+    kind: Kind
+    # The dialect's own note of how to read it.
+    reading: str = ""
+    # Whether its values decided the type.
+    is_inferred: bool = False
+    # Set for text that the database may compare loosely, such as without regard to case.
+    collation: str = ""
+
+
+@dataclass(frozen=True)
+class Relation:
+    schema: str | None
+    name: str
+    columns: Sequence[SourceColumn]
+    primary_key: Sequence[str] = ()
+    has_snapshot: bool = True
+    # Whether the database keeps a version of each row, as PostgreSQL does for real tables.
+    has_row_versions: bool = False
+    # The database's own number for it.
+    number: int = 0
+    # Whether other tables inherit from it, whose rows its primary key does not cover.
+    has_heirs: bool = False
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column within a query."""
+
+    sql: str
+    column: SourceColumn
+
+
+@dataclass(frozen=True)
+class Query:
+    """All rows of some slices. `tenant` and `year` are expressions."""
+
+    tenant: str | None
+    year: str | None
+    fields: Sequence[Field]
+    source: str
+    condition: str
+    # The table under the alias t0.
+    relation: Relation
+    in_any_order: bool = False
+
+
+class Database(ABC):
+    """One connection, which reads from one snapshot wherever the database has them."""
+
+    check_cancelled: Callable[[], None]
+    default_schema: str | None = None
+    count = "COUNT(*)"
+    # Whether its systems write 1753-01-01 for no date.
+    has_blank_dates = False
+    # Whether an instant loses the offset that it was written with.
+    forgets_offsets = False
+    # Whether `unpadded IN (texts)` finds at least the rows whose `tenant_text` is among them.
+    compares_text_loosely = False
+
+    @abstractmethod
+    def close(self) -> None: ...
+    @abstractmethod
+    def interrupt(self) -> None: ...
+    @abstractmethod
+    def rows(self, query: str) -> Sequence[Sequence[Any]]: ...
+    @abstractmethod
+    def schemas(self) -> Sequence[str]: ...
+    @abstractmethod
+    def table_names(self, schema: str | None) -> Sequence[str]:
+        """Tables and views, without the partitions of tables."""
+
+    @abstractmethod
+    def describe(self, schema: str | None, name: str) -> Relation | None: ...
+    @abstractmethod
+    def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
+        """Each parent in the same schema, with this table's columns mapped to the parent's."""
+
+    @abstractmethod
+    def quote(self, name: str) -> str: ...
+    @abstractmethod
+    def literal(self, text: str) -> str: ...
+    @abstractmethod
+    def tenant_text(self, field: Field) -> str:
+        """Text that compares exactly, and is NULL where empty."""
+
+    @abstractmethod
+    def fiscal_year(self, field: Field, start: str, zone: str | None) -> str:
+        """Of a date, for years that start on MM-DD. NULL where it is no date."""
+
+    @abstractmethod
+    def leading_year(self, field: Field) -> str:
+        """The number in the first four characters, or NULL."""
+
+    @abstractmethod
+    def exact_sum(self, field: Field) -> str | None:
+        """None where the database cannot add the column up exactly."""
+
+    @abstractmethod
+    def spool(self, query: Query, spool: TableSpool) -> None: ...
+
+    def tenant_group(self, field: Field) -> str:
+        """What to group by, so that each `tenant_text` has one group. Numbers group faster."""
+        return field.sql if field.column.kind == "integer" else self.tenant_text(field)
+
+    def unpadded(self, field: Field) -> str:
+        """The column under its own collation, without the spaces that `tenant_text` drops."""
+        return field.sql
+
+    def collated_literal(self, text: str, column: SourceColumn) -> str:
+        """A literal that can be compared with the column."""
+        return self.literal(text)
+
+    def has_row_security(self, relation: Relation) -> bool:
+        """Whether a policy decides which of its rows this login sees."""
+        return False
+
+    def row_version(self, alias: str) -> str:
+        """An aggregate that changes whenever a row does. Only for `has_row_versions`."""
+        raise NotImplementedError
+
+    def identity(self, relations: Sequence[Relation]) -> object:
+        """What changes when the relations' rows read differently although none was written."""
+        return None
+
+    def may_narrow_by(self, column: SourceColumn) -> bool:
+        """Whether comparing the column with a date is right, so that an index can help."""
+        return column.kind in ("date", "timestamp", "instant")
+
+    def date_literal(self, day: date) -> str:
+        return f"'{day:%Y%m%d}'"
+
+    def name_of(self, relation: Relation) -> str:
+        return ".".join(self.quote(name) for name in (relation.schema, relation.name) if name)

@@ -1,0 +1,182 @@
+"""PostgreSQL as a source: one snapshot, read by binary COPY."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import psycopg
+from psycopg import pq
+
+from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
+from dds_pipelines.core.secrets import redact
+from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpool
+from dds_pipelines.gateways.sources.sql.database import Database, Field, Query, Relation
+from dds_pipelines.gateways.sources.sql.dialects import postgres_catalog as catalog
+from dds_pipelines.gateways.sources.sql.dialects.postgres_copy import binary_rows
+from dds_pipelines.gateways.staging.names import literal, quote
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS
+from dds_pipelines.storage.connections import RESERVED_SCHEMAS, connect
+
+# Rows are copied in the same order each time, and nothing is cut short by the login's settings.
+_SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeout = 0;
+    SET idle_in_transaction_session_timeout = 0; SET IntervalStyle = postgres;
+    SET standard_conforming_strings = on"""
+
+
+class Postgres(Database):
+    compares_text_loosely = forgets_offsets = True
+
+    def __init__(self, url: str, check_cancelled: Callable[[], None]) -> None:
+        self._label, self.check_cancelled = redact(url), check_cancelled
+        self._connection = connect(url)
+        self._connection.prepare_threshold = None
+        self._connection.execute(_SESSION)
+        self._connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SAVEPOINT start")
+        # In the platform's database, a login named dds would come upon our own tables first.
+        path = self.rows("SELECT current_schemas(false)::text[]")[0][0]
+        self.default_schema = next((name for name in path if name not in RESERVED_SCHEMAS), None)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def interrupt(self) -> None:
+        self._connection.cancel_safe(timeout=2)
+
+    def rows(self, query: str) -> Sequence[Sequence[Any]]:
+        with self._statement():
+            return self._connection.execute(query).fetchall()
+
+    @contextmanager
+    def _statement(self) -> Iterator[None]:
+        """Going back to the savepoint keeps the snapshot, clears an error and frees the locks."""
+        try:
+            yield
+        except psycopg.Error as error:
+            self.check_cancelled()
+            raise self._explained(error) from None
+        finally:
+            if self._connection.pgconn.transaction_status != pq.TransactionStatus.ACTIVE:
+                with suppress(psycopg.Error):
+                    self._connection.execute("ROLLBACK TO start")
+
+    def _explained(self, error: psycopg.Error) -> DdsError:
+        reason = error.diag.message_primary or " ".join(str(error).split())
+        if self._connection.closed or error.sqlstate in (None, "57P01", "57P02"):
+            return Unreachable(f"The connection to {self._label} was lost: {reason}")
+        return BadData(f"The source answered: {reason}")
+
+    # The catalogue
+
+    def schemas(self) -> Sequence[str]:
+        return [name for (name,) in self.rows(catalog.SCHEMAS)]
+
+    def table_names(self, schema: str | None) -> Sequence[str]:
+        return [name for (name,) in self.rows(catalog.table_names(schema or ""))]
+
+    def describe(self, schema: str | None, name: str) -> Relation | None:
+        return catalog.describe(self.rows, schema or "", name)
+
+    def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
+        return [(parent, key) for parent, key in self.rows(catalog.foreign_keys(relation))]
+
+    def has_row_security(self, relation: Relation) -> bool:
+        """With `row_security` off, a query fails if a policy would apply, also under a view."""
+        probe = f"SELECT FROM {self.name_of(relation)} LIMIT 0"
+        with self._statement():
+            self._connection.execute("SET LOCAL row_security = off")
+            with suppress(psycopg.errors.InsufficientPrivilege):
+                self._connection.execute(probe)
+                return False
+        # A missing grant gives the same error code, but fails again here.
+        self.rows(probe)
+        return True
+
+    def identity(self, relations: Sequence[Relation]) -> object:
+        found = self.rows(catalog.identity(relations))
+        # A table that got new storage after a snapshot began looks empty to it.
+        if not all(is_current for is_current, *_ in found):
+            raise TransientError(
+                "The table was truncated, rewritten or replaced while it was being read."
+            )
+        return self._server_identity, found
+
+    @cached_property
+    def _server_identity(self) -> object:
+        try:
+            history = self.rows(catalog.TIMELINE)
+        except BadData:
+            history = self.rows("SELECT pg_postmaster_start_time()::text")
+        return history, self.rows(catalog.SHARED_DEFINITIONS)
+
+    # Expressions
+
+    def quote(self, name: str) -> str:
+        return quote(name)
+
+    def literal(self, text: str) -> str:
+        return literal(text)
+
+    def tenant_text(self, field: Field) -> str:
+        text = f"{field.sql}::text"
+        return text if field.column.kind == "integer" else f"(NULLIF({text}, '') COLLATE \"C\")"
+
+    def fiscal_year(self, field: Field, start: str, zone: str | None) -> str:
+        month, day = map(int, start.split("-"))
+        value = field.sql
+        if field.column.kind not in ("date", "timestamp", "instant"):
+            text = f"{value}::text"
+            german = rf"regexp_replace({text}, '^(\d\d)\.(\d\d)\.(\d{{4}})', '\3\2\1')"
+            pattern = r"'^\d{4}(?:0[1-9]|1[0-2])[0-3]\d'"
+            number = f"substring(replace({german}, '-', '') FROM {pattern})::integer"
+            return f"(({number} - {month * 100 + day}) / 10000)"
+        if field.column.kind == "instant" and zone:
+            value = f"({value} AT TIME ZONE {literal(zone)})"
+        # Days first: a month's length must not decide on which side of the start a date lies.
+        value += f" - interval '{day - 1} days'" if day > 1 else ""
+        value += f" - interval '{month - 1} months'" if month > 1 else ""
+        return f"(CASE WHEN isfinite({field.sql}) THEN date_part('year', {value})::integer END)"
+
+    def leading_year(self, field: Field) -> str:
+        if field.column.kind == "integer":
+            return f"(CASE WHEN {field.sql} >= 1000 THEN left({field.sql}::text, 4)::integer END)"
+        return rf"substring({field.sql}::text FROM '^\s*([1-9]\d{{3}})')::integer"
+
+    def exact_sum(self, field: Field) -> str:
+        return f"sum({_value(field, 'numeric' if field.column.kind == 'float' else None)})"
+
+    def row_version(self, alias: str) -> str:
+        version = f"{alias}.xmin::text::bigint # ({alias}.tableoid::bigint << 32)"
+        return f"sum(hashtidextended({alias}.ctid, {version}))"
+
+    # Rows
+
+    def spool(self, query: Query, spool: TableSpool) -> None:
+        from dds_pipelines.gateways.refresh.routing import spool_binary
+
+        own = [f"({query.year})::integer"] if query.year else []
+        own += [f"({query.tenant})::text"] if query.tenant else []
+        values = [_value(field, spool.staged_types[field.column.name]) for field in query.fields]
+        fields = ", ".join([*own, f"{spool.source_id}::integer", *values])
+        select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
+        names = tuple(field.column.name for field in query.fields)
+        layout = Layout(names, tuple(spool.staged_types[name] for name in names))
+        with self._statement():
+            if not query.in_any_order:
+                self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
+            for data, lengths in binary_rows(self._connection, select):
+                self.check_cancelled()
+                spool_binary(spool, layout, data, lengths)
+
+
+def _value(field: Field, staged_type: str | None) -> str:
+    """Binary COPY converts nothing, so each value is sent in its staging column's very type."""
+    column = field.column
+    if column.reading == "json":
+        return f"to_json({field.sql})::text"
+    if column.kind == "float" and staged_type and staged_type.startswith("numeric"):
+        # The shortest text that gives the float back. A plain cast would keep 15 digits.
+        return f"{field.sql}::text::numeric"
+    if column.reading == "cast" or staged_type not in (None, column.sql_type):
+        return f"{field.sql}::{staged_type or column.sql_type}"
+    return field.sql

@@ -1,0 +1,177 @@
+"""Finds where in a source each configured table lies, for each tenant."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+from dds_pipelines.core.errors import Cancelled, DdsError, suggest
+from dds_pipelines.gateways.sources.model import Context, SqlColumn, Table, TableUnfit
+from dds_pipelines.gateways.sources.sql.apps import BASE_APP, other_apps, with_companions
+from dds_pipelines.gateways.sources.sql.part import Part
+from dds_pipelines.gateways.sources.sql.places import Place, Places
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable, is_pattern, matches
+from dds_pipelines.gateways.staging.names import TENANT
+from dds_pipelines.gateways.staging.widening import common_type
+
+
+@dataclass(frozen=True)
+class Located:
+    table: Table
+    # One, or one for each tenant that has the table.
+    parts: Sequence[Part] = ()
+    # Tenants whose table cannot be read.
+    errors: Sequence[tuple[str, DdsError]] = ()
+
+
+class Layout:
+    def __init__(self, spec: SqlGateway, context: Context, places: Places) -> None:
+        self.spec, self.context, self.places = spec, context, places
+
+    @cached_property
+    def tables(self) -> dict[str, Located]:
+        """A table's own entry wins over a pattern, and an earlier pattern over a later one."""
+        entries = self.spec.entries()
+        named = {entry.name for entry in entries if not is_pattern(entry.name)}
+        found: dict[str, Located] = {}
+        for entry in entries:
+            if not is_pattern(entry.name):
+                found[entry.name] = self._locate(entry)
+                continue
+            matched = list(self._matching(entry))
+            if not matched:
+                self.context.warn(f'The pattern "{entry.name}" matches no table.')
+            for table in matched:
+                if table.name not in named and table.name not in found:
+                    found[table.name] = self._locate(self._adapted(table))
+        return found
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the patterns could be matched against every tenant's tables."""
+        patterns = (entry for entry in self.spec.entries() if is_pattern(entry.name))
+        return all(len(list(self._readable(p))) == len(self._places_of(p)) for p in patterns)
+
+    def _matching(self, pattern: Table) -> Iterator[Table]:
+        names = {
+            name: by_tenant
+            for by_tenant in dict.fromkeys([False, pattern.by_tenant])
+            for place in self._readable(replace(pattern, by_tenant=by_tenant))
+            for name in place.names
+        }
+        for name in sorted(names):
+            if matches(pattern.name, name) and self.spec.would_take(name):
+                yield replace(pattern, name=name, by_tenant=names[name])
+
+    def _readable(self, table: Table) -> Iterator[Place]:
+        for place in self._places_of(table):
+            try:
+                place.names  # noqa: B018
+            except Cancelled:
+                raise
+            except DdsError:
+                # Its tenant fails with each table that the others have.
+                if place.tenant is None:
+                    raise
+            else:
+                yield place
+
+    def _adapted(self, table: Table) -> Table:
+        """What a pattern says of columns holds for the tables that have them."""
+        spec = cast(SqlTable, table.spec)
+        relations = []
+        for place in self._readable(table):
+            with suppress(TableUnfit):  # `_locate` reports it
+                relations += with_companions(place.relations(table.name), spec.app)
+        has = {column.name for relation in relations for column in relation.columns}
+        changes: dict[str, object] = {
+            field: tuple(name for name in names if name in has)
+            for field in ("decimals", "as_text", "sums")
+            if (names := getattr(spec, field))
+        }
+        changes["balance"] = tuple(b for b in spec.balance if {b.debit, b.credit or b.debit} <= has)
+        if spec.via:
+            return replace(table, spec=spec.model_copy(update=changes))
+        if spec.year_source not in has:
+            changes |= dict.fromkeys(("date_column", "year_column", "period_column"))
+        column = spec.tenant_column or self.spec.tenants.column
+        spec = spec.model_copy(update=changes)
+        by_tenant = table.by_tenant and (column is None or column in has)
+        return replace(table, spec=spec, by_tenant=by_tenant, by_year=bool(spec.year_source))
+
+    def _places_of(self, table: Table) -> Sequence[Place]:
+        schema = cast(SqlTable, table.spec).schema_name
+        return self.places.of_tenants(schema) if table.by_tenant else self.places.shared(schema)
+
+    def _locate(self, table: Table) -> Located:
+        parts, errors = [], []
+        places, app = self._places_of(table), cast(SqlTable, table.spec).app
+        for place in places:
+            try:
+                if relations := with_companions(place.relations(table.name), app):
+                    parts.append(Part(table, place, relations, self.context))
+            except TableUnfit as error:
+                if len(places) == 1 or place.tenant is None:
+                    return Located(replace(table, error=error))
+                errors.append((place.tenant, cast(DdsError, error)))
+            except DdsError as error:
+                if place.tenant is None or isinstance(error, Cancelled):
+                    raise
+                errors.append((place.tenant, error))
+        try:
+            if not parts:
+                raise errors[0][1] if errors else self._missing(table)
+            table = replace(table, columns=_union(table, parts), key=_key(parts))
+            table.check_columns()
+        except DdsError as error:
+            return Located(replace(table, error=error))
+        self._warn(table, parts)
+        return Located(table, parts, errors)
+
+    def _warn(self, table: Table, parts: Sequence[Part]) -> None:
+        others = {app for p in parts for app in other_apps(p.place.relations(table.name), p.own)}
+        for app in () if cast(SqlTable, table.spec).app else sorted(others):
+            self.context.warn(
+                f"Another app has a table {table.name} too, which is left out. Confirm the base "
+                f"app's with `app: {BASE_APP}`, or choose the other with `app: {app}`."
+            )
+        if not self.context.chosen_timezone and any(part.needs_zone for part in parts):
+            self.context.warn(
+                f"The dates of {table.name} are instants, and no zone says on which day they "
+                "fall, so the source's own is used. Set `timezone` in the gateway's file."
+            )
+
+    def _missing(self, table: Table) -> TableUnfit:
+        remedy = suggest(table.name, {name for p in self._readable(table) for name in p.names})
+        if table.by_tenant and any(table.name in place.names for place in self.places.shared(None)):
+            remedy = "It belongs to no tenant, so add `shared: true`."
+        elif any(table.name in place.names for place in self._readable(table)):
+            remedy = "Only another app has one, so check `app`."
+        elif not self._places_of(table):
+            remedy = (
+                "No tenant was found either: check `tenants`, and `source.url` for shared tables."
+            )
+        return TableUnfit(f'The source has no table "{table.name}". {remedy}')
+
+
+def _key(parts: Sequence[Part]) -> tuple[str, ...]:
+    """The primary key that all parts have, if it holds for every row that is read."""
+    keys = {() if part.own[0].has_heirs else tuple(part.own[0].primary_key) for part in parts}
+    key = keys.pop() if len(keys) == 1 else ()
+    return (*key, TENANT) if key and parts[0].tenant else key
+
+
+def _union(table: Table, parts: Sequence[Part]) -> list[SqlColumn]:
+    types: dict[str, str] = {}
+    inferred = {f.column.name for part in parts for f in part.fields if f.column.is_inferred}
+    for part in parts:
+        for field in part.fields:
+            name, own = field.column.name, part.staged_type(field.column)
+            if (wide := common_type(types.setdefault(name, own), own, name in inferred)) is None:
+                raise TableUnfit(
+                    f'The column "{name}" of {table.name} is {types[name]} for one tenant and '
+                    f"{own} for {part.tenant}. List it under `as_text`."
+                )
+            types[name] = wide
+    return [SqlColumn(name, sql_type, name in inferred) for name, sql_type in types.items()]

@@ -1,0 +1,194 @@
+"""A SQL database as the engine's source."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
+from dds_pipelines.gateways.config.selection import Selection, TenantYear
+from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.sources.model import Context, Found, Source, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.sources.sql.database import Field
+from dds_pipelines.gateways.sources.sql.discovery import Layout
+from dds_pipelines.gateways.sources.sql.part import Part
+from dds_pipelines.gateways.sources.sql.places import Places
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway
+from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn
+
+# A search for one slice in so many is mostly scanning, which a server's cores can share.
+_FEW_OF_ALL = 8
+
+
+class SqlSource(Source):
+    narrows_surveys = True
+
+    def __init__(self, spec: SqlGateway, context: Context) -> None:
+        self._spec, self._context = spec, context
+        self._places = Places(spec, context)
+        self._layout = Layout(spec, context, self._places)
+        # The slices of each part that was surveyed whole. Reading them all needs no condition.
+        self._whole: dict[Part, set[TenantYear]] = {}
+
+    def close(self) -> None:
+        self._places.close()
+
+    def interrupt(self) -> None:
+        for database in list(self._places.open.values()):
+            database.interrupt()
+
+    def tables(self) -> Sequence[Table]:
+        return [located.table for located in self._layout.tables.values()]
+
+    def lists_all_tables(self) -> bool:
+        return self._layout.is_complete
+
+    def has_snapshot(self, table: Table) -> bool:
+        return all(part.has_snapshot for part in self._layout.tables[table.name].parts)
+
+    def lacks_evidence(self, table: Table) -> bool:
+        return not all(part.has_row_versions for part in self._layout.tables[table.name].parts)
+
+    def named_tenants(self) -> Sequence[Tenant]:
+        located = self._layout.tables.values()
+        keys = {part.tenant for one in located for part in one.parts if part.tenant}
+        keys |= {tenant for one in located for tenant, _ in one.errors}
+        keys |= set() if self._places.are_tenants else set(self._names)
+        return [Tenant(key, self._names.get(key, "")) for key in sorted(keys)]
+
+    def tenants(self) -> Sequence[Tenant]:
+        parts = [part for located in self._layout.tables.values() for part in located.parts]
+        keys = {tenant for part in parts for tenant in part.tenants() if tenant}
+        keys |= {tenant.key for tenant in self.named_tenants()}
+        return [Tenant(key, self._names.get(key, "")) for key in sorted(keys)]
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        if (names := self._spec.tenants.names) is None:
+            return {}
+        for place in self._places.shared(None):
+            for relation in place.relations(names.table)[:1]:
+                db, columns = place.database, {c.name: c for c in relation.columns}
+                for name in {names.key, names.name} - columns.keys():
+                    remedy = suggest(name, columns)
+                    raise TableUnfit(
+                        f'tenants.names: {names.table} has no column "{name}". {remedy}'
+                    )
+                fields = [Field(db.quote(name), columns[name]) for name in (names.key, names.name)]
+                source = db.name_of(relation)
+                key = TenantColumn(db, fields[0], source, self._spec.tenants).key
+                rows = db.rows(f"SELECT {key}, {db.tenant_text(fields[1])} FROM {source}")
+                return {key: name or "" for key, name in rows if key}
+        raise TableUnfit(f'tenants.names: the source has no table "{names.table}".')
+
+    def survey(
+        self, table: Table, selection: Selection, spool: TableSpool
+    ) -> dict[TenantYear, Found]:
+        located = self._layout.tables[table.name]
+        found = {TenantYear(tenant, None): Found(error=error) for tenant, error in located.errors}
+        summed = table.summed
+        for part in located.parts:
+            self._context.check_cancelled()
+            if part.tenant is None:
+                found |= self._without_clashes(part, self._survey_tenants(part, selection, summed))
+            elif selection.has_tenant(part.tenant):
+                found |= self._survey_tenant(part, part.tenant, selection, summed)
+        return found
+
+    def _without_clashes(
+        self, part: Part, found: dict[TenantYear, Found]
+    ) -> dict[TenantYear, Found]:
+        """Fail the tenants whose key the database takes for another spelling of a tenant's."""
+        if part.tenant_column is None or not part.tenant_column.follows_collation:
+            return found
+        keys = {key.tenant for key in found if key.tenant}
+        self._met_keys.update(keys)
+        undecided = keys.difference(self._spec.tenants.canonical_keys)
+        errors: dict[str, Found] = {}
+        for key, others in part.tenant_column.spellings(undecided, self._met_keys).items():
+            spellings = sorted({key, *others})
+            errors |= dict.fromkeys(spellings, Found(error=_clash(spellings)))
+        kept = {key: entry for key, entry in found.items() if key.tenant not in errors}
+        return kept | {TenantYear(tenant, None): error for tenant, error in errors.items()}
+
+    @cached_property
+    def _met_keys(self) -> set[str]:
+        """The tenants of earlier runs, of the table of names and of the surveys so far."""
+        return {tenant.key for tenant in self._context.known_tenants()} | set(self._names)
+
+    def _survey_tenants(
+        self, part: Part, selection: Selection, summed: Sequence[str]
+    ) -> dict[TenantYear, Found]:
+        try:
+            found = part.survey(selection, summed)
+        except BadData:
+            # One tenant's rows may be to blame, as when a view divides by zero.
+            tenants = part.tenants()
+            if None in tenants:
+                raise
+            found = {}
+            for tenant in filter(selection.has_tenant, tenants):
+                found |= self._survey_tenant(part, tenant, selection.of_tenant(tenant), summed)
+            return found
+        if selection.tenants is None and selection.year_bounds is None:
+            self._whole[part] = set(found)
+        return found
+
+    def _survey_tenant(
+        self, part: Part, tenant: str | None, selection: Selection, summed: Sequence[str]
+    ) -> dict[TenantYear, Found]:
+        try:
+            return part.survey(selection, summed)
+        except Cancelled:
+            raise
+        except DdsError as error:
+            return {TenantYear(tenant, None): Found(error=error)}
+
+    def extract(self, table: Table, keys: Collection[TenantYear], spool: TableSpool) -> None:
+        by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
+        for key in sorted(keys, key=lambda key: key.order):
+            by_tenant[key.tenant].append(key)
+        for part in self._layout.tables[table.name].parts:
+            own = (
+                by_tenant[part.tenant]
+                if part.tenant
+                else [k for v in by_tenant.values() for k in v]
+            )
+            if own:
+                self._read(part, own, spool)
+
+    def _read(self, part: Part, keys: list[TenantYear], spool: TableSpool) -> None:
+        """If the source refuses some rows, halving finds the slices that hold them."""
+        is_whole = self._whole.get(part) == set(keys)
+        # Without row versions, the hash of the rows in their order is the evidence.
+        is_few = len(keys) * _FEW_OF_ALL <= len(self._whole.get(part, ()))
+        query = part.query(None if is_whole else keys)
+        try:
+            part.db.spool(replace(query, in_any_order=is_few and part.has_row_versions), spool)
+        except Cancelled:
+            raise
+        except DdsError as error:
+            self._context.check_cancelled()
+            for key in keys:
+                spool.discard(key)
+            if isinstance(error, BadData) and len(keys) > 1 and not self._fails_anyway(part, spool):
+                self._read(part, keys[: len(keys) // 2], spool)
+                self._read(part, keys[len(keys) // 2 :], spool)
+            else:
+                for key in keys:
+                    spool.fail(key, error)
+
+    def _fails_anyway(self, part: Part, spool: TableSpool) -> bool:
+        try:
+            part.db.spool(part.query([]), spool)
+        except DdsError:
+            return True
+        return False
+
+
+def _clash(spellings: Sequence[str]) -> TableUnfit:
+    listed = " and ".join(f'"{spelling}"' for spelling in spellings)
+    return TableUnfit(
+        f"The source takes {listed} for one tenant, but staging would not. List the spelling to "
+        "use under `tenants.canonical_keys`, or set `tenants.exact_keys: true` to keep them apart."
+    )

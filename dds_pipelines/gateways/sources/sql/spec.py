@@ -1,0 +1,182 @@
+"""The gateway file of a SQL database."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dds_pipelines.config.model import SecretUrl, Spec, Text
+from dds_pipelines.gateways.config.selection import Names, as_list
+from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec, Tenants
+from dds_pipelines.gateways.sources.model import Context, Source, Table
+
+SELF = "self"
+App = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}[0-9a-fA-F-]{0,28}$")]
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Only * and ? are special, since brackets occur in the names of tables."""
+    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.fullmatch(expression, name, re.DOTALL) is not None
+
+
+def _same_names(value: Any) -> Any:
+    names = as_list(value)
+    is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return {name: name for name in names} if is_names else value
+
+
+class Via(Spec):
+    table: Text = Field(description="The parent table.")
+    key: Annotated[
+        dict[Text, Text],
+        BeforeValidator(_same_names, json_schema_input_type=str | list[str] | dict[str, str]),
+    ] = Field(
+        min_length=1,
+        description="The columns that both tables have, or this table's mapped to the parent's.",
+    )
+    app: App | None = Field(None, description="The parent's app, unless its own entry names it.")
+
+
+class SqlTable(TableSpec):
+    schema_name: Text | None = Field(
+        None, alias="schema", description="Replaces `source.schema` here."
+    )
+    via: Annotated[
+        tuple[Via, ...],
+        BeforeValidator(
+            lambda value: [value] if isinstance(value, dict) else value,
+            json_schema_input_type=Via | list[Via],
+        ),
+    ] = Field((), description="The parent, or a chain of parents, that holds tenant or date.")
+    year_from: Text | None = Field(
+        None,
+        description="Whose column decides the fiscal year where the table and a parent both have "
+        "it: the parent's name, or `self`.",
+    )
+    app: App | None = Field(
+        None, description="Navision: the GUID of the table's app, where two apps use its name."
+    )
+    row_security: bool = Field(
+        False, description="Stage the rows that row-level security lets the login see."
+    )
+    as_text: Names = Field(
+        (), description="Columns to store as text, such as a SQLite column of mixed values."
+    )
+
+
+class TenantNames(Spec):
+    table: Text = Field(description="A table with one row for each tenant.")
+    key: Text = Field(description="Its column that holds the tenant.")
+    name: Text = Field(description="Its column that holds the name.")
+
+
+class SqlTenants(Tenants):
+    table_prefix: Text | None = Field(
+        None, description="The separator after a tenant's prefix in table names: $ for Navision."
+    )
+    schemas: Names = Field((), description="A schema for each tenant: names or patterns.")
+    databases: dict[Text, SecretUrl] = Field(
+        default_factory=dict, description="A database for each tenant: its URL by tenant."
+    )
+    names: TenantNames | None = Field(None, description="Where the tenants' names are.")
+    canonical_keys: Names = Field(
+        (),
+        description="Tenants' keys that stand for every spelling that the column's collation "
+        "takes as equal, such as ACME for acme.",
+    )
+    exact_keys: bool = Field(
+        False, description="Spellings that the collation takes as equal are different tenants."
+    )
+
+    @property
+    def ways(self) -> list[str]:
+        fields = ("column", "single", "table_prefix", "schemas", "databases")
+        return [name for name in fields if getattr(self, name)]
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if len(self.ways) > 1:
+            raise ValueError(f"Tenants are given by {' and by '.join(self.ways)}. Keep one.")
+        return self
+
+
+class SqlSourceSpec(Spec):
+    kind: Literal["sql"] = Field(description="PostgreSQL, or any database that SQLAlchemy knows.")
+    url: SecretUrl | None = Field(
+        None, description="The database. With `tenants.databases` it holds the shared tables."
+    )
+    schema_name: Text | None = Field(
+        None, alias="schema", description="The tables' schema. Default: the login's own."
+    )
+
+
+class SqlGateway(GatewaySpec):
+    source: SqlSourceSpec = Field(description="The database to read.")
+    tenants: SqlTenants = Field(
+        default_factory=SqlTenants, description="How tenants are told apart. Default: there is one."
+    )
+    datasets: dict[Text, dict[Text, SqlTable]] = Field(  # type: ignore[assignment]
+        description="The tables, by dataset and by name or pattern (* and ?)."
+    )
+    exclude_tables: Names = Field((), description="Names or patterns that no pattern takes.")
+
+    def open(self, context: Context) -> Source:
+        from dds_pipelines.gateways.sources.sql.source import SqlSource
+
+        return SqlSource(self, context)
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenants.ways)
+
+    def faults(self) -> Iterator[tuple[str, str, str]]:
+        yield from super().faults()
+        if not self.source.url and not self.tenants.databases:
+            yield "source.url", "This field is required", "Add it."
+
+    def entries(self) -> list[Table]:
+        """Names and patterns. A table inherits from a parent that is in the file too."""
+        specs = {name: spec for tables in self.datasets.values() for name, spec in tables.items()}
+        entries = []
+        for table in super().declared_tables():
+            spec = _with_inheritance(table.name, specs)
+            by_year, parents = bool(spec.year_source), tuple(via.table for via in spec.via)
+            entries.append(replace(table, spec=spec, by_year=by_year, parents=parents))
+        return entries
+
+    def would_take(self, table: str) -> bool:
+        patterns = (name for tables in self.datasets.values() for name in tables)
+        is_excluded = any(matches(excluded, table) for excluded in self.exclude_tables)
+        return not is_excluded and any(matches(pattern, table) for pattern in patterns)
+
+    def entry_of(self, table: str) -> SqlTable:
+        """The table's settings as written: its own, else the first pattern's, else none."""
+        specs = {name: spec for tables in self.datasets.values() for name, spec in tables.items()}
+        patterns = (spec for name, spec in specs.items() if matches(name, table))
+        return specs.get(table) or next(patterns, SqlTable.model_construct())
+
+    def declared_tables(self) -> list[Table]:
+        return [table for table in self.entries() if not is_pattern(table.name)]
+
+
+def _with_inheritance(name: str, specs: dict[str, SqlTable]) -> SqlTable:
+    spec, seen = specs[name], {name}
+    while spec.via and (last := spec.via[-1].table) in specs and last not in seen:
+        seen.add(last)
+        parent = specs[last]
+        changes: dict[str, Any] = {
+            "via": (*spec.via, *parent.via),
+            "tenant_column": spec.tenant_column or parent.tenant_column,
+        }
+        if not spec.year_source:
+            fields = ("date_column", "year_column", "period_column", "plausible_years")
+            changes |= {field: getattr(parent, field) for field in fields}
+        spec = spec.model_copy(update=changes)
+    return spec

@@ -1,0 +1,78 @@
+"""A column that holds tenants, whose collation may take different spellings for equal."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import product
+
+from dds_pipelines.gateways.sources.sql.database import Database, Field
+from dds_pipelines.gateways.sources.sql.spec import SqlTenants
+from dds_pipelines.gateways.staging.names import one_of
+
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
+# SQLite allows 500 terms in a UNION.
+_KEYS_AT_ONCE = 400
+
+
+class TenantColumn:
+    def __init__(self, db: Database, field: Field, source: str, spec: SqlTenants) -> None:
+        self._db, self._field, self._source = db, field, source
+        # Whether two spellings that the database takes for equal are a fault.
+        self.follows_collation = bool(field.column.collation) and not spec.exact_keys
+        # A row's tenant as text that compares exactly, and what to group by for it.
+        self.key, self.group = db.tenant_text(field), db.tenant_group(field)
+        if field.column.collation and spec.canonical_keys:
+            cases = " ".join(
+                f"WHEN {self._resembles([key])} THEN {db.literal(key)}"
+                for key in spec.canonical_keys
+            )
+            self.key = self.group = f"(CASE {cases} ELSE {self.key} END)"
+
+    def is_in(self, tenants: Collection[str | None]) -> str:
+        """The condition for the rows of these tenants."""
+        exact = one_of(self.key, tenants, self._db.literal)
+        if self._field.column.kind == "integer" and all(
+            _INTEGER.fullmatch(tenant or "") for tenant in tenants
+        ):
+            return one_of(self._field.sql, tenants, str)
+        # The plain column comes first, so that an index on it can help.
+        return f"{self._resembles(tenants)} AND {exact}" if self._has_index(tenants) else exact
+
+    def is_like(self, tenants: Collection[str | None]) -> str:
+        """The condition for their rows and for those of their other spellings."""
+        if not self.follows_collation:
+            return self.is_in(tenants)
+        if self._has_index(tenants):
+            return self._resembles(tenants)
+        return f"({self._resembles(tenants)} OR {self.is_in(tenants)})"
+
+    def spellings(self, keys: Collection[str], among: Collection[str]) -> dict[str, set[str]]:
+        """For each of `keys` that has any: the others that the column takes for equal to it."""
+        found = defaultdict(set)
+        for some, others in product(_chunks(keys), _chunks(among)):
+            query = f"""SELECT a.n, b.n FROM ({self._values(some)}) a
+                JOIN ({self._values(others)}) b ON a.v = b.v"""
+            for one, other in self._db.rows(query):
+                if some[one] != others[other]:
+                    found[some[one]].add(others[other])
+        return found
+
+    def _has_index(self, tenants: Collection[str | None]) -> bool:
+        return self._field.column.kind == "text" and all(tenants) and self._db.compares_text_loosely
+
+    def _resembles(self, tenants: Collection[str | None]) -> str:
+        return one_of(self._db.unpadded(self._field), tenants, self._collated)
+
+    def _collated(self, text: str) -> str:
+        return self._db.collated_literal(text, self._field.column)
+
+    def _values(self, keys: Sequence[str]) -> str:
+        """The numbered keys as a table. The empty first part gives them the column's collation."""
+        parts = [f"SELECT {self._field.sql} AS v, 0 AS n FROM {self._source} WHERE 1 = 0"]
+        parts += [f"SELECT {self._collated(key)}, {n}" for n, key in enumerate(keys)]
+        return " UNION ALL ".join(parts)
+
+
+def _chunks(keys: Collection[str]) -> list[list[str]]:
+    ordered = sorted(keys)
+    return [ordered[at : at + _KEYS_AT_ONCE] for at in range(0, len(ordered), _KEYS_AT_ONCE)]

@@ -1,0 +1,244 @@
+"""Replaces slices in the target. A transaction holds whole units, so none is ever seen half."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from functools import partial
+
+import psycopg
+
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable
+from dds_pipelines.core.progress import Progress
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
+from dds_pipelines.gateways.refresh.pipelined_load import HeadStart
+from dds_pipelines.gateways.refresh.remarks import Changes
+from dds_pipelines.gateways.refresh.report import Report, SliceResult
+from dds_pipelines.gateways.refresh.table_sync import SHARED, STAGES, Mirror, Unit
+from dds_pipelines.gateways.staging.state import Entry
+from dds_pipelines.gateways.staging.transaction import (
+    MOST_UNITS,
+    Load,
+    UnitsFailed,
+    Work,
+    connect_for_loading,
+    keys_by_table,
+    lock_units,
+)
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.storage.connections import Connection
+
+log = logging.getLogger(__name__)
+
+# Small units share a transaction: each one costs several statements for each table.
+_FEW_ROWS, _ENOUGH_TRANSACTIONS = 50_000, 24
+
+
+def packed(bundles: Sequence[list[Unit]], rows: Mapping[Unit, int]) -> Iterator[list[Unit]]:
+    """A bundle's units stay together."""
+    sizes = [sum(rows[unit] for unit in bundle) for bundle in bundles]
+    limit = max(_FEW_ROWS, sum(sizes) // _ENOUGH_TRANSACTIONS)
+    batch: list[Unit] = []
+    size = 0
+    for bundle, more in zip(bundles, sizes, strict=True):
+        if batch and (size + more > limit or len(batch) >= MOST_UNITS):
+            yield batch
+            batch, size = [], 0
+        batch += bundle
+        size += more
+    if batch:
+        yield batch
+
+
+class Publisher:
+    def __init__(
+        self,
+        gateway: Gateway,
+        attempt: Attempt,
+        report: Report,
+        work: Work,
+        read_at: datetime,
+        head_start: HeadStart,
+        moves: Moves,
+    ) -> None:
+        self._moves, self._ties = moves, moves.ties
+        self.gateway, self.attempt, self.report = gateway, attempt, report
+        self.work, self.read_at, self._head_start = work, read_at, head_start
+        self.rows = {u: sum(m.spool.slice(u.key).rows for m in ms) for u, ms in work.items()}
+        if written := head_start.pause():
+            log.info("Wrote %s rows while the source was being read.", f"{written:,}")
+        self.progress = Progress("Loading", sum(self.rows.values()) - written)
+        self._idle_targets, self._idle_platforms = deque[Connection](), deque[Connection]()
+        self._connections: list[Connection] = []
+        self._stopped = threading.Event()
+        self._counting = threading.Lock()
+        self.changes = Changes()
+
+    def publish(self, parallel: int, tick: Callable[[], None]) -> None:
+        units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
+        untied = {unit: self.work[unit] for unit in units if not self._ties.has(unit)}
+        with self._connected():
+            for stage in STAGES:
+                begun = self._head_start.hand_over(untied, stage)
+                self._connections += [load.target for _, load in begun]
+                held = {unit for batch, _ in begun for unit in batch}
+                rest = [unit for unit in units if unit.stage == stage and unit not in held]
+                bundles = self._ties.bundles(rest)
+                batches = bundles if stage == SHARED else packed(bundles, self.rows)
+                tasks = [*begun, *((batch, None) for batch in batches)]
+                threads = max(parallel - self._head_start.waiting, 1)
+                self._run([partial(self._publish, *task) for task in tasks], threads, tick)
+
+    def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
+        """TRUNCATE and every unit in one transaction, so that a failure loses nothing."""
+
+        def carry_out() -> None:
+            try:
+                self._transaction(list(self.work), first=truncate)
+            except UnitsFailed as failed:
+                raise next(iter(failed.errors.values())) from None
+
+        with self._connected():
+            self._run([carry_out], 1, tick)
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            with self.attempt.on_cancel(self._interrupt):
+                yield
+        finally:
+            for connection in self._connections:
+                connection.close()
+
+    def _run(self, tasks: list[Callable[[], None]], threads: int, tick: Callable[[], None]) -> None:
+        pool = ThreadPoolExecutor(threads, "publish")
+        try:
+            waiting = set(map(pool.submit, tasks))
+            while waiting:
+                done, waiting = wait(waiting, 0.25, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                tick()
+        except BaseException:
+            self._interrupt()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _interrupt(self) -> None:
+        self._stopped.set()
+        for connection in list(self._connections):
+            with suppress(psycopg.Error):
+                connection.cancel_safe(timeout=2)
+
+    def _check_running(self) -> None:
+        self.attempt.check_cancelled()
+        if self._stopped.is_set():
+            raise Cancelled("The run was stopped.")
+
+    def _publish(self, units: list[Unit], begun: Load | None = None) -> None:
+        """After a failure the other units are tried again from the spool, without the culprits."""
+        try:
+            self._transaction(units, begun)
+        except (UnitsFailed, RowsMoved) as stop:
+            if isinstance(stop, UnitsFailed):
+                left_out = self.fail(stop.errors)
+            else:
+                left_out = self._moves.put_off(stop.pairs)
+            if rest := [unit for unit in units if unit not in left_out]:
+                self._publish(rest)
+        except psycopg.Error as error:
+            self._check_running()
+            bundles = self._ties.bundles(units)
+            if begun:
+                # The server may have ended a transaction that waited for the source.
+                self._publish(units)
+            elif len(bundles) == 1:
+                self.fail({units[0]: _explained(error)})
+            else:
+                for half in (bundles[: len(bundles) // 2], bundles[len(bundles) // 2 :]):
+                    self._publish([unit for bundle in half for unit in bundle])
+
+    def fail(self, errors: Mapping[Unit, DdsError]) -> set[Unit]:
+        """Returns those units, and the ones that are tied to them."""
+        own = {unit: self.report.error(str(unit), error) for unit, error in errors.items()}
+        messages = self._ties.spread(own)
+        self._moves.give_up(messages)
+        for unit, message in messages.items():
+            self.report.add(mirror.failed(unit.key, message) for mirror in self.work.get(unit, ()))
+        return set(messages)
+
+    def _borrow(self, idle: deque[Connection], connect: Callable[[], Connection]) -> Connection:
+        """Connections are used again, so there are never more than transactions at once."""
+        with suppress(IndexError):
+            while (connection := idle.pop()).closed:
+                pass
+            return connection
+        self._connections.append(connection := connect())
+        return connection
+
+    def _transaction(
+        self,
+        units: list[Unit],
+        begun: Load | None = None,
+        first: Callable[[Connection], None] | None = None,
+    ) -> None:
+        self._check_running()
+        gateway, by_table = self.gateway, keys_by_table({unit: self.work[unit] for unit in units})
+        connect = partial(connect_for_loading, gateway)
+        load = begun or Load(gateway, self._borrow(self._idle_targets, connect), self.read_at)
+        # The fence must hold until the target has committed, so its transaction ends last.
+        with ExitStack() as afterwards, load.transaction:
+            afterwards.callback(self._idle_targets.append, load.target)
+            if first:
+                first(load.target)
+            elif not begun:
+                lock_units(load.target, gateway, units)
+            for _, (mirror, keys) in sorted(by_table.items()):
+                load.add(mirror, keys)
+            entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
+            platform = load.target
+            if gateway.spec.target.url:
+                platform = self._borrow(self._idle_platforms, gateway.home.connect)
+                afterwards.callback(self._idle_platforms.append, platform)
+                afterwards.enter_context(platform.transaction())
+            self.attempt.fence(platform)
+        self._moves.note_commit(load)
+        self.changes.add(load)
+        self._announce(units, by_table, entries, time.monotonic() - load.started)
+
+    def _advance(self, rows: int) -> None:
+        self._check_running()
+        with self._counting:
+            self.progress.advance(rows)
+
+    def _announce(
+        self,
+        units: list[Unit],
+        by_table: Mapping[str, tuple[Mirror, list[TenantYear]]],
+        entries: list[Entry],
+        seconds: float,
+    ) -> None:
+        self.report.add(m.unchanged(key) for m, keys in by_table.values() for key in keys)
+        self.report.add(SliceResult(t, key, v["loaded_rows"], "loaded") for t, key, v in entries)
+        rows = sum(values["loaded_rows"] for *_, values in entries)
+        if units:
+            place = f"{units[0]}" + (f" and {len(units) - 1} more" if len(units) > 1 else "")
+            counts = f"{len(entries):,} slice(s), {rows:,} rows in {seconds:.1f} s"
+            log.info(
+                "Checked and committed %s: %s (%s rows/s).", place, counts, f"{rows / seconds:,.0f}"
+            )
+
+
+def _explained(error: psycopg.Error) -> DdsError:
+    reason = error.diag.message_primary or " ".join(str(error).split())
+    if isinstance(error, psycopg.OperationalError):
+        return Unreachable(f"The target failed: {reason}. The old rows stay.")
+    place = (error.diag.context or "").partition("\n")[0]
+    return BadData(f"The target refused the rows: {reason} ({place}). The old rows stay.")

@@ -1,0 +1,64 @@
+"""Names in the target, and SQL text made from names and keys."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from psycopg import sql
+
+from dds_pipelines.gateways.config.selection import TenantYear
+
+SOURCE_ID, TENANT, FISCAL_YEAR, ROW_KEY = "DatenquellenID", "_tenant", "_fiscal_year", "RowKey"
+
+_LONGEST_BYTES = 63
+_SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
+
+
+def staged_table_name(name: str) -> str:
+    return _fitted(name, is_taken=name.startswith("_dds_"))
+
+
+def staged_column_name(name: str) -> str:
+    return _fitted(name, is_taken=name in (SOURCE_ID, TENANT, FISCAL_YEAR, *_SYSTEM_COLUMNS))
+
+
+def _fitted(name: str, is_taken: bool) -> str:
+    """The source's name wherever PostgreSQL can hold it. It depends on no other name."""
+    raw = name.encode()
+    if 0 < len(raw) <= _LONGEST_BYTES and not is_taken:
+        return name
+    start = raw[: _LONGEST_BYTES - 9].decode(errors="ignore")
+    return f"{start}_{hashlib.sha256(raw).hexdigest()[:8]}"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def quote(*names: str) -> str:
+    return sql.Identifier(*names).as_string()
+
+
+def literal(text: str) -> str:
+    return sql.Literal(text).as_string()
+
+
+def one_of(expression: str, values: Iterable[str | None], spell: Callable[[str], str]) -> str:
+    values = set(values)
+    listed = ", ".join(spell(value) for value in sorted(v for v in values if v is not None))
+    options = [f"{expression} IN ({listed})"] if listed else []
+    options += [f"{expression} IS NULL"] if None in values else []
+    return f"({' OR '.join(options) or '1 = 0'})"
+
+
+def any_key(
+    keys: Iterable[TenantYear],
+    tenants_are: Callable[[set[str | None]], str],
+    year_is: Callable[[int | None], str],
+) -> str:
+    """Years are few and tenants many, so the condition has one branch for each year."""
+    by_year: defaultdict[int | None, set[str | None]] = defaultdict(set)
+    for tenant, year in keys:
+        by_year[year].add(tenant)
+    branches = [f"{tenants_are(tenants)} AND {year_is(year)}" for year, tenants in by_year.items()]
+    return f"({' OR '.join(branches) or '1 = 0'})"

@@ -1,0 +1,212 @@
+"""The rows of one staging table."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
+from dds_pipelines.gateways.refresh.spill_file import Layout
+from dds_pipelines.gateways.sources.model import Sum, Table, as_sum
+from dds_pipelines.gateways.staging.names import (
+    FISCAL_YEAR,
+    SOURCE_ID,
+    TENANT,
+    any_key,
+    literal,
+    one_of,
+    quote,
+    staged_column_name,
+    staged_table_name,
+)
+from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER
+from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.copy import send
+
+# Other writers extend a table by up to 512 pages at a time, and leave most of them empty.
+_SPARE_PAGES = 1024
+# The planner cannot guess how few groups there are, and would sort every row instead.
+FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.001"
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    rows: int
+    sums: dict[str, Sum]
+    # The first and the last row's place: with them, a table needs no index to find a slice.
+    places: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Held:
+    """A staging table within a transaction."""
+
+    types: Mapping[str, str]
+    # A cheap condition that most often finds all the rows that the transaction goes on to write.
+    new_rows: str
+
+
+def own_columns(table: Table) -> dict[str, str]:
+    """Those that come first in each spooled row, with their types."""
+    year = {FISCAL_YEAR: "integer"} if table.by_year else {}
+    return year | ({TENANT: "text"} if table.by_tenant else {}) | {SOURCE_ID: "integer"}
+
+
+class StagingTable:
+    def __init__(self, schema: str, source_id: int, table: Table) -> None:
+        self.table, self.source_id = table, source_id
+        self.name = quote(schema, staged_table_name(table.name))
+
+    def chosen_totals(
+        self, target: Connection, selection: Selection, summed: Sequence[str]
+    ) -> dict[TenantYear, Totals]:
+        conditions = [f"{quote(SOURCE_ID)} = {self.source_id}"]
+        if self.table.by_tenant and selection.tenants is not None:
+            conditions.append(one_of(TENANT, selection.tenants, literal))
+        if self.table.by_year and (bounds := selection.year_bounds):
+            conditions.append(f"{FISCAL_YEAR} BETWEEN {bounds[0]} AND {bounds[1]}")
+        return self._totals(target, " AND ".join(conditions), summed, with_places=True)
+
+    def slices(self, target: Connection) -> set[TenantYear]:
+        """Those that hold rows. It scans the table."""
+        return set(self._totals(target, f"{quote(SOURCE_ID)} = {self.source_id}", ()))
+
+    def delete(
+        self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
+    ) -> None:
+        """`known` are the slices' totals, if no run has written to them since those were taken."""
+        statement = f"DELETE FROM {self.name} WHERE {self._holds(keys)}"
+        if known is not None:
+            places = [place for totals in known for place in totals.places or ()]
+            if not places:
+                return
+            ordered = sorted(places, key=lambda place: tuple(map(int, place[1:-1].split(","))))
+            within = f"ctid BETWEEN '{ordered[0]}' AND '{ordered[-1]}'"
+            if target.execute(f"{statement} AND {within}").rowcount == sum(t.rows for t in known):
+                return
+        target.execute(statement)
+
+    def lock(self, target: Connection) -> None:
+        """Keeps TRUNCATE and changes of its columns away until the transaction ends."""
+        target.execute(f"LOCK TABLE {self.name} IN ROW EXCLUSIVE MODE")
+
+    def held(self, target: Connection) -> Held:
+        """After `lock`, and before the first row is written."""
+        table = f"{literal(self.name)}::regclass"
+        [(pages, transaction, types)] = target.execute(f"""
+            SELECT pg_relation_size({table}) / current_setting('block_size')::integer,
+                txid_current() % {2**32}, json_object_agg(attname, format_type(atttypid, atttypmod))
+            FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
+        page = max(pages - _SPARE_PAGES, 0)
+        return Held(types, f"ctid >= '({page},0)' AND xmin = '{transaction}'")
+
+    def copy(
+        self,
+        target: Connection,
+        layout: Layout,
+        chunks: Iterable[tuple[bytes, int]],
+        advance: Callable[[int], None],
+        staged_types: Mapping[str, str],
+    ) -> None:
+        own = own_columns(self.table)
+        names = [*own, *map(staged_column_name, layout.columns)]
+        listed = ", ".join(map(quote, names))
+        if layout.types is None:
+            _copy(target, f"{self.name} ({listed})", "text", chunks, advance)
+            return
+        chunks = chain([(BINARY_HEADER, 0)], chunks, [(BINARY_TRAILER, 0)])
+        sent = dict(zip(names, [*own.values(), *layout.types], strict=True))
+        if all(staged_types.get(name, kind) == kind for name, kind in sent.items()):
+            _copy(target, f"{self.name} ({listed})", "binary", chunks, advance)
+            return
+        # A column was widened after these rows were read, and binary COPY converts nothing.
+        columns = ", ".join(f"{quote(name)} {kind}" for name, kind in sent.items())
+        target.execute(f"CREATE TEMP TABLE _dds_narrow ({columns})")
+        _copy(target, "_dds_narrow", "binary", chunks, advance)
+        values = ", ".join(f"{quote(n)}::text::{staged_types.get(n, 'text')}" for n in names)
+        target.execute(f"""INSERT INTO {self.name} ({listed}) SELECT {values} FROM _dds_narrow;
+            DROP TABLE _dds_narrow""")
+
+    def written_totals(
+        self,
+        target: Connection,
+        keys: list[TenantYear],
+        summed: Sequence[str],
+        held: Held | None,
+        rows: int,
+    ) -> dict[TenantYear, Totals]:
+        """Of these slices, into which this transaction has written `rows`."""
+        if held:
+            found = self._totals(target, held.new_rows, summed)
+            if sum(found[key].rows for key in keys if key in found) == rows:
+                return found
+        return self._totals(target, self._holds(keys), summed)
+
+    def sharing_keys(
+        self, target: Connection, ours: Collection[TenantYear], others: Collection[TenantYear]
+    ) -> list[tuple[TenantYear, TenantYear]]:
+        """Each pair of one of `ours` and one of the `others` that hold rows with the same key."""
+        key = [TENANT if name == TENANT else staged_column_name(name) for name in self.table.key]
+        parts = [f"key_{n}" for n in range(len(key))]
+        fields = ", ".join([*self._slice_fields, *map(quote, key)])
+        one, other = (
+            f"(SELECT {fields} FROM {self.name} WHERE {self._holds(keys)}) "
+            f"AS {alias} (tenant, year, {', '.join(parts)})"
+            for alias, keys in (("one", ours), ("other", others))
+        )
+        # The statistics know nothing of the rows that were just written.
+        target.execute("SET LOCAL enable_nestloop = off")
+        pairs = target.execute(f"""SELECT DISTINCT one.tenant, one.year, other.tenant, other.year
+            FROM {one} JOIN {other} USING ({", ".join(parts)})""").fetchall()
+        target.execute("SET LOCAL enable_nestloop = DEFAULT")
+        return [(shared_key(*pair[:2]), shared_key(*pair[2:])) for pair in pairs]
+
+    @property
+    def _slice_fields(self) -> list[str]:
+        return [
+            TENANT if self.table.by_tenant else "NULL::text",
+            FISCAL_YEAR if self.table.by_year else "NULL::integer",
+        ]
+
+    def _holds(self, keys: Collection[TenantYear]) -> str:
+        def tenants_are(tenants: set[str | None]) -> str:
+            return one_of(TENANT, tenants, literal) if self.table.by_tenant else "true"
+
+        def year_is(year: int | None) -> str:
+            if not self.table.by_year:
+                return "true"
+            return f"{FISCAL_YEAR} IS NULL" if year is None else f"{FISCAL_YEAR} = {year}"
+
+        return f"{any_key(keys, tenants_are, year_is)} AND {quote(SOURCE_ID)} = {self.source_id}"
+
+    def _totals(
+        self, target: Connection, condition: str, summed: Sequence[str], with_places: bool = False
+    ) -> dict[TenantYear, Totals]:
+        fields = [
+            *self._slice_fields,
+            "count(*)",
+            "min(ctid)::text, max(ctid)::text" if with_places else "NULL, NULL",
+            *(f"sum({quote(staged_column_name(name))})" for name in summed),
+        ]
+        query = f"SELECT {', '.join(fields)} FROM {self.name} WHERE {condition} GROUP BY 1, 2"
+        return {
+            shared_key(tenant, year): Totals(
+                rows, dict(zip(summed, map(as_sum, sums), strict=True)), first and (first, last)
+            )
+            for tenant, year, rows, first, last, *sums in target.execute(query)
+        }
+
+
+def _copy(
+    target: Connection,
+    place: str,
+    format: str,
+    chunks: Iterable[tuple[bytes, int]],
+    advance: Callable[[int], None],
+) -> None:
+    with (
+        target.cursor() as cursor,
+        cursor.copy(f"COPY {place} FROM STDIN (FORMAT {format})") as copy,
+    ):
+        for data, rows in chunks:
+            send(copy, data)
+            advance(rows)

@@ -1,0 +1,168 @@
+"""One transaction in the target, in which slices are deleted, written again and checked."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import datetime
+from time import monotonic
+from typing import TypeAlias
+
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.refresh.checks import differences
+from dds_pipelines.gateways.refresh.spill_file import Backlog
+from dds_pipelines.gateways.refresh.table_sync import NOTHING, Mirror, Unit
+from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS, Held, Totals
+from dds_pipelines.gateways.staging.state import Books, Entry, StoredSlice
+from dds_pipelines.storage.connections import Connection, fetch_value, lock
+
+# The tables to load, for each unit.
+Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
+
+# Each unit of a transaction is a lock, and locks take the server's shared memory.
+MOST_UNITS = 50
+_MOST_LOCKS = 10 * MOST_UNITS
+
+
+class UnitsFailed(Exception):
+    def __init__(self, errors: Mapping[Unit, DdsError]) -> None:
+        self.errors = errors
+
+
+def keys_by_table(work: Work) -> dict[str, tuple[Mirror, list[TenantYear]]]:
+    tables: dict[str, tuple[Mirror, list[TenantYear]]] = {}
+    for unit, mirrors in work.items():
+        for mirror in mirrors:
+            tables.setdefault(mirror.table.name, (mirror, []))[1].append(unit.key)
+    return tables
+
+
+def connect_for_loading(gateway: Gateway) -> Connection:
+    target = gateway.connect()
+    target.execute(FEW_GROUPS)
+    return target
+
+
+def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> None:
+    """One writer for each unit. Locks are taken in one order, so writers cannot deadlock."""
+    whole = ("gateway units", gateway.schema, gateway.spec.source_id)
+    names = sorted(repr((gateway.schema, gateway.spec.source_id, *unit)) for unit in units)
+    if len(names) > _MOST_LOCKS:
+        lock(target, *whole)
+        return
+    target.execute("SELECT pg_advisory_xact_lock_shared(hashtextextended(%s, 0))", [repr(whole)])
+    query = "SELECT pg_advisory_xact_lock(hashtextextended(name, 0)) FROM unnest(%s::text[]) name"
+    target.execute(query, [names])
+
+
+class Load:
+    """Leaving `transaction` commits it, or rolls it back after an error."""
+
+    def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
+        self.target, self.books, self._read_at = target, gateway.books(target), read_at
+        self.started, self.transaction = monotonic(), ExitStack()
+        self.transaction.enter_context(target.transaction())
+        self.parts: list[Replacement] = []
+        self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
+        target.execute(OWN_WRITES)
+
+    def add(self, mirror: Mirror, keys: Sequence[TenantYear]) -> None:
+        """Delete those of the slices that it does not hold yet."""
+        held = {key for part in self.parts if part.mirror is mirror for key in part.asked}
+        if new := [key for key in keys if key not in held]:
+            self.parts.append(Replacement(self.books, mirror, new, self._read_at))
+
+    def is_within(self, work: Work) -> bool:
+        """Whether all its rows are still the spool's, and belong to `work`."""
+        return all(part.backlog.is_intact for part in self.parts) and all(
+            any(mirror is part.mirror for mirror in work.get(Unit(part.mirror.group, key), ()))
+            for part in self.parts
+            for key in part.asked
+        )
+
+    def close(self) -> None:
+        """The server rolls back what has not been committed."""
+        self.target.close()
+        self.transaction.close()
+
+    def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> list[Entry]:
+        """Write all that is still in the spool, check it, and note it in the books.
+
+        From `last_check` until this transaction ends, no other of the DatenquellenID commits.
+        """
+        entries = []
+        for part in self.parts:
+            part.send(advance)
+            entries += part.check()
+        lock(self.target, *self._commit_lock)
+        last_check()
+        now = {"committed_at": fetch_value(self.target, "SELECT clock_timestamp()")}
+        self.books.write((table, key, {**values, **now}) for table, key, values in entries)
+        return entries
+
+
+class Replacement:
+    """Some slices of one table."""
+
+    def __init__(
+        self, books: Books, mirror: Mirror, keys: list[TenantYear], read_at: datetime
+    ) -> None:
+        self.mirror, self.asked, self._target, self._read_at = mirror, keys, books.target, read_at
+        # First, so that the books are read after a TRUNCATE that is under way.
+        mirror.staging.lock(self._target)
+        now = books.slices(mirror.table.name, {key.tenant for key in keys})
+        self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
+        self.keys = keys = [key for key in keys if key not in self.overtaken]
+        self.backlog = Backlog(mirror.spool, keys)
+        self._held: Held | None = None
+        self.rows_before = {key: now[key].loaded_rows or 0 for key in keys if key in now}
+        # The slices that someone else had changed, and how.
+        self.damage: dict[TenantYear, str] = {}
+        if keys:
+            self.damage = books.clear_damage(mirror.table.name, keys)
+            known = None
+            if all(_loaded_at(now, key) == _loaded_at(mirror.stored, key) for key in keys):
+                known = None if self.damage else [mirror.staged.get(key, NOTHING) for key in keys]
+                for key in filter(mirror.is_damaged, keys):
+                    self.damage.setdefault(key, "the count or a sum is not what was loaded")
+            mirror.staging.delete(self._target, keys, known)
+
+    def _is_overtaken(self, stored: StoredSlice) -> bool:
+        """A run that read later has newer rows. Finding them unchanged is not enough for force."""
+        latest = stored.loaded_at if self.mirror.is_forced else stored.refreshed_at
+        return latest is not None and latest > self._read_at
+
+    def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
+        """Write rows that have reached the spool. False if there were none."""
+        staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
+        for layout, chunks in waiting.items():
+            self._held = self._held or staging.held(self._target)
+            staging.copy(self._target, layout, chunks, advance, self._held.types)
+        return bool(waiting)
+
+    def check(self) -> list[Entry]:
+        if not self.keys:
+            return []
+        mirror, rows = self.mirror, self.backlog.rows_taken
+        written = mirror.staging.written_totals(
+            self._target, self.keys, mirror.table.summed, self._held, rows
+        )
+        expected = {key: mirror.expected(key) for key in self.keys}
+        if failed := differences(mirror.table, written, expected):
+            raise UnitsFailed({Unit(mirror.group, key): error for key, error in failed.items()})
+        return [self._entry(key, totals) for key, totals in expected.items()]
+
+    def _entry(self, key: TenantYear, totals: Totals) -> Entry:
+        values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
+        proof: dict[str, object] = {
+            "sums": totals.sums,
+            "fingerprint": self.mirror.fingerprint(key),
+        }
+        proof["slicing"] = self.mirror.slicing.of(key)
+        times = {"loaded_at": self._read_at, "refreshed_at": self._read_at}
+        return self.mirror.table.name, key, {**values, **proof, **times, "error": None}
+
+
+def _loaded_at(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> datetime | None:
+    return slices[key].loaded_at if key in slices else None

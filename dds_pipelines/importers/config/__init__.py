@@ -1,0 +1,1 @@
+"""An importer's config files, and the drafting of a layout from a delivery."""

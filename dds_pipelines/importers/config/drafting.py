@@ -1,0 +1,122 @@
+"""`dds import layout`: a complete layout, drafted from one delivery."""
+
+import json
+import logging
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pydantic import BaseModel
+
+from dds_pipelines.config.validation import validate
+from dds_pipelines.config.variables import escape_variables
+from dds_pipelines.importers.config.profiling import Profile, profile
+from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, FileSpec, Limits
+from dds_pipelines.importers.delivery.contents import matching, open_csv
+from dds_pipelines.importers.delivery.zip import Zip, open_zip, shown
+from dds_pipelines.importers.errors import BadZip
+from dds_pipelines.importers.importer import Importer
+
+log = logging.getLogger(__name__)
+
+_PLAIN = re.compile(r"(?!null$)[^\W\d]([\w .-]*\w)?", re.IGNORECASE)
+
+
+def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None = None) -> str:
+    """If the delivery is one importer's, all that its layout says is kept: so are its tables."""
+    with open_zip(path, path.name, Limits()) as archive:
+        owner = max(importers, key=lambda importer: _fit(archive, importer), default=None)
+        owner = owner if owner and _fit(archive, owner) else None
+        lines = [f"# Drafted from {_yaml(path.name)}. One delivery proves no key: check each."]
+        if owner:
+            log.info("Building on %s.", owner.home.label(owner.layout_path))
+            lines += _settings(_written(owner.layout, "files"), "")
+        lines += _settings({"encoding": encoding} if encoding and not owner else {}, "")
+        lines.append("files:")
+        for name, member, spec in _files(archive, owner):
+            own = _written(owner.layout.files[name]) if owner and name in owner.files else {}
+            if encoding:
+                spec = validate(
+                    FileSpec, _written(spec) | {"encoding": encoding}, "", lambda name: None
+                )
+                own |= {"encoding": encoding} if owner else {}
+            csv = open_csv(archive, member, spec, spec.listed)
+            found = profile(csv, [header for header in csv.names if header not in spec.retired])
+            lines += _file_lines(name, spec, own, found)
+    return "\n".join(lines)
+
+
+def _fit(archive: Zip, importer: Importer) -> int:
+    """The number of its files, if the delivery has them all."""
+    has_all = all(matching(archive, name, spec) for name, spec in importer.files.items())
+    return len(importer.files) * has_all
+
+
+def _files(archive: Zip, owner: Importer | None) -> Iterator[tuple[str, zipfile.ZipInfo, FileSpec]]:
+    others = list(archive.members)
+    for name, spec in owner.files.items() if owner else ():
+        member = matching(archive, name, spec)[0]
+        others.remove(member)
+        yield name, member, spec
+    tables = [m for m in others if m.filename.lower().endswith((".csv", ".tsv"))]
+    tables = tables or ([] if owner else [m for m in others if m.filename.lower().endswith(".txt")])
+    if not tables and not owner:
+        held = ", ".join(map(shown, others[:30])) or "no files"
+        raise BadZip(f"{archive.name} holds no CSV file. It holds {held}.")
+    taken = {spec.table for spec in owner.files.values()} if owner else set()
+    for member in tables:
+        path = PurePosixPath(member.filename.replace("\\", "/"))
+        table = next(name for name in _table_names(path.stem) if name not in taken)
+        taken.add(table)
+        yield path.name, member, FileSpec(table=table, incomplete=True)
+
+
+def _table_names(stem: str) -> Iterator[str]:
+    name = re.sub(r"\W+", "_", stem).encode()
+    for number in count(1):
+        suffix = f"_{number}" if number > 1 else ""
+        yield name[: LONGEST_TABLE_NAME - len(suffix)].decode(errors="ignore") + suffix
+
+
+def _file_lines(name: str, spec: FileSpec, own: dict[str, Any], found: Profile) -> Iterator[str]:
+    key = spec.key or next(iter(found.keys), ())
+    yield f"  {_yaml(name, is_key=True)}:  # {found.rows:,} rows"
+    yield f"    table: {_yaml(spec.table)}"
+    settled = ("table", "key", "columns", "incomplete")
+    yield from _settings({k: v for k, v in own.items() if k not in settled}, "    ")
+    others = [_yaml(other) for other in found.keys if set(other) != set(key)][:3]
+    remark = f"  # also unique: {', '.join(others)}" if others else ""
+    remark = remark if key else "  # none was found, so the whole row is the key"
+    yield f"    key: {_yaml(key)}{remark}"
+    yield "    columns:"
+    for header, kind in found.types.items():
+        # As decimals, the keys 1.1 and 1.10 would be one.
+        column: dict[str, Any] = {"type": "text" if kind == "decimal" and header in key else kind}
+        if header in spec.columns:
+            column |= _written(spec.columns[header])
+        elif header in key and header in found.never_empty:
+            column["on_error"] = "fail"
+        yield f"      {_yaml(header, is_key=True)}: {_yaml(column)}"
+
+
+def _written(model: BaseModel, *without: str) -> dict[str, Any]:
+    return model.model_dump(by_alias=True, exclude_unset=True, exclude=set(without))
+
+
+def _settings(values: Mapping[str, Any], indent: str) -> list[str]:
+    return [f"{indent}{name}: {_yaml(value)}" for name, value in values.items()]
+
+
+def _yaml(value: Any, is_key: bool = False) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(_settings(value, "")) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_yaml, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    # Variables are expanded in values only.
+    text = value if is_key else escape_variables(value)
+    return text if _PLAIN.fullmatch(text) else json.dumps(text, ensure_ascii=not text.isprintable())

@@ -1,0 +1,1 @@
+"""Takes deliveries from the inbox, and reads their files as typed rows."""

@@ -1,0 +1,176 @@
+"""Reads a delivery's members as streams. Nothing is unpacked, so no member name becomes a path."""
+
+import bz2
+import copy
+import io
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, cast
+
+from isal import igzip_lib, isal_zlib
+
+from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.importers.config.spec import Limits
+from dds_pipelines.importers.errors import BadZip
+
+PIECE_BYTES = 2**20
+_LEAST_READ_LIMIT = 2**21
+_DIRECTORY_BYTES_PER_MEMBER = 1024
+_RESEND = "Have it transferred or generated again."
+# With isal, inflating and checksumming take a third of zipfile's time.
+_DECOMPRESSORS: dict[int, Callable[[], Any]] = {
+    zipfile.ZIP_DEFLATED: igzip_lib.IgzipDecompressor,
+    zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
+}
+_DAMAGE: tuple[Any, ...] = (
+    zipfile.BadZipFile,
+    EOFError,
+    OSError,
+    ValueError,
+    NotImplementedError,
+    isal_zlib.error,
+)
+
+
+class Zip:
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive, self.name = archive, name
+        self.members = [member for member in archive.infolist() if _is_content(member)]
+
+    def opener(self, member: zipfile.ZipInfo) -> Callable[[], IO[bytes]]:
+        if member.flag_bits & 1:
+            raise BadZip(f"{self.name}: {shown(member)} is encrypted. Have it sent without that.")
+        if member.compress_type not in (zipfile.ZIP_STORED, *_DECOMPRESSORS):
+            raise BadZip(
+                f"{self.name}: {shown(member)} is packed by method {member.compress_type}, which "
+                "cannot be read. Have it packed with Deflate."
+            )
+        return cast(Callable[[], IO[bytes]], partial(_Member, self._archive, member, self.name))
+
+
+def shown(member: zipfile.ZipInfo) -> str:
+    name = member.filename[-200:]
+    return name if name.isprintable() else ascii(name)
+
+
+@contextmanager
+def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
+    too_many = BadZip(
+        f"{name} has over {limits.members:,} entries. If it is a real delivery, raise "
+        "`limits.members` in the layout."
+    )
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(_BoundedReads(io.FileIO(path)))
+        except OSError as error:
+            denied = isinstance(error, PermissionError)
+            remedy = "Give the importer the right to read it." if denied else "Check the path."
+            raise BadZip(
+                f"The ZIP file {name} cannot be read: {error.strerror}. {remedy}"
+            ) from None
+        file.most = _LEAST_READ_LIMIT + limits.members * _DIRECTORY_BYTES_PER_MEMBER
+        file.refusal = too_many
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(file))
+        except _DAMAGE as error:
+            raise BadZip(
+                f"The ZIP file {name} cannot be read: it is corrupt, cut off or no ZIP file "
+                f"({error}). {_RESEND}"
+            ) from error
+        if len(archive.infolist()) > limits.members:
+            raise too_many
+        # No member is read beyond the size that it declares.
+        megabytes = sum(member.file_size for member in archive.infolist()) / 1e6
+        if megabytes > limits.unpacked_megabytes:
+            raise BadZip(
+                f"{name} unpacks to {megabytes:,.0f} MB, over the limit of "
+                f"{limits.unpacked_megabytes:,}. If it is a real delivery, raise "
+                "`limits.unpacked_megabytes` in the layout."
+            )
+        yield Zip(archive, name)
+
+
+def _is_content(member: zipfile.ZipInfo) -> bool:
+    name = member.filename.replace("\\", "/")
+    return not name.endswith(("/", ".DS_Store")) and not name.startswith("__MACOSX/")
+
+
+class _BoundedReads(io.BufferedReader):
+    """zipfile reads the whole list of entries at once, so this refuses a huge one unparsed."""
+
+    most: int
+    refusal: BadZip
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if (size or 0) > self.most:
+            raise self.refusal
+        return super().read(size)
+
+
+class _Member(io.BufferedIOBase):
+    """One member's bytes. Its size and checksum are verified before its end is reported."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, zip_name: str) -> None:
+        self._member, self._zip_name = member, zip_name
+        # Unpacking takes as long as cutting the records, so it has a thread of its own.
+        self._piece, self._pieces = io.BytesIO(), read_ahead(self._verified())
+        make = _DECOMPRESSORS.get(member.compress_type)
+        self._decompressor = make and make()
+        as_stored = copy.copy(member)
+        as_stored.compress_type, as_stored.file_size = zipfile.ZIP_STORED, member.compress_size
+        del as_stored.CRC
+        try:
+            self._packed = archive.open(as_stored)
+        except _DAMAGE as error:
+            raise self._corrupt(error) from error
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(partial(self.read, PIECE_BYTES), b""))
+        if not (data := self._piece.read(size)) and size:
+            self._piece = io.BytesIO(next(self._pieces, b""))
+            return self._piece.read(size)
+        return data
+
+    read1 = read
+
+    def close(self) -> None:
+        self._pieces.close()
+        super().close()
+
+    def _verified(self) -> Iterator[bytes]:
+        declared, size, checksum = (self._member.file_size, self._member.CRC), 0, 0
+        while True:
+            try:
+                data = self._unpack()
+            except _DAMAGE as error:
+                raise self._corrupt(error) from error
+            size, checksum = size + len(data), isal_zlib.crc32(data, checksum)
+            if (not data or size >= self._member.file_size) and (size, checksum) != declared:
+                raise self._corrupt("its size or checksum is wrong")
+            if not data:
+                return
+            yield data
+
+    def _unpack(self) -> bytes:
+        if not (decompressor := self._decompressor):
+            return self._packed.read(PIECE_BYTES)
+        while not decompressor.eof:
+            hungry = decompressor.needs_input
+            packed = self._packed.read(PIECE_BYTES) if hungry else b""
+            data: bytes = decompressor.decompress(packed, PIECE_BYTES)
+            if data or (hungry and not packed):
+                return data
+        return b""
+
+    def _corrupt(self, cause: object) -> BadZip:
+        return BadZip(
+            f"{shown(self._member)} in {self._zip_name} cannot be read: it is corrupt "
+            f"({str(cause) or 'cut off'}). {_RESEND}"
+        )

@@ -1,0 +1,64 @@
+"""The rules for changing a stored column's type, and the words that announce a change."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from dds_pipelines.importers.config.spec import FileSpec
+from dds_pipelines.importers.history.table import stored_columns, stored_name, text_column
+from dds_pipelines.importers.importer import Importer
+from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.tabular.columns import SQL_TYPES
+from dds_pipelines.tabular.headers import name_key
+
+_WIDENINGS = {
+    (SQL_TYPES["integer"], SQL_TYPES["decimal"]),
+    (SQL_TYPES["date"], SQL_TYPES["timestamp"]),
+}
+
+
+class Retyping(NamedTuple):
+    table: str
+    header: str
+    # As PostgreSQL names them.
+    old_type: str
+    new_type: str
+
+    @property
+    def column(self) -> str:
+        return stored_name(self.header)
+
+    @property
+    def is_safe(self) -> bool:
+        types = (self.old_type, self.new_type)
+        return "text" in types or types in _WIDENINGS
+
+    def __str__(self) -> str:
+        if not self.is_safe:
+            return (
+                f'{self.table}: the column "{self.column}" holds {self.old_type}, and storing it '
+                f"as {self.new_type} could lose data. Keep its type in the layout, or choose text."
+            )
+        kept = f' Their text is kept in "{text_column(self.column)}".' * (self.old_type == "text")
+        return (
+            f'{self.table}: the import converts the column "{self.column}" from {self.old_type} '
+            f"to {self.new_type} in all stored versions.{kept}"
+        )
+
+
+def retypings(spec: FileSpec, headers: list[str], stored: Mapping[str, str]) -> Iterator[Retyping]:
+    """The columns whose type in `stored`, the table's columns, is not the layout's."""
+    alike = {name_key(name): kind for name, kind in stored.items()}
+    for header in headers:
+        name, new = stored_name(header), SQL_TYPES[spec.column(header).type]
+        if (old := stored.get(name) or alike.get(name_key(name), new)) != new:
+            yield Retyping(spec.table, header, old, new)
+
+
+def pending_retypings(connection: Connection, importer: Importer) -> Iterator[Retyping]:
+    """What the next delivery will do to the stored columns. It changes and locks nothing."""
+    query = "SELECT headers FROM dds.history_tables WHERE schema_name = %s AND table_name = %s"
+    for spec in importer.files.values():
+        stored = stored_columns(connection, importer.schema, spec.table)
+        # A table without known headers has been emptied, or never filled.
+        if fixed := fetch_value(connection, query, [importer.schema, spec.table]):
+            yield from retypings(spec, spec.expected(fixed), stored)

@@ -1,0 +1,129 @@
+"""Finds the delimiter and the header of a CSV file from its first rows."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.csv.records import QUOTED, Dialect, Opener, decoded, utf8_chunks
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.table_shape import (
+    SAMPLE_ROWS,
+    Row,
+    find_header,
+    no_header,
+    refuse_data_as_header,
+)
+
+_SAMPLE_BYTES = 2**16
+_DELIMITERS = "\t;|,"  # on a tie, the one that is rarer in text wins
+# A header may start with a bracket too, as in <DATE>,<OPEN> and [Id];[Name].
+_OTHER_FORMATS = {
+    "XML or HTML": re.compile(r"\s*<(\?xml|!|(?s:.*?)(</[\w:.-]+>|/>))", re.I),
+    "JSON": re.compile(r"""[\s\[]*\{\s*("[^"]*"\s*:|\})|\s*\[\s*[\[\]]|\s*\[[ \t]*[\r\n]"""),
+    "PDF": re.compile("%PDF-"),
+}
+
+csv.field_size_limit(2**30)  # `max_line_bytes` is the limit, and has the better message
+
+
+class Layout(NamedTuple):
+    dialect: Dialect
+    header: Row
+    lines_above_rows: int
+    usual_width: int  # of the rows, in fields
+
+
+def find_layout(
+    opener: Opener, file: str, options: FileOptions, expected: Collection[str]
+) -> Layout:
+    sample, delimiters = _sample(opener, file, options), options.delimiter or _DELIMITERS
+    for name, start in () if options.format else _OTHER_FORMATS.items():
+        if start.match(sample):
+            raise BadData(
+                f"{file} holds {name}, which is not read. Save the table as CSV, xlsx or "
+                "Parquet. If it is a CSV file after all, set `format` to csv."
+            )
+    if hint := re.match(r'"?sep=(.)"?[;,\t]*(?=[\r\n])', sample, re.I | re.A):
+        sample, delimiters = sample[hint.end() :], options.delimiter or hint[1]
+    # The marks that the sample lacks would all read it alike.
+    absent = [mark for mark in delimiters if mark not in sample]
+    marks = (mark for mark in delimiters if mark not in absent[1:])
+    lines = io.StringIO(sample, newline="").readlines()
+    best = max((_Reading(lines, mark, expected, options) for mark in marks), key=_Reading.merit)
+    if best.header is None:
+        raise no_header(file, options)
+    refuse_data_as_header(best.header, best.body, expected, file, options)
+    above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
+    return Layout(best.dialect(), best.header, above, best.usual_width())
+
+
+def _sample(opener: Opener, file: str, options: FileOptions) -> str:
+    data, lines = b"", 0
+    for chunk in utf8_chunks(opener, _SAMPLE_BYTES, file, options.encoding):
+        data += chunk
+        lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
+        if lines > SAMPLE_ROWS + (options.header_line or 0):
+            break
+        if len(data) > max(options.max_line_bytes, _SAMPLE_BYTES):
+            if lines:
+                break
+            raise BadData(
+                f"{file}, line 1: the row is longer than `max_line_bytes` "
+                f"({options.max_line_bytes:,})."
+            )
+    else:
+        data += b"\n"
+    text = decoded(data, 1, file, options.encoding)
+    return text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+
+
+class _Reading:
+    """The top of a file, as it looks with one delimiter."""
+
+    def __init__(
+        self, lines: list[str], delimiter: str, expected: Collection[str], options: FileOptions
+    ) -> None:
+        self.delimiter, self.expected, self._lines = delimiter, expected, lines
+        self._is_quoted = options.quoting is not False
+        self.last_lines: dict[int, int] = {}  # of each row, by its first line
+        stated = options.header_line or 0
+        rows = list(islice(self._rows(stated), SAMPLE_ROWS))
+        self.header = find_header(rows, expected, options)
+        self.body = [row for row in rows if self.header and row.line > self.header.line]
+
+    def _rows(self, from_line: int) -> Iterator[Row]:
+        line = max(from_line, 1)
+        skipped = line - 1
+        dialect = Dialect(self.delimiter, quoted=self._is_quoted)
+        reader = dialect.reader(islice(self._lines, skipped, None))
+        for cells in reader:
+            row = Row(line, cells)
+            self.last_lines[line] = skipped + reader.line_num
+            line = skipped + reader.line_num + 1
+            if any(map(str.strip, cells)):
+                yield row
+
+    def usual_width(self) -> int:
+        widths = Counter(len(row.cells) for row in self.body)
+        of_header = len(self.header.cells) if self.header else 0
+        return max(widths, key=lambda width: (widths[width], width == of_header), default=of_header)
+
+    def merit(self) -> tuple[int, ...]:
+        if self.header is None:
+            return ()
+        reach = self.header.reach
+        fitting = sum(len(row.cells) >= reach >= row.reach for row in self.body)
+        return self.header.known(self.expected), len(self.header.cells) > 1, fitting
+
+    def dialect(self) -> Dialect:
+        first = self.header.line if self.header and self.header.line else 1
+        line = next(islice(self._lines, first - 1, None), "")
+        bare = re.sub(QUOTED, "x", line).rstrip().rstrip(self.delimiter)
+        marks = bare.count(self.delimiter)
+        is_padded = self._is_quoted and 0 < marks == bare.count(f"{self.delimiter} ")
+        return Dialect(self.delimiter, is_padded, self._is_quoted)

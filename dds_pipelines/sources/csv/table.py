@@ -1,0 +1,144 @@
+"""A CSV file as a table. Cutting its records and parsing their fields also work apart."""
+
+import codecs
+import io
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.sources.csv.layout import find_layout
+from dds_pipelines.sources.csv.records import (
+    QUOTED,
+    Opener,
+    RecordBlock,
+    check_encoding,
+    check_quotes,
+    decoded,
+    field_counts,
+    refuse_garbling,
+    split_records,
+    utf8_chunks,
+    without_repeated_header,
+)
+from dds_pipelines.sources.file_options import FileOptions
+from dds_pipelines.sources.footers import without_footer
+from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, single
+from dds_pipelines.tabular.headers import column_names
+
+BLOCK_BYTES = 4 * 2**20
+_WIDE_COLUMNS = 100
+
+
+class CsvTable(Table):
+    def __init__(
+        self,
+        opener: Opener,
+        file: str,
+        options: FileOptions | None = None,
+        expected: Collection[str] = (),
+        *,
+        pad_short_rows: bool = False,
+    ) -> None:
+        self.file, self.options = file, options or FileOptions()
+        self._opener, self._pad_short_rows = opener, pad_short_rows
+        refuse_garbling(opener, file, self.options.encoding)
+        self.dialect, header, self._skip_lines, width = find_layout(
+            opener, file, self.options, expected
+        )
+        self._header, self.header_line = header.cells[: header.reach], header.line
+        self.names = column_names(self._header, expected, file)
+        # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
+        self._width = max(width, 1 if pad_short_rows else len(self.names))
+        self._widths = {self._width, len(header.cells)}
+
+    def blocks(self, block_bytes: int | None = None) -> Iterator[RecordBlock]:
+        """The raw records below the header."""
+        size = block_bytes or BLOCK_BYTES
+        chunks = utf8_chunks(self._opener, size, self.file, self.options.encoding)
+        blocks = split_records(chunks, self.dialect, self._skip_lines, self.file, self.options)
+        blocks = (without_repeated_header(block, self._header, self.dialect) for block in blocks)
+        return without_footer(blocks, self._last_row, self.file, self.options)
+
+    def parse(self, block: RecordBlock, names: Sequence[str] | None = None) -> Batch:
+        """The fields of any choice of records, as text."""
+        chosen = self._chosen(names)
+        check_encoding(block, self.file, self.options.encoding)
+        check_quotes(block, self.dialect, self.file)
+        if self.dialect.padded:
+            opening = rf"(^|{self.dialect.escaped}) ?({QUOTED})"
+            block = RecordBlock(
+                pc.replace_substring_regex(block.records, opening, r"\1\2"), block.lines
+            )
+        with suppress(pa.ArrowInvalid):
+            return Batch(self.file, self._fields(block, self._width, chosen), block.lines)
+        return Batch(self.file, self._uneven_fields(block, chosen), block.lines)
+
+    def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
+        chosen = self._chosen(names)
+        # Each column of a batch has a fixed cost, so wide tables take more bytes at once.
+        size = BLOCK_BYTES if len(self.names) > _WIDE_COLUMNS else BLOCK_BYTES // 2
+        return (self.parse(block, chosen) for block in self.blocks(size))
+
+    def _last_row(self, block: RecordBlock) -> list[str]:
+        last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
+        return list(next(self.dialect.reader(io.StringIO(last, newline=""))))
+
+    def _fields(self, block: RecordBlock, width: int, chosen: list[str]) -> pa.RecordBatch:
+        if not len(block):
+            return pa.record_batch([pa.nulls(0, pa.string())] * len(chosen), chosen)
+        places = {name: str(place) for place, name in enumerate(self.names)}
+        unnamed = [str(place) for place in range(len(self.names), width)]
+        wanted = [places[name] for name in chosen] + unnamed
+        data = bytes_of(block.records)
+        if data[:3].to_pybytes() == codecs.BOM_UTF8:  # Arrow would drop it only from a first row
+            data = pa.py_buffer(b"\n" + data.to_pybytes())
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(width))),
+                use_threads=False,
+                block_size=len(data) + 1,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char=self.dialect.quoted and '"',
+                newlines_in_values=True,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(wanted, pa.string()),
+                include_columns=wanted,
+                include_missing_columns=True,
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+        if table.num_rows != len(block):
+            raise BadData(f"{self.file}: the quotes from line {block.lines[0]} on do not pair up.")
+        for place in unnamed:
+            if (row := first_row(matches(single(table[place]), r"\S"))) is not None:
+                raise self._ragged(block.lines[row], int(place) + 1)
+        return pa.record_batch([single(table[places[name]]) for name in chosen], chosen)
+
+    def _uneven_fields(self, block: RecordBlock, chosen: list[str]) -> pa.RecordBatch:
+        widths = field_counts(block, self.dialect)
+        ragged = np.flatnonzero(~np.isin(widths, list(self._widths)))
+        if len(ragged) and not self._pad_short_rows:
+            raise self._ragged(block.lines[ragged[0]], widths[ragged[0]])
+        parts = [self._fields(block.take(widths == w), w, chosen) for w in np.unique(widths)]
+        return pa.concat_batches(parts).take(np.argsort(np.argsort(widths, kind="stable")))
+
+    def _ragged(self, line: int, width: int) -> BadData:
+        mark = "tab" if self.dialect.delimiter == "\t" else f'"{self.dialect.delimiter}"'
+        return BadData(
+            f"{self.file}, line {line}: the row has {width} field{'s' * int(width != 1)}, "
+            f"but the header has {len(self.names)}. A value that holds a {mark} needs quotes. "
+            "If the table was misjudged, set `delimiter`, `quoting`, `header_line` or "
+            "`footer_rows`."
+        )

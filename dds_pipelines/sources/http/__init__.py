@@ -1,0 +1,1 @@
+"""Requests pages from HTTP APIs."""

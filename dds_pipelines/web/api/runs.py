@@ -1,0 +1,138 @@
+"""The HTTP API: start, follow and cancel runs."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import Field
+from starlette.responses import Response
+
+from dds_pipelines.config.model import Spec
+from dds_pipelines.config.validation import validate
+from dds_pipelines.core.calendars import parse_range
+from dds_pipelines.core.errors import InvalidConfig, UsageError
+from dds_pipelines.exports.schedule.claims import backfill_windows
+from dds_pipelines.gateways.config.selection import Names
+from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.runs.model import Run
+from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.toolkit.ownership import export_job, find_job
+from dds_pipelines.web.toolkit.rendering import json_response, link
+from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.routing import Routes
+from dds_pipelines.web.toolkit.run_access import RunAccess, find_runs, has_file
+from dds_pipelines.web.toolkit.starting import start_export, start_refresh
+
+routes = Routes()
+T = TypeVar("T", bound=Spec)
+
+_MOST_RUNS = 1000
+
+
+class ExportRequest(Spec):
+    start: str | None = Field(None, alias="from")
+    end: str | None = Field(None, alias="to")
+
+
+class BackfillRequest(Spec):
+    start: str = Field(alias="from")
+    end: str = Field(alias="to")
+    missing: bool = False
+
+
+class RefreshRequest(Spec):
+    tenants: Names = ()
+    years: Names = ()
+    datasets: Names = ()
+    force: bool = False
+
+
+@routes.add("POST", "/dds/api/exports/{name}/runs", Role.USER)
+def api_start_export(visit: Visit, name: str) -> Response:
+    job = export_job(visit, name)
+    visit.account.require_control(job.spec.author)
+    asked = _body(visit, ExportRequest)
+    if asked.start is not None and asked.end is not None:
+        window = parse_range(asked.start, asked.end, job.zone)
+    elif asked.start is None and asked.end is None and job.is_periodic:
+        window = job.calendar.last_full(visit.now)
+    else:
+        raise UsageError('Give both "from" and "to". Only a periodic job can do without.')
+    return _accepted(start_export(visit, job, [window]))
+
+
+@routes.add("POST", "/dds/api/exports/{name}/backfills", Role.USER)
+def api_start_backfill(visit: Visit, name: str) -> Response:
+    job = export_job(visit, name)
+    visit.account.require_control(job.spec.author)
+    asked = _body(visit, BackfillRequest)
+    windows = backfill_windows(job, parse_range(asked.start, asked.end, job.zone), visit.now)
+    return _accepted(start_export(visit, job, windows, "backfill", only_missing=asked.missing))
+
+
+@routes.add("POST", "/dds/api/gateways/{name}/runs", Role.ADMIN)
+def api_start_refresh(visit: Visit, name: str) -> Response:
+    gateway, asked = find_job(visit, "gateway", name), _body(visit, RefreshRequest)
+    wish = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
+    return _accepted(start_refresh(visit, gateway, [wish]))
+
+
+@routes.add("GET", "/dds/api/runs", Role.USER)
+def api_list_runs(visit: Visit) -> Response:
+    runs = find_runs(visit, min(visit.number("limit", 50), _MOST_RUNS))
+    return json_response({"runs": list(map(_summary, runs))})
+
+
+@routes.add("GET", "/dds/api/runs/{number:int}", Role.USER)
+def api_show_run(visit: Visit, number: int) -> Response:
+    return json_response(_details(RunAccess(visit, number), visit.number("after")))
+
+
+@routes.add("POST", "/dds/api/runs/{number:int}/cancel", Role.USER)
+def api_cancel_run(visit: Visit, number: int) -> Response:
+    return json_response(_summary(RunAccess(visit, number).cancel()))
+
+
+def _body(visit: Visit, model: type[T]) -> T:
+    try:
+        document = json.loads(visit.body or "{}")
+        text = json.dumps(document, ensure_ascii=False).encode()
+        if b"\\u0000" in text:
+            raise ValueError("it holds a NUL character")
+        # Each variable stands for itself.
+        asked: T = validate(model, document, "The request", lambda name: f"${{{name}}}")
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The body is not valid JSON: {error}.") from None
+    except InvalidConfig as error:
+        raise UsageError(str(error)) from None
+    return asked
+
+
+def _accepted(runs: Sequence[Run]) -> Response:
+    return json_response({"runs": list(map(_summary, runs))}, 202)
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    """What every login may know."""
+    return run.summary() | {
+        "error": run.public_error,
+        "warnings": len(run.warnings),
+        "from": run.range_start,
+        "to": run.range_end,
+        "finished": run.finished_at is not None,
+        "incomplete": bool(run.result.get("incomplete")),
+        "url": link("api", "runs", run.id),
+        "download": link("runs", run.id, "download") if has_file(run) else None,
+    }
+
+
+def _details(access: RunAccess, after: int) -> dict[str, Any]:
+    result = dict(access.run.result) if access.run.result and access.shown.shows_results else {}
+    # A path on the server is of no use to a caller.
+    result.pop("file", None)
+    return _summary(access.run) | {
+        "error": access.shown.error,
+        "warning_texts": access.shown.warnings,
+        "result": result,
+        "log": [vars(line) for line in access.log(after)],
+    }

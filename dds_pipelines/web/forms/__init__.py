@@ -1,0 +1,1 @@
+"""Forms that edit config files."""

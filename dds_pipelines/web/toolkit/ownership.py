@@ -1,0 +1,34 @@
+"""Finding a job, whose it is, and where Dagster shows it."""
+
+from typing import Any
+
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.orchestration.names import LOCATION, dagster_name, slug
+from dds_pipelines.runs.flow import Job
+from dds_pipelines.web.toolkit.errors import NotFound
+from dds_pipelines.web.toolkit.request_context import Visit
+
+
+def author_of(job: Job | None) -> str | None:
+    """Gateways and importers have none, which leaves them to the admins."""
+    return job.spec.author if isinstance(job, ExportJob) else None
+
+
+def find_job(visit: Visit, flow: str, name: str) -> Any:
+    """Raises InvalidConfig if its files are broken."""
+    try:
+        return visit.project.job(flow, name)
+    except UsageError as error:
+        raise NotFound(str(error)) from None
+
+
+def export_job(visit: Visit, name: str) -> ExportJob:
+    job: ExportJob = find_job(visit, "export", name)
+    return job
+
+
+def dagster_link(job: Job) -> str:
+    if job.flow == "export":
+        return f"/assets/exports/{slug(job.name)}"
+    return f"/locations/{LOCATION}/jobs/{dagster_name(job.flow, job.name)}"

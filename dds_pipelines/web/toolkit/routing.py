@@ -1,0 +1,89 @@
+"""Turns plain functions into routes. Each route states the least role that may call it."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeAlias
+
+import psycopg
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
+from dds_pipelines.web.access.gate import (
+    READING,
+    has_token,
+)
+from dds_pipelines.web.access.model import Refused, Role
+from dds_pipelines.web.toolkit.errors import Gone, NotFound, page_text
+from dds_pipelines.web.toolkit.rendering import error_response, wants_json
+from dds_pipelines.web.toolkit.request_context import Visit
+
+log = logging.getLogger(__name__)
+
+LARGEST_BODY_BYTES = 2**20
+
+
+_STATUS = ((Refused, 403), (NotFound, 404), (Gone, 410), (Unreachable, 503), (InvalidConfig, 409))
+
+
+Handler: TypeAlias = Callable[..., Response]
+
+
+class Routes:
+    def __init__(self) -> None:
+        self.public: list[Route] = []
+        self.private: list[Route] = []
+
+    def add(self, methods: str, path: str, least: Role | None) -> Callable[[Handler], Handler]:
+        """The handler gets a Visit and the path's parts. `least` None needs no login."""
+
+        def register(handler: Handler) -> Handler:
+            async def endpoint(request: Request) -> Response:
+                body = await _read_body(request)
+                return await run_in_threadpool(_answer, request, body, handler, least)
+
+            route = Route(path, endpoint, methods=methods.split(), name=handler.__name__)
+            (self.private if least else self.public).append(route)
+            return handler
+
+        return register
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_BODY_BYTES:
+            raise HTTPException(413, "A request may hold at most 1 MB.")
+    return bytes(body)
+
+
+def _answer(request: Request, body: bytes, handler: Handler, least: Role | None) -> Response:
+    try:
+        with ExitStack() as resources:
+            visit = Visit(request.app.state.site, request, body, resources)
+            if least:
+                _admit(visit, least)
+            sent = (request.scope["path"].encode(), request.scope["query_string"], body)
+            if any(b"\0" in part or b"%00" in part for part in sent):
+                raise UsageError("The request holds a NUL character.")
+            return handler(visit, **request.path_params)
+    except DdsError as error:
+        status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
+        return error_response(request, status, page_text(error))
+    except psycopg.OperationalError as error:
+        log.warning("%s", describe(error))
+        return error_response(request, 503, "The database does not answer. Try again shortly.")
+
+
+def _admit(visit: Visit, least: Role) -> None:
+    if visit.account.rights.role.rank < least.rank:
+        raise Refused("This is for admins.")
+    # Or a leaked token could mint others, and outlive its own revocation.
+    request = visit.request
+    if has_token(request) and request.method not in READING and not wants_json(request):
+        raise Refused("A token cannot send the pages' forms. Use /dds/api/.")

@@ -1,0 +1,64 @@
+"""The project as the web server sees it, for as long as the server runs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import Empty, Full, LifoQueue
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from dds_pipelines.config.project_folder import Home
+from dds_pipelines.project import Project, current_project
+from dds_pipelines.storage.connections import Connection
+
+_IDLE_CONNECTIONS = 4
+
+
+class Site:
+    def __init__(self, root: Path) -> None:
+        self._database = Home(root)
+        self.root = self._database.root
+        self._idle: LifoQueue[Connection] = LifoQueue(_IDLE_CONNECTIONS)
+        self._loading = threading.Lock()
+
+    @property
+    def home(self) -> Home:
+        """The files as they are now."""
+        return Home(self.root)
+
+    @property
+    def project(self) -> Project:
+        # After a change, the requests that arrive together wait for one reading.
+        with self._loading:
+            return current_project(self.root)
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        """Kept for the next request, since Dagster's UI sends dozens for one page."""
+        connection = self._reusable() or self._database.connect()
+        try:
+            yield connection
+        finally:
+            self._release(connection)
+
+    def close(self) -> None:
+        while connection := self._reusable():
+            connection.close()
+
+    def _reusable(self) -> Connection | None:
+        with suppress(Empty):
+            while connection := self._idle.get_nowait():
+                try:
+                    connection.execute("SELECT")
+                    return connection
+                except psycopg.OperationalError:
+                    connection.close()
+        return None
+
+    def _release(self, connection: Connection) -> None:
+        if connection.info.transaction_status == TransactionStatus.IDLE:
+            with suppress(Full):
+                return self._idle.put_nowait(connection)
+        return connection.close()

@@ -1,0 +1,1 @@
+"""Charts and other parts that pages show."""

@@ -1,0 +1,132 @@
+"""Properties of the rules that decide slices, types and names."""
+
+import sqlite3
+from contextlib import closing
+from datetime import date
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sqlalchemy.dialects import mssql
+
+from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
+from dds_pipelines.gateways.refresh.routing import spool_batch
+from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpoolFile, TableSpool
+from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
+from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
+from dds_pipelines.gateways.sources.sql.dialects.generic_types import source_column
+from dds_pipelines.gateways.sources.sql.dialects.postgres import Postgres
+from dds_pipelines.gateways.staging.names import staged_column_name
+from dds_pipelines.gateways.staging.widening import widest
+
+STARTS = st.dates(date(2001, 1, 1), date(2001, 12, 31)).map(lambda day: f"{day:%m-%d}")
+TYPES = st.sampled_from(
+    [
+        *("smallint", "integer", "bigint", "numeric", "numeric(5,2)", "numeric(12,0)", "real"),
+        *("double precision", "text", "character varying(3)", "character(9)", "date", "integer[]"),
+        *("bigint[]", "timestamp without time zone", "timestamp(3) with time zone", "boolean"),
+    ]
+)
+
+
+def test_every_database_puts_a_day_into_the_same_fiscal_year(project):
+    sqlite3.connect(project.root / "empty.db").close()
+    postgres = Postgres(project.url, lambda: None)
+    sqlite = open_dialect("sqlite:///empty.db", project.home, lambda: None)
+
+    @given(STARTS, st.integers(1999, 2025), st.integers(-3, 3) | st.integers(0, 365))
+    def check(start, year, offset):
+        day = date.fromordinal(date.fromisoformat(f"{year}-{start}").toordinal() + offset)
+        for database, value, kind in [
+            (postgres, f"date '{day}'", "date"),
+            (postgres, f"'{day:%d.%m.%Y}'", "text"),
+            (sqlite, f"'{day} 23:59:59'", "timestamp"),
+            (sqlite, f"'{day:%d.%m.%Y}'", "text"),
+            (sqlite, f"{day:%Y%m%d}", "integer"),
+        ]:
+            expression = database.fiscal_year(Field(value, SourceColumn("", "", kind)), start, None)
+            assert database.rows(f"SELECT {expression}")[0][0] == fiscal_year_of(day, start)
+
+    with closing(postgres), closing(sqlite):
+        check()
+
+
+@given(TYPES, TYPES)
+def test_the_widest_type_is_the_same_both_ways_and_needs_no_second_widening(one, other):
+    wide = widest(one, other)
+    assert wide == widest(other, one)
+    assert wide is None or widest(wide, one) == widest(wide, other) == wide
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "wide"),
+    [
+        ("integer", "numeric(5,2)", "numeric(12,2)"),
+        ("bigint", "double precision", None),
+        ("integer", "text", None),
+        ("timestamp without time zone", "timestamp with time zone", None),
+        ("date", "timestamp with time zone", None),
+    ],
+)
+def test_a_widening_never_changes_a_value(one, other, wide):
+    assert widest(one, other) == wide
+
+
+@given(st.text(min_size=50, max_size=70), st.text(max_size=3), st.text(max_size=3))
+def test_names_fit_postgres_and_stay_apart(start, one, other):
+    first, second = staged_column_name(start + one), staged_column_name(start + other)
+    assert len(first.encode()) <= 63
+    assert (first == second) == (one == other)
+
+
+ROWS = st.tuples(
+    st.sampled_from(["a", "b\n", None]),
+    st.sampled_from([2023, 2024, None]),
+    st.text('x",\n\rä', min_size=1),
+    st.decimals(-(10**20), 10**20, places=4),
+)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.lists(ROWS, min_size=1), min_size=1, max_size=3))
+def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_path, batches):
+    with closing(SpoolFile(tmp_path)) as file:
+        spool = TableSpool(file, Table("t", "d"), 1)
+        for rows in batches:
+            tenants, years, notes, amounts = zip(*rows, strict=True)
+            batch = pa.record_batch({"note": notes, "amount": list(map(str, amounts))})
+            keys = pa.array(tenants, pa.string()), pa.array(years, pa.int64())
+            spool_batch(spool, batch, *keys, ["amount"])
+        everything = [row for rows in batches for row in rows]
+        assert set(spool.slices) == {row[:2] for row in everything}
+        for key in list(spool.slices):
+            own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
+            chunks = Backlog(spool, [key]).take()[Layout(("note", "amount"))]
+            lines = b"".join(data for data, _ in chunks).decode().split("\n")[:-1]
+            fields = [line.replace("\\n", "\n").replace("\\r", "\r").split("\t") for line in lines]
+            assert [(row[3], Decimal(row[4])) for row in fields] == own
+            assert spool.slice(key).sums["amount"] == sum(amount for _, amount in own)
+
+
+@pytest.mark.parametrize(
+    ("kind", "staged"),
+    [
+        (mssql.MONEY(), "numeric(19,4)"),
+        (mssql.UNIQUEIDENTIFIER(), "uuid"),
+        (mssql.DATETIME2(), "timestamp without time zone"),
+        (mssql.DATETIMEOFFSET(), "timestamp with time zone"),
+        (mssql.ROWVERSION(), "bytea"),
+        (mssql.TIMESTAMP(), "bytea"),
+        (mssql.DECIMAL(38, 20), "numeric(38,20)"),
+        (mssql.NVARCHAR(20), "character varying(20)"),
+        (mssql.NVARCHAR(None), "text"),
+        (mssql.IMAGE(), "bytea"),
+        (mssql.TINYINT(), "smallint"),
+        (mssql.BIT(), "boolean"),
+    ],
+)
+def test_sql_server_types_have_an_exact_staging_type(kind, staged):
+    assert source_column("c", kind, "mssql").sql_type == staged
