@@ -19,6 +19,7 @@ setup(
         "isal>=1.7",
         "jinja2>=3.1",
         "joserfc>=1",
+        "lazy-loader>=0.4",
         "markupsafe>=3",
         "msgspec>=0.19",
         "numpy>=2",

@@ -7,11 +7,11 @@ from typing import Any
 
 from dds_pipelines.config.folder import config_version
 from dds_pipelines.config.platform import PlatformSpec
-from dds_pipelines.config.project_folder import PLATFORM_FILE, Home
+from dds_pipelines.config.project_folder import PLATFORM_FILE, ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
-from dds_pipelines.exports.flow import FLOW as EXPORTS
-from dds_pipelines.gateways.flow import FLOW as GATEWAYS
-from dds_pipelines.importers.flow import FLOW as IMPORTERS
+from dds_pipelines.exports import FLOW as EXPORTS
+from dds_pipelines.gateways import FLOW as GATEWAYS
+from dds_pipelines.importers import FLOW as IMPORTERS
 from dds_pipelines.runs.flow import Job
 
 FLOWS = (EXPORTS, GATEWAYS, IMPORTERS)
@@ -26,7 +26,7 @@ class BrokenJob:
 
 @dataclass(frozen=True)
 class Project:
-    home: Home
+    project_folder: ProjectFolder
     jobs: Sequence[Job]
     broken: Sequence[BrokenJob]
     # Every problem of every file, each once.
@@ -47,19 +47,19 @@ def config_models() -> dict[str, Any]:
     return {"platform": PlatformSpec} | {k: m for flow in FLOWS for k, m in flow.models.items()}
 
 
-def load_project(home: Home) -> Project:
+def load_project(project_folder: ProjectFolder) -> Project:
     jobs: list[Job] = []
     broken: list[BrokenJob] = []
-    problems = _platform_problems(home)
+    problems = _platform_problems(project_folder)
     for flow in FLOWS:
-        loaded = flow.load(home)
+        loaded = flow.load(project_folder)
         distinct, clashing = _without_clashes(loaded.jobs)
         jobs += distinct
         broken += clashing
         broken += [BrokenJob(flow.name, *entry) for entry in loaded.broken.items()]
         problems += loaded.problems
     problems += [problem for job in broken for problem in job.problems]
-    return Project(home, jobs, broken, list(dict.fromkeys(problems)))
+    return Project(project_folder, jobs, broken, list(dict.fromkeys(problems)))
 
 
 _latest: dict[Path, tuple[int, Project]] = {}
@@ -67,10 +67,10 @@ _latest: dict[Path, tuple[int, Project]] = {}
 
 def current_project(root: Path) -> Project:
     """For long-lived processes: the project as it is now, read again only after a change."""
-    home = Home(root)
-    version = config_version(home)
+    project_folder = ProjectFolder(root)
+    version = config_version(project_folder)
     if root not in _latest or _latest[root][0] != version:
-        _latest[root] = (version, load_project(home))
+        _latest[root] = (version, load_project(project_folder))
     return _latest[root][1]
 
 
@@ -92,10 +92,10 @@ def _without_clashes(jobs: Sequence[Job]) -> tuple[list[Job], list[BrokenJob]]:
     return sorted(distinct, key=lambda job: job.name), clashing
 
 
-def _platform_problems(home: Home) -> list[Problem]:
+def _platform_problems(project_folder: ProjectFolder) -> list[Problem]:
     try:
-        if home.has_optional(home.path(PLATFORM_FILE)):
-            home.load(home.path(PLATFORM_FILE), PlatformSpec)
+        if project_folder.has_optional(project_folder.path(PLATFORM_FILE)):
+            project_folder.load(project_folder.path(PLATFORM_FILE), PlatformSpec)
     except InvalidConfig as error:
         return list(error.problems)
     return []

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.cli.main import run
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import connect
@@ -99,9 +99,9 @@ class SampleProject:
         self.set_variables(DDS_DATABASE_URL=url)
 
     @property
-    def home(self):
+    def project_folder(self):
         """New each time, so that it sees the files as they are now."""
-        return Home(self.root)
+        return ProjectFolder(self.root)
 
     def set_variables(self, **variables):
         with (self.root / ".env").open("a") as file:
@@ -159,7 +159,7 @@ class Result:
 
 @pytest.fixture
 def ledger(project):
-    with project.home.connect() as connection:
+    with project.project_folder.connect() as connection:
         yield Ledger(connection)
 
 

@@ -152,11 +152,11 @@ def test_abandoned_work_cannot_publish_later(project, ledger, monkeypatch):
     def deaf(attempt):
         ledger.cancel(attempt.run.id, utc_now())
         released.wait()
-        with project.home.connect() as platform, pytest.raises(Exception) as refusal:
+        with project.project_folder.connect() as platform, pytest.raises(Exception) as refusal:
             attempt.succeed(platform, Outcome())
         refusals.append(refusal.typename)
 
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         [run] = worker.claim([Claim(flow="export", job="a", trigger="adhoc", title="t")])
         assert worker.attempt(run, deaf).state is State.CANCELLED
     released.set()
@@ -193,7 +193,7 @@ def test_a_backup_gives_up_on_a_long_run_and_holds_no_other_back(project, dds, l
     released, file = threading.Event(), project.root.parent / "backup.tar"
 
     def run(title, work):
-        with Worker(project.home) as worker:
+        with Worker(project.project_folder) as worker:
             [claimed] = worker.claim(
                 [Claim(flow="export", job=title, trigger="adhoc", title=title)]
             )
@@ -205,7 +205,7 @@ def test_a_backup_gives_up_on_a_long_run_and_holds_no_other_back(project, dds, l
         refused = dds("backup", file, "--wait-minutes", 0)
         assert refused.code == 1 and "run 1 (long) has not ended" in refused.err
         assert not file.exists()
-        saving = pool.submit(backup.back_up, project.home, file, 120)
+        saving = pool.submit(backup.back_up, project.project_folder, file, 120)
         eventually(lambda: list(file.parent.glob(".dds-backup-*")))
         assert run("short", lambda attempt: Outcome()).state is State.SUCCESS
         assert not saving.done()

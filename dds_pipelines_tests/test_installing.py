@@ -32,7 +32,7 @@ def test_an_installed_package_runs_the_demo(tmp_path, monkeypatch, origin):
     subprocess.run(["venv/bin/pip", "install", "-qq", *constraints, origin(tmp_path)], check=True)
     subprocess.run(["venv/bin/dds", "init", "demo", "--demo"], check=True)
     demo = SampleProject(tmp_path / "demo", "")
-    demo.url = demo.home.cluster.url
+    demo.url = demo.project_folder.cluster.url
     with live_platform(demo.root, program=[tmp_path / "venv/bin/dds"]) as platform:
         eventually(lambda: demo.sql(SUCCEEDED) == ALL_FLOWS)
         assert "sor2importer" in httpx.get(f"{platform.url}/dds/", headers=platform.headers).text

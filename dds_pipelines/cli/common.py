@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from dds_pipelines.config.project_folder import Home
+    from dds_pipelines.config.project_folder import ProjectFolder
 
 
 @dataclass
@@ -20,10 +20,10 @@ class Invocation:
     answered: bool = False
 
     @cached_property
-    def home(self) -> "Home":
-        from dds_pipelines.config.project_folder import Home
+    def project_folder(self) -> "ProjectFolder":
+        from dds_pipelines.config.project_folder import ProjectFolder
 
-        return Home.find(self.project)
+        return ProjectFolder.find(self.project)
 
     def answer(self, data: Mapping[str, Any], text: str = "") -> None:
         """Print the command's one result: `data` under --json, else `text`."""

@@ -40,13 +40,13 @@ def reader(
 
     call = invocation(context)
     if remove:
-        remove_reader(call.home, name)
+        remove_reader(call.project_folder, name)
         call.answer({"removed": name}, f"Removed {name}.")
         return
-    login = create_reader(call.home, name, schema or (), clearance)
+    login = create_reader(call.project_folder, name, schema or (), clearance)
     if clearance < Confidentiality.CONFIDENTIAL:
         log.info("It sees exported series up to %s. --clearance chooses another level.", clearance)
-    if cluster := call.home.cluster:
+    if cluster := call.project_folder.cluster:
         cluster.keep_running(True)
     call.answer(asdict(login), login.url)
 
@@ -54,11 +54,11 @@ def reader(
 @app.command()
 def reclassify(context: typer.Context) -> None:
     """Apply the series' present confidentiality to the readers now, and not within the hour."""
-    from dds_pipelines.exports.targets.row_security import reclassify as reclassify_exports
+    from dds_pipelines.exports import reclassify as reclassify_exports
 
     call = invocation(context)
-    with call.home.connect() as connection:
-        if problem := reclassify_exports(call.home, connection, utc_now()):
+    with call.project_folder.connect() as connection:
+        if problem := reclassify_exports(call.project_folder, connection, utc_now()):
             raise Unreachable(problem)
     call.answer({"reclassified": True}, "Readers see the series by their present levels.")
 
@@ -67,7 +67,7 @@ def reclassify(context: typer.Context) -> None:
 def start(context: typer.Context) -> None:
     """Keep the private server running between commands, and print its URL for psql."""
     cluster = _private(context)
-    invocation(context).home.connect().close()
+    invocation(context).project_folder.connect().close()
     cluster.keep_running(True)
     invocation(context).answer({"url": cluster.url}, cluster.url)
 
@@ -99,6 +99,6 @@ def listen(
 
 
 def _private(context: typer.Context) -> "Cluster":
-    if cluster := invocation(context).home.cluster:
+    if cluster := invocation(context).project_folder.cluster:
         return cluster
     raise UsageError("This project has no private server: DDS_DATABASE_URL names another.")

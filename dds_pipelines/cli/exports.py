@@ -17,7 +17,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from dds_pipelines.exports.job import ExportJob
+    from dds_pipelines.exports import ExportJob
     from dds_pipelines.runs.model import Run
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def backfill(
     replace: Replace = False,
 ) -> None:
     """Export the whole windows within a range, with one result each."""
-    from dds_pipelines.exports.schedule.claims import backfill_windows
+    from dds_pipelines.exports import backfill_windows
 
     call = invocation(context)
     job = _job(call, name)
@@ -99,10 +99,10 @@ def preview(
     ] = None,
 ) -> None:
     """Print the data.csv that a run would write. Nothing is stored or recorded."""
-    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
+    from dds_pipelines.exports import prepare_arrow
 
     prepare_arrow()
-    from dds_pipelines.exports.preview import preview_export
+    from dds_pipelines.exports import preview_export
 
     call = invocation(context)
     job, zone = _job(call, name), _zone(timezone)
@@ -126,13 +126,13 @@ def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
 ) -> None:
     """A job's latest runs, newest first."""
-    from dds_pipelines.exports.config.loader import Library
+    from dds_pipelines.exports import ConfigLoader
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
     # Its own file is enough, so that the history can be read while a source is broken.
-    spec = Library(call.home).exports.get(name)
-    with call.home.connect() as connection:
+    spec = ConfigLoader(call.project_folder).exports.get(name)
+    with call.project_folder.connect() as connection:
         ledger = Ledger(connection)
         ledger.recover(utc_now())
         history = ledger.history("export", spec.id or name, limit)
@@ -170,25 +170,22 @@ def catalog(
     block: Annotated[str | None, typer.Option(help="Only what this block matches now.")] = None,
 ) -> None:
     """Search the catalogue of points and varieties."""
-    from dds_pipelines.exports.config.loader import Library
-    from dds_pipelines.exports.config.spec import Search
-    from dds_pipelines.exports.sources.catalog import search
-    from dds_pipelines.exports.sources.readers import Sources
+    from dds_pipelines.exports import ConfigLoader, Search, Sources, search
 
     call = invocation(context)
-    library = Library(call.home)
+    loader = ConfigLoader(call.project_folder)
     wanted = Search.model_construct(
         points=tuple(point or ()),
         varieties=tuple(variety or ()),
         where=_conditions(where or ()),
         text=" ".join(words or ()),
     )
-    sources = Sources(library)
+    sources = Sources(loader)
     if block:
-        found = search(sources.select([library.block(block)]).series, wanted)
+        found = search(sources.select([loader.block(block)]).series, wanted)
     else:
         found = sources.search(wanted, source)
-        for problem in () if source else library.sources.problems():
+        for problem in () if source else loader.sources.problems():
             log.warning("This source was left out: %s", problem)
     fields = ("source", "point", "variety", "label", "confidentiality", "interval", "metadata")
     entries = [{field: getattr(series, field) for field in fields} for series in found]
@@ -201,11 +198,10 @@ def catalog(
 
 
 def _missing(job: "ExportJob", windows: Sequence[Window]) -> list[Window]:
-    from dds_pipelines.exports.schedule.claims import missing_ranges
-    from dds_pipelines.exports.schedule.late_data import recheck_incomplete
+    from dds_pipelines.exports import missing_ranges, recheck_incomplete
     from dds_pipelines.runs.ledger import Ledger
 
-    with job.home.connect() as connection:
+    with job.project_folder.connect() as connection:
         ledger = Ledger(connection)
         revisions = recheck_incomplete(job, ledger, windows, utc_now()).changed
         return sorted([*missing_ranges(job, ledger, windows), *revisions])
@@ -231,10 +227,10 @@ def _export(
     only_missing: bool = False,
     look_back: bool = False,
 ) -> None:
-    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
+    from dds_pipelines.exports import prepare_arrow
 
     prepare_arrow()
-    from dds_pipelines.exports.run import export_in_foreground
+    from dds_pipelines.exports import export_in_foreground
 
     ended = export_in_foreground(
         job, windows, trigger, replace=replace, only_missing=only_missing, look_back=look_back
@@ -245,9 +241,9 @@ def _export(
 
 
 def _job(call: Invocation, name: str) -> "ExportJob":
-    from dds_pipelines.exports.config.loader import Library
+    from dds_pipelines.exports import ConfigLoader
 
-    return Library(call.home).job(name)
+    return ConfigLoader(call.project_folder).job(name)
 
 
 def _zone(name: str | None) -> ZoneInfo | None:
@@ -273,9 +269,9 @@ def _range(
 
 
 def _set_active(call: Invocation, name: str, active: bool) -> None:
-    from dds_pipelines.exports.config.activation import set_active
+    from dds_pipelines.exports import set_active
 
-    set_active(call.home, name, active, utc_now())
+    set_active(call.project_folder, name, active, utc_now())
     call.answer({"job": name, "active": active}, f"{name} is {'active' if active else 'inactive'}.")
 
 
@@ -284,17 +280,21 @@ def _bounds(zone: ZoneInfo, window: Window) -> dict[str, Any]:
 
 
 def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: str) -> None:
-    from dds_pipelines.exports.schedule.coverage import window_of
+    from dds_pipelines.exports import window_of
 
     entries, rows = [], []
     for run in runs:
         window, count = window_of(run), run.result.get("rows")
-        file: Path | None = call.home.spool / run.result["file"] if "file" in run.result else None
+        file: Path | None = (
+            call.project_folder.spool / run.result["file"] if "file" in run.result else None
+        )
         entries.append(
             {**run.summary(), **run.result, **_bounds(zone, window), "rows": count, "file": file}
         )
         start, end = (spell(moment, zone) for moment in window)
-        result = run.error or (call.home.label(file) if file else next(iter(run.report[-1:]), None))
+        result = run.error or (
+            call.project_folder.label(file) if file else next(iter(run.report[-1:]), None)
+        )
         rows.append((run.id, run.state, run.attempt, run.trigger, start, end, count, result))
     headers = ("RUN", "STATE", "ATTEMPTS", "TRIGGER", "FROM", "TO", "VALUES", "RESULT")
     call.answer({"runs": entries}, table(headers, rows) if rows else if_none)

@@ -13,8 +13,7 @@ from dds_pipelines.cli.common import command_group, invocation, printable, table
 from dds_pipelines.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways.gateway import Gateway, Wish
-    from dds_pipelines.gateways.staging.inventory import Stock
+    from dds_pipelines.gateways import Gateway, RefreshRequest, Stock
 
 app = command_group("Mirror ERP systems by tenant and fiscal year.")
 
@@ -50,9 +49,7 @@ def run(
     ] = False,
 ) -> None:
     """Refresh the staging tables. Unchanged slices are skipped."""
-    from dds_pipelines.gateways.refresh.report import Report
-    from dds_pipelines.gateways.requests import only_failed, wish_for
-    from dds_pipelines.gateways.run import Runner, check_tenants
+    from dds_pipelines.gateways import Report, Runner, check_tenants, only_failed, wish_for
     from dds_pipelines.runs.worker import Worker
 
     call, gateway = invocation(context), _gateway(context, name)
@@ -67,7 +64,7 @@ def run(
     if (chosen := only_failed(gateway, wish) if failed else wish) is None:
         call.answer(Report().summary(), "Nothing has failed.")
         return
-    with Worker(call.home) as worker:
+    with Worker(call.project_folder) as worker:
         runner = Runner(gateway, worker)
         [claimed] = worker.claim([gateway.claim_of(chosen, retried=retry and not truncate)])
         ended = runner.finish(claimed)
@@ -86,8 +83,7 @@ def inventory(
     cached: Annotated[bool, typer.Option("--cached", help="Do not ask the source.")] = False,
 ) -> None:
     """Tenants, fiscal years and datasets, with their rows in source and staging."""
-    from dds_pipelines.gateways.run import take_inventory
-    from dds_pipelines.gateways.staging.inventory import stock_of
+    from dds_pipelines.gateways import stock_of, take_inventory
 
     gateway = _gateway(context, name)
     errors = [] if cached else take_inventory(gateway).errors
@@ -112,7 +108,7 @@ def setup(
     ] = False,
 ) -> None:
     """Prepare the target. A run does this too; loaded rows always stay."""
-    from dds_pipelines.gateways.staging.setup import script, set_up
+    from dds_pipelines.gateways import script, set_up
 
     call, gateway = invocation(context), _gateway(context, name)
     if sql:
@@ -132,7 +128,7 @@ def purge(
     yes: Yes = False,
 ) -> None:
     """Remove one tenant's rows from all the gateway's tables."""
-    from dds_pipelines.gateways.staging.removal import purge_tenant
+    from dds_pipelines.gateways import purge_tenant
 
     gateway = _gateway(context, name)
     if not yes:
@@ -155,27 +151,27 @@ def draft(
     tenant_column: Annotated[str | None, typer.Option(help="Default: a guess.")] = None,
 ) -> None:
     """Read a SQL source's tables, and write config/gateways/NAME.yaml for you to review."""
-    from dds_pipelines.gateways.sources.sql.draft import write_draft
+    from dds_pipelines.gateways import write_draft
 
     call = invocation(context)
-    path = write_draft(call.home, name, url, schema, tables or ["*"], tenant_column)
-    text = f"Wrote {call.home.label(path)}. Review it, then run `dds gateway inventory {name}`."
+    path = write_draft(call.project_folder, name, url, schema, tables or ["*"], tenant_column)
+    text = f"Wrote {call.project_folder.label(path)}. Review it, then run `dds gateway inventory {name}`."
     call.answer({"file": str(path)}, text)
 
 
 def _gateway(context: typer.Context, name: str) -> "Gateway":
-    from dds_pipelines.config.project_folder import Home
-    from dds_pipelines.gateways.flow import find_gateway
+    from dds_pipelines.config.project_folder import ProjectFolder
+    from dds_pipelines.gateways import find_gateway
 
     call = invocation(context)
     # A file and its variables are enough, as in a container: this folder then serves as project.
     if Path(name).is_file() and not (call.project or os.environ.get("DDS_PROJECT")):
-        call.home = Home(Path())
-    return find_gateway(call.home, name)
+        call.project_folder = ProjectFolder(Path())
+    return find_gateway(call.project_folder, name)
 
 
-def _confirm_truncate(gateway: "Gateway", wish: "Wish", yes: bool) -> None:
-    from dds_pipelines.gateways.staging.removal import refuse_foreign_rows, rows_by_source
+def _confirm_truncate(gateway: "Gateway", wish: "RefreshRequest", yes: bool) -> None:
+    from dds_pipelines.gateways import refuse_foreign_rows, rows_by_source
 
     selection = gateway.selection(wish.select)
     names = [t.name for t in gateway.known_tables() if selection.has_dataset(t.dataset)]

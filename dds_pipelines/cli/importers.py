@@ -13,8 +13,7 @@ from dds_pipelines.core.errors import describe
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
-    from dds_pipelines.importers.delivery.inbox import Delivery
-    from dds_pipelines.importers.importer import Importer
+    from dds_pipelines.importers import Delivery, Importer
     from dds_pipelines.runs.model import Run
 
 log = logging.getLogger(__name__)
@@ -37,17 +36,17 @@ def run(
     ] = False,
 ) -> None:
     """Import the given deliveries in that order, or else the inbox in name order."""
-    from dds_pipelines.importers.config.loader import load_importer
+    from dds_pipelines.importers import load_importer
 
     call = invocation(context)
-    importer = load_importer(call.home, name)
+    importer = load_importer(call.project_folder, name)
     given = [importer.inbox.given(file) for file in files or ()]
     results = _try_out(importer, given) if dry_run else _import(importer, given)
     text = "\n\n".join(map(_result_text, results)) or f"{importer.inbox.folder} holds no delivery."
     if dry_run:
         text += "\n\nThis was a dry run: nothing was changed."
     elif lock := importer.inbox.current_lock():
-        from dds_pipelines.importers.importer import unlock_advice
+        from dds_pipelines.importers import unlock_advice
 
         text += f"\n\nThe inbox is locked. {unlock_advice(name, lock)}"
     call.answer({"dry_run": dry_run, "deliveries": results}, printable(text))
@@ -58,11 +57,10 @@ def run(
 @app.command()
 def status(context: typer.Context, name: Name) -> None:
     """The two lines of /NAME/status. Exits with 1 where that page answers 500."""
-    from dds_pipelines.importers.importer import unlock_advice
-    from dds_pipelines.importers.status import importer_status
+    from dds_pipelines.importers import importer_status, unlock_advice
 
     call = invocation(context)
-    found = importer_status(call.home, name)
+    found = importer_status(call.project_folder, name)
     data = {"ok": found.ok, "http_code": found.http_code, "lines": found.text.splitlines()}
     call.answer(data, found.text)
     if found.lock:
@@ -90,13 +88,12 @@ def unlock(
     ] = None,
 ) -> None:
     """Let the importer go on after a hard error."""
-    from dds_pipelines.importers.config.loader import require_importer
-    from dds_pipelines.importers.delivery.inbox import Inbox
-    from dds_pipelines.importers.status import unlock as unlock_inbox
+    from dds_pipelines.importers import Inbox, require_importer
+    from dds_pipelines.importers import unlock as unlock_inbox
 
     call = invocation(context)
-    require_importer(call.home, name)
-    inbox = Inbox(call.home, name)
+    require_importer(call.project_folder, name)
+    inbox = Inbox(call.project_folder, name)
     done = unlock_inbox(
         inbox,
         reject=None if reject is None else inbox.given(reject),
@@ -112,12 +109,12 @@ def runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 30,
 ) -> None:
     """The latest deliveries, each with the time as of which it can be read back."""
-    from dds_pipelines.importers.config.loader import load_importer
+    from dds_pipelines.importers import load_importer
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
-    importer = load_importer(call.home, name)
-    with call.home.connect() as connection:
+    importer = load_importer(call.project_folder, name)
+    with call.project_folder.connect() as connection:
         results = list(map(_of_run, Ledger(connection).history(importer.flow, importer.id, limit)))
     rows = [
         [r["run"], r["state"], r["delivery"], r["valid_from"]]
@@ -136,12 +133,11 @@ def layout(
 ) -> None:
     """Draft a complete layout.yaml, with types and keys, from a delivery."""
     from dds_pipelines.core.errors import UsageError
-    from dds_pipelines.importers.config.drafting import draft_layout
-    from dds_pipelines.importers.config.loader import load_importers
+    from dds_pipelines.importers import draft_layout, load_importers
 
     call = invocation(context)
     try:
-        importers, broken = load_importers(call.home)
+        importers, broken = load_importers(call.project_folder)
     except UsageError:
         importers, broken = {}, {}
     for name in broken:
@@ -156,18 +152,18 @@ def layout(
 
 
 def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
-    from dds_pipelines.importers.run import Request, import_deliveries
+    from dds_pipelines.importers import Request, import_deliveries
     from dds_pipelines.runs.worker import Worker
     from dds_pipelines.tabular.validation import warm_up
 
     warm_up()
     request = Request(trigger="adhoc", deliveries=given, wait=True)
-    with Worker(importer.home) as worker:
+    with Worker(importer.project_folder) as worker:
         return list(map(_of_run, import_deliveries(importer, worker, request)))
 
 
 def _try_out(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
-    from dds_pipelines.importers.run import dry_run
+    from dds_pipelines.importers import dry_run
 
     return [
         {

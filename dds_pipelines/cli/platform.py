@@ -28,10 +28,10 @@ def init(
     from dds_pipelines.demo.scaffold import create_project
     from dds_pipelines.demo.upkeep import top_up
 
-    home = create_project(directory, demo)
-    top_up(home, utc_now())
-    text = f"Created {home.root}. Start it with: dds --project {directory} up"
-    invocation(context).answer({"project": home.root}, text)
+    project_folder = create_project(directory, demo)
+    top_up(project_folder, utc_now())
+    text = f"Created {project_folder.root}. Start it with: dds --project {directory} up"
+    invocation(context).answer({"project": project_folder.root}, text)
 
 
 @app.command()
@@ -40,7 +40,7 @@ def check(context: typer.Context) -> None:
     from dds_pipelines.operations.check import check_project
 
     call = invocation(context)
-    found = check_project(call.home)
+    found = check_project(call.project_folder)
     problems = [problem for problem in found if not problem.is_warning]
     warnings = [problem for problem in found if problem.is_warning]
     lines = [*map(str, problems), *(f"Warning: {warning}" for warning in warnings)]
@@ -57,7 +57,7 @@ def schemas(context: typer.Context) -> None:
     from dds_pipelines.project import config_models
 
     call = invocation(context)
-    files = write_schemas(call.home.root, config_models())
+    files = write_schemas(call.project_folder.root, config_models())
     call.answer({"files": files}, "\n".join(map(str, files)))
 
 
@@ -74,7 +74,7 @@ def up(
     call = invocation(context)
 
     def announce(url: str) -> None:
-        login = first_login(call.home)
+        login = first_login(call.project_folder)
         lines = [f"Dagster: {url}/", f"Health:  {url}/dds/"]
         if login:
             lines.append(f"Log in as {login['email']} with the password {login['password']}")
@@ -82,7 +82,7 @@ def up(
         call.answer({"url": url, "login": login}, "\n".join(lines))
         print("Ctrl-C stops the platform.", file=sys.stderr)
 
-    Platform(call.home, host, port).run(announce)
+    Platform(call.project_folder, host, port).run(announce)
 
 
 @app.command()
@@ -93,7 +93,7 @@ def worker(
     """Carry out the platform's runs on this machine. Needs DDS_BROKER_URL."""
     from dds_pipelines.orchestration.instance import prepare_worker
 
-    prepare_worker(invocation(context).home)
+    prepare_worker(invocation(context).project_folder)
     from dds_pipelines.orchestration.celery import run_worker
 
     run_worker(concurrency)
@@ -111,7 +111,7 @@ def backup(
     from dds_pipelines.operations.backup import back_up
 
     call = invocation(context)
-    back_up(call.home, file, wait_minutes * 60)
+    back_up(call.project_folder, file, wait_minutes * 60)
     call.answer({"file": file.resolve()}, f"Saved {file}. It holds the project's secrets.")
 
 
@@ -124,8 +124,8 @@ def restore(
     """Make a project from a backup."""
     from dds_pipelines.operations.backup import restore_project
 
-    home = restore_project(file, directory)
-    invocation(context).answer({"project": home.root}, f"Restored {home.root}.")
+    project_folder = restore_project(file, directory)
+    invocation(context).answer({"project": project_folder.root}, f"Restored {project_folder.root}.")
 
 
 @app.command()
@@ -136,7 +136,7 @@ def status(context: typer.Context) -> None:
     from dds_pipelines.runs.flow import Level
 
     call = invocation(context)
-    health = assess(load_project(call.home), utc_now())
+    health = assess(load_project(call.project_folder), utc_now())
     jobs = [
         {
             "flow": job.flow,

@@ -55,7 +55,7 @@ def cancel(context: typer.Context, run_id: RunId) -> None:
     call = invocation(context)
     with _ledger(context) as ledger:
         run = ledger.await_end(ledger.cancel(run_id, utc_now()), seconds=15)
-        send_reports(call.home, ledger, utc_now())
+        send_reports(call.project_folder, ledger, utc_now())
     text = {"cancelled": "is cancelled", "running": "is being cancelled"}.get(
         run.state, f"had already ended: {run.state}"
     )
@@ -94,7 +94,7 @@ def runs_table(runs: Sequence["Run"]) -> str:
 def _ledger(context: typer.Context) -> Iterator["Ledger"]:
     from dds_pipelines.runs.ledger import Ledger
 
-    with invocation(context).home.connect() as connection:
+    with invocation(context).project_folder.connect() as connection:
         ledger = Ledger(connection)
         ledger.recover(utc_now())
         yield ledger

@@ -16,7 +16,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.access.model import Account, Rights, Role
 
 if TYPE_CHECKING:
-    from dds_pipelines.config.project_folder import Home
+    from dds_pipelines.config.project_folder import ProjectFolder
     from dds_pipelines.web.access.accounts import Accounts
 
 app = command_group("Manage logins.")
@@ -33,11 +33,11 @@ FromStdin = Annotated[
 ]
 
 
-def first_login(home: "Home") -> dict[str, str] | None:
+def first_login(project_folder: "ProjectFolder") -> dict[str, str] | None:
     """Creates the first system admin, if there has never been an account."""
     from dds_pipelines.web.access.accounts import FIRST_ADMIN, Accounts
 
-    with home.connect() as connection, connection.transaction():
+    with project_folder.connect() as connection, connection.transaction():
         accounts = Accounts(connection)
         if password := accounts.add_first_admin():
             _audit(accounts, "add user", FIRST_ADMIN, "the first start")
@@ -200,7 +200,7 @@ def _accounts(context: typer.Context) -> Iterator["Accounts"]:
     """A change and its audit entry are stored together."""
     from dds_pipelines.web.access.accounts import Accounts
 
-    with invocation(context).home.connect() as connection, connection.transaction():
+    with invocation(context).project_folder.connect() as connection, connection.transaction():
         yield Accounts(connection)
 
 

@@ -13,7 +13,7 @@ from ruamel.yaml.resolver import VersionedResolver
 
 from dds_pipelines.config.documents import KEPT_TAGS, read_text
 from dds_pipelines.config.folder import hash_files
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.storage.durable import put_in_place
 from dds_pipelines.storage.file_locks import exclusive
@@ -24,17 +24,23 @@ class EditedMeanwhile(PermanentError):
 
 
 def edit_file(
-    home: Home, path: Path, changes: Mapping[str, Any], *, expected_hash: str | None = None
+    project_folder: ProjectFolder,
+    path: Path,
+    changes: Mapping[str, Any],
+    *,
+    expected_hash: str | None = None,
 ) -> None:
     """Set top-level fields, and remove those given as None. Creates the file if need be.
 
     Pass users' text through `escape_variables` first. `expected_hash` is `hash_files(path)` from
     when the file was read.
     """
-    with exclusive(home.var / "config.lock"):
+    with exclusive(project_folder.var / "config.lock"):
         if expected_hash is not None and hash_files(path) != expected_hash:
-            raise EditedMeanwhile(f"{home.label(path)} was changed by someone else meanwhile.")
-        text = read_text(path, home.label(path)) if path.exists() else ""
+            raise EditedMeanwhile(
+                f"{project_folder.label(path)} was changed by someone else meanwhile."
+            )
+        text = read_text(path, project_folder.label(path)) if path.exists() else ""
         edit = _edited_json if path.suffix.lower() == ".json" else _edited_yaml
         _replace(path, edit(text, changes))
 

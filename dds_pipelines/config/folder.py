@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from dds_pipelines.config.documents import hash_contents
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 
 T = TypeVar("T")
@@ -15,8 +15,13 @@ ENDINGS = (".yaml", ".yml", ".json")
 
 
 class ConfigFolder(Generic[T]):
-    def __init__(self, home: Home, folder: str, noun: str, model: Any) -> None:
-        self.home, self.folder, self.noun, self.model = home, home.config / folder, noun, model
+    def __init__(self, project_folder: ProjectFolder, folder: str, noun: str, model: Any) -> None:
+        self.project_folder, self.folder, self.noun, self.model = (
+            project_folder,
+            project_folder.config / folder,
+            noun,
+            model,
+        )
         self._loaded: dict[str, T | InvalidConfig] = {}
 
     @cached_property
@@ -37,7 +42,7 @@ class ConfigFolder(Generic[T]):
         return self._files[name][0]
 
     def label(self, name: str) -> str:
-        return self.home.label(self.path(name))
+        return self.project_folder.label(self.path(name))
 
     def get(self, name: str) -> T:
         if name not in self._loaded:
@@ -74,7 +79,7 @@ class ConfigFolder(Generic[T]):
         return self.parse(path)
 
     def parse(self, path: Path) -> T:
-        spec: T = self.home.load(path, self.model)
+        spec: T = self.project_folder.load(path, self.model)
         return spec
 
 
@@ -89,13 +94,15 @@ def walk(top: Path) -> Iterator[str]:
         yield from (f"{parent}/{name}" for name in sorted(names))
 
 
-def config_version(home: Home) -> int:
+def config_version(project_folder: ProjectFolder) -> int:
     """Changes with a config file, .env, or what a run has noted for the definitions."""
     # Each tick and each page asks, so it makes no Path per file.
-    noted = map(str, home.root.glob("var/definitions/[!.]*.json"))
-    files = [path for path in walk(home.config) if not path.rpartition("/")[2].startswith(".")]
+    noted = map(str, project_folder.root.glob("var/definitions/[!.]*.json"))
+    files = [
+        path for path in walk(project_folder.config) if not path.rpartition("/")[2].startswith(".")
+    ]
     stamps = set()
-    for path in (*files, f"{home.root}/.env", *noted):
+    for path in (*files, f"{project_folder.root}/.env", *noted):
         try:
             status = os.stat(path)  # noqa: PTH116
         except OSError:

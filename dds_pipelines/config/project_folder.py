@@ -29,7 +29,7 @@ PLATFORM_FILE = "config/platform.yaml"
 DEFAULT_URL = "http://127.0.0.1:3000"
 
 
-class Home:
+class ProjectFolder:
     """Cheap to make. It reads each file once, so a long-lived process makes new ones."""
 
     def __init__(self, root: Path) -> None:
@@ -39,14 +39,14 @@ class Home:
         self._loaded: dict[Path, bytes] = {}
 
     @classmethod
-    def find(cls, chosen: str | None = None) -> "Home":
-        home = cls(Path(chosen or os.environ.get("DDS_PROJECT") or "."))
-        if not home.config.is_dir():
+    def find(cls, chosen: str | None = None) -> "ProjectFolder":
+        project_folder = cls(Path(chosen or os.environ.get("DDS_PROJECT") or "."))
+        if not project_folder.config.is_dir():
             raise UsageError(
-                f"{home.root} is not a project: it has no config/ folder. "
+                f"{project_folder.root} is not a project: it has no config/ folder. "
                 "Choose one with --project or DDS_PROJECT, or create one with `dds init DIR`."
             )
-        return home
+        return project_folder
 
     # Config files
 
@@ -212,13 +212,13 @@ def _open_to_group(folder: Path, group_id: int, mode: int) -> None:
 class _SettingsBySection:
     """Validates only the section asked for: a missing mail password must not stop an import."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, project_folder: ProjectFolder) -> None:
+        self._project_folder = project_folder
 
     @cached_property
     def _document(self) -> Any:
-        path = self._home.path(PLATFORM_FILE)
-        return read_document(path, PLATFORM_FILE) if self._home.has_optional(path) else {}
+        path = self._project_folder.path(PLATFORM_FILE)
+        return read_document(path, PLATFORM_FILE) if self._project_folder.has_optional(path) else {}
 
     def __getattr__(self, section: str) -> Any:
         document = self._document
@@ -226,6 +226,6 @@ class _SettingsBySection:
             # An unknown key may be this very section misspelt, so it counts against all of them.
             others = PlatformSpec.model_fields.keys() - {section}
             document = {key: value for key, value in document.items() if key not in others}
-        spec = validate(PlatformSpec, document, PLATFORM_FILE, self._home.variable)
+        spec = validate(PlatformSpec, document, PLATFORM_FILE, self._project_folder.variable)
         setattr(self, section, getattr(spec, section))
         return getattr(spec, section)

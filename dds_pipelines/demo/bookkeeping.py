@@ -5,8 +5,8 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from random import Random
 
-from dds_pipelines.config.project_folder import Home
-from dds_pipelines.gateways.sources.presets import read_preset
+from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.gateways import read_preset
 
 _CONSULTANT = 29098
 _CLIENTS = {10110: 1, 10240: 1, 10385: 7}  # the month in which the fiscal year starts
@@ -27,9 +27,12 @@ _BUSINESS = (  # text, side, account, contra account, typical cents
 )
 
 
-def top_up(home: Home, now: datetime) -> None:
+def top_up(project_folder: ProjectFolder, now: datetime) -> None:
     """A month's batch appears once the month is over, from January of last year on."""
-    root, today = home.private_folder("demo") / "bookkeeping", now.astimezone(home.zone).date()
+    root, today = (
+        project_folder.private_folder("demo") / "bookkeeping",
+        now.astimezone(project_folder.zone).date(),
+    )
     for client, first_month in _CLIENTS.items():
         month = date(today.year - 1, 1, 1)
         while (following := (month + timedelta(31)).replace(day=1)) <= today:
@@ -63,7 +66,7 @@ def _account_names(client: int, begins: date) -> Iterator[str]:
 
 
 def _postings(client: int, begins: date, first: date, last: date) -> Iterator[str]:
-    titles, chance = read_preset("datev_extf.yaml"), Random(f"{client} {first}")
+    titles, chance = read_preset("datev_extf"), Random(f"{client} {first}")
     period = f'{first:%Y%m%d};{last:%Y%m%d};"Buchungen {first:%m/%Y}"'
     yield _first_line('21;"Buchungsstapel";13', client, begins, last, period)
     yield ";".join(titles)

@@ -2,8 +2,8 @@
 
 from datetime import date, datetime, timedelta
 
-from dds_pipelines.config.project_folder import Home
-from dds_pipelines.gateways.config.selection import fiscal_year_of
+from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.gateways import fiscal_year_of
 from dds_pipelines.storage.connections import ensure_schema, fetch_value
 
 _SCHEMA = "demo_erp"
@@ -88,9 +88,9 @@ _NEW_DAYS = """
     UPDATE companies SET booked_until = %(today)s"""
 
 
-def top_up(home: Home, now: datetime) -> None:
-    today = now.astimezone(home.zone).date()
-    with home.connect() as erp, erp.transaction():
+def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    today = now.astimezone(project_folder.zone).date()
+    with project_folder.connect() as erp, erp.transaction():
         ensure_schema(erp, _SCHEMA)
         erp.execute(f"SET LOCAL search_path = {_SCHEMA}; SET LOCAL jit = off")
         if not fetch_value(erp, "SELECT to_regclass('companies')"):

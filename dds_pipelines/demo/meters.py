@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.storage.connections import Connection, fetch_value
 
 # Enough for a monthly job's last full window on any day.
@@ -49,8 +49,8 @@ _READINGS = """
              AS hashed (noise)"""
 
 
-def top_up(home: Home, now: datetime) -> None:
-    with home.connect() as connection, connection.transaction():
+def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    with project_folder.connect() as connection, connection.transaction():
         if fetch_value(connection, "SELECT to_regclass('demo_meters.readings')") is None:
             _create(connection)
         latest = "SELECT max(ts) + '15 min' FROM demo_meters.readings WHERE series_id = 1"

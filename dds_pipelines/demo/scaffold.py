@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.schemas import with_schema_comment, write_schemas
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.project import config_models
@@ -22,19 +22,21 @@ def project_files(demo: bool) -> dict[Path, str]:
     return files
 
 
-def create_project(root: Path, demo: bool) -> Home:
+def create_project(root: Path, demo: bool) -> ProjectFolder:
     """Files that the folder already holds stay as they are."""
-    home = Home(root)
+    project_folder = ProjectFolder(root)
     try:
-        if home.config.exists() and any(home.config.iterdir()):
-            raise UsageError(f"{home.root} is a project already. Choose another folder.")
+        if project_folder.config.exists() and any(project_folder.config.iterdir()):
+            raise UsageError(f"{project_folder.root} is a project already. Choose another folder.")
         for folder in _FOLDERS:
-            (home.config / folder).mkdir(parents=True, exist_ok=True)
+            (project_folder.config / folder).mkdir(parents=True, exist_ok=True)
         for relative, text in project_files(demo).items():
-            if not (path := home.root / relative).exists():
+            if not (path := project_folder.root / relative).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, "utf-8")
-        write_schemas(home.root, config_models())
+        write_schemas(project_folder.root, config_models())
     except OSError as error:
-        raise UsageError(f"Cannot create a project in {home.root}: {error.strerror}.") from None
-    return home
+        raise UsageError(
+            f"Cannot create a project in {project_folder.root}: {error.strerror}."
+        ) from None
+    return project_folder

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from pathlib import Path
 
-from dds_pipelines.config.project_folder import Home
-from dds_pipelines.importers.delivery.inbox import Inbox
+from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.importers import Inbox
 
 IMPORTER = "sor2importer"
 _DAYS_AT_FIRST = 3
@@ -61,13 +61,16 @@ class _Unit:
         return f"Genereret {_KINDS[self.kind]} {self.place}-{self.generation}"
 
 
-def top_up(home: Home, now: datetime) -> None:
-    if not (home.config / "importers" / IMPORTER).is_dir():
+def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    if not (project_folder.config / "importers" / IMPORTER).is_dir():
         return
-    marker, today = home.private_folder("demo") / "sor_latest", now.astimezone(home.zone).date()
+    marker, today = (
+        project_folder.private_folder("demo") / "sor_latest",
+        now.astimezone(project_folder.zone).date(),
+    )
     latest = date.fromisoformat(marker.read_text()) if marker.exists() else None
     for day in _days_due(latest, today):
-        inbox = Inbox(home, IMPORTER).folder
+        inbox = Inbox(project_folder, IMPORTER).folder
         write_delivery(inbox / ".generating", day)
         (inbox / ".generating").replace(inbox / f"generated_sor_{day}.zip")
         marker.with_suffix(".new").write_text(day.isoformat())

@@ -11,7 +11,7 @@ from dds_pipelines.core.calendars import Calendar, microseconds
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, Unreachable, describe
 from dds_pipelines.exports.access.permission import require_clearance, require_exportable
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.series.findings import Findings
 from dds_pipelines.exports.sources.readers import Sources
@@ -30,13 +30,13 @@ _MAY_WRITE = """
         has_database_privilege(current_database(), 'CREATE'))"""
 
 
-def probe_all(library: Library) -> Iterator[Problem]:
-    probe = _Probe(library)
+def probe_all(loader: ConfigLoader) -> Iterator[Problem]:
+    probe = _Probe(loader)
     for folder, check in (
-        (library.sources, probe.source),
-        (library.targets, probe.target),
-        (library.blocks, probe.block),
-        (library.exports, probe.job),
+        (loader.sources, probe.source),
+        (loader.targets, probe.target),
+        (loader.blocks, probe.block),
+        (loader.exports, probe.job),
     ):
         for name in folder.names:
             yield from _problems(partial(check, name), folder.label(name))
@@ -55,41 +55,47 @@ def _problems(check: Callable[[], None], file: str) -> Iterator[Problem]:
 class _Probe:
     """What depends on a source that has failed is skipped, so that each fault is listed once."""
 
-    def __init__(self, library: Library) -> None:
-        self._library, self._home, self._sources = library, library.home, Sources(library)
+    def __init__(self, loader: ConfigLoader) -> None:
+        self._loader, self._project_folder, self._sources = (
+            loader,
+            loader.project_folder,
+            Sources(loader),
+        )
         self._answering: set[str] = set()
         self._matching: set[str] = set()
 
     def source(self, name: str) -> None:
-        series, zone = self._sources.catalog(name), self._home.zone
+        series, zone = self._sources.catalog(name), self._project_folder.zone
         self._answering.add(name)
         span = Calendar("daily", zone).last_full(utc_now())
         findings = Findings(series, np.array(list(map(microseconds, span))), zone)
         self._sources.reader(name).probe(Request(series, 0, span, findings))
 
     def target(self, name: str) -> None:
-        target = self._library.targets.get(name)
+        target = self._loader.targets.get(name)
         if isinstance(target, FileTarget):
-            if not os.access(folder := target_folder(self._home, target), os.W_OK | os.X_OK):
+            if not os.access(
+                folder := target_folder(self._project_folder, target), os.W_OK | os.X_OK
+            ):
                 raise Unreachable(f"Cannot write to {folder}.")
             return
-        with closing(connect_target(self._home, target)) as connection:
+        with closing(connect_target(self._project_folder, target)) as connection:
             if not fetch_value(connection, _MAY_WRITE, {"schema": target.schema_name}):
                 raise Unreachable(f'The login may not write to the schema "{target.schema_name}".')
 
     def block(self, name: str) -> None:
-        block = self._library.block(name)
+        block = self._loader.block(name)
         if block.spec.source in self._answering:
             self._sources.select([block])
             self._matching.add(name)
 
     def job(self, name: str) -> None:
-        job = self._library.job(name)
+        job = self._loader.job(name)
         if not all(block.name in self._matching for block in job.blocks):
             return
         series = self._sources.select(job.blocks).series
         require_exportable(job, series)
         if job.spec.author:
-            with suppress(Unreachable), self._home.connect() as connection:
+            with suppress(Unreachable), self._project_folder.connect() as connection:
                 level = clearance_of(connection, job.spec.author)
                 require_clearance(series, level, "The job's author")

@@ -3,39 +3,39 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.loader import MODELS, Library, problems_of
+from dds_pipelines.exports.config.loader import MODELS, ConfigLoader, problems_of
 from dds_pipelines.exports.config.target_spec import DatabaseTarget
 from dds_pipelines.runs.flow import Flow, Loaded
 
 
-def load(home: Home) -> Loaded:
-    library, jobs, broken = Library(home), [], {}
-    for name in library.exports.names:
+def load(project_folder: ProjectFolder) -> Loaded:
+    loader, jobs, broken = ConfigLoader(project_folder), [], {}
+    for name in loader.exports.names:
         try:
-            jobs.append(library.job(name))
+            jobs.append(loader.job(name))
         except InvalidConfig as error:
             broken[name] = error.problems
-    problems = [*library.sources.problems(), *library.targets.problems()]
-    problems += problems_of(lambda: library.captions)
-    problems += [p for name in library.blocks.names for p in problems_of(library.block, name)]
-    problems += [p for name in library.templates.names for p in problems_of(library.template, name)]
+    problems = [*loader.sources.problems(), *loader.targets.problems()]
+    problems += problems_of(lambda: loader.captions)
+    problems += [p for name in loader.blocks.names for p in problems_of(loader.block, name)]
+    problems += [p for name in loader.templates.names for p in problems_of(loader.template, name)]
     return Loaded(jobs, broken, problems)
 
 
-def probe(home: Home) -> Iterable[Problem]:
+def probe(project_folder: ProjectFolder) -> Iterable[Problem]:
     from dds_pipelines.exports.check import probe_all
 
-    return probe_all(Library(home))
+    return probe_all(ConfigLoader(project_folder))
 
 
-def result_schemas(home: Home) -> Iterable[str]:
-    targets = Library(home).targets
+def result_schemas(project_folder: ProjectFolder) -> Iterable[str]:
+    targets = ConfigLoader(project_folder).targets
     for name in targets.names:
         with suppress(InvalidConfig):
             target = targets.get(name)
-            if isinstance(target, DatabaseTarget) and target.is_on_platform(home):
+            if isinstance(target, DatabaseTarget) and target.is_on_platform(project_folder):
                 yield target.schema_name
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Calendar, Window, in_utc
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.spec import ExportSpec
@@ -21,12 +21,12 @@ from dds_pipelines.runs.flow import Concern, Schedule
 from dds_pipelines.runs.ledger import Ledger
 
 if TYPE_CHECKING:
-    from dds_pipelines.exports.config.loader import Library
+    from dds_pipelines.exports.config.loader import ConfigLoader
 
 
 @dataclass(frozen=True)
 class ExportJob:
-    library: "Library"
+    loader: "ConfigLoader"
     name: str
     spec: ExportSpec
     blocks: Sequence[Block]
@@ -38,8 +38,8 @@ class ExportJob:
     flow: str = "export"
 
     @property
-    def home(self) -> Home:
-        return self.library.home
+    def project_folder(self) -> ProjectFolder:
+        return self.loader.project_folder
 
     @property
     def id(self) -> str:
@@ -51,7 +51,7 @@ class ExportJob:
 
     @property
     def config_hash(self) -> str:
-        return self.home.loaded_hash(*self.files)
+        return self.project_folder.loaded_hash(*self.files)
 
     @property
     def zone(self) -> ZoneInfo:
@@ -124,8 +124,8 @@ class ExportJob:
     def tidy(self, ledger: Ledger, now: datetime) -> None:
         from dds_pipelines.exports.targets.row_security import reclassify_for_readers
 
-        reclassify_for_readers(self.home, ledger.connection, now)
+        reclassify_for_readers(self.project_folder, ledger.connection, now)
         watchlist.remove_expired(ledger.connection, now)
         # For all jobs, since the files of a removed job expire too.
-        remove_unfinished(self.home, ledger.connection)
-        remove_expired(self.home, ledger.connection, now)
+        remove_unfinished(self.project_folder, ledger.connection)
+        remove_expired(self.project_folder, ledger.connection, now)

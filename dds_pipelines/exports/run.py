@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any, Self
 
 from dds_pipelines.config.folder import hash_files
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
 from dds_pipelines.exports.access.classification import RunClassifier, record_read
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.schedule import late_data, watchlist
@@ -38,7 +38,7 @@ def export_in_foreground(
     look_back: bool = False,
 ) -> list[Run]:
     """Take each range to its end, and then the revisions that the look-back finds."""
-    with Worker(job.home) as worker:
+    with Worker(job.project_folder) as worker:
         ledger, now = worker.ledger, worker.clock()
         if only_missing:
             asked = late_data.request_missing(
@@ -94,8 +94,11 @@ class Exporter:
     def __exit__(self, *error: object) -> None:
         self._ahead.discard()
         # For the mail that the worker sends next, by the config as it is then.
-        library, platform = Library(Home(self.job.home.root)), self._worker.ledger.connection
-        self._worker.classifier = RunClassifier(library, platform, self.job)
+        loader, platform = (
+            ConfigLoader(ProjectFolder(self.job.project_folder.root)),
+            self._worker.ledger.connection,
+        )
+        self._worker.classifier = RunClassifier(loader, platform, self.job)
 
     def __call__(self, attempt: Attempt) -> Outcome:
         attempt.enforce_max_duration()
@@ -117,8 +120,8 @@ class Exporter:
     def _export(self, attempt: Attempt) -> Outcome:
         job, run, platform = self.job, attempt.run, self._worker.ledger.connection
         attempt.note_config(platform, job.config_hash)
-        publications.remove_unfinished(job.home, platform)
-        if outcome := publications.outcome_of_crashed(job.home, platform, run):
+        publications.remove_unfinished(job.project_folder, platform)
+        if outcome := publications.outcome_of_crashed(job.project_folder, platform, run):
             with platform.transaction():
                 watchlist.record_success(platform, job, attempt, outcome, self._worker.clock())
             return outcome
@@ -171,7 +174,7 @@ class Exporter:
 
     def _reload(self) -> None:
         """The files may have been corrected, or the job deactivated, since the run was claimed."""
-        job = Library(Home(self.job.home.root)).job(self.job.name)
+        job = ConfigLoader(ProjectFolder(self.job.project_folder.root)).job(self.job.name)
         if job.config_hash != self.config_hash:
             self._ahead.discard()
         self.job, self.config_hash = job, job.config_hash

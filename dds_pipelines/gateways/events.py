@@ -2,17 +2,17 @@
 
 import json
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.gateway import Wish
+from dds_pipelines.gateways.gateway import RefreshRequest
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import fetch_value
 
 
-def store_events(home: Home, run: Run, report: Report) -> None:
+def store_events(project_folder: ProjectFolder, run: Run, report: Report) -> None:
     rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(run, report)]
-    with home.connect() as platform:
+    with project_folder.connect() as platform:
         # Once an attempt has been shown, the next one starts afresh.
         platform.execute(
             """INSERT INTO dds.gateway_events VALUES (%s, %s::jsonb) ON CONFLICT (run_id)
@@ -23,8 +23,8 @@ def store_events(home: Home, run: Run, report: Report) -> None:
         )
 
 
-def stored_events(home: Home, run: Run) -> list[SliceResult]:
-    with home.connect() as platform:
+def stored_events(project_folder: ProjectFolder, run: Run) -> list[SliceResult]:
+    with project_folder.connect() as platform:
         query = "SELECT slices FROM dds.gateway_events WHERE run_id = %s"
         rows = fetch_value(platform, query, [run.id]) or []
     return [
@@ -38,7 +38,7 @@ def _worth_showing(run: Run, report: Report) -> list[SliceResult]:
     A table in which nothing changed shows its newest slice, so that it counts as fresh.
     """
     results = report.ordered()
-    if Wish.of(run).tables:
+    if RefreshRequest.of(run).tables:
         return results
     changed = [s for s in results if s.outcome != "unchanged" or (s.table, s.key) in report.mended]
     fresh = {s.table for s in changed if s.outcome != "failed"}

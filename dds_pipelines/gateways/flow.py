@@ -5,7 +5,7 @@ from itertools import permutations
 from pathlib import Path
 
 from dds_pipelines.config.folder import ENDINGS, ConfigFolder
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, UsageError
 from dds_pipelines.gateways.config.kinds import any_built_in, model_of
@@ -14,21 +14,21 @@ from dds_pipelines.gateways.gateway import FLOW_NAME, Gateway
 from dds_pipelines.runs.flow import Flow, Loaded
 
 
-def read_gateway(home: Home, path: Path) -> Gateway:
-    file = home.label(path)
-    document = home.document(path)
-    spec: GatewaySpec = validate(model_of(document, file), document, file, home.variable)
+def read_gateway(project_folder: ProjectFolder, path: Path) -> Gateway:
+    file = project_folder.label(path)
+    document = project_folder.document(path)
+    spec: GatewaySpec = validate(model_of(document, file), document, file, project_folder.variable)
     if problems := [Problem(file, *fault) for fault in spec.faults()]:
         raise InvalidConfig(*problems)
-    return Gateway(home, path.stem, path, spec)
+    return Gateway(project_folder, path.stem, path, spec)
 
 
 class GatewayFolder(ConfigFolder[Gateway]):
-    def __init__(self, home: Home) -> None:
-        super().__init__(home, "gateways", "gateway", None)
+    def __init__(self, project_folder: ProjectFolder) -> None:
+        super().__init__(project_folder, "gateways", "gateway", None)
 
     def parse(self, path: Path) -> Gateway:
-        return read_gateway(self.home, path)
+        return read_gateway(self.project_folder, path)
 
     def valid(self) -> tuple[list[Gateway], dict[str, list[Problem]]]:
         gateways, broken = [], {}
@@ -40,12 +40,14 @@ class GatewayFolder(ConfigFolder[Gateway]):
         return gateways, broken
 
 
-def find_gateway(home: Home, name_or_path: str) -> Gateway:
-    folder, path = GatewayFolder(home), Path(name_or_path)
+def find_gateway(project_folder: ProjectFolder, name_or_path: str) -> Gateway:
+    folder, path = GatewayFolder(project_folder), Path(name_or_path)
     if name_or_path in folder.names or path.suffix.lower() not in ENDINGS:
         gateway = folder.get(name_or_path)
-    elif found := [place for place in (path.absolute(), home.path(path)) if place.is_file()]:
-        gateway = read_gateway(home, found[0])
+    elif found := [
+        place for place in (path.absolute(), project_folder.path(path)) if place.is_file()
+    ]:
+        gateway = read_gateway(project_folder, found[0])
     else:
         raise UsageError(f"There is no file {name_or_path}.")
     # A file elsewhere that has a gateway's name stands in for it.
@@ -69,18 +71,18 @@ def _clash(one: Gateway, other: Gateway) -> Problem | None:
     return Problem(one.file, "source_id", message, "Give each its own source_id.")
 
 
-def load(home: Home) -> Loaded:
-    gateways, broken = GatewayFolder(home).valid()
+def load(project_folder: ProjectFolder) -> Loaded:
+    gateways, broken = GatewayFolder(project_folder).valid()
     for one, other in permutations(gateways, 2):
         if problem := _clash(one, other):
             broken.setdefault(one.name, []).append(problem)
     return Loaded([gateway for gateway in gateways if gateway.name not in broken], broken)
 
 
-def probe(home: Home) -> Iterator[Problem]:
+def probe(project_folder: ProjectFolder) -> Iterator[Problem]:
     from dds_pipelines.gateways.staging.setup import problems_of
 
-    for gateway in GatewayFolder(home).valid()[0]:
+    for gateway in GatewayFolder(project_folder).valid()[0]:
         try:
             yield from problems_of(gateway)
         except InvalidConfig as error:
@@ -89,9 +91,11 @@ def probe(home: Home) -> Iterator[Problem]:
             yield Problem(gateway.file, "source", str(error), "Check the source and its login.")
 
 
-def result_schemas(home: Home) -> set[str]:
+def result_schemas(project_folder: ProjectFolder) -> set[str]:
     return {
-        gateway.schema for gateway in GatewayFolder(home).valid()[0] if not gateway.spec.target.url
+        gateway.schema
+        for gateway in GatewayFolder(project_folder).valid()[0]
+        if not gateway.spec.target.url
     }
 
 

@@ -15,14 +15,14 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from pydantic import SecretStr
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.gateways.concerns import inventory_concerns
 from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.sources.model import Table, Tenant, connect_to_target
 from dds_pipelines.gateways.staging.names import digest
-from dds_pipelines.gateways.staging.state import Books
+from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.state_schema import has_books
 from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
@@ -36,7 +36,7 @@ _LOGIN = re.compile(r"(?<=://)[^/]*@|[?&](password|pwd|user)=[^&]*", re.IGNORECA
 
 
 @dataclass(frozen=True)
-class Wish:
+class RefreshRequest:
     """What a run is to do. It is stored with the run, so every attempt does the same."""
 
     select: Select = field(default_factory=Select)
@@ -62,7 +62,7 @@ class Wish:
         only = self.only and sorted(self.only, key=lambda key: key.order)
         return vars(self) | {"select": self.select.model_dump(), "only": only}
 
-    def narrowed(self, keys: Collection[TenantYear]) -> "Wish":
+    def narrowed(self, keys: Collection[TenantYear]) -> "RefreshRequest":
         tenants = sorted({key.tenant or NONE for key in keys})
         years = sorted({NONE if key.year is None else str(key.year) for key in keys})
         if not all(year == NONE or (year.isdigit() and len(year) < 5) for year in years):
@@ -82,7 +82,7 @@ class Wish:
 
 @dataclass(frozen=True)
 class Gateway:
-    home: Home
+    project_folder: ProjectFolder
     name: str
     path: Path
     spec: GatewaySpec
@@ -94,11 +94,11 @@ class Gateway:
 
     @property
     def file(self) -> str:
-        return self.home.label(self.path)
+        return self.project_folder.label(self.path)
 
     @property
     def config_hash(self) -> str:
-        return self.home.loaded_hash(self.path)
+        return self.project_folder.loaded_hash(self.path)
 
     @property
     def health_check(self) -> bool:
@@ -110,7 +110,7 @@ class Gateway:
 
     @property
     def timezone(self) -> str:
-        return self.spec.timezone or self.home.settings.timezone
+        return self.spec.timezone or self.project_folder.settings.timezone
 
     @property
     def target_identity(self) -> tuple[str, str]:
@@ -127,10 +127,10 @@ class Gateway:
         return digest(source.kind, *(_without_login(place) for place in places if place))
 
     def connect(self) -> Connection:
-        return connect_to_target(self.home, self.spec)
+        return connect_to_target(self.project_folder, self.spec)
 
-    def books(self, target: Connection) -> Books:
-        return Books(target, self.schema, self.spec.source_id, self.id)
+    def books(self, target: Connection) -> StagingState:
+        return StagingState(target, self.schema, self.spec.source_id, self.id)
 
     def known_tenants(self) -> list[Tenant]:
         with self.connect() as target:
@@ -158,19 +158,21 @@ class Gateway:
         ]
         text, path = json.dumps(entries), self._tables_file
         if text != (path.read_text("utf-8") if path.exists() else "[]"):
-            draft = self.home.private_folder("definitions") / f".{path.name}.{os.getpid()}"
+            draft = (
+                self.project_folder.private_folder("definitions") / f".{path.name}.{os.getpid()}"
+            )
             draft.write_text(text, "utf-8")
             draft.replace(path)
 
     @property
     def _tables_file(self) -> Path:
-        return self.home.root / "var" / "definitions" / f"gateway-{digest(self.id)}.json"
+        return self.project_folder.root / "var" / "definitions" / f"gateway-{digest(self.id)}.json"
 
     # Runs
 
     def claim_of(
         self,
-        wish: Wish,
+        wish: RefreshRequest,
         trigger: str = "adhoc",
         *,
         requested_by: str | None = None,
@@ -211,7 +213,9 @@ class Gateway:
             due, entry = self._latest_time(name, now), self.spec.schedules[name]
             last = self._last_claimed(ledger, name)
             if name not in busy and (last is None or last < due):
-                wish = Wish(self.spec.select_of(name), entry.force, parallel=entry.parallel)
+                wish = RefreshRequest(
+                    self.spec.select_of(name), entry.force, parallel=entry.parallel
+                )
                 ledger.claim(
                     [self.claim_of(wish, "schedule", key=f"{name}@{due.isoformat()}")], now
                 )

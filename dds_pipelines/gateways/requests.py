@@ -6,7 +6,7 @@ from dataclasses import replace
 from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.gateways.config.selection import ALL
 from dds_pipelines.gateways.config.tenants import with_keys
-from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.staging.state_schema import has_books
 
 
@@ -16,7 +16,7 @@ def wish_for(
     years: Iterable[int | str] = (),
     datasets: Iterable[str] = (),
     force: bool = False,
-) -> Wish:
+) -> RefreshRequest:
     """What is left empty is chosen by the gateway's own `select`."""
     tenants, datasets = tuple(tenants), tuple(datasets)
     known = {table.dataset for table in gateway.known_tables()} | set(gateway.spec.datasets)
@@ -28,10 +28,10 @@ def wish_for(
     select = gateway.spec.select.overridden(
         tenants=tenants, fiscal_years=map(str, years), datasets=datasets
     )
-    return Wish(select, force)
+    return RefreshRequest(select, force)
 
 
-def only_failed(gateway: Gateway, wish: Wish) -> Wish | None:
+def only_failed(gateway: Gateway, wish: RefreshRequest) -> RefreshRequest | None:
     """The part of the wish whose last refresh failed, or None if there is none."""
     with gateway.connect() as target:
         books = gateway.books(target)

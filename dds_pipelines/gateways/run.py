@@ -10,12 +10,12 @@ from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.gateways.config.selection import ALL, NONE
 from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.gateways.events import store_events
-from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.apply import refresh
 from dds_pipelines.gateways.refresh.plan import Survey, open_source
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.spill_file import SpoolFile
-from dds_pipelines.gateways.refresh.table_sync import Mirror
+from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.staging.drift import source_types, staged_columns
 from dds_pipelines.gateways.staging.state_schema import ensure_books
@@ -46,7 +46,7 @@ class Runner:
             refresh(self.gateway, attempt, self.report)
         finally:
             with suppress(DdsError, psycopg.Error):
-                store_events(self.gateway.home, attempt.run, self.report)
+                store_events(self.gateway.project_folder, attempt.run, self.report)
         return self.report.outcome()
 
     def _settle(self, run: Run) -> Run:
@@ -54,7 +54,7 @@ class Runner:
         if run.state is not State.SUCCESS:
             return run
         ledger: Ledger = self.worker.ledger
-        wish = Wish.of(run)
+        wish = RefreshRequest.of(run)
         is_whole = wish.select == self.gateway.spec.select and not wish.only and not wish.tables
         with suppress(DdsError, psycopg.Error):
             failures = ledger.earlier_failures(run)
@@ -63,13 +63,15 @@ class Runner:
                 scope
                 for scope, failure in by_scope.items()
                 if (is_whole or failure.result.get("failed"))
-                and only_failed(self.gateway, Wish.of(failure)) is None
+                and only_failed(self.gateway, RefreshRequest.of(failure)) is None
             }
             ledger.settle([f.id for f in failures if f.scope in mended], self.worker.clock())
         return run
 
 
-def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = True) -> Report:
+def take_inventory(
+    gateway: Gateway, wish: RefreshRequest | None = None, *, reads: bool = True
+) -> Report:
     """Compare source and staging with what was loaded, and note the result. Nothing is loaded.
 
     It `reads` the loaded slices of a source that offers no other evidence.
@@ -79,10 +81,12 @@ def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = 
         ensure_books(target, gateway.schema)
         books, now = gateway.books(target), fetch_value(target, "SELECT clock_timestamp()")
         with (
-            closing(SpoolFile(gateway.home.private_folder("tmp"))) as file,
+            closing(SpoolFile(gateway.project_folder.private_folder("tmp"))) as file,
             open_source(gateway, report.warn, lambda: None) as source,
         ):
-            stock = Survey(gateway, source, books, file, report, wish or Wish(), lambda: None, now)
+            stock = Survey(
+                gateway, source, books, file, report, wish or RefreshRequest(), lambda: None, now
+            )
             stock.choose()
             stock.for_each(stock.keep_shape)
             for mirror in stock.mirrors:
@@ -95,7 +99,7 @@ def take_inventory(gateway: Gateway, wish: Wish | None = None, *, reads: bool = 
     return report
 
 
-def _read_undecided(stock: Survey, mirror: Mirror) -> None:
+def _read_undecided(stock: Survey, mirror: TableSync) -> None:
     keys = {key for key in mirror.chosen & mirror.found.keys() if mirror.differs(key) is None}
     if keys:
         stock.source.extract(mirror.table, keys, mirror.spool)

@@ -9,15 +9,17 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dds_pipelines.gateways.config.selection import Selection, shared_key
-from dds_pipelines.gateways.refresh.table_sync import Mirror
+from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.staging.names import quote
-from dds_pipelines.gateways.staging.state import Books
+from dds_pipelines.gateways.staging.state import StagingState
 
 # Tenants and a range of years. None stands for all.
 _Bounds = tuple[frozenset[str] | None, str | None]
 
 
-def log_survey(books: Books, schema: str, mirrors: Iterable[Mirror], read_at: datetime) -> None:
+def log_survey(
+    books: StagingState, schema: str, mirrors: Iterable[TableSync], read_at: datetime
+) -> None:
     """Call it after the news is stored. Of two surveys, one is then sure to see the other."""
     s, tables = quote(schema).replace("%", "%%"), defaultdict(list)
     for mirror in mirrors:

@@ -11,7 +11,7 @@ import psycopg
 
 from dds_pipelines.config.documents import read_document
 from dds_pipelines.config.folder import ENDINGS
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.core.wording import counted
@@ -68,7 +68,7 @@ class Health:
 
 def assess(project: Project, now: datetime) -> Health:
     try:
-        with project.home.connect() as connection:
+        with project.project_folder.connect() as connection:
             ledger = Ledger(connection)
             ledger.recover(now)
             return _Assessment(project, ledger, now).health()
@@ -215,21 +215,23 @@ def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
             broken.flow,
             broken.name,
             None,
-            (broken.flow, broken.name) in flagged or _has_flag(project.home, broken),
+            (broken.flow, broken.name) in flagged or _has_flag(project.project_folder, broken),
             [Concern(Level.FAILED, str(problem.public), _CHECK) for problem in broken.problems],
         )
         for broken in project.broken
     ]
 
 
-def _has_flag(home: Home, job: BrokenJob) -> bool:
+def _has_flag(project_folder: ProjectFolder, job: BrokenJob) -> bool:
     """Its file may well be readable, with the fault in another field or another file."""
     [pattern] = (p for p in config_models() if p.startswith(f"{job.flow}s/*"))
     for ending in ENDINGS:
         with suppress(InvalidConfig):
-            document = read_document(home.config / (pattern.replace("*", job.name) + ending), "")
+            document = read_document(
+                project_folder.config / (pattern.replace("*", job.name) + ending), ""
+            )
             written = document.get("health_check") if isinstance(document, dict) else None
-            return bool(validate(bool, written, "", home.variable))
+            return bool(validate(bool, written, "", project_folder.variable))
     return False
 
 

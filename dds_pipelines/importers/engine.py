@@ -105,7 +105,7 @@ class Import:
         return stamp, plans
 
     def _plan_table(self, history: History, file: DeliveredFile, stamp: datetime) -> Changes:
-        scratch = self.importer.home.private_folder("imports")
+        scratch = self.importer.project_folder.private_folder("imports")
         defaults = self.importer.defaults_of(file.spec)
         reader = FileReader(file, defaults, self.publisher.check_cancelled)
         changes, loaded = Changes(history, reader, stamp, self._warn), False

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, Problem, Unreachable, describe
 from dds_pipelines.importers.config.loader import load, load_importers
 from dds_pipelines.importers.config.spec import Layout
@@ -11,18 +11,18 @@ from dds_pipelines.importers.importer import FLOW_NAME, Importer, default_key
 from dds_pipelines.runs.flow import Flow
 
 
-def _probe(home: Home) -> Iterator[Problem]:
-    for importer in load_importers(home)[0].values():
+def _probe(project_folder: ProjectFolder) -> Iterator[Problem]:
+    for importer in load_importers(project_folder)[0].values():
         yield from _folder_problems(importer)
         yield from _invalid_defaults(importer)
         yield from _conversions(importer)
 
 
 def _conversions(importer: Importer) -> Iterator[Problem]:
-    label = importer.home.label(importer.layout_path)
+    label = importer.project_folder.label(importer.layout_path)
     try:
         # A database that is down is reported once, for the whole project.
-        with suppress(Unreachable), importer.home.connect() as connection:
+        with suppress(Unreachable), importer.project_folder.connect() as connection:
             for change in pending_retypings(connection, importer):
                 yield Problem(label, "", str(change), is_warning=change.is_safe)
     except HardError as error:
@@ -33,11 +33,11 @@ def _folder_problems(importer: Importer) -> Iterator[Problem]:
     try:
         importer.inbox.deliveries()
     except DdsError as error:
-        yield Problem(importer.home.label(importer.layout_path), "", describe(error))
+        yield Problem(importer.project_folder.label(importer.layout_path), "", describe(error))
 
 
 def _invalid_defaults(importer: Importer) -> Iterator[Problem]:
-    label = importer.home.label(importer.properties_path)
+    label = importer.project_folder.label(importer.properties_path)
     for file in importer.files.values():
         for name, text in importer.defaults_of(file).items():
             from dds_pipelines.importers.delivery.rows import parse_default
@@ -53,5 +53,7 @@ FLOW = Flow(
     load=load,
     probe=_probe,
     models={"importers/*/layout": Layout},
-    result_schemas=lambda home: {found.schema for found in load_importers(home)[0].values()},
+    result_schemas=lambda project_folder: {
+        found.schema for found in load_importers(project_folder)[0].values()
+    },
 )

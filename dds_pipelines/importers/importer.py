@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.importers.config.properties import DEFAULT_PREFIX, Properties
 from dds_pipelines.importers.config.spec import FileSpec, Layout
 from dds_pipelines.importers.delivery.inbox import Delivery, Inbox, Lock, Mode
@@ -34,7 +34,7 @@ class SortedInbox(NamedTuple):
 
 @dataclass(frozen=True)
 class Importer:
-    home: Home
+    project_folder: ProjectFolder
     name: str
     layout_path: Path
     properties_path: Path
@@ -54,7 +54,7 @@ class Importer:
 
     @property
     def config_hash(self) -> str:
-        return self.home.loaded_hash(self.layout_path, self.properties_path)
+        return self.project_folder.loaded_hash(self.layout_path, self.properties_path)
 
     @property
     def health_check(self) -> bool:
@@ -75,7 +75,7 @@ class Importer:
 
     @property
     def inbox(self) -> Inbox:
-        return Inbox(self.home, self.name)
+        return Inbox(self.project_folder, self.name)
 
     @property
     def writer_lock(self) -> tuple[str, str]:
@@ -195,7 +195,9 @@ class Importer:
         return any(now - since > timedelta(days=days) for since in times)
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
-        self.inbox.trim_archive(now - timedelta(days=self.home.settings.retention.delivery_days))
+        self.inbox.trim_archive(
+            now - timedelta(days=self.project_folder.settings.retention.delivery_days)
+        )
 
 
 def default_key(file: FileSpec, column: str) -> str:

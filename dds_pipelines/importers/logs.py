@@ -36,18 +36,18 @@ class Logs:
         self._application.handle(record)
 
     def sla(self, run: Run, now: datetime) -> None:
-        line = sla_line(self._importer.name, run, now, self._importer.home.zone)
+        line = sla_line(self._importer.name, run, now, self._importer.project_folder.zone)
         self._sla.handle(logging.makeLogRecord({"msg": line}))
 
 
 @contextmanager
 def open_logs(importer: Importer) -> Iterator[Logs]:
-    folder, package_log = importer.home.logs, logging.getLogger("dds_pipelines")
+    folder, package_log = importer.project_folder.logs, logging.getLogger("dds_pipelines")
     with (
         closing(_rotating(folder / f"{importer.name}.log")) as application,
         closing(_rotating(folder / f"{importer.name}-sla.log")) as sla,
     ):
-        application.setFormatter(_Formatter(importer.home.zone))
+        application.setFormatter(_Formatter(importer.project_folder.zone))
         package_log.addHandler(application)
         try:
             yield Logs(importer, application, sla)

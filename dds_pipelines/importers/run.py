@@ -101,7 +101,7 @@ class _Unpublished:
 @contextmanager
 def _sole_writer(importer: Importer) -> Iterator[Connection]:
     """The lock lasts over all commits, and ends with the very connection that writes."""
-    with importer.home.connect() as connection:
+    with importer.project_folder.connect() as connection:
         if not try_lock(connection, *importer.writer_lock):
             log.info("Waiting for another import into the schema %s to end.", importer.schema)
         lock_for_session(connection, *importer.writer_lock)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
 from dds_pipelines.importers.config.loader import load_importers, require_importer
@@ -52,33 +52,35 @@ class InboxState:
         return next((d for d in self.waiting if self.lock and d.name == self.lock.delivery), None)
 
 
-def importer_status(home: Home, name: str, now: datetime | None = None) -> Status:
+def importer_status(
+    project_folder: ProjectFolder, name: str, now: datetime | None = None
+) -> Status:
     """Raises only UsageError, for a name that is no importer's."""
-    require_importer(home, name)
-    now, importer = now or utc_now(), _if_valid(home, name)
+    require_importer(project_folder, name)
+    now, importer = now or utc_now(), _if_valid(project_folder, name)
     fault, latest = None, None
     try:
-        with home.connect() as connection:
+        with project_folder.connect() as connection:
             ledger = Ledger(connection)
             ledger.recover(now)
             latest = latest_started(ledger, importer.id if importer else name)
             if importer and importer.is_overdue(ledger, now):
                 fault = "Is overdue"
-        last_import = _last_import_line(latest, _zone(home))
+        last_import = _last_import_line(latest, _zone(project_folder))
     except (DdsError, psycopg.Error, OSError):
         fault, last_import = "Database is _NOT_ running correctly", "Last import: Unknown"
     if importer is None:
         fault = fault or "Configuration is _NOT_ valid"
-    inbox_fault, lock = _inbox_fault(Inbox(home, name))
+    inbox_fault, lock = _inbox_fault(Inbox(project_folder, name))
     fault = inbox_fault or fault
     running = latest is not None and latest.state is State.RUNNING
     state = fault or ("OK, import is running" if running else "OK")
     return Status(not fault, state, last_import, lock)
 
 
-def inbox_state(home: Home, name: str) -> InboxState:
-    require_importer(home, name)
-    inbox = Inbox(home, name)
+def inbox_state(project_folder: ProjectFolder, name: str) -> InboxState:
+    require_importer(project_folder, name)
+    inbox = Inbox(project_folder, name)
     return InboxState(inbox.folder, inbox.current_lock(), inbox.deliveries())
 
 
@@ -101,7 +103,7 @@ def unlock(
         done = _set_aside(inbox, reject)
     if accept:
         checksum = _described_checksum(inbox, accept, shown_checksum)
-        with inbox.home.connect() as connection:
+        with inbox.project_folder.connect() as connection:
             acceptances.accept(connection, inbox.importer, checksum)
         done = f"{accept.name} is accepted for the next import. "
     was_locked = inbox.current_lock() is not None
@@ -114,7 +116,9 @@ def _described_checksum(inbox: Inbox, delivery: Delivery, shown: str) -> str:
     checksum, lock = delivery.checksum(), inbox.current_lock()
     is_described = shown in ("", checksum)
     if lock and lock.delivery == delivery.name and lock.checksum != checksum:
-        is_described = is_described and delivery.identity == _locked_identity(inbox.home, lock)
+        is_described = is_described and delivery.identity == _locked_identity(
+            inbox.project_folder, lock
+        )
     if not is_described:
         raise UsageError(
             f"{delivery.name} has been replaced since it was stopped, so nothing was done. "
@@ -123,17 +127,17 @@ def _described_checksum(inbox: Inbox, delivery: Delivery, shown: str) -> str:
     return checksum
 
 
-def _locked_identity(home: Home, lock: Lock) -> str:
+def _locked_identity(project_folder: ProjectFolder, lock: Lock) -> str:
     """A LOCKED file from an earlier release names only the run."""
     if lock.identity or not lock.run.isdecimal():
         return lock.identity
-    with home.connect() as connection:
+    with project_folder.connect() as connection:
         return str(Ledger(connection).get(int(lock.run)).parameters.get("identity"))
 
 
 def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
-    importer, now = _if_valid(inbox.home, inbox.importer), utc_now()
-    with inbox.home.connect() as connection, connection.transaction():
+    importer, now = _if_valid(inbox.project_folder, inbox.importer), utc_now()
+    with inbox.project_folder.connect() as connection, connection.transaction():
         if (
             importer
             and not inbox.current_lock()
@@ -148,8 +152,8 @@ def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
         return f"{delivery.name} is set aside as {inbox.set_aside(delivery, now)}. "
 
 
-def _if_valid(home: Home, name: str) -> Importer | None:
-    return load_importers(home)[0].get(name)
+def _if_valid(project_folder: ProjectFolder, name: str) -> Importer | None:
+    return load_importers(project_folder)[0].get(name)
 
 
 def _inbox_fault(inbox: Inbox) -> tuple[str | None, Lock | None]:
@@ -164,9 +168,9 @@ def _inbox_fault(inbox: Inbox) -> tuple[str | None, Lock | None]:
     return None, None
 
 
-def _zone(home: Home) -> tzinfo:
+def _zone(project_folder: ProjectFolder) -> tzinfo:
     with suppress(InvalidConfig):
-        return home.zone
+        return project_folder.zone
     return UTC
 
 

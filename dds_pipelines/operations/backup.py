@@ -15,7 +15,7 @@ from pathlib import Path
 from dotenv import set_key
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from dds_pipelines.config.project_folder import Home, make_folder
+from dds_pipelines.config.project_folder import ProjectFolder, make_folder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import (
     DdsError,
@@ -25,7 +25,7 @@ from dds_pipelines.core.errors import (
     UsageError,
 )
 from dds_pipelines.core.waiting import LOGIN_SECONDS
-from dds_pipelines.importers.config.loader import load_importers
+from dds_pipelines.importers import load_importers
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import Connection, connect, fetch_value, with_scheme
@@ -44,12 +44,15 @@ _MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
 HOLD_SECONDS = 60
 
 
-def back_up(home: Home, file: Path, wait_seconds: float) -> None:
+def back_up(project_folder: ProjectFolder, file: Path, wait_seconds: float) -> None:
     """Save the project to the file, once no run is under way. It waits so long for that."""
     file = file.resolve()
     if file.exists():
         raise UsageError(f"{file} exists already. Choose another name.")
-    if any(file.is_relative_to(folder.resolve()) for folder in (home.var, home.config)):
+    if any(
+        file.is_relative_to(folder.resolve())
+        for folder in (project_folder.var, project_folder.config)
+    ):
         raise UsageError("A backup cannot lie in the folders that it saves. Choose another place.")
     if not os.access(file.parent, os.W_OK):
         raise UsageError(f"Cannot write to the folder {file.parent}.")
@@ -57,46 +60,53 @@ def back_up(home: Home, file: Path, wait_seconds: float) -> None:
         draft, dump = Path(scratch, "backup.tar"), Path(scratch, _DUMP)
         draft.touch(0o600)
         with (
-            home.connect() as held,
+            project_folder.connect() as held,
             tarfile.open(draft, "w", pax_headers={_VERSION: str(_major(held))}) as archive,
         ):
             # Files and tables must show the same moment, at which no run was half-way. A snapshot
             # would not do for the tables: a later TRUNCATE empties them in it too.
             with _no_runs(Ledger(held), wait_seconds):
-                _archive_imported(home, held)
-                _dump(home, held, dump)
-                _add_files(archive, home)
+                _archive_imported(project_folder, held)
+                _dump(project_folder, held, dump)
+                _add_files(archive, project_folder)
             # Last, so that a backup which is cut off lacks it.
             archive.add(dump, _DUMP)
         put_in_place(draft, file)
 
 
-def restore_project(file: Path, root: Path) -> Home:
-    home = Home(root)
-    if home.root.exists() and (home.root.is_file() or any(home.root.iterdir())):
-        raise UsageError(f"{home.root} is not empty. Restore into a new folder.")
-    home.root.mkdir(parents=True, exist_ok=True)
+def restore_project(file: Path, root: Path) -> ProjectFolder:
+    project_folder = ProjectFolder(root)
+    if project_folder.root.exists() and (
+        project_folder.root.is_file() or any(project_folder.root.iterdir())
+    ):
+        raise UsageError(f"{project_folder.root} is not empty. Restore into a new folder.")
+    project_folder.root.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(dir=home.root) as scratch:
+        with tempfile.TemporaryDirectory(dir=project_folder.root) as scratch:
             version, unpacked = _unpack(file, Path(scratch)), Path(scratch, _PROJECT)
             _note_database(unpacked / ".env")
-            _move_all_but_config(unpacked, home.root)
-            for folder in (make_folder(home.root / "var"), *home.root.glob("var/*/")):
+            _move_all_but_config(unpacked, project_folder.root)
+            for folder in (
+                make_folder(project_folder.root / "var"),
+                *project_folder.root.glob("var/*/"),
+            ):
                 folder.chmod(0o700)
-            _load(home, Path(scratch, _DUMP), version)
+            _load(project_folder, Path(scratch, _DUMP), version)
             # Only this makes it a project, so a restore that is killed leaves none.
-            (unpacked / "config").rename(home.config)
+            (unpacked / "config").rename(project_folder.config)
     except BaseException:
-        _empty(home)
+        _empty(project_folder)
         raise
-    sync(home.root)
+    sync(project_folder.root)
     # The database is loaded for good, so the files stay whatever happens now.
     try:
-        with home.connect() as connection:
+        with project_folder.connect() as connection:
             connection.execute("ANALYZE")
     except PermanentError as error:
-        raise PermanentError(f"{home.root} is restored, but cannot be opened. {error}") from None
-    return home
+        raise PermanentError(
+            f"{project_folder.root} is restored, but cannot be opened. {error}"
+        ) from None
+    return project_folder
 
 
 @contextmanager
@@ -131,10 +141,10 @@ def _await_end(ledger: Ledger, runs: list[Run], deadline: float) -> list[Run]:
         time.sleep(0.2)
 
 
-def _dump(home: Home, connection: Connection, file: Path) -> None:
+def _dump(project_folder: ProjectFolder, connection: Connection, file: Path) -> None:
     patience = f"--lock-wait-timeout={LOCK_WAIT_SECONDS}s"
     try:
-        _postgres_tool(home, "pg_dump", "-Fc", "-Z1", patience, "-f", file)
+        _postgres_tool(project_folder, "pg_dump", "-Fc", "-Z1", patience, "-f", file)
     except PermanentError:
         if not (holders := exclusive_holders(connection)):
             raise
@@ -144,25 +154,28 @@ def _dump(home: Home, connection: Connection, file: Path) -> None:
         ) from None
 
 
-def _archive_imported(home: Home, connection: Connection) -> None:
+def _archive_imported(project_folder: ProjectFolder, connection: Connection) -> None:
     """A run ends before its delivery is moved, and a restored copy would pass for a new one.
 
     It needs no writer lock: no import is under way, and either of two movers may come first.
     """
-    for importer in load_importers(home)[0].values():
+    for importer in load_importers(project_folder)[0].values():
         # Trouble with an inbox shows in its importer's health, and is no reason to save nothing.
         with suppress(DdsError):
             importer.archive_leftovers(connection, utc_now())
 
 
-def _add_files(archive: tarfile.TarFile, home: Home) -> None:
-    in_var = [path for path in sorted(home.var.iterdir()) if path.name not in _MADE_ANEW]
+def _add_files(archive: tarfile.TarFile, project_folder: ProjectFolder) -> None:
+    in_var = [path for path in sorted(project_folder.var.iterdir()) if path.name not in _MADE_ANEW]
     archive.dereference = True
-    for path in (*(home.root / name for name in _TOP_LEVEL), *in_var):
-        _add_tree(archive, path, home.root)
+    for path in (*(project_folder.root / name for name in _TOP_LEVEL), *in_var):
+        _add_tree(archive, path, project_folder.root)
     with suppress(InvalidConfig):
-        for folder in map(home.path, (home.settings.folders.inbox, home.settings.folders.spool)):
-            if not folder.is_relative_to(home.var):
+        for folder in map(
+            project_folder.path,
+            (project_folder.settings.folders.inbox, project_folder.settings.folders.spool),
+        ):
+            if not folder.is_relative_to(project_folder.var):
                 log.warning("%s lies outside var/, so it is not in the backup.", folder)
 
 
@@ -211,10 +224,10 @@ def _move_all_but_config(unpacked: Path, root: Path) -> None:
     sync(root.parent)
 
 
-def _load(home: Home, dump: Path, version: int) -> None:
-    if cluster := home.cluster:
+def _load(project_folder: ProjectFolder, dump: Path, version: int) -> None:
+    if cluster := project_folder.cluster:
         cluster.acquire(version_if_new=max(version, newest_version()))
-    with connect(home.database_url) as connection:
+    with connect(project_folder.database_url) as connection:
         if _major(connection) < version:
             raise UsageError(f"This backup needs a server with PostgreSQL {version} or later.")
         if fetch_value(connection, "SELECT 1 FROM pg_namespace WHERE nspname = 'dds'"):
@@ -223,14 +236,14 @@ def _load(home: Home, dump: Path, version: int) -> None:
                 "DDS_DATABASE_URL to an empty database, or to nothing for a private one."
             )
     options = ("--no-owner", "--no-privileges", "--single-transaction")
-    _postgres_tool(home, "pg_restore", *options, dump)
+    _postgres_tool(project_folder, "pg_restore", *options, dump)
 
 
-def _empty(home: Home) -> None:
-    if (home.root / "var" / "postgres").exists() and (cluster := home.cluster):
+def _empty(project_folder: ProjectFolder) -> None:
+    if (project_folder.root / "var" / "postgres").exists() and (cluster := project_folder.cluster):
         cluster.release()
     # The folder itself may be a mount point, or have been given its rights by someone else.
-    for entry in home.root.iterdir():
+    for entry in project_folder.root.iterdir():
         (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
 
 
@@ -238,10 +251,12 @@ def _major(connection: Connection) -> int:
     return connection.info.server_version // 10_000
 
 
-def _postgres_tool(home: Home, program: str, *arguments: object) -> None:
-    with connect(home.database_url) as connection:
+def _postgres_tool(project_folder: ProjectFolder, program: str, *arguments: object) -> None:
+    with connect(project_folder.database_url) as connection:
         version = _major(connection)
-    settings = {"connect_timeout": LOGIN_SECONDS} | conninfo_to_dict(with_scheme(home.database_url))
+    settings = {"connect_timeout": LOGIN_SECONDS} | conninfo_to_dict(
+        with_scheme(project_folder.database_url)
+    )
     # Command lines are open to every user of the machine.
     password = settings.pop("password", None)
     environment = os.environ | ({"PGPASSWORD": str(password)} if password else {})

@@ -10,11 +10,11 @@ from urllib.parse import quote
 import psycopg
 from psycopg import sql
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError, UsageError, suggest
-from dds_pipelines.exports.targets.row_security import reclassify, secure_tables
+from dds_pipelines.exports import reclassify, secure_tables
 from dds_pipelines.project import FLOWS, load_project
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
@@ -52,7 +52,7 @@ class Reader:
 
 
 def create_reader(
-    home: Home,
+    project_folder: ProjectFolder,
     name: str,
     only: Sequence[str] = (),
     clearance: Confidentiality = Confidentiality.INTERNAL,
@@ -60,28 +60,28 @@ def create_reader(
     """Made anew each time, with a new password and the result schemas as they are now."""
     if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
-    if not only and (broken := {problem.file for problem in load_project(home).problems}):
+    if not only and (broken := {problem.file for problem in load_project(project_folder).problems}):
         files = ", ".join(sorted(broken))
         log.warning("Schemas of broken config are left out. Correct %s, and run this again.", files)
-    results = sorted({schema for flow in FLOWS for schema in flow.result_schemas(home)})
+    results = sorted({schema for flow in FLOWS for schema in flow.result_schemas(project_folder)})
     for schema in only:
         if schema not in results:
             raise UsageError(f'No job writes to the schema "{schema}". {suggest(schema, results)}')
     schemas, password = list(only or results), secrets.token_urlsafe(24)
-    with home.connect() as connection:
+    with project_folder.connect() as connection:
         try:
             with connection.transaction():
                 _drop(connection, name)
                 _create(connection, name, password)
                 _grant(connection, name, schemas)
                 _limit(connection, name, schemas, clearance)
-                if home.cluster:
+                if project_folder.cluster:
                     _revoke_from_public(connection)
         except psycopg.errors.InsufficientPrivilege as error:
             raise PermanentError(f"The database login may not manage logins: {error}") from None
-        reclassify(home, connection, utc_now())
+        reclassify(project_folder, connection, utc_now())
         host, port, database = connection.info.host, connection.info.port, connection.info.dbname
-    if cluster := home.cluster:
+    if cluster := project_folder.cluster:
         if not cluster.address[0]:
             free = (n for n in _USUAL_PORTS if not why_not_listen("127.0.0.1", n))
             open_to_network(cluster, "127.0.0.1", next(free, _USUAL_PORTS[0]))
@@ -92,8 +92,8 @@ def create_reader(
     return Reader(url, schemas, str(clearance))
 
 
-def remove_reader(home: Home, name: str) -> None:
-    with home.connect() as connection, connection.transaction():
+def remove_reader(project_folder: ProjectFolder, name: str) -> None:
+    with project_folder.connect() as connection, connection.transaction():
         if not _drop(connection, name):
             raise UsageError(f'There is no reader "{name}".')
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.orchestration import exports, gateways, importers
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
@@ -18,33 +18,33 @@ from dds_pipelines.orchestration.upkeep import upkeep_sensors
 from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import current_project
 
-_WIRE: dict[str, Callable[[Home, Any], Wiring]] = {
+_WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
     "export": exports.wire,
     "gateway": gateways.wire,
     "importer": importers.wire,
 }
 
 
-def build_definitions(home: Home, for_job: str = "") -> dg.Definitions:
+def build_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
     """With the name of a Dagster job, it may leave out what that job does not need."""
     for category in (dg.BetaWarning, dg.PreviewWarning):
         warnings.filterwarnings("ignore", category=category)
-    project = current_project(home.root)
+    project = current_project(project_folder.root)
     wirings, problems = [], list(project.problems)
     needed = [job for job in project.jobs if dagster_name(job.flow, job.name) == stem(for_job)]
     for job in () if for_job == LATE_DATA_JOB else needed or project.jobs:
         try:
-            wirings.append(_WIRE[job.flow](project.home, job))
+            wirings.append(_WIRE[job.flow](project.project_folder, job))
         except InvalidConfig as error:
             problems += error.problems
         except Exception as error:
             problems.append(Problem(dagster_name(job.flow, job.name), "", describe(error)))
-    dispatcher = Dispatcher(home.root, wirings)
+    dispatcher = Dispatcher(project_folder.root, wirings)
     return dg.Definitions.merge(
         *(wiring.definitions for wiring in wirings),
         dispatcher.definitions(),
-        upkeep_sensors(home.root, dispatcher.wirings),
-        late_data_definitions(home.root),
+        upkeep_sensors(project_folder.root, dispatcher.wirings),
+        late_data_definitions(project_folder.root),
         _config_errors([problem.public for problem in problems]),
         # A process per step would double the cost of a small run.
         dg.Definitions(executor=dg.in_process_executor),

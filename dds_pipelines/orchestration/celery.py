@@ -13,7 +13,7 @@ from dagster._serdes import ConfigurableClassData, serialize_value, unpack_value
 from dagster_celery.config import TASK_EXECUTE_JOB_NAME
 from dagster_celery.launcher import CeleryRunLauncher
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.instance import broker_url
 from dds_pipelines.orchestration.recovery import end_dagster_run, is_cancelled
 
@@ -27,7 +27,9 @@ class WorkerLauncher(CeleryRunLauncher):
 
     @classmethod
     def from_config_value(cls, inst_data: ConfigurableClassData, config_value: Any) -> Self:
-        launcher = cls(default_queue=_QUEUE, broker=broker_url(Home.find()), inst_data=inst_data)
+        launcher = cls(
+            default_queue=_QUEUE, broker=broker_url(ProjectFolder.find()), inst_data=inst_data
+        )
         launcher.celery.conf.update(task_ignore_result=True, worker_disable_prefetch=True)
         return launcher
 

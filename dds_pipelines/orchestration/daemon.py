@@ -8,7 +8,7 @@ from dagster._daemon import controller, daemon
 from dagster._daemon.cli import main
 from dagster._daemon.run_coordinator import queued_run_coordinator_daemon as queue
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand, is_current
 from dds_pipelines.orchestration.slots import SourceLimits
 from dds_pipelines.orchestration.waking import SensorSleep
@@ -29,7 +29,7 @@ class SensorDaemon(daemon.SensorDaemon):
     def core_loop(
         self, workspace_process_context: Any, shutdown_event: threading.Event
     ) -> daemon.DaemonIterator:
-        sleep = SensorSleep(Home.find(), shutdown_event)
+        sleep = SensorSleep(ProjectFolder.find(), shutdown_event)
         return super().core_loop(workspace_process_context, sleep)
 
 
@@ -39,7 +39,9 @@ class RunQueueDaemon(queue.QueuedRunCoordinatorDaemon):
     ) -> Any:
         def limits(*given: Any) -> SourceLimits:
             slots = concurrency_config.run_queue_config.max_concurrent_runs
-            return SourceLimits(*given, jobs=current_project(Home.find().root).jobs, slots=slots)
+            return SourceLimits(
+                *given, jobs=current_project(ProjectFolder.find().root).jobs, slots=slots
+            )
 
         queue.TagConcurrencyLimitsCounter = limits  # type: ignore[attr-defined,assignment]
         return super()._get_runs_to_dequeue(instance, concurrency_config, *args, **options)

@@ -115,7 +115,7 @@ class Dispatcher:
     @contextmanager
     def _tick(self, context: Context) -> Iterator["_Tick"]:
         project = current_project(self.root)
-        with project.home.connect() as connection:
+        with project.project_folder.connect() as connection:
             yield _Tick(context, project, Ledger(connection), list(self.wirings.values()))
 
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
@@ -33,7 +33,7 @@ MOST_EVENTS_YIELDED = 400
 
 
 @contextmanager
-def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
+def dagster_worker(context: Context, project_folder: ProjectFolder) -> Iterator[Worker]:
     """A worker for this step. Our errors end the step with their message alone."""
     collect_garbage_seldom()
     cancelled_by_user = partial(is_cancelled, context.instance, context.run)
@@ -42,7 +42,9 @@ def dagster_worker(context: Context, home: Home) -> Iterator[Worker]:
     log.addHandler(forwarder)
     try:
         with Worker(
-            home, dagster_run_id=context.run.run_id, interrupt_means_cancel=cancelled_by_user
+            project_folder,
+            dagster_run_id=context.run.run_id,
+            interrupt_means_cancel=cancelled_by_user,
         ) as worker:
             yield worker
     except (dg.Failure, dg.DagsterError):
@@ -86,14 +88,14 @@ def show(context: Context, events: Iterable[Event]) -> Iterator[Event]:
     yield from with_targets(context.instance, results)
 
 
-def conclude(context: Context, home: Home, runs: Sequence[Run]) -> None:
+def conclude(context: Context, project_folder: ProjectFolder, runs: Sequence[Run]) -> None:
     """Give the Dagster run the colour of its ledger runs. Call it last."""
     unfinished = [run for run in runs if run.state in (State.FAILED, State.RETRY)]
     if unfinished:
         lines = [_failure_line(run) for run in unfinished[:_MOST_FAILURES_LISTED]]
         if len(runs) > 1:
             lines.insert(0, f"{len(unfinished)} of {len(runs)} runs did not succeed.")
-        details = {"details": dg.MetadataValue.url(run_url(home, unfinished[0].id))}
+        details = {"details": dg.MetadataValue.url(run_url(project_folder, unfinished[0].id))}
         raise dg.Failure("\n".join(lines), metadata=details, allow_retries=False)
     if any(run.state is State.CANCELLED for run in runs):
         context.instance.report_run_canceling(context.run, message="Cancelled by a user.")

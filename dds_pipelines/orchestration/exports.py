@@ -11,13 +11,17 @@ from typing import Any
 import dagster as dg
 from dagster._core.definitions.utils import is_valid_owner
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.config.loader import Library
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs, runs_within
-from dds_pipelines.exports.schedule.coverage import window_of
+from dds_pipelines.exports import (
+    ConfigLoader,
+    ExportJob,
+    backfill_windows,
+    request_runs,
+    runs_within,
+    window_of,
+)
 from dds_pipelines.orchestration.checks import with_summary
 from dds_pipelines.orchestration.execution import (
     Context,
@@ -46,7 +50,7 @@ _RANGE_CONFIG = {
 }
 
 
-def wire(home: Home, job: ExportJob) -> Wiring:
+def wire(project_folder: ProjectFolder, job: ExportJob) -> Wiring:
     export = _Export(job)
     main_job = dagster_name(job.flow, job.name)
     return Wiring(job, export.definitions(), main_job, export.launches, export.events)
@@ -110,7 +114,7 @@ class _Export:
         partition = self._partition(window)
         about: dict[str, Any] = {
             "range": window.spelt(self.job.zone),
-            "details": dg.MetadataValue.url(run_url(self.job.home, run.id)),
+            "details": dg.MetadataValue.url(run_url(self.job.project_folder, run.id)),
         }
         if run.state is not State.SUCCESS:
             about |= {"state": str(run.state), "attempt": run.attempt, "error": run.public_error}
@@ -163,7 +167,7 @@ class _Export:
             metadata={
                 "state": state,
                 **spec.model_dump(include={"period", "timezone", "template", "target"}),
-                "file": job.home.label(job.files[0]),
+                "file": job.project_folder.label(job.files[0]),
             },
         )
 
@@ -202,12 +206,12 @@ class _Export:
         return any_range
 
     def _step(self, context: dg.OpExecutionContext) -> Iterator[Event]:
-        from dds_pipelines.exports.series.arrow_setup import prepare_arrow
+        from dds_pipelines.exports import prepare_arrow
 
         prepare_arrow()
-        home, ended = Home(self.job.home.root), []
-        with dagster_worker(context, home) as worker:
-            job = Library(home).job(self.job.name)
+        project_folder, ended = ProjectFolder(self.job.project_folder.root), []
+        with dagster_worker(context, project_folder) as worker:
+            job = ConfigLoader(project_folder).job(self.job.name)
             runs = launched_runs(context, worker, job)
             if runs is None:
                 runs = self._claim(context, worker, job)
@@ -215,13 +219,13 @@ class _Export:
                 ended.append(run)
                 yield from show(context, self.events(run, context.instance))
                 launches.mark_shown(worker.ledger, [run])
-        conclude(context, home, ended)
+        conclude(context, project_folder, ended)
 
     def _repeat_checks(self, context: dg.OpExecutionContext) -> Iterator[Event]:
         """The check alone exports nothing: it says what each window's latest export found."""
         job, is_picked = self.job, context.run.is_partitioned
         # Within the worker, or a long run would be taken for dead.
-        with dagster_worker(context, job.home) as worker:
+        with dagster_worker(context, job.project_folder) as worker:
             if is_picked:
                 runs = runs_within(job, worker.ledger, _chosen_span(context, job))
             else:
@@ -267,7 +271,7 @@ class _Export:
 
 def _ended_in_turn(job: ExportJob, worker: Worker, runs: Sequence[Run]) -> Iterator[Run]:
     """Each run after an attempt. One that another worker has in hand is waited for."""
-    from dds_pipelines.exports.run import Exporter
+    from dds_pipelines.exports import Exporter
 
     while runs:
         own = worker.adopt(runs)

@@ -9,10 +9,7 @@ from urllib.parse import unquote
 import dagster as dg
 
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.gateways.config.selection import NONE, TenantYear
-from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.sources.model import Table
-from dds_pipelines.gateways.staging.names import staged_table_name
+from dds_pipelines.gateways import NONE, Gateway, Table, TenantYear, staged_table_name
 from dds_pipelines.orchestration.names import PARTITIONED_CHECKS, asset_prefix, dagster_name, slug
 
 CHECK = PARTITIONED_CHECKS["gateways"]

@@ -7,9 +7,7 @@ import dagster as dg
 from pydantic import Field
 
 from dds_pipelines.core.errors import UsageError, suggest
-from dds_pipelines.gateways.config.selection import Select, check_years
-from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways import Gateway, RefreshRequest, Select, check_years, wish_for
 from dds_pipelines.orchestration.gateway_assets import Partitions
 
 
@@ -20,7 +18,7 @@ class RefreshOptions(dg.Config):
     )
 
 
-class RefreshRequest(RefreshOptions):
+class RefreshConfig(RefreshOptions):
     tenants: list[str] = Field([], description="Keys or names. Default: the gateway's own choice.")
     fiscal_years: list[str] = Field([], description='Such as "2024" or "current".')
     datasets: list[str] = Field([], description="Names of datasets.")
@@ -32,7 +30,7 @@ class RefreshRequest(RefreshOptions):
     parallel: int | None = Field(None, description="Tenant-years that are loaded at once.")
 
 
-def config_of(gateway: Gateway, wish: Wish) -> dict[str, Any]:
+def config_of(gateway: Gateway, wish: RefreshRequest) -> dict[str, Any]:
     """The request for a wish. Truncating and accepting a loss are never asked for twice."""
     pairs = Partitions(gateway, by_tenant=True, by_year=True)
     config = {name: list(values) for name, values in wish.select} | {
@@ -44,32 +42,32 @@ def config_of(gateway: Gateway, wish: Wish) -> dict[str, Any]:
     return {name: value for name, value in config.items() if value}
 
 
-def wish_of(gateway: Gateway, request: RefreshRequest) -> Wish:
-    """What the request leaves empty is chosen by the gateway's own `select`."""
-    wish = wish_for(gateway, request.tenants, request.fiscal_years, request.datasets, request.force)
+def wish_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
+    """What the config leaves empty is chosen by the gateway's own `select`."""
+    wish = wish_for(gateway, config.tenants, config.fiscal_years, config.datasets, config.force)
     known = [table.name for table in gateway.known_tables()]
-    for name in set(request.tables) - set(known):
+    for name in set(config.tables) - set(known):
         raise UsageError(f'There is no table "{name}". {suggest(name, known)}')
-    if request.parallel is not None and request.parallel < 1:
+    if config.parallel is not None and config.parallel < 1:
         raise UsageError("`parallel` must be 1 or more.")
     pairs = Partitions(gateway, by_tenant=True, by_year=True)
     return replace(
         wish,
-        select=_without(wish.select, request),
-        only=frozenset(map(pairs.place, request.partitions)) or None,
-        tables=request.tables,
-        parallel=request.parallel,
+        select=_without(wish.select, config),
+        only=frozenset(map(pairs.place, config.partitions)) or None,
+        tables=config.tables,
+        parallel=config.parallel,
     )
 
 
-def _without(select: Select, request: RefreshRequest) -> Select:
+def _without(select: Select, config: RefreshConfig) -> Select:
     try:
-        years = tuple(map(check_years, request.exclude_fiscal_years))
+        years = tuple(map(check_years, config.exclude_fiscal_years))
     except ValueError as error:
         raise UsageError(str(error)) from None
     excluded = {
-        "exclude_tenants": (*select.exclude_tenants, *request.exclude_tenants),
+        "exclude_tenants": (*select.exclude_tenants, *config.exclude_tenants),
         "exclude_fiscal_years": (*select.exclude_fiscal_years, *years),
-        "exclude_datasets": (*select.exclude_datasets, *request.exclude_datasets),
+        "exclude_datasets": (*select.exclude_datasets, *config.exclude_datasets),
     }
     return select.model_copy(update=excluded)

@@ -5,10 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.refresh.report import SliceResult
-from dds_pipelines.gateways.staging.inventory import Stock, stock_of
+from dds_pipelines.gateways import Gateway, RefreshRequest, SliceResult, Stock, TenantYear, stock_of
 from dds_pipelines.orchestration.checks import EventLog, with_summary
 from dds_pipelines.orchestration.gateway_assets import CHECK, Partitions, add_partitions, asset_key
 from dds_pipelines.orchestration.wiring import Event
@@ -86,7 +83,7 @@ class Slices:
 
     def _without_result(self, run: Run, results: Sequence[SliceResult]) -> Iterator[Event]:
         """Answers for picked pairs that the source lacks, since Dagster expects one for each."""
-        wish = Wish.of(run)
+        wish = RefreshRequest.of(run)
         selection = self.gateway.selection(wish.select, wish.only)
         answered = {(result.table, result.key) for result in results}
         read = {(r.table, r.key.tenant) for r in results if r.outcome != "failed"}

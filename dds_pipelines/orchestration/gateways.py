@@ -8,14 +8,18 @@ from itertools import product
 
 import dagster as dg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, PermanentError, UsageError, describe
 from dds_pipelines.core.waiting import in_background
-from dds_pipelines.gateways.config.selection import Select
-from dds_pipelines.gateways.events import stored_events
-from dds_pipelines.gateways.gateway import Gateway, Wish
-from dds_pipelines.gateways.sources.model import Table
-from dds_pipelines.gateways.staging.inventory import Stock, stock_of
+from dds_pipelines.gateways import (
+    Gateway,
+    RefreshRequest,
+    Select,
+    Stock,
+    Table,
+    stock_of,
+    stored_events,
+)
 from dds_pipelines.orchestration import gateway_assets as assets
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.checks import EventLog
@@ -29,8 +33,8 @@ from dds_pipelines.orchestration.execution import (
     show,
 )
 from dds_pipelines.orchestration.gateway_config import (
+    RefreshConfig,
     RefreshOptions,
-    RefreshRequest,
     config_of,
     wish_of,
 )
@@ -43,14 +47,16 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.model import Run
 
 
-def wire(home: Home, gateway: Gateway) -> Wiring:
+def wire(project_folder: ProjectFolder, gateway: Gateway) -> Wiring:
     selection, inventory = _selection_job(gateway), _inventory_job(gateway)
     definitions = dg.Definitions(
         jobs=[selection, inventory], sensors=[_partition_sensor(gateway, inventory)]
     )
 
     def launch(run: Run) -> Launch:
-        config = {"ops": {_refresh_op(gateway): {"config": config_of(gateway, Wish.of(run))}}}
+        config = {
+            "ops": {_refresh_op(gateway): {"config": config_of(gateway, RefreshRequest.of(run))}}
+        }
         return Launch([run], dg.RunRequest(job_name=selection.name, run_config=config))
 
     return Wiring(
@@ -59,7 +65,7 @@ def wire(home: Home, gateway: Gateway) -> Wiring:
         main_job=selection.name,
         launches=lambda runs, instance: map(launch, runs),
         events=lambda run, instance: Slices(gateway).of_run(
-            instance, run, stored_events(home, run)
+            instance, run, stored_events(project_folder, run)
         ),
     )
 
@@ -69,12 +75,12 @@ def _refresh_op(gateway: Gateway) -> str:
 
 
 def _refresh(
-    context: Context, gateway: Gateway, options: RefreshOptions, wish: Callable[[], Wish]
+    context: Context, gateway: Gateway, options: RefreshOptions, wish: Callable[[], RefreshRequest]
 ) -> Iterator[Event]:
-    from dds_pipelines.gateways.run import Runner
+    from dds_pipelines.gateways import Runner
 
-    home, ended = gateway.home, list[Run]()
-    with dagster_worker(context, home) as worker:
+    project_folder, ended = gateway.project_folder, list[Run]()
+    with dagster_worker(context, project_folder) as worker:
         runs = launched_runs(context, worker, gateway)
         if runs is None:
             # A loss is accepted for one run. A re-execution might meet another.
@@ -83,18 +89,20 @@ def _refresh(
             runs = worker.claim([gateway.claim_of(chosen, requested_by=requested_by(context))])
         for run in map(Runner(gateway, worker).attempt, runs):
             ended.append(run)
-            results = stored_events(home, run)
+            results = stored_events(project_folder, run)
             # A backfill counts only its own runs' events. Others can wait, and hold no slot.
             if context.has_assets_def or 2 * len(results) <= MOST_EVENTS_YIELDED:
                 yield from show(context, Slices(gateway).of_run(context.instance, run, results))
                 launches.mark_shown(worker.ledger, [run])
             else:
                 context.log.info(f"The sensor dds_history will show these {len(results):,} slices.")
-    conclude(context, home, ended)
+    conclude(context, project_folder, ended)
 
 
-def _take_inventory(context: Context, gateway: Gateway, wish: Wish, *, reads: bool) -> None:
-    from dds_pipelines.gateways.run import take_inventory
+def _take_inventory(
+    context: Context, gateway: Gateway, wish: RefreshRequest, *, reads: bool
+) -> None:
+    from dds_pipelines.gateways import take_inventory
 
     # In a thread of its own, so that Terminate gets through while a source is silent.
     report = in_background(lambda: take_inventory(gateway, wish, reads=reads)).result()
@@ -108,7 +116,7 @@ def _take_inventory(context: Context, gateway: Gateway, wish: Wish, *, reads: bo
 
 def _selection_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.op(name=_refresh_op(gateway), out={})
-    def refresh(context: dg.OpExecutionContext, config: RefreshRequest):  # type: ignore[no-untyped-def]
+    def refresh(context: dg.OpExecutionContext, config: RefreshConfig):  # type: ignore[no-untyped-def]
         yield from _refresh(context, gateway, config, lambda: wish_of(gateway, config))
 
     @dg.job(
@@ -141,10 +149,12 @@ def _tables(
     specs = [assets.asset_spec(gateway, table, partitions) for table in tables]
     names = {spec.key: table.name for spec, table in zip(specs, tables, strict=True)}
 
-    def wish(context: dg.AssetExecutionContext, force: bool = False) -> Wish:
+    def wish(context: dg.AssetExecutionContext, force: bool = False) -> RefreshRequest:
         checked = (check.asset_key for check in context.selected_asset_check_keys)
         chosen = sorted(names[key] for key in {*context.selected_asset_keys, *checked})
-        whole = Wish(gateway.spec.select.overridden(datasets=["all"]), force, tables=chosen)
+        whole = RefreshRequest(
+            gateway.spec.select.overridden(datasets=["all"]), force, tables=chosen
+        )
         if partitions.definition is None:
             return whole
         if keys := picked_keys(context, partitions.definition):
@@ -169,9 +179,11 @@ def _tables(
     return staged_tables
 
 
-def _check_alone(context: Context, gateway: Gateway, wish: Callable[[], Wish]) -> Iterator[Event]:
+def _check_alone(
+    context: Context, gateway: Gateway, wish: Callable[[], RefreshRequest]
+) -> Iterator[Event]:
     """Compare source and staging as an inventory does. Nothing is loaded."""
-    with dagster_worker(context, gateway.home):
+    with dagster_worker(context, gateway.project_folder):
         chosen = wish()
         _take_inventory(context, gateway, chosen, reads=True)
         yield from show(context, Slices(gateway).of_inventory(chosen.tables, chosen.only))
@@ -180,8 +192,8 @@ def _check_alone(context: Context, gateway: Gateway, wish: Callable[[], Wish]) -
 def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.op(name=dagster_name(gateway.flow, gateway.name, "take_inventory"))
     def count(context: dg.OpExecutionContext) -> None:
-        with dagster_worker(context, gateway.home):
-            _take_inventory(context, gateway, Wish(), reads=False)
+        with dagster_worker(context, gateway.project_folder):
+            _take_inventory(context, gateway, RefreshRequest(), reads=False)
 
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name, "inventory"),

@@ -5,9 +5,8 @@ from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.config.project_folder import Home
-from dds_pipelines.importers.config.spec import FileSpec
-from dds_pipelines.importers.importer import SENSOR, Importer
+from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.importers import SENSOR, FileSpec, Importer
 from dds_pipelines.orchestration.execution import (
     conclude,
     dagster_worker,
@@ -28,9 +27,9 @@ _CHECKS = {
 _SHOWN_COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
 
 
-def wire(home: Home, importer: Importer) -> Wiring:
+def wire(project_folder: ProjectFolder, importer: Importer) -> Wiring:
     name = dagster_name(importer.flow, importer.name)
-    tables = _tables(home, importer)
+    tables = _tables(project_folder, importer)
     job = dg.define_asset_job(
         name,
         [tables],
@@ -47,7 +46,7 @@ def wire(home: Home, importer: Importer) -> Wiring:
     )
 
 
-def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
+def _tables(project_folder: ProjectFolder, importer: Importer) -> dg.AssetsDefinition:
     specs = [_asset(importer, name, file) for name, file in importer.files.items()]
 
     @dg.multi_asset(
@@ -62,11 +61,11 @@ def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def history_tables(context: dg.AssetExecutionContext):  # type: ignore[no-untyped-def]
-        from dds_pipelines.importers.run import Request, import_deliveries
+        from dds_pipelines.importers import Request, import_deliveries
         from dds_pipelines.tabular.validation import warm_up
 
         ended = []
-        with dagster_worker(context, home) as worker:
+        with dagster_worker(context, project_folder) as worker:
             warm_up()
             launched = launched_runs(context, worker, importer)
             trigger = "adhoc" if launched is None else SENSOR
@@ -84,7 +83,7 @@ def _tables(home: Home, importer: Importer) -> dg.AssetsDefinition:
                 yield from (
                     results[key] for key in results.keys() & context.selected_asset_check_keys
                 )
-        conclude(context, home, ended)
+        conclude(context, project_folder, ended)
 
     return history_tables
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import dagster as dg
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.schedule.watchlist import jobs_due, take_watched
+from dds_pipelines.exports import ExportJob, jobs_due, take_watched
 from dds_pipelines.orchestration.execution import dagster_worker
 from dds_pipelines.orchestration.previews import not_in_previews
 from dds_pipelines.project import Project, current_project
@@ -25,7 +24,7 @@ def late_data_definitions(root: Path) -> dg.Definitions:
     @dg.op(name=f"{LATE_DATA_JOB}__check")
     def check(context: dg.OpExecutionContext) -> None:
         project = current_project(root)
-        with dagster_worker(context, project.home) as worker:
+        with dagster_worker(context, project.project_folder) as worker:
             claim_revisions(project, worker.ledger, worker.clock())
 
     @dg.job(name=LATE_DATA_JOB)
@@ -43,7 +42,7 @@ def late_data_definitions(root: Path) -> dg.Definitions:
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         """Starts a check for late data when an incomplete export window is due for one."""
         project = current_project(root)
-        with project.home.connect() as connection:
+        with project.project_folder.connect() as connection:
             if not _jobs_due(project, Ledger(connection), utc_now()):
                 return dg.SkipReason("Nothing is due.")
         # One check at a time, so that a dead source holds one slot at most.
@@ -56,11 +55,10 @@ def late_data_definitions(root: Path) -> dg.Definitions:
 
 
 def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
-    from dds_pipelines.exports.series.arrow_setup import prepare_arrow
+    from dds_pipelines.exports import prepare_arrow
 
     prepare_arrow()
-    from dds_pipelines.exports.schedule.late_data import revise
-    from dds_pipelines.exports.sources.request import Unwatched
+    from dds_pipelines.exports import Unwatched, revise
 
     for job in _jobs_due(project, ledger, now):
         lacking = take_watched(ledger.connection, job.id, now, only_due=True)

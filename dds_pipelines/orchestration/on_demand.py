@@ -10,25 +10,27 @@ from dagster._core.definitions.definitions_load_context import (
 )
 from dagster._core.definitions.repository_definition import SINGLETON_REPOSITORY_NAME
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.build import build_definitions
 
 
-def definitions_for_this_process(home: Home) -> dg.Definitions | dg.RepositoryDefinition:
+def definitions_for_this_process(
+    project_folder: ProjectFolder,
+) -> dg.Definitions | dg.RepositoryDefinition:
     if DefinitionsLoadContext.get().load_type is DefinitionsLoadType.INITIALIZATION:
-        return build_definitions(home)
-    return dg.RepositoryDefinition(SINGLETON_REPOSITORY_NAME, repository_data=_Jobs(home))
+        return build_definitions(project_folder)
+    return dg.RepositoryDefinition(SINGLETON_REPOSITORY_NAME, repository_data=_Jobs(project_folder))
 
 
 class _Jobs(dg.RepositoryData):
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, project_folder: ProjectFolder) -> None:
+        self._project_folder = project_folder
 
     def get_job(self, job_name: str) -> dg.JobDefinition:
-        return build_definitions(self._home, for_job=job_name).resolve_job_def(job_name)
+        return build_definitions(self._project_folder, for_job=job_name).resolve_job_def(job_name)
 
     def get_all_jobs(self) -> Sequence[dg.JobDefinition]:
-        return build_definitions(self._home).resolve_all_job_defs()
+        return build_definitions(self._project_folder).resolve_all_job_defs()
 
     def get_top_level_resources(self) -> Mapping[str, Any]:
         return {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dds_pipelines.config.folder import config_version
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import describe
 
 log = logging.getLogger(__name__)
@@ -19,11 +19,11 @@ def reload_on_change(root: Path, reload: Callable[[], object]) -> None:
     def watch(loaded: int) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            if (version := config_version(Home(root))) != loaded:
+            if (version := config_version(ProjectFolder(root))) != loaded:
                 try:
                     reload()
                     loaded = version
                 except Exception as error:
                     log.warning("The definitions were not reloaded: %s", describe(error))
 
-    threading.Thread(target=watch, args=[config_version(Home(root))], daemon=True).start()
+    threading.Thread(target=watch, args=[config_version(ProjectFolder(root))], daemon=True).start()

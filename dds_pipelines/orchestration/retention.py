@@ -64,7 +64,7 @@ def apply_retention(
         except Exception as error:
             problems.append(f"{job.name}: {describe(error)}")
     try:
-        cutoff = now - timedelta(days=project.home.settings.retention.log_days)
+        cutoff = now - timedelta(days=project.project_folder.settings.retention.log_days)
         ledger.trim_logs(cutoff)
         portions = _trim_dagster(ledger, instance, assets, now, cutoff)
         finished = all(time.monotonic() < deadline for _ in portions)

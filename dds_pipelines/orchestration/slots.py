@@ -13,8 +13,8 @@ import dagster as dg
 from dagster._utils.tags import TagConcurrencyLimitsCounter
 from pydantic import SecretStr
 
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.exports import ExportJob
+from dds_pipelines.gateways import Gateway
 from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run
 from dds_pipelines.runs.flow import Job

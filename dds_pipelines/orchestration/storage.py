@@ -14,7 +14,7 @@ from dagster_postgres.utils import create_pg_engine, set_pg_statement_timeout
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, Engine, event
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration.checks import EventLog
 from dds_pipelines.orchestration.picks import submit_all_ranges_at_once
@@ -33,9 +33,9 @@ class ProjectStorage(DagsterPostgresStorage):
     def from_config_value(
         cls, inst_data: ConfigurableClassData | None, config_value: Any
     ) -> "ProjectStorage":
-        home = Home.find()
-        url = _dagster_url(home.database_url)
-        _create_tables(home, url)
+        project_folder = ProjectFolder.find()
+        url = _dagster_url(project_folder.database_url)
+        _create_tables(project_folder, url)
         storage = cls(url, should_autocreate_tables=False, inst_data=inst_data)
         storage._event_log_storage = EventLog(url, should_autocreate_tables=False)
         use_pool(storage)
@@ -60,11 +60,11 @@ def _engine(url: str, statement_timeout: int) -> Engine:
     return engine
 
 
-def _create_tables(home: Home, url: str) -> None:
+def _create_tables(project_folder: ProjectFolder, url: str) -> None:
     if url in _ready:
         return
     created = "SELECT 1 FROM dds.heartbeats WHERE name = 'dagster tables'"
-    with home.connect() as connection:
+    with project_folder.connect() as connection:
         if not fetch_value(connection, created):
             ensure_schema(connection, "dagster")
             with connection.transaction():

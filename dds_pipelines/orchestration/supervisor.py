@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
 from dds_pipelines.demo.upkeep import top_up
@@ -32,9 +32,9 @@ _RESTART_PAUSE_SECONDS = 5
 
 
 class Platform:
-    def __init__(self, home: Home, host: str, port: int) -> None:
-        self.home, self.host, self.port = home, host, port
-        self._dagster_home = home.private_folder("dagster")
+    def __init__(self, project_folder: ProjectFolder, host: str, port: int) -> None:
+        self.project_folder, self.host, self.port = project_folder, host, port
+        self._dagster_home = project_folder.private_folder("dagster")
         self._code_socket = short_path(self._dagster_home)
         self._services: list[Service] = []
         self._stopping = threading.Event()
@@ -49,9 +49,9 @@ class Platform:
         with self._only_platform(), _on_stop_signal(self._stopping.set):
             if reason := why_not_listen(self.host, self.port):
                 raise UsageError(f"{reason} Choose another with --port or --host.")
-            self.home.connect().close()
-            (self.home.var / "url").write_text(self.url)
-            top_up(self.home, utc_now())
+            self.project_folder.connect().close()
+            (self.project_folder.var / "url").write_text(self.url)
+            top_up(self.project_folder, utc_now())
             try:
                 self._start()
                 if not self._stopping.is_set():
@@ -62,7 +62,7 @@ class Platform:
                 self._stop()
 
     def _start(self) -> None:
-        write_instance_settings(self.home)
+        write_instance_settings(self.project_folder)
         workspace = self._write_workspace()
         log.info("Starting the code server, the daemon and the web server")
         code = self._add(
@@ -78,10 +78,12 @@ class Platform:
 
     def _add(self, name: str, *command: str) -> Service:
         try:
-            logs = self.home.logs
+            logs = self.project_folder.logs
         except InvalidConfig:
-            logs = self.home.private_folder("logs")
-        service = Service(name, command, dagster_environment(self.home), logs / f"{name}.log")
+            logs = self.project_folder.private_folder("logs")
+        service = Service(
+            name, command, dagster_environment(self.project_folder), logs / f"{name}.log"
+        )
         self._services.append(service)
         service.start()
         return service
@@ -104,7 +106,7 @@ class Platform:
 
     def _revive(self) -> None:
         try:
-            if (cluster := self.home.cluster) and not cluster.is_running():
+            if (cluster := self.project_folder.cluster) and not cluster.is_running():
                 log.warning("PostgreSQL is down; starting it again")
                 cluster.acquire()
         except DdsError as error:
@@ -142,7 +144,7 @@ class Platform:
 
     @contextmanager
     def _only_platform(self) -> Iterator[None]:
-        with (self.home.var / "up.lock").open("a+") as lock:
+        with (self.project_folder.var / "up.lock").open("a+") as lock:
             if not try_exclusive(lock):
                 lock.seek(0)
                 raise UsageError(f"This project is already running: {lock.read()}")

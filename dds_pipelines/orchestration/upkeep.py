@@ -29,7 +29,7 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
     @not_in_previews
     def dds_history(context: dg.SensorEvaluationContext) -> None:
         """Shows command-line runs on their assets."""
-        with current_project(root).home.connect() as connection:
+        with current_project(root).project_folder.connect() as connection:
             _show_runs(context, Ledger(connection), wirings)
 
     @dg.sensor(minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
@@ -37,12 +37,14 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
     def dds_upkeep(context: dg.SensorEvaluationContext) -> None:
         """Sends status reports that are still due, and applies retention."""
         project, now = current_project(root), utc_now()
-        with project.home.connect() as connection:
-            send_reports(project.home, Ledger(connection), now, time.monotonic() + _MAIL_SECONDS)
+        with project.project_folder.connect() as connection:
+            send_reports(
+                project.project_folder, Ledger(connection), now, time.monotonic() + _MAIL_SECONDS
+            )
             deadline = time.monotonic() + _TICK_BUDGET_SECONDS
             assets = [key for wiring in wirings.values() for key in wiring.asset_keys]
             apply_retention(project, Ledger(connection), context.instance, assets, now, deadline)
-        top_up(project.home, now)
+        top_up(project.project_folder, now)
 
     return dg.Definitions(sensors=[dds_history, dds_upkeep])
 

@@ -5,7 +5,7 @@ import time
 
 import psycopg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.runs.launches import REQUESTS
 from dds_pipelines.storage.connections import Connection
@@ -18,9 +18,9 @@ _SHUTDOWN_POLL_SECONDS = 0.5
 class SensorSleep(threading.Event):
     """Stands in for the shutdown event on which the sensor loop sleeps."""
 
-    def __init__(self, home: Home, shutdown: threading.Event) -> None:
+    def __init__(self, project_folder: ProjectFolder, shutdown: threading.Event) -> None:
         super().__init__()
-        self._home, self._shutdown = home, shutdown
+        self._project_folder, self._shutdown = project_folder, shutdown
         self._connection: Connection | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -38,6 +38,6 @@ class SensorSleep(threading.Event):
 
     def _listening(self) -> Connection:
         if self._connection is None or self._connection.closed:
-            self._connection = self._home.connect()
+            self._connection = self._project_folder.connect()
             self._connection.execute(f"LISTEN {REQUESTS}")
         return self._connection

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import Any, Protocol
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import Problem
 from dds_pipelines.runs.ledger import Ledger
 
@@ -86,10 +86,10 @@ class Loaded:
 class Flow:
     name: str
     # Reads files only, and raises for no fault in them.
-    load: Callable[[Home], Loaded]
+    load: Callable[[ProjectFolder], Loaded]
     # For `dds check`: tries each connection and folder of the files that are valid.
-    probe: Callable[[Home], Iterable[Problem]]
+    probe: Callable[[ProjectFolder], Iterable[Problem]]
     # The model of each kind of file, by its pattern under config/, without the ending: `exports/*`.
     models: Mapping[str, Any]
     # The schemas of the platform's database that hold its results, for `dds db reader`.
-    result_schemas: Callable[[Home], Iterable[str]] = lambda home: ()
+    result_schemas: Callable[[ProjectFolder], Iterable[str]] = lambda project_folder: ()

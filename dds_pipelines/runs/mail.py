@@ -19,7 +19,7 @@ from email.utils import format_datetime
 from functools import partial
 from typing import TypeAlias, cast
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, describe
 from dds_pipelines.runs.clearance import Classifier, Disclosure, audience_of
 from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats
@@ -60,12 +60,12 @@ class _Unconfirmed(smtplib.SMTPServerDisconnected):
     """The server got the whole message, and did not say in time whether it takes it."""
 
 
-def run_url(home: Home, run_id: int) -> str:
-    return f"{home.base_url}/dds/runs/{run_id}"
+def run_url(project_folder: ProjectFolder, run_id: int) -> str:
+    return f"{project_folder.base_url}/dds/runs/{run_id}"
 
 
 def send_reports(
-    home: Home,
+    project_folder: ProjectFolder,
     ledger: Ledger,
     now: datetime,
     deadline: float = math.inf,
@@ -82,9 +82,11 @@ def send_reports(
     if not waiting:
         return
     problem = None
-    compose = partial(_compose, home, ledger.connection, classifier, now)
+    compose = partial(_compose, project_folder, ledger.connection, classifier, now)
     try:
-        for trouble in _send_in_turn(home, ledger, list(waiting.values()), compose, now, deadline):
+        for trouble in _send_in_turn(
+            project_folder, ledger, list(waiting.values()), compose, now, deadline
+        ):
             problem = trouble
     except (OSError, DdsError) as error:
         problem = f"Status reports will be sent later: {describe(error)}"
@@ -100,7 +102,7 @@ def send_reports(
 
 
 def _send_in_turn(
-    home: Home,
+    project_folder: ProjectFolder,
     ledger: Ledger,
     reports: Sequence[Sequence[Run]],
     compose: _Composer,
@@ -113,7 +115,7 @@ def _send_in_turn(
     queue = deque(sorted(tries, key=lambda entry: entry[1].at.timestamp() if entry[1] else 0))
     repeated = 0
     while queue:
-        with _transport(home) as send:
+        with _transport(project_folder) as send:
             is_refused = False
             # Servers hang up after some refusals, so each is followed by a new connection.
             while queue and not is_refused:
@@ -185,7 +187,7 @@ def _is_final(refusal: smtplib.SMTPException) -> bool:
 
 
 def _compose(
-    home: Home,
+    project_folder: ProjectFolder,
     connection: Connection,
     classifier: Classifier | None,
     now: datetime,
@@ -200,12 +202,12 @@ def _compose(
     worst_first = sorted(runs, key=lambda run: (run.state is State.SUCCESS, _is_whole(run)))
     audience = audience_of(connection, first.notify)
     parts = [
-        _describe_run(home, run, Disclosure(run, audience, classifier))
+        _describe_run(project_folder, run, Disclosure(run, audience, classifier))
         for run in worst_first[:_MOST_RUNS_LISTED]
     ]
     if len(runs) > _MOST_RUNS_LISTED:
         parts.append(f"... and {len(runs) - _MOST_RUNS_LISTED} more runs.")
-    sender = home.settings.mail.sender
+    sender = project_folder.settings.mail.sender
     # Folding would split the subject and the links, which people copy and scripts read.
     message = EmailMessage(policy.default.clone(max_line_length=998))
     message["Subject"] = " ".join(f"[dds] {subject}".split())
@@ -229,7 +231,7 @@ def _outcome(run: Run) -> str:
     return run.state if run.state is not State.SUCCESS or _is_whole(run) else "incomplete"
 
 
-def _describe_run(home: Home, run: Run, shown: Disclosure) -> str:
+def _describe_run(project_folder: ProjectFolder, run: Run, shown: Disclosure) -> str:
     attempts = "1 attempt" if run.attempt == 1 else f"{run.attempt} attempts"
     lines = [run.title, f"State: {_outcome(run)} after {attempts}"]
     if run.error:
@@ -238,19 +240,19 @@ def _describe_run(home: Home, run: Run, shown: Disclosure) -> str:
     lines += [f"Warning: {warning}" for warning in shown.warnings[:_MOST_WARNINGS_LISTED]]
     if run.warnings and not shown.warnings:
         lines.append(f"Warnings: {len(run.warnings)}. They may quote data, so see the details.")
-    return "\n".join([*lines, f"Details: {run_url(home, run.id)}"])
+    return "\n".join([*lines, f"Details: {run_url(project_folder, run.id)}"])
 
 
 @contextmanager
-def _transport(home: Home) -> Iterator[Callable[[EmailMessage], object]]:
-    if home.settings.mail.host:
-        with mail_server(home) as server:
+def _transport(project_folder: ProjectFolder) -> Iterator[Callable[[EmailMessage], object]]:
+    if project_folder.settings.mail.host:
+        with mail_server(project_folder) as server:
             yield server.send_message
         return
 
     def write(message: EmailMessage) -> None:
         name = message["Message-ID"].strip("<>").partition("@")[0]
-        draft = home.private_folder("mail") / f".{name}"
+        draft = project_folder.private_folder("mail") / f".{name}"
         draft.write_bytes(bytes(message))
         put_in_place(draft, draft.with_name(f"{name}.eml"))
 
@@ -280,10 +282,10 @@ class _SmtpOverTls(_Smtp, smtplib.SMTP_SSL):
 
 
 @contextmanager
-def mail_server(home: Home) -> Iterator[smtplib.SMTP]:
+def mail_server(project_folder: ProjectFolder) -> Iterator[smtplib.SMTP]:
     """The configured server, encrypted and logged in."""
-    mail = home.settings.mail
-    tls = ssl.create_default_context(cafile=mail.ca_file and home.path(mail.ca_file))
+    mail = project_folder.settings.mail
+    tls = ssl.create_default_context(cafile=mail.ca_file and project_folder.path(mail.ca_file))
     host = mail.host or ""
     try:
         server = (

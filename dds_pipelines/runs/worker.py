@@ -14,7 +14,7 @@ from typing import Self, TypeAlias, TypeVar
 
 import psycopg
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.core.waiting import in_background
@@ -43,13 +43,13 @@ class Worker:
 
     def __init__(
         self,
-        home: Home,
+        project_folder: ProjectFolder,
         *,
         dagster_run_id: str | None = None,
         interrupt_means_cancel: Callable[[], bool] = lambda: True,
         clock: Callable[[], datetime] = utc_now,
     ) -> None:
-        self.home, self.clock = home, clock
+        self.project_folder, self.clock = project_folder, clock
         self._dagster_run_id = dagster_run_id
         self._interrupt_means_cancel = interrupt_means_cancel
         # Set by work that can tell how much its status reports may quote.
@@ -61,7 +61,7 @@ class Worker:
 
     def __enter__(self) -> Self:
         package_log.setLevel(logging.INFO)
-        self.ledger = Ledger(self.home.connect())
+        self.ledger = Ledger(self.project_folder.connect())
         self.id = self.ledger.register_worker(self._dagster_run_id)
         self.ledger.recover(self.clock())
         self._watcher.start()
@@ -75,7 +75,9 @@ class Worker:
             with suppress(psycopg.OperationalError):
                 closing = "UPDATE dds.workers SET closed_at = now() WHERE id = %s"
                 self.ledger.connection.execute(closing, [self.id])
-                send_reports(self.home, self.ledger, self.clock(), classifier=self.classifier)
+                send_reports(
+                    self.project_folder, self.ledger, self.clock(), classifier=self.classifier
+                )
         finally:
             self._closed.set()
             self._watcher.join()
@@ -200,7 +202,7 @@ class Worker:
                 time.sleep(_WATCH_SECONDS)
 
     def _reconnect(self) -> Ledger:
-        ledger = Ledger(self.home.connect())
+        ledger = Ledger(self.project_folder.connect())
         ledger.hold_worker_lock(self.id)
         return ledger
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dds_pipelines.config.editing import EditedMeanwhile, edit_file
 from dds_pipelines.config.folder import ConfigFolder, hash_files
 from dds_pipelines.config.model import SecretUrl, Spec, ZoneName
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 
@@ -26,7 +26,7 @@ def read(tmp_path):
     def read(content, name="thing.yaml"):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Home(tmp_path).load(path, Thing)
+        return ProjectFolder(tmp_path).load(path, Thing)
 
     return read
 
@@ -107,7 +107,7 @@ def test_escaped_text_reads_back_unchanged(text):
 def test_one_broken_file_leaves_its_neighbours_alone(project):
     project.write("config/things/good.yaml", "count: 2")
     project.write("config/things/bad.yml", "count: x")
-    things = ConfigFolder(project.home, "things", "thing", Thing)
+    things = ConfigFolder(project.project_folder, "things", "thing", Thing)
     assert things.get("good").count == 2
     assert [problem.file for problem in things.problems()] == ["config/things/bad.yml"]
     with pytest.raises(UsageError, match='Did you mean "good"'):
@@ -116,15 +116,15 @@ def test_one_broken_file_leaves_its_neighbours_alone(project):
 
 def test_a_missing_mail_password_stops_only_mail(project):
     project.write("config/platform.yaml", "timezone: Asia/Tokyo\nmail:\n  password: ${NO_SUCH}")
-    assert project.home.settings.timezone == "Asia/Tokyo"
+    assert project.project_folder.settings.timezone == "Asia/Tokyo"
     with pytest.raises(InvalidConfig, match="NO_SUCH"):
-        _ = project.home.settings.mail
+        _ = project.project_folder.settings.mail
 
 
 def test_a_misspelt_section_never_falls_back_to_its_default(project):
     project.write("config/platform.yaml", "retension: {export_days: 90}")
     with pytest.raises(InvalidConfig, match='Did you mean "retention"'):
-        _ = project.home.settings.retention
+        _ = project.project_folder.settings.retention
 
 
 def test_an_edit_keeps_comments_and_notices_another_editor(project):
@@ -132,7 +132,7 @@ def test_an_edit_keeps_comments_and_notices_another_editor(project):
     text += "codes: [0100, NO, 1.10, +49, TRUE, 2024-13-45, 1234567890123456.90]\n"
     path = project.write("config/things/a.yaml", text)
     seen = hash_files(path)
-    edit_file(project.home, path, {"active": True}, expected_hash=seen)
+    edit_file(project.project_folder, path, {"active": True}, expected_hash=seen)
     assert path.read_text() == text.replace("false", "true ")
     with pytest.raises(EditedMeanwhile):
-        edit_file(project.home, path, {"count": 2}, expected_hash=seen)
+        edit_file(project.project_folder, path, {"count": 2}, expected_hash=seen)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dds_pipelines.config.project_folder import Home, make_folder
+from dds_pipelines.config.project_folder import ProjectFolder, make_folder
 from dds_pipelines.core.errors import InvalidConfig
 
 STRANGER = 54321
@@ -19,11 +19,11 @@ def root():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
         Path(folder, "config").mkdir()
-        home = Home(Path(folder))
-        (make_folder(home.spool / "out") / "a.zip").write_text("result")
-        (home.logs / "web.log").write_text("log")
-        make_folder(home.inbox / "sor")
-        yield home.root
+        project_folder = ProjectFolder(Path(folder))
+        (make_folder(project_folder.spool / "out") / "a.zip").write_text("result")
+        (project_folder.logs / "web.log").write_text("log")
+        make_folder(project_folder.inbox / "sor")
+        yield project_folder.root
 
 
 def may(command, root, group):
@@ -44,8 +44,8 @@ def test_a_configured_group_delivers_and_collects_and_nothing_more(root):
     (root / "config/platform.yaml").write_text(
         "folders: {inbox_group: daemon, spool_group: daemon}"
     )
-    make_folder(Home(root).inbox / "added-later")
-    assert Home(root).spool.is_dir()
+    make_folder(ProjectFolder(root).inbox / "added-later")
+    assert ProjectFolder(root).spool.is_dir()
     allowed = ["touch var/inbox/sor/d.zip", "touch var/inbox/added-later/d.zip"]
     allowed += ["cat var/spool/out/a.zip"]
     refused = ["ls var", "cat var/logs/web.log", "touch var/spool/out/forged.zip"]
@@ -56,4 +56,4 @@ def test_a_configured_group_delivers_and_collects_and_nothing_more(root):
 def test_an_unknown_group_is_named(root):
     (root / "config/platform.yaml").write_text("folders: {spool_group: no-such-group}")
     with pytest.raises(InvalidConfig, match='group "no-such-group"'):
-        _ = Home(root).spool
+        _ = ProjectFolder(root).spool

@@ -17,7 +17,7 @@ from dds_pipelines_tests.stored.small_project import FILES
 )
 def test_a_jobs_hash_is_that_of_its_files_as_they_were_loaded(project, name, file):
     def loaded():
-        return next(job for job in load_project(project.home).jobs if job.name == name)
+        return next(job for job in load_project(project.project_folder).jobs if job.name == name)
 
     for relative, text in FILES.items():
         project.write(f"config/{relative}", text)

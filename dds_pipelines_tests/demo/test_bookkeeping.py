@@ -10,7 +10,7 @@ def test_a_new_month_reloads_only_its_own_fiscal_year(project, dds):
     project.write(GATEWAY, (files("dds_pipelines.demo") / "project" / GATEWAY).read_bytes())
 
     def loaded(now):
-        top_up(project.home, now)
+        top_up(project.project_folder, now)
         report = dds("gateway", "run", "bookkeeping", "--json").json
         assert (report["errors"], report["warnings"]) == (0, 0)
         return [

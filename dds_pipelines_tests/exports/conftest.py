@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from dds_pipelines.core.calendars import parse_time
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 
 VIENNA = ZoneInfo("Europe/Vienna")
 DAY = ("--from", "2024-05-01", "--to", "2024-05-02")
@@ -61,7 +61,7 @@ class Setup:
         self.project.write("config/exports/meters.yaml", job | self.fields)
 
     def loaded(self):
-        return Library(self.project.home).job("meters")
+        return ConfigLoader(self.project.project_folder).job("meters")
 
     def block(self, **fields):
         self.project.write("config/blocks/all.yaml", {"source": "plant"} | fields)

@@ -18,7 +18,7 @@ def execute(setup):
     setup.csv("time,load\n2024-05-01 00:00,1\n2024-05-02 00:00,oops\n", interval="1d")
 
     def execute(name, **arguments):
-        definitions = wire(setup.project.home, setup.loaded()).definitions
+        definitions = wire(setup.project.project_folder, setup.loaded()).definitions
         job = definitions.resolve_job_def(name)
         return job.execute_in_process(raise_on_error=False, **arguments)
 
@@ -66,7 +66,9 @@ def test_a_range_of_partitions_gives_one_result_each_and_shows_no_data(execute, 
 
 def test_the_check_alone_exports_nothing(execute, setup):
     setup.export()
-    job = wire(setup.project.home, setup.loaded()).definitions.resolve_job_def("export_meters")
+    job = wire(setup.project.project_folder, setup.loaded()).definitions.resolve_job_def(
+        "export_meters"
+    )
     check = dg.AssetCheckKey(dg.AssetKey(["exports", "meters"]), "complete")
     alone = job.get_subset(asset_selection=set(), asset_check_selection={check})
     result = alone.execute_in_process(partition_key="2024-05-01T00:00+0200")
@@ -96,6 +98,6 @@ def test_windows_in_a_row_are_launched_together(execute, setup, ledger):
     days = [Window(at(f"2024-05-0{day}"), at(f"2024-05-0{day + 1}")) for day in (1, 2, 4)]
     job = setup.loaded()
     runs = request_runs(job, ledger, [*days, Window(at("2024-05-06"), at("2024-05-08"))], utc_now())
-    launches = wire(job.home, job).launches(runs, None)
+    launches = wire(job.project_folder, job).launches(runs, None)
     found = {(launch.request.job_name, *(run.id for run in launch.runs)) for launch in launches}
     assert found == {("export_meters", 1, 2), ("export_meters", 3), ("export_meters__adhoc", 4)}

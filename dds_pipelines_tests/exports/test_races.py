@@ -26,7 +26,7 @@ def test_a_window_that_ends_meanwhile_is_not_missing(
 ):
     setup.csv("time,load\n2024-05-01 00:00,1\n")
     job = setup.loaded()
-    with Worker(job.home) as other:
+    with Worker(job.project_folder) as other:
         runs = request_runs(job, other.ledger, DAYS[:1], utc_now(), worker=other.id)
         with Exporter(job, other, runs) as exporter:
             interleave(monkeypatch, owner, name, lambda: other.finish(runs, exporter), when)
@@ -83,7 +83,7 @@ def test_a_later_revision_never_holds_older_values(setup, project, monkeypatch):
 
     def correct_and_export_on_schedule():
         project.sql("UPDATE readings SET value = 2")
-        with Worker(job.home) as worker:
+        with Worker(job.project_folder) as worker:
             runs = worker.claim([claims.claim_for(job, DAYS[0], "schedule")])
             with Exporter(job, worker, runs) as exporter:
                 worker.finish(runs, exporter)
@@ -99,7 +99,7 @@ def test_values_that_were_read_ahead_lapse_when_their_window_is_asked_for_again(
 ):
     setup.postgres((1, "2024-05-01 12:00Z", 1), (1, "2024-05-02 12:00Z", 1))
     job = setup.loaded()
-    with Worker(job.home) as worker:
+    with Worker(job.project_folder) as worker:
         runs = request_runs(job, worker.ledger, DAYS, utc_now(), worker=worker.id)
         with Exporter(job, worker, runs) as exporter:
             worker.attempt(runs[0], exporter)

@@ -92,7 +92,7 @@ def test_a_retry_reads_again_and_a_deactivation_stops_it(setup, project):
     setup.csv("time,load\n2024-05-01 00:00,oops\n")
     setup.job(retry={"max_attempts": 5})
     job, windows = setup.loaded(), [MAY_DAY, Window(at("2024-04-01"), at("2024-06-01"))]
-    with Worker(job.home) as worker:
+    with Worker(job.project_folder) as worker:
         runs = request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
         with Exporter(job, worker, runs) as exporter:
             first, second = (worker.attempt(run, exporter) for run in runs)
@@ -161,7 +161,7 @@ def test_late_data_is_exported_again_once_as_a_new_revision(setup, project):
     setup.insert((1, "2024-05-01 09:55+02", 2))
     (revised,) = tick("10:15")
     assert (revised.trigger, revised.result["revision"]) == ("revision", 2)
-    assert Export(project.home.spool / revised.result["file"]).values == ["1", "2"]
+    assert Export(project.project_folder.spool / revised.result["file"]).values == ["1", "2"]
     setup.target(csv={"layout": "wide"})
     assert tick("10:30") == []
     setup.block(points=["B"])
@@ -186,7 +186,7 @@ def test_each_attempt_records_the_config_that_it_used(setup, project):
     setup.csv(READINGS)
     job, windows = setup.loaded(), [MAY_DAY, Window(at("2024-05-02"), at("2024-05-03"))]
     before = job.config_hash
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         runs = request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
         project.write("config/exports/meters.yaml", "half: [typed")
         with Exporter(job, worker, runs) as exporter:
@@ -201,7 +201,7 @@ def test_a_file_that_breaks_during_a_backfill_fails_no_window(setup, project):
     setup.csv(READINGS)
     setup.job()
     job, windows = setup.loaded(), [MAY_DAY, Window(at("2024-05-02"), at("2024-05-03"))]
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         runs = request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
         with Exporter(job, worker, runs) as exporter:
             project.write("config/exports/meters.yaml", "half: [typed")

@@ -22,7 +22,7 @@ def kill(processes):
 
 
 def postmaster(scenario):
-    pid_file = scenario.home.cluster.data / "postmaster.pid"
+    pid_file = scenario.project_folder.cluster.data / "postmaster.pid"
     return psutil.Process(int(pid_file.read_text().split()[0]))
 
 

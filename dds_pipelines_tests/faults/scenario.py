@@ -30,7 +30,7 @@ class Scenario(SampleProject):
     def __init__(self, root, source_url, database_url=""):
         super().__init__(root, database_url)
         self.source_url, self.round = source_url, 0
-        if cluster := self.home.cluster:
+        if cluster := self.project_folder.cluster:
             self.url = cluster.url
         self.spool, self.inbox = root / "var/spool/out", root / "var/inbox/register"
         self.set_variables(SOURCE_URL=source_url)

@@ -62,7 +62,7 @@ def stage(server, tmp_path_factory):
             scenario.check_round_is_whole()
             yield stage
         # Once its disk is unmounted, nothing could stop the server.
-        scenario.home.cluster.release()
+        scenario.project_folder.cluster.release()
     print(f"\nSeed {SEED}: {dict(stage.tally)}")
 
 

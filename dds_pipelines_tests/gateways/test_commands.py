@@ -79,9 +79,9 @@ def test_the_inventory_counts_before_and_after_a_load(erp):
 
 
 def test_the_grid_shows_a_refresh_that_was_requested_without_a_worker(erp):
-    gateway = find_gateway(erp.project.home, "erp")
+    gateway = find_gateway(erp.project.project_folder, "erp")
     claim = gateway.claim_of(wish_for(gateway, ["b"], [2024], (), False), requested_by="x@y.z")
-    with Worker(gateway.home) as worker:
+    with Worker(gateway.project_folder) as worker:
         run = worker.ledger.claim([claim], worker.clock())[0]
         assert Runner(gateway, worker).attempt(*worker.adopt([run])).result["rows"] == 1
     grid = grid_of(gateway)
@@ -147,8 +147,11 @@ def test_each_schedule_claims_its_own_selection_once_and_is_missed_when_overdue(
         "monthly": {"cron": "0 4 1 * *", "force": True},
     }
     erp.configure(schedules=schedules, select={"tenants": "a"}, timezone="Europe/Vienna")
-    gateway, now = find_gateway(erp.project.home, "erp"), datetime(2024, 3, 30, 12, tzinfo=UTC)
-    with gateway.home.connect() as connection:
+    gateway, now = (
+        find_gateway(erp.project.project_folder, "erp"),
+        datetime(2024, 3, 30, 12, tzinfo=UTC),
+    )
+    with gateway.project_folder.connect() as connection:
         ledger = Ledger(connection)
 
         def claimed(at, paused=()):
@@ -172,11 +175,11 @@ def test_the_demo_erp_has_three_balanced_years_of_three_tenants_and_keeps_growin
     for file in ("config/platform.yaml", "config/gateways/erp.yaml"):
         source.project.write(file, (DEMO / file).read_text("utf-8"))
     now = datetime(2026, 1, 1, 12, tzinfo=UTC)
-    demo.top_up(source.project.home, now)
+    demo.top_up(source.project.project_folder, now)
     assert len(source.loaded(table="journal")) == 9
-    demo.top_up(source.project.home, now)
+    demo.top_up(source.project.project_folder, now)
     assert source.loaded() == set()
-    demo.top_up(source.project.home, now + timedelta(days=1))
+    demo.top_up(source.project.project_folder, now + timedelta(days=1))
     assert source.loaded(table="journal") == {("100", 2026), ("200", 2026), ("300", 2025)}
 
 

@@ -11,11 +11,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::dagster.PreviewWarning")
 
 
 def wiring(erp):
-    return wire(erp.project.home, find_gateway(erp.project.home, "erp"))
+    return wire(erp.project.project_folder, find_gateway(erp.project.project_folder, "erp"))
 
 
 def shown(erp, instance, run_id):
-    with erp.project.home.connect() as connection:
+    with erp.project.project_folder.connect() as connection:
         events = list(wiring(erp).events(Ledger(connection).get(run_id), instance))
     return [event.partition for event in events if isinstance(event, dg.AssetMaterialization)]
 

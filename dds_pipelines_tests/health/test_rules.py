@@ -15,11 +15,11 @@ LAYOUT = {"files": {"a.csv": {"table": "Units", "key": ["Id"], "columns": {"Id":
 
 @pytest.fixture
 def health(project):
-    with project.home.connect() as connection:
+    with project.project_folder.connect() as connection:
         beat(connection, DAEMON, utc_now())
     configure(project, "flagged", health_check=True)
     configure(project, "plain", health_check=False)
-    return lambda later=timedelta(): assess(load_project(project.home), utc_now() + later)
+    return lambda later=timedelta(): assess(load_project(project.project_folder), utc_now() + later)
 
 
 def configure(project, name, **fields):
@@ -27,7 +27,7 @@ def configure(project, name, **fields):
 
 
 def work(project, job, how):
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         return worker.finish(worker.claim([claim(flow="importer", job=job)]), how)[0]
 
 
@@ -105,7 +105,7 @@ def test_work_that_waits_behind_runs_that_stand_still_is_overdue(project, ledger
 
 
 def test_the_windows_that_a_long_backfill_has_in_hand_are_not_overdue(project, health):
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         worker.claim([claim(flow="importer", job="flagged")])
         assert dict(levels(health(timedelta(hours=2))))["flagged"] == Level.OK
 

@@ -133,5 +133,5 @@ def test_an_upgrade_limits_the_readers_that_exist(empty_database, tmp_path, logi
         GRANT USAGE ON SCHEMA exports TO {login};
         GRANT SELECT ON ALL TABLES IN SCHEMA exports TO {login}""")
     assert points_for(empty_database, login) == {"mill", "vault"}
-    project.home.connect().close()
+    project.project_folder.connect().close()
     assert points_for(empty_database, login) == {"mill"}

@@ -16,10 +16,10 @@ LAYOUT = {"files": {"a.csv": {"table": "Units", "key": ["Id"], "columns": {"Id":
 def private(tmp_path_factory):
     project = SampleProject(tmp_path_factory.mktemp("private"), "")
     project.write("config/importers/register/layout.yaml", LAYOUT)
-    project.url = project.home.database_url
+    project.url = project.project_folder.database_url
     yield project
-    project.home.cluster.keep_running(False)
-    project.home.cluster.release()
+    project.project_folder.cluster.keep_running(False)
+    project.project_folder.cluster.release()
 
 
 def reader(project, *arguments):
@@ -105,12 +105,12 @@ def test_a_right_that_we_cannot_pass_on_is_asked_of_the_dba(server, tmp_path, na
     with connect(url) as dba:
         dba.execute(by_the_dba.format(login=login))
         with pytest.raises(PermanentError, match="WITH GRANT OPTION") as refusal:
-            create_reader(project.home, bi)
+            create_reader(project.project_folder, bi)
         assert not fetch_value(dba, "SELECT to_regrole(%s)", [bi])
         dba.execute(re.search("GRANT .*;", str(refusal.value))[0])
     for _ in range(2):
-        create_reader(project.home, bi)
+        create_reader(project.project_folder, bi)
     with connect(url.replace("//dds@", f"//{bi}@")) as connection:
         assert fetch_value(connection, "TABLE register.ours") == 1
-    remove_reader(project.home, bi)
+    remove_reader(project.project_folder, bi)
     server.drop(url)

@@ -12,9 +12,9 @@ from dds_pipelines.orchestration.names import LOCATION
 
 
 def dagster_instance(project, monkeypatch):
-    for name, value in dagster_environment(project.home).items():
+    for name, value in dagster_environment(project.project_folder).items():
         monkeypatch.setenv(name, value)
-    write_instance_settings(project.home)
+    write_instance_settings(project.project_folder)
     return dg.DagsterInstance.get()
 
 
@@ -36,6 +36,6 @@ def run_of(job="gateway_erp", location=LOCATION, **details):
 
 def evaluate(project, instance, sensor):
     """One tick of the sensor. Returns its run requests."""
-    repository = build_definitions(project.home).get_repository_def()
+    repository = build_definitions(project.project_folder).get_repository_def()
     context = dg.build_sensor_context(instance=instance, repository_def=repository)
     return repository.get_sensor_def(sensor).evaluate_tick(context).run_requests

@@ -11,7 +11,7 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
     Scenario(project.root, empty_database, project.url)
     project.write("config/exports/typo.yaml", "period: dayly")
     project.write("config/gateways/Größe.yaml", "source: [")
-    definitions = build_definitions(project.home)
+    definitions = build_definitions(project.project_folder)
     dg.Definitions.validate_loadable(definitions)
     specs = definitions.resolve_all_asset_specs()
     broken = [spec.description for spec in specs if spec.group_name == "broken_config"]
@@ -23,7 +23,7 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
 
 def test_a_run_builds_only_what_its_job_needs(project, empty_database):
     def assets(job):
-        specs = build_definitions(project.home, for_job=job).resolve_all_asset_specs()
+        specs = build_definitions(project.project_folder, for_job=job).resolve_all_asset_specs()
         return {spec.key.path[0] for spec in specs}
 
     Scenario(project.root, empty_database, project.url)

@@ -53,7 +53,7 @@ def add_runs(instance, status):
 
 def test_recovery_ends_only_our_runs(project, ledger, instance):
     theirs = add_runs(instance, Status.STARTED)
-    recover(load_project(project.home), ledger, instance, utc_now() + timedelta(hours=1))
+    recover(load_project(project.project_folder), ledger, instance, utc_now() + timedelta(hours=1))
     assert set(instance.get_run_ids(dg.RunsFilter(statuses=[Status.STARTED]))) == theirs
 
 

@@ -30,7 +30,12 @@ def dagster_run(instance, stage, **details):
 
 
 def has_ended(project, ledger, instance, run_id, seconds):
-    recover(load_project(project.home), ledger, instance, utc_now() + timedelta(seconds=seconds))
+    recover(
+        load_project(project.project_folder),
+        ledger,
+        instance,
+        utc_now() + timedelta(seconds=seconds),
+    )
     return instance.get_run_by_id(run_id).is_finished
 
 
@@ -46,7 +51,7 @@ def test_a_launch_that_gets_no_further_is_repeated_after_a_minute(project, ledge
 
 def test_a_run_is_ended_a_minute_after_its_work_and_never_during_it(project, ledger, instance):
     run_id = dagster_run(instance, "started")
-    with Worker(project.home, dagster_run_id=run_id):
+    with Worker(project.project_folder, dagster_run_id=run_id):
         assert not has_ended(project, ledger, instance, run_id, 3600)
     assert not has_ended(project, ledger, instance, run_id, 35)
     eventually(lambda: has_ended(project, ledger, instance, run_id, 65), 10)

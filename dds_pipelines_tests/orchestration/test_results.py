@@ -17,10 +17,10 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs
 from dds_pipelines.gateways.config.selection import Select, TenantYear
 from dds_pipelines.gateways.flow import find_gateway
-from dds_pipelines.gateways.gateway import Wish
+from dds_pipelines.gateways.gateway import RefreshRequest
 from dds_pipelines.orchestration import execution
 from dds_pipelines.orchestration.build import build_definitions
-from dds_pipelines.orchestration.gateway_config import RefreshRequest, config_of, wish_of
+from dds_pipelines.orchestration.gateway_config import RefreshConfig, config_of, wish_of
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.exports.conftest import at, setup  # noqa: F401
 from dds_pipelines_tests.gateways.conftest import erp, source  # noqa: F401
@@ -47,7 +47,7 @@ class Dagster:
         return requests
 
     def job(self, name):
-        return build_definitions(self.project.home).resolve_job_def(name)
+        return build_definitions(self.project.project_folder).resolve_job_def(name)
 
     def execute(self, job, **arguments):
         return job.execute_in_process(instance=self.instance, raise_on_error=False, **arguments)
@@ -63,7 +63,7 @@ class Dagster:
 
     def shown(self, check):
         """The asset's status and that of each partition, by the calls that the UI makes."""
-        definition = build_definitions(self.project.home).resolve_asset_graph().get(check)
+        definition = build_definitions(self.project.project_folder).resolve_asset_graph().get(check)
         log = self.instance.event_log_storage
         with partition_loading_context(dynamic_partitions_store=self.instance):
             state = log.get_asset_check_state([(check, definition.partitions_def)])[check]
@@ -182,8 +182,8 @@ def test_results_of_the_last_release_show_after_the_upgrade(loaded, dagster, mon
 
 
 def test_a_re_execution_repeats_the_request(loaded, dagster, ledger):
-    gateway = find_gateway(loaded.project.home, "erp")
-    wish = Wish(force=True).narrowed([TenantYear("a", 2023), TenantYear("b", 2024)])
+    gateway = find_gateway(loaded.project.project_folder, "erp")
+    wish = RefreshRequest(force=True).narrowed([TenantYear("a", 2023), TenantYear("b", 2024)])
     ledger.claim([gateway.claim_of(wish)], utc_now())
     [request] = dagster.tick("dds_dispatch")
     job = dagster.job(request.job_name)
@@ -196,7 +196,7 @@ def test_a_re_execution_repeats_the_request(loaded, dagster, ledger):
 
 def test_any_request_survives_as_run_config(erp):
     erp.configure(select={"exclude_tenants": "x", "fiscal_years": "current"})
-    gateway = find_gateway(erp.project.home, "erp")
+    gateway = find_gateway(erp.project.project_folder, "erp")
     names = st.lists(st.sampled_from(["a", "b|c", "%41", "(none)"]), unique=True).map(tuple)
     years = st.lists(st.sampled_from(["2024", "current", "2020..previous"])).map(tuple)
     select = st.builds(
@@ -212,9 +212,9 @@ def test_any_request_survives_as_run_config(erp):
 
     @given(select, st.frozensets(place), st.sampled_from([[], ["postings"]]), st.booleans())
     def check(select, only, tables, force):
-        wish = Wish(select, force, only or None, tables, parallel=2)
+        wish = RefreshRequest(select, force, only or None, tables, parallel=2)
         config = config_of(gateway, replace(wish, truncate=[], accept_loss=["all"]))
-        assert wish_of(gateway, RefreshRequest(**config)) == wish
+        assert wish_of(gateway, RefreshConfig(**config)) == wish
 
     check()
 
@@ -249,7 +249,7 @@ def test_a_picked_window_that_another_worker_drops_is_still_exported(three_days,
     claimed = threading.Event()
 
     def hold():
-        with Worker(project.home) as worker:
+        with Worker(project.project_folder) as worker:
             request_runs(job, worker.ledger, windows, utc_now(), worker=worker.id)
             claimed.set()
             eventually(three_days.spooled)

@@ -68,7 +68,7 @@ def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, mon
 
 def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, monkeypatch):
     monkeypatch.setattr(waking, "_SHORTEST_PAUSE_SECONDS", 0)
-    sleep = waking.SensorSleep(project.home, threading.Event())
+    sleep = waking.SensorSleep(project.project_folder, threading.Event())
 
     def slept(seconds):
         began = time.monotonic()
@@ -79,7 +79,7 @@ def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, 
     project.sql("""SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
                    WHERE datname = current_database() AND query LIKE 'LISTEN%'""")
     assert slept(0.1) and slept(0.1)
-    with project.home.connect() as connection:
+    with project.project_folder.connect() as connection:
         wake_daemon(Ledger(connection))
     assert not slept(60)
 
@@ -87,7 +87,7 @@ def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, 
 def test_schedules_start_their_work_themselves_and_only_once(tick, project, instance):
     nightly = "\n        schedules: {nightly: {cron: '0 2 * * *'}}"
     project.write("config/gateways/erp.yaml", FILES["gateways/erp.yaml"] + nightly)
-    repository = build_definitions(project.home).get_repository_def()
+    repository = build_definitions(project.project_folder).get_repository_def()
 
     def requested():
         context = dg.build_schedule_context(instance, utc_now(), repository_def=repository)
@@ -110,7 +110,7 @@ def test_the_inbox_sensor_starts_an_import(tick, project):
 def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance, monkeypatch):
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []
-    job = build_definitions(project.home).resolve_job_def(request.job_name)
+    job = build_definitions(project.project_folder).resolve_job_def(request.job_name)
     run_id = job.execute_in_process(
         instance=instance, partition_key=request.partition_key, tags=request.tags
     ).run_id

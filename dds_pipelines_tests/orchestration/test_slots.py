@@ -60,7 +60,7 @@ def test_runs_of_other_locations_are_not_limited(queue, instance):
 
 def test_health_learns_how_long_a_users_run_has_been_queued(queue, project, instance, ledger):
     def since():
-        recover(load_project(project.home), ledger, instance, utc_now())
+        recover(load_project(project.project_folder), ledger, instance, utc_now())
         return heartbeats(ledger.connection).get(queue_heartbeat("gateway", "erp"))
 
     run = queue("__ASSET_JOB", asset_selection={POSTINGS})

@@ -28,7 +28,7 @@ def is_gone(process):
 def new_project(root, *options):
     command(root, "init", root, *options, check=True)
     project = SampleProject(root, "")
-    project.url = project.home.cluster.url
+    project.url = project.project_folder.cluster.url
     return project
 
 
@@ -105,4 +105,4 @@ def test_plain_dagster_dev_needs_no_step(tmp_path):
             eventually(lambda: demo.sql(SUCCEEDED) == ALL_FLOWS, seconds=200)
         finally:
             dev.terminate()
-    eventually(lambda: not demo.home.cluster.is_running(), seconds=60)
+    eventually(lambda: not demo.project_folder.cluster.is_running(), seconds=60)

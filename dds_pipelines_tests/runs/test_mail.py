@@ -81,13 +81,13 @@ class MailServer:
 
 
 def work(project, claims, how=succeed):
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         return worker.finish(worker.claim(claims), how)
 
 
 def send_again(project, later=timedelta()):
-    with project.home.connect() as connection:
-        send_reports(project.home, Ledger(connection), utc_now() + later)
+    with project.project_folder.connect() as connection:
+        send_reports(project.project_folder, Ledger(connection), utc_now() + later)
 
 
 def test_a_run_gets_one_report_however_many_attempts_it_took(project):
@@ -102,7 +102,7 @@ def test_a_run_gets_one_report_however_many_attempts_it_took(project):
 
 def test_a_batch_gets_one_report_once_all_its_runs_have_ended(project):
     batch = uuid4()
-    with MailServer(project) as server, Worker(project.home) as worker:
+    with MailServer(project) as server, Worker(project.project_folder) as worker:
         runs = worker.claim([claim(notify=TO, batch=batch, trigger="backfill")] * 3)
         worker.finish(runs[:2], succeed)
         send_again(project)
@@ -316,8 +316,8 @@ def test_a_report_that_is_never_confirmed_goes_twice_and_holds_back_no_other(pro
 def test_no_further_report_is_begun_after_the_deadline(project):
     server = MailServer(project)
     work(project, [claim(notify=TO)] * 2)
-    with server, project.home.connect() as connection:
-        send_reports(project.home, Ledger(connection), utc_now(), deadline=-math.inf)
+    with server, project.project_folder.connect() as connection:
+        send_reports(project.project_folder, Ledger(connection), utc_now(), deadline=-math.inf)
     assert (len(server.messages), unreported(project)) == (1, 1)
 
 

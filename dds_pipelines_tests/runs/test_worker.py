@@ -33,13 +33,13 @@ def fail(attempt):
 
 @pytest.fixture
 def worker(project):
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         yield worker
 
 
 def test_a_key_is_granted_once_however_many_ask(project):
     def ask(_):
-        with project.home.connect() as connection:
+        with project.project_folder.connect() as connection:
             return Ledger(connection).claim([claim(key=str(n)) for n in range(50)], utc_now())
 
     granted = [run.key for runs in ThreadPoolExecutor(4).map(ask, range(4)) for run in runs]
@@ -56,7 +56,7 @@ def test_attempts_are_spaced_from_the_first_start(project):
 
         return work
 
-    with Worker(project.home, clock=lambda: now[0]) as worker:
+    with Worker(project.project_folder, clock=lambda: now[0]) as worker:
         [run] = worker.claim([claim(retry=RetryPolicy(interval_seconds=300))])
         run = worker.attempt(run, fail_after(60))
         assert (run.state, run.due_at) == (State.RETRY, START + timedelta(seconds=300))
@@ -69,7 +69,7 @@ def test_attempts_are_spaced_from_the_first_start(project):
 
 def test_a_retry_that_is_picked_up_after_the_maximum_duration_fails(project):
     now = [START]
-    with Worker(project.home, clock=lambda: now[0]) as worker:
+    with Worker(project.project_folder, clock=lambda: now[0]) as worker:
         [run] = worker.claim([claim(retry=RetryPolicy(max_duration_seconds=600))])
         run = worker.attempt(run, fail)
         now[0] += timedelta(hours=1)
@@ -106,7 +106,7 @@ def test_an_error_that_quotes_data_is_stored_but_not_public(worker):
 
 def test_cancel_stops_a_long_query_and_no_retry_follows(project, worker, ledger):
     def sleep(attempt):
-        with project.home.connect() as source, attempt.on_cancel(source.cancel_safe):
+        with project.project_folder.connect() as source, attempt.on_cancel(source.cancel_safe):
             threading.Timer(0.1, ledger.cancel, [attempt.run.id, utc_now()]).start()
             source.execute("SELECT pg_sleep(600)")
 
@@ -132,7 +132,7 @@ def test_cancel_and_publishing_exclude_each_other(
     def publish(attempt):
         if cancel_first:
             ledger.cancel(attempt.run.id, utc_now())
-        with project.home.connect() as platform, platform.transaction():
+        with project.project_folder.connect() as platform, platform.transaction():
             platform.execute("INSERT INTO result VALUES (1)")
             attempt.succeed(platform, Outcome())
         ledger.cancel(attempt.run.id, utc_now())
@@ -145,7 +145,7 @@ def test_cancel_and_publishing_exclude_each_other(
 def test_an_attempt_that_was_given_up_cannot_publish(project, worker, ledger):
     def late(attempt):
         ledger.end(attempt.run, Outcome(failure=Unreachable("Given up.")), utc_now())
-        with project.home.connect() as platform, pytest.raises(Superseded):
+        with project.project_folder.connect() as platform, pytest.raises(Superseded):
             attempt.fence(platform)
         return Outcome()
 
@@ -178,7 +178,7 @@ def test_ctrl_c_cancels_but_a_shutdown_does_not(project, ledger, by_user, states
     def interrupted(attempt):
         raise KeyboardInterrupt
 
-    worker = Worker(project.home, interrupt_means_cancel=lambda: by_user)
+    worker = Worker(project.project_folder, interrupt_means_cancel=lambda: by_user)
     with pytest.raises(KeyboardInterrupt), worker:
         worker.finish(worker.claim([claim(retry=QUICK), claim()]), interrupted)
     assert [run.state for run in ledger.find()] == states

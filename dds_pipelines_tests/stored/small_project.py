@@ -58,7 +58,7 @@ def deliver(root, text):
 def fill(project):
     for name, text in FILES.items():
         project.write(f"config/{name}", text)
-    with project.home.connect() as connection:
+    with project.project_folder.connect() as connection:
         connection.execute(SOURCES)
     dds(project.root, "export", "run", "daily", *WINDOW)
     dds(project.root, "gateway", "run", "erp")
@@ -72,6 +72,6 @@ if __name__ == "__main__":
         project, backup = SampleProject(Path(scratch, "project"), ""), Path(scratch, "backup.tar")
         fill(project)
         dds(project.root, "backup", backup)
-        project.home.cluster.release()
+        project.project_folder.cluster.release()
         with Path(__file__).with_name(f"{__version__}.tar.gz").open("xb") as stored:
             stored.write(gzip.compress(backup.read_bytes()))

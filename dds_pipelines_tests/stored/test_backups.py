@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from dds_pipelines.cli.main import run
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.importers.delivery.inbox import Inbox
 from dds_pipelines.operations import backup as backups
@@ -31,7 +31,7 @@ def restored(backup, root, url):
         patch.setenv("DDS_DATABASE_URL", url)
         assert run(["restore", str(backup), str(root)]) == 0
     project = SampleProject(root, url)
-    project.url = project.home.database_url
+    project.url = project.project_folder.database_url
     return project
 
 
@@ -67,11 +67,11 @@ def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
     (original.root / "config/sources").rename(tmp_path / "linked")
     (original.root / "config/sources").symlink_to(tmp_path / "linked")
     small_project.dds(original.root, "backup", tmp_path / "backup.tar")
-    original.home.cluster.release()
+    original.project_folder.cluster.release()
     assert (tmp_path / "backup.tar").stat().st_mode & 0o077 == 0
     copy = restored(tmp_path / "backup.tar", tmp_path / "copy", "")
     check_it_is_whole_and_goes_on(copy)
-    copy.home.cluster.release()
+    copy.project_folder.cluster.release()
 
 
 def test_a_backup_waits_for_the_run_under_way(project, tmp_path, empty_database):
@@ -84,7 +84,7 @@ def test_a_backup_waits_for_the_run_under_way(project, tmp_path, empty_database)
         backup.join(0.7)
         return Outcome()
 
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         worker.finish(worker.claim([claim()]), work)
     backup.join()
     copy = restored(tmp_path / "backup.tar", tmp_path / "copy", empty_database)
@@ -136,7 +136,9 @@ def test_a_delivery_that_is_not_archived_yet_is_not_imported_again(
     with zipfile.ZipFile(project.write("var/inbox/register/units.zip", b""), "w") as delivery:
         delivery.writestr("units.csv", "id;name\n0800;Clinic\n")
     file = tmp_path / "backup.tar"
-    interleave(monkeypatch, Inbox, "archive", lambda: backups.back_up(project.home, file, 60))
+    interleave(
+        monkeypatch, Inbox, "archive", lambda: backups.back_up(project.project_folder, file, 60)
+    )
     assert dds("import", "run", "register").code == 0
     copy = restored(file, tmp_path / "copy", empty_database)
     small_project.dds(copy.root, "import", "run", "register")
@@ -196,7 +198,7 @@ def test_a_restored_project_does_not_go_back_to_the_old_database(
 ):
     project.set_variables(OTHER="kept")
     assert restore().code == 0
-    copy = Home(tmp_path / "copy")
+    copy = ProjectFolder(tmp_path / "copy")
     assert (copy.database_url, copy.variable("OTHER")) == (empty_database, "kept")
     assert (copy.root / ".env").stat().st_mode & 0o077 == 0
 

@@ -75,7 +75,7 @@ class Web:
 
     def __init__(self, project):
         self.site = Site(project.root)
-        self.connection = project.home.connect()
+        self.connection = project.project_folder.connect()
         self.accounts = Accounts(self.connection)
         self.app = create_app(self.site, PlainTextResponse("Dagster"))
 

@@ -1,6 +1,6 @@
 """A small project with one of everything, for the web tests."""
 
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.run import Exporter
 from dds_pipelines.runs.worker import Worker
 
@@ -80,9 +80,11 @@ def write_gateway(project):
 
 def carry_out(project, number):
     """What the platform does with a pending export run."""
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         runs = worker.adopt([worker.ledger.get(number)])
-        with Exporter(Library(project.home).job(runs[0].job), worker, runs) as exporter:
+        with Exporter(
+            ConfigLoader(project.project_folder).job(runs[0].job), worker, runs
+        ) as exporter:
             return worker.attempt(runs[0], exporter)
 
 

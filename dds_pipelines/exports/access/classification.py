@@ -11,7 +11,7 @@ import yaml
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.config.source_spec import Classified, FileSource, PointSpec, Source
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.sources.catalog import Block, Series, level_of, search
@@ -46,15 +46,15 @@ def record_read(
 class Catalogs:
     """The present levels of series. A database source that cannot be read raises DdsError."""
 
-    def __init__(self, library: Library) -> None:
-        self._library, self._sources = library, Sources(library)
+    def __init__(self, loader: ConfigLoader) -> None:
+        self._loader, self._sources = loader, Sources(loader)
         self._failures: dict[str, DdsError] = {}
 
     def of_sources(self, names: Iterable[str]) -> Confidentiality:
         """The highest level of anything in them, selected or not."""
         levels = {Confidentiality.PUBLIC}
         for name in set(names):
-            spec = self._library.sources.get(name)
+            spec = self._loader.sources.get(name)
             levels.add(_declared_level(spec))
             if not isinstance(spec, FileSource):
                 levels.update(one.confidentiality for one in self._catalog(name))
@@ -70,8 +70,8 @@ class Catalogs:
     def of_series(self, names: Sequence[SeriesName]) -> dict[SeriesName, Confidentiality]:
         """Leaves out the series that their source no longer has."""
         levels: dict[SeriesName, Confidentiality] = {}
-        for source in {name[0] for name in names} & set(self._library.sources.names):
-            spec = self._library.sources.get(source)
+        for source in {name[0] for name in names} & set(self._loader.sources.names):
+            spec = self._loader.sources.get(source)
             if isinstance(spec, FileSource):
                 # The config alone classifies files, so they need not be read, or even be there.
                 levels |= {n: _file_level(spec, *n[1:]) for n in names if n[0] == source}
@@ -93,10 +93,10 @@ class Catalogs:
 class RunClassifier:
     """Classifies runs. A run never counts as less confidential than when it ran."""
 
-    def __init__(self, library: Library, connection: Connection, job: ExportJob | None) -> None:
+    def __init__(self, loader: ConfigLoader, connection: Connection, job: ExportJob | None) -> None:
         """`job` stands in for what a run of it has not recorded."""
-        self._library, self._connection, self._job = library, connection, job
-        self._catalogs = Catalogs(library)
+        self._loader, self._connection, self._job = loader, connection, job
+        self._catalogs = Catalogs(loader)
 
     def of_results(self, run: Run) -> Confidentiality:
         names = self._series_of(run)
@@ -112,7 +112,7 @@ class RunClassifier:
     def of_errors(self, run: Run) -> Confidentiality:
         query = "SELECT sources, source_level::text FROM dds.export_reads WHERE run_id = %s"
         present = [block.spec.source for block in self._blocks_of(run)]
-        unrecorded = (present or self._library.sources.names, Confidentiality.PUBLIC)
+        unrecorded = (present or self._loader.sources.names, Confidentiality.PUBLIC)
         sources, then = self._connection.execute(query, [run.id]).fetchone() or unrecorded
         return max(self._catalogs.of_sources(sources), Confidentiality(then), _recorded_level(run))
 
@@ -127,7 +127,7 @@ class RunClassifier:
         # A run from before such records has the list in its file.
         with (
             suppress(KeyError, OSError, zipfile.BadZipFile),
-            zipfile.ZipFile(self._library.home.spool / run.result["file"]) as archive,
+            zipfile.ZipFile(self._loader.project_folder.spool / run.result["file"]) as archive,
         ):
             listed = yaml.safe_load(archive.read("varieties.yaml"))
             return [(entry["source"], entry["point"], entry["variety"]) for entry in listed]

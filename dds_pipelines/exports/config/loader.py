@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dds_pipelines.config.folder import ConfigFolder
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports.config.source_spec import Source, SourceSpec
 from dds_pipelines.exports.config.spec import BlockSpec, ExportSpec, MetadataSpec, TemplateSpec
@@ -24,22 +24,24 @@ MODELS: Mapping[str, Any] = {
 }
 
 
-class Library:
+class ConfigLoader:
     """Reads each file once, and only when it is needed. Faults raise InvalidConfig."""
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self.exports = ConfigFolder[ExportSpec](home, "exports", "export job", ExportSpec)
-        self.templates = ConfigFolder[TemplateSpec](home, "templates", "template", TemplateSpec)
-        self.blocks = ConfigFolder[BlockSpec](home, "blocks", "block", BlockSpec)
-        self.sources = ConfigFolder[Source](home, "sources", "source", SourceSpec)
-        self.targets = ConfigFolder[Target](home, "targets", "target", TargetSpec)
-        self._metadata_path = home.config / "metadata.yaml"
+    def __init__(self, project_folder: ProjectFolder) -> None:
+        self.project_folder = project_folder
+        self.exports = ConfigFolder[ExportSpec](project_folder, "exports", "export job", ExportSpec)
+        self.templates = ConfigFolder[TemplateSpec](
+            project_folder, "templates", "template", TemplateSpec
+        )
+        self.blocks = ConfigFolder[BlockSpec](project_folder, "blocks", "block", BlockSpec)
+        self.sources = ConfigFolder[Source](project_folder, "sources", "source", SourceSpec)
+        self.targets = ConfigFolder[Target](project_folder, "targets", "target", TargetSpec)
+        self._metadata_path = project_folder.config / "metadata.yaml"
 
     def job(self, name: str, spec: ExportSpec | None = None) -> ExportJob:
         """With `spec`, the job as it would be if that were saved."""
         path = _path(self.exports, name) if spec else self.exports.path(name)
-        label, job = self.home.label(path), spec or self.exports.get(name)
+        label, job = self.project_folder.label(path), spec or self.exports.get(name)
         template, target, captions = _all(
             lambda: self._template_of(job, label),
             lambda: self.targets.referred_to(job.target, label, "target"),
@@ -53,7 +55,7 @@ class Library:
 
     def template(self, name: str, spec: TemplateSpec | None = None) -> list[Block]:
         template = spec or self.templates.get(name)
-        label = self.home.label(_path(self.templates, name))
+        label = self.project_folder.label(_path(self.templates, name))
 
         def block(entry: str) -> Callable[[], Block]:
             return lambda: self.block(entry, self.blocks.referred_to(entry, label, "blocks"))
@@ -62,15 +64,15 @@ class Library:
 
     def block(self, name: str, spec: BlockSpec | None = None) -> Block:
         spec = spec or self.blocks.get(name)
-        label = self.home.label(_path(self.blocks, name))
+        label = self.project_folder.label(_path(self.blocks, name))
         return Block(name, label, spec, self.sources.referred_to(spec.source, label, "source"))
 
     @cached_property
     def captions(self) -> dict[str, str]:
         """Of the metadata fields that are flagged for export."""
-        if not self.home.has_optional(self._metadata_path):
+        if not self.project_folder.has_optional(self._metadata_path):
             return {}
-        fields: MetadataSpec = self.home.load(self._metadata_path, MetadataSpec)
+        fields: MetadataSpec = self.project_folder.load(self._metadata_path, MetadataSpec)
         return {name: field.caption or name for name, field in fields.items() if field.export}
 
     def _template_of(self, job: ExportSpec, label: str) -> list[Block]:

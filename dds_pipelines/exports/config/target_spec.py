@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.confidentiality import Confidentiality
 
 DAY_CODES, CLOCK_CODES = "YymdjaAbBGVuF", "HMSIpTR"
@@ -111,8 +111,8 @@ class DatabaseTarget(TargetBase):
     url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
     schema_name: ResultSchema = Field("exports", alias="schema", description="Holds the tables.")
 
-    def is_on_platform(self, home: Home) -> bool:
-        return self.url is None or self.url.get_secret_value() == home.database_url
+    def is_on_platform(self, project_folder: ProjectFolder) -> bool:
+        return self.url is None or self.url.get_secret_value() == project_folder.database_url
 
 
 Target: TypeAlias = FileTarget | DatabaseTarget

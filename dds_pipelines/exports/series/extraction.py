@@ -43,7 +43,7 @@ class Extraction:
         self.span = Window(windows[0].start, windows[-1].end)
         edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
         self.findings = Findings(selection.series, edges, zone)
-        self._file = tempfile.TemporaryFile(dir=job.home.private_folder("tmp"))  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=job.project_folder.private_folder("tmp"))  # noqa: SIM115
         self.spool = Spool(self._file, edges, len(selection.series), job.csv.layout == "wide")
 
     def read(self, sources: Sources, watch: Watch) -> None:
@@ -85,7 +85,7 @@ def extract_all(
     zone: ZoneInfo | None = None,
 ) -> Extraction:
     """Evaluate the blocks, refuse what may not be exported, and read the rest. Close the result."""
-    sources = Sources(job.library, watch, remember=isinstance(watch, Attempt))
+    sources = Sources(job.loader, watch, remember=isinstance(watch, Attempt))
     selection = sources.select(job.blocks)
     require_exportable(job, selection.series)
     require_clearance(selection.series, clearance, who)

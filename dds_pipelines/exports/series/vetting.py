@@ -67,7 +67,7 @@ class Candidate(Extract):
             raise kind(
                 f"There are no values from {self.window.spelt(self.zone)}, so nothing is "
                 "published. Check the source, or set `allow_empty: true` in "
-                f"{self.job.home.label(self.job.files[0])}."
+                f"{self.job.project_folder.label(self.job.files[0])}."
             )
 
     def require_small_loss(self, lost: int, held: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.exports.config.source_spec import (
@@ -45,9 +45,22 @@ _PLAIN_POINT, _PLAIN_VARIETY = PointSpec(), VarietySpec()
 
 class FileReader:
     def __init__(
-        self, home: Home, name: str, file: str, spec: FileSource, watch: Watch, *, remember: bool
+        self,
+        project_folder: ProjectFolder,
+        name: str,
+        file: str,
+        spec: FileSource,
+        watch: Watch,
+        *,
+        remember: bool,
     ) -> None:
-        self.home, self.name, self.file, self.spec, self.watch = home, name, file, spec, watch
+        self.project_folder, self.name, self.file, self.spec, self.watch = (
+            project_folder,
+            name,
+            file,
+            spec,
+            watch,
+        )
         self.naming = [column for column in (spec.point_column, spec.variety_column) if column]
         self._remember = remember
 
@@ -56,9 +69,9 @@ class FileReader:
         if not self.naming:
             return self._catalog_of(())
         present = self._names_in_files()
-        known = known_names(self.home, self.name, self.naming)
+        known = known_names(self.project_folder, self.name, self.naming)
         if self._remember:
-            remember_names(self.home, self.name, self.naming, present - known)
+            remember_names(self.project_folder, self.name, self.naming, present - known)
         found = self._catalog_of(present)
         if known <= present:
             return found
@@ -78,7 +91,7 @@ class FileReader:
     def read(self, request: Request) -> Iterator[Readings]:
         scan, paths = _FileScan(self, request), self._paths()
         by_age = sorted(paths, key=lambda path: state_of(path).modified_ns)
-        origins = request.findings.add_files(list(map(self.home.label, by_age)))
+        origins = request.findings.add_files(list(map(self.project_folder.label, by_age)))
         for table in self._tables(paths, scan.columns):
             yield from scan.read(table, origins[table.file])
 
@@ -142,7 +155,7 @@ class FileReader:
     def _tables(self, paths: Iterable[Path], columns: Sequence[str]) -> Iterator[Table]:
         columns = list(dict.fromkeys(columns))
         for path in paths:
-            name = self.home.label(path)
+            name = self.project_folder.label(path)
             with while_still(path, name, self.spec.still_seconds, self.watch):
                 table = open_table(path, self.spec, columns, name=name)
                 table.require(columns)
@@ -151,8 +164,8 @@ class FileReader:
     def _paths(self) -> list[Path]:
         # Only * is special, since names such as "load [MWh].csv" are common.
         pattern = "*".join(map(glob.escape, self.spec.path.split("*")))
-        names = glob.glob(pattern, root_dir=self.home.root, recursive=True)  # noqa: PTH207
-        paths = [self.home.path(name) for name in sorted(names)]
+        names = glob.glob(pattern, root_dir=self.project_folder.root, recursive=True)  # noqa: PTH207
+        paths = [self.project_folder.path(name) for name in sorted(names)]
         # Excel keeps a ~$ file beside each open workbook.
         if files := [path for path in paths if not path.is_dir() and path.name[:2] != "~$"]:
             return files

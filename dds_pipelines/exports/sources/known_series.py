@@ -3,26 +3,26 @@
 from collections.abc import Collection, Sequence
 from contextlib import closing
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 
 # The cells of a row's naming columns: its point, its variety or both.
 RowName = tuple[str, ...]
 
 
-def known_names(home: Home, source: str, columns: Sequence[str]) -> set[RowName]:
+def known_names(project_folder: ProjectFolder, source: str, columns: Sequence[str]) -> set[RowName]:
     """Names that came from other columns are left out, since those were a mistake in the config."""
     query = "SELECT names FROM dds.export_known_series WHERE source = %s AND columns = %s"
-    with closing(home.connect()) as connection:
+    with closing(project_folder.connect()) as connection:
         return {tuple(names) for (names,) in connection.execute(query, [source, list(columns)])}
 
 
 def remember_names(
-    home: Home, source: str, columns: Sequence[str], names: Collection[RowName]
+    project_folder: ProjectFolder, source: str, columns: Sequence[str], names: Collection[RowName]
 ) -> None:
     if not names:
         return
     query = "INSERT INTO dds.export_known_series VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"
     # In order, so that two runs cannot wait for each other's rows.
     rows = [(source, list(columns), list(name)) for name in sorted(names)]
-    with closing(home.connect()) as connection, connection.transaction():
+    with closing(project_folder.connect()) as connection, connection.transaction():
         connection.cursor().executemany(query, rows)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.config.spec import Search
 from dds_pipelines.exports.sources.catalog import Block, Selection, Series, search, select
@@ -30,26 +30,28 @@ class Sources:
     """Asks each source for its catalogue once."""
 
     def __init__(
-        self, library: Library, watch: Watch | None = None, *, remember: bool = False
+        self, loader: ConfigLoader, watch: Watch | None = None, *, remember: bool = False
     ) -> None:
         """With `remember`, series that are found in files stay in their catalogue from now on."""
-        self._library, self._watch, self._remember = library, watch or Unwatched(), remember
+        self._loader, self._watch, self._remember = loader, watch or Unwatched(), remember
         self._catalogs: dict[str, list[Series]] = {}
 
     def reader(self, name: str) -> Reader:
-        home, spec = self._library.home, self._library.sources.get(name)
-        file = self._library.sources.label(name)
+        project_folder, spec = self._loader.project_folder, self._loader.sources.get(name)
+        file = self._loader.sources.label(name)
         if isinstance(spec, FileSource):
             from dds_pipelines.exports.sources.files import FileReader
 
-            return FileReader(home, name, file, spec, self._watch, remember=self._remember)
+            return FileReader(
+                project_folder, name, file, spec, self._watch, remember=self._remember
+            )
         if is_postgres(spec.url.get_secret_value()):
             from dds_pipelines.exports.sources.postgres import PostgresReader
 
             return PostgresReader(name, file, spec, self._watch)
         from dds_pipelines.exports.sources.sql import SqlReader
 
-        return SqlReader(home, name, file, spec, self._watch)
+        return SqlReader(project_folder, name, file, spec, self._watch)
 
     def catalog(self, name: str) -> list[Series]:
         """By point and variety."""
@@ -70,13 +72,13 @@ class Sources:
         return select(blocks, self.catalog)
 
     def _require_intervals(self, name: str, found: Sequence[Series]) -> None:
-        marks_end = self._library.sources.get(name).timestamp_marks == "end"
+        marks_end = self._loader.sources.get(name).timestamp_marks == "end"
         if marks_end and found and not any(series.interval for series in found):
             message, remedy = "No series has an interval that could end", "Set `interval`."
-            file = self._library.sources.label(name)
+            file = self._loader.sources.label(name)
             raise InvalidConfig(Problem(file, "timestamp_marks", message, remedy))
 
     def _everything(self) -> Iterator[Series]:
-        for name in self._library.sources.names:
+        for name in self._loader.sources.names:
             with suppress(InvalidConfig):
                 yield from self.catalog(name)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import sqlalchemy as sa
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachable
 from dds_pipelines.exports.config.source_spec import SqlSource
@@ -46,8 +46,16 @@ class _Plan:
 
 
 class SqlReader:
-    def __init__(self, home: Home, name: str, file: str, spec: SqlSource, watch: Watch) -> None:
-        self.home, self.name, self.file, self.spec, self._watch = home, name, file, spec, watch
+    def __init__(
+        self, project_folder: ProjectFolder, name: str, file: str, spec: SqlSource, watch: Watch
+    ) -> None:
+        self.project_folder, self.name, self.file, self.spec, self._watch = (
+            project_folder,
+            name,
+            file,
+            spec,
+            watch,
+        )
 
     def catalog(self) -> list[Series]:
         with self._database() as database, database.stream(self.spec.catalog.query) as rows:
@@ -163,7 +171,7 @@ class SqlReader:
     def _database(self) -> Iterator[SqlDatabase]:
         try:
             with (
-                SqlDatabase(self.spec.url.get_secret_value(), self.home.root) as database,
+                SqlDatabase(self.spec.url.get_secret_value(), self.project_folder.root) as database,
                 self._watch.on_cancel(database.interrupt),
             ):
                 yield database

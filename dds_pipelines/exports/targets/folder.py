@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from dds_pipelines.config.project_folder import Home, make_folder
+from dds_pipelines.config.project_folder import ProjectFolder, make_folder
 from dds_pipelines.core.calendars import Window, spell
 from dds_pipelines.core.errors import PermanentError, Unreachable
 from dds_pipelines.exports.config.target_spec import FileTarget
@@ -26,10 +26,12 @@ from dds_pipelines.storage.connections import Connection
 from dds_pipelines.storage.durable import sync
 
 
-def target_folder(home: Home, target: FileTarget) -> Path:
-    folder = home.spool / target.directory
-    if not folder.resolve().is_relative_to(home.spool.resolve()):
-        raise PermanentError(f"{home.label(folder)} is a link that leaves the spool folder.")
+def target_folder(project_folder: ProjectFolder, target: FileTarget) -> Path:
+    folder = project_folder.spool / target.directory
+    if not folder.resolve().is_relative_to(project_folder.spool.resolve()):
+        raise PermanentError(
+            f"{project_folder.label(folder)} is a link that leaves the spool folder."
+        )
     return make_folder(folder)
 
 
@@ -47,9 +49,11 @@ def publish_file(
     platform: Connection,
     clock: Callable[[], datetime],
 ) -> Outcome:
-    home, run = extract.job.home, attempt.run
-    publication = _reserve(extract, last_known, target_folder(home, target), run, platform)
-    path, draft = publication.file(home), publication.draft(home)
+    project_folder, run = extract.job.project_folder, attempt.run
+    publication = _reserve(
+        extract, last_known, target_folder(project_folder, target), run, platform
+    )
+    path, draft = publication.file(project_folder), publication.draft(project_folder)
     try:
         with draft.open("wb") as file:
             write_zip(file, extract, clock(), {"run": run.id, "revision": publication.revision})
@@ -68,11 +72,13 @@ def publish_file(
     except BaseException as error:
         # Without the database, nobody knows whether the commit went through: the next run looks.
         with suppress(psycopg.Error, OSError):
-            publications.remove_unfinished(home, platform, own=publication.id)
+            publications.remove_unfinished(project_folder, platform, own=publication.id)
             # A successor may have removed the record before the draft existed.
             draft.unlink(missing_ok=True)
         if isinstance(error, OSError):
-            raise Unreachable(f"Cannot write {home.label(path)}: {error.strerror}.") from None
+            raise Unreachable(
+                f"Cannot write {project_folder.label(path)}: {error.strerror}."
+            ) from None
         raise
     return outcome
 
@@ -87,17 +93,19 @@ def _reserve(
             # A file of that name which we do not know of is someone else's, and stays.
             if not os.path.lexists(path := folder / file_name(job.name, extract.window, revision)):
                 break
-        return publications.reserve(platform, run, revision, str(path.relative_to(job.home.spool)))
+        return publications.reserve(
+            platform, run, revision, str(path.relative_to(job.project_folder.spool))
+        )
 
 
 def _outcome(
     extract: Candidate, publication: Publication, run: Run, now: datetime, size: int
 ) -> Outcome:
-    home = extract.job.home
-    expires = publications.expiry(home, now).replace(second=0, microsecond=0)
+    project_folder = extract.job.project_folder
+    expires = publications.expiry(project_folder, now).replace(second=0, microsecond=0)
     report = [
         f"File: {publication.path} ({size:,} bytes)",
-        f"Download: {run_url(home, run.id)}/download",
+        f"Download: {run_url(project_folder, run.id)}/download",
         f"The link needs a login, and expires on {spell(expires, extract.zone)}.",
     ]
     return success(extract, publication.revision, report, file=publication.path, bytes=size)

@@ -10,7 +10,7 @@ import psycopg
 import pyarrow as pa
 from psycopg import sql
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.exports.config.target_spec import DatabaseTarget
 from dds_pipelines.exports.formats.manifest import describe_series
@@ -79,8 +79,8 @@ _DELETE_WITHDRAWN = """
     SELECT count(*) FROM deleted"""
 
 
-def connect_target(home: Home, target: DatabaseTarget) -> Connection:
-    return connect(target.url.get_secret_value() if target.url else home.database_url)
+def connect_target(project_folder: ProjectFolder, target: DatabaseTarget) -> Connection:
+    return connect(target.url.get_secret_value() if target.url else project_folder.database_url)
 
 
 def publish_rows(
@@ -93,7 +93,10 @@ def publish_rows(
 ) -> Outcome:
     job, run = extract.job, attempt.run
     try:
-        with closing(connect_target(job.home, target)) as connection, ExitStack() as writing:
+        with (
+            closing(connect_target(job.project_folder, target)) as connection,
+            ExitStack() as writing,
+        ):
             writing.enter_context(attempt.on_cancel(connection.cancel_safe))
             tables = _Tables(connection, target.schema_name, extract)
             tables.create()
@@ -105,7 +108,7 @@ def publish_rows(
             is_revision = run.trigger == "revision"
             changes = tables.write(replace=bool(run.parameters.get("replace")), revise=is_revision)
             extract.vet(run, platform, supersedes=is_revision)
-            ledger = connection if target.is_on_platform(job.home) else platform
+            ledger = connection if target.is_on_platform(job.project_folder) else platform
             with ledger.transaction():
                 lock(ledger, "export", job.id)
                 revision = publications.next_revision(ledger, run)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.runs.ledger import storable
 from dds_pipelines.runs.model import Outcome, Run
@@ -48,13 +48,13 @@ class Publication:
     published_at: datetime | None
     removed_at: datetime | None
 
-    def file(self, home: Home) -> Path:
+    def file(self, project_folder: ProjectFolder) -> Path:
         assert self.path
-        return home.spool / self.path
+        return project_folder.spool / self.path
 
-    def draft(self, home: Home) -> Path:
+    def draft(self, project_folder: ProjectFolder) -> Path:
         """Where the file is written, hidden and without the ending that collectors look for."""
-        return self.file(home).with_name(f".{self.id}.part")
+        return self.file(project_folder).with_name(f".{self.id}.part")
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,21 @@ class ExportedFile:
 _COLUMNS = ", ".join(field.name for field in fields(Publication))
 
 
-def expiry(home: Home, published_at: datetime) -> datetime:
-    return published_at.astimezone(UTC) + timedelta(days=home.settings.retention.export_days)
+def expiry(project_folder: ProjectFolder, published_at: datetime) -> datetime:
+    return published_at.astimezone(UTC) + timedelta(
+        days=project_folder.settings.retention.export_days
+    )
 
 
 def exported_file(
-    home: Home, connection: Connection, run: Run, now: datetime
+    project_folder: ProjectFolder, connection: Connection, run: Run, now: datetime
 ) -> ExportedFile | None:
     """None unless the run has published a file."""
     for found in _select(connection, "run_id = %s AND path IS NOT NULL ORDER BY id DESC", [run.id]):
         if found.published_at:
             path, expires_at = (
-                found.file(home),
-                found.removed_at or expiry(home, found.published_at),
+                found.file(project_folder),
+                found.removed_at or expiry(project_folder, found.published_at),
             )
             return ExportedFile(path, expires_at, now < expires_at and path.is_file())
     return None
@@ -141,12 +143,14 @@ def confirm(connection: Connection, publication: Publication, now: datetime) -> 
     connection.execute(query, [now, publication.id])
 
 
-def outcome_of_crashed(home: Home, connection: Connection, run: Run) -> Outcome | None:
+def outcome_of_crashed(
+    project_folder: ProjectFolder, connection: Connection, run: Run
+) -> Outcome | None:
     """What an earlier attempt achieved, if its file appeared but its success was not recorded."""
     query = """SELECT path, outcome FROM dds.export_publications
         WHERE run_id = %s AND published_at IS NOT NULL AND outcome IS NOT NULL ORDER BY id DESC"""
     row = connection.execute(query, [run.id]).fetchone()
-    return Outcome(**row[1]) if row and (home.spool / row[0]).is_file() else None
+    return Outcome(**row[1]) if row and (project_folder.spool / row[0]).is_file() else None
 
 
 def latest(
@@ -162,7 +166,9 @@ def latest(
     }
 
 
-def remove_unfinished(home: Home, connection: Connection, own: int | None = None) -> None:
+def remove_unfinished(
+    project_folder: ProjectFolder, connection: Connection, own: int | None = None
+) -> None:
     """Remove what attempts that are over, and the publication `own`, left unconfirmed.
 
     A file that may have appeared counts as published, so that its name is never used again.
@@ -176,27 +182,27 @@ def remove_unfinished(home: Home, connection: Connection, own: int | None = None
         for found in _select(connection, condition, [own]):
             with suppress(OSError):
                 change = "DELETE FROM dds.export_publications"
-                if not _remove_draft(home, found):
+                if not _remove_draft(project_folder, found):
                     change = "UPDATE dds.export_publications SET published_at = now()"
                 connection.execute(f"{change} WHERE id = %s", [found.id])
 
 
-def _remove_draft(home: Home, publication: Publication) -> bool:
+def _remove_draft(project_folder: ProjectFolder, publication: Publication) -> bool:
     """False if the draft has become the file."""
     try:
-        publication.draft(home).unlink()
+        publication.draft(project_folder).unlink()
     except FileNotFoundError:
-        return publication.bytes is None and not publication.file(home).exists()
+        return publication.bytes is None and not publication.file(project_folder).exists()
     return True
 
 
-def remove_expired(home: Home, connection: Connection, now: datetime) -> None:
+def remove_expired(project_folder: ProjectFolder, connection: Connection, now: datetime) -> None:
     """Raises the first OSError only after trying every file."""
-    cutoff = now - timedelta(days=home.settings.retention.export_days)
+    cutoff = now - timedelta(days=project_folder.settings.retention.export_days)
     condition = "path IS NOT NULL AND removed_at IS NULL AND published_at <= %s"
     refusal: OSError | None = None
     for found in _select(connection, condition, [cutoff]):
-        path = found.file(home)
+        path = found.file(project_folder)
         try:
             # A file of another size is not the one that we wrote.
             if path.is_file() and not path.is_symlink() and path.stat().st_size == found.bytes:

@@ -10,11 +10,11 @@ from datetime import datetime
 
 from psycopg import sql
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, PermanentError, describe
 from dds_pipelines.exports.access.classification import Catalogs, SeriesName
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.runs.heartbeats import beat, heartbeats
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
@@ -53,9 +53,9 @@ def secure_tables(connection: Connection, schema: str, level: Confidentiality) -
             )
 
 
-def reclassify(home: Home, connection: Connection, now: datetime) -> str | None:
+def reclassify(project_folder: ProjectFolder, connection: Connection, now: datetime) -> str | None:
     """Bring the exported series to their present levels. Returns the problem, if there is one."""
-    catalogs, problem = Catalogs(Library(Home(home.root))), None
+    catalogs, problem = Catalogs(ConfigLoader(ProjectFolder(project_folder.root))), None
     query = "SELECT source, array_agg(ARRAY[point, variety]) FROM dds.series_levels GROUP BY 1"
     for source, names in connection.execute(query).fetchall():
         try:
@@ -70,13 +70,15 @@ def reclassify(home: Home, connection: Connection, now: datetime) -> str | None:
     return problem
 
 
-def reclassify_for_readers(home: Home, connection: Connection, now: datetime) -> None:
+def reclassify_for_readers(
+    project_folder: ProjectFolder, connection: Connection, now: datetime
+) -> None:
     """For retention, which calls it for every job with the same `now`."""
     last = heartbeats(connection).get(_HEARTBEAT)
     if not fetch_value(connection, "SELECT true FROM dds.readers LIMIT 1"):
         connection.execute("DELETE FROM dds.heartbeats WHERE name = %s", [_HEARTBEAT])
     elif last is None or last.at != now:
-        reclassify(home, connection, now)
+        reclassify(project_folder, connection, now)
 
 
 def _store(connection: Connection, levels: Mapping[SeriesName, Confidentiality]) -> None:

@@ -12,7 +12,7 @@ from dds_pipelines.core.allocation import reuse_freed_memory
 from dds_pipelines.core.errors import Cancelled, DdsError, TransientError, Unreachable
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
 from dds_pipelines.gateways.refresh.losses import hold_back_losses
 from dds_pipelines.gateways.refresh.moves import Moves, Ties, follow_moves
@@ -21,7 +21,7 @@ from dds_pipelines.gateways.refresh.plan import Survey, open_source
 from dds_pipelines.gateways.refresh.remarks import unmatched, warn_of_strays
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.gateways.refresh.spill_file import SpoolFile
-from dds_pipelines.gateways.refresh.table_sync import Mirror, Unit, group_of
+from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.commit import Publisher
 from dds_pipelines.gateways.staging.removal import truncate
@@ -40,7 +40,7 @@ _PROGRESS_SECONDS = 0.5
 def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
     """Failures go into the report. It raises only when the run is cancelled or given up."""
     reuse_freed_memory()
-    wish, started = Wish.of(attempt.run), time.monotonic()
+    wish, started = RefreshRequest.of(attempt.run), time.monotonic()
     place = f'DatenquellenID {gateway.spec.source_id} in the schema "{gateway.schema}"'
     log.info("Refreshing %s as %s: %s.", gateway.name, place, wish)
     try:
@@ -76,7 +76,7 @@ class _Refresh:
         attempt: Attempt,
         report: Report,
         target: Connection,
-        wish: Wish,
+        wish: RefreshRequest,
         ties: Ties,
     ) -> None:
         self._ties, self._again = ties, ties.units
@@ -94,7 +94,7 @@ class _Refresh:
         failure, again = None, Ties()
         try:
             with (
-                closing(SpoolFile(self.gateway.home.private_folder("tmp"))) as file,
+                closing(SpoolFile(self.gateway.project_folder.private_folder("tmp"))) as file,
                 self.attempt.on_cancel(self._head_start.interrupt),
                 closing(self._head_start),
             ):
@@ -162,18 +162,18 @@ class _Refresh:
             stock.note_slices(mirror, [k for k in changed if not mirror.in_source(k).fingerprint])
         return stock
 
-    def _prepare(self, mirror: Mirror) -> None:
+    def _prepare(self, mirror: TableSync) -> None:
         if mirror.table.columns:
             self._align(mirror)
         elif drift.staged_columns(self.target, self.gateway.schema, mirror.table.name):
             drift.align(self.target, self.gateway.spec.target, mirror.table)
 
-    def _align(self, mirror: Mirror) -> None:
+    def _align(self, mirror: TableSync) -> None:
         columns = drift.align(self.target, self.gateway.spec.target, mirror.table)
         mirror.spool.staged_types = drift.source_types(mirror.table, columns)
         mirror.columns = list(columns)
 
-    def _is_forced(self, mirror: Mirror, key: TenantYear) -> bool:
+    def _is_forced(self, mirror: TableSync, key: TenantYear) -> bool:
         """A retry spares what an earlier attempt has loaded."""
         run, stored = self.attempt.run, mirror.stored.get(key)
         if self.wish.truncate is not None:
@@ -183,7 +183,7 @@ class _Refresh:
         )
         return self.wish.force and not (is_done and run.attempt > 1)
 
-    def _want(self, stock: Survey, mirror: Mirror, keys: set[TenantYear]) -> None:
+    def _want(self, stock: Survey, mirror: TableSync, keys: set[TenantYear]) -> None:
         mirror.wanted -= keys
         mirror.wanted |= {
             key
@@ -194,14 +194,14 @@ class _Refresh:
 
     def _certain(self, stock: Survey) -> Work:
         """What will be loaded, whatever its rows turn out to be."""
-        work: defaultdict[Unit, list[Mirror]] = defaultdict(list)
+        work: defaultdict[Unit, list[TableSync]] = defaultdict(list)
         for mirror in stock.mirrors:
             for key in mirror.wanted & set(mirror.found) if mirror.columns else ():
                 if self._is_forced(mirror, key) or not mirror.may_prove_unchanged(key):
                     work[Unit(mirror.group, key)].append(mirror)
         return work
 
-    def _extract(self, stock: Survey, mirror: Mirror, keys: set[TenantYear]) -> None:
+    def _extract(self, stock: Survey, mirror: TableSync, keys: set[TenantYear]) -> None:
         to_read, spool = keys & mirror.wanted & set(mirror.found), mirror.spool
         if to_read:
             warm_up()
@@ -219,7 +219,7 @@ class _Refresh:
     def _read_until_steady(self, stock: Survey) -> None:
         """Without a snapshot, totals that are the same before and after stand in for one."""
         for reads in range(1, MOST_READS + 1):
-            moved: dict[str, tuple[Mirror, set[TenantYear]]] = {}
+            moved: dict[str, tuple[TableSync, set[TenantYear]]] = {}
             for mirror in (m for m in stock.remaining() if not stock.source.has_snapshot(m.table)):
                 before = mirror.found
                 stock.ask_source(mirror)
@@ -241,7 +241,7 @@ class _Refresh:
             if not moved:
                 return
 
-    def _complete(self, mirror: Mirror) -> None:
+    def _complete(self, mirror: TableSync) -> None:
         """What only the rows could tell."""
         table, spool = mirror.table, mirror.spool
         mirror.wanted = {
@@ -260,7 +260,7 @@ class _Refresh:
                 self.report.warn(f'{table.name}, column "{column}": {rule} in {count:,} value(s).')
         self._note_columns(mirror)
 
-    def _note_columns(self, mirror: Mirror) -> None:
+    def _note_columns(self, mirror: TableSync) -> None:
         """Columns that rows brought by themselves may well be missing from the next rows."""
         name, declared = mirror.table.name, [c.name for c in mirror.spool.table.columns]
         stored = self.books.tables(name)[name]
@@ -305,9 +305,9 @@ class _Refresh:
         self._warn(stock)
         return moves.again
 
-    def _loadable(self, stock: Survey, moves: Moves) -> dict[Unit, list[Mirror]]:
+    def _loadable(self, stock: Survey, moves: Moves) -> dict[Unit, list[TableSync]]:
         """A unit is loaded only if all its tables could be read."""
-        units: defaultdict[Unit, list[Mirror]] = defaultdict(list)
+        units: defaultdict[Unit, list[TableSync]] = defaultdict(list)
         failed: dict[Unit, str] = {}
         messages: dict[int, str] = {}
         for mirror in stock.mirrors:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.table_sync import Mirror
+from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS, own_columns
 from dds_pipelines.storage.connections import Connection
@@ -13,7 +13,7 @@ from dds_pipelines.storage.connections import Connection
 
 @contextmanager
 def counting(
-    gateway: Gateway, check_cancelled: Callable[[], None], mirrors: Sequence[Mirror]
+    gateway: Gateway, check_cancelled: Callable[[], None], mirrors: Sequence[TableSync]
 ) -> Iterator[None]:
     """Once it is left, each mirror has the totals of its staged slices."""
     with gateway.connect() as target, ThreadPoolExecutor(1, "totals") as pool:
@@ -29,7 +29,7 @@ def counting(
         counted.result()
 
 
-def _count(target: Connection, schema: str, mirrors: Sequence[Mirror]) -> None:
+def _count(target: Connection, schema: str, mirrors: Sequence[TableSync]) -> None:
     target.execute(FEW_GROUPS)
     for mirror in mirrors:
         columns = staged_columns(target, schema, mirror.table.name)

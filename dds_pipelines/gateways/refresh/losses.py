@@ -8,7 +8,7 @@ from dataclasses import replace
 from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.gateways.config.selection import ALL, Selection, TenantYear
 from dds_pipelines.gateways.refresh.plan import Survey
-from dds_pipelines.gateways.refresh.table_sync import NOTHING, Mirror
+from dds_pipelines.gateways.refresh.table_sync import NOTHING, TableSync
 
 FEWEST_ROWS = 100
 
@@ -28,7 +28,9 @@ def hold_back_losses(stock: Survey, accepted: Collection[str]) -> None:
                 _hold(stock, mirror, tenant, keys, *loss)
 
 
-def _loss(mirror: Mirror, keys: list[TenantYear], selection: Selection) -> tuple[int, int] | None:
+def _loss(
+    mirror: TableSync, keys: list[TenantYear], selection: Selection
+) -> tuple[int, int] | None:
     """The rows that these slices would lose and those that they have, if that is too many."""
     before = {key: _intact_rows(mirror, key) for key in keys}
     now = {key: before[key] if (n := mirror.source_rows(key)) is None else n for key in keys}
@@ -45,13 +47,18 @@ def _loss(mirror: Mirror, keys: list[TenantYear], selection: Selection) -> tuple
     return (lost, total) if total >= FEWEST_ROWS and is_too_many else None
 
 
-def _intact_rows(mirror: Mirror, key: TenantYear) -> int:
+def _intact_rows(mirror: TableSync, key: TenantYear) -> int:
     loaded = mirror.loaded_rows(key)
     return min(loaded, mirror.staged.get(key, NOTHING).rows) if key in mirror.chosen else loaded
 
 
 def _hold(
-    stock: Survey, mirror: Mirror, tenant: str | None, keys: list[TenantYear], lost: int, total: int
+    stock: Survey,
+    mirror: TableSync,
+    tenant: str | None,
+    keys: list[TenantYear],
+    lost: int,
+    total: int,
 ) -> None:
     name = mirror.table.name
     error = PermanentError(

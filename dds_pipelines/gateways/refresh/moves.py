@@ -16,7 +16,7 @@ from itertools import product
 from dds_pipelines.core.errors import DdsError, PermanentError
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.plan import Survey
-from dds_pipelines.gateways.refresh.table_sync import Mirror, Unit
+from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.transaction import Load, Replacement, UnitsFailed
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def follow_moves(stock: Survey) -> None:
         log.info("Rows may have moved, so the run includes %s.", _listed(added))
 
 
-def _partners(stock: Survey, mirror: Mirror) -> Iterator[TenantYear]:
+def _partners(stock: Survey, mirror: TableSync) -> Iterator[TenantYear]:
     gains = {key: gain for key in mirror.chosen if (gain := mirror.gain(key))}
     gained = sum(gain for gain in gains.values() if gain > 0)
     losers = [key for key, gain in gains.items() if gain < 0]
@@ -107,7 +107,7 @@ def _partners(stock: Survey, mirror: Mirror) -> Iterator[TenantYear]:
                 yield key
 
 
-def _may_trade(mirror: Mirror, loser: TenantYear, gainer: TenantYear) -> bool:
+def _may_trade(mirror: TableSync, loser: TenantYear, gainer: TenantYear) -> bool:
     """Tenants gain rows all the time, so between two of them the counts must match."""
     return loser.tenant == gainer.tenant or (
         mirror.has_tenant_column and mirror.gain(loser) == -mirror.gain(gainer)
@@ -136,7 +136,7 @@ class Moves:
         for mirror in stock.mirrors:
             self._learn(mirror)
 
-    def _learn(self, mirror: Mirror) -> None:
+    def _learn(self, mirror: TableSync) -> None:
         name, stored = mirror.table.name, mirror.stored
         self._last_commit[name] = max(
             filter(None, (s.committed_at for s in stored.values())), default=None
@@ -215,7 +215,7 @@ class Moves:
             raise RowsMoved(pairs)
 
     def _doubled(
-        self, load: Load, mirror: Mirror, parts: list[Replacement]
+        self, load: Load, mirror: TableSync, parts: list[Replacement]
     ) -> Iterator[tuple[TenantYear, TenantYear]]:
         name, replaced = mirror.table.name, {key for part in parts for key in part.keys}
         if not (ours := [key for key in replaced if mirror.source_rows(key)]):
@@ -246,7 +246,7 @@ class Moves:
                 near = (k for k in gainers if k.tenant == other.tenant or mirror.has_tenant_column)
                 yield from product(near, [other])
 
-    def _kept_twice(self, mirror: Mirror, tenant: str) -> DdsError:
+    def _kept_twice(self, mirror: TableSync, tenant: str) -> DdsError:
         purge = f"dds gateway purge {self._stock.gateway.name} --tenant {shlex.quote(tenant)} --yes"
         return PermanentError(
             f"Rows of {mirror.table.name} have the same keys as rows that are kept for the "
@@ -254,7 +254,7 @@ class Moves:
         )
 
 
-def _tied_keys(mirror: Mirror, keys: set[TenantYear]) -> Iterator[Iterable[TenantYear]]:
+def _tied_keys(mirror: TableSync, keys: set[TenantYear]) -> Iterator[Iterable[TenantYear]]:
     """Slices that are sliced anew, and those that may have traded rows where no key would tell."""
     by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
     for key in keys:

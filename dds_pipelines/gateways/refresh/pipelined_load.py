@@ -15,7 +15,7 @@ import psycopg
 
 from dds_pipelines.core.errors import Cancelled, DdsError
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.table_sync import STAGES, Mirror, Unit
+from dds_pipelines.gateways.refresh.table_sync import STAGES, TableSync, Unit
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
     Load,
@@ -168,7 +168,7 @@ class HeadStart:
             if sum(rows[unit] for unit in units) >= ENOUGH_ROWS:
                 self._lanes.append(Lane(gateway, {unit: work[unit] for unit in units}, read_at))
 
-    def release(self, mirror: Mirror) -> None:
+    def release(self, mirror: TableSync) -> None:
         """Let go of a table whose columns must change."""
         for lane in self._lanes:
             if mirror.table.name in lane.tables:

@@ -18,14 +18,14 @@ from dds_pipelines.core.errors import (
 )
 from dds_pipelines.gateways.config.selection import ALL, TenantYear
 from dds_pipelines.gateways.config.tenants import with_keys
-from dds_pipelines.gateways.gateway import Gateway, Wish
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.counting import counting
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.gateways.refresh.spill_file import SpoolFile
-from dds_pipelines.gateways.refresh.table_sync import Mirror, Unit, group_of, mirror_of
+from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of, mirror_of
 from dds_pipelines.gateways.sources.model import Context, Source, Table, TableUnfit, Tenant
 from dds_pipelines.gateways.staging.drift import locate_writes
-from dds_pipelines.gateways.staging.state import Books
+from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.survey_log import log_survey
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,12 @@ def open_source(
     gateway: Gateway, warn: Callable[[str], None], check_cancelled: Callable[[], None]
 ) -> Iterator[Source]:
     context = Context(
-        gateway.home, gateway.spec, gateway.file, warn, check_cancelled, gateway.known_tenants
+        gateway.project_folder,
+        gateway.spec,
+        gateway.file,
+        warn,
+        check_cancelled,
+        gateway.known_tenants,
     )
     source = gateway.spec.open(context)
     if not isinstance(source, Source):
@@ -47,7 +52,7 @@ def open_source(
         yield source
 
 
-def _check_names(gateway: Gateway, wish: Wish, tables: Sequence[Table]) -> None:
+def _check_names(gateway: Gateway, wish: RefreshRequest, tables: Sequence[Table]) -> None:
     datasets = {table.dataset for table in tables} | set(gateway.spec.datasets)
     for kind, given, known in (
         ("dataset", {*wish.select.datasets, *wish.select.exclude_datasets}, datasets),
@@ -62,10 +67,10 @@ class Survey:
         self,
         gateway: Gateway,
         source: Source,
-        books: Books,
+        books: StagingState,
         file: SpoolFile,
         report: Report,
-        wish: Wish,
+        wish: RefreshRequest,
         check_cancelled: Callable[[], None],
         read_at: datetime,
         again: Collection[Unit] = (),
@@ -79,7 +84,7 @@ class Survey:
         self.selection = gateway.selection(wish.select, wish.only)
         # What the gateway's file chooses.
         self.standing = self.selection
-        self.mirrors: list[Mirror] = []
+        self.mirrors: list[TableSync] = []
         self._tables: Sequence[Table] = ()
         # Tables that were stopped or could not be read, with the reason.
         self.table_errors: dict[str, str] = {}
@@ -122,11 +127,11 @@ class Survey:
                 self._stop(mirror, mirror.table.error)
         self.for_each(self._claim)
 
-    def remaining(self) -> Iterator[Mirror]:
+    def remaining(self) -> Iterator[TableSync]:
         """The mirrors, without those that are stopped on the way."""
         return (mirror for mirror in list(self.mirrors) if mirror in self.mirrors)
 
-    def for_each(self, step: Callable[[Mirror], None]) -> None:
+    def for_each(self, step: Callable[[TableSync], None]) -> None:
         """A table that does not fit is stopped, and the others go on."""
         for mirror in self.remaining():
             try:
@@ -136,7 +141,7 @@ class Survey:
             except DdsError as error:
                 self._stop(mirror, error)
 
-    def keep_shape(self, mirror: Mirror) -> None:
+    def keep_shape(self, mirror: TableSync) -> None:
         table, stored = mirror.table, self._stored_tables.get(mirror.table.name)
         if stored is None or (stored.by_tenant, stored.by_year) == (table.by_tenant, table.by_year):
             return
@@ -172,7 +177,7 @@ class Survey:
         for mirror in self.mirrors:
             self.choose_slices(mirror)
 
-    def ask_source(self, mirror: Mirror) -> None:
+    def ask_source(self, mirror: TableSync) -> None:
         try:
             found = self.source.survey(mirror.table, mirror.reach, mirror.spool)
         except Cancelled:
@@ -190,14 +195,14 @@ class Survey:
                 self._block(mirror, key.tenant, entry.error)
         mirror.take_survey(found)
 
-    def choose_slices(self, mirror: Mirror) -> None:
+    def choose_slices(self, mirror: TableSync) -> None:
         mirror.chosen = {
             key
             for key in mirror.known_keys()
             if self._is_chosen(mirror, key) and key.tenant not in self.kept_tenants
         }
 
-    def widen(self, mirror: Mirror, *, to_all_tenants: bool) -> None:
+    def widen(self, mirror: TableSync, *, to_all_tenants: bool) -> None:
         """Survey the slices that are not chosen too. What fails there does not fail the run."""
         wide = mirror.reach.widened(to_all_tenants=to_all_tenants)
         if wide == mirror.reach or not self.source.narrows_surveys or not mirror.has_answered:
@@ -216,7 +221,7 @@ class Survey:
 
     def add(self, units: Collection[Unit]) -> set[Unit]:
         """Choose these too, as far as all their tables can be surveyed. Returns those."""
-        groups: defaultdict[str, list[Mirror]] = defaultdict(list)
+        groups: defaultdict[str, list[TableSync]] = defaultdict(list)
         for mirror in self.mirrors:
             if keys := [unit.key for unit in units if unit.group == mirror.group]:
                 is_beyond = not all(mirror.reach.has_tenant(key.tenant) for key in keys)
@@ -238,7 +243,7 @@ class Survey:
         found = {key.tenant for mirror in self.mirrors for key in mirror.found if key.tenant}
         return found | {tenant.key for tenant in self._named}
 
-    def joined_to(self, name: str) -> list[Mirror]:
+    def joined_to(self, name: str) -> list[TableSync]:
         """The mirrors that a chain of `via` joins, in either direction, links to the table."""
         names = {table.name for table in self._tables}
         joins = [{table.name, *table.parents} & names for table in self._tables if table.parents]
@@ -247,7 +252,7 @@ class Survey:
             joined |= more
         return [mirror for mirror in self.mirrors if mirror.table.name in joined - {name}]
 
-    def block_on(self, mirror: Mirror, tenant: str | None) -> str | None:
+    def block_on(self, mirror: TableSync, tenant: str | None) -> str | None:
         return self.blocked.get((mirror.group, None)) or self.blocked.get((mirror.group, tenant))
 
     def note(self) -> None:
@@ -258,7 +263,7 @@ class Survey:
                 self.books.update_table(mirror.table.name, memory={mirror.signature: memory})
         log_survey(self.books, self.gateway.schema, self.mirrors, self.read_at)
 
-    def note_slices(self, mirror: Mirror, keys: Collection[TenantYear]) -> None:
+    def note_slices(self, mirror: TableSync, keys: Collection[TenantYear]) -> None:
         self.books.note_survey(
             (mirror.table.name, key, news | {"surveyed_at": self.read_at})
             for key in keys
@@ -268,7 +273,7 @@ class Survey:
             and (news := mirror.news(key))
         )
 
-    def _is_chosen(self, mirror: Mirror, key: TenantYear) -> bool:
+    def _is_chosen(self, mirror: TableSync, key: TenantYear) -> bool:
         is_selected = not self._is_again and mirror.is_chosen(key, self.selection)
         return is_selected or Unit(mirror.group, key) in self.added
 
@@ -289,7 +294,7 @@ class Survey:
                 to_all = is_whole or mirror.has_tenant_column
                 mirror.reach = self.selection.widened(to_all_tenants=to_all)
 
-    def _add_resliced(self, mirror: Mirror, vanished: set[str]) -> None:
+    def _add_resliced(self, mirror: TableSync, vanished: set[str]) -> None:
         resliced = {key for key in mirror.resliced() if key.tenant not in vanished}
         tenants, is_all = (
             {k.tenant for k in resliced},
@@ -324,10 +329,10 @@ class Survey:
         keys = filter(is_gone, self.books.slices(table))
         self.books.doubt((table, key, self.read_at) for key in keys)
 
-    def _claim(self, mirror: Mirror) -> None:
+    def _claim(self, mirror: TableSync) -> None:
         self.books.claim_table(mirror.table, self.gateway.source_identity)
 
-    def _stop(self, mirror: Mirror, error: DdsError) -> None:
+    def _stop(self, mirror: TableSync, error: DdsError) -> None:
         """The tables that are joined to it stop too, or headers would lack their lines."""
         name = mirror.table.name
         message = self.report.error(f"{name} is stopped", error)
@@ -337,7 +342,7 @@ class Survey:
             log.error("%s", reason)
             self._leave_out(other, f"{reason} {message}")
 
-    def _leave_out(self, mirror: Mirror, message: str) -> None:
+    def _leave_out(self, mirror: TableSync, message: str) -> None:
         self.mirrors = [other for other in self.mirrors if other is not mirror]
         self._covers_all = False
         name = mirror.table.name
@@ -353,7 +358,7 @@ class Survey:
         # They were not compared, so they have not passed.
         self.books.doubt((name, key, self.read_at) for key in keys)
 
-    def _block(self, mirror: Mirror, tenant: str | None, error: DdsError) -> None:
+    def _block(self, mirror: TableSync, tenant: str | None, error: DdsError) -> None:
         self._covers_all = False
         place = mirror.table.name + (f", tenant {tenant}" if tenant else "")
         message = self.table_errors[mirror.table.name] = self.report.error(place, error)

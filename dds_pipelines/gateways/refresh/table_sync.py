@@ -42,7 +42,7 @@ def group_of(name: str, by_tenant: bool, by_year: bool) -> str:
 
 
 @dataclass(eq=False)
-class Mirror:
+class TableSync:
     table: Table
     staging: StagingTable
     spool: TableSpool
@@ -213,10 +213,10 @@ class Mirror:
 
 def mirror_of(
     gateway: Gateway, table: Table, file: SpoolFile, reach: Selection, stored: StoredTable | None
-) -> Mirror:
+) -> TableSync:
     spec, signature = gateway.spec, signature_of(gateway, table)
     spool = TableSpool(file, table, spec.source_id)
     spool.memory = stored.memory.get(signature, {}) if stored else {}
     staging = StagingTable(gateway.schema, spec.source_id, table)
     by_column = table.by_tenant and bool(table.spec.tenant_column or spec.tenants.column)
-    return Mirror(table, staging, spool, signature, slicing_of(gateway, table), by_column, reach)
+    return TableSync(table, staging, spool, signature, slicing_of(gateway, table), by_column, reach)

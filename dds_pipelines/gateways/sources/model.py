@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, PermanentError, suggest
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec
@@ -122,7 +122,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Context:
-    home: Home
+    home: ProjectFolder
     spec: GatewaySpec
     # How messages name the gateway's file.
     file: str
@@ -146,8 +146,10 @@ class Context:
         return self.spec.tenants.fiscal_year_starts.get(tenant or "", self.spec.fiscal_year_start)
 
 
-def connect_to_target(home: Home, spec: GatewaySpec) -> Connection:
-    return connect(spec.target.url.get_secret_value()) if spec.target.url else home.connect()
+def connect_to_target(project_folder: ProjectFolder, spec: GatewaySpec) -> Connection:
+    return (
+        connect(spec.target.url.get_secret_value()) if spec.target.url else project_folder.connect()
+    )
 
 
 class Source(ABC):

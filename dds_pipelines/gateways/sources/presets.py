@@ -15,7 +15,9 @@ from dds_pipelines.gateways.connector import GatewaySpec, Table
 
 @cache
 def read_preset(name: str) -> dict[str, Any]:
-    return dict(yaml.load(files(__package__).joinpath(name).read_bytes(), yaml.CSafeLoader))
+    return dict(
+        yaml.load(files(__package__).joinpath(name, f"{name}.yaml").read_bytes(), yaml.CSafeLoader)
+    )
 
 
 class PresetGateway(GatewaySpec):

@@ -20,7 +20,7 @@ from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
 from dds_pipelines.gateways.refresh.pipelined_load import HeadStart
 from dds_pipelines.gateways.refresh.remarks import Changes
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
-from dds_pipelines.gateways.refresh.table_sync import SHARED, STAGES, Mirror, Unit
+from dds_pipelines.gateways.refresh.table_sync import SHARED, STAGES, TableSync, Unit
 from dds_pipelines.gateways.staging.state import Entry
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
@@ -205,7 +205,7 @@ class Publisher:
             entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
             platform = load.target
             if gateway.spec.target.url:
-                platform = self._borrow(self._idle_platforms, gateway.home.connect)
+                platform = self._borrow(self._idle_platforms, gateway.project_folder.connect)
                 afterwards.callback(self._idle_platforms.append, platform)
                 afterwards.enter_context(platform.transaction())
             self.attempt.fence(platform)
@@ -221,7 +221,7 @@ class Publisher:
     def _announce(
         self,
         units: list[Unit],
-        by_table: Mapping[str, tuple[Mirror, list[TenantYear]]],
+        by_table: Mapping[str, tuple[TableSync, list[TenantYear]]],
         entries: list[Entry],
         seconds: float,
     ) -> None:

@@ -69,7 +69,7 @@ class StoredTable:
     vanished_at: datetime | None
 
 
-class Books:
+class StagingState:
     def __init__(self, target: Connection, schema: str, source_id: int, gateway: str) -> None:
         self.target, self.source_id, self.gateway = target, source_id, gateway
         # Queries here have parameters, so a percent sign in the name must be doubled.

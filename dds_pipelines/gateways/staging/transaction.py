@@ -11,14 +11,14 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.checks import differences
 from dds_pipelines.gateways.refresh.spill_file import Backlog
-from dds_pipelines.gateways.refresh.table_sync import NOTHING, Mirror, Unit
+from dds_pipelines.gateways.refresh.table_sync import NOTHING, TableSync, Unit
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS, Held, Totals
-from dds_pipelines.gateways.staging.state import Books, Entry, StoredSlice
+from dds_pipelines.gateways.staging.state import Entry, StagingState, StoredSlice
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
 # The tables to load, for each unit.
-Work: TypeAlias = Mapping[Unit, Sequence[Mirror]]
+Work: TypeAlias = Mapping[Unit, Sequence[TableSync]]
 
 # Each unit of a transaction is a lock, and locks take the server's shared memory.
 MOST_UNITS = 50
@@ -30,8 +30,8 @@ class UnitsFailed(Exception):
         self.errors = errors
 
 
-def keys_by_table(work: Work) -> dict[str, tuple[Mirror, list[TenantYear]]]:
-    tables: dict[str, tuple[Mirror, list[TenantYear]]] = {}
+def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
+    tables: dict[str, tuple[TableSync, list[TenantYear]]] = {}
     for unit, mirrors in work.items():
         for mirror in mirrors:
             tables.setdefault(mirror.table.name, (mirror, []))[1].append(unit.key)
@@ -67,7 +67,7 @@ class Load:
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
         target.execute(OWN_WRITES)
 
-    def add(self, mirror: Mirror, keys: Sequence[TenantYear]) -> None:
+    def add(self, mirror: TableSync, keys: Sequence[TenantYear]) -> None:
         """Delete those of the slices that it does not hold yet."""
         held = {key for part in self.parts if part.mirror is mirror for key in part.asked}
         if new := [key for key in keys if key not in held]:
@@ -106,7 +106,7 @@ class Replacement:
     """Some slices of one table."""
 
     def __init__(
-        self, books: Books, mirror: Mirror, keys: list[TenantYear], read_at: datetime
+        self, books: StagingState, mirror: TableSync, keys: list[TenantYear], read_at: datetime
     ) -> None:
         self.mirror, self.asked, self._target, self._read_at = mirror, keys, books.target, read_at
         # First, so that the books are read after a TRUNCATE that is under way.

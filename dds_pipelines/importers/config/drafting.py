@@ -32,7 +32,7 @@ def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None
         owner = owner if owner and _fit(archive, owner) else None
         lines = [f"# Drafted from {_yaml(path.name)}. One delivery proves no key: check each."]
         if owner:
-            log.info("Building on %s.", owner.home.label(owner.layout_path))
+            log.info("Building on %s.", owner.project_folder.label(owner.layout_path))
             lines += _settings(_written(owner.layout, "files"), "")
         lines += _settings({"encoding": encoding} if encoding and not owner else {}, "")
         lines.append("files:")

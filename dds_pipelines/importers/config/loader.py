@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dds_pipelines.config.folder import ENDINGS
 from dds_pipelines.config.model import ResultSchema
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 from dds_pipelines.importers.config.properties import read_properties
@@ -14,30 +14,34 @@ from dds_pipelines.importers.importer import Importer, default_key
 from dds_pipelines.runs.flow import Loaded
 
 
-def importer_names(home: Home) -> list[str]:
-    return sorted(path.name for path in home.config.glob("importers/[!.]*") if path.is_dir())
+def importer_names(project_folder: ProjectFolder) -> list[str]:
+    return sorted(
+        path.name for path in project_folder.config.glob("importers/[!.]*") if path.is_dir()
+    )
 
 
-def require_importer(home: Home, name: str) -> None:
-    if name not in (names := importer_names(home)):
+def require_importer(project_folder: ProjectFolder, name: str) -> None:
+    if name not in (names := importer_names(project_folder)):
         raise UsageError(f'There is no importer "{name}". {suggest(name, names)}')
 
 
-def load_importer(home: Home, name: str) -> Importer:
-    require_importer(home, name)
-    importers, broken = load_importers(home)
+def load_importer(project_folder: ProjectFolder, name: str) -> Importer:
+    require_importer(project_folder, name)
+    importers, broken = load_importers(project_folder)
     if name in broken:
         raise InvalidConfig(*broken[name])
     return importers[name]
 
 
-def load_importers(home: Home) -> tuple[dict[str, Importer], dict[str, list[Problem]]]:
+def load_importers(
+    project_folder: ProjectFolder,
+) -> tuple[dict[str, Importer], dict[str, list[Problem]]]:
     """The valid ones, and the problems of the others."""
     importers: dict[str, Importer] = {}
     broken: dict[str, list[Problem]] = {}
-    for name in importer_names(home):
+    for name in importer_names(project_folder):
         try:
-            importers[name] = _load(home, name)
+            importers[name] = _load(project_folder, name)
         except InvalidConfig as error:
             broken[name] = list(error.problems)
     for name, importer in importers.items():
@@ -46,35 +50,40 @@ def load_importers(home: Home) -> tuple[dict[str, Importer], dict[str, list[Prob
     return {name: found for name, found in importers.items() if name not in broken}, broken
 
 
-def load(home: Home) -> Loaded:
-    importers, broken = load_importers(home)
+def load(project_folder: ProjectFolder) -> Loaded:
+    importers, broken = load_importers(project_folder)
     remedy = "An importer is a folder: move the file to config/importers/NAME/layout.yaml."
     stray = [
-        Problem(home.label(path), "", "This file belongs to no importer", remedy)
-        for path in sorted(home.config.glob("importers/[!.]*"))
+        Problem(project_folder.label(path), "", "This file belongs to no importer", remedy)
+        for path in sorted(project_folder.config.glob("importers/[!.]*"))
         if path.suffix.lower() in ENDINGS and path.is_file()
     ]
     return Loaded(list(importers.values()), broken, stray)
 
 
-def _load(home: Home, name: str) -> Importer:
-    folder = home.config / "importers" / name
+def _load(project_folder: ProjectFolder, name: str) -> Importer:
+    folder = project_folder.config / "importers" / name
     layout_path, properties_path = _layout_path(folder), folder / "config.properties"
     problems: list[Problem] = []
     try:
-        layout = home.load(layout_path, Layout)
-        files = layout.files_with_options(home.settings.timezone)
-        validate(ResultSchema, layout.schema_name or name, home.label(layout_path), home.variable)
+        layout = project_folder.load(layout_path, Layout)
+        files = layout.files_with_options(project_folder.settings.timezone)
+        validate(
+            ResultSchema,
+            layout.schema_name or name,
+            project_folder.label(layout_path),
+            project_folder.variable,
+        )
     except InvalidConfig as error:
         problems += error.problems
     try:
-        properties, defaults = read_properties(home, properties_path)
+        properties, defaults = read_properties(project_folder, properties_path)
     except InvalidConfig as error:
         problems += error.problems
     if problems:
         raise InvalidConfig(*problems)
     importer = Importer(
-        home, name, layout_path, properties_path, layout, properties, defaults, files
+        project_folder, name, layout_path, properties_path, layout, properties, defaults, files
     )
     if problems := list(_missing_defaults(importer)):
         raise InvalidConfig(*problems)
@@ -91,7 +100,7 @@ def _missing_defaults(importer: Importer) -> Iterator[Problem]:
         for name, column in file.columns.items():
             if column.on_error == "default" and name not in importer.defaults_of(file):
                 yield Problem(
-                    importer.home.label(importer.properties_path),
+                    importer.project_folder.label(importer.properties_path),
                     default_key(file, name),
                     "The column has `on_error: default`, but this setting is missing",
                     "Add it.",
@@ -106,7 +115,7 @@ def _shared_tables(importer: Importer, everyone: list[Importer]) -> Iterator[Pro
             for name, file in importer.files.items():
                 if file.table in theirs:
                     yield Problem(
-                        importer.home.label(importer.layout_path),
+                        importer.project_folder.label(importer.layout_path),
                         f"files.{name}.table",
                         f'The importer "{other.name}" also writes to {other.schema}.{file.table}',
                         "Give one of them another `schema`.",

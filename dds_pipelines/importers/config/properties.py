@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field, PositiveInt
 
 from dds_pipelines.config.model import Spec
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import expand
 from dds_pipelines.core.errors import InvalidConfig, Problem
@@ -42,18 +42,18 @@ class Properties(Spec):
     )
 
 
-def read_properties(home: Home, path: Path) -> tuple[Properties, dict[str, str]]:
+def read_properties(project_folder: ProjectFolder, path: Path) -> tuple[Properties, dict[str, str]]:
     """The settings, and the default values by their whole key."""
-    label = home.label(path)
-    entries = _entries(home.text(path), label) if path.exists() else {}
+    label = project_folder.label(path)
+    entries = _entries(project_folder.text(path), label) if path.exists() else {}
     written = {key: entries.pop(key) for key in list(entries) if key.startswith(DEFAULT_PREFIX)}
-    defaults, unset = expand(written, home.variable)
+    defaults, unset = expand(written, project_folder.variable)
     problems = [
         Problem(label, str(place[0]), f"The variable {name} is not set", "Set it.")
         for place, name in unset
     ]
     try:
-        properties = validate(Properties, entries, label, home.variable)
+        properties = validate(Properties, entries, label, project_folder.variable)
     except InvalidConfig as error:
         raise InvalidConfig(*error.problems, *problems) from None
     if problems:

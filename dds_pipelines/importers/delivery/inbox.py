@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 
-from dds_pipelines.config.project_folder import Home, make_folder
+from dds_pipelines.config.project_folder import ProjectFolder, make_folder
 from dds_pipelines.core.errors import Unreachable, UsageError, suggest
 from dds_pipelines.runs.ledger import storable
 from dds_pipelines.storage.durable import sync
@@ -77,20 +77,20 @@ class Lock:
 
 
 class Inbox:
-    def __init__(self, home: Home, importer: str) -> None:
-        self.home, self.importer = home, importer
+    def __init__(self, project_folder: ProjectFolder, importer: str) -> None:
+        self.project_folder, self.importer = project_folder, importer
 
     @property
     def folder(self) -> Path:
-        return make_folder(self.home.inbox / self.importer)
+        return make_folder(self.project_folder.inbox / self.importer)
 
     @property
     def archive_folder(self) -> Path:
-        return self.home.var / "archive" / self.importer
+        return self.project_folder.var / "archive" / self.importer
 
     @property
     def rejected_folder(self) -> Path:
-        return self.home.var / "rejected" / self.importer
+        return self.project_folder.var / "rejected" / self.importer
 
     # Deliveries
 
@@ -163,7 +163,7 @@ class Inbox:
         relative = delivery.path.relative_to(inbox)
         target = destination / now.astimezone(UTC).strftime(_STAMP) / relative
         make_folder(target.parent)
-        written = _up_to(self.home.var, target)
+        written = _up_to(self.project_folder.var, target)
 
         def copy_durably(source: str, copy: str) -> None:
             shutil.copy2(source, copy)

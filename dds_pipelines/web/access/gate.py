@@ -36,7 +36,7 @@ def client_address(request: HTTPConnection) -> str:
 
 def configured_url(site: Site) -> str | None:
     with suppress(InvalidConfig):
-        return (site.home.settings.base_url or "").rstrip("/") or None
+        return (site.project_folder.settings.base_url or "").rstrip("/") or None
     return None
 
 

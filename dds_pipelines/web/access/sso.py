@@ -17,7 +17,7 @@ from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 
 from dds_pipelines.config.platform import SingleSignOn
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import Unreachable, describe
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.web.access.accounts import Accounts, mail_address
@@ -43,9 +43,11 @@ class Handshake:
 
 
 class Provider:
-    def __init__(self, home: Home, settings: SingleSignOn, callback: str) -> None:
+    def __init__(
+        self, project_folder: ProjectFolder, settings: SingleSignOn, callback: str
+    ) -> None:
         self.settings, self.callback = settings, callback
-        ca_file = settings.ca_file and home.path(settings.ca_file)
+        ca_file = settings.ca_file and project_folder.path(settings.ca_file)
         self._tls = ssl.create_default_context(cafile=ca_file)
 
     def login_url(self, handshake: Handshake) -> str:

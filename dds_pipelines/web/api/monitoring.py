@@ -4,21 +4,21 @@ from starlette.responses import PlainTextResponse, Response
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.health.rules import assess
-from dds_pipelines.importers.status import importer_status
+from dds_pipelines.importers import importer_status
 from dds_pipelines.web.toolkit.rendering import HEADERS, json_response
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
 
 
 @routes.add("GET", "/system/health", None)
-def system_health(visit: Visit) -> Response:
-    health = assess(visit.project, visit.now)
+def system_health(context: RequestContext) -> Response:
+    health = assess(context.project, context.now)
     code = 200 if health.is_healthy else 503
     parts = {"database": health.database_up, "daemon": health.daemon_up}
     jobs = [(job.flow, job.name, job.level.name.lower()) for job in health.jobs if job.flagged]
-    asked = visit.query.get("format") or visit.request.headers.get("accept", "")
+    asked = context.query.get("format") or context.request.headers.get("accept", "")
     if "json" in asked:
         listed = [{"flow": flow, "name": name, "state": state} for flow, name, state in jobs]
         return json_response({"healthy": health.is_healthy, **parts, "jobs": listed}, code)
@@ -29,9 +29,9 @@ def system_health(visit: Visit) -> Response:
 
 
 @routes.add("GET", "/{name}/status", None)
-def importer_status(visit: Visit, name: str) -> Response:
+def plain_status(context: RequestContext, name: str) -> Response:
     try:
-        found = importer_status(visit.site.home, name, visit.now)
+        found = importer_status(context.site.project_folder, name, context.now)
     except UsageError:
         # Not a redirect to the login, whose 200 a monitor would take for good news.
         return PlainTextResponse("There is no such importer.\n", 404, HEADERS)

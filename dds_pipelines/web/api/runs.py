@@ -11,14 +11,13 @@ from dds_pipelines.config.model import Spec
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.core.errors import InvalidConfig, UsageError
-from dds_pipelines.exports.schedule.claims import backfill_windows
-from dds_pipelines.gateways.config.selection import Names
-from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.exports import backfill_windows
+from dds_pipelines.gateways import Names, wish_for
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.ownership import export_job, find_job
 from dds_pipelines.web.toolkit.rendering import json_response, link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.toolkit.run_access import RunAccess, find_runs, has_file
 from dds_pipelines.web.toolkit.starting import start_export, start_refresh
@@ -40,7 +39,7 @@ class BackfillRequest(Spec):
     missing: bool = False
 
 
-class RefreshRequest(Spec):
+class RefreshBody(Spec):
     tenants: Names = ()
     years: Names = ()
     datasets: Names = ()
@@ -48,54 +47,54 @@ class RefreshRequest(Spec):
 
 
 @routes.add("POST", "/dds/api/exports/{name}/runs", Role.USER)
-def api_start_export(visit: Visit, name: str) -> Response:
-    job = export_job(visit, name)
-    visit.account.require_control(job.spec.author)
-    asked = _body(visit, ExportRequest)
+def api_start_export(context: RequestContext, name: str) -> Response:
+    job = export_job(context, name)
+    context.account.require_control(job.spec.author)
+    asked = _body(context, ExportRequest)
     if asked.start is not None and asked.end is not None:
         window = parse_range(asked.start, asked.end, job.zone)
     elif asked.start is None and asked.end is None and job.is_periodic:
-        window = job.calendar.last_full(visit.now)
+        window = job.calendar.last_full(context.now)
     else:
         raise UsageError('Give both "from" and "to". Only a periodic job can do without.')
-    return _accepted(start_export(visit, job, [window]))
+    return _accepted(start_export(context, job, [window]))
 
 
 @routes.add("POST", "/dds/api/exports/{name}/backfills", Role.USER)
-def api_start_backfill(visit: Visit, name: str) -> Response:
-    job = export_job(visit, name)
-    visit.account.require_control(job.spec.author)
-    asked = _body(visit, BackfillRequest)
-    windows = backfill_windows(job, parse_range(asked.start, asked.end, job.zone), visit.now)
-    return _accepted(start_export(visit, job, windows, "backfill", only_missing=asked.missing))
+def api_start_backfill(context: RequestContext, name: str) -> Response:
+    job = export_job(context, name)
+    context.account.require_control(job.spec.author)
+    asked = _body(context, BackfillRequest)
+    windows = backfill_windows(job, parse_range(asked.start, asked.end, job.zone), context.now)
+    return _accepted(start_export(context, job, windows, "backfill", only_missing=asked.missing))
 
 
 @routes.add("POST", "/dds/api/gateways/{name}/runs", Role.ADMIN)
-def api_start_refresh(visit: Visit, name: str) -> Response:
-    gateway, asked = find_job(visit, "gateway", name), _body(visit, RefreshRequest)
+def api_start_refresh(context: RequestContext, name: str) -> Response:
+    gateway, asked = find_job(context, "gateway", name), _body(context, RefreshBody)
     wish = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
-    return _accepted(start_refresh(visit, gateway, [wish]))
+    return _accepted(start_refresh(context, gateway, [wish]))
 
 
 @routes.add("GET", "/dds/api/runs", Role.USER)
-def api_list_runs(visit: Visit) -> Response:
-    runs = find_runs(visit, min(visit.number("limit", 50), _MOST_RUNS))
+def api_list_runs(context: RequestContext) -> Response:
+    runs = find_runs(context, min(context.number("limit", 50), _MOST_RUNS))
     return json_response({"runs": list(map(_summary, runs))})
 
 
 @routes.add("GET", "/dds/api/runs/{number:int}", Role.USER)
-def api_show_run(visit: Visit, number: int) -> Response:
-    return json_response(_details(RunAccess(visit, number), visit.number("after")))
+def api_show_run(context: RequestContext, number: int) -> Response:
+    return json_response(_details(RunAccess(context, number), context.number("after")))
 
 
 @routes.add("POST", "/dds/api/runs/{number:int}/cancel", Role.USER)
-def api_cancel_run(visit: Visit, number: int) -> Response:
-    return json_response(_summary(RunAccess(visit, number).cancel()))
+def api_cancel_run(context: RequestContext, number: int) -> Response:
+    return json_response(_summary(RunAccess(context, number).cancel()))
 
 
-def _body(visit: Visit, model: type[T]) -> T:
+def _body(context: RequestContext, model: type[T]) -> T:
     try:
-        document = json.loads(visit.body or "{}")
+        document = json.loads(context.body or "{}")
         text = json.dumps(document, ensure_ascii=False).encode()
         if b"\\u0000" in text:
             raise ValueError("it holds a NUL character")

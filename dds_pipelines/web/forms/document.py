@@ -15,13 +15,13 @@ from dds_pipelines.config.folder import ConfigFolder, hash_files
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports import ConfigLoader
 from dds_pipelines.storage.durable import sync
 from dds_pipelines.storage.file_locks import exclusive
 from dds_pipelines.web.access.model import Refused
 from dds_pipelines.web.forms.fields import FLAG, NUMBER, Format, whole_number
 from dds_pipelines.web.toolkit.errors import FormErrors, NotFound
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 _NAME = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 _LONGEST_NAME = 60
@@ -32,7 +32,7 @@ _LONGEST_TEXT = 100_000
 class Kind:
     # As the audit trail names it.
     noun: str
-    folder: Callable[[Library], ConfigFolder[Any]]
+    folder: Callable[[ConfigLoader], ConfigFolder[Any]]
     # By their place in the file, such as `retry.max_attempts`.
     fields: Mapping[str, Format]
 
@@ -40,13 +40,13 @@ class Kind:
 class Document:
     """One config file, as it is written. Variables are never filled in for a form."""
 
-    def __init__(self, visit: Visit, kind: Kind, name: str | None) -> None:
+    def __init__(self, context: RequestContext, kind: Kind, name: str | None) -> None:
         """Without a name, it is the new file that the form names."""
-        self._visit, self.kind, self.home = visit, kind, visit.site.home
-        self.library = Library(self.home)
-        self.folder = kind.folder(self.library)
+        self._context, self.kind, self.project_folder = context, kind, context.site.project_folder
+        self.loader = ConfigLoader(self.project_folder)
+        self.folder = kind.folder(self.loader)
         self.is_new = name is None
-        self.name = visit.field("name") if name is None else name
+        self.name = context.field("name") if name is None else name
         if not self.is_new and name not in self.folder.names:
             raise NotFound(f'There is no {self.folder.noun} "{name}".')
         # Taken before the file is read, so that a save in between is noticed.
@@ -54,7 +54,7 @@ class Document:
 
     @property
     def label(self) -> str:
-        return self.home.label(self._path)
+        return self.project_folder.label(self._path)
 
     @property
     def _path(self) -> Path:
@@ -73,9 +73,9 @@ class Document:
     def author(self) -> str | None:
         """Also of a file that is invalid, so that its author can mend it."""
         if self.is_new:
-            return self._visit.account.email
+            return self._context.account.email
         try:
-            author = expand(self._written.get("author"), self.home.variable)[0]
+            author = expand(self._written.get("author"), self.project_folder.variable)[0]
         except InvalidConfig:
             return None
         return author.strip().lower() if isinstance(author, str) else None
@@ -92,16 +92,16 @@ class Document:
         `check` gets the model of the file as it would be, and may raise InvalidConfig.
         """
         sent = {**self.values, **sent}
-        if self.is_new or not self._visit.account.is_admin:
+        if self.is_new or not self._context.account.is_admin:
             sent["author"] = self._permitted_author(sent["author"])
         changed = [name for name in self.kind.fields if sent[name] != self.values[name]]
-        if not self.is_new and self._visit.field("version") != self.version:
+        if not self.is_new and self._context.field("version") != self.version:
             raise self._conflict(changed)
         document, errors = self._with({name: sent[name] for name in changed})
         errors |= self._name_errors()
         try:
             label = "the form" if "name" in errors else self.label
-            spec = validate(self.folder.model, document, label, self.home.variable)
+            spec = validate(self.folder.model, document, label, self.project_folder.variable)
             if not errors:
                 check(spec)
         except InvalidConfig as error:
@@ -113,24 +113,24 @@ class Document:
 
     def submitted(self) -> dict[str, str]:
         """An unticked box is not sent. Any other field that is missing stays as it is."""
-        visit = self._visit
+        context = self._context
         return {
-            name: visit.field(name) and "on" if form is FLAG else visit.field(name)
+            name: context.field(name) and "on" if form is FLAG else context.field(name)
             for name, form in self.kind.fields.items()
-            if form is FLAG or name in visit.form
+            if form is FLAG or name in context.form
         }
 
     def refuse(self, field: str, message: str) -> NoReturn:
         raise InvalidConfig(Problem(self.label, field, message))
 
     def delete(self) -> None:
-        with exclusive(self.home.var / "config.lock"):
+        with exclusive(self.project_folder.var / "config.lock"):
             self._path.unlink(missing_ok=True)
             sync(self._path.parent)
-        self._visit.audit("delete", f"{self.kind.noun} {self.name}")
+        self._context.audit("delete", f"{self.kind.noun} {self.name}")
 
     def _permitted_author(self, wanted: str) -> str:
-        account = self._visit.account
+        account = self._context.account
         current = account.email if self.is_new else self.values["author"]
         if wanted not in ("", current) and not account.is_admin:
             raise Refused("Only admins may name another author.")
@@ -186,11 +186,11 @@ class Document:
         # A file that does not exist hashes like an empty one.
         expected = self.version or hash_files(Path(os.devnull))
         try:
-            edit_file(self.home, self._path, changes, expected_hash=expected)
+            edit_file(self.project_folder, self._path, changes, expected_hash=expected)
         except EditedMeanwhile:
             raise self._conflict([]) from None
         action = "create" if self.is_new else "edit"
-        self._visit.audit(action, f"{self.kind.noun} {self.name}", ", ".join(changed))
+        self._context.audit(action, f"{self.kind.noun} {self.name}", ", ".join(changed))
 
 
 def comparable(name: str) -> str:

@@ -10,7 +10,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.forms.document import Document, Kind
 from dds_pipelines.web.toolkit.errors import FormErrors
 from dds_pipelines.web.toolkit.rendering import link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 
 @dataclass(frozen=True)
@@ -19,54 +19,56 @@ class Editor:
     # Its form is NOUN_form.html, and its pages are under /dds/NOUNs/.
     noun: str
     # Gets the model of the file as it would be, and raises InvalidConfig or FormErrors.
-    check: Callable[[Visit, Document, Any], None]
+    check: Callable[[RequestContext, Document, Any], None]
     # What else the form's template needs, given the values in its fields.
     choices: Callable[[Document, Mapping[str, str]], dict[str, Any]]
-    submitted: Callable[[Visit, Document], dict[str, str]] = lambda _, file: file.submitted()
+    submitted: Callable[[RequestContext, Document], dict[str, str]] = lambda _, file: (
+        file.submitted()
+    )
 
-    def create(self, visit: Visit, first_values: Mapping[str, str]) -> Response:
-        document = Document(visit, self.kind, None)
-        if visit.is_post:
-            return self._save(visit, document)
-        return self._form(visit, document, first_values)
+    def create(self, context: RequestContext, first_values: Mapping[str, str]) -> Response:
+        document = Document(context, self.kind, None)
+        if context.is_post:
+            return self._save(context, document)
+        return self._form(context, document, first_values)
 
-    def edit(self, visit: Visit, name: str) -> Response:
-        document = self.controlled(visit, name)
-        if visit.is_post:
-            return self._save(visit, document)
-        return self._form(visit, document, document.values)
+    def edit(self, context: RequestContext, name: str) -> Response:
+        document = self.controlled(context, name)
+        if context.is_post:
+            return self._save(context, document)
+        return self._form(context, document, document.values)
 
-    def controlled(self, visit: Visit, name: str) -> Document:
-        document = Document(visit, self.kind, name)
-        visit.account.require_control(document.author)
+    def controlled(self, context: RequestContext, name: str) -> Document:
+        document = Document(context, self.kind, name)
+        context.account.require_control(document.author)
         return document
 
     def delete_unused(
-        self, visit: Visit, document: Document, users: Sequence[str], plural: str
+        self, context: RequestContext, document: Document, users: Sequence[str], plural: str
     ) -> Response:
         if users:
             listed = ", ".join(users)
             raise UsageError(f"These {plural} use {document.name}, so it stays: {listed}.")
         document.delete()
-        return visit.redirect(link("templates"), f"The {self.noun} {document.name} is deleted.")
+        return context.redirect(link("templates"), f"The {self.noun} {document.name} is deleted.")
 
-    def _save(self, visit: Visit, document: Document) -> Response:
-        sent = self.submitted(visit, document)
+    def _save(self, context: RequestContext, document: Document) -> Response:
+        sent = self.submitted(context, document)
         try:
-            document.save(sent, lambda spec: self.check(visit, document, spec))
+            document.save(sent, lambda spec: self.check(context, document, spec))
         except FormErrors as error:
-            return self._form(visit, document, sent | {"name": document.name}, error)
+            return self._form(context, document, sent | {"name": document.name}, error)
         notice = f"The {self.noun} {document.name} is saved."
-        return visit.redirect(link(f"{self.noun}s", document.name), notice)
+        return context.redirect(link(f"{self.noun}s", document.name), notice)
 
     def _form(
         self,
-        visit: Visit,
+        context: RequestContext,
         document: Document,
         values: Mapping[str, str],
         error: FormErrors | None = None,
     ) -> Response:
-        return visit.page(
+        return context.page(
             f"{self.noun}_form",
             error.status if error else 200,
             document=document,

@@ -10,7 +10,7 @@ from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.access.passwords import SHORTEST, Throttled, is_password_of
 from dds_pipelines.web.pages.login import start_session
 from dds_pipelines.web.toolkit.rendering import link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 
 routes = Routes()
@@ -19,56 +19,58 @@ _LIFETIMES = {"30": "30 days", "90": "90 days", "365": "A year", "": "Until revo
 
 
 @routes.add("GET", "/dds/account", Role.USER)
-def own_account(visit: Visit) -> Response:
-    return _page(visit)
+def own_account(context: RequestContext) -> Response:
+    return _page(context)
 
 
 @routes.add("POST", "/dds/account/password", Role.USER)
-def change_password(visit: Visit) -> Response:
-    email, address = visit.account.email, client_address(visit.request)
-    current, new, again = (str(visit.form.get(name, "")) for name in ("current", "new", "again"))
+def change_password(context: RequestContext) -> Response:
+    email, address = context.account.email, client_address(context.request)
+    current, new, again = (str(context.form.get(name, "")) for name in ("current", "new", "again"))
     if new != again:
-        return _page(visit, {"again": "This differs from the new password."})
+        return _page(context, {"again": "This differs from the new password."})
     try:
-        if not is_password_of(visit.connection, email, current, address, visit.now):
-            return _page(visit, {"current": "This is not your password."})
-        Accounts(visit.connection).set_password(visit.account, new)
+        if not is_password_of(context.connection, email, current, address, context.now):
+            return _page(context, {"current": "This is not your password."})
+        Accounts(context.connection).set_password(context.account, new)
     except Throttled as error:
-        return _page(visit, {"current": str(error)})
+        return _page(context, {"current": str(error)})
     except UsageError as error:
-        return _page(visit, {"new": str(error)})
-    visit.audit("set password", email)
+        return _page(context, {"new": str(error)})
+    context.audit("set password", email)
     notice = "Your password is changed, and your other sessions have ended."
-    return start_session(visit, email, link("account"), notice)
+    return start_session(context, email, link("account"), notice)
 
 
 @routes.add("POST", "/dds/account/tokens", Role.USER)
-def create_token(visit: Visit) -> Response:
-    email, days = visit.account.email, visit.field("days")
+def create_token(context: RequestContext) -> Response:
+    email, days = context.account.email, context.field("days")
     if days not in _LIFETIMES:
-        return _page(visit, {"days": "Choose one of these."})
+        return _page(context, {"days": "Choose one of these."})
     try:
         number, secret = credentials.issue_token(
-            visit.connection, email, visit.field("label"), visit.now, int(days or 0)
+            context.connection, email, context.field("label"), context.now, int(days or 0)
         )
     except UsageError as error:
-        return _page(visit, {"label": str(error)})
-    visit.audit("create token", email, f"token {number}")
-    return _page(visit, secret=secret)
+        return _page(context, {"label": str(error)})
+    context.audit("create token", email, f"token {number}")
+    return _page(context, secret=secret)
 
 
 @routes.add("POST", "/dds/account/tokens/{number:int}/revoke", Role.USER)
-def revoke_token(visit: Visit, number: int) -> Response:
-    credentials.revoke_token(visit.connection, visit.account.email, number)
-    visit.audit("revoke token", visit.account.email, f"token {number}")
-    return visit.redirect(link("account"), "The token is revoked.")
+def revoke_token(context: RequestContext, number: int) -> Response:
+    credentials.revoke_token(context.connection, context.account.email, number)
+    context.audit("revoke token", context.account.email, f"token {number}")
+    return context.redirect(link("account"), "The token is revoked.")
 
 
-def _page(visit: Visit, errors: dict[str, str] | None = None, secret: str = "") -> Response:
-    return visit.page(
+def _page(
+    context: RequestContext, errors: dict[str, str] | None = None, secret: str = ""
+) -> Response:
+    return context.page(
         "account",
         400 if errors else 200,
-        tokens=credentials.tokens_of(visit.connection, visit.account.email),
+        tokens=credentials.tokens_of(context.connection, context.account.email),
         lifetimes=_LIFETIMES,
         shortest=SHORTEST,
         secret=secret,

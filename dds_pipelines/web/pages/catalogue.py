@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
-from dds_pipelines.exports.config.loader import Library
-from dds_pipelines.exports.config.spec import Search
-from dds_pipelines.exports.sources.catalog import Series, search
-from dds_pipelines.exports.sources.readers import Sources
+from dds_pipelines.exports import ConfigLoader, Search, Series, Sources, search
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.forms import fields
 from dds_pipelines.web.toolkit.paging import page_of
 from dds_pipelines.web.toolkit.rendering import link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.series import metadata_columns, source_trouble
 
@@ -25,21 +22,21 @@ _WHERE = "where."
 
 
 @routes.add("GET", "/dds/catalogue", Role.USER)
-def catalogue(visit: Visit) -> Response:
-    values = {name: value.strip() for name, value in visit.query.items()}
-    library = Library(visit.site.home)
-    names = [name for name in library.sources.names if values.get("source") in (None, "", name)]
-    visible, trouble = _visible_series(visit, library, names)
+def catalogue(context: RequestContext) -> Response:
+    values = {name: value.strip() for name, value in context.query.items()}
+    loader = ConfigLoader(context.site.project_folder)
+    names = [name for name in loader.sources.names if values.get("source") in (None, "", name)]
+    visible, trouble = _visible_series(context, loader, names)
     wanted = _search(values)
     found = search(visible, wanted)
-    page = page_of(visit, found)
+    page = page_of(context, found)
     as_block = {name: values.get(name) for name in ("text", "points", "varieties")}
     as_block["where"] = fields.CONDITIONS.show(wanted.where)
-    return visit.page(
+    return context.page(
         "catalogue",
         page=page,
         columns=metadata_columns(page.rows),
-        sources={"": "All sources"} | {name: name for name in library.sources.names},
+        sources={"": "All sources"} | {name: name for name in loader.sources.names},
         choices=_choices(visible),
         trouble=trouble,
         block_links={
@@ -52,15 +49,15 @@ def catalogue(visit: Visit) -> Response:
 
 
 def _visible_series(
-    visit: Visit, library: Library, names: Sequence[str]
+    context: RequestContext, loader: ConfigLoader, names: Sequence[str]
 ) -> tuple[list[Series], dict[str, str]]:
     visible: list[Series] = []
     trouble = {}
     for name in names:
         try:
-            visible += Sources(library).search(Search(), name, visit.account.rights.clearance)
+            visible += Sources(loader).search(Search(), name, context.account.rights.clearance)
         except DdsError as error:
-            trouble[name] = source_trouble(visit, error)
+            trouble[name] = source_trouble(context, error)
     return visible, trouble
 
 

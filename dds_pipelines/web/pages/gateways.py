@@ -9,15 +9,12 @@ import psycopg
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
-from dds_pipelines.gateways.config.selection import NONE
-from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.requests import wish_for
-from dds_pipelines.gateways.staging.inventory import Grid, GridRow, Stock, grid_of, stock_of
+from dds_pipelines.gateways import NONE, Gateway, Grid, GridRow, Stock, grid_of, stock_of, wish_for
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
 from dds_pipelines.web.toolkit.paging import matches, page_of
 from dds_pipelines.web.toolkit.rendering import link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.toolkit.starting import start_refresh, started_notice
 
@@ -30,17 +27,17 @@ _GLANCE_SECONDS = 2
 
 
 @routes.add("GET", "/dds/gateways/{name}", Role.ADMIN)
-def gateway_detail(visit: Visit, name: str) -> Response:
+def gateway_detail(context: RequestContext, name: str) -> Response:
     try:
-        gateway: Gateway = find_job(visit, "gateway", name)
+        gateway: Gateway = find_job(context, "gateway", name)
     except InvalidConfig as error:
         values = {"name": name, "flow": "gateway", "may_edit": False}
-        return visit.page("broken_job", problems=error.problems, **values)
-    found, search = _read(gateway), visit.query.get("q", "")
+        return context.page("broken_job", problems=error.problems, **values)
+    found, search = _read(gateway), context.query.get("q", "")
     grid = Grid([], []) if isinstance(found, str) else found
     rows = [row for row in sorted(grid.rows, key=_is_fine) if matches(search, row.label)]
-    page = page_of(visit, rows, _TENANTS_PER_PAGE)
-    return visit.page(
+    page = page_of(context, rows, _TENANTS_PER_PAGE)
+    return context.page(
         "gateway",
         gateway=gateway,
         trouble=found if isinstance(found, str) else "",
@@ -49,19 +46,19 @@ def gateway_detail(visit: Visit, name: str) -> Response:
         search=search,
         errors_of=[(row, cell) for row in page.rows for cell in _cells(row) if cell.error],
         losses=_losses(gateway) if any(c.held_loss for r in grid.rows for c in _cells(r)) else [],
-        runs=visit.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
+        runs=context.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
         in_dagster=dagster_link(gateway),
     )
 
 
 @routes.add("POST", "/dds/gateways/{name}/refresh", Role.ADMIN)
-def refresh_gateway(visit: Visit, name: str) -> Response:
-    gateway: Gateway = find_job(visit, "gateway", name)
-    force = bool(visit.field("force"))
-    wish = wish_for(gateway, visit.fields("tenant"), visit.fields("year"), force=force)
-    wish = replace(wish, accept_loss=tuple(visit.fields("accept_loss")))
-    runs = start_refresh(visit, gateway, [wish])
-    return visit.back(link("runs", runs[0].id), started_notice(runs))
+def refresh_gateway(context: RequestContext, name: str) -> Response:
+    gateway: Gateway = find_job(context, "gateway", name)
+    force = bool(context.field("force"))
+    wish = wish_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
+    wish = replace(wish, accept_loss=tuple(context.fields("accept_loss")))
+    runs = start_refresh(context, gateway, [wish])
+    return context.back(link("runs", runs[0].id), started_notice(runs))
 
 
 def _losses(gateway: Gateway) -> list[dict[str, object]]:

@@ -8,16 +8,16 @@ from typing import Any
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.exports import ExportJob
+from dds_pipelines.gateways import Gateway
 from dds_pipelines.health.rules import JobHealth, assess
-from dds_pipelines.importers.status import inbox_state
+from dds_pipelines.importers import inbox_state
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.pages.gateways import glances
 from dds_pipelines.web.toolkit.ownership import author_of
 from dds_pipelines.web.toolkit.paging import matches, page_of
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.strips import strip_of
 
@@ -27,9 +27,9 @@ _JOBS_PER_PAGE = 50
 
 
 @routes.add("GET", "/dds/", Role.USER)
-def health_view(visit: Visit) -> Response:
-    health = assess(visit.project, visit.now)
-    filters = {name: visit.query.get(name, "") for name in ("state", "q")}
+def health_view(context: RequestContext) -> Response:
+    health = assess(context.project, context.now)
+    filters = {name: context.query.get(name, "") for name in ("state", "q")}
     # Among equals the few gateways and importers come first, or hundreds of exports bury them.
     jobs = sorted(health.jobs, key=lambda job: (-job.level, job.flow == "export"))
     chosen = [
@@ -38,32 +38,34 @@ def health_view(visit: Visit) -> Response:
         if filters["state"] in ("", job.level.name.lower())
         and matches(filters["q"], job.flow, job.name, author_of(job.job))
     ]
-    page = page_of(visit, chosen, _JOBS_PER_PAGE)
+    page = page_of(context, chosen, _JOBS_PER_PAGE)
     gateways = [job.job for job in page.rows if isinstance(job.job, Gateway)]
-    grids = glances(gateways if visit.account.is_admin else [])
-    return visit.page(
+    grids = glances(gateways if context.account.is_admin else [])
+    return context.page(
         "health",
         health=health,
         counts=Counter(job.level.name.lower() for job in jobs),
         in_trouble=sum(job.level >= Level.OVERDUE for job in jobs),
         filters=filters,
         page=page,
-        rows=[(job, _picture(visit, job, grids)) for job in page.rows],
+        rows=[(job, _picture(context, job, grids)) for job in page.rows],
     )
 
 
-def _picture(visit: Visit, health: JobHealth, grids: Mapping[str, Any]) -> dict[str, Any]:
-    job, account = health.job, visit.account
+def _picture(
+    context: RequestContext, health: JobHealth, grids: Mapping[str, Any]
+) -> dict[str, Any]:
+    job, account = health.job, context.account
     picture: dict[str, Any] = {"may_control": account.controls(author_of(job))}
     picture["concerns"] = list(_worth_showing(health.concerns))
     # What cannot be read is among the job's concerns already.
     with suppress(DdsError, OSError):
         if isinstance(job, ExportJob):
-            picture["cells"] = strip_of(job, visit.ledger, visit.now)
+            picture["cells"] = strip_of(job, context.ledger, context.now)
         elif isinstance(job, Gateway):
             picture |= grids.get(job.name, {})
         elif health.flow == "importer" and account.is_admin:
-            picture["inbox"] = inbox_state(visit.project.home, health.name)
+            picture["inbox"] = inbox_state(context.project.project_folder, health.name)
     return picture
 
 

@@ -8,15 +8,14 @@ from starlette.responses import Response
 
 from dds_pipelines.core.calendars import Period
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports.config.loader import Library
-from dds_pipelines.exports.config.spec import ExportSpec
+from dds_pipelines.exports import ConfigLoader, ExportSpec
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.retry import RetryPolicy
 from dds_pipelines.web.access.model import Refused, Role, spoken
 from dds_pipelines.web.forms import fields
 from dds_pipelines.web.forms.document import Document, Kind, comparable
 from dds_pipelines.web.forms.editor import Editor
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.series import highest_level, source_trouble
 
@@ -24,7 +23,7 @@ routes = Routes()
 
 JOB = Kind(
     "export",
-    lambda library: library.exports,
+    lambda loader: loader.exports,
     {
         "description": fields.LINE,
         "notes": fields.PROSE,
@@ -49,43 +48,47 @@ _PERIODS["adhoc"] = "Ad hoc: never by itself"
 
 
 @routes.add("GET POST", "/dds/new/job", Role.USER)
-def new_job(visit: Visit) -> Response:
-    tomorrow = visit.now.astimezone(visit.zone) + timedelta(days=1)
-    values = {"period": "daily", "timezone": str(visit.zone), "start": f"{tomorrow:%Y-%m-%d}T06:00"}
-    return EDITOR.create(visit, values | {"template": visit.query.get("template", "")})
+def new_job(context: RequestContext) -> Response:
+    tomorrow = context.now.astimezone(context.zone) + timedelta(days=1)
+    values = {
+        "period": "daily",
+        "timezone": str(context.zone),
+        "start": f"{tomorrow:%Y-%m-%d}T06:00",
+    }
+    return EDITOR.create(context, values | {"template": context.query.get("template", "")})
 
 
 @routes.add("GET POST", "/dds/jobs/{name}/edit", Role.USER)
-def edit_job(visit: Visit, name: str) -> Response:
-    return EDITOR.edit(visit, name)
+def edit_job(context: RequestContext, name: str) -> Response:
+    return EDITOR.edit(context, name)
 
 
-def _submitted(visit: Visit, document: Document) -> dict[str, str]:
+def _submitted(context: RequestContext, document: Document) -> dict[str, str]:
     sent = document.submitted()
-    if not visit.account.is_system_admin:
+    if not context.account.is_system_admin:
         if sent["health_check"] and not document.values["health_check"]:
             raise Refused("Only system admins may set the health flag.")
         sent["health_check"] = document.values["health_check"]
     return sent
 
 
-def _check(visit: Visit, document: Document, spec: ExportSpec) -> None:
+def _check(context: RequestContext, document: Document, spec: ExportSpec) -> None:
     if document.is_new:
-        _require_unused_name(visit, document)
-    job = document.library.job(document.name, spec)
-    of_author = clearance_of(visit.connection, spec.author) if spec.author else None
+        _require_unused_name(context, document)
+    job = document.loader.job(document.name, spec)
+    of_author = clearance_of(context.connection, spec.author) if spec.author else None
     if spec.author != document.author and of_author is None:
         document.refuse("author", "There is no such account")
     try:
-        level = highest_level(document.library, job.blocks)
+        level = highest_level(document.loader, job.blocks)
     except DdsError as error:
         # Its schedule or its retries may need a change just when a source is down.
         before = (document.values["template"], document.values["target"], document.author)
         if (spec.template, spec.target, spec.author) == before:
             return
-        document.refuse("template", f"Its source cannot be read. {source_trouble(visit, error)}")
+        document.refuse("template", f"Its source cannot be read. {source_trouble(context, error)}")
     holds = f"This template holds {spoken(level)} data"
-    if not visit.account.is_cleared_for(level):
+    if not context.account.is_cleared_for(level):
         document.refuse("template", f"{holds}, which is above your clearance")
     if of_author and level > of_author:
         document.refuse("template", f"{holds}, which is above the author's clearance")
@@ -93,28 +96,28 @@ def _check(visit: Visit, document: Document, spec: ExportSpec) -> None:
         document.refuse("target", f"The template holds {spoken(level)} data, which it refuses")
 
 
-def _require_unused_name(visit: Visit, document: Document) -> None:
+def _require_unused_name(context: RequestContext, document: Document) -> None:
     """The name is the key to a history, and to the rows in a database target."""
-    for job in visit.project.jobs:
+    for job in context.project.jobs:
         if job.flow == "export" and comparable(job.id) == comparable(document.name):
             document.refuse("name", f'The job "{job.name}" has this as its id')
-    if not visit.account.is_admin and visit.ledger.history("export", document.name, 1):
+    if not context.account.is_admin and context.ledger.history("export", document.name, 1):
         document.refuse("name", "A deleted job had this name, and its runs are kept under it")
 
 
 def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:
-    library = document.library
+    loader = document.loader
     return {
-        "templates": {name: name for name in library.templates.names},
-        "targets": {name: _describe_target(library, name) for name in library.targets.names},
+        "templates": {name: name for name in loader.templates.names},
+        "targets": {name: _describe_target(loader, name) for name in loader.targets.names},
         "periods": _PERIODS,
         "retry": RetryPolicy(),
     }
 
 
-def _describe_target(library: Library, name: str) -> str:
+def _describe_target(loader: ConfigLoader, name: str) -> str:
     try:
-        target = library.targets.get(name)
+        target = loader.targets.get(name)
     except InvalidConfig:
         return f"{name} (broken)"
     return f"{name} ({target.kind}, up to {spoken(target.max_confidentiality)})"

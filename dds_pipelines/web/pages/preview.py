@@ -15,18 +15,22 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.core.calendars import Window, moment_at, spell
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
-from dds_pipelines.exports.access.classification import Catalogs
-from dds_pipelines.exports.access.permission import ExportRefused
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.preview import Preview, preview_export
-from dds_pipelines.exports.sources.catalog import EmptyBlock, Series
+from dds_pipelines.exports import (
+    Catalogs,
+    EmptyBlock,
+    ExportJob,
+    ExportRefused,
+    Preview,
+    Series,
+    preview_export,
+)
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.toolkit.errors import FormErrors
 from dds_pipelines.web.toolkit.ownership import export_job
 from dds_pipelines.web.toolkit.paging import page_of
 from dds_pipelines.web.toolkit.ranges import range_values, read_range
 from dds_pipelines.web.toolkit.rendering import HEADERS, link
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.chart import Chart, Line, draw
 from dds_pipelines.web.widgets.sampling import Sample, first_rows, sample
@@ -39,34 +43,34 @@ _SERIES_PER_PAGE = 8
 
 
 @routes.add("GET", "/dds/jobs/{name}/preview", Role.USER)
-def preview_job(visit: Visit, name: str) -> Response:
-    job = export_job(visit, name)
-    values = _asked(visit, job)
+def preview_job(context: RequestContext, name: str) -> Response:
+    job = export_job(context, name)
+    values = _asked(context, job)
     form = {"job": job, "values": values, "shown": None}
     try:
         window, zone = _read(values)
-        with _opened(visit, job, window, zone) as data:
-            form["shown"] = _shown(visit, data, window, zone)
+        with _opened(context, job, window, zone) as data:
+            form["shown"] = _shown(context, data, window, zone)
     except FormErrors as error:
-        return visit.page("preview", error.status, errors=error.errors, **form)
-    visit.audit("preview", f"export {name}", window.spelt(zone))
+        return context.page("preview", error.status, errors=error.errors, **form)
+    context.audit("preview", f"export {name}", window.spelt(zone))
     download = link("jobs", name, "preview", "download", **values)
-    return visit.page("preview", errors={}, download=download, **form)
+    return context.page("preview", errors={}, download=download, **form)
 
 
 @routes.add("GET", "/dds/jobs/{name}/preview/download", Role.USER)
-def download_preview(visit: Visit, name: str) -> Response:
-    visit.account.require_download_right()
-    job = export_job(visit, name)
-    window, zone = _read(_asked(visit, job))
-    is_csv = visit.query.get("format") == "csv"
+def download_preview(context: RequestContext, name: str) -> Response:
+    context.account.require_download_right()
+    job = export_job(context, name)
+    window, zone = _read(_asked(context, job))
+    is_csv = context.query.get("format") == "csv"
     with ExitStack() as until_written:
         # Whole before the first byte is sent, so that a failure cannot pass for a short file.
         # It has no name, and is gone once it is closed.
-        file = until_written.enter_context(tempfile.TemporaryFile(dir=job.home.var))
-        with _opened(visit, job, window, zone) as data:
+        file = until_written.enter_context(tempfile.TemporaryFile(dir=job.project_folder.var))
+        with _opened(context, job, window, zone) as data:
             (data.write_csv if is_csv else data.write_zip)(file)
-        visit.audit("download preview", f"export {name}", window.spelt(zone))
+        context.audit("download preview", f"export {name}", window.spelt(zone))
         until_written.pop_all()
     days = "_".join(f"{moment.astimezone(zone):%Y-%m-%d}" for moment in window)
     file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else 'zip'}")
@@ -83,13 +87,13 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
             yield chunk
 
 
-def _asked(visit: Visit, job: ExportJob) -> dict[str, str]:
+def _asked(context: RequestContext, job: ExportJob) -> dict[str, str]:
     # Up to the last full hour, so that values which are not due yet do not count as missing.
-    end = visit.now.astimezone(job.zone).replace(minute=0, second=0, microsecond=0)
+    end = context.now.astimezone(job.zone).replace(minute=0, second=0, microsecond=0)
     start = end - timedelta(days=_DEFAULT_DAYS)
     usual = range_values(Window(start.astimezone(UTC), end.astimezone(UTC)), job.zone)
     usual["zone"] = job.spec.timezone
-    return {name: visit.query.get(name, "").strip() or usual[name] for name in usual}
+    return {name: context.query.get(name, "").strip() or usual[name] for name in usual}
 
 
 def _read(values: dict[str, str]) -> tuple[Window, ZoneInfo]:
@@ -101,26 +105,26 @@ def _read(values: dict[str, str]) -> tuple[Window, ZoneInfo]:
 
 
 @contextmanager
-def _opened(visit: Visit, job: ExportJob, window: Window, zone: ZoneInfo) -> Iterator[Preview]:
+def _opened(
+    context: RequestContext, job: ExportJob, window: Window, zone: ZoneInfo
+) -> Iterator[Preview]:
     try:
-        with preview_export(job, window, zone, visit.account.rights.clearance) as data:
+        with preview_export(job, window, zone, context.account.rights.clearance) as data:
             yield data
     except ExportRefused as error:
         raise Refused(str(error)) from None
     except (EmptyBlock, UsageError) as error:
         raise FormErrors({"": describe(error)}) from None
     except DdsError as error:
-        raise FormErrors({"": _reason(visit, job, error)}, 503) from None
+        raise FormErrors({"": _reason(context, job, error)}, 503) from None
 
 
-def _reason(visit: Visit, job: ExportJob, error: DdsError) -> str:
-    audience = visit.account.audience(job.spec.author, *job.spec.notify)
+def _reason(context: RequestContext, job: ExportJob, error: DdsError) -> str:
+    audience = context.account.audience(job.spec.author, *job.spec.notify)
     if not (audience.is_admin or audience.is_involved):
         return "A source cannot be read. The job's author and admins can see why."
     sources = (block.spec.source for block in job.blocks)
-    if error.shows_data and not audience.may_read(
-        lambda: Catalogs(job.library).of_sources(sources)
-    ):
+    if error.shows_data and not audience.may_read(lambda: Catalogs(job.loader).of_sources(sources)):
         return (
             "A source cannot be read, and the reason may quote data above your clearance. "
             "Ask an admin who is cleared for all of the source to open this preview."
@@ -128,9 +132,11 @@ def _reason(visit: Visit, job: ExportJob, error: DdsError) -> str:
     return describe(error)
 
 
-def _shown(visit: Visit, data: Preview, window: Window, zone: ZoneInfo) -> dict[str, Any]:
+def _shown(
+    context: RequestContext, data: Preview, window: Window, zone: ZoneInfo
+) -> dict[str, Any]:
     by_variety = sorted(range(len(data.series)), key=lambda number: data.series[number].variety)
-    page = page_of(visit, by_variety, _SERIES_PER_PAGE)
+    page = page_of(context, by_variety, _SERIES_PER_PAGE)
     series = [data.series[number] for number in page.rows]
     samples = sample(data.batches(), page.rows, window)
     return {

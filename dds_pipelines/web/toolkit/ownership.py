@@ -3,11 +3,11 @@
 from typing import Any
 
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports import ExportJob
 from dds_pipelines.orchestration.names import LOCATION, dagster_name, slug
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.web.toolkit.errors import NotFound
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 
 def author_of(job: Job | None) -> str | None:
@@ -15,16 +15,16 @@ def author_of(job: Job | None) -> str | None:
     return job.spec.author if isinstance(job, ExportJob) else None
 
 
-def find_job(visit: Visit, flow: str, name: str) -> Any:
+def find_job(context: RequestContext, flow: str, name: str) -> Any:
     """Raises InvalidConfig if its files are broken."""
     try:
-        return visit.project.job(flow, name)
+        return context.project.job(flow, name)
     except UsageError as error:
         raise NotFound(str(error)) from None
 
 
-def export_job(visit: Visit, name: str) -> ExportJob:
-    job: ExportJob = find_job(visit, "export", name)
+def export_job(context: RequestContext, name: str) -> ExportJob:
+    job: ExportJob = find_job(context, "export", name)
     return job
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 T = TypeVar("T")
 
@@ -20,12 +20,12 @@ class Page(Generic[T]):
     next: str | None
 
 
-def page_of(visit: Visit, rows: Sequence[T], size: int = 100) -> Page[T]:
+def page_of(context: RequestContext, rows: Sequence[T], size: int = 100) -> Page[T]:
     count = max(math.ceil(len(rows) / size), 1)
-    number = min(max(visit.number("page", 1), 1), count)
+    number = min(max(context.number("page", 1), 1), count)
 
     def url(other: int) -> str | None:
-        query = visit.request.url.include_query_params(page=other).query
+        query = context.request.url.include_query_params(page=other).query
         return f"?{query}" if 1 <= other <= count else None
 
     shown = rows[(number - 1) * size : number * size]

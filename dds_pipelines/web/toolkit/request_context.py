@@ -29,7 +29,7 @@ from dds_pipelines.web.toolkit.site import Site
 _MOST_FIELDS = 20_000
 
 
-class Visit:
+class RequestContext:
     """One request, and what is needed to answer it."""
 
     def __init__(self, site: Site, request: Request, body: bytes, resources: ExitStack) -> None:
@@ -61,7 +61,7 @@ class Visit:
     @cached_property
     def zone(self) -> tzinfo:
         with suppress(InvalidConfig):
-            return self.site.home.zone
+            return self.site.project_folder.zone
         return UTC
 
     @cached_property

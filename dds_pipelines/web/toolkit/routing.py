@@ -20,7 +20,7 @@ from dds_pipelines.web.access.gate import (
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.toolkit.errors import Gone, NotFound, page_text
 from dds_pipelines.web.toolkit.rendering import error_response, wants_json
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +65,13 @@ async def _read_body(request: Request) -> bytes:
 def _answer(request: Request, body: bytes, handler: Handler, least: Role | None) -> Response:
     try:
         with ExitStack() as resources:
-            visit = Visit(request.app.state.site, request, body, resources)
+            context = RequestContext(request.app.state.site, request, body, resources)
             if least:
-                _admit(visit, least)
+                _admit(context, least)
             sent = (request.scope["path"].encode(), request.scope["query_string"], body)
             if any(b"\0" in part or b"%00" in part for part in sent):
                 raise UsageError("The request holds a NUL character.")
-            return handler(visit, **request.path_params)
+            return handler(context, **request.path_params)
     except DdsError as error:
         status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
         return error_response(request, status, page_text(error))
@@ -80,10 +80,10 @@ def _answer(request: Request, body: bytes, handler: Handler, least: Role | None)
         return error_response(request, 503, "The database does not answer. Try again shortly.")
 
 
-def _admit(visit: Visit, least: Role) -> None:
-    if visit.account.rights.role.rank < least.rank:
+def _admit(context: RequestContext, least: Role) -> None:
+    if context.account.rights.role.rank < least.rank:
         raise Refused("This is for admins.")
     # Or a leaked token could mint others, and outlive its own revocation.
-    request = visit.request
+    request = context.request
     if has_token(request) and request.method not in READING and not wants_json(request):
         raise Refused("A token cannot send the pages' forms. Use /dds/api/.")

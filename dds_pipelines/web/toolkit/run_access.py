@@ -4,29 +4,32 @@ from functools import cached_property
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, Unreachable
-from dds_pipelines.exports.access.classification import RunClassifier
-from dds_pipelines.exports.config.loader import Library
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.targets.publications import ExportedFile, exported_file
+from dds_pipelines.exports import (
+    ConfigLoader,
+    ExportedFile,
+    ExportJob,
+    RunClassifier,
+    exported_file,
+)
 from dds_pipelines.runs.clearance import Disclosure
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import LogLine, Run
 from dds_pipelines.web.toolkit.errors import Gone, NotFound
 from dds_pipelines.web.toolkit.ownership import author_of
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.widgets.series import source_trouble
 
 _CANCEL_WAIT_SECONDS = 1
 
 
-def run_filters(visit: Visit) -> dict[str, str]:
-    return {column: visit.query.get(column, "") for column in ("flow", "job", "state")}
+def run_filters(context: RequestContext) -> dict[str, str]:
+    return {column: context.query.get(column, "") for column in ("flow", "job", "state")}
 
 
-def find_runs(visit: Visit, limit: int) -> list[Run]:
+def find_runs(context: RequestContext, limit: int) -> list[Run]:
     """Those that the query string asks for, newest first."""
-    given, before = run_filters(visit), visit.number("before")
-    return visit.ledger.find(
+    given, before = run_filters(context), context.number("before")
+    return context.ledger.find(
         given["flow"], given["job"], state=given["state"], before=before, newest=limit
     )
 
@@ -36,9 +39,9 @@ def has_file(run: Run) -> bool:
 
 
 class RunAccess:
-    def __init__(self, visit: Visit, number: int) -> None:
-        self._visit, self._account = visit, visit.account
-        found = visit.ledger.find(ids=[number]) if number < 2**63 else []
+    def __init__(self, context: RequestContext, number: int) -> None:
+        self._context, self._account = context, context.account
+        found = context.ledger.find(ids=[number]) if number < 2**63 else []
         if not found:
             raise NotFound(f"There is no run {number}.")
         self.run = found[0]
@@ -47,7 +50,7 @@ class RunAccess:
     def job(self) -> Job | None:
         """None once it is deleted, or while its config is broken."""
         key = (self.run.flow, self.run.job)
-        return next((job for job in self._visit.project.jobs if (job.flow, job.id) == key), None)
+        return next((job for job in self._context.project.jobs if (job.flow, job.id) == key), None)
 
     @property
     def subject(self) -> str:
@@ -67,7 +70,9 @@ class RunAccess:
     @cached_property
     def _classifier(self) -> RunClassifier:
         job = self.job if isinstance(self.job, ExportJob) else None
-        return RunClassifier(Library(self._visit.site.home), self._visit.connection, job)
+        return RunClassifier(
+            ConfigLoader(self._context.site.project_folder), self._context.connection, job
+        )
 
     @cached_property
     def shown(self) -> Disclosure:
@@ -79,16 +84,18 @@ class RunAccess:
 
     def file(self) -> ExportedFile:
         """Raises unless the account may download it now."""
-        visit = self._visit
+        context = self._context
         self._account.require_download_right()
-        found = exported_file(visit.site.home, visit.connection, self.run, visit.now)
+        found = exported_file(
+            context.site.project_folder, context.connection, self.run, context.now
+        )
         if found is None:
             raise NotFound(f"Run {self.run.id} has no file.")
         if found.available:
             self._require_clearance()
             return found
-        day = found.expires_at.astimezone(visit.zone).date()
-        fate = f"expired on {day}" if found.expires_at <= visit.now else "has been taken away"
+        day = found.expires_at.astimezone(context.zone).date()
+        fate = f"expired on {day}" if found.expires_at <= context.now else "has been taken away"
         raise Gone(f"The file of run {self.run.id} {fate}. Export its range again for a new one.")
 
     def _require_clearance(self) -> None:
@@ -99,7 +106,7 @@ class RunAccess:
         except DdsError as error:
             raise Unreachable(
                 "The file's source cannot be read, so it is not known how confidential its series "
-                f"are today. Try again later. {source_trouble(self._visit, error)}"
+                f"are today. Try again later. {source_trouble(self._context, error)}"
             ) from None
         self._account.require_clearance(level)
 
@@ -112,14 +119,14 @@ class RunAccess:
         return hides_warnings or (has_errors and not self.shown.shows_errors)
 
     def log(self, after: int = 0) -> list[LogLine]:
-        lines = self._visit.ledger.log(self.run.id, after)
+        lines = self._context.ledger.log(self.run.id, after)
         return [line for line in lines if line.level == "info" or self.shown.shows_errors]
 
     def cancel(self) -> Run:
         self.require_control()
-        ledger = self._visit.ledger
+        ledger = self._context.ledger
         if self.run.finished_at is None:
-            self._visit.audit("cancel", self.subject, f"run {self.run.id}")
-        asked = ledger.cancel(self.run.id, self._visit.now)
+            self._context.audit("cancel", self.subject, f"run {self.run.id}")
+        asked = ledger.cancel(self.run.id, self._context.now)
         self.run = ledger.await_end(asked, _CANCEL_WAIT_SECONDS)
         return self.run

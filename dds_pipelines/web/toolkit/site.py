@@ -9,7 +9,7 @@ from queue import Empty, Full, LifoQueue
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.storage.connections import Connection
 
@@ -18,15 +18,15 @@ _IDLE_CONNECTIONS = 4
 
 class Site:
     def __init__(self, root: Path) -> None:
-        self._database = Home(root)
+        self._database = ProjectFolder(root)
         self.root = self._database.root
         self._idle: LifoQueue[Connection] = LifoQueue(_IDLE_CONNECTIONS)
         self._loading = threading.Lock()
 
     @property
-    def home(self) -> Home:
+    def project_folder(self) -> ProjectFolder:
         """The files as they are now."""
-        return Home(self.root)
+        return ProjectFolder(self.root)
 
     @property
     def project(self) -> Project:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, describe
-from dds_pipelines.exports.access.classification import Catalogs
-from dds_pipelines.exports.config.loader import Library
-from dds_pipelines.exports.sources.catalog import Block, Series
-from dds_pipelines.web.toolkit.request_context import Visit
+from dds_pipelines.exports import Block, Catalogs, ConfigLoader, Series
+from dds_pipelines.web.toolkit.request_context import RequestContext
 
 _MOST_COLUMNS = 6
 
@@ -16,12 +14,12 @@ def metadata_columns(series: Sequence[Series]) -> list[str]:
     return list(dict.fromkeys(name for one in series for name in one.metadata))[:_MOST_COLUMNS]
 
 
-def highest_level(library: Library, blocks: Sequence[Block]) -> Confidentiality:
-    return Catalogs(library).of_blocks(blocks)
+def highest_level(loader: ConfigLoader, blocks: Sequence[Block]) -> Confidentiality:
+    return Catalogs(loader).of_blocks(blocks)
 
 
-def source_trouble(visit: Visit, error: DdsError) -> str:
+def source_trouble(context: RequestContext, error: DdsError) -> str:
     """What a source says when it fails names hosts and tables, and may quote data."""
-    if visit.account.is_admin and not error.shows_data:
+    if context.account.is_admin and not error.shows_data:
         return describe(error)
     return "An admin can see why with `dds check`."

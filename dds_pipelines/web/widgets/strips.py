@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dds_pipelines.core.calendars import Window
-from dds_pipelines.exports.job import ExportJob
-from dds_pipelines.exports.schedule.claims import recent_windows
-from dds_pipelines.exports.schedule.coverage import Coverage, coverage, window_of
+from dds_pipelines.exports import Coverage, ExportJob, coverage, recent_windows, window_of
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 

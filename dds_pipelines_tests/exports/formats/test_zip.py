@@ -137,7 +137,7 @@ def test_a_directory_outside_the_spool_is_invalid(setup, directory):
 
 def test_a_link_out_of_the_spool_is_refused(setup, project, tmp_path):
     setup.csv(READINGS)
-    (project.home.spool / "out").symlink_to(tmp_path)
+    (project.project_folder.spool / "out").symlink_to(tmp_path)
     assert "leaves the spool folder" in setup.failure()
 
 
@@ -186,10 +186,14 @@ def test_retention_removes_only_our_own_files_and_only_when_due(setup, project, 
     replaced.write_text("someone has put this in its place")
     beside = project.write("var/spool/out/meters_old.zip", "not ours")
     setup.loaded().tidy(ledger, utc_now() + timedelta(days=2.9))
-    assert exported_file(project.home, ledger.connection, ledger.get(1), utc_now()).available
+    assert exported_file(
+        project.project_folder, ledger.connection, ledger.get(1), utc_now()
+    ).available
     setup.loaded().tidy(ledger, utc_now() + timedelta(days=3))
     assert not ours.exists() and setup.spooled() == [replaced, beside]
-    assert not exported_file(project.home, ledger.connection, ledger.get(1), utc_now()).available
+    assert not exported_file(
+        project.project_folder, ledger.connection, ledger.get(1), utc_now()
+    ).available
 
 
 def close_folder(monkeypatch, name):

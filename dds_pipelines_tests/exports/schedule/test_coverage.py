@@ -76,9 +76,9 @@ def test_a_change_of_period_while_inactive_for_a_minute_loses_no_hour(
     setup, project, ledger, start
 ):
     setup.loaded().claim_due(ledger, at("2024-05-02T06:00"), ())
-    set_active(project.home, "meters", False, at("2024-05-02T18:10"))
+    set_active(project.project_folder, "meters", False, at("2024-05-02T18:10"))
     setup.job(period="hourly", active=False, start=start)
-    set_active(project.home, "meters", True, at("2024-05-02T18:11"))
+    set_active(project.project_folder, "meters", True, at("2024-05-02T18:11"))
     setup.loaded().claim_due(ledger, at("2024-05-02T20:01"), ())
     claimed = [window_of(run) for run in ledger.find()]
     assert len(claimed) == 21 and claimed[0].start == at("2024-05-01")
@@ -88,8 +88,8 @@ def test_a_change_of_period_while_inactive_for_a_minute_loses_no_hour(
 
 def test_time_skipped_while_inactive_is_a_warning_until_its_backfill(setup, project, ledger, dds):
     setup.loaded().claim_due(ledger, at("2024-05-01T06:00"), ())
-    set_active(project.home, "meters", False, at("2024-05-01T08:00"))
-    set_active(project.home, "meters", True, now := at("2024-05-04T08:00"))
+    set_active(project.project_folder, "meters", False, at("2024-05-01T08:00"))
+    set_active(project.project_folder, "meters", True, now := at("2024-05-04T08:00"))
     setup.loaded().claim_due(ledger, now, ())
     (concern,) = setup.loaded().concerns(ledger, now)
     command = concern.next_step.split("`")[1].split()[1:]

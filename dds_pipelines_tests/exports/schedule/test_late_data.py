@@ -46,7 +46,7 @@ def platform(setup, project, ledger):
     def check(**later):
         now = utc_now() + timedelta(**later)
         claim_revisions(current_project(project.root), ledger, now)
-        with Worker(project.home, clock=lambda: now) as worker:
+        with Worker(project.project_folder, clock=lambda: now) as worker:
             runs = worker.adopt(launches.launchable(ledger, now))
             with Exporter(setup.loaded(), worker, runs) as exporter:
                 return worker.finish(runs, exporter)
@@ -72,7 +72,7 @@ def test_a_scheduled_empty_window_is_retried_and_sent_once_its_values_come(
 ):
     setup.csv(hours(), interval="1h")
     setup.job(retry={"max_attempts": 3, "interval_seconds": 0})
-    with Worker(project.home) as worker:
+    with Worker(project.project_folder) as worker:
         runs = worker.claim([claim_for(setup.loaded(), FIRST, "schedule")])
         with Exporter(setup.loaded(), worker, runs) as exporter:
             (run,) = worker.finish(runs, exporter)

@@ -68,8 +68,8 @@ def test_a_longer_period_first_exports_the_rest_of_its_window(setup, tick):
 
 def test_windows_that_pass_while_inactive_wait_for_a_backfill(project, tick):
     tick("2024-05-01T07:00")
-    set_active(project.home, "meters", False, at("2024-05-01T08:00"))
-    set_active(project.home, "meters", True, at("2024-05-05T08:00"))
+    set_active(project.project_folder, "meters", False, at("2024-05-01T08:00"))
+    set_active(project.project_folder, "meters", True, at("2024-05-05T08:00"))
     assert tick("2024-05-06T07:00") == ["04.00:00 05.00:00", "05.00:00 06.00:00"]
 
 

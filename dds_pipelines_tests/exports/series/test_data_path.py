@@ -52,7 +52,7 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
     setup.csv("", points={"A": {"varieties": varieties}})
     setup.target(csv={"layout": layout})
     job = setup.loaded()
-    found = extraction.Extraction(job, Sources(job.library).select(job.blocks), WINDOWS, VIENNA)
+    found = extraction.Extraction(job, Sources(job.loader).select(job.blocks), WINDOWS, VIENNA)
     for batch in batches:
         series, times, values = zip(*batch, strict=True)
         stamps = np.array(list(map(microseconds, times)))

@@ -103,9 +103,9 @@ def test_the_page_accepts_the_loss_of_one_table_and_tenant(ledger_of_120):
         for name, value in re.findall(r'name="(.*?)" value="(.*?)"', first):
             fields.setdefault(name, []).append(html.unescape(value))
         assert browser.post("/dds/gateways/erp/refresh", data=fields).status_code == 303
-    with Worker(erp.project.home) as worker:
+    with Worker(erp.project.project_folder) as worker:
         [run] = worker.ledger.unfinished("gateway", "erp")
-        Runner(find_gateway(erp.project.home, "erp"), worker).attempt(run)
+        Runner(find_gateway(erp.project.project_folder, "erp"), worker).attempt(run)
     assert rows(erp, "lines") == {"b": 120}
 
 

@@ -35,7 +35,7 @@ TYPES = st.sampled_from(
 def test_every_database_puts_a_day_into_the_same_fiscal_year(project):
     sqlite3.connect(project.root / "empty.db").close()
     postgres = Postgres(project.url, lambda: None)
-    sqlite = open_dialect("sqlite:///empty.db", project.home, lambda: None)
+    sqlite = open_dialect("sqlite:///empty.db", project.project_folder, lambda: None)
 
     @given(STARTS, st.integers(1999, 2025), st.integers(-3, 3) | st.integers(0, 365))
     def check(start, year, offset):

@@ -18,7 +18,7 @@ SETTINGS = {
 }
 
 
-class Books:
+class StagingState:
     def __init__(self):
         self.faults = {}
         self.lists = {
@@ -42,7 +42,7 @@ class Books:
 
 @pytest.fixture
 def api(gateway, serve):
-    books = Books()
+    books = StagingState()
     books.server = serve(books)
     books.source = {"kind": "http", "url": books.server.url, "rows": "items", "max_attempts": 1}
     books.source["paging"] = {"kind": "offset"}

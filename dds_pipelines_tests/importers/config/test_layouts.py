@@ -167,20 +167,21 @@ def sor2(project):
 
 def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2, dds):
     now = datetime(2025, 3, 1, 12, tzinfo=UTC)
-    sor.top_up(sor2.home, now)
+    sor.top_up(sor2.project_folder, now)
     results = dds("import", "run", "sor2importer", "--json").json["deliveries"]
     assert [len(result["tables"]) for result in results] == [8, 8, 8]
     assert not any(result["warnings"] for result in results)
     assert all(result["tables"][0]["changed"] for result in results[1:])
-    sor.top_up(sor2.home, now)
-    sor.top_up(sor2.home, now + timedelta(days=1))
+    sor.top_up(sor2.project_folder, now)
+    sor.top_up(sor2.project_folder, now + timedelta(days=1))
     (path,) = (sor2.root / "var/inbox/sor2importer").iterdir()
     assert path.name == "generated_sor_2025-03-02.zip"
     latest = sor2.root / "latest.zip"
     sor.write_delivery(latest, now.date())
     sor2.write("config/importers/sor2importer/layout.yaml", dds("import", "layout", latest).out)
     assert not any(
-        file.incomplete for file in load_importer(sor2.home, "sor2importer").files.values()
+        file.incomplete
+        for file in load_importer(sor2.project_folder, "sor2importer").files.values()
     )
     (result,) = dds("import", "run", "sor2importer", latest, "--json").json["deliveries"]
     assert all(table["unchanged"] == table["rows"] > 0 for table in result["tables"])
@@ -188,7 +189,7 @@ def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2
 
 def test_the_demo_goes_on_after_a_long_pause(sor2, dds):
     for days in (0, 140):
-        sor.top_up(sor2.home, datetime(2025, 3, 1, 12, tzinfo=UTC) + timedelta(days=days))
+        sor.top_up(sor2.project_folder, datetime(2025, 3, 1, 12, tzinfo=UTC) + timedelta(days=days))
     results = dds("import", "run", "sor2importer", "--json").json["deliveries"]
     assert all(result["state"] == "success" and not result["warnings"] for result in results)
 
@@ -214,7 +215,7 @@ def test_properties_are_read_as_java_writes_them(register):
     )
     text += "field.default.Units.Date\\ added=N\\u00e6stved=by"
     register.project.write("config/importers/register/config.properties", text.encode())
-    importer = load_importer(register.project.home, "register")
+    importer = load_importer(register.project.project_folder, "register")
     assert (importer.properties.chunk_size, importer.properties.clean_enabled) == (25, True)
     assert importer.defaults_of(importer.files["units.csv"]) == {"Date added": "Næstved=by"}
 

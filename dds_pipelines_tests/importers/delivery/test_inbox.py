@@ -29,7 +29,7 @@ ENDED = rf"Last import started at: {TIME} and ended at: {TIME}\. Processing took
 
 def tick(register, ledger, later=0, paused=()):
     """What the sensor does. Returns the deliveries that have an unfinished run."""
-    importer = load_importer(register.project.home, "register")
+    importer = load_importer(register.project.project_folder, "register")
     importer.claim_due(ledger, utc_now() + timedelta(seconds=later), paused)
     return [run.parameters["delivery"] for run in ledger.unfinished("importer", "register")]
 
@@ -65,7 +65,7 @@ def test_a_name_that_comes_again_is_a_new_delivery_until_retention_removes_it(re
     for name in "ab":
         os.utime(register.deliver(zipped(units(f"1;{name};"), 0)), (0, 0))
         assert register.run().code == 0 and register.current() == [("1", name)]
-    importer = load_importer(register.project.home, "register")
+    importer = load_importer(register.project.project_folder, "register")
     for days, left in ((89, 2), (91, 0)):
         importer.tidy(ledger, utc_now() + timedelta(days=days))
         assert len(list(importer.inbox.archive_folder.rglob("*.zip"))) == left
@@ -127,7 +127,7 @@ def test_a_subfolder_waits_for_its_youngest_file(register):
     register.deliver(b"", "night/a.zip")
     time.sleep(0.02)
     youngest = register.deliver(b"", "night/b.zip").stat().st_ctime
-    waiting = status.inbox_state(register.project.home, "register").waiting
+    waiting = status.inbox_state(register.project.project_folder, "register").waiting
     assert [d.changed_at.timestamp() for d in waiting] == pytest.approx([youngest] * 2, abs=1e-3)
 
 
@@ -139,7 +139,9 @@ def test_from_ok_through_a_hard_error_and_unlock_back_to_ok(register, ledger):
     assert (code, first) == (1, f"Inbox is locked: Inbox[{register.inbox}]")
     assert re.fullmatch(ENDED + "Outcome was FAILURE", second)
     assert "Inbox is locked" in register.run().err and tick(register, ledger) == []
-    (concern,) = load_importer(register.project.home, "register").concerns(ledger, utc_now())
+    (concern,) = load_importer(register.project.project_folder, "register").concerns(
+        ledger, utc_now()
+    )
     assert concern.level is Level.FAILED and "a.zip" in concern.reason
     register.unlock("--reject", "a.zip")
     assert not ledger.find(unsettled=True)
@@ -163,7 +165,7 @@ def test_the_pages_can_name_only_deliveries_in_the_inbox(register):
     outside = register.project.write("outside.zip", b"")
     for name in ("../../../outside.zip", str(outside), "LOCKED", ""):
         with pytest.raises(UsageError, match="holds no delivery"):
-            Inbox(register.project.home, "register").named(name)
+            Inbox(register.project.project_folder, "register").named(name)
     assert outside.exists()
 
 
@@ -202,7 +204,7 @@ def test_a_delivery_that_keeps_killing_its_process_locks_the_inbox(register, led
     register.deliver(units("1;a;"))
     for _ in range(3):
         assert tick(register, ledger) == ["delivery.zip"]
-        with Worker(register.project.home) as worker:
+        with Worker(register.project.project_folder) as worker:
             (run,) = ledger.unfinished("importer", "register")
             worker.ledger.start(run, utc_now(), worker.id, "", None)
         eventually(lambda: ledger.recover(utc_now()))
@@ -285,7 +287,7 @@ def test_overdue_comes_only_after_a_first_run(register):
 
     def state(days):
         found = status.importer_status(
-            register.project.home, "register", utc_now() + timedelta(days=days)
+            register.project.project_folder, "register", utc_now() + timedelta(days=days)
         )
         return found.http_code, found.state
 
@@ -328,7 +330,7 @@ def test_both_logs_rotate(register, monkeypatch):
 
 def test_a_delivery_that_nobody_takes_up_is_overdue_after_an_hour(register, ledger):
     register.deliver(units("1;a;"))
-    importer = load_importer(register.project.home, "register")
+    importer = load_importer(register.project.project_folder, "register")
 
     def reasons(minutes):
         now = utc_now() + timedelta(minutes=minutes)

@@ -14,7 +14,7 @@ from dds_pipelines.importers.delivery.inbox import Inbox
 def inbox(project):
     project.write("var/inbox/register/day/a.zip", "a")
     project.write("var/inbox/register/day/b.zip", "b")
-    return Inbox(project.home, "register")
+    return Inbox(project.project_folder, "register")
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_move_is_synced_and_a_copy_before_its_original_goes(
     if is_copied:
         monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
     move(inbox, inbox.deliveries()[0], utc_now())
-    var = inbox.home.var
+    var = inbox.project_folder.var
     [target] = var.rglob("a.zip")
     for path in (target, *target.parents):
         if path.is_relative_to(var):

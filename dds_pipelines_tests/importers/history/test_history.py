@@ -15,9 +15,9 @@ SNAPSHOTS += [(7, 24, 7), (4, 16, 4), (5, 0, 5), (18, 14, 18), (8, 8, 8)]
 
 
 def import_files(project, paths, **worker):
-    importer = load_importer(project.home, "register")
+    importer = load_importer(project.project_folder, "register")
     request = Request(trigger="adhoc", deliveries=[importer.inbox.given(str(p)) for p in paths])
-    with Worker(importer.home, **worker) as owner:
+    with Worker(importer.project_folder, **worker) as owner:
         return list(import_deliveries(importer, owner, request))
 
 

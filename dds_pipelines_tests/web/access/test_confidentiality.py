@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from dds_pipelines.core.calendars import parse_range
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.run import export_in_foreground
 from dds_pipelines_tests.stalling import Relay
 from dds_pipelines_tests.web.conftest import submit
@@ -151,12 +151,12 @@ def test_a_file_follows_a_catalogue_in_a_database_and_waits_while_that_is_down(w
 
 def test_a_manifest_does_not_quote_the_error_of_a_look_back(plant):
     plant.write("config/exports/daily.yaml", f"{JOB}    look_back_windows: 1\n")
-    job = Library(plant.home).job("daily")
+    job = ConfigLoader(plant.project_folder).job("daily")
     export_in_foreground(job, [parse_range("2024-05-01", "2024-05-02", job.zone)], "adhoc")
     plant.write("readings.csv", READINGS.replace(",105,", f",x{SECRET},"))
     second = [parse_range("2024-05-02", "2024-05-03", job.zone)]
     [run] = export_in_foreground(job, second, "adhoc", look_back=True)
-    with zipfile.ZipFile(plant.home.spool / run.result["file"]) as archive:
+    with zipfile.ZipFile(plant.project_folder.spool / run.result["file"]) as archive:
         manifest = archive.read("manifest.json").decode()
     assert "could not be checked" in manifest and SECRET not in manifest
 

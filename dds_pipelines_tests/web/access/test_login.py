@@ -23,12 +23,12 @@ def is_logged_in(browser):
 
 
 def test_the_first_start_gives_a_random_password_once(project, web, dds):
-    login = first_login(project.home)
+    login = first_login(project.project_folder)
     assert log_in(web.anonymous(), **login).status_code == 303
     assert web.rights(login["email"]).startswith("system-admin")
-    assert first_login(project.home) is None
+    assert first_login(project.project_folder) is None
     dds("user", "remove", login["email"])
-    assert first_login(project.home) is None
+    assert first_login(project.project_folder) is None
 
 
 def test_login_leads_back_to_the_page_that_was_asked_for(web):
@@ -203,7 +203,7 @@ def test_a_wrong_command_names_its_fault(web, dds, monkeypatch, arguments, messa
 
 def test_removing_an_author_does_not_lift_the_limit_on_their_jobs(web, dds, project):
     web.add(CLERK, clearance="confidential")
-    with project.home.connect() as connection:
+    with project.project_folder.connect() as connection:
         assert clearance_of(connection, CLERK) is Confidentiality.CONFIDENTIAL
         dds("user", "remove", CLERK)
         assert clearance_of(connection, CLERK) is Confidentiality.PUBLIC

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from dds_pipelines.exports.config.loader import Library
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.web.forms import fields
 from dds_pipelines_tests.web.conftest import form_on, problems_on, submit
 from dds_pipelines_tests.web.plant import ADMIN, AUTHOR, JOB, ROOT, STRANGER, request_run
@@ -18,7 +18,7 @@ LOST_SOURCE = """
 
 
 def spec_of(plant, name="daily"):
-    return Library(plant.home).exports.get(name)
+    return ConfigLoader(plant.project_folder).exports.get(name)
 
 
 def file_of(plant):
@@ -102,7 +102,7 @@ def test_no_field_names_a_path_or_a_variable(web, plant, field):
     for text in ("../sources/meters", "/etc/hostname", "${DDS_DATABASE_URL}", ""):
         answer = submit(browser, NEW, **JOB_FORM | {field: text})
         assert field in problems_on(answer) and "postgresql" not in answer.text
-    assert Library(plant.home).exports.names == ["daily", "secret"]
+    assert ConfigLoader(plant.project_folder).exports.names == ["daily", "secret"]
 
 
 def test_a_new_job_cannot_take_the_place_or_the_history_of_another(web, plant):
@@ -190,7 +190,7 @@ def test_a_source_that_is_down_is_named_and_the_others_are_searched(web, plant):
 def test_a_block_is_saved_with_its_conditions_and_labels(web, plant):
     url = "/dds/new/block?source=meters&where=unit+%3D+m,+kW&points=river,mill"
     submit(web.user(AUTHOR), url, name="water", labels="river/level = Level = ${HEIGHT}")
-    block = Library(plant.home).blocks.get("water")
+    block = ConfigLoader(plant.project_folder).blocks.get("water")
     assert (block.where, block.points) == ({"unit": ("m", "kW")}, ("river", "mill"))
     assert block.labels == {"river/level": "Level = ${HEIGHT}"}
 

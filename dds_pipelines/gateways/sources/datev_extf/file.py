@@ -37,7 +37,7 @@ _BATCH_FIELDS = {"_batch": 17, "_record_type": 19, "_accounting_reason": 20, "_b
 
 @cache
 def _posting_columns() -> list[Column]:
-    titles = read_preset("datev_extf.yaml")
+    titles = read_preset("datev_extf")
     return [Column(*title, place in _REQUIRED) for place, title in enumerate(titles.items(), 1)]
 
 

@@ -29,7 +29,7 @@ class Endpoint(Spec):
 def endpoints() -> dict[str, Endpoint]:
     return {
         name: Endpoint(dataset=dataset, **entry)
-        for dataset, entries in read_preset("datevconnect.yaml").items()
+        for dataset, entries in read_preset("datevconnect").items()
         for name, entry in entries.items()
     }
 

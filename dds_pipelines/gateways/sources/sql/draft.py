@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dds_pipelines.config.folder import ENDINGS
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError, suggest
@@ -37,7 +37,7 @@ _MONEY = re.compile(r"amount|betrag|price|preis|total|debit|credit|soll|haben|co
 
 
 def write_draft(
-    home: Home,
+    project_folder: ProjectFolder,
     name: str,
     url: str,
     schema: str | None,
@@ -46,31 +46,31 @@ def write_draft(
 ) -> Path:
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UsageError(f'"{name}" cannot name a file. Use letters, digits, - and _.')
-    folder = home.config / "gateways"
+    folder = project_folder.config / "gateways"
     if any((folder / f"{name}{ending}").exists() for ending in ENDINGS):
         raise UsageError(f'There is a gateway "{name}" already. Choose another name.')
     # Asked first, since reading config makes the variables' passwords known too.
     has_password = _spells_password(url)
     document: dict[str, Any] = {
-        "source_id": 1 + max(_source_ids(home), default=0),
+        "source_id": 1 + max(_source_ids(project_folder), default=0),
         "source": {"kind": "sql", "url": url} | ({"schema": schema} if schema else {}),
     }
-    tenants, datasets = _read(home, document, patterns, tenant_column)
+    tenants, datasets = _read(project_folder, document, patterns, tenant_column)
     if has_password:
         document["source"]["url"] = _url_variable(name)
     folder.mkdir(exist_ok=True)
     path = folder / f"{name}.yaml"
-    path.write_text("\n".join(_lines(home, document, tenants, datasets)) + "\n", "utf-8")
+    path.write_text("\n".join(_lines(project_folder, document, tenants, datasets)) + "\n", "utf-8")
     return path
 
 
-def _source_ids(home: Home) -> Iterator[int]:
+def _source_ids(project_folder: ProjectFolder) -> Iterator[int]:
     """Of broken gateways too: one that only lacks a variable here may well have staged rows."""
-    folder = GatewayFolder(home)
+    folder = GatewayFolder(project_folder)
     for name in folder.names:
         with suppress(InvalidConfig, LookupError, TypeError, ValueError):
-            written = home.document(folder.path(name))["source_id"]
-            yield int(expand(written, home.variable)[0])
+            written = project_folder.document(folder.path(name))["source_id"]
+            yield int(expand(written, project_folder.variable)[0])
 
 
 def _spells_password(url: str) -> bool:
@@ -86,12 +86,15 @@ def _url_variable(name: str) -> str:
 
 
 def _read(
-    home: Home, document: dict[str, Any], patterns: Sequence[str], column: str | None
+    project_folder: ProjectFolder,
+    document: dict[str, Any],
+    patterns: Sequence[str],
+    column: str | None,
 ) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
     def places(tenants: dict[str, str]) -> Places:
         written = document | {"datasets": {}, "tenants": tenants}
-        spec = validate(SqlGateway, written, "--url", home.variable)
-        return Places(spec, Context(home, spec, "--url", log.warning, lambda: None))
+        spec = validate(SqlGateway, written, "--url", project_folder.variable)
+        return Places(spec, Context(project_folder, spec, "--url", log.warning, lambda: None))
 
     with closing(places({})) as plain:
         names = plain.shared(None)[0].names
@@ -197,7 +200,7 @@ def _grouped(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def _lines(
-    home: Home,
+    project_folder: ProjectFolder,
     document: dict[str, Any],
     tenants: dict[str, str],
     datasets: dict[str, dict[str, Any]],

@@ -241,7 +241,9 @@ def run_script(execute, script):
 
 def with_tenants(source, tables=None, **settings):
     """The gateway as it is, with other settings for tenants."""
-    document = source.project.home.document(source.project.root / "config/gateways/erp.yaml")
+    document = source.project.project_folder.document(
+        source.project.root / "config/gateways/erp.yaml"
+    )
     source.configure(tables, source=document["source"], tenants={"column": "tenant"} | settings)
 
 
