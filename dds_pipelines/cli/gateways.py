@@ -155,7 +155,8 @@ def draft(
 
     call = invocation(context)
     path = write_draft(call.project_folder, name, url, schema, tables or ["*"], tenant_column)
-    text = f"Wrote {call.project_folder.label(path)}. Review it, then run `dds gateway inventory {name}`."
+    label = call.project_folder.label(path)
+    text = f"Wrote {label}. Review it, then run `dds gateway inventory {name}`."
     call.answer({"file": str(path)}, text)
 
 

@@ -68,13 +68,13 @@ def test_runs_that_nothing_would_launch_again_get_more_time(project, ledger, ins
 ABANDONING_RUN = """
 import concurrent.futures, logging, sys, threading, types
 from pathlib import Path
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration import execution
 
 execution._EXIT_SECONDS = 1
 run = types.SimpleNamespace(run_id="run", remote_job_origin=True)
 context = types.SimpleNamespace(run=run, instance=None, log=logging.getLogger("step"))
-with execution.dagster_worker(context, Home(Path(sys.argv[1]))):
+with execution.dagster_worker(context, ProjectFolder(Path(sys.argv[1]))):
     concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)
 """
 

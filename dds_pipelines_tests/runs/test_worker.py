@@ -157,9 +157,9 @@ def test_a_killed_worker_leaves_a_retry_and_a_live_one_is_left_alone(project, le
     [run] = ledger.claim([claim(retry=QUICK)], utc_now())
     script = f"""
 import pathlib, time
-from dds_pipelines.config.project_folder import Home
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.runs.worker import Worker
-with Worker(Home(pathlib.Path({str(project.root)!r}))) as worker:
+with Worker(ProjectFolder(pathlib.Path({str(project.root)!r}))) as worker:
     worker.attempt(worker.ledger.get({run.id}), lambda a: (print(flush=True), time.sleep(600)))
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:

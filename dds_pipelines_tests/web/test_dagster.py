@@ -38,9 +38,9 @@ SCHEDULE = REPOSITORY | {"scheduleName": "export_daily__schedule"}
 MUTATIONS = create_schema().graphql_schema.mutation_type.fields
 DEFINITIONS = """
     from pathlib import Path
-    from dds_pipelines.config.project_folder import Home
+    from dds_pipelines.config.project_folder import ProjectFolder
     from dds_pipelines.orchestration.build import build_definitions
-    defs = build_definitions(Home(Path(__file__).parent))
+    defs = build_definitions(ProjectFolder(Path(__file__).parent))
 """
 SETTINGS = {
     "run_coordinator": {"module": "dagster.core.run_coordinator", "class": "QueuedRunCoordinator"},
