@@ -19,6 +19,8 @@ FLOWS = (EXPORTS, GATEWAYS, IMPORTERS)
 
 @dataclass(frozen=True)
 class BrokenJob:
+    """A job that cannot run, and the config problems that stop it."""
+
     flow: str
     name: str
     problems: Sequence[Problem]
@@ -26,6 +28,8 @@ class BrokenJob:
 
 @dataclass(frozen=True)
 class Project:
+    """A project's config as it was read: its valid jobs, its broken jobs and all problems."""
+
     project_folder: ProjectFolder
     jobs: Sequence[Job]
     broken: Sequence[BrokenJob]
@@ -48,6 +52,7 @@ def config_models() -> dict[str, Any]:
 
 
 def load_project(project_folder: ProjectFolder) -> Project:
+    """Read the config of all flows. Problems are collected, not raised."""
     jobs: list[Job] = []
     broken: list[BrokenJob] = []
     problems = _platform_problems(project_folder)
@@ -75,7 +80,7 @@ def current_project(root: Path) -> Project:
 
 
 def _without_clashes(jobs: Sequence[Job]) -> tuple[list[Job], list[BrokenJob]]:
-    """Two jobs must share neither a history nor, as `a-b` and `a_b` would, a name in Dagster."""
+    """Set apart jobs that share a history or, as `a-b` and `a_b` would, a name in Dagster."""
     distinct: list[Job] = []
     clashing: list[BrokenJob] = []
     taken: dict[tuple[str, str], Job] = {}

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Invocation:
+    """One call of `dds`: its global options, and whether it has printed its result."""
+
     project: str | None
     as_json: bool
     answered: bool = False
@@ -35,11 +37,13 @@ class Invocation:
 
 
 def invocation(context: typer.Context) -> Invocation:
+    """Return the Invocation of the running command."""
     found: Invocation = context.obj
     return found
 
 
 def command_group(summary: str) -> typer.Typer:
+    """Create a group of commands with plain help and plain errors."""
     return typer.Typer(
         help=summary,
         no_args_is_help=True,
@@ -65,7 +69,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Make text safe to print, so that users' data cannot steer the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -38,6 +38,7 @@ app.add_typer(users.app, name="user")
 
 
 def main() -> NoReturn:
+    """Set the process up, run the command line, and exit with its code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # What we write is closed to other users; who may read as a group is up to each folder.
     os.umask(0o027)
@@ -55,6 +56,7 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run one command, print its errors, and return its exit code."""
     call = Invocation(None, as_json="--json" in arguments)
     try:
         options, rest = _global_options().parse_known_args(arguments)

@@ -10,6 +10,7 @@ import typer
 from dds_pipelines.cli.common import command_group, invocation, printable, table
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
     from dds_pipelines.runs.ledger import Ledger
@@ -79,10 +80,13 @@ def acknowledge(
         others = ledger.earlier_failures(run) if earlier else []
         ids = [run.id, *(other.id for other in others)]
         ledger.settle(ids, utc_now())
-    invocation(context).answer({"acknowledged": ids}, f"Acknowledged {len(ids)} failure(s).")
+    invocation(context).answer(
+        {"acknowledged": ids}, f"Acknowledged {counted(len(ids), 'failure')}."
+    )
 
 
 def runs_table(runs: Sequence["Run"]) -> str:
+    """Format runs as a table for the terminal."""
     rows = [
         (r.id, r.state, r.attempt, r.trigger, f"{r.created_at:%Y-%m-%d %H:%M:%S}", r.flow, r.title)
         for r in runs

@@ -197,7 +197,7 @@ def audit(
 
 @contextmanager
 def _accounts(context: typer.Context) -> Iterator["Accounts"]:
-    """A change and its audit entry are stored together."""
+    """Open the accounts in a transaction, so that a change commits with its audit entry."""
     from dds_pipelines.web.access.accounts import Accounts
 
     with invocation(context).project_folder.connect() as connection, connection.transaction():

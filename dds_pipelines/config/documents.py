@@ -61,6 +61,7 @@ def _refuse_explosion(document: Any) -> None:
 
 
 def hash_contents(contents: Iterable[bytes]) -> str:
+    """Return a short hash of several files' contents."""
     digest = hashlib.sha256()
     for content in contents:
         digest.update(hashlib.sha256(content).digest())
@@ -68,6 +69,7 @@ def hash_contents(contents: Iterable[bytes]) -> str:
 
 
 def read_bytes(path: Path, label: str) -> bytes:
+    """Read a config file, or raise InvalidConfig. `label` names it in messages."""
     try:
         if path.stat().st_size > LARGEST_FILE_BYTES:
             raise InvalidConfig(Problem(label, "", "The file is over 16 MB", "Split it."))
@@ -78,6 +80,7 @@ def read_bytes(path: Path, label: str) -> bytes:
 
 
 def as_text(content: bytes, label: str) -> str:
+    """Decode a config file as UTF-8, with or without a BOM."""
     try:
         return TextIOWrapper(BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError:
@@ -85,14 +88,17 @@ def as_text(content: bytes, label: str) -> str:
 
 
 def read_text(path: Path, label: str) -> str:
+    """Read a config file as text."""
     return as_text(read_bytes(path, label), label)
 
 
 def read_document(path: Path, label: str) -> Any:
+    """Read a YAML or JSON file into dicts, lists and texts."""
     return parse_document(read_text(path, label), path, label)
 
 
 def parse_document(text: str, path: Path, label: str) -> Any:
+    """Parse YAML or JSON, as the path's ending says, keeping numbers as text."""
     try:
         if path.suffix.lower() == ".json":
             document = json.loads(

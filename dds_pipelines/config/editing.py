@@ -67,7 +67,7 @@ def _edited_json(text: str, changes: Mapping[str, Any]) -> str:
 
 
 class _TextResolver(VersionedResolver):
-    """Like our reader, it takes every value for text. Otherwise saving would turn +49 into 49."""
+    """Takes every value for text, as our reader does. Otherwise saving would turn +49 into 49."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)

@@ -15,6 +15,8 @@ ENDINGS = (".yaml", ".yml", ".json")
 
 
 class ConfigFolder(Generic[T]):
+    """The files of one folder under config/, each loaded by name on first use."""
+
     def __init__(self, project_folder: ProjectFolder, folder: str, noun: str, model: Any) -> None:
         self.project_folder, self.folder, self.noun, self.model = (
             project_folder,
@@ -84,18 +86,18 @@ class ConfigFolder(Generic[T]):
 
 
 def hash_files(*paths: Path) -> str:
-    """Of the files as they are now. It equals `Home.loaded_hash` until one of them is edited."""
+    """Hash the files as they are now. It equals `ProjectFolder.loaded_hash` until one is edited."""
     return hash_contents(path.read_bytes() if path.exists() else b"" for path in paths)
 
 
 def walk(top: Path) -> Iterator[str]:
-    """Every file below it. Unlike `rglob`, this enters linked folders."""
+    """List every file below a folder. Unlike `rglob`, this enters linked folders."""
     for parent, _, names in os.walk(top, followlinks=True):
         yield from (f"{parent}/{name}" for name in sorted(names))
 
 
 def config_version(project_folder: ProjectFolder) -> int:
-    """Changes with a config file, .env, or what a run has noted for the definitions."""
+    """Return a version that changes with a config file, .env, or a run's note for Dagster."""
     # Each tick and each page asks, so it makes no Path per file.
     noted = map(str, project_folder.root.glob("var/definitions/[!.]*.json"))
     files = [

@@ -14,7 +14,7 @@ _ADDRESS = re.compile(r"[A-Za-z0-9.!#$%&'*+/=?^_`{|}~-]+@[A-Za-z0-9-]+(\.[A-Za-z
 
 
 class Spec(BaseModel):
-    """Files arrive with every value as text, so the field's type alone decides what it means."""
+    """The base of all config models. Every value arrives as text, so its field's type decides."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 

@@ -1,4 +1,4 @@
-"""config/platform.yaml"""
+"""The model of config/platform.yaml."""
 
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -13,6 +13,8 @@ Days = Annotated[PositiveInt, Field(le=100_000)]
 
 
 class Retention(Spec):
+    """How long files and records are kept."""
+
     export_days: Days = Field(14, description="How long exported files are kept.")
     delivery_days: Days = Field(90, description="How long archived deliveries are kept.")
     log_days: Days = Field(
@@ -21,6 +23,8 @@ class Retention(Spec):
 
 
 class Mail(Spec):
+    """The server that status reports are sent through."""
+
     host: Text | None = Field(
         None, description="The SMTP server. Without one, reports are written to var/mail/."
     )
@@ -35,6 +39,8 @@ class Mail(Spec):
 
 
 class Folders(Spec):
+    """Where deliveries, exported files and logs are kept, and which groups may use them."""
+
     inbox: Text = Field("var/inbox", description="Holds one folder of deliveries per importer.")
     inbox_group: Text | None = Field(None, description="A system group that may deliver there.")
     spool: Text = Field("var/spool", description="Holds the exported files.")
@@ -44,10 +50,14 @@ class Folders(Spec):
 
 
 class Sessions(Spec):
+    """The sessions of the web pages."""
+
     lifetime_hours: int = Field(12, ge=1, le=24 * 90, description="How long a login lasts.")
 
 
 class GroupRights(Spec):
+    """The rights that the members of one group get."""
+
     role: Literal["user", "admin", "system-admin"] = Field("user", description="The members' role.")
     clearance: Confidentiality | None = Field(
         None,
@@ -58,6 +68,8 @@ class GroupRights(Spec):
 
 
 class SingleSignOn(Spec):
+    """Login through an OpenID Connect provider."""
+
     issuer: Text = Field(description="The OpenID Connect provider's issuer URL.")
     client_id: Text = Field(description="The client registered there for this platform.")
     client_secret: Secret | None = Field(None, description="That client's secret, if it has one.")
@@ -83,6 +95,8 @@ class SingleSignOn(Spec):
 
 
 class PlatformSpec(Spec):
+    """The settings of the whole platform."""
+
     base_url: str | None = Field(
         None,
         pattern=r"^https?://[^\s/]+/?$",

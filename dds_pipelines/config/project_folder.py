@@ -30,7 +30,7 @@ DEFAULT_URL = "http://127.0.0.1:3000"
 
 
 class ProjectFolder:
-    """Cheap to make. It reads each file once, so a long-lived process makes new ones."""
+    """A project on disk. It reads each file once, so a long-lived process makes new ones."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -51,7 +51,7 @@ class ProjectFolder:
     # Config files
 
     def path(self, written: str | Path) -> Path:
-        """Relative paths in config start at the project folder."""
+        """Resolve a path from the config. A relative one starts at the project folder."""
         return self.root / written
 
     def label(self, path: Path) -> str:
@@ -82,7 +82,10 @@ class ProjectFolder:
         return hash_contents(self._loaded.get(path, b"") for path in paths)
 
     def has_optional(self, path: Path) -> bool:
-        """Under another ending, the file would be passed over and the defaults would count."""
+        """Whether an optional file exists. The same name with another ending is an error.
+
+        Such a file would otherwise be passed over and the defaults would count.
+        """
         if path.exists():
             return True
         for other in filter(Path.exists, map(path.with_suffix, (".yml", ".json"))):
@@ -163,7 +166,7 @@ class ProjectFolder:
 
     @cached_property
     def database_url(self) -> str:
-        """Asking for it starts the private server."""
+        """The URL of the platform's database. Asking for it starts the private server."""
         if cluster := self.cluster:
             return cluster.acquire()
         url = self._set_variable("DDS_DATABASE_URL") or ""
@@ -185,7 +188,7 @@ class ProjectFolder:
 
 
 def make_folder(path: Path) -> Path:
-    """Closed to other users, unless its parent was set up for a group."""
+    """Create a folder that is closed to other users, unless its parent is set up for a group."""
     if path.is_dir():
         return path
     try:

@@ -13,11 +13,12 @@ _VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
 
 
 def schema_name(pattern: str) -> str:
-    """`exports/*` gives `exports`, and `importers/*/layout` gives `importers-layout`."""
+    """Name a pattern's schema: `importers/*/layout` gives `importers-layout`."""
     return "-".join(part for part in pattern.split("/") if part != "*")
 
 
 def schema_files(models: Mapping[str, Any]) -> dict[Path, str]:
+    """Return the JSON Schema of each kind of config file, by its path in a project."""
     return {
         FOLDER / f"{schema_name(pattern)}.json": json.dumps(
             _as_written(adapter(model).json_schema()), indent=1, ensure_ascii=False
@@ -27,6 +28,7 @@ def schema_files(models: Mapping[str, Any]) -> dict[Path, str]:
 
 
 def write_schemas(root: Path, models: Mapping[str, Any]) -> list[Path]:
+    """Write the JSON Schemas into a project, and return their paths."""
     (root / FOLDER).mkdir(exist_ok=True)
     files = {root / path: text for path, text in schema_files(models).items()}
     for path, text in files.items():
@@ -44,7 +46,10 @@ def with_schema_comment(relative: Path, text: str, models: Mapping[str, Any]) ->
 
 
 def _as_written(node: Any) -> Any:
-    """Editors see YAML's own types: to them `665033` is a number and `${PORT}` is not."""
+    """Adapt a schema to the way in which values are written in YAML.
+
+    Editors see YAML's own types: to them `665033` is a number and `${PORT}` is not.
+    """
     if isinstance(node, list):
         return [_as_written(item) for item in node]
     if not isinstance(node, dict):

@@ -14,11 +14,15 @@ from dds_pipelines.core.errors import InvalidConfig, Problem, closest, suggest
 
 @cache
 def adapter(model: Any) -> TypeAdapter[Any]:
+    """Return pydantic's validator for a type, which is built only once."""
     return TypeAdapter(model)
 
 
 def validate(model: Any, document: Any, label: str, lookup: Lookup) -> Any:
-    """`model` is a Spec, or any type that pydantic knows, such as a tagged union of Specs."""
+    """Turn a document into an instance of `model`, or raise InvalidConfig with all its problems.
+
+    `model` is a Spec, or any type that pydantic knows, such as a tagged union of Specs.
+    """
     expanded, missing = expand(document, lookup)
     remedy = "Set it in the environment or in the project's .env."
     problems = [

@@ -19,7 +19,7 @@ def expand(document: Any, lookup: Lookup) -> tuple[Any, list[tuple[Location, str
     """The document with its variables filled in, and those that have no value."""
     missing: list[tuple[Location, str]] = []
 
-    def visit(node: Any, location: Location) -> Any:
+    def filled(node: Any, location: Location) -> Any:
         def replace(match: re.Match[str]) -> str:
             if match[1]:
                 return match[0][1:]
@@ -28,9 +28,9 @@ def expand(document: Any, lookup: Lookup) -> tuple[Any, list[tuple[Location, str
             return value or ""
 
         if isinstance(node, dict):
-            return {key: visit(value, (*location, key)) for key, value in node.items()}
+            return {key: filled(value, (*location, key)) for key, value in node.items()}
         if isinstance(node, list):
-            return [visit(value, (*location, index)) for index, value in enumerate(node)]
+            return [filled(value, (*location, index)) for index, value in enumerate(node)]
         return _VARIABLE.sub(replace, node) if isinstance(node, str) else node
 
-    return visit(document, ()), missing
+    return filled(document, ()), missing

@@ -35,6 +35,8 @@ _ISO_TIME = re.compile(
 
 
 class Window(NamedTuple):
+    """A range of time whose end is excluded."""
+
     start: datetime
     end: datetime
 
@@ -54,6 +56,8 @@ def subtract(window: Window, others: Iterable[Window]) -> list[Window]:
 
 @dataclass(frozen=True)
 class Calendar:
+    """The windows of one period in one time zone."""
+
     period: Period
     zone: ZoneInfo
 
@@ -113,7 +117,7 @@ class Calendar:
         return window
 
     def cron(self, first_run: datetime = datetime(2001, 1, 1)) -> str:
-        """Ticks when windows are due; by default, at their boundaries. It may tick too often."""
+        """Return a cron expression for the windows' due times. It may tick too often."""
         if minutes := _MINUTES.get(self.period):
             return f"{_every(first_run.minute % minutes, 60, minutes)} * * * *"
         clock = f"{first_run.minute} {first_run.hour}"
@@ -152,7 +156,7 @@ def _every(first: int, stop: int, step: int) -> str:
 
 
 def read_time(text: str) -> datetime:
-    """ISO 8601, with or without an offset. Raises ValueError."""
+    """Parse ISO 8601, with or without an offset. Raises ValueError."""
     try:
         if not _ISO_TIME.fullmatch(written := text.strip().upper()):
             raise ValueError(text)
@@ -166,12 +170,15 @@ def read_time(text: str) -> datetime:
 
 
 def in_utc(moment: datetime, zone: ZoneInfo) -> datetime:
-    """Without an offset, a repeated time is the first, and a skipped one keeps the old offset."""
+    """Convert a time to UTC.
+
+    Without an offset, a repeated time is the first, and a skipped one keeps the old offset.
+    """
     return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(UTC)
 
 
 def parse_time(text: str, zone: ZoneInfo) -> datetime:
-    """What a user typed as the bound of a range. A time with two readings or none is refused."""
+    """Read a time that a user typed. One that a clock change repeats or skips is refused."""
     try:
         moment = read_time(text)
     except ValueError as error:
@@ -187,6 +194,7 @@ def parse_time(text: str, zone: ZoneInfo) -> datetime:
 
 
 def parse_range(start: str, end: str, zone: ZoneInfo) -> Window:
+    """Read a range that a user typed, and refuse an empty one."""
     window = Window(parse_time(start, zone), parse_time(end, zone))
     if window.start >= window.end:
         raise UsageError(f"The range {window.spelt(zone)} is empty. Its end is exclusive.")
@@ -194,20 +202,23 @@ def parse_range(start: str, end: str, zone: ZoneInfo) -> Window:
 
 
 def spell(moment: datetime, zone: ZoneInfo) -> str:
+    """Format a moment in ISO 8601 in a zone, with seconds only if it has any."""
     exact = moment.second or moment.microsecond
     return moment.astimezone(zone).isoformat(timespec="auto" if exact else "minutes")
 
 
 def microseconds(moment: datetime) -> int:
+    """Return a moment as microseconds since 1970."""
     return (moment - EPOCH) // MICROSECOND
 
 
 def moment_at(microseconds: int) -> datetime:
+    """Return the moment that lies so many microseconds after 1970."""
     return EPOCH + int(microseconds) * MICROSECOND
 
 
 class ClockChange(NamedTuple):
-    """In seconds: the moment since the epoch, and the offsets east of UTC on either side."""
+    """A change of a zone's offset: its moment and the offsets on either side, all in seconds."""
 
     at: int
     before: int
@@ -215,12 +226,14 @@ class ClockChange(NamedTuple):
 
 
 def offset_at(zone: ZoneInfo, second: int) -> int:
+    """Return a zone's offset in seconds east of UTC, at a second since 1970."""
     offset = (EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset()
     return int(offset.total_seconds()) if offset else 0
 
 
 @cache
 def clock_changes(zone: ZoneInfo, year: int) -> tuple[ClockChange, ...]:
+    """Return the changes of a zone's offset in one year."""
     first, last = (int(datetime(y, 1, 1, tzinfo=UTC).timestamp()) for y in (year, year + 1))
     changes, before = [], offset_at(zone, first)
     for day in range(first, last, 86_400):

@@ -23,7 +23,7 @@ class Problem:
 
     @property
     def public(self) -> "Problem":
-        """For every login. The keys under some fields name series, which may be confidential."""
+        """The problem as every login may read it, without keys that could name series."""
         group, _, key = self.field.partition(".")
         if not key or group not in ("points", "varieties", "labels", "where", "retired"):
             return self
@@ -43,11 +43,11 @@ class DdsError(Exception):
 
 
 class TransientError(DdsError):
-    """May pass by itself, so the retry policy applies."""
+    """A failure that may pass by itself, so the retry policy applies."""
 
 
 class PermanentError(DdsError):
-    """Cannot pass by itself, so the run fails at once."""
+    """A failure that cannot pass by itself, so the run fails at once."""
 
 
 class Unreachable(TransientError):
@@ -61,10 +61,14 @@ class BadData(TransientError):
 
 
 class UsageError(PermanentError):
+    """A command or request asks for something that cannot be done."""
+
     exit_code = 2
 
 
 class InvalidConfig(PermanentError):
+    """One or more config files have problems."""
+
     exit_code = 2
 
     def __init__(self, *problems: Problem) -> None:
@@ -86,11 +90,12 @@ def describe(error: BaseException) -> str:
 
 
 def may_show_data(error: BaseException | None) -> bool:
+    """Whether an error's message may quote data. One that is not ours always may."""
     return not isinstance(error, DdsError) or error.shows_data
 
 
 def describe_publicly(error: BaseException) -> str:
-    """For readers who may not be allowed to see the data."""
+    """Describe an error for readers who may not be allowed to see the data."""
     if may_show_data(error):
         return f"{type(error).__name__}. The same work on the command line says more."
     return describe(error)

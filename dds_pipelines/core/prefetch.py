@@ -11,7 +11,10 @@ T = TypeVar("T")
 def read_ahead(
     items: Iterator[T], interrupt: Callable[[], None] = lambda: None, ahead: int = 1
 ) -> Generator[T, None, None]:
-    """Close it to stop early: `interrupt` then ends the wait for an item that nobody wants."""
+    """Yield the items while a thread fetches the next `ahead` of them.
+
+    Close the generator to stop early. It then calls `interrupt` to end a fetch that is under way.
+    """
     with ThreadPoolExecutor(1, "read") as reader:
         coming = deque(reader.submit(next, items, None) for _ in range(ahead))
         try:

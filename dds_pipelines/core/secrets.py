@@ -20,15 +20,16 @@ _known: set[str] = set()
 
 
 def remember_secret(secret: str) -> None:
+    """Register a secret for `redact`, also in its escaped forms."""
     if len(secret) >= _SHORTEST_MASKED:
-        # Drivers and servers quote it in their own spelling.
+        # Drivers and servers quote it in their own escaping.
         for plain in {secret, unquote(secret)}:
             in_urls = (quote(plain), quote(plain, safe=""), quote_plus(plain))
             _known.update((plain, *in_urls, json.dumps(plain)[1:-1], repr(plain)[1:-1]))
 
 
 def remember_passwords_in(url: str) -> None:
-    """`url` may be written carelessly, with spaces, @ or / left unescaped."""
+    """Register a URL's passwords for `redact`, even if spaces, @ or / are left unescaped."""
     if match := re.search(r"://[^:/]*:(.+)@", url):
         # A driver then takes parts of the password for host or port, and quotes those.
         for part in (match[1], *re.split("[@/]", match[1])):
@@ -39,6 +40,7 @@ def remember_passwords_in(url: str) -> None:
 
 
 def redact(text: str) -> str:
+    """Mask known secrets, and passwords in URLs and connection strings."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
     for pattern in (_IN_URL, _SETTING):

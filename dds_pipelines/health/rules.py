@@ -35,6 +35,8 @@ _CHECK = "Correct the file; `dds check` lists every problem."
 
 @dataclass(frozen=True)
 class JobHealth:
+    """The concerns and the recent runs of one job."""
+
     flow: str
     name: str
     # None if its config is broken.
@@ -52,6 +54,8 @@ class JobHealth:
 
 @dataclass(frozen=True)
 class Health:
+    """The health of the platform and of all its jobs."""
+
     database_up: bool
     daemon_up: bool
     # About the platform as a whole, worst first.
@@ -61,12 +65,13 @@ class Health:
 
     @property
     def is_healthy(self) -> bool:
-        """What monitoring is told."""
+        """Whether database and daemon are up, and no flagged job has failed or is overdue."""
         alarming = any(job.flagged and job.level >= Level.OVERDUE for job in self.jobs)
         return self.database_up and self.daemon_up and not alarming
 
 
 def assess(project: Project, now: datetime) -> Health:
+    """Judge the platform and every job. A database that is down is a finding, not an error."""
     try:
         with project.project_folder.connect() as connection:
             ledger = Ledger(connection)
@@ -79,7 +84,7 @@ def assess(project: Project, now: datetime) -> Health:
 
 
 class _Assessment:
-    """Asks the ledger once for all jobs."""
+    """One judgement of all jobs, which queries the ledger once for all of them."""
 
     def __init__(self, project: Project, ledger: Ledger, now: datetime) -> None:
         self.project, self.ledger, self.now = project, ledger, now
@@ -110,7 +115,7 @@ class _Assessment:
         return Health(True, daemon_up, concerns, jobs)
 
     def _flagged_names(self) -> set[JobKey]:
-        """A broken file may have lost its flag, so the last valid version speaks too."""
+        """Return the jobs with `health_check`. A broken file keeps its last valid flag."""
         connection = self.ledger.connection
         stored = set(connection.execute("SELECT flow, name FROM dds.flagged_jobs"))
         broken = {(job.flow, job.name) for job in self.project.broken}
@@ -177,7 +182,10 @@ class _Assessment:
             yield Concern(Level.WARNING, reason, step, [latest.id])
 
     def _late(self, key: JobKey) -> Iterator[Concern]:
-        """Work may wait for an hour in a queue that moves, or behind its own job's work."""
+        """Report due work that has waited too long for its start.
+
+        Work may wait for an hour in a queue that moves, or behind its own job's work.
+        """
         waits = [(run.due_at, run.title, [run.id]) for run in self.queued[key][:1]]
         if beat := self.beats.get(queue_heartbeat(*key)):
             waits.append((beat.at, "A run that was started in Dagster", []))
@@ -223,7 +231,7 @@ def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
 
 
 def _has_flag(project_folder: ProjectFolder, job: BrokenJob) -> bool:
-    """Its file may well be readable, with the fault in another field or another file."""
+    """Whether a broken job's file can still be read, and sets `health_check`."""
     [pattern] = (p for p in config_models() if p.startswith(f"{job.flow}s/*"))
     for ending in ENDINGS:
         with suppress(InvalidConfig):
@@ -236,7 +244,7 @@ def _has_flag(project_folder: ProjectFolder, job: BrokenJob) -> bool:
 
 
 def _file_concerns(project: Project) -> list[Concern]:
-    """Broken files that no job depends on."""
+    """Report broken files that no job depends on."""
     shown = {problem for job in project.broken for problem in job.problems}
     return [
         Concern(Level.FAILED, str(p.public), _CHECK) for p in project.problems if p not in shown

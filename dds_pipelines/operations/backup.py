@@ -45,7 +45,7 @@ HOLD_SECONDS = 60
 
 
 def back_up(project_folder: ProjectFolder, file: Path, wait_seconds: float) -> None:
-    """Save the project to the file, once no run is under way. It waits so long for that."""
+    """Save the project to the file, after a limited wait for the runs under way."""
     file = file.resolve()
     if file.exists():
         raise UsageError(f"{file} exists already. Choose another name.")
@@ -75,6 +75,7 @@ def back_up(project_folder: ProjectFolder, file: Path, wait_seconds: float) -> N
 
 
 def restore_project(file: Path, root: Path) -> ProjectFolder:
+    """Restore a backup into an empty folder and an empty database."""
     project_folder = ProjectFolder(root)
     if project_folder.root.exists() and (
         project_folder.root.is_file() or any(project_folder.root.iterdir())
@@ -155,7 +156,9 @@ def _dump(project_folder: ProjectFolder, connection: Connection, file: Path) -> 
 
 
 def _archive_imported(project_folder: ProjectFolder, connection: Connection) -> None:
-    """A run ends before its delivery is moved, and a restored copy would pass for a new one.
+    """Finish moving imported deliveries to the archive.
+
+    A run ends before its delivery is moved, and a restored copy would pass for a new one.
 
     It needs no writer lock: no import is under way, and either of two movers may come first.
     """
@@ -180,7 +183,7 @@ def _add_files(archive: tarfile.TarFile, project_folder: ProjectFolder) -> None:
 
 
 def _add_tree(archive: tarfile.TarFile, path: Path, root: Path) -> None:
-    """Raises for what it cannot read. It leaves out pipes and devices, which a restore refuses."""
+    """Add a folder, or raise if it cannot be read. Pipes and devices are left out."""
     # Retention may remove a file meanwhile.
     with suppress(FileNotFoundError):
         mode = path.stat().st_mode
@@ -193,7 +196,7 @@ def _add_tree(archive: tarfile.TarFile, path: Path, root: Path) -> None:
 
 
 def _unpack(file: Path, folder: Path) -> int:
-    """Returns the major version of the server that was saved."""
+    """Unpack a backup, and return the major version of the server that was saved."""
     try:
         with tarfile.open(file) as archive:
             archive.extractall(folder, filter="data")
@@ -207,14 +210,14 @@ def _unpack(file: Path, folder: Path) -> int:
 
 
 def _note_database(dotenv: Path) -> None:
-    """Or the next command, without the variable, would work on the database that was saved."""
+    """Write the new database's URL to .env, or later commands would work on the saved one."""
     if _VARIABLE in os.environ:
         set_key(dotenv, _VARIABLE, os.environ[_VARIABLE])
         dotenv.chmod(0o600)
 
 
 def _move_all_but_config(unpacked: Path, root: Path) -> None:
-    """Lastingly, since the restored ledger will name these files."""
+    """Move the unpacked files into place durably, since the restored ledger names them."""
     for path in unpacked.rglob("*"):
         sync(path)
     for entry in unpacked.iterdir():

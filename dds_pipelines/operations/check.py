@@ -12,6 +12,7 @@ from dds_pipelines.runs.mail import mail_server
 
 
 def check_project(project_folder: ProjectFolder) -> list[Problem]:
+    """Return every problem of a project's config, connections and folders."""
     problems = [*_database(project_folder), *load_project(project_folder).problems]
     named = {problem.file for problem in problems}
     problems += [stray for stray in _stray_files(project_folder) if stray.file not in named]
@@ -62,7 +63,7 @@ def _mail(project_folder: ProjectFolder) -> Iterator[Problem]:
 
 
 def _stray_files(project_folder: ProjectFolder) -> Iterator[Problem]:
-    """A job in `config/export/` would otherwise just never run."""
+    """Find config files that nothing reads, such as a job in `config/export/`."""
     known = {p.split("/")[0] if "/" in p else f"{p}.yaml" for p in config_models()}
     for path in sorted(project_folder.config.glob("[!.]*")):
         is_config = path.suffix.lower() in ENDINGS or any(path.glob("*.y*ml"))

@@ -45,6 +45,8 @@ _LATER_TABLES = "ALTER DEFAULT PRIVILEGES IN SCHEMA {} GRANT SELECT ON TABLES TO
 
 @dataclass(frozen=True)
 class Reader:
+    """A database login for a BI tool, and what it may read."""
+
     url: str
     schemas: Sequence[str]
     # It sees no exported series above this level.
@@ -57,7 +59,7 @@ def create_reader(
     only: Sequence[str] = (),
     clearance: Confidentiality = Confidentiality.INTERNAL,
 ) -> Reader:
-    """Made anew each time, with a new password and the result schemas as they are now."""
+    """Create a reader's login anew, with a new password and the current result schemas."""
     if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
     if not only and (broken := {problem.file for problem in load_project(project_folder).problems}):
@@ -93,12 +95,14 @@ def create_reader(
 
 
 def remove_reader(project_folder: ProjectFolder, name: str) -> None:
+    """Drop a reader's login."""
     with project_folder.connect() as connection, connection.transaction():
         if not _drop(connection, name):
             raise UsageError(f'There is no reader "{name}".')
 
 
 def open_to_network(cluster: Cluster, host: str, port: int) -> None:
+    """Make the private server listen on an address, if its port is free."""
     is_ours = bool(cluster.address[0]) and port == cluster.address[1]
     if reason := why_not_listen(host, 0 if is_ours else port):
         raise UsageError(f"{reason} Choose another with `dds db listen`.")
@@ -164,7 +168,7 @@ def _limit(
 
 
 def _revoke_from_public(connection: Connection) -> None:
-    """Every role has PUBLIC's rights, and they cannot be taken from one role alone."""
+    """Revoke PUBLIC's default rights, since they cannot be taken from one role alone."""
     for (database,) in connection.execute("SELECT datname FROM pg_database").fetchall():
         rights = sql.SQL("TEMPORARY" if database == connection.info.dbname else "ALL")
         revoke = sql.SQL("REVOKE {} ON DATABASE {} FROM PUBLIC")

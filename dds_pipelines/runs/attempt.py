@@ -72,7 +72,7 @@ class Attempt:
         self._cancelled.set()
 
     def check_cancelled(self) -> None:
-        """Cheap enough to call for every batch, from any thread."""
+        """Raise if the attempt was stopped. Cheap enough for every batch, from any thread."""
         if self._cancelled.is_set():
             raise Cancelled("The run was cancelled.")
 
@@ -89,7 +89,7 @@ class Attempt:
             self._interrupters.remove(interrupt)
 
     def note_config(self, platform: Connection, config_hash: str) -> None:
-        """For work that has loaded its config anew since the attempt began."""
+        """Record the config's hash, for work that has loaded it anew during the attempt."""
         platform.execute(
             """UPDATE dds.attempts SET config_hash = %(hash)s
                WHERE run_id = %(id)s AND number = %(attempt)s AND config_hash <> %(hash)s""",
@@ -97,7 +97,7 @@ class Attempt:
         )
 
     def fence(self, platform: Connection) -> None:
-        """Call last in a transaction that publishes a part of the work.
+        """Raise unless this attempt may publish. Call it last in the publishing transaction.
 
         For data elsewhere, publish inside a transaction on the platform's database, after this.
         """

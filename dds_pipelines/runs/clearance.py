@@ -12,7 +12,7 @@ from dds_pipelines.storage.connections import Connection, fetch_value
 
 
 def clearance_of(connection: Connection, email: str) -> Confidentiality | None:
-    """None if no such account ever existed. A removed account is cleared for public data only."""
+    """Return an account's clearance: public if it was removed, None if it never existed."""
     query = """SELECT CASE WHEN removed_at IS NULL THEN clearance ELSE 'public' END
                FROM dds.accounts WHERE email = %s"""
     level = fetch_value(connection, query, [email.strip().lower()])
@@ -31,7 +31,7 @@ class Classifier(Protocol):
 
 @dataclass(frozen=True)
 class Audience:
-    """Who is going to read. Several people together have the least that any of them has."""
+    """The readers of a text. Several people together have the lowest of their rights."""
 
     clearance: Confidentiality
     is_admin: bool
@@ -39,7 +39,10 @@ class Audience:
     is_involved: bool = True
 
     def may_read(self, level: Callable[[], Confidentiality]) -> bool:
-        """Data whose level cannot be found out counts as strictly confidential."""
+        """Whether they are cleared for the data.
+
+        Data whose level cannot be found out counts as strictly confidential.
+        """
         try:
             return self.clearance is max(Confidentiality) or level() <= self.clearance
         except DdsError:
@@ -47,7 +50,7 @@ class Audience:
 
 
 def audience_of(connection: Connection, addresses: Sequence[str]) -> Audience:
-    """A mail's recipients. An address without an account is cleared for public data only."""
+    """Return a mail's recipients as an audience. An address without an account is public."""
     query = """SELECT coalesce(clearance, 'public'), coalesce(role <> 'user', false)
                FROM unnest(%s::text[]) address
                LEFT JOIN dds.accounts ON email = lower(address) AND removed_at IS NULL"""
@@ -67,7 +70,7 @@ class Disclosure:
 
     @cached_property
     def shows_errors(self) -> bool:
-        """Also covers the errors of earlier attempts, and log lines above info."""
+        """Whether they may read the errors of all attempts, and log lines above info."""
         return self._allows(lambda classifier: classifier.of_errors(self._run))
 
     @property

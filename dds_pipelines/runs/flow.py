@@ -15,7 +15,7 @@ LONGEST_WAIT = timedelta(hours=1)
 
 
 class Level(IntEnum):
-    """Higher is worse."""
+    """How bad a concern is. Higher is worse."""
 
     INACTIVE = 0
     OK = 1
@@ -26,6 +26,8 @@ class Level(IntEnum):
 
 @dataclass(frozen=True)
 class Concern:
+    """A finding about a job's health, and what to do about it."""
+
     level: Level
     # Both are shown to every login, so they quote no data.
     reason: str
@@ -35,6 +37,8 @@ class Concern:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A cron schedule on which a job's due work is claimed."""
+
     name: str
     # Wakes `claim_due` on time. It may tick too often or miss a tick: the sensor asks as well.
     cron: str
@@ -45,17 +49,24 @@ class Job(Protocol):
     """One export job, gateway or importer whose config is valid."""
 
     @property
-    def flow(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def id(self) -> str:
-        """The ledger's name for it."""
+    def flow(self) -> str:
+        """The name of its flow, such as "export"."""
 
     @property
-    def health_check(self) -> bool: ...
+    def name(self) -> str:
+        """Its name in the config."""
+
     @property
-    def schedules(self) -> Sequence[Schedule]: ...
+    def id(self) -> str:
+        """Its name in the ledger, which can outlast a change of `name`."""
+
+    @property
+    def health_check(self) -> bool:
+        """Whether its failure makes /system/health answer 503."""
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        """The schedules that Dagster shows for it."""
 
     def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
         """Claim whatever should have started by now, apart from the paused schedules.
@@ -64,7 +75,7 @@ class Job(Protocol):
         """
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterable[Concern]:
-        """What only the flow knows, such as inactive, overdue or locked. It asks no source.
+        """Return what only the flow knows, such as inactive or locked, without asking a source.
 
         Failed and retrying runs, warnings and paused schedules are judged by the health rules.
         """
@@ -75,6 +86,8 @@ class Job(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
+    """What a flow found in the config: its valid jobs, its broken jobs and other problems."""
+
     jobs: Sequence[Job] = ()
     # Jobs that cannot run, by name, with the problems of all the files that they depend on.
     broken: Mapping[str, Sequence[Problem]] = field(default_factory=dict)
@@ -84,6 +97,8 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Flow:
+    """The entry points by which the project loads and checks exports, gateways or importers."""
+
     name: str
     # Reads files only, and raises for no fault in them.
     load: Callable[[ProjectFolder], Loaded]

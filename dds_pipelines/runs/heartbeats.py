@@ -13,16 +13,19 @@ MAIL = "mail"
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """When something last reported, and the trouble that it had then."""
+
     at: datetime
     problem: str | None
 
 
 def job_heartbeat(flow: str, job: str) -> str:
+    """Return the name of the heartbeat that tells whether a job can be started."""
     return f"{flow}:{job}"
 
 
 def queue_heartbeat(flow: str, job: str) -> str:
-    """Its time is when the job's oldest run that a user has queued in Dagster began to wait."""
+    """Return the name of the heartbeat that tells since when a job waits in Dagster's queue."""
     return f"queued:{flow}:{job}"
 
 
@@ -36,6 +39,7 @@ def store_queued(connection: Connection, since: Mapping[tuple[str, str], datetim
 
 
 def beat(connection: Connection, name: str, now: datetime, problem: str | None = None) -> None:
+    """Store a heartbeat, in place of the last one of that name."""
     connection.execute(
         """INSERT INTO dds.heartbeats VALUES (%s, %s, %s)
            ON CONFLICT (name) DO UPDATE SET at = excluded.at, problem = excluded.problem""",
@@ -44,5 +48,6 @@ def beat(connection: Connection, name: str, now: datetime, problem: str | None =
 
 
 def heartbeats(connection: Connection) -> dict[str, Heartbeat]:
+    """Return all heartbeats by name."""
     rows = connection.execute("SELECT name, at, problem FROM dds.heartbeats")
     return {name: Heartbeat(at, problem) for name, at, problem in rows}

@@ -16,11 +16,12 @@ REQUESTS = "dds_requests"
 
 
 def wake_daemon(ledger: Ledger) -> None:
-    """When the transaction commits. Without it, the runs start a few seconds later."""
+    """Notify the daemon when the transaction commits, so that it need not wait for its tick."""
     ledger.connection.execute(f"NOTIFY {REQUESTS}")
 
 
 def launchable(ledger: Ledger, now: datetime) -> list[Run]:
+    """Return the due runs that are neither launched nor owned by a live worker."""
     condition = f"{WAITING} AND due_at <= %s AND launch IS NULL AND {UNOWNED} ORDER BY id"
     return select_runs(ledger.connection, condition, [now])
 
@@ -35,6 +36,7 @@ def belong_together(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def mark_launched(ledger: Ledger, runs: Sequence[Run], launch: UUID, now: datetime) -> bool:
+    """Record the launch on those runs that still wait for one, and return whether any did."""
     condition = f"id = ANY(%s) AND launch IS NULL AND {WAITING}"
     ids = [run.id for run in runs]
     return bool(
@@ -45,6 +47,7 @@ def mark_launched(ledger: Ledger, runs: Sequence[Run], launch: UUID, now: dateti
 
 
 def launched_but_waiting(ledger: Ledger) -> dict[UUID, list[Run]]:
+    """Return the runs that were launched but that no worker has taken, by launch."""
     found: dict[UUID, list[Run]] = {}
     for run in select_runs(ledger.connection, f"{WAITING} AND launch IS NOT NULL AND {UNOWNED}"):
         if run.launch:
@@ -53,11 +56,12 @@ def launched_but_waiting(ledger: Ledger) -> dict[UUID, list[Run]]:
 
 
 def release(ledger: Ledger, launch: UUID) -> None:
+    """Make a launch's waiting runs launchable again."""
     update_runs(ledger.connection, "launch = NULL", f"launch = %s AND {WAITING}", [launch])
 
 
 def unshown(ledger: Ledger, jobs: Collection[tuple[str, str]], limit: int) -> list[Run]:
-    """Attempts that ended outside Dagster, or whose Dagster run did not get to report them."""
+    """Return the runs whose ended attempt Dagster does not show yet, such as a command's."""
     condition = f"NOT shown_in_dagster AND state NOT IN ('pending', 'running') AND {UNOWNED}"
     names = [f"{flow}:{job}" for flow, job in jobs]
     return select_runs(
@@ -68,6 +72,7 @@ def unshown(ledger: Ledger, jobs: Collection[tuple[str, str]], limit: int) -> li
 
 
 def mark_shown(ledger: Ledger, runs: Sequence[Run]) -> None:
+    """Record that Dagster shows these attempts."""
     ledger.connection.cursor().executemany(
         "UPDATE dds.runs SET shown_in_dagster = true WHERE id = %s AND attempt = %s",
         [(run.id, run.attempt) for run in runs],
@@ -75,10 +80,12 @@ def mark_shown(ledger: Ledger, runs: Sequence[Run]) -> None:
 
 
 def pauses(ledger: Ledger) -> set[Pause]:
+    """Return the schedules that are stopped in Dagster."""
     return set(ledger.connection.execute("SELECT flow, job, schedule FROM dds.paused_schedules"))
 
 
 def store_pauses(ledger: Ledger, current: Collection[Pause]) -> None:
+    """Replace the stored set of stopped schedules."""
     if set(current) == pauses(ledger):
         return
     with ledger.connection.transaction():

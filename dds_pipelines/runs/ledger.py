@@ -42,12 +42,14 @@ class Superseded(PermanentError):
 
 
 class WorkerDied(TransientError):
+    """An attempt's worker is gone."""
+
     def __init__(self) -> None:
         super().__init__("The process was stopped, or lost its database connection.")
 
 
 def storable(text: str) -> str:
-    """Messages quote users' data, which may hold what PostgreSQL's text cannot."""
+    """Make text storable. Messages quote users' data, which may hold what PostgreSQL refuses."""
     return redact(text).replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 

@@ -61,6 +61,7 @@ class _Unconfirmed(smtplib.SMTPServerDisconnected):
 
 
 def run_url(project_folder: ProjectFolder, run_id: int) -> str:
+    """Return the URL of a run's page."""
     return f"{project_folder.base_url}/dds/runs/{run_id}"
 
 
@@ -109,7 +110,7 @@ def _send_in_turn(
     now: datetime,
     deadline: float,
 ) -> Iterator[str]:
-    """Yields each problem. New reports go first, then those whose last try is longest ago."""
+    """Send new reports, then those tried longest ago, and yield each problem."""
     beats = heartbeats(ledger.connection)
     tries = [(runs, beats.get(f"{_TRIED}{runs[0].id}")) for runs in reports]
     queue = deque(sorted(tries, key=lambda entry: entry[1].at.timestamp() if entry[1] else 0))
@@ -139,7 +140,7 @@ def _send_once(
     send: Callable[[EmailMessage], object],
     now: datetime,
 ) -> object:
-    """Returns the addresses that were refused beside accepted ones."""
+    """Send a report, and return the addresses that were refused beside accepted ones."""
     ids = [run.id for run in runs]
     with ledger.connection.transaction():
         is_ours = try_lock(ledger.connection, "report", ids[0]) and update_runs(

@@ -11,6 +11,8 @@ from dds_pipelines.runs.retry import NO_RETRY, RetryPolicy
 
 
 class State(StrEnum):
+    """Where a run stands. The first three states are those of a run that has not ended."""
+
     PENDING = "pending"
     RUNNING = "running"
     RETRY = "retry"
@@ -45,6 +47,8 @@ class Claim:
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Claim):
+    """One row of the ledger: a claim, and what has become of it."""
+
     id: int
     state: State
     attempt: int
@@ -101,6 +105,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class AttemptRecord:
+    """The ledger's record of one attempt at a run."""
+
     number: int
     started_at: datetime
     ended_at: datetime | None
@@ -111,6 +117,8 @@ class AttemptRecord:
 
 @dataclass(frozen=True)
 class LogLine:
+    """One line of a run's log."""
+
     id: int
     at: datetime
     level: str

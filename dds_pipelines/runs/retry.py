@@ -12,6 +12,8 @@ MOST_ADDRESSES = 3
 
 
 class RetryPolicy(Spec):
+    """How often, and for how long, a failed run is tried again."""
+
     max_attempts: int = Field(
         3, ge=1, le=10_000, description="Attempts in all, the first included."
     )

@@ -136,7 +136,7 @@ class Worker:
         return run
 
     def _carry_out(self, attempt: Attempt, work: Work) -> Run:
-        """The work has a thread of its own, so that no blocked call holds up a cancel or signal."""
+        """Run the work in a thread, so that no blocked call holds up a cancel or signal."""
         working = in_background(partial(_outcome_of, work, attempt))
         try:
             while not (attempt.is_cancelled or attempt.is_over_time):
@@ -189,7 +189,7 @@ class Worker:
         return ended
 
     def _persist(self, change: Callable[[], T]) -> T:
-        """Outlasts a restart of the database. Every change to the ledger is safe to repeat."""
+        """Repeat a change to the ledger across a restart of the database, which is always safe."""
         deadline = time.monotonic() + _RECONNECT_SECONDS
         while True:
             try:

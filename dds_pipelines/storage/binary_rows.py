@@ -15,11 +15,11 @@ from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
 BINARY_HEADER, BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
-# A part of each row: numbers in their spelling on the wire, or bytes of any length.
+# A part of each row: numbers in their wire format, or bytes of any length.
 _Piece: TypeAlias = tuple[str, Numbers | int] | pa.Array
 
 _TEXTS = ("text", "character varying", "character")
-# For each type: Arrow's type, its spelling on the wire, and what besides text it may be cast from.
+# For each type: Arrow's type, its wire format, and what besides text it may be cast from.
 _FIXED: dict[str, tuple[pa.DataType, str, Callable[[pa.DataType], bool]]] = {
     "smallint": (pa.int16(), ">i2", pa.types.is_integer),
     "integer": (pa.int32(), ">i4", pa.types.is_integer),
@@ -53,7 +53,7 @@ def binary_rows(
     sql_types: Sequence[str],
     digits: Mapping[int, Digits | None] | None = None,
 ) -> pa.Array | None:
-    """None unless the server would surely store the same values as from their text.
+    """Encode rows for binary COPY, or return None unless that surely stores what their text would.
 
     `digits` are those of the columns, by position, that the caller has cut up already.
     """
@@ -74,6 +74,7 @@ def binary_rows(
 
 
 def binary_array(data: Any, offsets: Numbers) -> pa.Array:
+    """Wrap bytes and their offsets as an Arrow array, without copying them."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
@@ -83,7 +84,7 @@ def _text(values: pa.Array) -> list[_Piece]:
 
 
 def _fixed(values: pa.Array, name: str) -> list[_Piece]:
-    kind, spelling, is_castable = _FIXED[name]
+    kind, wire_format, is_castable = _FIXED[name]
     if (
         _only_arrow_reads(values.drop_null(), kind)
         if values.type == pa.string()
@@ -92,18 +93,18 @@ def _fixed(values: pa.Array, name: str) -> list[_Piece]:
         raise _NeedsText
     numbers = _numbers(values.cast(kind))
     # Arrow reads a number that is too small as zero, which the server refuses.
-    is_spelt_float = pa.types.is_floating(kind) and values.type == pa.string()
-    if is_spelt_float and matches(values.filter(numbers == 0), "[1-9]").true_count:
+    is_float_text = pa.types.is_floating(kind) and values.type == pa.string()
+    if is_float_text and matches(values.filter(numbers == 0), "[1-9]").true_count:
         raise _NeedsText
     if not values.null_count:
-        return [_lengths(values, np.dtype(spelling).itemsize), (spelling, numbers)]
+        return [_lengths(values, np.dtype(wire_format).itemsize), (wire_format, numbers)]
     present = _is_present(values)
-    lengths = present * np.int32(np.dtype(spelling).itemsize)
-    return [_lengths(values, lengths), _varying(numbers[present].astype(spelling), lengths)]
+    lengths = present * np.int32(np.dtype(wire_format).itemsize)
+    return [_lengths(values, lengths), _varying(numbers[present].astype(wire_format), lengths)]
 
 
 def _only_arrow_reads(text: pa.Array, kind: pa.DataType) -> bool:
-    """It takes 0xFFFF for -1, and an hour without minutes for a time."""
+    """Whether Arrow could accept texts that the server refuses, such as 0xFFFF or a bare hour."""
     raw, offsets = np.frombuffer(bytes_of(text), np.uint8), offsets_of(text)
     if pa.types.is_timestamp(kind):
         timed = offsets[:-1][np.diff(offsets) > len("2024-01-01")] - offsets[0]
@@ -130,7 +131,7 @@ def _numbers(values: pa.Array) -> Numbers:
 
 
 def _numeric(values: pa.Array, digits: Digits | None) -> pa.Array:
-    """In words of 16 bits: two for the length, then count, weight, sign, scale and the groups."""
+    """Encode numerics in 16-bit words: two for the length, count, weight, sign, scale, groups."""
     if digits is None:
         raise _NeedsText
     whole, fraction = (digits.whole + 3) >> 2, (digits.scale + 3) >> 2
@@ -166,14 +167,14 @@ def _varying(data: Numbers, lengths: Numbers) -> pa.Array:
 
 
 def _joined(pieces: list[_Piece], rows: int) -> pa.Array:
-    """Each piece costs time in every row, so neighbours of a fixed size become one."""
+    """Join the pieces into rows. Neighbours of a fixed size are merged first, which is faster."""
     arrays = []
     for is_fixed, group in groupby(pieces, lambda piece: isinstance(piece, tuple)):
         run = list(group)
         if not is_fixed:
             arrays += run
             continue
-        block = np.empty(rows, [("", spelling) for spelling, _ in run])
+        block = np.empty(rows, [("", wire_format) for wire_format, _ in run])
         for field, (_, numbers) in zip(block.dtype.names or (), run, strict=True):
             block[field] = numbers
         offsets = np.arange(0, block.nbytes + 1, block.itemsize, dtype=np.int32)

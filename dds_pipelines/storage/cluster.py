@@ -47,6 +47,8 @@ _ACCESS = "local all all trust\nhost all all all scram-sha-256\n"
 
 
 class Cluster:
+    """A private PostgreSQL server, which runs for as long as a process holds a lease on it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.data = folder / "data"
@@ -178,7 +180,7 @@ class Cluster:
                     time.sleep(0.005)
 
     def _has_processes(self) -> bool:
-        """Each of the server's processes inherits this lock, so it is free when all are gone."""
+        """Whether any of the server's processes lives. Each inherits the lock that tells this."""
         with self._server_lock.open("a") as file:
             return not try_exclusive(file)
 
@@ -215,7 +217,7 @@ def short_path(stands_for: Path) -> Path:
 
 @cache
 def cluster_in(folder: Path) -> Cluster:
-    """One object per folder, since a lease belongs to the whole process."""
+    """Return the folder's one Cluster object, since a lease belongs to the whole process."""
     return Cluster(folder)
 
 

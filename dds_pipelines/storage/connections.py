@@ -23,6 +23,7 @@ _DEFAULTS = {"connect_timeout": LOGIN_SECONDS, "application_name": "dds", "keepa
 
 
 def is_postgres(url: str) -> bool:
+    """Whether a URL names a PostgreSQL database."""
     return _SCHEME.match(url) is not None
 
 
@@ -79,6 +80,7 @@ def try_lock(connection: Connection, *name: object) -> bool:
 
 
 def ensure_schema(connection: Connection, schema: str) -> None:
+    """Create a schema unless it exists."""
     # IF NOT EXISTS alone races with itself, and needs a right that the schema's user may lack.
     if fetch_value(connection, "SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]):
         return

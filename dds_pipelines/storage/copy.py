@@ -94,7 +94,7 @@ def _field(values: pa.Array) -> pa.Array:
 def _writable(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     kind = values.type
     if pa.types.is_timestamp(kind) and kind.tz:
-        # Arrow spells a time with a zone twenty times slower than one without.
+        # Arrow formats a time with a zone twenty times slower than one without.
         in_utc = values.cast(pa.timestamp(kind.unit)).cast(pa.string())
         return pc.binary_join_element_wise(in_utc, "", "Z")
     return values if kind == pa.string() or pa.types.is_primitive(kind) else as_text(values)

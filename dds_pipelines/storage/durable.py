@@ -20,7 +20,10 @@ def sync(path: Path) -> None:
 
 
 def put_in_place(draft: Path, path: Path) -> None:
-    """A crash leaves the old file or the whole new one, and after the return only the new one."""
+    """Move a finished file to its place, durably.
+
+    A crash leaves the old file or the whole new one, and after the return only the new one.
+    """
     sync(draft)
     draft.replace(path)
     sync(path.parent)

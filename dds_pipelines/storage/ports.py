@@ -1,3 +1,5 @@
+"""Checks whether a network port is free."""
+
 import os
 import socket
 

@@ -40,6 +40,7 @@ ROUTES: Sequence[Routes] = [module.routes for module in (*_ACCESS, *_FLOWS, api,
 
 
 def create_app(site: Site, dagster: ASGIApp) -> Starlette:
+    """Build the web application: our routes, Dagster's UI, and the login gate."""
     ours = Router([route for routes in ROUTES for route in routes.private])
 
     async def private(scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,6 +62,7 @@ def create_app(site: Site, dagster: ASGIApp) -> Starlette:
 
 
 def http_error(request: Request, error: Any) -> Response:
+    """Answer an HTTP error, such as a 404, with our own page or JSON."""
     reason = "There is nothing at this address." if error.status_code == 404 else error.detail
     response = error_response(request, error.status_code, reason)
     response.headers.update(error.headers or {})

@@ -15,11 +15,13 @@ _FOLDER = Path(__file__).parent
 
 
 def revisions() -> list[str]:
+    """Return the numbers of all migrations, in order."""
     # Read from the file names, because importing Alembic would slow down every command.
     return sorted(path.name.split("_")[0] for path in _FOLDER.glob("versions/[0-9]*.py"))
 
 
 def migrate(connection: Connection, url: str) -> None:
+    """Apply the missing migrations. A database of a newer release is refused."""
     known = revisions()
     if _stored_revision(connection) == known[-1]:
         return

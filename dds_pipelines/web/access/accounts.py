@@ -18,6 +18,8 @@ LONGEST_ADDRESS = 254
 
 
 class RightsChanged(UsageError):
+    """Someone else changed an account's rights after the form for them was shown."""
+
     def __init__(self, email: str) -> None:
         super().__init__(
             f"Someone else has changed the rights of {email} meanwhile, so nothing was saved. "
@@ -26,6 +28,7 @@ class RightsChanged(UsageError):
 
 
 def mail_address(text: str) -> str:
+    """Return the text as a valid mail address, or raise UsageError."""
     try:
         if len(text) <= LONGEST_ADDRESS:
             return str(adapter(MailAddress).validate_python(text))
@@ -35,6 +38,8 @@ def mail_address(text: str) -> str:
 
 
 class Accounts:
+    """Reads and changes the accounts in the platform's database."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -57,7 +62,7 @@ class Accounts:
         raise UsageError(f'There is no account "{email}". `dds user list` shows them all.')
 
     def add(self, email: str, rights: Rights, password: str | None) -> Account:
-        """A removed account of that address comes back, without its former ways to log in."""
+        """Create an account, or bring a removed one back without its former ways to log in."""
         query = """
             INSERT INTO dds.accounts AS a (email, role, clearance, may_download, password_hash)
             VALUES (%s, %s, %s, %s, %s)
@@ -72,7 +77,7 @@ class Accounts:
         return self.get(email)
 
     def add_first_admin(self) -> str | None:
-        """Its password, unless there is or was any account."""
+        """Create the first admin and return its password, unless any account ever existed."""
         with self.connection.transaction():
             lock(self.connection, "accounts")
             if fetch_value(self.connection, "SELECT 1 FROM dds.accounts LIMIT 1"):
@@ -88,7 +93,7 @@ class Accounts:
         )
 
     def change_rights(self, account: Account, rights: Rights) -> None:
-        """Raises RightsChanged unless the account still has the rights that it was read with."""
+        """Store new rights. Raises RightsChanged if someone else has changed them meanwhile."""
         with self.connection.transaction():
             query = "SELECT FROM dds.accounts WHERE email = %s FOR NO KEY UPDATE"
             self.connection.execute(query, [account.email])
@@ -97,7 +102,7 @@ class Accounts:
             self.set_rights(account.email, rights)
 
     def set_password(self, account: Account, password: str) -> None:
-        """Ends the account's sessions, and lifts a block on its logins."""
+        """Store a new password, end the account's sessions, and lift a block on its logins."""
         if account.single_sign_on:
             raise UsageError(f"{account.email} uses single sign-on, and has no password here.")
         hashed = hash_password(password)

@@ -14,6 +14,8 @@ _LONGEST_TEXT = 2000
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of the audit trail."""
+
     id: int
     at: datetime
     actor: str
@@ -26,6 +28,7 @@ class Entry:
 def record(
     connection: Connection, actor: str, address: str, action: str, subject: str, detail: str = ""
 ) -> None:
+    """Add an entry to the audit trail."""
     texts = [storable(text)[:_LONGEST_TEXT] for text in (actor, address, action, subject, detail)]
     connection.execute(
         "INSERT INTO dds.audit (at, actor, address, action, subject, detail) "
@@ -37,7 +40,7 @@ def record(
 def entries(
     connection: Connection, limit: int, text: str = "", before: int | None = None
 ) -> list[Entry]:
-    """Newest first."""
+    """Return entries of the audit trail, newest first."""
     query = """
         SELECT id, at, actor, address, action, subject, detail FROM dds.audit
         WHERE id < %s

@@ -18,6 +18,8 @@ MOST_TOKEN_DAYS = 3650
 
 @dataclass(frozen=True)
 class Token:
+    """An API token, without its secret."""
+
     id: int
     email: str
     label: str
@@ -27,6 +29,7 @@ class Token:
 
 
 def open_session(connection: Connection, email: str, now: datetime, lifetime: timedelta) -> str:
+    """Start a session, and return the secret for its cookie."""
     secret = secrets.token_urlsafe(32)
     with connection.transaction():
         connection.execute("DELETE FROM dds.sessions WHERE expires_at <= %s", [now])
@@ -40,10 +43,12 @@ def open_session(connection: Connection, email: str, now: datetime, lifetime: ti
 
 
 def close_session(connection: Connection, secret: str) -> None:
+    """End the session that has this secret."""
     connection.execute("DELETE FROM dds.sessions WHERE digest = %s", [_digest(secret)])
 
 
 def account_of_session(connection: Connection, secret: str, now: datetime) -> Account | None:
+    """Return the session's account, or None if the session is unknown or has expired."""
     condition = "email = (SELECT email FROM dds.sessions WHERE digest = %s AND expires_at > %s)"
     return next(iter(Accounts(connection).select(condition, [_digest(secret), now])), None)
 
@@ -51,7 +56,7 @@ def account_of_session(connection: Connection, secret: str, now: datetime) -> Ac
 def issue_token(
     connection: Connection, email: str, label: str, now: datetime, days: int | None = None
 ) -> tuple[int, str]:
-    """The token's number and its secret."""
+    """Create an API token, and return its number and its secret."""
     if len(label) > LONGEST_LABEL:
         raise UsageError(f"A token's label has at most {LONGEST_LABEL} characters.")
     secret = f"dds_{secrets.token_urlsafe(32)}"
@@ -62,6 +67,7 @@ def issue_token(
 
 
 def account_of_token(connection: Connection, secret: str, now: datetime) -> Account | None:
+    """Return the token's account, or None if the token is unknown or has expired."""
     query = """SELECT id, email, last_used_at FROM dds.tokens
                WHERE digest = %s AND (expires_at IS NULL OR expires_at > %s)"""
     for number, email, last_used in connection.execute(query, [_digest(secret), now]).fetchall():
@@ -73,12 +79,14 @@ def account_of_token(connection: Connection, secret: str, now: datetime) -> Acco
 
 
 def tokens_of(connection: Connection, email: str) -> list[Token]:
+    """Return an account's API tokens, oldest first."""
     query = """SELECT id, email, label, created_at, expires_at, last_used_at
                FROM dds.tokens WHERE email = %s ORDER BY id"""
     return connection.cursor(row_factory=class_row(Token)).execute(query, [email]).fetchall()
 
 
 def revoke_token(connection: Connection, email: str, number: int) -> None:
+    """Delete one of an account's API tokens."""
     query = "DELETE FROM dds.tokens WHERE email = %s AND id = %s RETURNING id"
     if not fetch_value(connection, query, [email, number]):
         raise UsageError(f"{email} has no token {number}.")

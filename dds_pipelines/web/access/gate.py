@@ -26,21 +26,25 @@ _POLICY_VIOLATION = 1008
 
 
 def cookie_name(request: HTTPConnection, purpose: str) -> str:
+    """Return the name of the cookie for this purpose and port."""
     # Browsers share cookies among all ports of a host, and each port may be another project.
     return f"dds_{purpose}_{request.url.port or ''}".rstrip("_")
 
 
 def client_address(request: HTTPConnection) -> str:
+    """Return the address that the request came from."""
     return request.client.host if request.client else ""
 
 
 def configured_url(site: Site) -> str | None:
+    """Return `base_url`, or None if it is unset or cannot be read."""
     with suppress(InvalidConfig):
         return (site.project_folder.settings.base_url or "").rstrip("/") or None
     return None
 
 
 def has_token(request: HTTPConnection) -> bool:
+    """Whether the request carries a bearer token."""
     # Other schemes belong to a proxy in front.
     return request.headers.get("authorization", "").lower().startswith("bearer")
 
@@ -130,7 +134,7 @@ class LoginGate:
 
 
 def local_path(text: str, fallback: str = "/dds/") -> str:
-    """A place on this server to send a browser to."""
+    """Make a redirect's destination safe: it must be a path on this server."""
     is_plain = text.isascii() and text.isprintable() and "\\" not in text
     is_local = is_plain and text.startswith("/") and not text.startswith("//")
     return text if is_local and not urlsplit(text).netloc else fallback

@@ -14,6 +14,8 @@ class Refused(PermanentError):
 
 
 class Role(StrEnum):
+    """What kind of user an account is, from the least to the most powerful."""
+
     USER = "user"
     ADMIN = "admin"
     SYSTEM_ADMIN = "system-admin"
@@ -32,6 +34,8 @@ _USUAL_CLEARANCE = {
 
 @dataclass(frozen=True)
 class Rights:
+    """What an account may do and see."""
+
     role: Role
     clearance: Confidentiality
     may_download: bool
@@ -47,7 +51,7 @@ class Rights:
         return cls(Role.USER, Confidentiality("public"), False)
 
     def cover(self, other: "Rights") -> bool:
-        """Nobody hands out, or takes over, more than they hold themselves."""
+        """Whether these rights include the others. Nobody may grant more than they hold."""
         return (
             self.role.rank >= other.role.rank
             and self.clearance >= other.clearance
@@ -61,6 +65,8 @@ class Rights:
 
 @dataclass(frozen=True)
 class Account:
+    """A user of the platform, with the checks of what they may do."""
+
     email: str
     rights: Rights
     single_sign_on: bool = False
@@ -106,4 +112,5 @@ class Account:
 
 
 def spoken(level: Confidentiality) -> str:
+    """Return a confidentiality level as words, for messages."""
     return str(level.value).replace("_", " ")

@@ -11,6 +11,7 @@ from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 
 from dds_pipelines.core.errors import PermanentError, UsageError
+from dds_pipelines.core.wording import counted
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
 SHORTEST, LONGEST = 8, 1000
@@ -29,19 +30,23 @@ _hashing = threading.Semaphore(2)
 
 
 class Throttled(PermanentError):
+    """A login is refused because too many attempts have failed lately."""
+
     def __init__(self, wait: timedelta) -> None:
         self.seconds = math.ceil(wait.total_seconds())
         minutes = math.ceil(self.seconds / 60)
-        super().__init__(f"Too many failed attempts. Try again in {minutes} minute(s).")
+        super().__init__(f"Too many failed attempts. Try again in {counted(minutes, 'minute')}.")
 
 
 def random_password() -> str:
+    """Generate a password for a new or reset account."""
     # No look-alikes, since people copy it from a terminal by eye. About 98 bits.
     letters = "abcdefghjkmnpqrstuvwxyz2345679"
     return "-".join("".join(secrets.choice(letters) for _ in range(5)) for _ in range(4))
 
 
 def hash_password(password: str) -> str:
+    """Check a new password's length, and return its argon2id hash."""
     if not SHORTEST <= len(password) <= LONGEST:
         raise UsageError(f"A password has {SHORTEST} to {LONGEST} characters.")
     with _hashing:
@@ -51,7 +56,7 @@ def hash_password(password: str) -> str:
 def is_password_of(
     connection: Connection, email: str, password: str, address: str, now: datetime
 ) -> bool:
-    """Raises Throttled. It takes as long, and counts alike, whether or not the account exists."""
+    """Check a password, or raise Throttled. An unknown account takes just as long."""
     who = {"email": _unreadable(email), "address": address}
     _count_attempt(connection, who, now)
     query = "SELECT password_hash FROM dds.accounts WHERE email = %s AND removed_at IS NULL"
@@ -67,6 +72,7 @@ def is_password_of(
 
 
 def forget_attempts(connection: Connection, email: str) -> None:
+    """Delete an account's failed login attempts, which lifts a block on it."""
     connection.execute("DELETE FROM dds.login_attempts WHERE email = %s", [_unreadable(email)])
 
 

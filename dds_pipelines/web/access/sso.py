@@ -43,6 +43,8 @@ class Handshake:
 
 
 class Provider:
+    """The client for an OpenID Connect provider."""
+
     def __init__(
         self, project_folder: ProjectFolder, settings: SingleSignOn, callback: str
     ) -> None:
@@ -65,7 +67,7 @@ class Provider:
         return url
 
     def claims(self, code: str, handshake: Handshake) -> dict[str, Any]:
-        """What the provider vouches for, once the browser is back with a code."""
+        """Exchange the code that the browser brought back for the user's verified claims."""
         tokens = self._redeem(code, handshake)
         claims = self._verified(tokens, handshake)
         # Some providers keep these out of the ID token.
@@ -133,7 +135,7 @@ class Provider:
 
 
 def rights_of_groups(settings: SingleSignOn, claimed: object) -> Rights | None:
-    """The most that any of the groups grants."""
+    """Return the highest rights that any of the groups grants."""
     names = claimed if isinstance(claimed, list) else [claimed]
     granted = [
         Rights.of(Role(group.role), group.clearance, group.download)
@@ -192,7 +194,10 @@ def _link(
     claims: Mapping[str, Any],
     rights: Rights,
 ) -> str:
-    """An address makes its holder the author of jobs, so it is not given away lightly."""
+    """Link a provider's identity to the account with its mail address.
+
+    An address makes its holder the author of jobs, so it is not given away lightly.
+    """
     if not claims.get(settings.email_claim):
         raise Refused(f'The provider sent no claim "{settings.email_claim}".')
     email = mail_address(str(claims[settings.email_claim]))

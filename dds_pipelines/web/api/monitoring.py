@@ -14,6 +14,7 @@ routes = Routes()
 
 @routes.add("GET", "/system/health", None)
 def system_health(context: RequestContext) -> Response:
+    """Answer 200 if the platform and its flagged jobs are healthy, or else 503."""
     health = assess(context.project, context.now)
     code = 200 if health.is_healthy else 503
     parts = {"database": health.database_up, "daemon": health.daemon_up}
@@ -30,6 +31,7 @@ def system_health(context: RequestContext) -> Response:
 
 @routes.add("GET", "/{name}/status", None)
 def plain_status(context: RequestContext, name: str) -> Response:
+    """Answer with an importer's status as plain text."""
     try:
         found = importer_status(context.site.project_folder, name, context.now)
     except UsageError:

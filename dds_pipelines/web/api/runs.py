@@ -29,17 +29,23 @@ _MOST_RUNS = 1000
 
 
 class ExportRequest(Spec):
+    """The body of a request for one export."""
+
     start: str | None = Field(None, alias="from")
     end: str | None = Field(None, alias="to")
 
 
 class BackfillRequest(Spec):
+    """The body of a request for the windows of a range."""
+
     start: str = Field(alias="from")
     end: str = Field(alias="to")
     missing: bool = False
 
 
 class RefreshBody(Spec):
+    """The body of a request for a gateway's refresh."""
+
     tenants: Names = ()
     years: Names = ()
     datasets: Names = ()
@@ -48,6 +54,7 @@ class RefreshBody(Spec):
 
 @routes.add("POST", "/dds/api/exports/{name}/runs", Role.USER)
 def api_start_export(context: RequestContext, name: str) -> Response:
+    """Request an export of a range, or of a periodic job's last full window."""
     job = export_job(context, name)
     context.account.require_control(job.spec.author)
     asked = _body(context, ExportRequest)
@@ -62,6 +69,7 @@ def api_start_export(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/api/exports/{name}/backfills", Role.USER)
 def api_start_backfill(context: RequestContext, name: str) -> Response:
+    """Request an export of each window in a range."""
     job = export_job(context, name)
     context.account.require_control(job.spec.author)
     asked = _body(context, BackfillRequest)
@@ -71,24 +79,28 @@ def api_start_backfill(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/api/gateways/{name}/runs", Role.ADMIN)
 def api_start_refresh(context: RequestContext, name: str) -> Response:
+    """Request a refresh of a gateway."""
     gateway, asked = find_job(context, "gateway", name), _body(context, RefreshBody)
-    wish = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
-    return _accepted(start_refresh(context, gateway, [wish]))
+    request = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
+    return _accepted(start_refresh(context, gateway, [request]))
 
 
 @routes.add("GET", "/dds/api/runs", Role.USER)
 def api_list_runs(context: RequestContext) -> Response:
+    """List runs, newest first."""
     runs = find_runs(context, min(context.number("limit", 50), _MOST_RUNS))
     return json_response({"runs": list(map(_summary, runs))})
 
 
 @routes.add("GET", "/dds/api/runs/{number:int}", Role.USER)
 def api_show_run(context: RequestContext, number: int) -> Response:
+    """Return one run with its result and its log."""
     return json_response(_details(RunAccess(context, number), context.number("after")))
 
 
 @routes.add("POST", "/dds/api/runs/{number:int}/cancel", Role.USER)
 def api_cancel_run(context: RequestContext, number: int) -> Response:
+    """Cancel a run, and return its state."""
     return json_response(_summary(RunAccess(context, number).cancel()))
 
 
@@ -112,7 +124,7 @@ def _accepted(runs: Sequence[Run]) -> Response:
 
 
 def _summary(run: Run) -> dict[str, Any]:
-    """What every login may know."""
+    """Return the fields of a run that every login may read."""
     return run.summary() | {
         "error": run.public_error,
         "warnings": len(run.warnings),

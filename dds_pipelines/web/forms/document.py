@@ -30,6 +30,8 @@ _LONGEST_TEXT = 100_000
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of config file that has a form: a job, a block or a template."""
+
     # As the audit trail names it.
     noun: str
     folder: Callable[[ConfigLoader], ConfigFolder[Any]]
@@ -71,7 +73,7 @@ class Document:
 
     @property
     def author(self) -> str | None:
-        """Also of a file that is invalid, so that its author can mend it."""
+        """The file's author. It is read from an invalid file too, so that they can correct it."""
         if self.is_new:
             return self._context.account.email
         try:
@@ -112,7 +114,10 @@ class Document:
             self._write(document, changed)
 
     def submitted(self) -> dict[str, str]:
-        """An unticked box is not sent. Any other field that is missing stays as it is."""
+        """Return the values that the form sent.
+
+        An unticked box is not sent. Any other field that is missing stays as it is.
+        """
         context = self._context
         return {
             name: context.field(name) and "on" if form is FLAG else context.field(name)
@@ -194,7 +199,7 @@ class Document:
 
 
 def comparable(name: str) -> str:
-    """Names that some file systems, or Dagster, would take for the same."""
+    """Normalise a name, so that names which a file system or Dagster would confuse are equal."""
     return name.lower().replace("-", "_")
 
 

@@ -15,6 +15,8 @@ from dds_pipelines.web.toolkit.request_context import RequestContext
 
 @dataclass(frozen=True)
 class Editor:
+    """Handles the form that creates, edits and deletes one kind of config file."""
+
     kind: Kind
     # Its form is NOUN_form.html, and its pages are under /dds/NOUNs/.
     noun: str

@@ -13,6 +13,8 @@ from dds_pipelines.config.validation import adapter
 
 @dataclass(frozen=True)
 class Format:
+    """Converts between a config value and the text in its form field."""
+
     show: Callable[[Any], str]
     # None leaves the field out of the file. Raises ValueError.
     read: Callable[[str], Any]
@@ -35,12 +37,12 @@ def _flag(value: Any) -> str:
 
 
 def whole_number(text: Any) -> Any:
-    """Anything else stays as it is, for the model to refuse."""
+    """Read a whole number. Other text is returned as it is, for the model to refuse."""
     return int(text) if re.fullmatch(r"[0-9]{1,18}", str(text)) else text or None
 
 
 def split_list(text: str) -> list[str]:
-    """Separated by commas. An entry that holds one goes in double quotes."""
+    """Split a text at its commas. An entry that holds a comma goes in double quotes."""
     try:
         rows = csv.reader(text.splitlines(), skipinitialspace=True)
         return [entry.strip() for row in rows for entry in row if entry.strip()]

@@ -20,11 +20,13 @@ _LIFETIMES = {"30": "30 days", "90": "90 days", "365": "A year", "": "Until revo
 
 @routes.add("GET", "/dds/account", Role.USER)
 def own_account(context: RequestContext) -> Response:
+    """Show the user's own account and API tokens."""
     return _page(context)
 
 
 @routes.add("POST", "/dds/account/password", Role.USER)
 def change_password(context: RequestContext) -> Response:
+    """Change the user's own password."""
     email, address = context.account.email, client_address(context.request)
     current, new, again = (str(context.form.get(name, "")) for name in ("current", "new", "again"))
     if new != again:
@@ -44,6 +46,7 @@ def change_password(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/account/tokens", Role.USER)
 def create_token(context: RequestContext) -> Response:
+    """Create an API token for the user, and show its secret."""
     email, days = context.account.email, context.field("days")
     if days not in _LIFETIMES:
         return _page(context, {"days": "Choose one of these."})
@@ -59,6 +62,7 @@ def create_token(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/account/tokens/{number:int}/revoke", Role.USER)
 def revoke_token(context: RequestContext, number: int) -> Response:
+    """Revoke one of the user's own API tokens."""
     credentials.revoke_token(context.connection, context.account.email, number)
     context.audit("revoke token", context.account.email, f"token {number}")
     return context.redirect(link("account"), "The token is revoked.")

@@ -39,12 +39,14 @@ BLOCK = Kind(
 
 @routes.add("GET POST", "/dds/new/block", Role.USER)
 def new_block(context: RequestContext) -> Response:
+    """Show or save the form for a new block, starting from a catalogue search."""
     searched = ("source", "text", "points", "varieties", "where")
     return _EDITOR.create(context, {name: context.query.get(name, "") for name in searched})
 
 
 @routes.add("GET", "/dds/blocks/{name}", Role.USER)
 def block_detail(context: RequestContext, name: str) -> Response:
+    """Show a block and the series that it finds."""
     document = Document(context, BLOCK, name)
     series: Sequence[Series] = ()
     trouble, shows_search = "", False
@@ -73,6 +75,7 @@ def block_detail(context: RequestContext, name: str) -> Response:
 
 @routes.add("GET POST", "/dds/blocks/{name}/edit", Role.USER)
 def edit_block(context: RequestContext, name: str) -> Response:
+    """Show or save the form for a block."""
     document = _EDITOR.controlled(context, name)
     try:
         spec = document.loader.block(name).spec
@@ -93,6 +96,7 @@ def edit_block(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/blocks/{name}/delete", Role.USER)
 def delete_block(context: RequestContext, name: str) -> Response:
+    """Delete a block, unless a template uses it."""
     document = _EDITOR.controlled(context, name)
     users = _templates_with(document.loader, name)
     return _EDITOR.delete_unused(context, document, users, "templates")
@@ -115,7 +119,7 @@ def _check(context: RequestContext, document: Document, spec: BlockSpec) -> None
 def _names_hidden_series(
     context: RequestContext, spec: BlockSpec, catalog: Sequence[Series]
 ) -> bool:
-    """Whether the block spells out something that only series above the user's clearance have."""
+    """Whether the block names something that only series above the user's clearance have."""
     visible: set[str] = set()
     hidden: set[str] = set()
     for one in catalog:

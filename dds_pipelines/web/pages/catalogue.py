@@ -23,6 +23,7 @@ _WHERE = "where."
 
 @routes.add("GET", "/dds/catalogue", Role.USER)
 def catalogue(context: RequestContext) -> Response:
+    """Show the series that match a search."""
     values = {name: value.strip() for name, value in context.query.items()}
     loader = ConfigLoader(context.site.project_folder)
     names = [name for name in loader.sources.names if values.get("source") in (None, "", name)]

@@ -28,6 +28,7 @@ _JOBS_PER_PAGE = 50
 
 @routes.add("GET", "/dds/", Role.USER)
 def health_view(context: RequestContext) -> Response:
+    """Show the health of all jobs, worst first."""
     health = assess(context.project, context.now)
     filters = {name: context.query.get(name, "") for name in ("state", "q")}
     # Among equals the few gateways and importers come first, or hundreds of exports bury them.
@@ -70,7 +71,7 @@ def _picture(
 
 
 def _worth_showing(concerns: Sequence[Concern]) -> Iterator[Concern]:
-    """The badge says "inactive" already, and a locked inbox says why its run failed."""
+    """Leave out concerns that only repeat the badge or another concern."""
     told: set[int] = set()
     for concern in concerns:
         is_repeat = concern.run_ids and told.issuperset(concern.run_ids)

@@ -49,6 +49,7 @@ _PERIODS["adhoc"] = "Ad hoc: never by itself"
 
 @routes.add("GET POST", "/dds/new/job", Role.USER)
 def new_job(context: RequestContext) -> Response:
+    """Show or save the form for a new export job."""
     tomorrow = context.now.astimezone(context.zone) + timedelta(days=1)
     values = {
         "period": "daily",
@@ -60,6 +61,7 @@ def new_job(context: RequestContext) -> Response:
 
 @routes.add("GET POST", "/dds/jobs/{name}/edit", Role.USER)
 def edit_job(context: RequestContext, name: str) -> Response:
+    """Show or save the form for an export job."""
     return EDITOR.edit(context, name)
 
 
@@ -97,7 +99,7 @@ def _check(context: RequestContext, document: Document, spec: ExportSpec) -> Non
 
 
 def _require_unused_name(context: RequestContext, document: Document) -> None:
-    """The name is the key to a history, and to the rows in a database target."""
+    """Refuse a name that is in use, since it is the key to a history and to exported rows."""
     for job in context.project.jobs:
         if job.flow == "export" and comparable(job.id) == comparable(document.name):
             document.refuse("name", f'The job "{job.name}" has this as its id')

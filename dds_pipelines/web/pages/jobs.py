@@ -29,6 +29,7 @@ _RUNS_SHOWN = 20
 
 @routes.add("GET", "/dds/jobs", Role.USER)
 def job_list(context: RequestContext) -> Response:
+    """List the export jobs."""
     search, only_mine = context.query.get("q", ""), bool(context.query.get("mine"))
     jobs = [
         job
@@ -54,6 +55,7 @@ def job_list(context: RequestContext) -> Response:
 
 @routes.add("GET", "/dds/jobs/{name}", Role.USER)
 def job_detail(context: RequestContext, name: str) -> Response:
+    """Show an export job, or the problems of its config."""
     try:
         return _detail(context, export_job(context, name))
     except InvalidConfig as error:
@@ -64,6 +66,7 @@ def job_detail(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/jobs/{name}/run", Role.USER)
 def run_job(context: RequestContext, name: str) -> Response:
+    """Request an export of the range in the form."""
     job = export_job(context, name)
     context.account.require_control(job.spec.author)
     values = {side: context.field(side) for side in ("from", "to")}
@@ -76,16 +79,19 @@ def run_job(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/jobs/{name}/activate", Role.USER)
 def activate_job(context: RequestContext, name: str) -> Response:
+    """Switch an export job on."""
     return _switch(context, name, active=True)
 
 
 @routes.add("POST", "/dds/jobs/{name}/deactivate", Role.USER)
 def deactivate_job(context: RequestContext, name: str) -> Response:
+    """Switch an export job off."""
     return _switch(context, name, active=False)
 
 
 @routes.add("POST", "/dds/jobs/{name}/delete", Role.USER)
 def delete_job(context: RequestContext, name: str) -> Response:
+    """Delete an export job's file."""
     document = EDITOR.controlled(context, name)
     job_id = name
     with suppress(InvalidConfig):

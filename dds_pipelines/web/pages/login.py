@@ -27,11 +27,13 @@ _HANDSHAKE_SECONDS = 600
 
 @routes.add("GET", LOGIN, None)
 def login_form(context: RequestContext) -> Response:
+    """Show the login form."""
     return _form(context, context.query.get("next", ""))
 
 
 @routes.add("POST", LOGIN, None)
 def log_in(context: RequestContext) -> Response:
+    """Check a mail address and password, and start a session."""
     email = context.field("email").lower()[:LONGEST_ADDRESS]
     password, destination = str(context.form.get("password", "")), context.field("next")
     address = client_address(context.request)
@@ -52,6 +54,7 @@ def log_in(context: RequestContext) -> Response:
 
 @routes.add("GET", f"{LOGIN}/sso", None)
 def go_to_provider(context: RequestContext) -> Response:
+    """Send the browser to the single sign-on provider."""
     handshake = Handshake(local_path(context.query.get("next", "")))
     try:
         response = context.redirect(_provider(context).login_url(handshake))
@@ -65,6 +68,7 @@ def go_to_provider(context: RequestContext) -> Response:
 
 @routes.add("GET", CALLBACK, None)
 def return_from_provider(context: RequestContext) -> Response:
+    """Finish a single sign-on when the browser comes back from the provider."""
     provider, actor = _provider(context), ""
     try:
         handshake = _handshake(context)
@@ -84,6 +88,7 @@ def return_from_provider(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/logout", Role.USER)
 def log_out(context: RequestContext) -> Response:
+    """End the user's session."""
     credentials.close_session(context.connection, context.cookie("session"))
     response = context.redirect(LOGIN, "You are logged out.")
     context.set_cookie(response, "session", "", seconds=0)
@@ -93,6 +98,7 @@ def log_out(context: RequestContext) -> Response:
 def start_session(
     context: RequestContext, email: str, destination: str, notice: str = ""
 ) -> Response:
+    """Open a session, set its cookie, and send the browser to its destination."""
     try:
         sessions = context.site.project_folder.settings.sessions
     except InvalidConfig:
@@ -107,7 +113,10 @@ def start_session(
 
 
 def _landing(path: str) -> str:
-    """Sent straight to a file, a browser would save it and go on showing the login form."""
+    """Return the page that a browser is sent to after the login.
+
+    Sent straight to a file, a browser would save it and go on showing the login form.
+    """
     if path.startswith("/dds/runs/") and path.endswith("/download"):
         return path.removesuffix("/download") + "?download=1"
     return path
@@ -129,7 +138,7 @@ def _provider(context: RequestContext) -> Provider:
     try:
         settings: SingleSignOn | None = project_folder.settings.single_sign_on
     except InvalidConfig:
-        # Its problems quote the file, and this visitor is not logged in.
+        # Its problems quote the file, and this user is not logged in.
         settings = None
     if settings is None:
         raise NotFound("Single sign-on is not set up.")

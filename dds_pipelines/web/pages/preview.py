@@ -44,6 +44,7 @@ _SERIES_PER_PAGE = 8
 
 @routes.add("GET", "/dds/jobs/{name}/preview", Role.USER)
 def preview_job(context: RequestContext, name: str) -> Response:
+    """Show what a job would export for a range."""
     job = export_job(context, name)
     values = _asked(context, job)
     form = {"job": job, "values": values, "shown": None}
@@ -60,6 +61,7 @@ def preview_job(context: RequestContext, name: str) -> Response:
 
 @routes.add("GET", "/dds/jobs/{name}/preview/download", Role.USER)
 def download_preview(context: RequestContext, name: str) -> Response:
+    """Send a preview as a file."""
     context.account.require_download_right()
     job = export_job(context, name)
     window, zone = _read(_asked(context, job))
@@ -152,7 +154,7 @@ def _shown(
 def _charts(
     series: Sequence[Series], samples: Sequence[Sample], window: Window, zone: ZoneInfo
 ) -> list[Chart]:
-    """One per variety, since volts and kilowatt-hours cannot share an axis."""
+    """Draw one chart per variety, since volts and kilowatt-hours cannot share an axis."""
     lines: dict[str, list[Line]] = {}
     for one, values in zip(series, samples, strict=True):
         unit = one.metadata.get("unit")

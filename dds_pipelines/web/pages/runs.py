@@ -3,6 +3,7 @@
 from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
+from dds_pipelines.core.wording import counted
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.rendering import HEADERS, link
@@ -19,6 +20,7 @@ _MOST_LOG_LINES = 1000
 
 @routes.add("GET", "/dds/runs", Role.USER)
 def run_list(context: RequestContext) -> Response:
+    """List runs, newest first."""
     filters, runs = run_filters(context), find_runs(context, _PAGE + 1)
     older = link("runs", **filters, before=runs[_PAGE - 1].id) if len(runs) > _PAGE else None
     return context.page("runs", runs=runs[:_PAGE], filters=filters, states=list(State), older=older)
@@ -26,6 +28,7 @@ def run_list(context: RequestContext) -> Response:
 
 @routes.add("GET", "/dds/runs/{number:int}", Role.USER)
 def run_detail(context: RequestContext, number: int) -> Response:
+    """Show one run with its attempts and its log."""
     access = RunAccess(context, number)
     download, obstacle = None, ""
     try:
@@ -50,6 +53,7 @@ def run_detail(context: RequestContext, number: int) -> Response:
 
 @routes.add("POST", "/dds/runs/{number:int}/cancel", Role.USER)
 def cancel_run(context: RequestContext, number: int) -> Response:
+    """Cancel a run."""
     run = RunAccess(context, number).cancel()
     too_late = run.state in (State.SUCCESS, State.FAILED)
     return context.back(link("runs", number), "The run had already ended." if too_late else "")
@@ -57,7 +61,7 @@ def cancel_run(context: RequestContext, number: int) -> Response:
 
 @routes.add("POST", "/dds/runs/{number:int}/again", Role.USER)
 def run_again(context: RequestContext, number: int) -> Response:
-    """With `earlier`, also the job's open failures before it."""
+    """Request a run's work again. With `earlier`, also that of the open failures before it."""
     access = RunAccess(context, number)
     access.require_control()
     runs = start_again(context, access.job, _with_earlier_failures(context, access.run))
@@ -66,6 +70,7 @@ def run_again(context: RequestContext, number: int) -> Response:
 
 @routes.add("POST", "/dds/runs/{number:int}/acknowledge", Role.USER)
 def acknowledge_run(context: RequestContext, number: int) -> Response:
+    """Accept a failure, so that it no longer counts against its job's health."""
     access = RunAccess(context, number)
     access.require_control()
     run = access.run
@@ -74,11 +79,12 @@ def acknowledge_run(context: RequestContext, number: int) -> Response:
     ids = [failed.id for failed in _with_earlier_failures(context, run)]
     context.ledger.settle(ids, context.now)
     context.audit("acknowledge", access.subject, f"runs {', '.join(map(str, ids))}")
-    return context.back(link("runs", number), f"Acknowledged {len(ids)} failure(s).")
+    return context.back(link("runs", number), f"Acknowledged {counted(len(ids), 'failure')}.")
 
 
 @routes.add("GET", "/dds/runs/{number:int}/download", Role.USER)
 def download_file(context: RequestContext, number: int) -> Response:
+    """Send the file that a run exported."""
     access = RunAccess(context, number)
     path = access.file().path
     if context.request.method == "GET":

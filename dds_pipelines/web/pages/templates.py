@@ -30,6 +30,7 @@ TEMPLATE = Kind(
 
 @routes.add("GET", "/dds/templates", Role.USER)
 def template_list(context: RequestContext) -> Response:
+    """List the templates and blocks."""
     loader, search = ConfigLoader(context.site.project_folder), context.query.get("q", "")
     return context.page(
         "templates",
@@ -41,11 +42,13 @@ def template_list(context: RequestContext) -> Response:
 
 @routes.add("GET POST", "/dds/new/template", Role.USER)
 def new_template(context: RequestContext) -> Response:
+    """Show or save the form for a new template."""
     return _EDITOR.create(context, {"blocks": fields.LIST.show(context.query.getlist("block"))})
 
 
 @routes.add("GET", "/dds/templates/{name}", Role.USER)
 def template_detail(context: RequestContext, name: str) -> Response:
+    """Show a template and its blocks."""
     document, blocks, trouble = Document(context, TEMPLATE, name), [], ""
     try:
         blocks = document.loader.template(name)
@@ -62,11 +65,13 @@ def template_detail(context: RequestContext, name: str) -> Response:
 
 @routes.add("GET POST", "/dds/templates/{name}/edit", Role.USER)
 def edit_template(context: RequestContext, name: str) -> Response:
+    """Show or save the form for a template."""
     return _EDITOR.edit(context, name)
 
 
 @routes.add("POST", "/dds/templates/{name}/delete", Role.USER)
 def delete_template(context: RequestContext, name: str) -> Response:
+    """Delete a template, unless a job uses it."""
     document = _EDITOR.controlled(context, name)
     users = _jobs_with(context, document.loader, name)
     return _EDITOR.delete_unused(context, document, users, "jobs")
@@ -83,7 +88,7 @@ def _check(context: RequestContext, document: Document, spec: TemplateSpec) -> N
 
 
 def _specs(folder: ConfigFolder[Any], search: str = "") -> dict[str, Any]:
-    """None for a broken file."""
+    """Return the folder's specs that match the search, with None for a broken file."""
     specs: dict[str, Any] = dict.fromkeys(folder.names)
     for name in specs:
         with suppress(InvalidConfig):

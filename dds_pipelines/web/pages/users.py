@@ -22,11 +22,13 @@ _AUDIT_PAGE = 100
 
 @routes.add("GET", "/dds/users", Role.ADMIN)
 def user_list(context: RequestContext) -> Response:
+    """List the accounts."""
     return _list(context)
 
 
 @routes.add("POST", "/dds/users", Role.ADMIN)
 def add_user(context: RequestContext) -> Response:
+    """Create an account."""
     rights = _chosen_rights(context)
     password = None if context.field("no_password") else random_password()
     try:
@@ -39,11 +41,13 @@ def add_user(context: RequestContext) -> Response:
 
 @routes.add("GET", "/dds/user", Role.ADMIN)
 def user_detail(context: RequestContext) -> Response:
+    """Show one account."""
     return _detail(context, _named(context, context.query.get("email", "")))
 
 
 @routes.add("POST", "/dds/user/rights", Role.ADMIN)
 def change_rights(context: RequestContext) -> Response:
+    """Change an account's role, clearance and right to download."""
     user, rights = _managed(context), _chosen_rights(context)
     if user.single_sign_on:
         raise UsageError(f"The rights of {user.email} come from its groups at each login.")
@@ -59,6 +63,7 @@ def change_rights(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/user/password", Role.ADMIN)
 def reset_password(context: RequestContext) -> Response:
+    """Give an account a new random password, and show it."""
     user, password = _managed(context), random_password()
     Accounts(context.connection).set_password(user, password)
     context.audit("set password", user.email)
@@ -67,6 +72,7 @@ def reset_password(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/user/revoke", Role.ADMIN)
 def revoke_credentials(context: RequestContext) -> Response:
+    """End an account's sessions, and revoke its API tokens."""
     user = _managed(context)
     Accounts(context.connection).revoke_credentials(user.email)
     context.audit("revoke sessions and tokens", user.email)
@@ -75,6 +81,7 @@ def revoke_credentials(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/user/remove", Role.ADMIN)
 def remove_user(context: RequestContext) -> Response:
+    """Remove an account."""
     user = _managed(context)
     Accounts(context.connection).remove(user.email, context.now)
     context.audit("remove user", user.email)
@@ -83,6 +90,7 @@ def remove_user(context: RequestContext) -> Response:
 
 @routes.add("GET", "/dds/audit", Role.ADMIN)
 def audit_trail(context: RequestContext) -> Response:
+    """Show the audit trail, newest first."""
     search = context.query.get("q", "").strip()
     found = audit.entries(context.connection, _AUDIT_PAGE + 1, search, context.number("before"))
     shown = found[:_AUDIT_PAGE]

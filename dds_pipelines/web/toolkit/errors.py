@@ -6,15 +6,15 @@ from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, descr
 
 
 class NotFound(UsageError):
-    """The URL names nothing."""
+    """There is nothing at the URL (404)."""
 
 
 class Gone(UsageError):
-    """The URL named something once."""
+    """What was at the URL has been removed (410)."""
 
 
 class FormErrors(UsageError):
-    """Messages by field. That of "" is about the form as a whole."""
+    """A form's errors, by field. The key "" is for the form as a whole."""
 
     def __init__(self, errors: Mapping[str, str], status: int = 400) -> None:
         super().__init__(" ".join(errors.values()))

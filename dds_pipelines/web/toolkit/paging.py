@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a long list, with the links to its neighbours."""
+
     rows: Sequence[T]
     total: int
     number: int
@@ -21,6 +23,7 @@ class Page(Generic[T]):
 
 
 def page_of(context: RequestContext, rows: Sequence[T], size: int = 100) -> Page[T]:
+    """Return the page of the rows that the query string asks for."""
     count = max(math.ceil(len(rows) / size), 1)
     number = min(max(context.number("page", 1), 1), count)
 

@@ -9,7 +9,7 @@ from dds_pipelines.web.toolkit.errors import FormErrors
 
 
 def range_values(window: Window, zone: ZoneInfo) -> dict[str, str]:
-    """With an offset only where a clock change makes one necessary."""
+    """Format a range for a form, with an offset only where a clock change calls for one."""
     values = {}
     for name, moment in zip(("from", "to"), window, strict=True):
         local = moment.astimezone(zone)
@@ -19,7 +19,7 @@ def range_values(window: Window, zone: ZoneInfo) -> dict[str, str]:
 
 
 def read_range(values: Mapping[str, str], zone: ZoneInfo) -> Window:
-    """Raises FormErrors."""
+    """Read a range from a form's values, or raise FormErrors."""
     errors = {}
     for name in ("from", "to"):
         try:

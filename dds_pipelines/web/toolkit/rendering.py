@@ -36,6 +36,7 @@ _TITLES = {
 
 
 def wants_json(request: HTTPConnection) -> bool:
+    """Whether the request is for an API, whose errors are JSON."""
     path: str = request.scope["path"]
     return path.startswith(("/dds/api/", "/graphql", "/report_asset"))
 
@@ -48,15 +49,18 @@ def link(*parts: object, **query: object) -> str:
 
 
 def json_response(data: object, status: int = 200) -> Response:
-    def spell(value: object) -> str:
+    """Answer with JSON, in which times are in ISO 8601."""
+
+    def as_text(value: object) -> str:
         return value.isoformat() if isinstance(value, datetime) else str(value)
 
-    return Response(json.dumps(data, default=spell), status, HEADERS, "application/json")
+    return Response(json.dumps(data, default=as_text), status, HEADERS, "application/json")
 
 
 def html_response(
     request: HTTPConnection, template: str, status: int = 200, /, **values: Any
 ) -> Response:
+    """Render a template as the answer."""
     common = {"account": request.scope.get("user"), "request": request, "zone": UTC}
     page = _templates().get_template(f"{template}.html").render(common | values)
     # A file's name need not be valid text.
@@ -64,6 +68,7 @@ def html_response(
 
 
 def error_response(request: HTTPConnection, status: int, reason: str) -> Response:
+    """Answer with an error, as JSON for an API and as a page otherwise."""
     if wants_json(request):
         return json_response({"error": reason}, status)
     title = _TITLES.get(status, HTTPStatus(status).phrase)
@@ -71,6 +76,7 @@ def error_response(request: HTTPConnection, status: int, reason: str) -> Respons
 
 
 def duration(span: timedelta) -> str:
+    """Format a span of time in one unit, such as "5 min"."""
     seconds = abs(span.total_seconds())
     for unit, length, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 1)):
         if seconds >= least * length:
@@ -100,7 +106,7 @@ def _words(value: object) -> str:
 
 
 def _with_code(text: str) -> Markup:
-    """Our messages put commands in backticks."""
+    """Show the parts of a message that are in backticks as code."""
     parts = enumerate(text.split("`"))
     return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in parts)
 

@@ -105,7 +105,7 @@ class RequestContext:
         return response
 
     def back(self, fallback: str, notice: str = "") -> Response:
-        """To the page that held the button."""
+        """Redirect to the page that held the button."""
         return self.redirect(local_path(self.field("back"), fallback), notice)
 
     def cookie(self, purpose: str) -> str:

@@ -34,12 +34,17 @@ Handler: TypeAlias = Callable[..., Response]
 
 
 class Routes:
+    """The routes of one module, split into those with and without a login."""
+
     def __init__(self) -> None:
         self.public: list[Route] = []
         self.private: list[Route] = []
 
     def add(self, methods: str, path: str, least: Role | None) -> Callable[[Handler], Handler]:
-        """The handler gets a Visit and the path's parts. `least` None needs no login."""
+        """Register a handler, which gets a RequestContext and the path's parameters.
+
+        `least` is the lowest role that may call it, or None if it needs no login.
+        """
 
         def register(handler: Handler) -> Handler:
             async def endpoint(request: Request) -> Response:

@@ -23,11 +23,12 @@ _CANCEL_WAIT_SECONDS = 1
 
 
 def run_filters(context: RequestContext) -> dict[str, str]:
+    """Return the filters for runs from the query string."""
     return {column: context.query.get(column, "") for column in ("flow", "job", "state")}
 
 
 def find_runs(context: RequestContext, limit: int) -> list[Run]:
-    """Those that the query string asks for, newest first."""
+    """Return the runs that the query string asks for, newest first."""
     given, before = run_filters(context), context.number("before")
     return context.ledger.find(
         given["flow"], given["job"], state=given["state"], before=before, newest=limit
@@ -35,10 +36,13 @@ def find_runs(context: RequestContext, limit: int) -> list[Run]:
 
 
 def has_file(run: Run) -> bool:
+    """Whether the run exported a file."""
     return run.flow == "export" and "file" in run.result
 
 
 class RunAccess:
+    """One run, as far as the request's account may see and control it."""
+
     def __init__(self, context: RequestContext, number: int) -> None:
         self._context, self._account = context, context.account
         found = context.ledger.find(ids=[number]) if number < 2**63 else []
@@ -48,7 +52,7 @@ class RunAccess:
 
     @cached_property
     def job(self) -> Job | None:
-        """None once it is deleted, or while its config is broken."""
+        """The run's job, or None if it is deleted or its config is broken."""
         key = (self.run.flow, self.run.job)
         return next((job for job in self._context.project.jobs if (job.flow, job.id) == key), None)
 
@@ -83,7 +87,7 @@ class RunAccess:
         return Disclosure(run, audience, self._classifier if has_answered else None)
 
     def file(self) -> ExportedFile:
-        """Raises unless the account may download it now."""
+        """Return the exported file, or raise if the account may not download it now."""
         context = self._context
         self._account.require_download_right()
         found = exported_file(

@@ -17,6 +17,8 @@ _IDLE_CONNECTIONS = 4
 
 
 class Site:
+    """The web server's access to the project, with a pool of database connections."""
+
     def __init__(self, root: Path) -> None:
         self._database = ProjectFolder(root)
         self.root = self._database.root
@@ -36,7 +38,7 @@ class Site:
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
-        """Kept for the next request, since Dagster's UI sends dozens for one page."""
+        """Lend a pooled connection, since Dagster's UI sends dozens of requests for one page."""
         connection = self._reusable() or self._database.connect()
         try:
             yield connection

@@ -21,6 +21,7 @@ def start_export(
     *,
     only_missing: bool = False,
 ) -> list[Run]:
+    """Claim export runs for the windows in the user's name, and wake the daemon."""
     context.account.require_control(job.spec.author)
     with context.connection.transaction():
         ledger, by = context.ledger, context.account.email
@@ -36,10 +37,11 @@ def start_export(
 
 
 def start_refresh(
-    context: RequestContext, gateway: Gateway, wishes: Iterable[RefreshRequest]
+    context: RequestContext, gateway: Gateway, requests: Iterable[RefreshRequest]
 ) -> list[Run]:
+    """Claim a gateway run for each request in the user's name, and wake the daemon."""
     context.account.require_control(None)
-    claims = [gateway.claim_of(wish, requested_by=context.account.email) for wish in wishes]
+    claims = [gateway.claim_of(one, requested_by=context.account.email) for one in requests]
     with context.connection.transaction():
         runs = context.ledger.claim(claims, context.now)
         titles = "; ".join(run.title for run in runs)
@@ -49,21 +51,22 @@ def start_refresh(
 
 
 def start_again(context: RequestContext, job: Job | None, runs: Sequence[Run]) -> list[Run]:
-    """The same work as that of the runs, so that its success settles their failures."""
+    """Request the work of these runs again, so that its success settles their failures."""
     if isinstance(job, ExportJob):
         windows = sorted(set(map(window_of, runs)))
         return start_export(context, job, windows, "backfill" if windows[1:] else "adhoc")
     if isinstance(job, Gateway):
         # A TRUNCATE or a loss was confirmed for one run only.
-        wishes = {
+        requests = {
             run.scope: replace(RefreshRequest.of(run), truncate=None, accept_loss=())
             for run in runs
         }
-        return start_refresh(context, job, wishes.values())
+        return start_refresh(context, job, requests.values())
     raise UsageError("Only runs of existing export jobs and gateways can be started again.")
 
 
 def started_notice(runs: Sequence[Run]) -> str:
+    """Return the notice that tells a user which runs were requested."""
     return f"Requested {_numbers(runs)}."
 
 

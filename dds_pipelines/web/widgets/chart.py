@@ -25,6 +25,8 @@ _TIME_SCALES: Sequence[tuple[timedelta, Period, str]] = (
 
 @dataclass(frozen=True)
 class Line:
+    """One series in a chart."""
+
     heading: str
     sample: Sample
     # The spacing of its values, if the catalogue states one.
@@ -33,6 +35,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart's lines as SVG paths, and the marks on its axes."""
+
     title: str
     paths: Sequence[tuple[Line, str]]
     # Each mark's position and label.
@@ -41,7 +45,7 @@ class Chart:
 
 
 def draw(title: str, lines: Sequence[Line], window: Window, zone: ZoneInfo) -> Chart | None:
-    """None if there is no number to draw."""
+    """Lay out a chart, or return None if there is no number to draw."""
     low = min(float(line.sample.low.min()) for line in lines)
     high = max(float(line.sample.high.max()) for line in lines)
     if low > high:

@@ -18,7 +18,7 @@ TABLE_ROWS = 500
 
 @dataclass
 class Sample:
-    """Of one series. Each slot of time keeps its extremes, so that no peak is lost."""
+    """A summary of one series. Each slot of time keeps its extremes, so that no peak is lost."""
 
     count: int = 0
     low: NDArray[np.float64] = field(default_factory=lambda: np.full(SLOTS, np.inf))
@@ -48,7 +48,7 @@ class Sample:
 def sample(
     batches: Iterable[pa.RecordBatch], wanted: Iterable[int], window: Window
 ) -> list[Sample]:
-    """One for each of the series whose numbers are `wanted`. A series comes in time order."""
+    """Summarise each series whose number is `wanted`. Its values must come in time order."""
     samples = {number: Sample() for number in wanted}
     for batch in batches:
         for number in set(pc.unique(batch["series"]).to_pylist()) & samples.keys():

@@ -13,13 +13,15 @@ LENGTH = 24
 
 @dataclass(frozen=True)
 class Cell:
+    """One window or run in a strip."""
+
     state: str
     title: str
     run: int | None
 
 
 def strip_of(job: ExportJob, ledger: Ledger, now: datetime) -> list[Cell]:
-    """Oldest first. An ad hoc job has no windows, so its runs stand in."""
+    """Return cells for a job's recent windows, oldest first, or for an ad hoc job's runs."""
     if not job.is_periodic:
         runs = reversed(ledger.history(job.flow, job.id, LENGTH))
         return [_cell(job, window_of(run), run, *_state_of(run)) for run in runs]
@@ -28,7 +30,7 @@ def strip_of(job: ExportJob, ledger: Ledger, now: datetime) -> list[Cell]:
 
 
 def _window_cell(job: ExportJob, covered: Coverage, now: datetime) -> Cell:
-    """It shows as exported just what `--missing` takes for exported."""
+    """Return a window's cell. It counts as exported by the same rule as for `--missing`."""
     window, run, missing = covered.window, covered.outstanding, covered.missing
     if run and (missing or not run.settled_at):
         return _cell(job, window, run, *_state_of(run))
