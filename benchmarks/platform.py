@@ -28,7 +28,7 @@ from benchmarks.live_runs import (
     new_project,
     until_finished,
 )
-from dds_pipelines.demo.scaffold import STARTER
+from dds_pipelines.operations.scaffold import STARTER
 from dds_pipelines.storage.connections import connect, fetch_value
 from dds_pipelines_tests.live import LivePlatform, eventually, live_platform
 

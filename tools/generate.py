@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 from dds_pipelines.config.schemas import schema_files
-from dds_pipelines.demo.scaffold import project_files
+from dds_pipelines.demo import DEMO
+from dds_pipelines.operations.scaffold import project_files
 from dds_pipelines.project import config_models
 from tools.reference import command_reference, config_reference
 
@@ -12,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def generated_files() -> dict[Path, str]:
-    files = project_files(demo=True) | schema_files(config_models())
+    files = project_files(DEMO) | schema_files(config_models())
     del files[Path(".gitignore")]
     files[Path("docs/reference/config.md")] = config_reference()
     files[Path("docs/reference/commands.md")] = command_reference()

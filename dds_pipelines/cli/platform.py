@@ -25,10 +25,11 @@ def init(
     demo: Annotated[bool, typer.Option("--demo", help="With jobs and generated data.")] = False,
 ) -> None:
     """Create a project."""
-    from dds_pipelines.demo.scaffold import create_project
+    from dds_pipelines.demo import DEMO
     from dds_pipelines.demo.upkeep import top_up
+    from dds_pipelines.operations.scaffold import create_project
 
-    project_folder = create_project(directory, demo)
+    project_folder = create_project(directory, DEMO if demo else None)
     top_up(project_folder, utc_now())
     text = f"Created {project_folder.root}. Start it with: dds --project {directory} up"
     invocation(context).answer({"project": project_folder.root}, text)
@@ -69,7 +70,8 @@ def up(
 ) -> None:
     """Run the platform until Ctrl-C or SIGTERM."""
     from dds_pipelines.cli.users import first_login
-    from dds_pipelines.orchestration.supervisor import Platform
+    from dds_pipelines.demo.upkeep import top_up
+    from dds_pipelines.server.supervisor import Platform
 
     call = invocation(context)
 
@@ -82,7 +84,9 @@ def up(
         call.answer({"url": url, "login": login}, "\n".join(lines))
         print("Ctrl-C stops the platform.", file=sys.stderr)
 
-    Platform(call.project_folder, host, port).run(announce)
+    Platform(call.project_folder, host, port).run(
+        lambda: top_up(call.project_folder, utc_now()), announce
+    )
 
 
 @app.command()

@@ -8,7 +8,7 @@ put them.
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import dagster as dg
 from dagster._core.events import AssetObservationData, StepMaterializationData
@@ -21,7 +21,8 @@ from dagster_postgres import PostgresEventLogStorage
 from sqlalchemy import Connection, text
 
 from dds_pipelines.orchestration.checks import with_targets
-from dds_pipelines.orchestration.wiring import Event
+
+Event: TypeAlias = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 
 EVENTS_AT_ONCE = 2000
 

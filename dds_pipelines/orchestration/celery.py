@@ -15,7 +15,7 @@ from dagster_celery.launcher import CeleryRunLauncher
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.instance import broker_url
-from dds_pipelines.orchestration.recovery import end_dagster_run, is_cancelled
+from dds_pipelines.orchestration.own_runs import end_dagster_run, is_cancelled
 
 _QUEUE = "dagster"
 

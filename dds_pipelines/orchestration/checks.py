@@ -13,7 +13,7 @@ from dagster_postgres import PostgresEventLogStorage
 from dagster_shared.record import replace
 from sqlalchemy import text
 
-from dds_pipelines.orchestration.names import PARTITIONED_CHECKS
+from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS
 
 # The rows that no later result of the same partition has replaced, apart from passes.
 _UNPASSED = """

@@ -9,7 +9,7 @@ from dds_pipelines.config.documents import read_document, read_text
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.secrets import remember_passwords_in
-from dds_pipelines.demo.scaffold import STARTER
+from dds_pipelines.operations.scaffold import STARTER
 
 _CELERY_LAUNCHER = {"module": "dds_pipelines.orchestration.celery", "class": "WorkerLauncher"}
 

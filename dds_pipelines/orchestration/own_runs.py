@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import dagster as dg
 from dagster._core.definitions.run_request import InstigatorType
-from dagster._core.scheduler.instigation import InstigatorState
+from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus
 
-from dds_pipelines.orchestration.names import (
+from dds_pipelines.project import FLOWS
+from dds_pipelines.runs.dagster_names import (
     ANY_ASSETS,
     DISPATCH_SENSOR,
     LOCATION,
@@ -14,7 +15,6 @@ from dds_pipelines.orchestration.names import (
     dagster_name,
     stem,
 )
-from dds_pipelines.project import FLOWS
 from dds_pipelines.runs.flow import Job
 
 _NAMES = ("dds_", *(f"{flow.name}_" for flow in FLOWS))
@@ -59,6 +59,29 @@ class JobIndex:
         names = {stem(run.job_name), *(tuple(key.path[:2]) for key in _assets(run))}
         found = (self._jobs[name] for name in names if name in self._jobs)
         return list({(job.flow, job.id): job for job in found}.values())
+
+
+def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:
+    """Mark an unfinished run as failed, or as cancelled if a user had asked for that."""
+    current = instance.get_run_by_id(run.run_id)
+    if current is None or current.is_finished:
+        return
+    if current.status == dg.DagsterRunStatus.CANCELING:
+        instance.report_run_canceled(current, reason)
+    else:
+        instance.report_run_failed(current, reason)
+
+
+def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    """Whether a user has asked to terminate the run."""
+    stopped = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
+    return (instance.get_run_by_id(run.run_id) or run).status in stopped
+
+
+def stopped_instigators(instance: dg.DagsterInstance) -> set[str]:
+    """The names of our schedules and sensors that a user has stopped."""
+    states = instance.all_instigator_state(instigator_statuses={InstigatorStatus.STOPPED})
+    return {state.instigator_name for state in our_instigators(instance, states)}
 
 
 def _assets(run: dg.DagsterRun) -> set[dg.AssetKey]:

@@ -15,8 +15,8 @@ from pydantic import SecretStr
 
 from dds_pipelines.exports import ExportJob
 from dds_pipelines.gateways import Gateway
-from dds_pipelines.orchestration.names import LOCATION
 from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run
+from dds_pipelines.runs.dagster_names import LOCATION
 from dds_pipelines.runs.flow import Job
 
 _DEFAULT_PORTS = {

@@ -6,8 +6,8 @@ import pytest
 
 from dds_pipelines.core.calendars import Period, Window
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.defs.exports import partition_key, partitions_of, wire
 from dds_pipelines.exports.schedule.claims import request_runs
-from dds_pipelines.orchestration.exports import partition_key, partitions_of, wire
 from dds_pipelines_tests.exports.conftest import at
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagster.PreviewWarning")

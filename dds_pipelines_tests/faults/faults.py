@@ -43,7 +43,7 @@ def kill_daemon(stage):
 
 
 def kill_web_server(stage):
-    kill(stage.platform.processes("dds_pipelines.web"))
+    kill(stage.platform.processes("dds_pipelines.server.web"))
 
 
 def kill_everything(stage):

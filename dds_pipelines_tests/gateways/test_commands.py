@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dds_pipelines.cli import main
+from dds_pipelines.demo import DEMO
 from dds_pipelines.demo import erp as demo
-from dds_pipelines.demo.scaffold import DEMO
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.gateways.requests import wish_for
 from dds_pipelines.gateways.run import Runner

@@ -3,8 +3,8 @@
 import dagster as dg
 import pytest
 
+from dds_pipelines.defs.gateways import wire
 from dds_pipelines.gateways.flow import find_gateway
-from dds_pipelines.orchestration.gateways import wire
 from dds_pipelines.runs.ledger import Ledger
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagster.PreviewWarning")

@@ -4,7 +4,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from dds_pipelines.demo.scaffold import project_files
+from dds_pipelines.operations.scaffold import project_files
 from dds_pipelines_tests.live import eventually, live_platform
 from dds_pipelines_tests.stalling import Relay
 from dds_pipelines_tests.web.browser import chromium, log_in
@@ -96,7 +96,7 @@ class Ui:
 
 @pytest.mark.timeout(900)
 def test_dagsters_dialogs_refresh_what_was_picked_and_show_each_result(erp):
-    for path, text in project_files(demo=False).items():
+    for path, text in project_files().items():
         if path.parts[0] != "config":
             erp.project.write(path, text)
     erp.sql("INSERT INTO postings VALUES (6, 'c|d', '2024-01-01', 1, '')")

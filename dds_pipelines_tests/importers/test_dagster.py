@@ -2,8 +2,8 @@ import dagster as dg
 import httpx
 import pytest
 
-from dds_pipelines.demo.scaffold import create_project
-from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.operations.scaffold import create_project
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.importers.conftest import Register, units, zipped
 from dds_pipelines_tests.live import command, eventually, live_platform
@@ -54,7 +54,7 @@ def test_a_hard_error_fails_the_run_and_its_check_without_quoting_data(register)
 
 @pytest.mark.services
 def test_a_live_platform_goes_from_ok_through_500_and_unlock_back_to_ok(server, tmp_path):
-    root = create_project(tmp_path / "live", demo=False).root
+    root = create_project(tmp_path / "live").root
     register = Register(SampleProject(root, server.new_database()), None)
     register.properties(period=1)
     with live_platform(root) as platform:

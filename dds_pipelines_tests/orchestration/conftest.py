@@ -6,9 +6,9 @@ from dagster._core.remote_origin import (
     RemoteRepositoryOrigin,
 )
 
-from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.defs.build import build_definitions
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
-from dds_pipelines.orchestration.names import LOCATION
+from dds_pipelines.runs.dagster_names import LOCATION
 
 
 def dagster_instance(project, monkeypatch):

@@ -2,8 +2,8 @@ import dagster as dg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dds_pipelines.orchestration.build import build_definitions
-from dds_pipelines.orchestration.names import slug
+from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.runs.dagster_names import slug
 from dds_pipelines_tests.faults.scenario import Scenario
 
 

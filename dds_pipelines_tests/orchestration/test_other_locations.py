@@ -15,8 +15,8 @@ from dagster._core.scheduler.instigation import (
 )
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.orchestration import upkeep
-from dds_pipelines.orchestration.recovery import recover
+from dds_pipelines.defs import upkeep
+from dds_pipelines.defs.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs import launches
 from dds_pipelines_tests.orchestration.conftest import evaluate, repository_at, run_of

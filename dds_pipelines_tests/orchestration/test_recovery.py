@@ -10,10 +10,10 @@ import dagster as dg
 import pytest
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.orchestration.names import LAUNCH_TAG
-from dds_pipelines.orchestration.recovery import recover
+from dds_pipelines.defs.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import LAUNCH_TAG
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.live import eventually
 from dds_pipelines_tests.orchestration.conftest import run_of

@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.defs import execution
+from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.gateway_config import RefreshConfig, config_of, wish_of
 from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs
 from dds_pipelines.gateways.config.selection import Select, TenantYear
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.gateways.gateway import RefreshRequest
-from dds_pipelines.orchestration import execution
-from dds_pipelines.orchestration.build import build_definitions
-from dds_pipelines.orchestration.gateway_config import RefreshConfig, config_of, wish_of
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.exports.conftest import at, setup  # noqa: F401
 from dds_pipelines_tests.gateways.conftest import erp, source  # noqa: F401

@@ -7,8 +7,9 @@ import dagster as dg
 import pytest
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.orchestration import upkeep, waking
-from dds_pipelines.orchestration.build import build_definitions
+from dds_pipelines.defs import upkeep
+from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.orchestration import waking
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.checks import with_targets
 from dds_pipelines.runs.launches import wake_daemon

@@ -6,8 +6,8 @@ import dagster as dg
 import pytest
 
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.defs.recovery import recover
 from dds_pipelines.orchestration.daemon import RunQueueDaemon
-from dds_pipelines.orchestration.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs.heartbeats import heartbeats, queue_heartbeat
 from dds_pipelines_tests.orchestration.conftest import run_of

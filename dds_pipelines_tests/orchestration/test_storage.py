@@ -5,7 +5,7 @@ import dagster as dg
 from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.orchestration.recovery import recover
+from dds_pipelines.defs.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines_tests.orchestration.conftest import dagster_instance, run_of

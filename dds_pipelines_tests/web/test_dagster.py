@@ -12,10 +12,10 @@ from dagster._core.workspace.load_target import InProcessWorkspaceLoadTarget
 from dagster_graphql.schema import create_schema
 from starlette.websockets import WebSocketDisconnect
 
-from dds_pipelines.orchestration.names import LOCATION, USER_TAG
+from dds_pipelines.orchestration import gate as guard
+from dds_pipelines.orchestration.webserver import GuardedWebserver, guarded_app
+from dds_pipelines.runs.dagster_names import LOCATION, USER_TAG
 from dds_pipelines.web.access import gate
-from dds_pipelines.web.server import guard, guarded_app
-from dds_pipelines.web.server.webserver import GuardedWebserver
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.web.conftest import Web
 from dds_pipelines_tests.web.plant import (
@@ -39,7 +39,7 @@ MUTATIONS = create_schema().graphql_schema.mutation_type.fields
 DEFINITIONS = """
     from pathlib import Path
     from dds_pipelines.config.project_folder import ProjectFolder
-    from dds_pipelines.orchestration.build import build_definitions
+    from dds_pipelines.defs.build import build_definitions
     defs = build_definitions(ProjectFolder(Path(__file__).parent))
 """
 SETTINGS = {

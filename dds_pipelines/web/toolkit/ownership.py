@@ -4,7 +4,7 @@ from typing import Any
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports import ExportJob
-from dds_pipelines.orchestration.names import LOCATION, dagster_name, slug
+from dds_pipelines.runs.dagster_names import LOCATION, dagster_name, slug
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.web.toolkit.errors import NotFound
 from dds_pipelines.web.toolkit.request_context import RequestContext

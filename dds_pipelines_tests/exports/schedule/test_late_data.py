@@ -8,10 +8,10 @@ import pytest
 from dds_pipelines.cli.main import run as dds
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.defs.late_data import claim_revisions
 from dds_pipelines.exports.run import Exporter, export_in_foreground
 from dds_pipelines.exports.schedule.claims import claim_for
 from dds_pipelines.health.rules import assess
-from dds_pipelines.orchestration.late_data import claim_revisions
 from dds_pipelines.project import current_project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.flow import Level

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dds_pipelines.demo.scaffold import project_files
-from dds_pipelines.orchestration.names import LOCATION, slug
+from dds_pipelines.operations.scaffold import project_files
+from dds_pipelines.runs.dagster_names import LOCATION, slug
 from dds_pipelines_tests.gateways.sources import datev_server, odata_server
 from dds_pipelines_tests.gateways.sources.till_package import install_till
 from dds_pipelines_tests.gateways.test_live import ASSET, LAUNCH
@@ -175,7 +175,7 @@ class Watched:
 def test_each_connector_loads_a_partition_and_a_failure_keeps_it_and_shows(
     project, dds, serve, monkeypatch
 ):
-    for path, text in project_files(demo=False).items():
+    for path, text in project_files().items():
         if path.parts[0] != "config":
             project.write(path, text)
     kinds = (files, http, datevconnect, business_central, odata, till)

@@ -8,9 +8,9 @@ from decimal import Decimal
 import pytest
 import yaml
 
-from dds_pipelines.demo import sor
-from dds_pipelines.demo.scaffold import DEMO, STARTER
+from dds_pipelines.demo import DEMO, sor
 from dds_pipelines.importers.config.loader import load_importer
+from dds_pipelines.operations.scaffold import STARTER
 from dds_pipelines_tests.importers.conftest import COLUMNS, units, zipped
 
 UNKNOWN = {"incomplete": True, "key": [], "columns": {}}

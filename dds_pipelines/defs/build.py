@@ -8,15 +8,15 @@ import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem, describe
-from dds_pipelines.orchestration import exports, gateways, importers
+from dds_pipelines.defs import exports, gateways, importers
+from dds_pipelines.defs.dispatch import Dispatcher
+from dds_pipelines.defs.late_data import LATE_DATA_JOB, late_data_definitions
+from dds_pipelines.defs.upkeep import Chore, upkeep_sensors
+from dds_pipelines.defs.wiring import Wiring
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
-from dds_pipelines.orchestration.dispatch import Dispatcher
-from dds_pipelines.orchestration.late_data import LATE_DATA_JOB, late_data_definitions
-from dds_pipelines.orchestration.names import dagster_name, slug, stem
-from dds_pipelines.orchestration.previews import not_in_previews
-from dds_pipelines.orchestration.upkeep import upkeep_sensors
-from dds_pipelines.orchestration.wiring import Wiring
+from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.project import current_project
+from dds_pipelines.runs.dagster_names import dagster_name, slug, stem
 
 _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
     "export": exports.wire,
@@ -25,8 +25,13 @@ _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
 }
 
 
-def build_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
-    """With the name of a Dagster job, it may leave out what that job does not need."""
+def build_definitions(
+    project_folder: ProjectFolder, for_job: str = "", chores: Sequence[Chore] = ()
+) -> dg.Definitions:
+    """Build the project's definitions, or at least those that the Dagster job `for_job` needs.
+
+    The sensor `dds_upkeep` calls each of the `chores` on every tick.
+    """
     for category in (dg.BetaWarning, dg.PreviewWarning):
         warnings.filterwarnings("ignore", category=category)
     project = current_project(project_folder.root)
@@ -43,7 +48,7 @@ def build_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.De
     return dg.Definitions.merge(
         *(wiring.definitions for wiring in wirings),
         dispatcher.definitions(),
-        upkeep_sensors(project_folder.root, dispatcher.wirings),
+        upkeep_sensors(project_folder.root, dispatcher.wirings, chores),
         late_data_definitions(project_folder.root),
         _config_errors([problem.public for problem in problems]),
         # A process per step would double the cost of a small run.

@@ -11,17 +11,16 @@ from typing import Any, TypeAlias
 from uuid import uuid4
 
 import dagster as dg
-from dagster._core.scheduler.instigation import InstigatorStatus
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe_publicly
-from dds_pipelines.orchestration.names import DISPATCH_SENSOR, LAUNCH_TAG, dagster_name
-from dds_pipelines.orchestration.own_runs import our_instigators
-from dds_pipelines.orchestration.previews import not_in_previews
-from dds_pipelines.orchestration.recovery import recover
-from dds_pipelines.orchestration.wiring import Launch, Wiring
+from dds_pipelines.defs.recovery import recover
+from dds_pipelines.defs.wiring import Launch, Wiring
+from dds_pipelines.orchestration.internals import not_in_previews
+from dds_pipelines.orchestration.own_runs import stopped_instigators
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import DISPATCH_SENSOR, LAUNCH_TAG, dagster_name
 from dds_pipelines.runs.flow import Schedule
 from dds_pipelines.runs.heartbeats import DAEMON, beat, heartbeats, job_heartbeat
 from dds_pipelines.runs.ledger import Ledger
@@ -131,9 +130,7 @@ class _Tick:
 
     @cached_property
     def pauses(self) -> set[launches.Pause]:
-        instance = self.context.instance
-        states = instance.all_instigator_state(instigator_statuses={InstigatorStatus.STOPPED})
-        stopped = {state.instigator_name for state in our_instigators(instance, states)}
+        stopped = stopped_instigators(self.context.instance)
         return {
             (job.flow, job.id, name)
             for wiring in (self.wirings if stopped else ())

@@ -14,10 +14,10 @@ from dagster_graphql.schema.errors import GrapheneUnauthorizedError
 from dagster_graphql.schema.runs import parse_run_config_input
 from graphql import GraphQLError, GraphQLField, GraphQLSchema, get_named_type
 
-from dds_pipelines.orchestration.names import USER_TAG
+from dds_pipelines.orchestration import gate_targets as targets
+from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller
+from dds_pipelines.runs.dagster_names import USER_TAG
 from dds_pipelines.web.access.model import Refused
-from dds_pipelines.web.server import targets
-from dds_pipelines.web.server.caller import UNKNOWN, Caller
 
 Resolver: TypeAlias = Callable[..., Any]
 

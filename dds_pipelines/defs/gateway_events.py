@@ -5,10 +5,10 @@ from typing import Any
 
 import dagster as dg
 
+from dds_pipelines.defs.gateway_assets import CHECK, Partitions, add_partitions, asset_key
 from dds_pipelines.gateways import Gateway, RefreshRequest, SliceResult, Stock, TenantYear, stock_of
+from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.checks import EventLog, with_summary
-from dds_pipelines.orchestration.gateway_assets import CHECK, Partitions, add_partitions, asset_key
-from dds_pipelines.orchestration.wiring import Event
 from dds_pipelines.runs.model import Run, State
 
 _ERRORS = {

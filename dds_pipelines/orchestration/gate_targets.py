@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.orchestration.names import ANY_ASSETS
-from dds_pipelines.web.server.caller import UNKNOWN, Caller
+from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller
+from dds_pipelines.runs.dagster_names import ANY_ASSETS
 
 Arguments: TypeAlias = Mapping[str, Any]
 Targets: TypeAlias = Callable[[Caller, Arguments], Iterator[str]]

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.orchestration.names import SERIAL_TAG, dagster_name
+from dds_pipelines.orchestration.bulk_events import Event
+from dds_pipelines.runs.dagster_names import SERIAL_TAG, dagster_name
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.model import Run
-
-Event: TypeAlias = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import dagster as dg
 from pydantic import Field
 
 from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.defs.gateway_assets import Partitions
 from dds_pipelines.gateways import Gateway, RefreshRequest, Select, check_years, wish_for
-from dds_pipelines.orchestration.gateway_assets import Partitions
 
 
 class RefreshOptions(dg.Config):

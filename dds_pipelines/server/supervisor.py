@@ -13,13 +13,11 @@ from pathlib import Path
 import yaml
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
-from dds_pipelines.demo.upkeep import top_up
-from dds_pipelines.orchestration.child import GRACE_SECONDS
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
-from dds_pipelines.orchestration.names import LOCATION
-from dds_pipelines.orchestration.service import Service
+from dds_pipelines.runs.dagster_names import LOCATION
+from dds_pipelines.server.child import GRACE_SECONDS
+from dds_pipelines.server.service import Service
 from dds_pipelines.storage.cluster import short_path
 from dds_pipelines.storage.file_locks import try_exclusive
 from dds_pipelines.storage.ports import why_not_listen
@@ -27,6 +25,7 @@ from dds_pipelines.storage.ports import why_not_listen
 log = logging.getLogger(__name__)
 
 _CODE_SERVER = "code-server"
+_DAEMON = "dds_pipelines.orchestration.daemon"
 _START_SECONDS = 300
 _RESTART_PAUSE_SECONDS = 5
 
@@ -44,14 +43,17 @@ class Platform:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
 
-    def run(self, announce: Callable[[str], None]) -> None:
-        """Returns after Ctrl-C or SIGTERM, when every process is gone."""
+    def run(self, prepare: Callable[[], None], announce: Callable[[str], None]) -> None:
+        """Run until Ctrl-C or SIGTERM, and return when every process is gone.
+
+        `prepare` is called before the processes start, and `announce` with the URL once they have.
+        """
         with self._only_platform(), _on_stop_signal(self._stopping.set):
             if reason := why_not_listen(self.host, self.port):
                 raise UsageError(f"{reason} Choose another with --port or --host.")
             self.project_folder.connect().close()
             (self.project_folder.var / "url").write_text(self.url)
-            top_up(self.project_folder, utc_now())
+            prepare()
             try:
                 self._start()
                 if not self._stopping.is_set():
@@ -72,8 +74,8 @@ class Platform:
             *("--working-directory", str(self._dagster_home), "--max-workers", "16"),
         )
         self._await(code, self._code_socket.exists)
-        web = self._add("web", "dds_pipelines.web", self.host, str(self.port), str(workspace))
-        self._add("daemon", f"{__package__}.daemon", "run", "--workspace", str(workspace))
+        web = self._add("web", f"{__package__}.web", self.host, str(self.port), str(workspace))
+        self._add("daemon", _DAEMON, "run", "--workspace", str(workspace))
         self._await(web, self._port_answers)
 
     def _add(self, name: str, *command: str) -> Service:

@@ -2,29 +2,37 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 import dagster as dg
 
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
-from dds_pipelines.demo.upkeep import top_up
+from dds_pipelines.defs.wiring import Wiring
 from dds_pipelines.orchestration.bulk_events import EVENTS_AT_ONCE, report_in_bulk
-from dds_pipelines.orchestration.previews import not_in_previews
+from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.retention import apply_retention
-from dds_pipelines.orchestration.wiring import Wiring
 from dds_pipelines.project import current_project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.mail import send_reports
 
+Chore: TypeAlias = Callable[[ProjectFolder, datetime], None]
+
 # Dagster gives a tick a minute.
 _TICK_BUDGET_SECONDS, _MAIL_SECONDS = 15, 10
 
 
-def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.Definitions:
+def upkeep_sensors(
+    root: Path, wirings: Mapping[tuple[str, str], Wiring], chores: Sequence[Chore]
+) -> dg.Definitions:
+    """The sensors `dds_history` and `dds_upkeep`. The latter also does the `chores`."""
+
     @dg.sensor(minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
     @not_in_previews
     def dds_history(context: dg.SensorEvaluationContext) -> None:
@@ -44,7 +52,8 @@ def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.
             deadline = time.monotonic() + _TICK_BUDGET_SECONDS
             assets = [key for wiring in wirings.values() for key in wiring.asset_keys]
             apply_retention(project, Ledger(connection), context.instance, assets, now, deadline)
-        top_up(project.project_folder, now)
+        for chore in chores:
+            chore(project.project_folder, now)
 
     return dg.Definitions(sensors=[dds_history, dds_upkeep])
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import dagster as dg
 
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.defs.execution import dagster_worker
 from dds_pipelines.exports import ExportJob, jobs_due, take_watched
-from dds_pipelines.orchestration.execution import dagster_worker
-from dds_pipelines.orchestration.previews import not_in_previews
+from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.ledger import Ledger

@@ -7,7 +7,7 @@ import dagster as dg
 from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
-from dds_pipelines.orchestration.names import ANY_ASSETS, dagster_name, stem
+from dds_pipelines.runs.dagster_names import ANY_ASSETS, dagster_name, stem
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.gate import client_address
 from dds_pipelines.web.access.model import Account

@@ -1,20 +1,27 @@
 """Dagster's web server, told who is asking."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from html import escape
 from typing import Any
 
+import dagster as dg
 from dagster._core.workspace.context import WorkspaceProcessContext, WorkspaceRequestContext
+from dagster._core.workspace.load_target import WorkspaceFileTarget
 from dagster._core.workspace.permissions import PermissionResult, Permissions
 from dagster_webserver.webserver import DagsterWebserver
+from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from dds_pipelines.web.server.caller import Caller
-from dds_pipelines.web.server.guard import guard_schema
+from dds_pipelines.orchestration.gate import guard_schema
+from dds_pipelines.orchestration.gate_caller import Caller
+from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
+from dds_pipelines.orchestration.storage import use_pool
+from dds_pipelines.web.app import create_app, http_error
 from dds_pipelines.web.toolkit.rendering import error_response
 from dds_pipelines.web.toolkit.site import Site
 
@@ -33,6 +40,24 @@ _DROPPED = ("/notebook", "/dagit/notebook", "/logs/{path:path}")
 _WAY_BACK = """<a href="/dds/" title="Health, jobs and logout of {email}" style="position: fixed;
 left: 8px; bottom: 196px; z-index: 10; padding: 6px 8px; border-radius: 8px; color: #fff;
 background: #1f5f8b; font: 600 13px Arial, sans-serif; text-decoration: none">← dds</a></body>"""
+
+
+@contextmanager
+def open_workspace(workspace_file: str) -> Iterator[WorkspaceProcessContext]:
+    """Open Dagster's instance and the code locations that the file names."""
+    fetch_jobs_on_demand()
+    with dg.DagsterInstance.get() as instance:
+        use_pool(instance, statement_timeout_ms=15_000)
+        target = WorkspaceFileTarget(paths=[workspace_file])
+        with WorkspaceProcessContext(instance, target, version=dg.__version__) as workspace:
+            yield workspace
+
+
+def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
+    """The ASGI app that serves our pages and Dagster's UI, both behind the login."""
+    handlers = {HTTPException: http_error}
+    dagster = GuardedWebserver(workspace, site).create_asgi_app(exception_handlers=handlers)
+    return create_app(site, dagster)
 
 
 class CallerContext(WorkspaceRequestContext):

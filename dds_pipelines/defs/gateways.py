@@ -11,6 +11,24 @@ import dagster as dg
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, PermanentError, UsageError, describe
 from dds_pipelines.core.waiting import in_background
+from dds_pipelines.defs import gateway_assets as assets
+from dds_pipelines.defs.execution import (
+    MOST_EVENTS_YIELDED,
+    Context,
+    conclude,
+    dagster_worker,
+    launched_runs,
+    requested_by,
+    show,
+)
+from dds_pipelines.defs.gateway_config import (
+    RefreshConfig,
+    RefreshOptions,
+    config_of,
+    wish_of,
+)
+from dds_pipelines.defs.gateway_events import Slices, is_error
+from dds_pipelines.defs.wiring import Launch, Wiring, one_at_a_time
 from dds_pipelines.gateways import (
     Gateway,
     RefreshRequest,
@@ -20,30 +38,12 @@ from dds_pipelines.gateways import (
     stock_of,
     stored_events,
 )
-from dds_pipelines.orchestration import gateway_assets as assets
-from dds_pipelines.orchestration.bulk_events import report_in_bulk
+from dds_pipelines.orchestration.bulk_events import Event, report_in_bulk
 from dds_pipelines.orchestration.checks import EventLog
-from dds_pipelines.orchestration.execution import (
-    MOST_EVENTS_YIELDED,
-    Context,
-    conclude,
-    dagster_worker,
-    launched_runs,
-    requested_by,
-    show,
-)
-from dds_pipelines.orchestration.gateway_config import (
-    RefreshConfig,
-    RefreshOptions,
-    config_of,
-    wish_of,
-)
-from dds_pipelines.orchestration.gateway_events import Slices, is_error
-from dds_pipelines.orchestration.names import dagster_name
+from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.picks import picked_keys
-from dds_pipelines.orchestration.previews import not_in_previews
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import dagster_name
 from dds_pipelines.runs.model import Run
 
 

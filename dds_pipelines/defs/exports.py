@@ -9,11 +9,19 @@ from time import sleep
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.utils import is_valid_owner
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window, parse_range, spell
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.defs.execution import (
+    Context,
+    conclude,
+    dagster_worker,
+    launched_runs,
+    requested_by,
+    show,
+)
+from dds_pipelines.defs.wiring import Launch, Wiring
 from dds_pipelines.exports import (
     ConfigLoader,
     ExportJob,
@@ -22,18 +30,11 @@ from dds_pipelines.exports import (
     runs_within,
     window_of,
 )
+from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.checks import with_summary
-from dds_pipelines.orchestration.execution import (
-    Context,
-    conclude,
-    dagster_worker,
-    launched_runs,
-    requested_by,
-    show,
-)
-from dds_pipelines.orchestration.names import PARTITIONED_CHECKS, asset_prefix, dagster_name
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring
+from dds_pipelines.orchestration.internals import owners
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS, asset_prefix, dagster_name
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.runs.worker import Worker
@@ -89,7 +90,7 @@ class _Export:
             self.windows_job,
             dg.AssetSelection.assets(self.key),
             description=self.job.spec.description or None,
-            owners=self._owners,
+            owners=owners(self.job.spec.author),
         )
         return dg.Definitions(assets=[self._asset()], jobs=[windows, *jobs])
 
@@ -147,12 +148,6 @@ class _Export:
             partition=partition,
         )
 
-    @property
-    def _owners(self) -> list[str] | None:
-        author = self.job.spec.author
-        # Dagster refuses some addresses that are valid, such as admin@localhost.
-        return [author] if author and is_valid_owner(author) else None
-
     def _asset_spec(self) -> dg.AssetSpec:
         job, spec = self.job, self.job.spec
         state = "draft" if spec.draft else "active" if spec.active else "inactive"
@@ -160,7 +155,7 @@ class _Export:
             self.key,
             description=spec.description or None,
             group_name="exports",
-            owners=self._owners,
+            owners=owners(self.job.spec.author),
             partitions_def=self.partitions,
             skippable=True,
             kinds={"csv" if job.target.kind == "files" else "postgres"},
@@ -198,7 +193,7 @@ class _Export:
         @dg.job(
             name=self.range_job,
             description=f"Exports any range of {self.job.name}, in {self.job.spec.timezone}.",
-            owners=self._owners,
+            owners=owners(self.job.spec.author),
         )
         def any_range() -> None:
             export_range()

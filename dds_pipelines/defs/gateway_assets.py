@@ -10,7 +10,7 @@ import dagster as dg
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.gateways import NONE, Gateway, Table, TenantYear, staged_table_name
-from dds_pipelines.orchestration.names import PARTITIONED_CHECKS, asset_prefix, dagster_name, slug
+from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS, asset_prefix, dagster_name, slug
 
 CHECK = PARTITIONED_CHECKS["gateways"]
 _CHECKED = "Columns, row count and exact sums equal the source's, and the balance rules hold."

@@ -5,13 +5,18 @@ from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
-from dds_pipelines.orchestration.child import STARTED_VARIABLE
-from dds_pipelines.orchestration.names import LAUNCH_TAG
-from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run, our_locations
+from dds_pipelines.orchestration.own_runs import (
+    JobIndex,
+    end_dagster_run,
+    is_our_run,
+    our_locations,
+)
 from dds_pipelines.project import Project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import LAUNCH_TAG
 from dds_pipelines.runs.heartbeats import store_queued
 from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.server.child import STARTED_VARIABLE
 
 _RELAUNCH_AFTER = timedelta(seconds=30)
 _FORGET_AFTER = timedelta(minutes=10)
@@ -72,16 +77,6 @@ def _may_yet_start(record: dg.RunRecord, is_local: bool, now: datetime) -> bool:
     return waits_for_a_worker or status == _Status.NOT_STARTED
 
 
-def end_dagster_run(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:
-    current = instance.get_run_by_id(run.run_id)
-    if current is None or current.is_finished:
-        return
-    if current.status == _Status.CANCELING:
-        instance.report_run_canceled(current, reason)
-    else:
-        instance.report_run_failed(current, reason)
-
-
 def _relaunch_lost_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
     for launch, runs in launches.launched_but_waiting(ledger).items():
         found = instance.get_runs(dg.RunsFilter(tags={LAUNCH_TAG: str(launch)}), limit=1)
@@ -110,8 +105,3 @@ def launch_of(run: dg.DagsterRun) -> str | None:
     """None for a user's run. A re-execution or a Launchpad copy is one, whatever its tags."""
     is_copy = run.parent_run_id or "dagster/from_ui" in run.tags
     return None if is_copy else run.tags.get(LAUNCH_TAG)
-
-
-def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    stopped = (_Status.CANCELING, _Status.CANCELED)
-    return (instance.get_run_by_id(run.run_id) or run).status in stopped

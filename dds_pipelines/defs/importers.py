@@ -6,16 +6,17 @@ from typing import Any
 import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.importers import SENSOR, FileSpec, Importer
-from dds_pipelines.orchestration.execution import (
+from dds_pipelines.defs.execution import (
     conclude,
     dagster_worker,
     launched_runs,
     requested_by,
 )
-from dds_pipelines.orchestration.names import asset_prefix, dagster_name, slug
-from dds_pipelines.orchestration.wiring import Event, Launch, Wiring, one_at_a_time
+from dds_pipelines.defs.wiring import Launch, Wiring, one_at_a_time
+from dds_pipelines.importers import SENSOR, FileSpec, Importer
+from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import asset_prefix, dagster_name, slug
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 

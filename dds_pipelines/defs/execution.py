@@ -14,11 +14,11 @@ from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
-from dds_pipelines.orchestration.bulk_events import Origin, report_in_bulk, split_results
+from dds_pipelines.defs.recovery import launch_of
+from dds_pipelines.orchestration.bulk_events import Event, Origin, report_in_bulk, split_results
 from dds_pipelines.orchestration.checks import with_targets
-from dds_pipelines.orchestration.names import USER_TAG
-from dds_pipelines.orchestration.recovery import is_cancelled, launch_of
-from dds_pipelines.orchestration.wiring import Event
+from dds_pipelines.orchestration.own_runs import is_cancelled
+from dds_pipelines.runs.dagster_names import USER_TAG
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
