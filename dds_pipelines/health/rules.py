@@ -109,6 +109,11 @@ class _Assessment:
             for name, beat in self.beats.items()
             if beat.problem and ":" not in name
         ]
+        concerns += [
+            Concern(Level.WARNING, f"The sensor {name} is stopped in Dagster.", "Start it there.")
+            for flow, _, name in sorted(self.pauses)
+            if not flow
+        ]
         jobs = _broken_jobs(self.project, self._flagged_names())
         jobs += map(self._job, self.project.jobs)
         jobs.sort(key=lambda job: (-job.level, job.flow, job.name))
