@@ -29,7 +29,7 @@ class Concern:
     """A finding about a job's health, and what to do about it."""
 
     level: Level
-    # Both are shown to every login, so they quote no data.
+    # The reason and the next step are shown to every login, so they quote no data.
     reason: str
     next_step: str = ""
     run_ids: Sequence[int] = ()
@@ -40,7 +40,7 @@ class Schedule:
     """A cron schedule on which a job's due work is claimed."""
 
     name: str
-    # Wakes `claim_due` on time. It may tick too often or miss a tick: the sensor asks as well.
+    # When to call `claim_due`. It may tick too often or miss a tick: the sensor asks as well.
     cron: str
     timezone: str
 

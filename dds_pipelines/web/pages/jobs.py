@@ -95,7 +95,7 @@ def delete_job(context: RequestContext, name: str) -> Response:
     document = EDITOR.controlled(context, name)
     job_id = name
     with suppress(InvalidConfig):
-        # Or a later job of this name would catch up on all the windows in between.
+        # Otherwise a later job of this name would catch up on all the windows in between.
         set_active(document.project_folder, name, False, context.now)
         job_id = document.folder.get(name).id or name
     document.delete()

@@ -88,7 +88,7 @@ def _answer(request: Request, body: bytes, handler: Handler, least: Role | None)
 def _admit(context: RequestContext, least: Role) -> None:
     if context.account.rights.role.rank < least.rank:
         raise Refused("This is for admins.")
-    # Or a leaked token could mint others, and outlive its own revocation.
+    # Otherwise a leaked token could mint others, and outlive its own revocation.
     request = context.request
     if has_token(request) and request.method not in READING and not wants_json(request):
         raise Refused("A token cannot send the pages' forms. Use /dds/api/.")
