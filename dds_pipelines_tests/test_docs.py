@@ -14,7 +14,11 @@ from dds_pipelines.project import config_models
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CONTRIBUTING.md",
+    *sorted((REPOSITORY / "docs").rglob("*.md")),
+]
 BLOCK = re.compile(r"^```(\w+)(?: (\S.*))?\n((?s:.*?))^```$", re.MULTILINE)
 GETTING_STARTED = re.compile(r"^## Getting started\n(.*?)^## ", re.MULTILINE | re.DOTALL)
 
