@@ -110,7 +110,7 @@ def preview(
     with preview_export(job, window, zone) as found:
         if call.as_json:
             found.write_csv(text := BytesIO())
-            data = {"warnings": found.warnings, "csv": text.getvalue().decode(job.csv.codec)}
+            data = {"warnings": found.warnings, "csv": text.getvalue().decode(found.csv.codec)}
             call.answer(_bounds(job.zone, window) | found.counts | data)
         else:
             found.write_csv(sys.stdout.buffer)

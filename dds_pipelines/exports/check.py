@@ -1,8 +1,7 @@
 """The exports' part of `dds check`: it tries sources and targets, and evaluates the blocks."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,22 +11,11 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, Unreachable, describe
 from dds_pipelines.exports.access.permission import require_clearance, require_exportable
 from dds_pipelines.exports.config.loader import ConfigLoader
-from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.series.findings import Findings
 from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.exports.sources.request import Request
-from dds_pipelines.exports.targets.folder import target_folder
-from dds_pipelines.exports.targets.postgres import connect_target
+from dds_pipelines.exports.targets.kinds import open_target
 from dds_pipelines.runs.clearance import clearance_of
-from dds_pipelines.storage.connections import fetch_value
-
-_MAY_WRITE = """
-    SELECT coalesce(
-        (SELECT has_table_privilege(c.oid, 'INSERT') AND has_table_privilege(c.oid, 'UPDATE')
-         FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-         WHERE nspname = %(schema)s AND relname = 'export_values'),
-        (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = %(schema)s),
-        has_database_privilege(current_database(), 'CREATE'))"""
 
 
 def probe_all(loader: ConfigLoader) -> Iterator[Problem]:
@@ -72,16 +60,7 @@ class _Probe:
         self._sources.reader(name).probe(Request(series, 0, span, findings))
 
     def target(self, name: str) -> None:
-        target = self._loader.targets.get(name)
-        if isinstance(target, FileTarget):
-            if not os.access(
-                folder := target_folder(self._project_folder, target), os.W_OK | os.X_OK
-            ):
-                raise Unreachable(f"Cannot write to {folder}.")
-            return
-        with closing(connect_target(self._project_folder, target)) as connection:
-            if not fetch_value(connection, _MAY_WRITE, {"schema": target.schema_name}):
-                raise Unreachable(f'The login may not write to the schema "{target.schema_name}".')
+        open_target(self._project_folder, self._loader.targets.get(name)).probe()
 
     def block(self, name: str) -> None:
         block = self._loader.block(name)

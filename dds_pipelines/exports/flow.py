@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.loader import MODELS, ConfigLoader, problems_of
-from dds_pipelines.exports.config.target_spec import DatabaseTarget
+from dds_pipelines.exports.config.files import MODELS, problems_of
+from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.runs.flow import Flow, Loaded
 
 
@@ -34,9 +34,8 @@ def result_schemas(project_folder: ProjectFolder) -> Iterable[str]:
     targets = ConfigLoader(project_folder).targets
     for name in targets.names:
         with suppress(InvalidConfig):
-            target = targets.get(name)
-            if isinstance(target, DatabaseTarget) and target.is_on_platform(project_folder):
-                yield target.schema_name
+            if schema := targets.get(name).platform_schema(project_folder):
+                yield schema
 
 
 FLOW = Flow("export", load, probe, MODELS, result_schemas)

@@ -1,129 +1,32 @@
-"""One export job, with everything that its files refer to."""
+"""An export job as the platform sees it: it claims windows, reports concerns and tidies up."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from datetime import datetime
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING
-from zoneinfo import ZoneInfo
 
-from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.calendars import Calendar, Window, in_utc
-from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.config.spec import ExportSpec
-from dds_pipelines.exports.config.target_spec import CsvFormat, FileTarget, Target
-from dds_pipelines.exports.schedule import due_windows as scheduling
-from dds_pipelines.exports.schedule import watchlist
-from dds_pipelines.exports.sources.catalog import Block
+from dds_pipelines.exports.config.job_config import JobConfig
+from dds_pipelines.exports.config.target_spec import CsvFormat
+from dds_pipelines.exports.schedule import due_windows, watchlist
 from dds_pipelines.exports.targets.publications import remove_expired, remove_unfinished
-from dds_pipelines.runs.flow import Concern, Schedule
+from dds_pipelines.exports.targets.row_security import reclassify_for_readers
+from dds_pipelines.runs.flow import Concern
 from dds_pipelines.runs.ledger import Ledger
 
-if TYPE_CHECKING:
-    from dds_pipelines.exports.config.loader import ConfigLoader
 
-
-@dataclass(frozen=True)
-class ExportJob:
-    loader: "ConfigLoader"
-    name: str
-    spec: ExportSpec
-    blocks: Sequence[Block]
-    target: Target
-    # Of the metadata fields that are exported.
-    captions: Mapping[str, str]
-    # Its own file first.
-    files: Sequence[Path]
-    flow: str = "export"
-
-    @property
-    def project_folder(self) -> ProjectFolder:
-        return self.loader.project_folder
-
-    @property
-    def id(self) -> str:
-        return self.spec.id or self.name
-
-    @property
-    def health_check(self) -> bool:
-        return self.spec.health_check
-
-    @property
-    def config_hash(self) -> str:
-        return self.project_folder.loaded_hash(*self.files)
-
-    @property
-    def zone(self) -> ZoneInfo:
-        return ZoneInfo(self.spec.timezone)
+class ExportJob(JobConfig):
+    """A job's config, with the methods of the protocol `runs.flow.Job`."""
 
     @property
     def csv(self) -> CsvFormat:
-        """A database target's previews come in the default format."""
-        return self.target.csv if isinstance(self.target, FileTarget) else CsvFormat()
-
-    @property
-    def is_periodic(self) -> bool:
-        return self.spec.period != "adhoc"
-
-    @cached_property
-    def calendar(self) -> Calendar:
-        if self.spec.period == "adhoc":
-            raise UsageError(
-                f'The job "{self.name}" is ad hoc and has no windows. '
-                f"Name a range: dds export run {self.name} --from TIME --to TIME"
-            )
-        return Calendar(self.spec.period, self.zone)
-
-    @property
-    def starts_at(self) -> datetime:
-        return in_utc(self.spec.start, self.zone)
-
-    @property
-    def start_on_the_clock(self) -> datetime:
-        start = self.spec.start
-        return start.astimezone(self.zone).replace(tzinfo=None) if start.tzinfo else start
-
-    @cached_property
-    def earliest(self) -> datetime:
-        """Where the first window that a backfill may export starts."""
-        first = self.calendar.last_full(self.starts_at).start
-        if self.spec.backfill_from is None:
-            return first
-        wanted = in_utc(self.spec.backfill_from, self.zone)
-        return min(first, self.calendar.containing(wanted).start)
-
-    def due_at(self, window: Window) -> datetime:
-        return self.calendar.due_at(window, self.start_on_the_clock)
-
-    def require_active(self) -> None:
-        if self.spec.draft:
-            raise UsageError(
-                f'The job "{self.name}" is a draft, so it can only be previewed. '
-                "Set `draft: false`, and activate it."
-            )
-        if not self.spec.active:
-            raise UsageError(
-                f'The job "{self.name}" is inactive. Run `dds export activate {self.name}` first.'
-            )
-
-    @property
-    def schedules(self) -> Sequence[Schedule]:
-        if not (self.spec.active and self.is_periodic):
-            return ()
-        cron = self.calendar.cron(self.start_on_the_clock)
-        return [Schedule("schedule", cron, self.spec.timezone)]
+        return self.target.preview_format
 
     def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
         if not paused:
-            scheduling.claim_due(self, ledger, now)
+            due_windows.claim_due(self, ledger, now)
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterable[Concern]:
-        return [*scheduling.concerns(self, ledger, now), *watchlist.concerns(self, ledger, now)]
+        return [*due_windows.concerns(self, ledger, now), *watchlist.concerns(self, ledger, now)]
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
-        from dds_pipelines.exports.targets.row_security import reclassify_for_readers
-
         reclassify_for_readers(self.project_folder, ledger.connection, now)
         watchlist.remove_expired(ledger.connection, now)
         # For all jobs, since the files of a removed job expire too.

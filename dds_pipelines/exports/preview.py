@@ -10,15 +10,22 @@ import pyarrow as pa
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.exports.config.job_config import JobConfig
+from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_layouts import data_csv
-from dds_pipelines.exports.formats.zip import write_zip
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.formats.zip import ZipFormat
 from dds_pipelines.exports.series.extraction import Extract, extract_all
 from dds_pipelines.exports.sources.request import Unwatched
 from dds_pipelines.tabular.arrays import keep
 
 
 class Preview(Extract):
+    """One window's values, to look at or to download."""
+
+    @property
+    def csv(self) -> CsvFormat:
+        return self.job.target.preview_format
+
     def batches(self) -> Iterator[pa.RecordBatch]:
         """`series` is a place in `self.series`, and `value` is exact text, or null.
 
@@ -30,17 +37,17 @@ class Preview(Extract):
             yield pa.record_batch([tile.series, times, values], ["series", "timestamp", "value"])
 
     def write_csv(self, stream: IO[bytes]) -> None:
-        for piece in data_csv(self):
+        for piece in data_csv(self, self.csv):
             stream.write(piece())
 
     def write_zip(self, file: IO[bytes]) -> None:
         """`file` must be seekable."""
-        write_zip(file, self, utc_now(), {"preview": True})
+        ZipFormat(self.csv).write(file, self, utc_now(), {"preview": True})
 
 
 @contextmanager
 def preview_export(
-    job: ExportJob,
+    job: JobConfig,
     window: Window,
     zone: ZoneInfo | None = None,
     clearance: Confidentiality | None = None,

@@ -11,14 +11,14 @@ from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
 from dds_pipelines.exports.access.classification import RunClassifier, record_read
 from dds_pipelines.exports.config.loader import ConfigLoader
-from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.schedule import late_data, watchlist
 from dds_pipelines.exports.schedule.claims import request_runs, window_of
 from dds_pipelines.exports.series.prefetch import ReadAhead, author_clearance
 from dds_pipelines.exports.series.vetting import Candidate, EmptyWindow, HeldBack
 from dds_pipelines.exports.targets import publications
-from dds_pipelines.exports.targets.folder import publish_file
+from dds_pipelines.exports.targets.kinds import open_target
+from dds_pipelines.exports.targets.protocol import PublishContext
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.runs.worker import Worker
@@ -160,15 +160,13 @@ class Exporter:
 
     def _publish(self, extract: Candidate, attempt: Attempt) -> Outcome | None:
         """None if the values may be older than those that another run has published."""
-        target, worker, known = self.job.target, self._worker, self._ahead.last_publication
-        platform = worker.ledger.connection
-        record_read(platform, attempt.run, self.job, extract.series)
+        job, platform = self.job, self._worker.ledger.connection
+        record_read(platform, attempt.run, job, extract.series)
+        context = PublishContext(
+            attempt, platform, self._worker.clock, self._ahead.last_publication
+        )
         try:
-            if isinstance(target, FileTarget):
-                return publish_file(extract, known, target, attempt, platform, worker.clock)
-            from dds_pipelines.exports.targets.postgres import publish_rows
-
-            return publish_rows(extract, known, target, attempt, platform, worker.clock)
+            return open_target(job.project_folder, job.target).publish(extract, context)
         except publications.Overtaken:
             return None
 

@@ -11,9 +11,9 @@ import yaml
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError
-from dds_pipelines.exports.config.loader import ConfigLoader
+from dds_pipelines.exports.config.files import ConfigFiles
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.config.source_spec import Classified, FileSource, PointSpec, Source
-from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.sources.catalog import Block, Series, level_of, search
 from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.runs.model import Run, State
@@ -24,7 +24,7 @@ SeriesName: TypeAlias = tuple[str, str, str]
 
 
 def record_read(
-    connection: Connection, run: Run, job: ExportJob, series: Sequence[Series] = ()
+    connection: Connection, run: Run, job: JobConfig, series: Sequence[Series] = ()
 ) -> None:
     """Store which sources and series an attempt has read, since the job may select others later."""
     names = json.dumps([(one.source, one.point, one.variety) for one in series])
@@ -46,7 +46,7 @@ def record_read(
 class Catalogs:
     """The present levels of series. A database source that cannot be read raises DdsError."""
 
-    def __init__(self, loader: ConfigLoader) -> None:
+    def __init__(self, loader: ConfigFiles) -> None:
         self._loader, self._sources = loader, Sources(loader)
         self._failures: dict[str, DdsError] = {}
 
@@ -93,7 +93,7 @@ class Catalogs:
 class RunClassifier:
     """Classifies runs. A run never counts as less confidential than when it ran."""
 
-    def __init__(self, loader: ConfigLoader, connection: Connection, job: ExportJob | None) -> None:
+    def __init__(self, loader: ConfigFiles, connection: Connection, job: JobConfig | None) -> None:
         """`job` stands in for what a run of it has not recorded."""
         self._loader, self._connection, self._job = loader, connection, job
         self._catalogs = Catalogs(loader)

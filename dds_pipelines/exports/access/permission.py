@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError
-from dds_pipelines.exports.config.target_spec import FileTarget
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.sources.catalog import Series
 
 
@@ -14,7 +13,7 @@ class ExportRefused(PermanentError):
     """Its message names levels and counts, but no series: it is shown to every login."""
 
 
-def require_exportable(job: ExportJob, series: Sequence[Series]) -> None:
+def require_exportable(job: JobConfig, series: Sequence[Series]) -> None:
     if count := _above(series, Confidentiality.CONFIDENTIAL):
         raise ExportRefused(
             f"{count} series are strictly_confidential, and such data goes to no target. "
@@ -27,7 +26,7 @@ def require_exportable(job: ExportJob, series: Sequence[Series]) -> None:
             f"up to {max(s.confidentiality for s in series)}. "
             "Choose another target, or narrow the blocks."
         )
-    if isinstance(job.target, FileTarget):
+    if not job.target.shape.is_keyed:
         _require_distinct_names(job, series)
 
 
@@ -44,14 +43,14 @@ def _above(series: Sequence[Series], limit: Confidentiality) -> int:
     return sum(count for level, count in levels.items() if level > limit)
 
 
-def _require_distinct_names(job: ExportJob, series: Sequence[Series]) -> None:
-    is_wide = job.csv.layout == "wide"
+def _require_distinct_names(job: JobConfig, series: Sequence[Series]) -> None:
+    is_wide = job.target.shape.is_wide
     names = Counter(s.heading if is_wide else (s.point, s.variety) for s in series)
     if len(names) < len(series):
         name = names.most_common(1)[0][0]
         remedy = "Give them different labels." if is_wide else "Export their sources separately."
-        spelt = name if isinstance(name, str) else "/".join(name)
-        raise _Clash(f'Several series would appear as "{spelt}" in the file. {remedy}')
+        shown = name if isinstance(name, str) else "/".join(name)
+        raise _Clash(f'Several series would appear as "{shown}" in the file. {remedy}')
 
 
 class _Clash(PermanentError):

@@ -2,8 +2,9 @@
 
 import codecs
 import re
+from abc import abstractmethod
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
@@ -78,11 +79,37 @@ class CsvFormat(Spec):
         return self
 
 
+class Shape(NamedTuple):
+    """How a target arranges values, which decides how they are sorted and deduplicated."""
+
+    # One row per time and a column per series, in place of one row per value.
+    is_wide: bool = False
+    # Rows have the key source, point, variety and time. Series of two sources may then share a
+    # name, and no series can have two values for one time.
+    is_keyed: bool = False
+
+
 class TargetBase(Spec):
+    """What the files of all kinds of target have in common."""
+
     description: str = Field("", description="A short description.")
     max_confidentiality: Confidentiality = Field(
         Confidentiality.INTERNAL, description="The target refuses data above this level."
     )
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """How the target arranges values."""
+
+    @property
+    def preview_format(self) -> CsvFormat:
+        """How a preview writes its CSV."""
+        return CsvFormat()
+
+    def platform_schema(self, project_folder: ProjectFolder) -> str | None:
+        """The schema that it writes to in the platform's own database, if any."""
+        return None
 
     @field_validator("max_confidentiality")
     @classmethod
@@ -96,6 +123,14 @@ class FileTarget(TargetBase):
     kind: Literal["files"] = Field(description="One ZIP per run.")
     directory: Text = Field(description="A folder under the spool folder.")
     csv: CsvFormat = Field(default_factory=CsvFormat, description="How the CSV files are written.")
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(is_wide=self.csv.layout == "wide")
+
+    @property
+    def preview_format(self) -> CsvFormat:
+        return self.csv
 
     @field_validator("directory")
     @classmethod
@@ -111,9 +146,14 @@ class DatabaseTarget(TargetBase):
     url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
     schema_name: ResultSchema = Field("exports", alias="schema", description="Holds the tables.")
 
-    def is_on_platform(self, project_folder: ProjectFolder) -> bool:
-        return self.url is None or self.url.get_secret_value() == project_folder.database_url
+    @property
+    def shape(self) -> Shape:
+        return Shape(is_keyed=True)
+
+    def platform_schema(self, project_folder: ProjectFolder) -> str | None:
+        is_own = self.url is None or self.url.get_secret_value() == project_folder.database_url
+        return self.schema_name if is_own else None
 
 
-Target: TypeAlias = FileTarget | DatabaseTarget
-TargetSpec = Annotated[Target, Field(discriminator="kind")]
+AnyTargetSpec: TypeAlias = FileTarget | DatabaseTarget
+TargetSpec = Annotated[AnyTargetSpec, Field(discriminator="kind")]

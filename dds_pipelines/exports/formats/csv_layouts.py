@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_text import CsvText
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.series.extraction import Extract
@@ -27,8 +28,8 @@ MOST_STAMPS_KEPT = 150_000
 _SAMPLE_EVERY = 97
 
 
-def data_csv(extract: Extract) -> Iterator[Task]:
-    layout = (_Wide if extract.job.csv.layout == "wide" else _Long)(extract)
+def data_csv(extract: Extract, csv: CsvFormat) -> Iterator[Task]:
+    layout = (_Wide if csv.layout == "wide" else _Long)(extract, csv)
     text = layout.text
     yield partial(text.opening, text.row(layout.header))
     for tile in extract.tiles():
@@ -37,9 +38,9 @@ def data_csv(extract: Extract) -> Iterator[Task]:
 
 
 class _Layout:
-    def __init__(self, extract: Extract) -> None:
-        self.text, self.series = CsvText(extract.job.csv), extract.series
-        self._stamps = Stamps(extract.job.csv.timestamp_format, extract.clock)
+    def __init__(self, extract: Extract, csv: CsvFormat) -> None:
+        self.text, self.series = CsvText(csv), extract.series
+        self._stamps = Stamps(csv.timestamp_format, extract.clock)
 
     def stamps(self, times: Numbers) -> pa.Array:
         return self.text.stamps(self._stamps.spell(times))
@@ -49,8 +50,8 @@ class _Layout:
 
 
 class _Long(_Layout):
-    def __init__(self, extract: Extract) -> None:
-        super().__init__(extract)
+    def __init__(self, extract: Extract, csv: CsvFormat) -> None:
+        super().__init__(extract, csv)
         text = self.text
         self.header = ["point", "variety", "timestamp", "value"]
         self._known: tuple[Numbers, pa.Array] = np.empty(0, np.int64), pa.array([], pa.string())
@@ -103,8 +104,8 @@ class _Long(_Layout):
 
 
 class _Wide(_Layout):
-    def __init__(self, extract: Extract) -> None:
-        super().__init__(extract)
+    def __init__(self, extract: Extract, csv: CsvFormat) -> None:
+        super().__init__(extract, csv)
         self.header = ["timestamp", *(series.heading for series in self.series)]
 
     def tasks(self, tile: Readings) -> Iterator[Task]:

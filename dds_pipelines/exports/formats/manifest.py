@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_text import CsvText
 from dds_pipelines.exports.series.extraction import Extract
 
@@ -51,15 +52,17 @@ def describe_series(extract: Extract) -> dict[str, Described]:
     return {"points": points, "varieties": varieties}
 
 
-def metadata_files(extract: Extract) -> dict[str, bytes]:
-    text = CsvText(extract.job.csv)
+def metadata_files(extract: Extract, csv: CsvFormat) -> dict[str, bytes]:
+    text = CsvText(csv)
     files: dict[str, bytes] = {}
     for name, described in describe_series(extract).items():
         files |= {f"{name}.csv": described.as_csv(text), f"{name}.yaml": described.as_yaml()}
     return files
 
 
-def manifest(extract: Extract, about: Mapping[str, Any], files: Mapping[str, Any]) -> bytes:
+def manifest(
+    extract: Extract, csv: CsvFormat, about: Mapping[str, Any], files: Mapping[str, Any]
+) -> bytes:
     def local(moment: Any) -> str:
         return str(moment.astimezone(extract.zone).isoformat())
 
@@ -70,7 +73,7 @@ def manifest(extract: Extract, about: Mapping[str, Any], files: Mapping[str, Any
         "to": local(extract.window.end),
         "timezone": extract.zone.key,
         "confidentiality": str(extract.selection.confidentiality),
-        "csv": extract.job.csv.model_dump(),
+        "csv": csv.model_dump(),
         "counts": extract.counts,
         "warnings": extract.warnings,
         "files": files,

@@ -7,12 +7,14 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import IO, Any
 
 from isal import isal_zlib
 
+from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_layouts import Task, data_csv
 from dds_pipelines.exports.formats.manifest import manifest, metadata_files
 from dds_pipelines.exports.series.extraction import Extract
@@ -24,21 +26,30 @@ _EMPTY_LAST_BLOCK = b"\x03\x00"
 _PADDING = struct.pack("<HH16x", 0xD935, 16)
 
 
-def write_zip(file: IO[bytes], extract: Extract, now: datetime, about: Mapping[str, Any]) -> None:
-    """`file` must be seekable. `about` goes into the manifest."""
-    created = now.astimezone(extract.zone)
-    with ThreadPoolExecutor(_THREADS, "deflate") as pool:
-        members = Members(file, pool, created)
-        members.add("data.csv", data_csv(extract))
-        for name, content in metadata_files(extract).items():
-            members.add(name, [partial(bytes, content)])
+@dataclass(frozen=True)
+class ZipFormat:
+    """A ZIP of data.csv, the metadata files and the manifest."""
+
+    csv: CsvFormat
+    extension = ".zip"
+
+    def write(
+        self, file: IO[bytes], extract: Extract, now: datetime, about: Mapping[str, Any]
+    ) -> None:
+        created = now.astimezone(extract.zone)
         about = {**about, "created_at": created.isoformat(timespec="seconds")}
-        members.add("manifest.json", [partial(bytes, manifest(extract, about, members.checksums))])
-    members.close()
+        with ThreadPoolExecutor(_THREADS, "deflate") as pool:
+            members = Members(file, pool, created)
+            members.add("data.csv", data_csv(extract, self.csv))
+            for name, content in metadata_files(extract, self.csv).items():
+                members.add(name, [partial(bytes, content)])
+            content = manifest(extract, self.csv, about, members.checksums)
+            members.add("manifest.json", [partial(bytes, content)])
+        members.close()
 
 
 class Members:
-    """zipfile deflates in one thread. Here each piece is deflated alone, and they are joined."""
+    """Writes a ZIP's members, deflating their pieces in several threads where zipfile uses one."""
 
     def __init__(self, file: IO[bytes], pool: ThreadPoolExecutor, created: datetime) -> None:
         self._file, self._pool, self._created = file, pool, created

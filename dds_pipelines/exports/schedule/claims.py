@@ -4,26 +4,24 @@ import logging
 from collections.abc import Sequence
 from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID, uuid4
 
 from dds_pipelines.core.calendars import Window, spell
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule.coverage import coverage
 from dds_pipelines.exports.schedule.coverage import window_of as window_of
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
 from dds_pipelines.storage.connections import lock
 
-if TYPE_CHECKING:
-    from dds_pipelines.exports.job import ExportJob
-
 log = logging.getLogger(__name__)
 
 MOST_BACKFILL_WINDOWS = 200_000
 
 
-def claim_for(job: "ExportJob", window: Window, trigger: str, **details: Any) -> Claim:
+def claim_for(job: JobConfig, window: Window, trigger: str, **details: Any) -> Claim:
     return Claim(
         flow=job.flow,
         job=job.id,
@@ -37,12 +35,12 @@ def claim_for(job: "ExportJob", window: Window, trigger: str, **details: Any) ->
     )
 
 
-def lock_claims(job: "ExportJob", ledger: Ledger) -> None:
+def lock_claims(job: JobConfig, ledger: Ledger) -> None:
     lock(ledger.connection, "export claims", job.id)
 
 
 def request_runs(
-    job: "ExportJob",
+    job: JobConfig,
     ledger: Ledger,
     windows: Sequence[Window],
     now: datetime,
@@ -81,7 +79,7 @@ def request_runs(
     return sorted(runs, key=window_of)
 
 
-def backfill_windows(job: "ExportJob", wanted: Window, now: datetime) -> list[Window]:
+def backfill_windows(job: JobConfig, wanted: Window, now: datetime) -> list[Window]:
     """The whole windows within the range that have ended."""
     calendar, zone = job.calendar, job.zone
     pieces = calendar.pieces(wanted.start, min(wanted.end, calendar.last_full(now).end))
@@ -106,18 +104,18 @@ def backfill_windows(job: "ExportJob", wanted: Window, now: datetime) -> list[Wi
     return windows
 
 
-def runs_within(job: "ExportJob", ledger: Ledger, span: Window) -> list[Run]:
+def runs_within(job: JobConfig, ledger: Ledger, span: Window) -> list[Run]:
     """Oldest first."""
     return ledger.find(job.flow, job.id, within=span)
 
 
-def missing_ranges(job: "ExportJob", ledger: Ledger, windows: Sequence[Window]) -> list[Window]:
+def missing_ranges(job: JobConfig, ledger: Ledger, windows: Sequence[Window]) -> list[Window]:
     """The time within the windows that has not been exported since it ended."""
     return [part for covered in coverage(ledger, job.id, windows) for part in covered.missing]
 
 
 def recent_windows(
-    job: "ExportJob", now: datetime, count: int, *, beyond_backfills: bool = False
+    job: JobConfig, now: datetime, count: int, *, beyond_backfills: bool = False
 ) -> list[Window]:
     """The last full windows, oldest first, as far back as backfills go. An ad hoc job has none."""
     windows: list[Window] = []

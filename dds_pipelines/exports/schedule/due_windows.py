@@ -7,17 +7,15 @@ period, zone or start time, so editing those can neither repeat nor lose anythin
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dds_pipelines.core.calendars import Window, spell, subtract
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule import watchlist
 from dds_pipelines.exports.schedule.claims import claim_for, lock_claims, runs_within, window_of
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
-
-if TYPE_CHECKING:
-    from dds_pipelines.exports.job import ExportJob
 
 # The rest follows at the next call.
 _MOST_CLAIMED_AT_ONCE = 2000
@@ -42,7 +40,7 @@ class Cursor(NamedTuple):
 _COLUMNS = ", ".join(Cursor._fields)
 
 
-def advance(job: "ExportJob", cursor: Cursor, now: datetime) -> tuple[list[Window], Cursor]:
+def advance(job: JobConfig, cursor: Cursor, now: datetime) -> tuple[list[Window], Cursor]:
     """The ranges to export now, and the cursor after them.
 
     After a change of period or zone, the first range is what is left of its window. Only windows
@@ -66,11 +64,11 @@ def advance(job: "ExportJob", cursor: Cursor, now: datetime) -> tuple[list[Windo
     return [*owed, *windows], Cursor(windows[-1].end if windows else start, None, True)
 
 
-def _pieces(job: "ExportJob", start: datetime, end: datetime) -> list[Window]:
+def _pieces(job: JobConfig, start: datetime, end: datetime) -> list[Window]:
     return list(islice(job.calendar.pieces(start, end), _MOST_CLAIMED_AT_ONCE))
 
 
-def claim_due(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
+def claim_due(job: JobConfig, ledger: Ledger, now: datetime) -> None:
     cursor = _cursor(job, ledger)
     if advance(job, cursor, now)[1] == cursor:
         return
@@ -93,14 +91,14 @@ def claim_due(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
         _store(job, ledger, cursor)
 
 
-def note_activity(job: "ExportJob", ledger: Ledger, now: datetime) -> None:
+def note_activity(job: JobConfig, ledger: Ledger, now: datetime) -> None:
     """Record an activation or deactivation at once, since the platform may be down."""
     with ledger.connection.transaction():
         lock_claims(job, ledger)
         _store(job, ledger, _cursor(job, ledger).switched(bool(job.schedules), now))
 
 
-def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concern]:
+def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]:
     if job.spec.draft:
         yield Concern(Level.INACTIVE, "It is a draft.", "Preview it, then set `draft: false`.")
     elif not job.spec.active:
@@ -113,7 +111,7 @@ def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concer
             yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the job's schedule on.")
 
 
-def _stands_in(job: "ExportJob", run: Run, now: datetime) -> bool:
+def _stands_in(job: JobConfig, run: Run, now: datetime) -> bool:
     """Whether a user has asked for this window already, and no sooner than the schedule would."""
     window = window_of(run)
     if run.state in (State.FAILED, State.CANCELLED):
@@ -121,13 +119,13 @@ def _stands_in(job: "ExportJob", run: Run, now: datetime) -> bool:
     return run.created_at >= (job.due_at(window) if job.due_at(window) <= now else window.end)
 
 
-def _cursor(job: "ExportJob", ledger: Ledger) -> Cursor:
+def _cursor(job: JobConfig, ledger: Ledger) -> Cursor:
     query = f"SELECT {_COLUMNS} FROM dds.export_cursors WHERE job = %s"
     row = ledger.connection.execute(query, [job.id]).fetchone() or Cursor()
     return Cursor._make(v.astimezone(UTC) if isinstance(v, datetime) else v for v in row)
 
 
-def _store(job: "ExportJob", ledger: Ledger, cursor: Cursor) -> None:
+def _store(job: JobConfig, ledger: Ledger, cursor: Cursor) -> None:
     ledger.connection.execute(
         f"""INSERT INTO dds.export_cursors (job, {_COLUMNS}) VALUES (%s, %s, %s, %s, %s)
             ON CONFLICT (job) DO UPDATE SET ({_COLUMNS}) = (%s, %s, %s, %s)""",

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import BadData, Cancelled, describe, describe_publicly
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule import watchlist
 from dds_pipelines.exports.schedule.claims import (
     claim_for,
@@ -42,7 +42,7 @@ class Recheck:
 
     def __init__(
         self,
-        job: ExportJob,
+        job: JobConfig,
         ledger: Ledger,
         *,
         lacking: Collection[Window] = (),
@@ -122,7 +122,7 @@ class Recheck:
             self.changed[window] = contents.digest or str(sum(contents.census))
 
 
-def look_back_ranges(job: ExportJob, ledger: Ledger, before: datetime) -> list[Window]:
+def look_back_ranges(job: JobConfig, ledger: Ledger, before: datetime) -> list[Window]:
     """What was exported of the `look_back_windows` that end at the moment."""
     windows = recent_windows(job, before, job.spec.look_back_windows, beyond_backfills=True)
     return [
@@ -133,7 +133,7 @@ def look_back_ranges(job: ExportJob, ledger: Ledger, before: datetime) -> list[W
 
 
 def revise(
-    job: ExportJob,
+    job: JobConfig,
     ledger: Ledger,
     watch: Watch,
     now: datetime,
@@ -155,7 +155,7 @@ def revise(
 
 
 def recheck_incomplete(
-    job: ExportJob, ledger: Ledger, windows: Sequence[Window], now: datetime
+    job: JobConfig, ledger: Ledger, windows: Sequence[Window], now: datetime
 ) -> Recheck:
     """Read again those exports within the windows that lack values, however old they are."""
     exports = (run for covered in coverage(ledger, job.id, windows) for run in covered.exports)
@@ -168,7 +168,7 @@ def recheck_incomplete(
 
 
 def request_missing(
-    job: ExportJob,
+    job: JobConfig,
     ledger: Ledger,
     windows: Sequence[Window],
     now: datetime,
@@ -197,7 +197,7 @@ def request_missing(
     return sorted(runs, key=window_of)
 
 
-def _under_way(job: ExportJob, ledger: Ledger) -> set[Window]:
+def _under_way(job: JobConfig, ledger: Ledger) -> set[Window]:
     return set(map(window_of, ledger.unfinished(job.flow, job.id)))
 
 

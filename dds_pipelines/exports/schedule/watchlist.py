@@ -6,18 +6,15 @@ has skipped is listed too, for the warning alone.
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
 from dds_pipelines.core.calendars import EPOCH, MICROSECOND, Window, spell
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule.coverage import lacks_values, window_of
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run
 from dds_pipelines.storage.connections import Connection, fetch_value
-
-if TYPE_CHECKING:
-    from dds_pipelines.exports.job import ExportJob
 
 WATCH_TIME = timedelta(days=7)
 _MINUTE = timedelta(minutes=1)
@@ -38,7 +35,7 @@ def next_check(since: datetime, now: datetime) -> datetime:
     return now + pause - (now - EPOCH) % pause
 
 
-def watch(connection: Connection, job: "ExportJob", run: Run, now: datetime) -> None:
+def watch(connection: Connection, job: JobConfig, run: Run, now: datetime) -> None:
     """List the run's range, if it is a window that had ended."""
     if _is_ended_window(job, run):
         connection.execute(
@@ -50,7 +47,7 @@ def watch(connection: Connection, job: "ExportJob", run: Run, now: datetime) -> 
 
 
 def record_success(
-    connection: Connection, job: "ExportJob", attempt: Attempt, outcome: Outcome, now: datetime
+    connection: Connection, job: JobConfig, attempt: Attempt, outcome: Outcome, now: datetime
 ) -> None:
     """End the attempt as a success, and list or unlist its range. Call it in a transaction."""
     attempt.succeed(connection, outcome)
@@ -106,7 +103,7 @@ def remove_expired(connection: Connection, now: datetime) -> None:
     connection.execute("DELETE FROM dds.export_watchlist WHERE since <= %s", [now - WATCH_TIME])
 
 
-def concerns(job: "ExportJob", ledger: Ledger, now: datetime) -> Iterator[Concern]:
+def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]:
     """All are warnings, so that none of them alerts monitoring."""
     query = """
         SELECT w.range_start, w.range_end, run_id, problem,
@@ -133,7 +130,7 @@ def held_back(ledger: Ledger, job: str) -> list[Run]:
     return [run for run in ledger.find("export", job, unsettled=True) if "held_back" in run.result]
 
 
-def _incomplete(job: "ExportJob", windows: Sequence[Window], run_ids: Sequence[int]) -> Concern:
+def _incomplete(job: JobConfig, windows: Sequence[Window], run_ids: Sequence[int]) -> Concern:
     span = Window(windows[0].start, windows[-1].end).spelt(job.zone)
     reason = f"The export from {span} is incomplete."
     if len(windows) > 1:
@@ -145,7 +142,7 @@ def _incomplete(job: "ExportJob", windows: Sequence[Window], run_ids: Sequence[i
     return Concern(Level.WARNING, reason, step, run_ids)
 
 
-def _not_exported(job: "ExportJob", connection: Connection, skipped: Window) -> Iterator[Concern]:
+def _not_exported(job: JobConfig, connection: Connection, skipped: Window) -> Iterator[Concern]:
     query = """
         SELECT tstzmultirange(tstzrange(%(start)s, %(end)s))
             - coalesce(range_agg(tstzrange(range_start, range_end)), '{}')
@@ -168,7 +165,7 @@ def _not_exported(job: "ExportJob", connection: Connection, skipped: Window) -> 
         )
 
 
-def _is_ended_window(job: "ExportJob", run: Run) -> bool:
+def _is_ended_window(job: JobConfig, run: Run) -> bool:
     window = window_of(run)
     if not job.is_periodic or run.created_at < window.end:
         return False

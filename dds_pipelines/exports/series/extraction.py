@@ -1,11 +1,11 @@
 """Reads a job's series from all its sources, for one window or several in a row."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -15,8 +15,7 @@ from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.exports.access.permission import require_clearance, require_exportable
-from dds_pipelines.exports.config.target_spec import FileTarget
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.series.clocks import Clock
 from dds_pipelines.exports.series.completeness import Tally
 from dds_pipelines.exports.series.duplicates import deduplicate
@@ -28,6 +27,9 @@ from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.runs.attempt import Attempt
 
+# One stage of a window's way from the external sort to its format or target.
+Step: TypeAlias = Callable[[Iterator[Readings]], Iterator[Readings]]
+
 TILE_ROWS = 100_000
 _TILE_BYTES = 8 * 2**20
 
@@ -36,7 +38,7 @@ class Extraction:
     """The values wait in a file without a name, of which nothing outlasts the process."""
 
     def __init__(
-        self, job: ExportJob, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
+        self, job: JobConfig, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
     ) -> None:
         """Each window starts where the one before it ends."""
         self.job, self.selection, self.windows, self.zone = job, selection, windows, zone
@@ -44,7 +46,7 @@ class Extraction:
         edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
         self.findings = Findings(selection.series, edges, zone)
         self._file = tempfile.TemporaryFile(dir=job.project_folder.private_folder("tmp"))  # noqa: SIM115
-        self.spool = Spool(self._file, edges, len(selection.series), job.csv.layout == "wide")
+        self.spool = Spool(self._file, edges, len(selection.series), job.target.shape.is_wide)
 
     def read(self, sources: Sources, watch: Watch) -> None:
         progress, first = Progress("Reading", unit="values"), 0
@@ -65,9 +67,10 @@ class Extraction:
 
     @cached_property
     def has_one_value_per_time(self) -> Mask:
-        """By series. Only a file can hold several, and only of a series without an interval."""
-        is_file = isinstance(self.job.target, FileTarget)
-        return np.asarray((intervals_of(self.selection.series) > 0) | (not is_file))
+        """By series: true if it has an interval, or if the target's rows have a key."""
+        return np.asarray(
+            (intervals_of(self.selection.series) > 0) | self.job.target.shape.is_keyed
+        )
 
     def close(self) -> None:
         # Closing writes what a full disk has refused before.
@@ -76,7 +79,7 @@ class Extraction:
 
 
 def extract_all(
-    job: ExportJob,
+    job: JobConfig,
     windows: Sequence[Window],
     watch: Watch,
     *,
@@ -115,15 +118,29 @@ class Extract:
         self.tally: Tally
 
     def tiles(self) -> Iterator[Readings]:
-        findings, progress = self._extraction.findings, Progress("Writing", self.rows, "values")
-        findings.forget(self._index, Oddity.conflicts, Oddity.repeated_times)
+        """The window's values in sorted batches. Every format, target and preview reads these."""
+        self._extraction.findings.forget(self._index, Oddity.conflicts, Oddity.repeated_times)
         self.tally = Tally(self.series, self.clock, digest=self.job.spec.look_back_windows > 0)
+        tiles = self._sorted_tiles()
+        for step in self.steps():
+            tiles = step(tiles)
+        return tiles
+
+    def steps(self) -> list[Step]:
+        """What is done to the values, in order. A calculation on series belongs in this list."""
+        return [partial(map, self._without_duplicates), self._tallied]
+
+    def _sorted_tiles(self) -> Iterator[Readings]:
+        progress = Progress("Writing", self.rows, "values")
         for tile in self._extraction.spool.tiles(self._index, self._extraction.tile_rows):
             self._watch.check_cancelled()
-            kept = self._without_duplicates(tile)
-            self.tally.add(kept)
-            yield kept
+            yield tile
             progress.advance(len(tile))
+
+    def _tallied(self, tiles: Iterator[Readings]) -> Iterator[Readings]:
+        for tile in tiles:
+            self.tally.add(tile)
+            yield tile
         self.tally.finish()
         self.rows = int(self.tally.rows.sum())
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.exports.job import ExportJob
+from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule.claims import runs_within, window_of
 from dds_pipelines.exports.series.extraction import Extraction, extract_all
 from dds_pipelines.exports.series.vetting import Candidate
@@ -20,12 +20,12 @@ from dds_pipelines.runs.model import Run
 MOST_WINDOWS_READ_AT_ONCE = 3000
 
 
-def author_clearance(job: ExportJob, ledger: Ledger) -> Confidentiality | None:
+def author_clearance(job: JobConfig, ledger: Ledger) -> Confidentiality | None:
     return clearance_of(ledger.connection, job.spec.author) if job.spec.author else None
 
 
 def read_as_author(
-    job: ExportJob, ledger: Ledger, windows: Sequence[Window], watch: Watch
+    job: JobConfig, ledger: Ledger, windows: Sequence[Window], watch: Watch
 ) -> Extraction:
     clearance = author_clearance(job, ledger)
     return extract_all(job, windows, watch, clearance=clearance, who="The job's author")
@@ -41,7 +41,7 @@ class ReadAhead:
         self._due_at: dict[int, datetime] = {}
         self.last_publication = 0
 
-    def extract(self, job: ExportJob, ledger: Ledger, attempt: Attempt) -> Candidate:
+    def extract(self, job: JobConfig, ledger: Ledger, attempt: Attempt) -> Candidate:
         """Each window is served once, so that a retry reads the sources again."""
         run, window = attempt.run, window_of(attempt.run)
         self._upcoming.pop(window.start, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dds_pipelines.core.calendars import spell
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError
 from dds_pipelines.exports.series.census import Census
-from dds_pipelines.exports.series.extraction import Extract
+from dds_pipelines.exports.series.extraction import Extract, Step
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.targets.outcomes import fingerprint
 from dds_pipelines.exports.targets.publications import Contents, latest
@@ -36,9 +36,12 @@ class Candidate(Extract):
 
     census: Census
 
-    def tiles(self) -> Iterator[Readings]:
+    def steps(self) -> list[Step]:
+        return [*super().steps(), self._counted]
+
+    def _counted(self, tiles: Iterator[Readings]) -> Iterator[Readings]:
         self.census = Census(self.series, self.window)
-        for tile in super().tiles():
+        for tile in tiles:
             self.census.add(tile)
             yield tile
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.loader import ConfigLoader
+from dds_pipelines.exports.config.files import ConfigFiles
 from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.config.spec import Search
 from dds_pipelines.exports.sources.catalog import Block, Selection, Series, search, select
@@ -30,7 +30,7 @@ class Sources:
     """Asks each source for its catalogue once."""
 
     def __init__(
-        self, loader: ConfigLoader, watch: Watch | None = None, *, remember: bool = False
+        self, loader: ConfigFiles, watch: Watch | None = None, *, remember: bool = False
     ) -> None:
         """With `remember`, series that are found in files stay in their catalogue from now on."""
         self._loader, self._watch, self._remember = loader, watch or Unwatched(), remember

@@ -1,9 +1,9 @@
 """Publishes an export into staging tables, in one transaction."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from datetime import datetime
+from dataclasses import dataclass
 from typing import Any
 
 import psycopg
@@ -19,8 +19,8 @@ from dds_pipelines.exports.schedule import watchlist
 from dds_pipelines.exports.series.vetting import Candidate
 from dds_pipelines.exports.targets import publications
 from dds_pipelines.exports.targets.outcomes import success
+from dds_pipelines.exports.targets.protocol import PublishContext
 from dds_pipelines.exports.targets.row_security import secure_export
-from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.storage.connections import Connection, connect, ensure_schema, fetch_value, lock
 from dds_pipelines.storage.copy import copy_batches
@@ -77,57 +77,85 @@ _DELETE_WITHDRAWN = """
         AND (v.source, v.point, v.variety, v."timestamp")
           = (w.source, w.point, w.variety, w."timestamp") RETURNING 1)
     SELECT count(*) FROM deleted"""
+_MAY_WRITE = """
+    SELECT coalesce(
+        (SELECT has_table_privilege(c.oid, 'INSERT') AND has_table_privilege(c.oid, 'UPDATE')
+         FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+         WHERE nspname = %(schema)s AND relname = 'export_values'),
+        (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = %(schema)s),
+        has_database_privilege(current_database(), 'CREATE'))"""
 
 
-def connect_target(project_folder: ProjectFolder, target: DatabaseTarget) -> Connection:
-    return connect(target.url.get_secret_value() if target.url else project_folder.database_url)
+@dataclass(frozen=True)
+class PostgresTarget:
+    """A schema whose three export tables hold the rows of all jobs that write to it."""
 
+    project_folder: ProjectFolder
+    spec: DatabaseTarget
 
-def publish_rows(
-    extract: Candidate,
-    last_known: int,
-    target: DatabaseTarget,
-    attempt: Attempt,
-    platform: Connection,
-    clock: Callable[[], datetime],
-) -> Outcome:
-    job, run = extract.job, attempt.run
-    try:
-        with (
-            closing(connect_target(job.project_folder, target)) as connection,
-            ExitStack() as writing,
-        ):
-            writing.enter_context(attempt.on_cancel(connection.cancel_safe))
-            tables = _Tables(connection, target.schema_name, extract)
+    def probe(self) -> None:
+        schema = self.spec.schema_name
+        with closing(self._connect()) as connection:
+            if not fetch_value(connection, _MAY_WRITE, {"schema": schema}):
+                raise Unreachable(f'The login may not write to the schema "{schema}".')
+
+    def publish(self, extract: Candidate, context: PublishContext) -> Outcome:
+        try:
+            with closing(self._connect()) as connection:
+                return self._publish(connection, extract, context)
+        except (psycopg.Error, Unreachable) as error:
+            context.attempt.check_cancelled()
+            reason = isinstance(error, psycopg.Error) and error.diag.message_primary
+            kind = BadData if isinstance(error, psycopg.DataError) else Unreachable
+            name = extract.job.spec.target
+            raise kind(f'The target "{name}" cannot be written: {reason or error}') from None
+
+    def _connect(self) -> Connection:
+        url = self.spec.url
+        return connect(url.get_secret_value() if url else self.project_folder.database_url)
+
+    def _publish(
+        self, connection: Connection, extract: Candidate, context: PublishContext
+    ) -> Outcome:
+        schema, platform, run = self.spec.schema_name, context.platform, context.attempt.run
+        with ExitStack() as writing:
+            writing.enter_context(context.attempt.on_cancel(connection.cancel_safe))
+            tables = _Tables(connection, schema, extract)
             tables.create()
-            secure_export(platform, target.schema_name, extract.series)
+            secure_export(platform, schema, extract.series)
             writing.enter_context(connection.transaction())
-            lock(connection, "export values", target.schema_name, job.id)
+            lock(connection, "export values", schema, extract.job.id)
             with platform.transaction():
-                publications.take_turn(platform, run, last_known)
+                publications.take_turn(platform, run, context.last_known, overwrites_overlaps=True)
             is_revision = run.trigger == "revision"
             changes = tables.write(replace=bool(run.parameters.get("replace")), revise=is_revision)
             extract.vet(run, platform, supersedes=is_revision)
-            ledger = connection if target.is_on_platform(job.project_folder) else platform
+            ledger = connection if self.spec.platform_schema(self.project_folder) else platform
             with ledger.transaction():
-                lock(ledger, "export", job.id)
-                revision = publications.next_revision(ledger, run)
-                publication = publications.reserve(ledger, run, revision, None)
-                publications.describe(ledger, publication, extract.contents)
-                publications.confirm(ledger, publication, clock())
-                done = ", ".join(f"{count:,} {what}" for what, count in changes.items())
-                report = [f"Table: {target.schema_name}.export_values ({done})"]
-                outcome = success(extract, revision, report, **changes)
-                watchlist.record_success(ledger, job, attempt, outcome, clock())
+                outcome = self._record(ledger, extract, context, changes)
                 if ledger is not connection:
                     # The data first: after a crash in between, the retry writes the same rows.
                     writing.close()
-    except (psycopg.Error, Unreachable) as error:
-        attempt.check_cancelled()
-        reason = isinstance(error, psycopg.Error) and error.diag.message_primary
-        kind = BadData if isinstance(error, psycopg.DataError) else Unreachable
-        raise kind(f'The target "{job.spec.target}" cannot be written: {reason or error}') from None
-    return outcome
+        return outcome
+
+    def _record(
+        self,
+        ledger: Connection,
+        extract: Candidate,
+        context: PublishContext,
+        changes: dict[str, int],
+    ) -> Outcome:
+        job, attempt = extract.job, context.attempt
+        lock(ledger, "export", job.id)
+        revision = publications.next_revision(ledger, attempt.run)
+        publication = publications.reserve(ledger, attempt.run, revision)
+        publications.describe(ledger, publication, extract.contents)
+        publications.confirm(ledger, publication, context.clock())
+        done = ", ".join(f"{count:,} {what}" for what, count in changes.items())
+        report = [f"Table: {self.spec.schema_name}.export_values ({done})"]
+        outcome = success(extract, revision, report, **changes)
+        watchlist.record_success(ledger, job, attempt, outcome, context.clock())
+        return outcome
 
 
 class _Tables:

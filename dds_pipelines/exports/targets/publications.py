@@ -37,7 +37,7 @@ class Publication:
     range_start: datetime
     range_end: datetime
     revision: int
-    # Under the spool folder. None for a database target.
+    # Its file under the spool folder, if the target leaves one there.
     path: str | None
     bytes: int | None
     # See `Contents`.
@@ -92,17 +92,23 @@ def last_id(connection: Connection) -> int:
     return int(fetch_value(connection, "SELECT coalesce(max(id), 0) FROM dds.export_publications"))
 
 
-def take_turn(connection: Connection, run: Run, last_known: int) -> None:
-    """No other run of the job publishes until the transaction ends. Raises `Overtaken`."""
+def take_turn(
+    connection: Connection, run: Run, last_known: int, *, overwrites_overlaps: bool
+) -> None:
+    """Keep other runs of the job from publishing until the transaction ends.
+
+    Raises `Overtaken` if one has published the same range after the publication `last_known`,
+    or with `overwrites_overlaps` any part of it.
+    """
     lock(connection, "export", run.job)
     # OFFSET keeps the planner from walking the job's whole past.
-    # A file only supersedes those of the very same range.
     query = """
         SELECT true FROM (SELECT * FROM dds.export_publications WHERE id > %(known)s OFFSET 0) later
         WHERE job = %(job)s AND run_id <> %(id)s AND CASE
-            WHEN path IS NULL THEN range_start < %(range_end)s AND range_end > %(range_start)s
+            WHEN %(overlaps)s THEN range_start < %(range_end)s AND range_end > %(range_start)s
             ELSE (range_start, range_end) = (%(range_start)s, %(range_end)s) END LIMIT 1"""
-    if fetch_value(connection, query, vars(run) | {"known": last_known}):
+    values = vars(run) | {"known": last_known, "overlaps": overwrites_overlaps}
+    if fetch_value(connection, query, values):
         raise Overtaken
 
 
@@ -112,7 +118,9 @@ def next_revision(connection: Connection, run: Run) -> int:
     return int(fetch_value(connection, query, [run.job, run.range_start, run.range_end]))
 
 
-def reserve(connection: Connection, run: Run, revision: int, path: str | None) -> Publication:
+def reserve(
+    connection: Connection, run: Run, revision: int, path: str | None = None
+) -> Publication:
     query = f"""INSERT INTO dds.export_publications
                     (job, range_start, range_end, revision, run_id, attempt, path)
                 VALUES (%s, %s, %s, %s, %s, %s, %s) RETURNING {_COLUMNS}"""

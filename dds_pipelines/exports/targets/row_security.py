@@ -14,7 +14,7 @@ from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, PermanentError, describe
 from dds_pipelines.exports.access.classification import Catalogs, SeriesName
-from dds_pipelines.exports.config.loader import ConfigLoader
+from dds_pipelines.exports.config.files import ConfigFiles
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.runs.heartbeats import beat, heartbeats
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
@@ -55,7 +55,7 @@ def secure_tables(connection: Connection, schema: str, level: Confidentiality) -
 
 def reclassify(project_folder: ProjectFolder, connection: Connection, now: datetime) -> str | None:
     """Bring the exported series to their present levels. Returns the problem, if there is one."""
-    catalogs, problem = Catalogs(ConfigLoader(ProjectFolder(project_folder.root))), None
+    catalogs, problem = Catalogs(ConfigFiles(ProjectFolder(project_folder.root))), None
     query = "SELECT source, array_agg(ARRAY[point, variety]) FROM dds.series_levels GROUP BY 1"
     for source, names in connection.execute(query).fetchall():
         try:
