@@ -19,6 +19,7 @@ from dds_pipelines.runs.clearance import clearance_of
 
 
 def probe_all(loader: ConfigLoader) -> Iterator[Problem]:
+    """The problems found by trying every source, target, block and job."""
     probe = _Probe(loader)
     for folder, check in (
         (loader.sources, probe.source),
@@ -41,7 +42,7 @@ def _problems(check: Callable[[], None], file: str) -> Iterator[Problem]:
 
 
 class _Probe:
-    """What depends on a source that has failed is skipped, so that each fault is listed once."""
+    """Runs the checks. It skips what depends on a failed source, so each fault is listed once."""
 
     def __init__(self, loader: ConfigLoader) -> None:
         self._loader, self._project_folder, self._sources = (

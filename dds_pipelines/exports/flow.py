@@ -11,6 +11,7 @@ from dds_pipelines.runs.flow import Flow, Loaded
 
 
 def load(project_folder: ProjectFolder) -> Loaded:
+    """The project's export jobs, and the problems of all their config files."""
     loader, jobs, broken = ConfigLoader(project_folder), [], {}
     for name in loader.exports.names:
         try:
@@ -25,12 +26,14 @@ def load(project_folder: ProjectFolder) -> Loaded:
 
 
 def probe(project_folder: ProjectFolder) -> Iterable[Problem]:
+    """The problems that `dds check` finds by trying sources and targets."""
     from dds_pipelines.exports.check import probe_all
 
     return probe_all(ConfigLoader(project_folder))
 
 
 def result_schemas(project_folder: ProjectFolder) -> Iterable[str]:
+    """The schemas of the platform's database that targets write to."""
     targets = ConfigLoader(project_folder).targets
     for name in targets.names:
         with suppress(InvalidConfig):

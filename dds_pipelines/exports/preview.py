@@ -52,7 +52,7 @@ def preview_export(
     zone: ZoneInfo | None = None,
     clearance: Confidentiality | None = None,
 ) -> Iterator[Preview]:
-    """Also for drafts and inactive jobs. It refuses what the job's target would."""
+    """Read a window as a run would, with the same refusals, also for an inactive job."""
     watch = Unwatched()
     extraction = extract_all(job, [window], watch, clearance=clearance, who="You", zone=zone)
     with closing(extraction):

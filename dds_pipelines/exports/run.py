@@ -9,12 +9,13 @@ from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
+from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.access.classification import RunClassifier, record_read
 from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.schedule import late_data, watchlist
 from dds_pipelines.exports.schedule.claims import request_runs, window_of
-from dds_pipelines.exports.series.prefetch import ReadAhead, author_clearance
+from dds_pipelines.exports.series.prefetch import Prefetcher, author_clearance
 from dds_pipelines.exports.series.vetting import Candidate, EmptyWindow, HeldBack
 from dds_pipelines.exports.targets import publications
 from dds_pipelines.exports.targets.kinds import open_target
@@ -37,7 +38,7 @@ def export_in_foreground(
     only_missing: bool = False,
     look_back: bool = False,
 ) -> list[Run]:
-    """Take each range to its end, and then the revisions that the look-back finds."""
+    """Export the ranges in this process, and then the revisions that the look-back finds."""
     with Worker(job.project_folder) as worker:
         ledger, now = worker.ledger, worker.clock()
         if only_missing:
@@ -75,7 +76,7 @@ def _ended_elsewhere(worker: Worker, runs: Sequence[Run]) -> dict[int, Run]:
 
 
 class Exporter:
-    """The work of some runs of one job, for `Worker.attempt` and `Worker.finish`."""
+    """Carries out attempts of one job's runs, for `Worker.attempt` and `Worker.finish`."""
 
     def __init__(
         self, job: ExportJob, worker: Worker, runs: Sequence[Run], *, look_back: bool = False
@@ -85,14 +86,14 @@ class Exporter:
         self.config_hash = job.config_hash
         # Runs that the look-back has claimed for this worker.
         self.revisions: list[Run] = []
-        self._ahead = ReadAhead(runs)
+        self._prefetcher = Prefetcher(runs)
         self._fresh: set[Window] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._ahead.discard()
+        self._prefetcher.discard()
         # For the mail that the worker sends next, by the config as it is then.
         loader, platform = (
             ConfigLoader(ProjectFolder(self.job.project_folder.root)),
@@ -136,7 +137,7 @@ class Exporter:
 
     def _read_and_publish(self, attempt: Attempt) -> Outcome:
         job = self.job
-        extract = self._ahead.extract(job, self._worker.ledger, attempt)
+        extract = self._prefetcher.extract(job, self._worker.ledger, attempt)
         self._fresh.add(extract.window)
         if self._look_back or attempt.run.trigger == "schedule":
             extract.remarks += self._claim_revisions(extract.window, attempt)
@@ -148,22 +149,25 @@ class Exporter:
                     "Choose a shorter range, or one that ends before the scheduled windows."
                 )
             log.info("Another run has exported a part of this range meanwhile. Reading it again.")
-            self._ahead.keep_short()
-            extract = self._ahead.extract(job, self._worker.ledger, attempt)
+            self._prefetcher.keep_short()
+            extract = self._prefetcher.extract(job, self._worker.ledger, attempt)
             extract.remarks += own_remarks
         for warning in outcome.warnings:
             log.warning("%s", warning)
         log.info(
-            "Run %d exported %s values: %s", attempt.run.id, f"{extract.rows:,}", attempt.run.title
+            "Run %d exported %s: %s",
+            attempt.run.id,
+            counted(extract.rows, "value"),
+            attempt.run.title,
         )
         return outcome
 
     def _publish(self, extract: Candidate, attempt: Attempt) -> Outcome | None:
-        """None if the values may be older than those that another run has published."""
+        """Publish the window. Returns None if another run may have published newer values."""
         job, platform = self.job, self._worker.ledger.connection
         record_read(platform, attempt.run, job, extract.series)
         context = PublishContext(
-            attempt, platform, self._worker.clock, self._ahead.last_publication
+            attempt, platform, self._worker.clock, self._prefetcher.last_publication
         )
         try:
             return open_target(job.project_folder, job.target).publish(extract, context)
@@ -174,7 +178,7 @@ class Exporter:
         """The files may have been corrected, or the job deactivated, since the run was claimed."""
         job = ConfigLoader(ProjectFolder(self.job.project_folder.root)).job(self.job.name)
         if job.config_hash != self.config_hash:
-            self._ahead.discard()
+            self._prefetcher.discard()
         self.job, self.config_hash = job, job.config_hash
 
     def _claim_revisions(self, window: Window, attempt: Attempt) -> list[str]:

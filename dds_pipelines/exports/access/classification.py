@@ -44,7 +44,7 @@ def record_read(
 
 
 class Catalogs:
-    """The present levels of series. A database source that cannot be read raises DdsError."""
+    """Looks up the present levels of series. An unreadable database source raises DdsError."""
 
     def __init__(self, loader: ConfigFiles) -> None:
         self._loader, self._sources = loader, Sources(loader)

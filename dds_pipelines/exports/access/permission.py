@@ -5,24 +5,26 @@ from collections.abc import Sequence
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.sources.catalog import Series
 
 
 class ExportRefused(PermanentError):
-    """Its message names levels and counts, but no series: it is shown to every login."""
+    """A confidentiality rule forbids the export. Every login sees it, so it names no series."""
 
 
 def require_exportable(job: JobConfig, series: Sequence[Series]) -> None:
+    """Raise if the job's target may not take the series, or cannot tell them apart."""
     if count := _above(series, Confidentiality.CONFIDENTIAL):
         raise ExportRefused(
-            f"{count} series are strictly_confidential, and such data goes to no target. "
+            f"{_series_are(count)} strictly_confidential, and such data goes to no target. "
             "Narrow the blocks."
         )
     limit = job.target.max_confidentiality
     if count := _above(series, limit):
         raise ExportRefused(
-            f'The target "{job.spec.target}" takes data up to {limit}, but {count} series are '
+            f'The target "{job.spec.target}" takes data up to {limit}, but {_series_are(count)} '
             f"up to {max(s.confidentiality for s in series)}. "
             "Choose another target, or narrow the blocks."
         )
@@ -31,11 +33,16 @@ def require_exportable(job: JobConfig, series: Sequence[Series]) -> None:
 
 
 def require_clearance(series: Sequence[Series], level: Confidentiality | None, who: str) -> None:
+    """Raise if a series is above the clearance of `who`. None stands for no limit."""
     if level is not None and (count := _above(series, level)):
         raise ExportRefused(
-            f"{who} may export data up to {level}, but {count} series are above that "
+            f"{who} may export data up to {level}, but {_series_are(count)} above that "
             "confidentiality. Narrow the blocks, or ask an admin."
         )
+
+
+def _series_are(count: int) -> str:
+    return counted(count, "series is", "series are")
 
 
 def _above(series: Sequence[Series], limit: Confidentiality) -> int:

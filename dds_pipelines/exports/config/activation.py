@@ -13,7 +13,7 @@ from dds_pipelines.runs.ledger import Ledger
 
 
 def set_active(project_folder: ProjectFolder, name: str, active: bool, now: datetime) -> None:
-    """A job whose config is broken can be switched off, but not on."""
+    """Set `active` in the job's file. A job with broken config can only be switched off."""
     loader = ConfigLoader(project_folder)
     if active and loader.job(name).spec.draft:
         raise UsageError(

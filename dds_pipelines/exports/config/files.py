@@ -53,7 +53,7 @@ class ConfigFiles:
 
     @cached_property
     def captions(self) -> dict[str, str]:
-        """Of the metadata fields that are flagged for export."""
+        """The captions of the metadata fields that are flagged for export."""
         if not self.project_folder.has_optional(self.metadata_path):
             return {}
         fields: MetadataSpec = self.project_folder.load(self.metadata_path, MetadataSpec)
@@ -61,6 +61,7 @@ class ConfigFiles:
 
 
 def problems_of(load: Callable[..., object], *arguments: object) -> list[Problem]:
+    """The config problems that the call raises, if any."""
     try:
         load(*arguments)
     except InvalidConfig as error:

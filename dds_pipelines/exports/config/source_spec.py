@@ -1,4 +1,4 @@
-"""config/sources/"""
+"""The models of config/sources/."""
 
 import re
 from datetime import date, timedelta
@@ -37,6 +37,8 @@ Interval = Annotated[str, AfterValidator(_interval)]
 
 
 class Classified(Spec):
+    """A part of a source that may state a confidentiality level."""
+
     confidentiality: Confidentiality | None = Field(
         None,
         description="The highest level that source, point or variety states applies. "
@@ -45,6 +47,8 @@ class Classified(Spec):
 
 
 class VarietySpec(Classified):
+    """One quantity that is measured at a point."""
+
     column: Text | None = Field(
         None, description="The column of its values. Default: `value_column`, else its own name."
     )
@@ -55,6 +59,8 @@ class VarietySpec(Classified):
 
 
 class PointSpec(Classified):
+    """A place of measurement, such as a meter."""
+
     metadata: dict[Text, str | None] = Field(default_factory=dict, description="Such as a name.")
     varieties: dict[Text, VarietySpec | None] = Field(
         default_factory=dict, description="What is measured there."
@@ -62,6 +68,8 @@ class PointSpec(Classified):
 
 
 class SourceBase(Classified):
+    """What the files of all kinds of source have in common."""
+
     description: str = Field("", description="A short description.")
     interval: Interval | None = Field(None, description="For series that state none themselves.")
     timestamp_marks: Literal["start", "end"] | None = Field(
@@ -72,6 +80,8 @@ class SourceBase(Classified):
 
 
 class FileSource(SourceBase, FileOptions, frozen=True):
+    """A source whose values are in CSV, xlsx or Parquet files."""
+
     kind: Literal["file"] = Field(description="CSV, xlsx or Parquet files.")
     path: Text = Field(description="A file, or a pattern with * for several.")
     still_seconds: NonNegativeInt = Field(
@@ -119,6 +129,8 @@ class FileSource(SourceBase, FileOptions, frozen=True):
 
 
 class ValuesTable(Spec):
+    """The table or query that holds a database source's values."""
+
     table: Text | None = Field(None, description="A table or view, as NAME or SCHEMA.NAME.")
     query: Text | None = Field(None, description="A SELECT in place of `table`.")
     series_column: Text = Field(description="Holds the catalogue's `series`.")
@@ -133,6 +145,8 @@ class ValuesTable(Spec):
 
 
 class CatalogQuery(Spec):
+    """The query that lists a database source's series."""
+
     query: Text = Field(
         description="A SELECT with one row per series and the columns series, point and variety; "
         "confidentiality and interval are optional."
@@ -142,6 +156,8 @@ class CatalogQuery(Spec):
 
 
 class SqlSource(SourceBase):
+    """A source whose values are in a database."""
+
     kind: Literal["sql"] = Field(description="PostgreSQL, or any database of SQLAlchemy.")
     url: SecretUrl = Field(description="The database. Keep its password in a ${VARIABLE}.")
     timezone: ZoneName | None = Field(None, description="The zone of timestamps that have none.")

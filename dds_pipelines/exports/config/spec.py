@@ -1,4 +1,4 @@
-"""config/exports/, templates/, blocks/ and metadata.yaml"""
+"""The models of config/exports/, templates/, blocks/ and metadata.yaml."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeAlias
@@ -26,6 +26,8 @@ OneOrMore = Annotated[tuple[Text, ...], BeforeValidator(_listed, json_schema_inp
 
 
 class Authored(Spec):
+    """A config file that has a description and may have an author."""
+
     description: str = Field("", description="A short description.")
     author: MailAddress | None = Field(
         None, description="The account that may edit it, beside the admins."
@@ -33,6 +35,8 @@ class Authored(Spec):
 
 
 class ExportSpec(Authored, Supervised):
+    """An export job: what it exports, where to, and when."""
+
     notes: str = Field("", description="Longer documentation.")
     template: Text = Field(description="The file in templates/ that selects the series.")
     target: Text = Field(description="The file in targets/ that says where they go.")
@@ -88,7 +92,7 @@ class ExportSpec(Authored, Supervised):
 
 
 class Search(Spec):
-    """A series must meet every condition. In names and values, * stands for any text."""
+    """A search of a catalogue. A series must meet every condition; * stands for any text."""
 
     points: OneOrMore = Field((), description="Only these points. * stands for any text.")
     varieties: OneOrMore = Field((), description="Only these varieties. * stands for any text.")
@@ -99,6 +103,8 @@ class Search(Spec):
 
 
 class BlockSpec(Authored, Search):
+    """A saved search of one source's catalogue, with labels for its series."""
+
     source: Text = Field(description="The file in sources/ whose catalogue is searched.")
     labels: dict[Text, Text] = Field(
         default_factory=dict,
@@ -107,10 +113,14 @@ class BlockSpec(Authored, Search):
 
 
 class TemplateSpec(Authored):
+    """A list of blocks that are exported together."""
+
     blocks: OneOrMore = Field(min_length=1, description="The files in blocks/ to export together.")
 
 
 class MetadataField(Spec):
+    """Whether and under which heading a metadata field is exported."""
+
     caption: Text | None = Field(None, description="Heads the field's column in CSV files.")
     export: bool = Field(False, description="Whether the field is exported.")
 

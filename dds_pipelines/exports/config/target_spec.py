@@ -1,4 +1,4 @@
-"""config/targets/"""
+"""The models of config/targets/."""
 
 import codecs
 import re
@@ -20,6 +20,8 @@ _WITH_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"
 
 
 class CsvFormat(Spec):
+    """The layout, notation and encoding of exported CSV files."""
+
     layout: Literal["long", "wide"] = Field(
         "long", description="One row per value, or one row per timestamp and a column per series."
     )
@@ -120,6 +122,8 @@ class TargetBase(Spec):
 
 
 class FileTarget(TargetBase):
+    """A target that writes files into a folder."""
+
     kind: Literal["files"] = Field(description="One ZIP per run.")
     directory: Text = Field(description="A folder under the spool folder.")
     csv: CsvFormat = Field(default_factory=CsvFormat, description="How the CSV files are written.")
@@ -142,6 +146,8 @@ class FileTarget(TargetBase):
 
 
 class DatabaseTarget(TargetBase):
+    """A target that writes rows into PostgreSQL tables."""
+
     kind: Literal["database"] = Field(description="Tables in PostgreSQL.")
     url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
     schema_name: ResultSchema = Field("exports", alias="schema", description="Holds the tables.")

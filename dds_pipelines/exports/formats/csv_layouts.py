@@ -29,6 +29,7 @@ _SAMPLE_EVERY = 97
 
 
 def data_csv(extract: Extract, csv: CsvFormat) -> Iterator[Task]:
+    """The tasks whose results, in order, make up data.csv."""
     layout = (_Wide if csv.layout == "wide" else _Long)(extract, csv)
     text = layout.text
     yield partial(text.opening, text.row(layout.header))
@@ -43,7 +44,7 @@ class _Layout:
         self._stamps = Stamps(csv.timestamp_format, extract.clock)
 
     def stamps(self, times: Numbers) -> pa.Array:
-        return self.text.stamps(self._stamps.spell(times))
+        return self.text.stamps(self._stamps.format(times))
 
     def finished(self, pieces: pa.Array) -> Any:
         return self.text.encoded(memoryview(bytes_of(pieces)))
@@ -98,9 +99,9 @@ class _Long(_Layout):
 
     def _keep(self, times: Numbers, stamps: pa.Array) -> None:
         with self._keeping:
-            known, spelt = self._known
+            known, texts = self._known
             known, rows = np.unique(np.concatenate([known, times]), return_index=True)
-            self._known = known, pa.concat_arrays([spelt, stamps]).take(rows)
+            self._known = known, pa.concat_arrays([texts, stamps]).take(rows)
 
 
 class _Wide(_Layout):

@@ -19,10 +19,14 @@ _NUMBER = re.compile(r"-\d+([.,]\d+)?")
 
 
 class Unencodable(PermanentError):
+    """A text has a character that the target's encoding lacks."""
+
     shows_data = True
 
 
 class CsvText:
+    """Quotes, joins and encodes fields by a target's CSV settings."""
+
     def __init__(self, csv: CsvFormat) -> None:
         self.csv, self.delimiter = csv, csv.delimiter
         self.newline = "\r\n" if csv.line_ending == "crlf" else "\n"

@@ -43,6 +43,7 @@ class Described:
 
 
 def describe_series(extract: Extract) -> dict[str, Described]:
+    """The exported metadata, under the keys "points" and "varieties"."""
     points = Described(("source", "point"), extract.job.captions)
     varieties = Described(("source", "point", "variety", "label"), extract.job.captions)
     for series in extract.series:
@@ -53,6 +54,7 @@ def describe_series(extract: Extract) -> dict[str, Described]:
 
 
 def metadata_files(extract: Extract, csv: CsvFormat) -> dict[str, bytes]:
+    """The contents of the ZIP's metadata files, by name."""
     text = CsvText(csv)
     files: dict[str, bytes] = {}
     for name, described in describe_series(extract).items():
@@ -63,6 +65,8 @@ def metadata_files(extract: Extract, csv: CsvFormat) -> dict[str, bytes]:
 def manifest(
     extract: Extract, csv: CsvFormat, about: Mapping[str, Any], files: Mapping[str, Any]
 ) -> bytes:
+    """The content of manifest.json. `files` holds the other files' sizes and checksums."""
+
     def local(moment: Any) -> str:
         return str(moment.astimezone(extract.zone).isoformat())
 

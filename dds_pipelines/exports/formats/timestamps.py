@@ -1,7 +1,7 @@
 """Timestamps as text.
 
 A format is cut into parts that depend on the day, the time of day or the offset alone. Each part
-has few distinct values, so Python spells those and Arrow puts the pieces together.
+has few distinct values, so Python formats those and Arrow puts the pieces together.
 """
 
 import threading
@@ -24,6 +24,8 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 class Stamps:
+    """Formats timestamps in bulk, by a strftime pattern or as ISO 8601."""
+
     def __init__(self, pattern: str | None, clock: Clock) -> None:
         self._clock = clock
         first, last = (microseconds(moment) // DAY for moment in clock.span)
@@ -33,19 +35,19 @@ class Stamps:
             "offset": range(clock.after.min() // SECOND, clock.after.max() // SECOND + 1),
         }
         self._parts = [
-            (unit, part, _Spellings(unit, part, ranges[unit]) if unit in ranges else None)
+            (unit, part, _PartTexts(unit, part, ranges[unit]) if unit in ranges else None)
             for unit, part in _parts(pattern or _ISO)
         ]
 
-    def spell(self, times: Numbers) -> pa.Array:
+    def format(self, times: Numbers) -> pa.Array:
         offsets = self._clock.offsets(times)
         local = times + offsets
         days, seconds = local // DAY, local // SECOND
         numbers = {"day": days, "second": seconds - days * 86_400, "offset": offsets // SECOND}
         fractions, pieces = local - seconds * SECOND, []
-        for unit, part, spellings in self._parts:
-            if spellings:
-                pieces.append(spellings.of(numbers[unit]))
+        for unit, part, texts in self._parts:
+            if texts:
+                pieces.append(texts.of(numbers[unit]))
             elif part == "%f":
                 pieces.append(_six_digits(fractions))
             elif fractions.any():
@@ -54,11 +56,11 @@ class Stamps:
         return pc.binary_join_element_wise(*pieces, "")
 
 
-class _Spellings:
-    """The texts of one part, each spelt when it first occurs. Several threads may ask."""
+class _PartTexts:
+    """The texts of one part, each formatted when it first occurs. It is thread-safe."""
 
     def __init__(self, unit: str, part: str, possible: range) -> None:
-        self._spell, self._lowest = partial(_spell, unit, part), possible.start
+        self._format, self._lowest = partial(_format, unit, part), possible.start
         # 0 stands for a number that has not occurred.
         self._places, self._texts = np.zeros(len(possible), np.int32), pa.array([""])
         self._lock = threading.Lock()
@@ -68,7 +70,7 @@ class _Spellings:
         with self._lock:
             if not (places := self._places[shifted]).all():
                 new = np.flatnonzero(np.bincount(shifted[places == 0]))
-                texts = pa.array(list(map(self._spell, (new + self._lowest).tolist())))
+                texts = pa.array(list(map(self._format, (new + self._lowest).tolist())))
                 self._places[new] = np.arange(len(new)) + len(self._texts)
                 self._texts = pa.concat_arrays([self._texts, texts])
                 places = self._places[shifted]
@@ -95,7 +97,7 @@ def _unit_of(token: str) -> str | None:
     return "second" if token[1] in CLOCK_CODES else "offset" if "z" in token else "fraction"
 
 
-def _spell(unit: str, part: str, number: int) -> str:
+def _format(unit: str, part: str, number: int) -> str:
     if unit != "offset":
         return (_EPOCH + timedelta(seconds=number * (86_400 if unit == "day" else 1))).strftime(
             part

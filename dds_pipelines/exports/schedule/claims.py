@@ -22,6 +22,7 @@ MOST_BACKFILL_WINDOWS = 200_000
 
 
 def claim_for(job: JobConfig, window: Window, trigger: str, **details: Any) -> Claim:
+    """The ledger's claim for a run that exports the window."""
     return Claim(
         flow=job.flow,
         job=job.id,
@@ -36,6 +37,7 @@ def claim_for(job: JobConfig, window: Window, trigger: str, **details: Any) -> C
 
 
 def lock_claims(job: JobConfig, ledger: Ledger) -> None:
+    """Keep others from claiming runs of the job until the transaction ends."""
     lock(ledger.connection, "export claims", job.id)
 
 
@@ -105,7 +107,7 @@ def backfill_windows(job: JobConfig, wanted: Window, now: datetime) -> list[Wind
 
 
 def runs_within(job: JobConfig, ledger: Ledger, span: Window) -> list[Run]:
-    """Oldest first."""
+    """The job's runs whose ranges lie within the span, oldest first."""
     return ledger.find(job.flow, job.id, within=span)
 
 

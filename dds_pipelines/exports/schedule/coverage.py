@@ -53,12 +53,13 @@ class Coverage:
 
 
 def window_of(run: Claim) -> Window:
+    """The range that an export run is for."""
     assert run.range_start and run.range_end
     return Window(run.range_start, run.range_end)
 
 
 def coverage(ledger: Ledger, job: str, windows: Sequence[Window]) -> list[Coverage]:
-    """The windows are in time order, and do not overlap."""
+    """The runs that overlap each window. The windows must be in order, and not overlap."""
     if not windows:
         return []
     starts, ends = zip(*windows, strict=True)

@@ -23,6 +23,8 @@ _GRACE = timedelta(minutes=10)
 
 
 class Cursor(NamedTuple):
+    """How far a job's schedule has claimed, and whether the job was active when last seen."""
+
     claimed_until: datetime | None = None
     waiting_since: datetime | None = None
     active: bool = False
@@ -69,6 +71,7 @@ def _pieces(job: JobConfig, start: datetime, end: datetime) -> list[Window]:
 
 
 def claim_due(job: JobConfig, ledger: Ledger, now: datetime) -> None:
+    """Claim a run for each window that has fallen due, and move the cursor."""
     cursor = _cursor(job, ledger)
     if advance(job, cursor, now)[1] == cursor:
         return
@@ -99,6 +102,7 @@ def note_activity(job: JobConfig, ledger: Ledger, now: datetime) -> None:
 
 
 def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]:
+    """Tell health if the job is a draft, inactive or overdue."""
     if job.spec.draft:
         yield Concern(Level.INACTIVE, "It is a draft.", "Preview it, then set `draft: false`.")
     elif not job.spec.active:

@@ -142,7 +142,7 @@ def revise(
     lacking: Sequence[Window] = (),
     look_back: Sequence[Window] = (),
 ) -> tuple[list[Run], str | None]:
-    """The revisions that were claimed, and why some range could not be read, for every login."""
+    """Claim revisions of changed ranges. Returns them, and a public reason if a read failed."""
     recheck = Recheck(job, ledger, lacking=lacking, look_back=look_back)
     recheck.read(watch, now)
     problem = None

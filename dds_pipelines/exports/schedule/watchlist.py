@@ -62,6 +62,7 @@ def record_success(
 
 
 def note_skipped(connection: Connection, job: str, skipped: Window, now: datetime) -> None:
+    """List time that passed while the job was inactive, so that health warns of it."""
     connection.execute(
         f"""INSERT INTO dds.export_watchlist (job, range_start, range_end, since)
             VALUES (%s, %s, %s, %s) ON CONFLICT {_RANGE} DO NOTHING""",
@@ -70,6 +71,7 @@ def note_skipped(connection: Connection, job: str, skipped: Window, now: datetim
 
 
 def jobs_due(connection: Connection, now: datetime) -> set[str]:
+    """The ids of the jobs that have a range to read again now."""
     query = f"SELECT DISTINCT w.job FROM {_WATCHED} AND check_at <= %(now)s"
     return {job for (job,) in connection.execute(query, {"now": now, "oldest": now - WATCH_TIME})}
 
@@ -92,7 +94,7 @@ def take_watched(
 def note_problem(
     connection: Connection, job: str, ranges: Sequence[Window], problem: str | None
 ) -> None:
-    """Why the ranges could not be read again, or None. Every login may read it."""
+    """Record why the ranges could not be read again, or None. Every login may read it."""
     connection.cursor().executemany(
         f"UPDATE dds.export_watchlist SET problem = %s WHERE {_RANGE} = (%s, %s, %s)",
         [(problem, job, *window) for window in ranges],
@@ -100,11 +102,12 @@ def note_problem(
 
 
 def remove_expired(connection: Connection, now: datetime) -> None:
+    """Unlist the ranges that have been watched for seven days."""
     connection.execute("DELETE FROM dds.export_watchlist WHERE since <= %s", [now - WATCH_TIME])
 
 
 def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]:
-    """All are warnings, so that none of them alerts monitoring."""
+    """Warn health of incomplete, skipped and held-back exports. None of these causes an alert."""
     query = """
         SELECT w.range_start, w.range_end, run_id, problem,
             r.state = 'success' AND r.result ? 'incomplete'

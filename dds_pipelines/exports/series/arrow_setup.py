@@ -14,6 +14,7 @@ class _NoPandas:
 
 
 def prepare_arrow() -> None:
+    """Choose the allocators and keep pyarrow from importing pandas. Call it once, early."""
     reuse_freed_memory()
     # The default allocator holds on to some 25 MB more for each thread.
     if "jemalloc" in pa.supported_memory_backends():

@@ -19,11 +19,15 @@ _SERIES_GROUPS, _TIME_SLICES = 13, 16
 
 
 class Change(NamedTuple):
+    """How many values a window has gained and lost between two reads."""
+
     gained: int
     lost: int
 
 
 class Census:
+    """The number of a window's values in each cell of a grid of series and time."""
+
     def __init__(self, series: Sequence[Series], window: Window) -> None:
         groups = np.array([crc32(one.name.encode()) % _SERIES_GROUPS for one in series])
         self._first_cell = groups * _TIME_SLICES

@@ -28,13 +28,15 @@ MOST_GAPS_LISTED = 1000
 
 
 class Gap(NamedTuple):
+    """A stretch of slots in which a series has no value."""
+
     series: Series
     start: datetime
     end: datetime
 
 
 class Tally:
-    """Takes the tiles of one window. Its arrays hold one count per series."""
+    """Counts the expected, delivered and missing values of one window, by series."""
 
     def __init__(self, series: Sequence[Series], clock: Clock, *, digest: bool) -> None:
         self._series, self._clock = series, clock

@@ -10,6 +10,8 @@ from dds_pipelines.tabular.numbers import normalized
 
 
 class Deduplicated(NamedTuple):
+    """The readings that were kept, and the conflicting ones that were not."""
+
     kept: Readings
     # Those left out that were neither empty nor equal to the value that was kept.
     conflicts: Readings

@@ -37,8 +37,8 @@ class _Pile:
     origins: int | None
 
 
-class Spool:
-    """Takes readings in any order, and gives them back by window in tiles.
+class ExternalSort:
+    """Takes readings in any order, and gives them back by window in batches called tiles.
 
     A tile is sorted by series and time, and holds all readings of each such pair, in their
     order of arrival. Tiles follow each other by series, or `by_time` with all series in each.

@@ -19,7 +19,7 @@ from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.series.clocks import Clock
 from dds_pipelines.exports.series.completeness import Tally
 from dds_pipelines.exports.series.duplicates import deduplicate
-from dds_pipelines.exports.series.external_sort import Spool
+from dds_pipelines.exports.series.external_sort import ExternalSort
 from dds_pipelines.exports.series.findings import Findings, Oddity
 from dds_pipelines.exports.series.readings import Mask, Readings, intervals_of
 from dds_pipelines.exports.sources.catalog import Selection
@@ -35,7 +35,7 @@ _TILE_BYTES = 8 * 2**20
 
 
 class Extraction:
-    """The values wait in a file without a name, of which nothing outlasts the process."""
+    """The values read for some windows, in a nameless file that cannot outlast the process."""
 
     def __init__(
         self, job: JobConfig, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
@@ -46,7 +46,7 @@ class Extraction:
         edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
         self.findings = Findings(selection.series, edges, zone)
         self._file = tempfile.TemporaryFile(dir=job.project_folder.private_folder("tmp"))  # noqa: SIM115
-        self.spool = Spool(self._file, edges, len(selection.series), job.target.shape.is_wide)
+        self.sort = ExternalSort(self._file, edges, len(selection.series), job.target.shape.is_wide)
 
     def read(self, sources: Sources, watch: Watch) -> None:
         progress, first = Progress("Reading", unit="values"), 0
@@ -55,10 +55,10 @@ class Extraction:
             with closing(cast(Any, sources.reader(name).read(request))) as batches:
                 for readings in batches:
                     watch.check_cancelled()
-                    self.spool.add(readings)
+                    self.sort.add(readings)
                     progress.advance(len(readings))
             first += len(request.series)
-        self.spool.flush()
+        self.sort.flush()
 
     @cached_property
     def tile_rows(self) -> int:
@@ -104,7 +104,7 @@ def extract_all(
 
 
 class Extract:
-    """One window of an extraction. What it says of the values holds after a pass over `tiles`."""
+    """One window of an extraction. Its counts and warnings are known after a pass over `tiles`."""
 
     def __init__(self, extraction: Extraction, index: int, watch: Watch) -> None:
         self._extraction, self._index, self._watch = extraction, index, watch
@@ -113,7 +113,7 @@ class Extract:
         self.window = extraction.windows[index]
         self.clock = Clock(self.zone, self.window)
         # Until a pass has ended, it includes the duplicates that will be left out.
-        self.rows = extraction.spool.count(index)
+        self.rows = extraction.sort.count(index)
         self.remarks = list(extraction.selection.warnings)
         self.tally: Tally
 
@@ -132,7 +132,7 @@ class Extract:
 
     def _sorted_tiles(self) -> Iterator[Readings]:
         progress = Progress("Writing", self.rows, "values")
-        for tile in self._extraction.spool.tiles(self._index, self._extraction.tile_rows):
+        for tile in self._extraction.sort.tiles(self._index, self._extraction.tile_rows):
             self._watch.check_cancelled()
             yield tile
             progress.advance(len(tile))
@@ -161,7 +161,7 @@ class Extract:
 
     @property
     def counts(self) -> dict[str, int]:
-        """They quote no value, so every login may see them."""
+        """The window's counts. They quote no value, so every login may see them."""
         found = self._extraction.findings.counts(self._index)
         return {"rows": self.rows, "series": len(self.series), **self.tally.totals(), **found}
 

@@ -17,7 +17,7 @@ _MOST_PLACES = 10
 
 
 class Oddity(Enum):
-    """The name is the count's key in the manifest, and the value states the rule."""
+    """A kind of odd timestamp. The name is its key in the manifest; the value is its rule."""
 
     skipped_local_times = (
         "A local time that the clock change skips is read with the offset before the change."
@@ -36,6 +36,8 @@ class Oddity(Enum):
 
 
 class Findings:
+    """Counts odd timestamps by window, and keeps their first places for the warnings."""
+
     def __init__(self, series: Sequence[Series], edges: Numbers, zone: ZoneInfo) -> None:
         self._series, self._edges, self.zone = series, edges, zone
         self._files: list[str] = []

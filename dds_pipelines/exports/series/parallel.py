@@ -11,7 +11,7 @@ T = TypeVar("T")
 def in_order(
     pool: Executor, tasks: Iterable[Callable[[], T]], ahead: int
 ) -> Generator[T, None, None]:
-    """At most `ahead` tasks are under way or waiting to be collected while the caller works."""
+    """The tasks' results in order, with at most `ahead` tasks started in advance."""
     started: deque[Future[T]] = deque()
     try:
         for task in tasks:

@@ -21,17 +21,21 @@ MOST_WINDOWS_READ_AT_ONCE = 3000
 
 
 def author_clearance(job: JobConfig, ledger: Ledger) -> Confidentiality | None:
+    """The clearance of the job's author, or None if no author has an account."""
     return clearance_of(ledger.connection, job.spec.author) if job.spec.author else None
 
 
 def read_as_author(
     job: JobConfig, ledger: Ledger, windows: Sequence[Window], watch: Watch
 ) -> Extraction:
+    """Read the windows, unless a series is above the clearance of the job's author."""
     clearance = author_clearance(job, ledger)
     return extract_all(job, windows, watch, clearance=clearance, who="The job's author")
 
 
-class ReadAhead:
+class Prefetcher:
+    """Reads the windows of upcoming runs together with the one that is asked for."""
+
     def __init__(self, runs: Sequence[Run]) -> None:
         self._upcoming = {window.start: window for window in map(window_of, runs)}
         self._extraction: Extraction | None = None

@@ -22,6 +22,8 @@ GUESSED = 2**62
 
 @dataclass(frozen=True)
 class Readings:
+    """A batch of values, as columns of equal length."""
+
     # Places in the export's list of series, as int32.
     series: Numbers
     # Microseconds since 1970 in UTC.
@@ -68,6 +70,7 @@ class Readings:
 
 
 def joined(parts: Sequence[Readings]) -> Readings:
+    """The batches as one."""
     if len(parts) == 1:
         return parts[0]
     origins = None
@@ -84,12 +87,12 @@ def joined(parts: Sequence[Readings]) -> Readings:
 
 
 def intervals_of(series: Sequence[Series]) -> Numbers:
-    """In microseconds, and 0 for a series without one."""
+    """Each series' interval in microseconds, or 0 if it has none."""
     return np.array([s.interval // MICROSECOND if s.interval else 0 for s in series], np.int64)
 
 
 def text_array(offsets: Numbers, data: Any) -> pa.Array:
-    """Over `data`, without a copy. `offsets` is int32."""
+    """An Arrow array of text over `data`, without a copy. `offsets` is int32."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
 

@@ -20,11 +20,11 @@ class EmptyWindow(DdsError):
 
 
 class NoValuesYet(EmptyWindow, TransientError):
-    """A schedule may simply be earlier than its data."""
+    """A scheduled window is empty. It is retried, since its data may only be late."""
 
 
 class NoValues(EmptyWindow, PermanentError):
-    """Whoever has asked for the window is told at once."""
+    """A requested window is empty. It is not retried, so that the user is told at once."""
 
 
 class HeldBack(PermanentError):

@@ -15,6 +15,8 @@ from dds_pipelines.exports.config.spec import BlockSpec, Search
 
 @dataclass(frozen=True, slots=True)
 class Series:
+    """One time series of a catalogue: a variety at a point."""
+
     source: str
     point: str
     variety: str
@@ -44,6 +46,8 @@ class Series:
 
 
 class Block(NamedTuple):
+    """A block's config, together with that of its source."""
+
     name: str
     file: str
     spec: BlockSpec
@@ -51,6 +55,8 @@ class Block(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The series that a job's blocks match, and the warnings about the match."""
+
     # By source, point and variety.
     series: Sequence[Series]
     warnings: Sequence[str]
@@ -61,14 +67,16 @@ class Selection(NamedTuple):
 
 
 class EmptyBlock(TransientError):
-    """The catalogue may still be filling, so the retry policy applies."""
+    """A block matches no series. It is retried, since the catalogue may still be filling."""
 
 
 def level_of(*stated: Confidentiality | None) -> Confidentiality:
+    """The highest of the stated levels, or internal if none is stated."""
     return max((level for level in stated if level), default=Confidentiality.INTERNAL)
 
 
 def search(catalog: Iterable[Series], wanted: Search) -> list[Series]:
+    """The series that meet all conditions of the search."""
     is_point, is_variety = matcher(wanted.points), matcher(wanted.varieties)
     found = [s for s in catalog if is_point(s.point) and is_variety(s.variety)]
     for field, values in wanted.where.items():
@@ -142,6 +150,7 @@ def _names_above(level: Confidentiality, catalog: Iterable[Series]) -> set[str]:
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """A test for names, in which * stands for any text. Without patterns, all names pass."""
     exact = set(patterns)
     wild = [pattern.split("*") for pattern in patterns if "*" in pattern]
     # Atomic groups take each part at its first place, so that no pattern can backtrack for long.

@@ -44,6 +44,8 @@ _PLAIN_POINT, _PLAIN_VARIETY = PointSpec(), VarietySpec()
 
 
 class FileReader:
+    """The `Reader` of a source whose values are in files."""
+
     def __init__(
         self,
         project_folder: ProjectFolder,

@@ -1,4 +1,4 @@
-"""A database may take "p1" or "P1 " for the series "P1", even in a foreign key."""
+"""Matches keys that a database takes for equal, such as "p1" or "P1 " for the series "P1"."""
 
 import re
 import unicodedata
@@ -13,8 +13,8 @@ from dds_pipelines.core.errors import BadData
 from dds_pipelines.tabular.arrays import map_distinct
 
 
-class KeySpellings:
-    """The catalogue and the database are asked only about a key that resembles a wanted one."""
+class KeyVariants:
+    """Maps keys to the catalogue's form. It asks only about those that resemble a wanted one."""
 
     def __init__(
         self,
@@ -36,22 +36,22 @@ class KeySpellings:
             alike[_outline(key)].add(key)
         return alike
 
-    def _find(self, spelling: str) -> str:
-        if spelling in self._wanted or (outline := _outline(spelling)) not in self._outlines:
-            return spelling
-        if spelling in (alike := self._alike[outline]):
-            return spelling
-        equal = [key for key in sorted(alike) if self._are_equal(spelling, key)]
+    def _find(self, variant: str) -> str:
+        if variant in self._wanted or (outline := _outline(variant)) not in self._outlines:
+            return variant
+        if variant in (alike := self._alike[outline]):
+            return variant
+        equal = [key for key in sorted(alike) if self._are_equal(variant, key)]
         if len(equal) > 1:
             raise BadData(
-                f'The series "{spelling}" may be "{equal[0]}" or "{equal[1]}" of the catalogue. '
+                f'The series "{variant}" may be "{equal[0]}" or "{equal[1]}" of the catalogue. '
                 "Correct it, or convert the column in `values.query`."
             )
-        return equal[0] if equal else spelling
+        return equal[0] if equal else variant
 
 
 def _outline(key: str) -> str:
-    """Without what a collation or a number's type may ignore."""
+    """The key without what a collation or a numeric type may ignore."""
     letters = unicodedata.normalize("NFKD", key).casefold().strip()
     if re.fullmatch(r"-?\d+(\.\d+)?", letters):
         return str(Decimal(letters).normalize())

@@ -10,7 +10,7 @@ RowName = tuple[str, ...]
 
 
 def known_names(project_folder: ProjectFolder, source: str, columns: Sequence[str]) -> set[RowName]:
-    """Names that came from other columns are left out, since those were a mistake in the config."""
+    """The names that runs have found in these naming columns of the source's files."""
     query = "SELECT names FROM dds.export_known_series WHERE source = %s AND columns = %s"
     with closing(project_folder.connect()) as connection:
         return {tuple(names) for (names,) in connection.execute(query, [source, list(columns)])}
@@ -19,6 +19,7 @@ def known_names(project_folder: ProjectFolder, source: str, columns: Sequence[st
 def remember_names(
     project_folder: ProjectFolder, source: str, columns: Sequence[str], names: Collection[RowName]
 ) -> None:
+    """Record names that a run has found in the source's files."""
     if not names:
         return
     query = "INSERT INTO dds.export_known_series VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"

@@ -77,6 +77,8 @@ class _Types:
 
 
 class PostgresReader:
+    """The `Reader` of a source in PostgreSQL."""
+
     def __init__(self, name: str, file: str, spec: SqlSource, watch: Watch) -> None:
         self.name, self.file, self.spec, self._watch = name, file, spec, watch
         values = spec.values
@@ -168,8 +170,8 @@ class PostgresReader:
         names = map(sql.Identifier, (values.series_column, values.time_column, values.value_column))
         empty = sql.SQL("SELECT {}, {}, {} FROM {} LIMIT 0").format(*names, self._relation)
         codes = [column.type_code for column in connection.execute(empty).description or ()]
-        spelt = "SELECT format_type(%s, -1), format_type(%s, NULL), format_type(%s, NULL)"
-        types = _Types(*connection.execute(spelt, codes).fetchall()[0])
+        naming = "SELECT format_type(%s, -1), format_type(%s, NULL), format_type(%s, NULL)"
+        types = _Types(*connection.execute(naming, codes).fetchall()[0])
         if types.time not in (_WITH_ZONE, _WITHOUT_ZONE, "date"):
             message, remedy = f"Its type is {types.time}", "Make it a timestamp in `values.query`."
             raise InvalidConfig(Problem(self.file, "values.time_column", message, remedy))

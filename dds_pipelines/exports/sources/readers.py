@@ -18,16 +18,20 @@ if TYPE_CHECKING:
 
 
 class Reader(Protocol):
-    def catalog(self) -> list[Series]: ...
+    """Reads one source's catalogue and values. `Sources.reader` chooses the kind."""
+
+    def catalog(self) -> list[Series]:
+        """All series of the source, in any order."""
 
     def probe(self, request: Request) -> None:
         """Raise if the values cannot be reached, without reading them all."""
 
-    def read(self, request: Request) -> Iterator["Readings"]: ...
+    def read(self, request: Request) -> Iterator["Readings"]:
+        """The requested values in batches, with their times in UTC."""
 
 
 class Sources:
-    """Asks each source for its catalogue once."""
+    """A project's sources. It asks each for its catalogue only once."""
 
     def __init__(
         self, loader: ConfigFiles, watch: Watch | None = None, *, remember: bool = False
@@ -54,7 +58,7 @@ class Sources:
         return SqlReader(project_folder, name, file, spec, self._watch)
 
     def catalog(self, name: str) -> list[Series]:
-        """By point and variety."""
+        """The source's series, sorted by point and variety."""
         if name not in self._catalogs:
             found = self.reader(name).catalog()
             self._require_intervals(name, found)
@@ -64,7 +68,7 @@ class Sources:
     def search(
         self, wanted: Search, source: str | None = None, clearance: Confidentiality | None = None
     ) -> list[Series]:
-        """In one source, or in all whose files are valid."""
+        """Search in one source, or in all whose files are valid."""
         found = search(self.catalog(source) if source else self._everything(), wanted)
         return [s for s in found if clearance is None or s.confidentiality <= clearance]
 

@@ -1,4 +1,4 @@
-"""What a source is asked for, and what it has to remark."""
+"""What a source is asked for, and how its reading is cancelled."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 class Watch(Protocol):
     """The part of an Attempt by which long work is stopped."""
 
-    def check_cancelled(self) -> None: ...
-    def on_cancel(self, interrupt: Callable[[], object]) -> AbstractContextManager[None]: ...
+    def check_cancelled(self) -> None:
+        """Raise if the work is to stop."""
+
+    def on_cancel(self, interrupt: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within the block, a cancel calls `interrupt`."""
 
 
 class Unwatched:
-    """For work outside any run."""
+    """A `Watch` that never stops anything, for work outside a run."""
 
     def check_cancelled(self) -> None:
         pass
@@ -31,7 +34,7 @@ class Unwatched:
 
 @dataclass(frozen=True)
 class Request:
-    """A source answers in any order, and may deliver a little beyond the span."""
+    """The series and the span to read. A source may answer in any order, and beyond the span."""
 
     series: Sequence[Series]
     # The place of the first of them in the export's list of series.

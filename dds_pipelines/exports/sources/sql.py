@@ -18,7 +18,7 @@ from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachab
 from dds_pipelines.exports.config.source_spec import SqlSource
 from dds_pipelines.exports.series.readings import Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
-from dds_pipelines.exports.sources.key_variants import KeySpellings
+from dds_pipelines.exports.sources.key_variants import KeyVariants
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
 from dds_pipelines.exports.sources.time_checks import TimeChecks
@@ -46,6 +46,8 @@ class _Plan:
 
 
 class SqlReader:
+    """The `Reader` of a source in a database other than PostgreSQL."""
+
     def __init__(
         self, project_folder: ProjectFolder, name: str, file: str, spec: SqlSource, watch: Watch
     ) -> None:
@@ -73,20 +75,20 @@ class SqlReader:
     def read(self, request: Request) -> Iterator[Readings]:
         keys = [series.key for series in request.series]
         index = RowIndex(enumerate(keys, request.first))
-        spellings = KeySpellings(keys, lambda: (s.key for s in self.catalog()), self._are_equal)
+        variants = KeyVariants(keys, lambda: (s.key for s in self.catalog()), self._are_equal)
         with self._database() as database:
             if (plan := self._plan(database, request)) is None:
                 return
             for batch in database.batches(plan.query):
                 self._watch.check_cancelled()
-                for rows, series in index.find(spellings.as_in_catalog(as_text(batch[0]))):
+                for rows, series in index.find(variants.as_in_catalog(as_text(batch[0]))):
                     yield from self._readings(batch.filter(rows), series, plan, request)
             yield from plan.timeline.rest()
 
-    def _are_equal(self, *spellings: str) -> bool:
+    def _are_equal(self, *variants: str) -> bool:
         """By the series column's type and collation. The first connection is busy streaming."""
         key = self._columns()[0]
-        query = sa.select(key).where(*(key == sa.literal(one) for one in spellings)).limit(1)
+        query = sa.select(key).where(*(key == sa.literal(one) for one in variants)).limit(1)
         with self._database() as database:
             return bool(database.rows(query))
 
@@ -130,7 +132,7 @@ class SqlReader:
         start, end = self._bounds(samples[0], timeline)
         wanted = sa.and_(time >= start, time < end)
         if isinstance(samples[0], str):
-            # Any other spelling sorts elsewhere, and would be lost unseen.
+            # Any other format sorts elsewhere, and would be lost unseen.
             wanted |= time.not_like("____-__-__%")
         query = sa.select(key, time, number).where(wanted)
         if len(keys := [series.key for series in request.series]) <= _MOST_KEYS_LISTED:

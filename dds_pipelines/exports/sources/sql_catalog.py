@@ -15,6 +15,7 @@ _REQUIRED = ("series", "point", "variety")
 def catalog_of_rows(
     name: str, file: str, spec: SqlSource, columns: Sequence[str], rows: Iterable[Sequence[Any]]
 ) -> list[Series]:
+    """The series that the rows of a catalogue query describe."""
     names, query = [column.lower() for column in columns], spec.catalog
     wanted = (*_REQUIRED, *query.point_fields, *query.variety_fields)
     if absent := [column for column in wanted if column.lower() not in names]:

@@ -19,6 +19,8 @@ _REMEDY = "If a program keeps adding whole lines to it, set `still_seconds: 0` i
 
 
 class FileState(NamedTuple):
+    """The times and size by which a change of a file shows."""
+
     modified_ns: int
     changed_ns: int
     size: int
@@ -30,6 +32,7 @@ class FileState(NamedTuple):
 
 
 def state_of(path: Path) -> FileState:
+    """The file's present state."""
     try:
         status = path.stat()
     except OSError as error:

@@ -14,7 +14,7 @@ from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.parsing import ColumnParser
 
-_AS_POSTGRES_SPELLS = (("nan", "NaN"), ("inf", "Infinity"))
+_POSTGRES_WORDS = (("nan", "NaN"), ("inf", "Infinity"))
 
 
 class RowIndex:
@@ -43,8 +43,8 @@ def float_text(floats: pa.Array) -> pa.Array:
     """The shortest text that gives each float back."""
     text = floats.cast(pa.string())
     if pc.all(pc.is_finite(floats)).as_py() is False:
-        for word, spelling in _AS_POSTGRES_SPELLS:
-            text = pc.replace_substring(text, word, spelling)
+        for word, replacement in _POSTGRES_WORDS:
+            text = pc.replace_substring(text, word, replacement)
     return text.fill_null("")
 
 

@@ -4,20 +4,21 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.config.spec import Search
 from dds_pipelines.exports.series.extraction import Extract
 from dds_pipelines.runs.model import Outcome
 
 
 def success(extract: Extract, revision: int, report: Sequence[str], **result: Any) -> Outcome:
+    """The outcome of a published window: its counts, report lines and warnings."""
     counts = extract.counts
-    lines = [f"Exported: {counts['rows']:,} values of {counts['series']:,} series"]
+    lines = [f"Exported: {counted(counts['rows'], 'value')} of {counts['series']:,} series"]
     if revision > 1:
         lines.append(f"Revision: {revision}, which supersedes the earlier exports of this range")
     if counts["expected"]:
-        lines.append(
-            f"Completeness: {counts['delivered']:,} of {counts['expected']:,} expected values"
-        )
+        expected = counted(counts["expected"], "expected value")
+        lines.append(f"Completeness: {counts['delivered']:,} of {expected}")
     if counts["missing"]:
         result["incomplete"] = True
     result |= {"revision": revision, "confidentiality": str(extract.selection.confidentiality)}

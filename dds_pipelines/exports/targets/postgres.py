@@ -168,7 +168,7 @@ class _Tables:
         }
 
     def create(self) -> None:
-        """A table that exists is left as it is, so it may be a hypertable or have more indexes."""
+        """Create the missing tables. Others stay as they are, such as a hypertable."""
         connection = self._connection
         query = "SELECT array_agg(tablename::text) FROM pg_tables WHERE schemaname = %s"
         present = fetch_value(connection, query, [self._schema]) or ()
@@ -200,7 +200,7 @@ class _Tables:
         return self._connection.execute(query.format(self._values), values).rowcount
 
     def _ask(self, query: str) -> Any:
-        """About this job's series in this window."""
+        """The one value that a query gives for this job's series in this window."""
         job, (start, end) = self._extract.job.id, self._extract.window
         varieties = sql.Identifier(self._schema, "export_varieties")
         composed = sql.SQL(query).format(
@@ -253,7 +253,7 @@ class _Tables:
         for tile in extract.tiles():
             arrays = [
                 *(key.take(tile.series) for key in keys),
-                stamps.spell(tile.times),
+                stamps.format(tile.times),
                 keep(tile.values, pa.array(~tile.is_missing())),
             ]
             yield from pa.table(arrays, columns).to_batches(_COPY_ROWS)

@@ -33,6 +33,8 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True)
 class Publication:
+    """One revision of a range, as a row of dds.export_publications."""
+
     id: int
     range_start: datetime
     range_end: datetime
@@ -59,6 +61,8 @@ class Publication:
 
 @dataclass(frozen=True)
 class ExportedFile:
+    """A run's file, for its download link."""
+
     path: Path
     expires_at: datetime
     # False once it has expired, or someone has taken it away.
@@ -69,6 +73,7 @@ _COLUMNS = ", ".join(field.name for field in fields(Publication))
 
 
 def expiry(project_folder: ProjectFolder, published_at: datetime) -> datetime:
+    """When a file that was published at that time is removed."""
     return published_at.astimezone(UTC) + timedelta(
         days=project_folder.settings.retention.export_days
     )
@@ -77,7 +82,7 @@ def expiry(project_folder: ProjectFolder, published_at: datetime) -> datetime:
 def exported_file(
     project_folder: ProjectFolder, connection: Connection, run: Run, now: datetime
 ) -> ExportedFile | None:
-    """None unless the run has published a file."""
+    """The file that the run has published, if any."""
     for found in _select(connection, "run_id = %s AND path IS NOT NULL ORDER BY id DESC", [run.id]):
         if found.published_at:
             path, expires_at = (
@@ -89,6 +94,7 @@ def exported_file(
 
 
 def last_id(connection: Connection) -> int:
+    """The id of the latest publication of any job, or 0."""
     return int(fetch_value(connection, "SELECT coalesce(max(id), 0) FROM dds.export_publications"))
 
 
@@ -113,6 +119,7 @@ def take_turn(
 
 
 def next_revision(connection: Connection, run: Run) -> int:
+    """The number of the next revision of the run's range."""
     query = """SELECT coalesce(max(revision), 0) + 1 FROM dds.export_publications
                WHERE job = %s AND range_start = %s AND range_end = %s"""
     return int(fetch_value(connection, query, [run.job, run.range_start, run.range_end]))
@@ -121,6 +128,7 @@ def next_revision(connection: Connection, run: Run) -> int:
 def reserve(
     connection: Connection, run: Run, revision: int, path: str | None = None
 ) -> Publication:
+    """Record a revision as unconfirmed, with the path of its file if it will have one."""
     query = f"""INSERT INTO dds.export_publications
                     (job, range_start, range_end, revision, run_id, attempt, path)
                 VALUES (%s, %s, %s, %s, %s, %s, %s) RETURNING {_COLUMNS}"""
@@ -135,7 +143,7 @@ def describe(
     size: int | None = None,
     outcome: Outcome | None = None,
 ) -> None:
-    """For a file, commit this before it appears: `outcome_of_crashed` then finds the outcome."""
+    """Record what it holds. Commit this before a file appears, for `outcome_of_crashed`."""
     stored = outcome and Jsonb(
         {"result": outcome.result}
         | {name: list(map(storable, getattr(outcome, name))) for name in ("report", "warnings")}
@@ -147,6 +155,7 @@ def describe(
 
 
 def confirm(connection: Connection, publication: Publication, now: datetime) -> None:
+    """Mark the revision as published."""
     query = "UPDATE dds.export_publications SET published_at = %s, outcome = NULL WHERE id = %s"
     connection.execute(query, [now, publication.id])
 
@@ -205,7 +214,7 @@ def _remove_draft(project_folder: ProjectFolder, publication: Publication) -> bo
 
 
 def remove_expired(project_folder: ProjectFolder, connection: Connection, now: datetime) -> None:
-    """Raises the first OSError only after trying every file."""
+    """Delete the files whose time is up. It tries all before it raises the first OSError."""
     cutoff = now - timedelta(days=project_folder.settings.retention.export_days)
     condition = "path IS NOT NULL AND removed_at IS NULL AND published_at <= %s"
     refusal: OSError | None = None

@@ -26,7 +26,7 @@ _HEARTBEAT = "series levels"
 
 
 def secure_export(platform: Connection, schema: str, series: Sequence[Series]) -> None:
-    """Call it before the series' rows are committed to a database target."""
+    """Record the series' levels and secure the tables. Call it before their rows are committed."""
     levels = {(one.source, one.point, one.variety): one.confidentiality for one in series}
     with platform.transaction():
         _store(platform, levels)
@@ -73,7 +73,7 @@ def reclassify(project_folder: ProjectFolder, connection: Connection, now: datet
 def reclassify_for_readers(
     project_folder: ProjectFolder, connection: Connection, now: datetime
 ) -> None:
-    """For retention, which calls it for every job with the same `now`."""
+    """Reclassify if there are reader logins, once for all calls with the same `now`."""
     last = heartbeats(connection).get(_HEARTBEAT)
     if not fetch_value(connection, "SELECT true FROM dds.readers LIMIT 1"):
         connection.execute("DELETE FROM dds.heartbeats WHERE name = %s", [_HEARTBEAT])

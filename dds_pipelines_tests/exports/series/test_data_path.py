@@ -17,8 +17,7 @@ from dds_pipelines.core.calendars import Window, microseconds, moment_at
 from dds_pipelines.exports.formats import csv_layouts as layouts
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.preview import Preview
-from dds_pipelines.exports.series import external_sort as spool
-from dds_pipelines.exports.series import extraction
+from dds_pipelines.exports.series import external_sort, extraction
 from dds_pipelines.exports.series.clocks import Clock
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.sources.readers import Sources
@@ -41,8 +40,8 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
     setup, monkeypatch, layout, batches
 ):
     for module, name, size in (
-        (spool, "PILE_ROWS", 9),
-        (spool, "MARK_EVERY", 2),
+        (external_sort, "PILE_ROWS", 9),
+        (external_sort, "MARK_EVERY", 2),
         (extraction, "TILE_ROWS", 6),
         (layouts, "MOST_CELLS_AT_ONCE", 8),
         (layouts, "MOST_STAMPS_KEPT", 6),
@@ -56,8 +55,8 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
     for batch in batches:
         series, times, values = zip(*batch, strict=True)
         stamps = np.array(list(map(microseconds, times)))
-        found.spool.add(Readings(np.array(series, np.int32), stamps, pa.array(values)))
-    found.spool.flush()
+        found.sort.add(Readings(np.array(series, np.int32), stamps, pa.array(values)))
+    found.sort.flush()
     for index, window in enumerate(WINDOWS):
         rows = [row for batch in batches for row in batch if window.start <= row[1] < window.end]
         arrived, rows = len(rows), one_per_time(sorted(rows, key=lambda row: row[:2]))
@@ -121,7 +120,7 @@ def test_timestamps_are_spelt_as_python_spells_them(zone, moments, pattern):
     clock = Clock(zone, Window(moment_at(times.min()), moment_at(times.max())))
     local = [moment_at(time).astimezone(zone) for time in times]
     expected = [moment.strftime(pattern) if pattern else moment.isoformat() for moment in local]
-    assert Stamps(pattern, clock).spell(times).to_pylist() == expected
+    assert Stamps(pattern, clock).format(times).to_pylist() == expected
 
 
 def test_daily_values_follow_the_clock_over_its_changes(setup):

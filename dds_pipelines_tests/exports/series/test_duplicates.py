@@ -21,8 +21,7 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.exports.preview import preview_export
-from dds_pipelines.exports.series import external_sort as spool
-from dds_pipelines.exports.series import extraction
+from dds_pipelines.exports.series import external_sort, extraction
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.exports.conftest import COLUMNS
 
@@ -246,8 +245,8 @@ def cells_of(text, layout):
     [("csv", 120), ("parquet", 10), ("xlsx", 10), ("sqlite", 20), ("postgres", 20)],
 )
 def test_downloads_over_a_clock_change_agree_with_a_plain_model(setup, monkeypatch, kind, examples):
-    monkeypatch.setattr(spool, "PILE_ROWS", 9)
-    monkeypatch.setattr(spool, "MARK_EVERY", 4)
+    monkeypatch.setattr(external_sort, "PILE_ROWS", 9)
+    monkeypatch.setattr(external_sort, "MARK_EVERY", 4)
     monkeypatch.setattr(extraction, "TILE_ROWS", 12)
 
     @settings(max_examples=examples)
