@@ -15,11 +15,10 @@ from dds_pipelines import __version__
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery import acceptances
-from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files
+from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files, open_container
 from dds_pipelines.importers.delivery.inbox import Delivery, Mode
 from dds_pipelines.importers.delivery.name_dates import has_date
 from dds_pipelines.importers.delivery.reading import FileReader
-from dds_pipelines.importers.delivery.zip import open_zip
 from dds_pipelines.importers.errors import HardError, SqlFailed, Stopped
 from dds_pipelines.importers.history import fingerprints, guards
 from dds_pipelines.importers.history.changes import STEP, Changes, Counts
@@ -82,11 +81,11 @@ class Import:
 
     def _plan(self, now: datetime) -> tuple[datetime, list[Changes]]:
         histories, delivery = self._histories(), self.delivery
-        with open_zip(delivery.path, delivery.name, self.importer.layout.limits) as archive:
+        with open_container(delivery.path, delivery.name, self.importer.layout.limits) as container:
             fixed = {history.name: history.headers for history in histories}
-            files = delivered_files(archive, self.importer.files, fixed, self._warn)
+            files = delivered_files(container, self.importer.files, fixed, self._warn)
             log.info("%s has every file and header that is expected.", delivery.name)
-            content = _digest([(f.member.CRC, f.member.file_size, self._rules(f)) for f in files])
+            content = _digest([(f.member.checksum, f.member.size, self._rules(f)) for f in files])
             stamp = _stamp(histories, content, now)
             plans = [self._plan_table(*pair, stamp) for pair in zip(histories, files, strict=True)]
         self._stop_unless_accepted(guards.alarms(self.importer, delivery.name, plans, self._warn))
@@ -99,7 +98,7 @@ class Import:
                 unfinished=content,
                 rules=None,
                 dated_delivery=delivery.name if has_date(delivery.name) else history.dated_delivery,
-                member_time=file.modified_at,
+                member_time=file.member.modified_at,
                 notations=Jsonb(plan.reader.notations()),
             )
         return stamp, plans

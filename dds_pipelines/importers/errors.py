@@ -12,7 +12,7 @@ class HardError(PermanentError):
         self.table = table
 
 
-class BadZip(HardError):
+class BadDelivery(HardError):
     """Unreadable, past a limit, or without one of its files."""
 
 

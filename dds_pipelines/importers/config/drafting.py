@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -15,9 +14,9 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.importers.config.profiling import Profile, profile
 from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, FileSpec, Limits
-from dds_pipelines.importers.delivery.contents import matching, open_csv
-from dds_pipelines.importers.delivery.zip import Zip, open_zip, shown
-from dds_pipelines.importers.errors import BadZip
+from dds_pipelines.importers.delivery.container import Container, Member, shown
+from dds_pipelines.importers.delivery.contents import matching, open_container, open_csv
+from dds_pipelines.importers.errors import BadDelivery
 from dds_pipelines.importers.importer import Importer
 
 log = logging.getLogger(__name__)
@@ -27,48 +26,48 @@ _PLAIN = re.compile(r"(?!null$)[^\W\d]([\w .-]*\w)?", re.IGNORECASE)
 
 def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None = None) -> str:
     """If the delivery is one importer's, all that its layout says is kept: so are its tables."""
-    with open_zip(path, path.name, Limits()) as archive:
-        owner = max(importers, key=lambda importer: _fit(archive, importer), default=None)
-        owner = owner if owner and _fit(archive, owner) else None
+    with open_container(path, path.name, Limits()) as container:
+        owner = max(importers, key=lambda importer: _fit(container, importer), default=None)
+        owner = owner if owner and _fit(container, owner) else None
         lines = [f"# Drafted from {_yaml(path.name)}. One delivery proves no key: check each."]
         if owner:
             log.info("Building on %s.", owner.project_folder.label(owner.layout_path))
             lines += _settings(_written(owner.layout, "files"), "")
         lines += _settings({"encoding": encoding} if encoding and not owner else {}, "")
         lines.append("files:")
-        for name, member, spec in _files(archive, owner):
+        for name, member, spec in _files(container, owner):
             own = _written(owner.layout.files[name]) if owner and name in owner.files else {}
             if encoding:
                 spec = validate(
                     FileSpec, _written(spec) | {"encoding": encoding}, "", lambda name: None
                 )
                 own |= {"encoding": encoding} if owner else {}
-            csv = open_csv(archive, member, spec, spec.listed)
+            csv = open_csv(member, spec, spec.listed)
             found = profile(csv, [header for header in csv.names if header not in spec.retired])
             lines += _file_lines(name, spec, own, found)
     return "\n".join(lines)
 
 
-def _fit(archive: Zip, importer: Importer) -> int:
+def _fit(container: Container, importer: Importer) -> int:
     """The number of its files, if the delivery has them all."""
-    has_all = all(matching(archive, name, spec) for name, spec in importer.files.items())
+    has_all = all(matching(container, name, spec) for name, spec in importer.files.items())
     return len(importer.files) * has_all
 
 
-def _files(archive: Zip, owner: Importer | None) -> Iterator[tuple[str, zipfile.ZipInfo, FileSpec]]:
-    others = list(archive.members)
+def _files(container: Container, owner: Importer | None) -> Iterator[tuple[str, Member, FileSpec]]:
+    others = list(container.members)
     for name, spec in owner.files.items() if owner else ():
-        member = matching(archive, name, spec)[0]
+        member = matching(container, name, spec)[0]
         others.remove(member)
         yield name, member, spec
-    tables = [m for m in others if m.filename.lower().endswith((".csv", ".tsv"))]
-    tables = tables or ([] if owner else [m for m in others if m.filename.lower().endswith(".txt")])
+    tables = [m for m in others if m.name.lower().endswith((".csv", ".tsv"))]
+    tables = tables or ([] if owner else [m for m in others if m.name.lower().endswith(".txt")])
     if not tables and not owner:
         held = ", ".join(map(shown, others[:30])) or "no files"
-        raise BadZip(f"{archive.name} holds no CSV file. It holds {held}.")
+        raise BadDelivery(f"{container.name} holds no CSV file. It holds {held}.")
     taken = {spec.table for spec in owner.files.values()} if owner else set()
     for member in tables:
-        path = PurePosixPath(member.filename.replace("\\", "/"))
+        path = PurePosixPath(member.name.replace("\\", "/"))
         table = next(name for name in _table_names(path.stem) if name not in taken)
         taken.add(table)
         yield path.name, member, FileSpec(table=table, incomplete=True)

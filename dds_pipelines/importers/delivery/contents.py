@@ -1,16 +1,16 @@
 """Checks a delivery's files and headers against the layout, before anything is written."""
 
-import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from datetime import datetime
+from pathlib import Path
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.wording import counted
-from dds_pipelines.importers.config.spec import FileSpec, member_key
-from dds_pipelines.importers.delivery.zip import Zip, shown
-from dds_pipelines.importers.errors import BadHeaders, BadZip
+from dds_pipelines.importers.config.spec import FileSpec, Limits, member_key
+from dds_pipelines.importers.delivery.container import Container, Member, shown
+from dds_pipelines.importers.delivery.zip import open_zip
+from dds_pipelines.importers.errors import BadDelivery, BadHeaders
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.tabular.validation import header_failures
 
@@ -22,31 +22,33 @@ Warn = Callable[[str], None]
 
 @dataclass(frozen=True)
 class DeliveredFile:
+    """A file of a delivery, matched to its entry in the layout, with its header checked."""
+
     spec: FileSpec
-    member: zipfile.ZipInfo
+    member: Member
     csv: CsvTable
     # Those that are loaded.
     headers: Sequence[str]
     unexpected_headers: int
 
-    @property
-    def modified_at(self) -> datetime | None:
-        """The member's time by the sender's clock. Programs that give none write 1980."""
-        with suppress(ValueError):
-            if self.member.date_time[0] > 1980:
-                return datetime(*self.member.date_time)
-        return None
+
+def open_container(path: Path, name: str, limits: Limits) -> AbstractContextManager[Container]:
+    """Open a delivery. This is the one place that chooses its kind, and so far all are ZIPs."""
+    return open_zip(path, name, limits)
 
 
 def delivered_files(
-    archive: Zip, files: Mapping[str, FileSpec], fixed: Mapping[str, Sequence[str]], warn: Warn
+    container: Container,
+    files: Mapping[str, FileSpec],
+    fixed: Mapping[str, Sequence[str]],
+    warn: Warn,
 ) -> list[DeliveredFile]:
-    """`fixed` holds, by table, the headers that the latest delivery filled."""
-    members = _members(archive, files, warn)
+    """Find and check each file of the layout. `fixed` has each table's latest headers."""
+    members = _members(container, files, warn)
     delivered, errors = [], []
     for name, spec in files.items():
         try:
-            delivered.append(_read_header(archive, members[name], spec, fixed[spec.table], warn))
+            delivered.append(_read_header(members[name], spec, fixed[spec.table], warn))
         except (BadData, BadHeaders) as error:
             errors.append((spec.table, str(error)))
     if errors:
@@ -54,47 +56,45 @@ def delivered_files(
     return delivered
 
 
-def matching(archive: Zip, name: str, spec: FileSpec) -> list[zipfile.ZipInfo]:
+def matching(container: Container, name: str, spec: FileSpec) -> list[Member]:
+    """The members that go by this file's name, or by one of its other names."""
     keys = {member_key(other) for other in (name, *spec.also_named)}
-    return [member for member in archive.members if member_key(member.filename) in keys]
+    return [member for member in container.members if member_key(member.name) in keys]
 
 
-def open_csv(
-    archive: Zip, member: zipfile.ZipInfo, spec: FileSpec, expected: Sequence[str]
-) -> CsvTable:
+def open_csv(member: Member, spec: FileSpec, expected: Sequence[str]) -> CsvTable:
+    """Read the header of a member, with the file options of `spec`."""
     # The reader numbers a repeated header, and refuses the repeat of one that it is told to find.
     distinct = [name for name in expected if f"{name} (2)" not in expected]
-    return CsvTable(archive.opener(member), shown(member), spec, distinct)
+    return CsvTable(member.open, shown(member), spec, distinct)
 
 
-def _members(archive: Zip, files: Mapping[str, FileSpec], warn: Warn) -> dict[str, zipfile.ZipInfo]:
-    found = {name: matching(archive, name, spec) for name, spec in files.items()}
+def _members(container: Container, files: Mapping[str, FileSpec], warn: Warn) -> dict[str, Member]:
+    found = {name: matching(container, name, spec) for name, spec in files.items()}
     if missing := [name for name, members in found.items() if not members]:
-        raise BadZip(
-            f"{archive.name} lacks {_listed(missing)}. It holds "
-            f"{_listed(map(shown, archive.members)) or 'no files'}. Have the sender include every "
+        raise BadDelivery(
+            f"{container.name} lacks {_listed(missing)}. It holds "
+            f"{_listed(map(shown, container.members)) or 'no files'}. Have the sender include every "
             "file. If one has a new name or is no longer delivered, change the layout."
         )
     for name, members in found.items():
         if len(members) > 1:
-            raise BadZip(
-                f"{archive.name} holds {name} more than once: {_listed(map(shown, members))}. "
+            raise BadDelivery(
+                f"{container.name} holds {name} more than once: {_listed(map(shown, members))}. "
                 "Have it sent with one of them."
             )
     chosen = {name: members[0] for name, members in found.items()}
-    if unknown := [shown(member) for member in archive.members if member not in chosen.values()]:
+    if unknown := [shown(member) for member in container.members if member not in chosen.values()]:
         warn(
-            f"{archive.name}: skipped {counted(len(unknown), 'unknown file')}: "
+            f"{container.name}: skipped {counted(len(unknown), 'unknown file')}: "
             f"{_listed(unknown)}. Only the files that the layout lists are imported."
         )
     return chosen
 
 
-def _read_header(
-    archive: Zip, member: zipfile.ZipInfo, spec: FileSpec, fixed: Sequence[str], warn: Warn
-) -> DeliveredFile:
+def _read_header(member: Member, spec: FileSpec, fixed: Sequence[str], warn: Warn) -> DeliveredFile:
     expected = spec.expected(fixed)
-    csv = open_csv(archive, member, spec, [*expected, *spec.retired])
+    csv = open_csv(member, spec, [*expected, *spec.retired])
     place = f"{csv.file}, line {csv.header_line}"
     if len(csv.names) > MOST_COLUMNS:
         raise BadHeaders(f"{place}: it has over {MOST_COLUMNS} columns, more than a table holds.")

@@ -13,7 +13,6 @@ from dds_pipelines.core.prefetch import read_ahead
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.importers.delivery.contents import DeliveredFile
 from dds_pipelines.importers.delivery.rows import ParseCounts, RowMaker
-from dds_pipelines.importers.delivery.zip import PIECE_BYTES
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.history.fingerprints import (
     NEVER_MATCHES,
@@ -31,7 +30,7 @@ from dds_pipelines.tabular.parsing import ColumnParser
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 6 * 2**20
 BATCH_ROWS = 100_000
-BLOCK_BYTES = PIECE_BYTES
+BLOCK_BYTES = 2**20
 # Values with two readings. How a parser reads them shows which notation it has settled on.
 _DOUBTFUL_NUMBER, _DOUBTFUL_DATE = "1.234", "01/02/2024"
 
@@ -94,7 +93,7 @@ class FileReader:
         member = self.file.member
         held: list[tuple[RecordBlock, Digests]] = []
         self.records = size = count = read = 0
-        progress = Progress(self.file.spec.table, member.file_size >> 20, "MB")
+        progress = Progress(self.file.spec.table, member.size >> 20, "MB")
         for block in self.file.csv.blocks(BLOCK_BYTES):
             self._check_cancelled()
             self.records += len(block)

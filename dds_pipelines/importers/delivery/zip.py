@@ -1,20 +1,22 @@
-"""Reads a delivery's members as streams. Nothing is unpacked, so no member name becomes a path."""
+"""Reads a ZIP delivery as streams. Nothing is unpacked, so no member name becomes a path."""
 
 import bz2
 import copy
 import io
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from isal import igzip_lib, isal_zlib
 
 from dds_pipelines.core.prefetch import read_ahead
 from dds_pipelines.importers.config.spec import Limits
-from dds_pipelines.importers.errors import BadZip
+from dds_pipelines.importers.delivery.container import shown
+from dds_pipelines.importers.errors import BadDelivery
 
 PIECE_BYTES = 2**20
 _LEAST_READ_LIMIT = 2**21
@@ -35,30 +37,44 @@ _DAMAGE: tuple[Any, ...] = (
 )
 
 
-class Zip:
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._archive, self.name = archive, name
-        self.members = [member for member in archive.infolist() if _is_content(member)]
+class ZipMember:
+    """One file in a ZIP."""
 
-    def opener(self, member: zipfile.ZipInfo) -> Callable[[], IO[bytes]]:
-        if member.flag_bits & 1:
-            raise BadZip(f"{self.name}: {shown(member)} is encrypted. Have it sent without that.")
-        if member.compress_type not in (zipfile.ZIP_STORED, *_DECOMPRESSORS):
-            raise BadZip(
-                f"{self.name}: {shown(member)} is packed by method {member.compress_type}, which "
-                "cannot be read. Have it packed with Deflate."
+    def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, zip_name: str) -> None:
+        self.archive, self.entry, self.zip_name = archive, entry, zip_name
+        self.name, self.size, self.checksum = entry.filename, entry.file_size, entry.CRC
+
+    @property
+    def modified_at(self) -> datetime | None:
+        # Programs that give no time write 1980.
+        with suppress(ValueError):
+            if self.entry.date_time[0] > 1980:
+                return datetime(*self.entry.date_time)
+        return None
+
+    def open(self) -> IO[bytes]:
+        place, method = f"{self.zip_name}: {shown(self)}", self.entry.compress_type
+        if self.entry.flag_bits & 1:
+            raise BadDelivery(f"{place} is encrypted. Have it sent without that.")
+        if method not in (zipfile.ZIP_STORED, *_DECOMPRESSORS):
+            raise BadDelivery(
+                f"{place} is packed by method {method}, which cannot be read. "
+                "Have it packed with Deflate."
             )
-        return cast(Callable[[], IO[bytes]], partial(_Member, self._archive, member, self.name))
+        return cast(IO[bytes], _Stream(self))
 
 
-def shown(member: zipfile.ZipInfo) -> str:
-    name = member.filename[-200:]
-    return name if name.isprintable() else ascii(name)
+class Zip(NamedTuple):
+    """A delivery that is a ZIP file."""
+
+    name: str
+    members: list[ZipMember]
 
 
 @contextmanager
 def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
-    too_many = BadZip(
+    """Open a ZIP file, and refuse one that is unreadable or past the limits."""
+    too_many = BadDelivery(
         f"{name} has over {limits.members:,} entries. If it is a real delivery, raise "
         "`limits.members` in the layout."
     )
@@ -68,7 +84,7 @@ def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
         except OSError as error:
             denied = isinstance(error, PermissionError)
             remedy = "Give the importer the right to read it." if denied else "Check the path."
-            raise BadZip(
+            raise BadDelivery(
                 f"The ZIP file {name} cannot be read: {error.strerror}. {remedy}"
             ) from None
         file.most = _LEAST_READ_LIMIT + limits.members * _DIRECTORY_BYTES_PER_MEMBER
@@ -76,7 +92,7 @@ def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
         try:
             archive = stack.enter_context(zipfile.ZipFile(file))
         except _DAMAGE as error:
-            raise BadZip(
+            raise BadDelivery(
                 f"The ZIP file {name} cannot be read: it is corrupt, cut off or no ZIP file "
                 f"({error}). {_RESEND}"
             ) from error
@@ -85,12 +101,13 @@ def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
         # No member is read beyond the size that it declares.
         megabytes = sum(member.file_size for member in archive.infolist()) / 1e6
         if megabytes > limits.unpacked_megabytes:
-            raise BadZip(
+            raise BadDelivery(
                 f"{name} unpacks to {megabytes:,.0f} MB, over the limit of "
                 f"{limits.unpacked_megabytes:,}. If it is a real delivery, raise "
                 "`limits.unpacked_megabytes` in the layout."
             )
-        yield Zip(archive, name)
+        entries = filter(_is_content, archive.infolist())
+        yield Zip(name, [ZipMember(archive, entry, name) for entry in entries])
 
 
 def _is_content(member: zipfile.ZipInfo) -> bool:
@@ -102,7 +119,7 @@ class _BoundedReads(io.BufferedReader):
     """zipfile reads the whole list of entries at once, so this refuses a huge one unparsed."""
 
     most: int
-    refusal: BadZip
+    refusal: BadDelivery
 
     def read(self, size: int | None = -1, /) -> bytes:
         if (size or 0) > self.most:
@@ -110,20 +127,20 @@ class _BoundedReads(io.BufferedReader):
         return super().read(size)
 
 
-class _Member(io.BufferedIOBase):
+class _Stream(io.BufferedIOBase):
     """One member's bytes. Its size and checksum are verified before its end is reported."""
 
-    def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, zip_name: str) -> None:
-        self._member, self._zip_name = member, zip_name
+    def __init__(self, member: ZipMember) -> None:
+        self._member, entry = member, member.entry
         # Unpacking takes as long as cutting the records, so it has a thread of its own.
         self._piece, self._pieces = io.BytesIO(), read_ahead(self._verified())
-        make = _DECOMPRESSORS.get(member.compress_type)
+        make = _DECOMPRESSORS.get(entry.compress_type)
         self._decompressor = make and make()
-        as_stored = copy.copy(member)
-        as_stored.compress_type, as_stored.file_size = zipfile.ZIP_STORED, member.compress_size
+        as_stored = copy.copy(entry)
+        as_stored.compress_type, as_stored.file_size = zipfile.ZIP_STORED, entry.compress_size
         del as_stored.CRC
         try:
-            self._packed = archive.open(as_stored)
+            self._packed = member.archive.open(as_stored)
         except _DAMAGE as error:
             raise self._corrupt(error) from error
 
@@ -145,14 +162,14 @@ class _Member(io.BufferedIOBase):
         super().close()
 
     def _verified(self) -> Iterator[bytes]:
-        declared, size, checksum = (self._member.file_size, self._member.CRC), 0, 0
+        declared, size, checksum = (self._member.size, self._member.checksum), 0, 0
         while True:
             try:
                 data = self._unpack()
             except _DAMAGE as error:
                 raise self._corrupt(error) from error
             size, checksum = size + len(data), isal_zlib.crc32(data, checksum)
-            if (not data or size >= self._member.file_size) and (size, checksum) != declared:
+            if (not data or size >= self._member.size) and (size, checksum) != declared:
                 raise self._corrupt("its size or checksum is wrong")
             if not data:
                 return
@@ -169,8 +186,8 @@ class _Member(io.BufferedIOBase):
                 return data
         return b""
 
-    def _corrupt(self, cause: object) -> BadZip:
-        return BadZip(
-            f"{shown(self._member)} in {self._zip_name} cannot be read: it is corrupt "
+    def _corrupt(self, cause: object) -> BadDelivery:
+        return BadDelivery(
+            f"{shown(self._member)} in {self._member.zip_name} cannot be read: it is corrupt "
             f"({str(cause) or 'cut off'}). {_RESEND}"
         )

@@ -54,7 +54,7 @@ def _older_delivery(
                 "in two ways. Set `date_order` in the layout."
             )
     for plan in plans:
-        now, before = plan.reader.file.modified_at, plan.history.member_time
+        now, before = plan.reader.file.member.modified_at, plan.history.member_time
         if now and before and now < before:
             warn(
                 f"{name} may be older than the delivery before it: {plan.counts.file} is dated "
