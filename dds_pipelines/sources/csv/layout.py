@@ -27,6 +27,14 @@ _OTHER_FORMATS = {
     "JSON": re.compile(r"""[\s\[]*\{\s*("[^"]*"\s*:|\})|\s*\[\s*[\[\]]|\s*\[[ \t]*[\r\n]"""),
     "PDF": re.compile("%PDF-"),
 }
+_UNPACK = "Unpack it first."
+_SIGNATURES = {
+    b"PK\x03\x04": f"a ZIP archive. {_UNPACK} If it is a workbook, its name must end in .xlsx.",
+    b"\x1f\x8b": f"a gzip archive. {_UNPACK}",
+    b"7z\xbc\xaf": f"a 7z archive. {_UNPACK}",
+    b"PAR1\x15": "a Parquet file. Its name must end in .parquet.",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Office file. Save it as CSV or plain xlsx.",
+}
 
 csv.field_size_limit(2**30)  # `max_line_bytes` is the limit, and has the better message
 
@@ -60,6 +68,15 @@ def find_layout(
     refuse_data_as_header(best.header, best.body, expected, file, options)
     above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
     return Layout(best.dialect(), best.header, above, best.usual_width())
+
+
+def refuse_binary(opener: Opener, file: str) -> None:
+    """Name a file that is no text at all, for which no `encoding` would help."""
+    with opener() as stream:
+        start = stream.read(8)
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise BadData(f"{file} is not CSV text, but {kind}")
 
 
 def _sample(opener: Opener, file: str, options: FileOptions) -> str:

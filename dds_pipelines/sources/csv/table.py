@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.csv.layout import find_layout
+from dds_pipelines.core.wording import counted
+from dds_pipelines.sources.csv.layout import find_layout, refuse_binary
 from dds_pipelines.sources.csv.records import (
     QUOTED,
     Opener,
@@ -47,6 +48,7 @@ class CsvTable(Table):
     ) -> None:
         self.file, self.options = file, options or FileOptions()
         self._opener, self._pad_short_rows = opener, pad_short_rows
+        refuse_binary(opener, file)
         refuse_garbling(opener, file, self.options.encoding)
         self.dialect, header, self._skip_lines, width = find_layout(
             opener, file, self.options, expected
@@ -55,7 +57,7 @@ class CsvTable(Table):
         self.names = column_names(self._header, expected, file)
         # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
         self._width = max(width, 1 if pad_short_rows else len(self.names))
-        self._widths = {self._width, len(header.cells)}
+        self._header_width = len(header.cells)
 
     def blocks(self, block_bytes: int | None = None) -> Iterator[RecordBlock]:
         """The raw records below the header."""
@@ -123,22 +125,29 @@ class CsvTable(Table):
             raise BadData(f"{self.file}: the quotes from line {block.lines[0]} on do not pair up.")
         for place in unnamed:
             if (row := first_row(matches(single(table[place]), r"\S"))) is not None:
-                raise self._ragged(block.lines[row], int(place) + 1)
+                raise self._ragged(block.lines[row], width, int(place) + 1)
         return pa.record_batch([single(table[places[name]]) for name in chosen], chosen)
 
     def _uneven_fields(self, block: RecordBlock, chosen: list[str]) -> pa.RecordBatch:
         widths = field_counts(block, self.dialect)
-        ragged = np.flatnonzero(~np.isin(widths, list(self._widths)))
+        ragged = np.flatnonzero(~np.isin(widths, [self._width, self._header_width]))
         if len(ragged) and not self._pad_short_rows:
             raise self._ragged(block.lines[ragged[0]], widths[ragged[0]])
         parts = [self._fields(block.take(widths == w), w, chosen) for w in np.unique(widths)]
         return pa.concat_batches(parts).take(np.argsort(np.argsort(widths, kind="stable")))
 
-    def _ragged(self, line: int, width: int) -> BadData:
+    def _ragged(self, line: int, width: int, unnamed_field: int | None = None) -> BadData:
+        """The error for a row of `width` fields that is too short, too long or filled too far."""
         mark = "tab" if self.dialect.delimiter == "\t" else f'"{self.dialect.delimiter}"'
+        fault = f"the header has {self._header_width}"
+        if unnamed_field and unnamed_field <= self._header_width:
+            fault = f"field {unnamed_field} holds a value and has no name in the header"
+        elif self._width not in (width, self._header_width, len(self.names)):
+            fault += f" and most rows have {self._width}"
+        is_short = not unnamed_field and width < max(self._width, self._header_width)
+        cause = "It may be cut off." if is_short else f"A value that holds a {mark} needs quotes."
         return BadData(
-            f"{self.file}, line {line}: the row has {width} field{'s' * int(width != 1)}, "
-            f"but the header has {len(self.names)}. A value that holds a {mark} needs quotes. "
-            "If the table was misjudged, set `delimiter`, `quoting`, `header_line` or "
+            f"{self.file}, line {line}: the row has {counted(int(width), 'field')}, but {fault}. "
+            f"{cause} If the table was misjudged, set `delimiter`, `quoting`, `header_line` or "
             "`footer_rows`."
         )

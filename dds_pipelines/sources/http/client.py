@@ -139,7 +139,7 @@ class Api:
                 response = self._client.send(request, stream=True)
             except httpx.RequestError as error:
                 failure = Unreachable(f"Cannot reach {shown(request.url)}: {_reason(error)}.")
-                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                if _is_untrusted(error):
                     remedy = "Set `ca_file` to the server's certificate or its issuer's."
                     raise Unreachable(f"{failure} {remedy}") from None
                 if attempt > 1 and not self._has_answered:  # most likely a wrong address
@@ -241,6 +241,13 @@ def _refusal(response: httpx.Response) -> Refused:
 
 def _reason(error: Exception) -> str:
     return redact(str(error).rstrip(".") or type(error).__name__)
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    """Whether the error goes back to a certificate that could not be verified."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _basic(user: str, password: str) -> str:
