@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dds_pipelines.cli.common import command_group, invocation, printable, table
-from dds_pipelines.core.errors import describe
+from dds_pipelines.core.errors import BadData, UsageError, describe
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-app = command_group("Import snapshots into history tables.")
+app = command_group("Import snapshots into SCD2 history tables.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The folder under config/importers/.")]
 _COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
@@ -129,10 +129,18 @@ def runs(
 def layout(
     context: typer.Context,
     delivery: Annotated[Path, typer.Argument(metavar="ZIP", help="A delivery.")],
-    encoding: Annotated[str | None, typer.Option(help="That of its files, if not UTF-8.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The files' encoding, if not UTF-8.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="The mark between fields.")] = None,
+    quoting: Annotated[
+        bool | None, typer.Option(help="Whether quotes enclose fields, or are plain text.")
+    ] = None,
+    header_line: Annotated[int | None, typer.Option(help="The line of the column names.")] = None,
+    names: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The columns of a file without a header.")
+    ] = None,
+    footer_rows: Annotated[int | None, typer.Option(help="Rows to leave out at the end.")] = None,
 ) -> None:
     """Draft a complete layout.yaml, with types and keys, from a delivery."""
-    from dds_pipelines.core.errors import UsageError
     from dds_pipelines.importers import draft_layout, load_importers
 
     call = invocation(context)
@@ -147,7 +155,21 @@ def layout(
             "If it has a history, compare them before you import.",
             name,
         )
-    text = draft_layout(delivery, list(importers.values()), encoding)
+    options = {
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "quoting": quoting,
+        "header_line": header_line,
+        "names": names and [name.strip() for name in names.split(",")],
+        "footer_rows": footer_rows,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        text = draft_layout(delivery, list(importers.values()), given)
+    except BadData as error:
+        raise BadData(
+            f"{error} This command takes such settings as options: see `dds import layout --help`."
+        ) from error
     call.answer({"layout": text}, text)
 
 

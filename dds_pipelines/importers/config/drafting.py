@@ -24,8 +24,11 @@ log = logging.getLogger(__name__)
 _PLAIN = re.compile(r"(?!null$)[^\W\d]([\w .-]*\w)?", re.IGNORECASE)
 
 
-def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None = None) -> str:
-    """If the delivery is one importer's, all that its layout says is kept: so are its tables."""
+def draft_layout(path: Path, importers: Sequence[Importer], options: Mapping[str, Any]) -> str:
+    """Draft a layout as YAML, reading every file with the given file options.
+
+    If the delivery fits one of the importers, the draft keeps that layout's tables and settings.
+    """
     with open_container(path, path.name, Limits()) as container:
         owner = max(importers, key=lambda importer: _fit(container, importer), default=None)
         owner = owner if owner and _fit(container, owner) else None
@@ -33,15 +36,13 @@ def draft_layout(path: Path, importers: Sequence[Importer], encoding: str | None
         if owner:
             log.info("Building on %s.", owner.project_folder.label(owner.layout_path))
             lines += _settings(_written(owner.layout, "files"), "")
-        lines += _settings({"encoding": encoding} if encoding and not owner else {}, "")
+        lines += _settings({} if owner else options, "")
         lines.append("files:")
         for name, member, spec in _files(container, owner):
             own = _written(owner.layout.files[name]) if owner and name in owner.files else {}
-            if encoding:
-                spec = validate(
-                    FileSpec, _written(spec) | {"encoding": encoding}, "", lambda name: None
-                )
-                own |= {"encoding": encoding} if owner else {}
+            if options:
+                spec = validate(FileSpec, {**_written(spec), **options}, "", lambda name: None)
+                own |= options if owner else {}
             csv = open_csv(member, spec, spec.listed)
             found = profile(csv, [header for header in csv.names if header not in spec.retired])
             lines += _file_lines(name, spec, own, found)
