@@ -32,14 +32,25 @@ from dds_pipelines.tabular.validation import total_failures
 log = logging.getLogger(__name__)
 
 # Work tables have no statistics, and a wrong guess must not make a join quadratic.
-# An edit by hand that is never committed must not hold the import for ever.
 _SESSION = """SET enable_nestloop = off; SET jit = off; SET work_mem = '64MB';
-              SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC';
-              SET lock_timeout = '10min'; DISCARD TEMP"""
+              SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC'; DISCARD TEMP"""
 
 
 class Publisher(Protocol):
     """An attempt in the ledger, or the stand-in of a dry run."""
+
+    def check_cancelled(self) -> None:
+        """Raise if the run has been cancelled."""
+
+    def fence(self, platform: Connection) -> None:
+        """Raise unless this attempt may still commit the open transaction."""
+
+    def succeed(self, platform: Connection, outcome: Outcome) -> None:
+        """Record the success in the transaction that holds the data."""
+
+
+class DryRun:
+    """The Publisher of an import that will be rolled back. It records nothing."""
 
     def check_cancelled(self) -> None: ...
     def fence(self, platform: Connection) -> None: ...
@@ -47,7 +58,7 @@ class Publisher(Protocol):
 
 
 class Import:
-    """The caller holds the importer's writer lock on `connection`."""
+    """The import of one delivery. The caller holds the writer lock on `connection`."""
 
     def __init__(
         self, importer: Importer, delivery: Delivery, connection: Connection, publisher: Publisher
@@ -76,8 +87,9 @@ class Import:
         self.warnings.append(message)
 
     def _histories(self) -> list[History]:
+        schema, is_dry_run = self.importer.schema, isinstance(self.publisher, DryRun)
         tables = [file.table for file in self.importer.files.values()]
-        return [History.find(self.connection, self.importer.schema, table) for table in tables]
+        return [History.find(self.connection, schema, table, is_dry_run) for table in tables]
 
     def _plan(self, now: datetime) -> tuple[datetime, list[Changes]]:
         histories, delivery = self._histories(), self.delivery

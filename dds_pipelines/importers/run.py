@@ -12,7 +12,7 @@ import psycopg
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.importers.delivery.inbox import Delivery, Lock
-from dds_pipelines.importers.engine import Import
+from dds_pipelines.importers.engine import DryRun, Import
 from dds_pipelines.importers.errors import HardError, InboxLocked, Stopped
 from dds_pipelines.importers.history.retyping import pending_retypings
 from dds_pipelines.importers.importer import (
@@ -72,7 +72,7 @@ def dry_run(
             for change in pending_retypings(connection, importer):
                 log.warning("%s", change)
         for delivery in _still_there(importer, chosen):
-            work = Import(importer, delivery, connection, _Unpublished())
+            work = Import(importer, delivery, connection, DryRun())
             try:
                 yield delivery, work.run(utc_now())
             except DdsError as error:
@@ -90,12 +90,6 @@ def _still_there(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator
             )
         else:
             yield delivery
-
-
-class _Unpublished:
-    def check_cancelled(self) -> None: ...
-    def fence(self, platform: Connection) -> None: ...
-    def succeed(self, platform: Connection, outcome: Outcome) -> None: ...
 
 
 @contextmanager

@@ -74,8 +74,8 @@ def _members(container: Container, files: Mapping[str, FileSpec], warn: Warn) ->
     if missing := [name for name, members in found.items() if not members]:
         raise BadDelivery(
             f"{container.name} lacks {_listed(missing)}. It holds "
-            f"{_listed(map(shown, container.members)) or 'no files'}. Have the sender include every "
-            "file. If one has a new name or is no longer delivered, change the layout."
+            f"{_listed(map(shown, container.members)) or 'no files'}. Have the sender include "
+            "every file. If one has a new name or is no longer delivered, change the layout."
         )
     for name, members in found.items():
         if len(members) > 1:

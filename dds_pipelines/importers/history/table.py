@@ -1,4 +1,4 @@
-"""A history table in PostgreSQL: its shape, its view and function, and what we know about it."""
+"""An SCD2 history table in PostgreSQL: its columns, its view and function, and its state."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -59,9 +59,12 @@ def names(columns: Sequence[str], alias: str | None = None) -> sql.Composed:
 
 @dataclass
 class History:
+    """One SCD2 table, with the state that the last import left for it."""
+
     connection: Connection
     schema: str
     name: str
+    is_dry_run: bool
     # The rest is its row of dds.history_tables, as this import found it.
     id: int
     headers: Sequence[str]
@@ -73,24 +76,36 @@ class History:
     dated_delivery: str | None
     member_time: datetime | None
     notations: Mapping[str, str]
+    # Whether a dry run works on a copy of the table.
+    is_copied: bool = False
 
     @classmethod
-    def find(cls, connection: Connection, schema: str, name: str) -> "History":
-        """Holds its row until the transaction ends, so a change by hand waits for the import."""
+    def find(cls, connection: Connection, schema: str, name: str, is_dry_run: bool) -> "History":
+        """Read and lock the table's state, so that a change by hand waits for the import."""
         query = """
             INSERT INTO dds.history_tables AS known (schema_name, table_name) VALUES (%s, %s)
             ON CONFLICT (schema_name, table_name) DO UPDATE SET rules = known.rules
             RETURNING id, headers, key, latest_stamp, unfinished, rules, open_rows,
                 dated_delivery, member_time, notations"""
         (row,) = connection.execute(query, [schema, name])
-        history = cls(connection, schema, name, *row)
+        history = cls(connection, schema, name, is_dry_run, *row)
+        # An earlier delivery of the same dry run may have made the copy.
+        history.is_copied = is_dry_run and bool(stored_columns(connection, *history._copy))
         if not history.columns():
             history.headers, history.dated_delivery, history.member_time = (), None, None
         return history
 
     @property
+    def _copy(self) -> tuple[str, str]:
+        return "dds", f"dry_run_{self.id}"
+
+    def _place(self, suffix: str = "") -> tuple[str, str]:
+        schema, name = self._copy if self.is_copied else (self.schema, self.name)
+        return schema, name + suffix
+
+    @property
     def table(self) -> sql.Identifier:
-        return sql.Identifier(self.schema, self.name)
+        return sql.Identifier(*self._place())
 
     @property
     def fingerprints(self) -> sql.Identifier:
@@ -105,8 +120,8 @@ class History:
         own = {
             "table": self.table,
             "fingerprints": self.fingerprints,
-            "current": sql.Identifier(self.schema, f"{self.name}_current"),
-            "as_of": sql.Identifier(self.schema, f"{self.name}_as_of"),
+            "current": sql.Identifier(*self._place("_current")),
+            "as_of": sql.Identifier(*self._place("_as_of")),
             "key": sql.Identifier(KEY),
             "hash": sql.Identifier(HASH),
             "line": sql.Identifier(LINE),
@@ -126,7 +141,7 @@ class History:
         self.connection.execute(query, [*changes.values(), self.id])
 
     def columns(self) -> dict[str, str]:
-        return stored_columns(self.connection, self.schema, self.name)
+        return stored_columns(self.connection, *self._place())
 
     def text_columns(self) -> list[str]:
         """The columns that keep the text of converted ones. No delivery fills them."""
@@ -134,8 +149,17 @@ class History:
         return [name for name in map(text_column, columns) if name in columns]
 
     def lock(self) -> None:
-        """Call it before any DDL. It gives up, and names the reader, if one holds on too long."""
-        lock_tables(self.connection, [(self.schema, self.name + end) for end in ("", "_current")])
+        """Take the table for DDL, or give up and name the reader who holds on to it.
+
+        A dry run must not keep readers waiting, so it goes on with a copy that only it can see.
+        """
+        if not self.is_dry_run:
+            lock_tables(self.connection, [self._place(), self._place("_current")])
+        elif not self.is_copied:
+            original, self.is_copied = self.table, True
+            statements = """CREATE TABLE {table} (LIKE {original} INCLUDING ALL);
+                            INSERT INTO {table} SELECT * FROM {original}"""
+            self.run(statements, original=original)
 
     def identity(self) -> str | None:
         """Changes with all that could alter rows unnoticed by the trigger. None without that."""

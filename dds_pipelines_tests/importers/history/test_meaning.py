@@ -17,6 +17,14 @@ def name_as(kind):
     return COLUMNS | {"Name": {"type": kind}}
 
 
+CHANGED_LAYOUTS = {
+    "added": {"columns": COLUMNS | {"More": {}}},
+    "retyped": {"columns": name_as("integer")},
+    "rekeyed": {"key": ["Name"]},
+    "renamed": {"columns": {"Id": {}, "NAME": {}}},
+}
+
+
 @pytest.mark.parametrize(
     ("kinds", "texts"),
     [
@@ -135,21 +143,33 @@ def test_a_missing_total_costs_no_row(register):
     )
 
 
-@pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "respelt", "cleandb"])
+@pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "renamed", "cleandb"])
 def test_an_idle_reader_is_named_and_not_waited_for(register, monkeypatch, change):
     monkeypatch.setattr(history, "lock_tables", partial(lock_tables, seconds=0))
     register.properties("clean.db.enabled=true")
     register.load(units("1;7;"))
-    layouts = {
-        "added": {"columns": COLUMNS | {"More": {}}},
-        "retyped": {"columns": name_as("integer")},
-        "rekeyed": {"key": ["Name"]},
-        "respelt": {"columns": {"Id": {}, "NAME": {}}},
-    }
-    register.layout(**layouts.get(change, {}))
+    register.layout(**CHANGED_LAYOUTS.get(change, {}))
     with connect(register.project.url) as reader, reader.transaction():
         reader.execute('SELECT * FROM register."Units_current"')
         error = register.refuse(units("1;7;;x", header="Id;Name;Since;More"), f"{change}.zip")
         assert f"session {reader.info.backend_pid}" in error
     register.unlock()
     assert register.run().code == 0
+
+
+@pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "renamed", "cleandb"])
+def test_a_dry_run_locks_no_reader_out_and_counts_as_the_import_does(register, monkeypatch, change):
+    monkeypatch.setattr(history, "lock_tables", partial(lock_tables, seconds=0))
+    register.properties("clean.db.enabled=true")
+    register.load(units("1;7;", "2;08;"))
+    register.layout(**CHANGED_LAYOUTS.get(change, {}))
+    register.deliver(units("1;7;;x", "2;8;;", header="Id;Name;Since;More"), f"{change}.zip")
+    register.deliver(units("1;7;;x", "3;9;;", header="Id;Name;Since;More"), "then.zip")
+    before = register.everything()
+    with connect(register.project.url) as reader, reader.transaction():
+        reader.execute('SELECT * FROM register."Units_current"')
+        tried = register.run("--dry-run")
+    assert tried.code == 0 and register.everything() == before
+    assert not register.project.sql("SELECT 1 FROM pg_class WHERE relname LIKE 'dry_run%%'")
+    reports = [[d["report"] for d in run.json["deliveries"]] for run in (tried, register.run())]
+    assert reports[0] == reports[1] and len(reports[0]) == 2
