@@ -4,6 +4,8 @@ from dds_pipelines.core.errors import PermanentError
 
 
 class HardError(PermanentError):
+    """An error that stops the import and locks the inbox."""
+
     # The Dagster check that this error fails, if it concerns one table.
     check: str | None = None
 
@@ -13,14 +15,18 @@ class HardError(PermanentError):
 
 
 class BadDelivery(HardError):
-    """Unreadable, past a limit, or without one of its files."""
+    """The delivery is unreadable, is past a limit, or lacks one of its files."""
 
 
 class BadHeaders(HardError):
+    """A file's header cannot be read, or lacks a column."""
+
     check, shows_data = "headers", True
 
 
 class BadRows(HardError):
+    """A file has a row that cannot be imported."""
+
     check, shows_data = "fields", True
 
 
@@ -33,8 +39,12 @@ class Stopped(HardError):
 
 
 class SqlFailed(HardError):
+    """The database did not carry out a statement of the import."""
+
     shows_data = True
 
 
 class InboxLocked(PermanentError):
+    """An import was asked for while the inbox is locked."""
+
     pass

@@ -1,3 +1,5 @@
+"""Registers the importers as a flow: how they are loaded, checked and run."""
+
 from collections.abc import Iterator
 from contextlib import suppress
 

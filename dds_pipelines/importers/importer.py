@@ -27,6 +27,8 @@ SOR2_IMPORTER = "sor2importer"
 
 
 class SortedInbox(NamedTuple):
+    """The inbox's deliveries, split into those already imported and those that wait."""
+
     # Their process died between its last commit and archiving them.
     leftovers: list[Delivery]
     waiting: list[Delivery]
@@ -34,6 +36,8 @@ class SortedInbox(NamedTuple):
 
 @dataclass(frozen=True)
 class Importer:
+    """One importer with valid config, as a job that the platform schedules and monitors."""
+
     project_folder: ProjectFolder
     name: str
     layout_path: Path
@@ -201,23 +205,27 @@ class Importer:
 
 
 def default_key(file: FileSpec, column: str) -> str:
+    """The key in config.properties that holds a column's default value."""
     return f"{DEFAULT_PREFIX}{file.table}.{column}"
 
 
 def is_run_of(run: Run, delivery: Delivery) -> bool:
+    """Whether the run was claimed for this very delivery."""
     return run.parameters.get("identity") == delivery.identity
 
 
 def latest_started(ledger: Ledger, job_id: str) -> Run | None:
+    """The importer's latest run that has started."""
     return next(iter(ledger.find(FLOW_NAME, job_id, started=True, newest=1)), None)
 
 
 def has_died(run: Run) -> bool:
+    """Whether the run failed because its process died."""
     return run.error_type == WorkerDied.__name__
 
 
 def mark_handled(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
-    """These runs no longer speak against their delivery."""
+    """Dismiss these runs, so that they no longer count against their delivery."""
     ledger.dismiss([run.id for run in runs], now)
 
 
@@ -229,6 +237,7 @@ def drop_claims(ledger: Ledger, runs: Sequence[Run], now: datetime) -> None:
 
 
 def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: datetime) -> None:
+    """Dismiss the failed runs of deliveries with this name."""
     failures = ledger.find(
         FLOW_NAME, job_id, parameter=("delivery", [delivery.name]), unsettled=True
     )
@@ -236,6 +245,7 @@ def settle_failures(ledger: Ledger, job_id: str, delivery: Delivery, now: dateti
 
 
 def unlock_advice(name: str, lock: Lock) -> str:
+    """The sentence that tells an operator how to lift this lock."""
     command = f"dds import unlock {name}"
     if lock.cause == "guard":
         return (

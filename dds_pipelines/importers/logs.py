@@ -26,6 +26,8 @@ _UNUSED_FIELDS = (
 
 
 class Logs:
+    """An importer's two open log files."""
+
     def __init__(self, importer: Importer, application: logging.Handler, sla: logging.Handler):
         self._importer, self._application, self._sla = importer, application, sla
 
@@ -42,6 +44,7 @@ class Logs:
 
 @contextmanager
 def open_logs(importer: Importer) -> Iterator[Logs]:
+    """Open both logs, and copy the package's log records into the application log meanwhile."""
     folder, package_log = importer.project_folder.logs, logging.getLogger("dds_pipelines")
     with (
         closing(_rotating(folder / f"{importer.name}.log")) as application,
@@ -56,7 +59,7 @@ def open_logs(importer: Importer) -> Iterator[Logs]:
 
 
 def sla_line(name: str, run: Run, now: datetime, zone: tzinfo) -> str:
-    """As the nsp-util library writes it."""
+    """Format a run as a line of the SLA log, as nsp-util does."""
     started, ended = run.started_at or now, run.finished_at or now
     succeeded = run.state is State.SUCCESS
     delivery = str(run.parameters["delivery"]).replace("\\", "\\\\").replace('"', '\\"')
@@ -67,7 +70,7 @@ def sla_line(name: str, run: Run, now: datetime, zone: tzinfo) -> str:
         "INFO " if succeeded else "ERROR",
         "dk.sdsd.nsp.slalogdata -",
         f'LogPoint="{name}.process" LogPointUniqId="SDM4.{name}.process"',
-        f'StartTime="{_spelt(started, zone)}" EndTime="{_spelt(ended, zone)}"',
+        f'StartTime="{_formatted(started, zone)}" EndTime="{_formatted(ended, zone)}"',
         f'Duration="{(ended - started) // timedelta(microseconds=1)} microseconds"',
         f'MessageId="{name}-{int(started.timestamp() * 1000)}"',
         f"RequestSize=0 ReplySize=0 Result={'OK' if succeeded else 'ERROR'}",
@@ -77,7 +80,7 @@ def sla_line(name: str, run: Run, now: datetime, zone: tzinfo) -> str:
     return " ".join(fields)
 
 
-def _spelt(time: datetime, zone: tzinfo) -> str:
+def _formatted(time: datetime, zone: tzinfo) -> str:
     return f"{time.astimezone(zone):%Y-%m-%d %H:%M:%S.%f}"[:-3]
 
 
@@ -96,7 +99,7 @@ class _Formatter(logging.Formatter):
         self._zone = zone
 
     def format(self, record: logging.LogRecord) -> str:
-        time = _spelt(datetime.fromtimestamp(record.created, self._zone), self._zone)
+        time = _formatted(datetime.fromtimestamp(record.created, self._zone), self._zone)
         # Indented, so that no delivered text can pass for an entry of its own.
         text = "\n    ".join(redact(super().format(record)).splitlines())
         return f"{time} {record.levelname:<7} {text}"

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """Who asks for an import, and of which deliveries."""
+
     trigger: str
     requested_by: str | None = None
     # Without any, the inbox is worked through.
@@ -45,7 +47,7 @@ class Request:
 
 
 def import_deliveries(importer: Importer, worker: Worker, request: Request) -> Iterator[Run]:
-    """Yields each run when it has ended, and stops after one that did not succeed."""
+    """Import deliveries in order, yield each ended run, and stop at the first that fails."""
     with _sole_writer(importer) as connection, open_logs(importer) as logs:
         session = _Session(importer, worker, request, connection, logs)
         try:

@@ -25,6 +25,8 @@ from dds_pipelines.storage.connections import try_lock
 
 @dataclass(frozen=True)
 class Status:
+    """The answer of an importer's status page."""
+
     ok: bool
     state: str
     last_import: str
@@ -41,6 +43,8 @@ class Status:
 
 @dataclass(frozen=True)
 class InboxState:
+    """An inbox's lock and waiting deliveries, for the importer's page."""
+
     folder: Path
     lock: Lock | None
     # In the order of their import.
@@ -55,7 +59,7 @@ class InboxState:
 def importer_status(
     project_folder: ProjectFolder, name: str, now: datetime | None = None
 ) -> Status:
-    """Raises only UsageError, for a name that is no importer's."""
+    """Work out an importer's status. Only an unknown name raises, with UsageError."""
     require_importer(project_folder, name)
     now, importer = now or utc_now(), _if_valid(project_folder, name)
     fault, latest = None, None
@@ -79,6 +83,7 @@ def importer_status(
 
 
 def inbox_state(project_folder: ProjectFolder, name: str) -> InboxState:
+    """Look at an importer's inbox, even if its config is broken."""
     require_importer(project_folder, name)
     inbox = Inbox(project_folder, name)
     return InboxState(inbox.folder, inbox.current_lock(), inbox.deliveries())
@@ -175,17 +180,17 @@ def _zone(project_folder: ProjectFolder) -> tzinfo:
 
 
 def _last_import_line(run: Run | None, zone: tzinfo) -> str:
-    def spelt(time: datetime) -> str:
+    def formatted(time: datetime) -> str:
         return time.astimezone(zone).isoformat(timespec="milliseconds")
 
     if run is None or run.started_at is None:
         return "Last import: Never run"
-    started = f"Last import started at: {spelt(run.started_at)}"
+    started = f"Last import started at: {formatted(run.started_at)}"
     if run.finished_at is None:
         return f"{started} and is still running"
     seconds = int((run.finished_at - run.started_at).total_seconds())
     outcome = "SUCCESS" if run.state is State.SUCCESS else "FAILURE"
     return (
-        f"{started} and ended at: {spelt(run.finished_at)}. "
+        f"{started} and ended at: {formatted(run.finished_at)}. "
         f"Processing took {seconds} seconds. Outcome was {outcome}"
     )

@@ -20,7 +20,7 @@ def open_table(
     *,
     name: str | None = None,
 ) -> Table:
-    """Read the header. `expected` names help to find it, and give their spelling to its columns.
+    """Read the header. `expected` names help to find it, and replace the names that match them.
 
     `name` stands in messages, and its ending tells the format.
     """
@@ -42,10 +42,13 @@ def open_table(
 
 
 def format_of(name: str, options: FileOptions) -> str | None:
+    """The stated format, or else the one that the name's ending tells. None for other endings."""
     return options.format or _FORMATS.get(PurePath(name).suffix.lower())
 
 
 def opener_of(path: Path) -> Opener:
+    """A function that opens the file, and raises Unreachable if it cannot."""
+
     def open_file() -> IO[bytes]:
         try:
             return path.open("rb")

@@ -20,21 +20,25 @@ _FOOTER_LABEL = re.compile(rf"({_TOTALS}|count|anzahl|antal|records|rows|trailer
 _LETTER = re.compile(r"[^\W\d_]")
 
 
-class Rows(Protocol):
+class RowBlock(Protocol):
+    """Consecutive rows of a file in any format."""
+
     @property
-    def lines(self) -> Lines: ...
+    def lines(self) -> Lines:
+        """The line on which each row starts."""
 
-    def head(self, count: int) -> Self: ...
+    def head(self, count: int) -> Self:
+        """The first `count` rows."""
 
 
-Block = TypeVar("Block", bound=Rows)
+Block = TypeVar("Block", bound=RowBlock)
 LastRow = Callable[[Block], Sequence[str | None]]
 
 
 def without_footer(
     blocks: Iterable[Block], last_row: LastRow[Block], file: str, options: FileOptions
 ) -> Iterator[Block]:
-    """Read as data, a row of totals would double every sum and pass every check."""
+    """Leave out the stated footer, and refuse an unstated total, which would double every sum."""
     held: deque[Block] = deque()
     stated = options.footer_rows or int(bool(options.footer_label))
     needed = stated + _ROWS_COMPARED if stated else 1

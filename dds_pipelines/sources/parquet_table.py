@@ -17,6 +17,8 @@ _BATCH_CELLS = 250_000
 
 
 class ParquetTable(Table):
+    """A Parquet file whose schema has been read."""
+
     def __init__(
         self, opener: Opener, file: str, options: FileOptions, expected: Collection[str]
     ) -> None:

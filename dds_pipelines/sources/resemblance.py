@@ -15,7 +15,7 @@ _YEAR = re.compile(r"(19|20)\d\d")
 
 
 def kind_of(cell: str, missing: Collection[str] = ()) -> Kind | None:
-    """None for what any column may hold: no value, or a code of letters and digits."""
+    """Classify a cell. None stands for what any column may hold: no value, or a mixed code."""
     cell = cell.strip()
     if cell in missing or _NO_VALUE.fullmatch(cell):
         return None
@@ -27,6 +27,7 @@ def kind_of(cell: str, missing: Collection[str] = ()) -> Kind | None:
 
 
 def column_kinds(rows: Sequence[Cells], missing: Collection[str] = ()) -> list[set[Kind]]:
+    """The kinds of value that occur in each column."""
     columns = zip_longest(*rows, fillvalue="")
     return [{kind for cell in column if (kind := kind_of(cell, missing))} for column in columns]
 

@@ -65,7 +65,7 @@ class Table(ABC):
 
     file: str
     options: FileOptions
-    names: tuple[str, ...]  # in the file's order; spelt as expected where they match
+    names: tuple[str, ...]  # in the file's order; written as expected where they match
 
     @abstractmethod
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:

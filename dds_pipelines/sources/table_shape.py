@@ -24,6 +24,8 @@ def _keys(names: tuple[str, ...]) -> frozenset[str]:
 
 
 class Row(NamedTuple):
+    """The cells of one row, and the line on which it starts."""
+
     line: int
     cells: Sequence[str]
 
@@ -80,7 +82,7 @@ def _first_full_row(rows: Sequence[Row]) -> Row:
 def refuse_data_as_header(
     header: Row, rows: Sequence[Row], expected: Collection[str], file: str, options: FileOptions
 ) -> None:
-    """Taken for the header, the first row of a file that has none would be lost."""
+    """Refuse a supposed header that looks like data, since that row would be lost."""
     if options.header_line or options.names:
         return
     below = [row.cells for row in rows if row.line > header.line]
@@ -93,6 +95,7 @@ def refuse_data_as_header(
 
 
 def no_header(file: str, options: FileOptions) -> BadData:
+    """The error for a file in which no header was found."""
     if options.header_line:
         return BadData(f"{file}: line {options.header_line}, the `header_line`, is empty.")
     return BadData(f"{file} is empty: it has not even a header.")

@@ -15,12 +15,14 @@ _TEXT = pa.string()
 
 
 def single(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The values as one array, not chunked."""
     if not isinstance(values, pa.ChunkedArray):
         return values
     return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
 
 
 def offsets_of(text: pa.Array) -> npt.NDArray[np.int32]:
+    """The offsets of a string or binary array, without a copy."""
     return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, text.offset * 4)
 
 
@@ -47,18 +49,19 @@ def slices(data: Any, starts: Places, ends: Places, is_null: npt.NDArray[np.bool
 
 
 def mask_of(flags: npt.NDArray[np.bool_]) -> pa.Array:
+    """Convert NumPy flags to an Arrow boolean array."""
     bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
     return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
-    """True or False for each value, never null."""
+    """Whether each value matches the pattern. The result is never null."""
     found = pc.match_substring_regex(text, pattern)
     return found.fill_null(False) if found.null_count else found
 
 
 def keep(values: pa.Array, mask: pa.Array) -> pa.Array:
-    """Null wherever the mask is not true."""
+    """Keep the values where the mask is true, and make the others null."""
     if mask.true_count == len(mask):
         return values
     return pc.if_else(mask, values, pa.scalar(None, values.type))
@@ -74,18 +77,19 @@ def amend(values: pa.Array, mask: pa.Array, change: Callable[[pa.Array], pa.Arra
 
 
 def map_distinct(values: pa.Array, change: Callable[[Any], str | None]) -> pa.Array:
-    """Python for the rare cases that Arrow has no kernel for, once per distinct value."""
+    """Call a Python function once per distinct value, where Arrow has no kernel."""
     encoded = values.dictionary_encode()
     changed = [change(value) for value in encoded.dictionary.to_pylist()]
     return pa.array(changed, pa.string()).take(encoded.indices)
 
 
 def first_row(mask: pa.Array) -> int | None:
+    """The place of the first true value, or None."""
     return int(pc.index(mask, True).as_py()) if mask.true_count else None
 
 
 def without_nul(text: pa.Array) -> tuple[pa.Array, int]:
-    """PostgreSQL cannot store NUL in text, so it is removed. Also counts the values changed."""
+    """Remove NUL, which PostgreSQL cannot store, and count the values that had one."""
     if b"\0" not in bytes_of(text).to_pybytes():
         return text, 0
     return pc.replace_substring(text, "\0", ""), pc.match_substring(text, "\0").true_count

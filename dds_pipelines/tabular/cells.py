@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from dds_pipelines.tabular.arrays import amend, bytes_of, keep, map_distinct, matches, single
 from dds_pipelines.tabular.columns import ColumnType
 
-# A worksheet column. A cell that was a number or a date is spelt plainly, whatever the notation.
+# A worksheet column. A cell that was a number or a date is formatted plainly in any notation.
 MIXED = pa.struct([("written", pa.string()), ("plain", pa.string())])
 
 
 def unpacked(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, with one type for all kinds of text."""
+    """Convert cells to one array, with one type for all kinds of text."""
     cells = single(cells)
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
@@ -26,7 +26,7 @@ def unpacked(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Typed values are spelt exactly: a float by the shortest text that gives it back."""
+    """Format typed values exactly: a float as the shortest text that gives it back."""
     cells = unpacked(cells)
     if cells.type == MIXED:
         return pc.coalesce(*cells.flatten())
@@ -37,13 +37,13 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(cells.type, pa.BaseExtensionType):
         return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
     text = cells.cast(pa.string())
-    # Arrow would spell an id of eleven digits as 1.2345678901e+10. From 1e+16 on the exponent
+    # Arrow would write an id of eleven digits as 1.2345678901e+10. From 1e+16 on the exponent
     # stays, since a float no longer knows its last digits.
     return without_exponent(text, r"e\+1[0-5]$") if pa.types.is_floating(cells.type) else text
 
 
 def without_exponent(numbers: pa.Array, pattern: str) -> pa.Array:
-    """Writes out those whose exponent fits the pattern."""
+    """Write out in full the numbers whose exponent fits the pattern."""
     if b"e" not in bytes_of(numbers).to_pybytes():
         return numbers
     return amend(
@@ -66,6 +66,7 @@ def widened(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 
 def to_json(value: Any) -> str:
+    """Format a value as compact JSON."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 

@@ -30,13 +30,15 @@ SQL_TYPES: dict[ColumnType, str] = {
 
 @dataclass(frozen=True)
 class Column:
+    """The declaration of one column."""
+
     name: str
     type: ColumnType = "text"
     required: bool = False
 
     @property
     def sql_type(self) -> str:
-        """As PostgreSQL's `format_type` spells it."""
+        """The SQL type, as PostgreSQL's `format_type` writes it."""
         return SQL_TYPES[self.type]
 
     @property
@@ -64,7 +66,7 @@ class Notation(BaseModel, frozen=True, extra="forbid", defer_build=True):
         None, description="Day or month first. Needed only where 01/02/2024 leaves it open."
     )
     time_format: str | None = Field(
-        None, description='The spelling of dates and times, such as "%d.%m.%y %H:%M".'
+        None, description='The format of dates and times, such as "%d.%m.%y %H:%M".'
     )
     timezone: str | None = Field(None, description="The zone of times that carry no offset.")
     missing: tuple[str, ...] = Field(

@@ -25,6 +25,8 @@ _LAST = np.array([0, 0x0F000000, 0x0F0F0000, 0x0F0F0F00, 0x0F0F0F0F], np.uint32)
 
 @dataclass(frozen=True)
 class Digits:
+    """A column of decimals as a matrix of four-digit groups."""
+
     # A row for each place, the highest first, and a column for each value. A null is zero.
     groups: Numbers
     # How many of the places lie before the point.
@@ -51,7 +53,7 @@ class Digits:
 
 
 def digits_of(text: pa.Array) -> Digits | None:
-    """None unless every value is spelt like -123.45."""
+    """Cut decimals into groups. None unless every value is formatted like -123.45."""
     text = text.fill_null("0") if text.null_count else text
     raw, offsets = np.frombuffer(bytes_of(text), np.uint8), offsets_of(text)
     starts, ends = offsets[:-1] - offsets[0], offsets[1:] - offsets[0]

@@ -19,7 +19,7 @@ class Ambiguous(BadData):
 
 @dataclass
 class Evidence:
-    """A value with one reading stands for itself, and testifies for those with two.
+    """Finds a column's notation from its unambiguous values, the witnesses.
 
     If the witnesses of a column disagree, or there are none, its doubtful values are refused.
     """

@@ -8,12 +8,12 @@ from dds_pipelines.core.errors import BadData
 
 
 def name_key(name: str) -> str:
-    """Equal for names that differ only in letter case, spaces or Unicode normal form."""
+    """A name reduced for comparison: without letter case, spaces or Unicode variants."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "").split())
 
 
 def column_names(header: Sequence[str], expected: Iterable[str], file: str) -> tuple[str, ...]:
-    """A distinct name for each header cell, spelt as expected where it matches."""
+    """A distinct name for each header cell, written as expected where it matches."""
     names = [unicodedata.normalize("NFC", " ".join(c.replace("\0", "").split())) for c in header]
     wanted = dict.fromkeys(expected)
     exactly, alike = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)

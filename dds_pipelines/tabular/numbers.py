@@ -29,7 +29,7 @@ _SIMPLE = re.compile(rf"-?(0|[1-9]\d*)([.,]\d+)?{_EXPONENT}", re.A)
 _MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _HAS_MARK = re.compile("[.,]")
 _ODD_SIGNS = re.compile(r"[^\d.,' -]|-$|^- ", re.A)
-_RESPELLINGS = (
+_REFORMATTINGS = (
     (r"[^\P{Zs} ]", " "),
     ("’", "'"),
     ("[−–]", "-"),
@@ -39,6 +39,8 @@ _RESPELLINGS = (
 
 
 class NumberReader:
+    """Turns a column's numbers into plain text, and settles its decimal mark."""
+
     def __init__(self, mark: str | None, look_ahead: Callable[[], Iterable[pa.Array]]) -> None:
         self._mark = mark
         readings = {".": "as in 1,234.50", ",": "as in 1.234,50"}
@@ -76,11 +78,11 @@ def _with_plain_signs(text: pa.Array) -> Shapes:
     shapes = Shapes(text, leading_zeros=True)
     if not shapes.fit(_ODD_SIGNS).any():
         return shapes
-    for pattern, replacement in _RESPELLINGS:
+    for pattern, replacement in _REFORMATTINGS:
         odd = np.asarray(matches(pa.array(shapes.distinct), pattern))
         if odd.any():
-            respell = partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
-            shapes = Shapes(amend(shapes.text, shapes.rows(odd), respell), leading_zeros=True)
+            reformat = partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
+            shapes = Shapes(amend(shapes.text, shapes.rows(odd), reformat), leading_zeros=True)
     return shapes
 
 
@@ -102,23 +104,24 @@ def _trim(numbers: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(numbers, r"^(-?)0*(\d+)(?:(\.\d+)|\.)?", r"\1\2\3")
 
 
-def _with_exponent(numbers: pa.Array, spell: Callable[[Decimal], str | None]) -> pa.Array:
+def _with_exponent(numbers: pa.Array, to_text: Callable[[Decimal], str | None]) -> pa.Array:
     raw = bytes_of(numbers).to_pybytes()
     if b"e" not in raw and b"E" not in raw:
         return numbers
     return amend(
         numbers,
         matches(numbers, "[eE]"),
-        lambda rare: map_distinct(rare, lambda n: spell(Decimal(n))),
+        lambda rare: map_distinct(rare, lambda n: to_text(Decimal(n))),
     )
 
 
 def to_decimal(numbers: pa.Array) -> pa.Array:
+    """Write plain numbers without an exponent."""
     return _with_exponent(numbers, lambda number: f"{number:f}")
 
 
 def normalized(numbers: pa.Array) -> pa.Array:
-    """Plain numbers in one spelling for each value: 2.50 becomes 2.5, and -0.0 becomes 0."""
+    """Plain numbers in one format for each value: 2.50 becomes 2.5, and -0.0 becomes 0."""
     trimmed = pc.replace_substring_regex(to_decimal(numbers), r"(\.\d*[1-9])0+$|\.0+$", r"\1")
     return pc.replace_substring_regex(trimmed, "^-0$", "0")
 
@@ -146,6 +149,7 @@ def listed_numbers(texts: Iterable[str], mark: str | None) -> set[Decimal]:
 
 
 def to_integer(numbers: pa.Array) -> pa.Array:
+    """Convert plain numbers to int64, with null for a fraction or a number out of range."""
     # 2.1E+10 is what a spreadsheet leaves of a long id: its last digits are gone.
     numbers = _with_exponent(
         numbers, lambda n: None if int(n.as_tuple().exponent) > 0 else f"{n:f}"
@@ -161,6 +165,7 @@ def to_integer(numbers: pa.Array) -> pa.Array:
 
 
 def to_float(numbers: pa.Array, text: pa.Array) -> pa.Array:
+    """Convert plain numbers to float64. NaN and infinity count only where `text` names them."""
     floats = numbers.cast(pa.float64())
     floats = keep(floats, pc.is_finite(floats))
     if floats.null_count == text.null_count:

@@ -42,6 +42,8 @@ _WHAT = {
 
 
 class Parsed(NamedTuple):
+    """A column's typed values, and the mask of the cells that did not parse."""
+
     values: pa.Array  # of the column's Arrow type; null where empty or unparseable
     invalid: pa.Array  # true where a cell holds something that is unparseable; never null
 
@@ -126,7 +128,7 @@ class ColumnParser:
         elif kind in _NUMERIC and notation.decimal:
             hint = f' `decimal` is set to "{notation.decimal}".'
         elif kind == "date" or kind.startswith("timestamp"):
-            hint = " If it is one, state its spelling as `time_format`."
+            hint = " If it is one, state its format as `time_format`."
             if re.fullmatch(r"\d{5}([.,]\d+)?", value):
                 hint = " If it is a spreadsheet's day number, format the cells as dates."
             elif PERIOD.search(value):
@@ -162,7 +164,7 @@ class ColumnParser:
         return keep(cells, pc.invert(pc.is_in(as_text(cells), pa.array(self.notation.missing))))
 
     def without_missing_numbers(self, values: pa.Array) -> pa.Array:
-        """Of parsed values. A number under `missing` stands for all its spellings."""
+        """Of parsed values. A number under `missing` stands for all its formats."""
         if not self._missing_numbers:
             return values
         return keep(values, pc.invert(numbers.among(values, self._missing_numbers)))

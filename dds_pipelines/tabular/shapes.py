@@ -1,6 +1,6 @@
 """Values that differ only in their digits have one shape, such as 11.11.1111.
 
-A column has few shapes, so a rule about spelling runs once for each of them, not for each row.
+A column has few shapes, so a rule about formats runs once for each of them, not for each row.
 """
 
 import re
@@ -18,6 +18,8 @@ _DIGITS = frozenset(b"0123456789")
 
 
 class Shapes:
+    """The distinct shapes of a column's values, and the rows that have each."""
+
     def __init__(self, text: pa.Array, *, told_apart: str = "", leading_zeros: bool = False):
         """The digits in `told_apart` stay, and with `leading_zeros` a 0 in the first two places."""
         self.text = text

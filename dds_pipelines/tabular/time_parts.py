@@ -20,7 +20,7 @@ _PLAIN_SPACES = dict.fromkeys([0xA0, 0x1680, *range(0x2000, 0x200B), 0x202F, 0x2
 
 
 class TimeParts:
-    """Each reading comes with the mask of the rows where it is a real one."""
+    """Reads the parts of dates and times, each with a mask of the rows where it is valid."""
 
     def __init__(self, shapes: Shapes, patterns: Sequence[str]) -> None:
         """The first pattern that fits a value reads it."""

@@ -1,4 +1,4 @@
-"""The spellings of dates and times, as regular expressions with one named group per part."""
+"""The formats of dates and times, as regular expressions with one named group per part."""
 
 import re
 
@@ -61,12 +61,12 @@ _DIRECTIVES = {
 
 
 def pattern_of(time_format: str) -> str:
-    """A strptime format as a pattern. Arrow's own strptime would turn 31 February into March."""
-    spelt_out = time_format.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")
+    """Turn a strptime format into a pattern. Arrow's strptime would make 31 February March."""
+    expanded = time_format.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")
     # Where digits follow digits, only fixed widths tell the parts apart.
-    packed = re.search("%[YymdHIMS]%[YymdHIMS]", spelt_out)
+    packed = re.search("%[YymdHIMS]%[YymdHIMS]", expanded)
     pattern = ""
-    for directive, literal in re.findall("%-?(.?)|(.)", spelt_out):
+    for directive, literal in re.findall("%-?(.?)|(.)", expanded):
         if literal:
             pattern += " +" if literal == " " else re.escape(literal.lower())
         elif directive in _DIRECTIVES:

@@ -26,6 +26,8 @@ PERIOD = re.compile(r" (?P<start>\d\d?(?:[:.]\d\d)?) *-(?P<end>\d\d?(?::\d\d)?)(
 
 
 class Times(NamedTuple):
+    """A column of times, as clock readings and offsets."""
+
     local: pa.Array  # the clock reading as written, timestamp[us]; null if empty or unreadable
     offset: pa.Array  # seconds east of UTC, int64; null where none is written
 
@@ -39,10 +41,13 @@ class Times(NamedTuple):
 
 
 def without_offset(local: pa.Array) -> Times:
+    """Times from clock readings that have no offset."""
     return Times(local, pa.nulls(len(local), pa.int64()))
 
 
 class TimeReader:
+    """Parses a column's dates and times, and settles the order of day and month."""
+
     def __init__(self, notation: Notation, look_ahead: Callable[[], Iterable[pa.Array]]) -> None:
         self._order = notation.date_order
         self._format = notation.time_format or ""

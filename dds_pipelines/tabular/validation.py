@@ -19,6 +19,8 @@ Rule = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Failure:
+    """One failed check of a column or a value."""
+
     column: str
     check: str  # missing_column, extra_column, type, required, unique, differs, or a rule's name
     row: int | None = None  # the place in the batch

@@ -245,11 +245,11 @@ def test_decimals_keep_every_digit(numbers, marks):
         ["%Y-%m-%dT%H:%M:%S.%f%z", "%d.%m.%Y %H:%M:%S,%f %z", "%b %d, %Y %I:%M:%S.%f %p %z"]
     ),
 )
-def test_any_moment_is_read_back(moments, minutes, spelling):
+def test_any_moment_is_read_back(moments, minutes, time_format):
     moments = [moment.replace(tzinfo=timezone(timedelta(minutes=minutes))) for moment in moments]
-    written = [moment.strftime(spelling) for moment in moments]
+    written = [moment.strftime(time_format) for moment in moments]
     assert parse("timestamptz", written) == moments
-    assert parse("timestamptz", written, time_format=spelling) == moments
+    assert parse("timestamptz", written, time_format=time_format) == moments
     assert parse("date", written) == [moment.date() for moment in moments]
 
 
@@ -259,7 +259,7 @@ def test_a_typed_cell_may_stand_for_no_value(kind, stored):
     assert parse(kind, pa.array([-999, 5], stored), missing=["-999"]) == [None, 5]
 
 
-def test_an_id_that_was_stored_as_a_float_keeps_its_spelling_as_text():
+def test_an_id_that_was_stored_as_a_float_keeps_its_digits_as_text():
     ids = pa.array([12345678901.0, -999999999999999.5, 1e16, None])
     assert parse("text", ids) == ["12345678901", "-999999999999999.5", "1e+16", None]
 
@@ -297,7 +297,7 @@ def test_an_offset_that_cannot_be_a_period_is_read(cells, notation):
     ],
 )
 @pytest.mark.parametrize("marker", ["-999", "-999.0"])
-def test_a_missing_number_is_missing_in_every_spelling(kind, cells, marker):
+def test_a_missing_number_is_missing_in_every_format(kind, cells, marker):
     *missing, other = parse(kind, cells, missing=[marker])
     assert (missing, float(other)) == ([None] * 3, 999)
 

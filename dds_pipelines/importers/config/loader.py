@@ -1,4 +1,4 @@
-"""config/importers/ read into importers. Each folder stands or falls alone."""
+"""Loads the importers in config/importers/. A broken folder does not affect the others."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,17 +15,20 @@ from dds_pipelines.runs.flow import Loaded
 
 
 def importer_names(project_folder: ProjectFolder) -> list[str]:
+    """The names of the folders under config/importers/, valid or not."""
     return sorted(
         path.name for path in project_folder.config.glob("importers/[!.]*") if path.is_dir()
     )
 
 
 def require_importer(project_folder: ProjectFolder, name: str) -> None:
+    """Raise UsageError, with a suggestion, unless an importer has this name."""
     if name not in (names := importer_names(project_folder)):
         raise UsageError(f'There is no importer "{name}". {suggest(name, names)}')
 
 
 def load_importer(project_folder: ProjectFolder, name: str) -> Importer:
+    """Load one importer, or raise InvalidConfig with its problems."""
     require_importer(project_folder, name)
     importers, broken = load_importers(project_folder)
     if name in broken:
@@ -36,7 +39,7 @@ def load_importer(project_folder: ProjectFolder, name: str) -> Importer:
 def load_importers(
     project_folder: ProjectFolder,
 ) -> tuple[dict[str, Importer], dict[str, list[Problem]]]:
-    """The valid ones, and the problems of the others."""
+    """Load the valid importers, and collect the problems of the others."""
     importers: dict[str, Importer] = {}
     broken: dict[str, list[Problem]] = {}
     for name in importer_names(project_folder):
@@ -51,6 +54,7 @@ def load_importers(
 
 
 def load(project_folder: ProjectFolder) -> Loaded:
+    """Load every importer for the platform, and report files that belong to none."""
     importers, broken = load_importers(project_folder)
     remedy = "An importer is a folder: move the file to config/importers/NAME/layout.yaml."
     stray = [

@@ -39,6 +39,8 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Profile:
+    """The types and candidate keys that were found in a file."""
+
     rows: int
     types: dict[str, ColumnType]
     never_empty: set[str]
@@ -47,6 +49,7 @@ class Profile:
 
 
 def profile(csv: CsvTable, names: Sequence[str]) -> Profile:
+    """Read a whole file, and find the narrowest lossless type of each column and the keys."""
     cleaners = {name: csv.parser(Column(name)) for name in names}
     guesses = {name: _TypeGuess(csv, name) for name in names}
     filled, rows = dict.fromkeys(names, 0), 0
@@ -92,7 +95,7 @@ class _TypeGuess:
                 del self._parsers[kind]
 
     def _are_midnights(self, batch: Batch, days: pa.Array) -> bool:
-        """A date column drops the time of day, however that is spelt."""
+        """A date column drops the time of day, however that is formatted."""
         moments = batch.parse(self._moments).values
         return bool(days.cast(moments.type).equals(moments))
 

@@ -18,6 +18,8 @@ _CONTROLS = {"t": "\t", "n": "\n", "r": "\r"}
 
 
 class Properties(Spec):
+    """The settings in an importer's config.properties."""
+
     chunk_size: PositiveInt = Field(
         10_000,
         alias="transaction.chunksize",
@@ -43,7 +45,7 @@ class Properties(Spec):
 
 
 def read_properties(project_folder: ProjectFolder, path: Path) -> tuple[Properties, dict[str, str]]:
-    """The settings, and the default values by their whole key."""
+    """Read the settings, and the fields' default values by their whole key."""
     label = project_folder.label(path)
     entries = _entries(project_folder.text(path), label) if path.exists() else {}
     written = {key: entries.pop(key) for key in list(entries) if key.startswith(DEFAULT_PREFIX)}

@@ -32,7 +32,7 @@ def _header(name: str) -> str:
 
 
 def member_key(name: str) -> str:
-    """Equal for members that differ only in their folder, letter case or spaces."""
+    """A file name reduced for comparison: without its folder, letter case and spaces."""
     return name_key(name.replace("\\", "/").rpartition("/")[2])
 
 
@@ -46,6 +46,8 @@ Header = Annotated[str, AfterValidator(_header)]
 
 
 class ColumnSpec(Spec):
+    """One column of a delivered file."""
+
     type: Literal["text", "integer", "decimal", "boolean", "date", "timestamp", "timestamptz"] = (
         Field("text", description="What the values are parsed and stored as.")
     )
@@ -70,8 +72,10 @@ class _SharedOptions(FileOptions, frozen=True, defer_build=True):
 
 
 class FileSpec(_SharedOptions, frozen=True):
+    """One file of a delivery, and the SCD2 table that it fills."""
+
     table: Annotated[Text, AfterValidator(_table_name)] = Field(
-        description="The history table that the file fills."
+        description="The SCD2 history table that the file fills."
     )
     also_named: tuple[Text, ...] = Field((), description="Other names that the file may have.")
     key: tuple[Header, ...] = Field(
@@ -121,6 +125,8 @@ class FileSpec(_SharedOptions, frozen=True):
 
 
 class Limits(Spec):
+    """The size that a delivery may not exceed."""
+
     unpacked_megabytes: PositiveInt = Field(
         20_000, description="A delivery that unpacks to more is refused."
     )
@@ -128,7 +134,7 @@ class Limits(Spec):
 
 
 class Layout(_SharedOptions, frozen=True):
-    """File options given here hold for every file that does not set its own."""
+    """An importer's files and tables. A file inherits the file options that it does not set."""
 
     description: str = Field("", description="What the register is.")
     id: Text | None = Field(

@@ -24,6 +24,8 @@ _LONGEST_LOCK_TEXT = 2**16
 
 
 class Mode(StrEnum):
+    """How a delivery is imported, as the start of its name decides."""
+
     WHOLE = "whole"
     TRANSACTIONAL = "transactional"
     CLEAN = "cleandb"
@@ -31,6 +33,8 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Delivery:
+    """A file to import, as it was when it was listed."""
+
     # Its path within the inbox, or the file's name if it was given from elsewhere.
     name: str
     path: Path
@@ -43,7 +47,7 @@ class Delivery:
 
     @property
     def mode(self) -> Mode:
-        # Only the exact spelling may empty the tables.
+        # Only this exact prefix may empty the tables.
         if self.path.name.startswith(Mode.CLEAN):
             return Mode.CLEAN
         chunked = self.path.name.lower().startswith(Mode.TRANSACTIONAL)
@@ -77,6 +81,8 @@ class Lock:
 
 
 class Inbox:
+    """An importer's inbox folder, with its lock file and its archive."""
+
     def __init__(self, project_folder: ProjectFolder, importer: str) -> None:
         self.project_folder, self.importer = project_folder, importer
 

@@ -44,6 +44,7 @@ _FORMATS = (
 
 
 def has_date(name: str) -> bool:
+    """Whether a delivery's name holds a date."""
     return bool(_readings(name))
 
 

@@ -36,6 +36,8 @@ _DOUBTFUL_NUMBER, _DOUBTFUL_DATE = "1.234", "01/02/2024"
 
 
 class FileReader:
+    """Reads a delivered file as typed batches, and parses only the records that are chosen."""
+
     def __init__(
         self, file: DeliveredFile, defaults: Mapping[str, str], check_cancelled: Callable[[], None]
     ) -> None:

@@ -13,7 +13,7 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.config.properties import DEFAULT_PREFIX
 from dds_pipelines.importers.config.spec import FileSpec
 from dds_pipelines.importers.errors import BadRows
-from dds_pipelines.importers.history.keys import key_of_parts, key_of_row, spelt
+from dds_pipelines.importers.history.keys import key_of_parts, key_of_row, key_text
 from dds_pipelines.sources.table import Batch
 from dds_pipelines.tabular.arrays import amend, keep, map_distinct, matches, tidy, without_nul
 from dds_pipelines.tabular.columns import Column
@@ -25,7 +25,9 @@ _MOST_ERRORS_LISTED = 10
 _EXAMPLES = 3
 
 
-class Rows(NamedTuple):
+class TypedRows(NamedTuple):
+    """A batch of parsed rows, with their keys and their marks."""
+
     values: list[pa.Array]
     key: pa.Array
     # JSON from each replaced field to its original text; null for a sound row.
@@ -33,7 +35,7 @@ class Rows(NamedTuple):
 
 
 class ParseCounts(NamedTuple):
-    """Of a column's fields that are not empty."""
+    """How many of a column's filled fields failed to parse, and how many parsed."""
 
     failed: int = 0
     parsed: int = 0
@@ -46,7 +48,7 @@ class _Replaced:
 
 
 def parse_default(file: FileSpec, name: str, text: str) -> pa.Scalar:
-    """Raises ValueError, with the reason, unless the text is a value of the column's type."""
+    """Parse a column's default value, or raise ValueError with the reason."""
     parser = ColumnParser(Column(name, file.column(name).type), file)
     try:
         values, invalid = parser.parse(pa.array([text]))
@@ -72,7 +74,7 @@ class RowMaker:
             if name in parsers and (column.type != "text" or column.on_error == "fail")
         ]
 
-    def rows(self, batch: Batch, marked: pa.Array | None = None) -> Rows:
+    def rows(self, batch: Batch, marked: pa.Array | None = None) -> TypedRows:
         """`marked` is the Unreliable of rows that were stored before."""
         parsed = {name: batch.parse(parser) for name, parser in self._parsers.items()}
         self._validate(batch, parsed)
@@ -99,7 +101,7 @@ class RowMaker:
                 for name, part in parts.items()
             }
         key = key_of_parts(list(parts.values())) if self.spec.key else key_of_row(parts)
-        return Rows(list(values.values()), key, _json_object(marks, len(batch)))
+        return TypedRows(list(values.values()), key, _json_object(marks, len(batch)))
 
     def warnings(self, file: str) -> Iterator[str]:
         """One line per column, however many values it concerns."""
@@ -166,7 +168,7 @@ class RowMaker:
 
     def _key_part(self, batch: Batch, name: str, values: pa.Array, invalid: pa.Array) -> pa.Array:
         """An unparseable value counts as written, or two such rows would become one."""
-        text = spelt(values, self._parsers[name].column.type)
+        text = key_text(values, self._parsers[name].column.type)
         return pc.if_else(invalid, _tidied(batch.text(name)), text) if invalid.true_count else text
 
     def _unparseable(self, name: str, marked: pa.Array) -> pa.Array:

@@ -1,4 +1,4 @@
-"""What one file changes in its history table: worked out in full first, written afterwards."""
+"""The SCD2 merge: works out all that one file changes in its table, and then writes it."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ STEP = 200_000
 
 @dataclass
 class Counts:
-    """Of one table and one delivery."""
+    """The row counts of one delivery in one table."""
 
     table: str
     file: str
@@ -52,6 +52,8 @@ class Counts:
 
 
 class Changes:
+    """The SCD2 merge of one file into its table: planned in work tables, then written."""
+
     def __init__(self, history: History, reader: FileReader, stamp: datetime, warn: Warn) -> None:
         self.history, self.reader, self._stamp, self._warn = history, reader, stamp, warn
         file = reader.file
@@ -88,18 +90,20 @@ class Changes:
     def _copy_straight(self, scratch: Path) -> None:
         history, schema = self.history, pa.schema({KEY: pa.string(), HASH: pa.string()})
 
-        def rows(spool: pa.ipc.RecordBatchStreamWriter) -> Iterator[pa.RecordBatch]:
+        def rows(spill_file: pa.ipc.RecordBatchStreamWriter) -> Iterator[pa.RecordBatch]:
             for batch in self.reader.batches():
                 self.counts.unreliable += len(batch) - batch[UNRELIABLE].null_count
-                spool.write(batch.select(schema.names))
+                spill_file.write(batch.select(schema.names))
                 yield batch.select([*self._values, KEY])
 
         # As a default, the timestamp is parsed once and not for each row.
         defaults = 'ALTER TABLE {table} ALTER "ValidFrom" {change}, ALTER "ModifiedDate" {change}'
         self._run(defaults, change=sql.SQL("SET DEFAULT {}").format(self._stamp))
         with tempfile.TemporaryFile(dir=scratch) as file:
-            with pa.ipc.new_stream(file, schema) as spool:
-                self.counts.open_now = copy_batches(history.connection, history.table, rows(spool))
+            with pa.ipc.new_stream(file, schema) as spill_file:
+                self.counts.open_now = copy_batches(
+                    history.connection, history.table, rows(spill_file)
+                )
             file.seek(0)
             if self.counts.open_now <= fingerprints.MOST_FINGERPRINTS:
                 copy_batches(history.connection, history.fingerprints, pa.ipc.open_stream(file))

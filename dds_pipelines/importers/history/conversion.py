@@ -1,4 +1,4 @@
-"""Brings an existing history table in line with a changed layout, and keeps every row."""
+"""Brings an existing SCD2 table in line with a changed layout, and keeps every row."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -39,11 +39,12 @@ FORMER_KEY_PREFIX = "\\former:"
 
 
 def column_types(file: DeliveredFile) -> dict[str, str]:
+    """The stored name and the SQL type of each column that the file fills."""
     return {stored_name(h): SQL_TYPES[file.spec.column(h).type] for h in file.headers}
 
 
 def adapt(history: History, file: DeliveredFile, scratch: Path, warn: Warn) -> None:
-    """Columns that the layout no longer has stay, and are empty in new versions."""
+    """Add, rename, convert and rekey columns to fit the layout. Removed ones stay in the table."""
     wanted, stored = column_types(file), history.columns()
     unused = {name_key(name): name for name in stored if name not in wanted}
     for name in wanted:

@@ -21,22 +21,24 @@ MOST_FINGERPRINTS = 4_000_000
 
 
 def from_bytes(data: bytes) -> Digests:
+    """View concatenated 16-byte hashes as an array."""
     return np.frombuffer(data, np.uint64).reshape(-1, 2)
 
 
 def digests_of(block: RecordBlock) -> Digests:
+    """Hash each raw record."""
     return from_bytes(b"".join(map(xxh3_128_digest, block.raw())))
 
 
 def as_hex(digests: Digests) -> pa.Array:
-    """As PostgreSQL's uuid takes them."""
+    """Format the hashes as hex text, which PostgreSQL reads as uuid."""
     offsets = np.arange(len(digests) + 1, dtype=np.int32) * len(NEVER_MATCHES)
     text = digests.tobytes().hex().encode()
     return pa.StringArray.from_buffers(len(digests), pa.py_buffer(offsets), pa.py_buffer(text))
 
 
 class DigestSet:
-    """Remembers how often each of its members was asked for."""
+    """A sorted set of hashes that counts how often each was looked up."""
 
     def __init__(self, digests: Digests) -> None:
         order = np.argsort(digests[:, 0])

@@ -21,6 +21,8 @@ GUARDED_FROM_UNPARSEABLE = 10
 
 
 class Alarm(NamedTuple):
+    """One guard's reason to stop a delivery."""
+
     table: str
     # The Dagster check that it fails.
     check: str
@@ -28,7 +30,7 @@ class Alarm(NamedTuple):
 
 
 def alarms(importer: Importer, name: str, plans: Sequence[Changes], warn: Warn) -> list[Alarm]:
-    """All that speaks against the delivery `name`, whose plans have not been written yet."""
+    """Run every guard on the planned changes of the delivery `name`."""
     found = list(_older_delivery(name, plans, importer.layout.date_order, warn))
     for plan in plans:
         spec = plan.reader.file.spec

@@ -11,7 +11,7 @@ from dds_pipelines.tabular.columns import ColumnType
 
 # An index entry holds 2,700 bytes at most.
 LONGEST_KEY_BYTES = 1000
-# One spelling per value, whatever the delivery's.
+# One format per value, whatever the delivery's.
 _NEEDLESS = {
     "decimal": (r"^-(0)(?:\.0+)?$|\.0+$|(\.\d*[1-9])0+$", r"\1\2"),
     "timestamp": (r"( 00:00:00)?\.000000$", ""),
@@ -19,19 +19,21 @@ _NEEDLESS = {
 }
 
 
-def spelt(values: pa.Array, kind: ColumnType) -> pa.Array:
+def key_text(values: pa.Array, kind: ColumnType) -> pa.Array:
+    """Format typed values as parts of a key."""
     text = values.cast(pa.string())
     return pc.replace_substring_regex(text, *_NEEDLESS[kind]) if kind in _NEEDLESS else text
 
 
 def key_of_parts(parts: Sequence[pa.Array]) -> pa.Array:
+    """Join the key columns with `|`, and hash a key that is too long."""
     key = pc.binary_join_element_wise(*map(_escaped, parts), "|", null_handling="replace")
     too_long = pc.greater(pc.binary_length(key), LONGEST_KEY_BYTES)
     return amend(key, too_long, lambda long: pc.binary_join_element_wise("\\#", _hashed(long), ""))
 
 
 def key_of_row(columns: Mapping[str, pa.Array]) -> pa.Array:
-    """Neither the columns' order nor an empty column counts. No value holds a NUL."""
+    """Hash each whole row, for a file without a key. Column order and empty fields do not count."""
     named = [pc.binary_join_element_wise(f"\0{n}", columns[n], "\0") for n in sorted(columns)]
     return _hashed(pc.binary_join_element_wise(*named, "", null_handling="replace"))
 

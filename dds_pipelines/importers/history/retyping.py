@@ -17,6 +17,8 @@ _WIDENINGS = {
 
 
 class Retyping(NamedTuple):
+    """A change of one stored column's type. Its text announces or refuses the change."""
+
     table: str
     header: str
     # As PostgreSQL names them.

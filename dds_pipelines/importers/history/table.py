@@ -23,7 +23,7 @@ _LONGEST_NAME = 63
 
 
 def stored_name(header: str) -> str:
-    """The header itself, unless the name is taken or too long for PostgreSQL."""
+    """The column name for a header: the header itself, unless that is taken or too long."""
     if header in _TAKEN:
         return f"{header} (file)"
     if len(header.encode()) <= _LONGEST_NAME:
@@ -53,6 +53,7 @@ def stored_columns(connection: Connection, schema: str, table: str) -> dict[str,
 
 
 def names(columns: Sequence[str], alias: str | None = None) -> sql.Composed:
+    """Compose a list of column identifiers, each behind `alias` if one is given."""
     prefix = [alias] if alias else []
     return sql.SQL(", ").join(sql.Identifier(*prefix, column) for column in columns)
 

@@ -28,6 +28,8 @@ _NO_QUOTING = "If quotes are plain text in this file, set `quoting` to false."
 
 
 class Dialect(NamedTuple):
+    """How a CSV file separates and quotes its fields."""
+
     delimiter: str
     padded: bool = False  # a space follows each delimiter, also before an opening quote
     quoted: bool = True  # if not, a quote is plain text
@@ -48,6 +50,8 @@ class Dialect(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordBlock:
+    """Some whole records of a CSV file, not yet parsed, with their line numbers."""
+
     records: pa.BinaryArray  # each with its line end; blank rows are left out
     lines: Lines  # the line on which each record starts
 
@@ -90,7 +94,7 @@ def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator
 
 
 def refuse_garbling(opener: Opener, file: str, encoding: str) -> None:
-    """Windows-1252 takes nearly any bytes, so it would read a UTF-8 "ü" as "Ã¼" without a fault."""
+    """Refuse a UTF-8 file under another encoding, which would read "ü" as "Ã¼" unnoticed."""
     if codecs.lookup(encoding).name.startswith("utf"):
         return
     with io.TextIOWrapper(opener(), "utf-8", newline="") as text, suppress(UnicodeDecodeError):
@@ -102,6 +106,7 @@ def refuse_garbling(opener: Opener, file: str, encoding: str) -> None:
 
 
 def wrong_encoding(place: str, encoding: str) -> BadData:
+    """The error for bytes that are not text in this encoding."""
     return BadData(
         f"{place}: the bytes are not {encoding} text. Set `encoding` to the one that the "
         "file has, such as utf-8, windows-1252 or utf-16."
@@ -164,6 +169,7 @@ def _refuse_merged_rows(block: RecordBlock, dialect: Dialect, file: str) -> None
 
 
 def field_counts(block: RecordBlock, dialect: Dialect) -> Lines:
+    """Count the fields of each record."""
     bare = block.records
     if dialect.quoted:
         opening = rf"(^|{dialect.escaped}){' ?' * dialect.padded}"
@@ -226,6 +232,7 @@ def _enclose_fields(quotes: Lines, codes: Bytes, dialect: Dialect) -> bool:
 
 
 def check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
+    """Refuse a record that is not valid UTF-8, and name its line."""
     try:
         block.records.cast(pa.string())
     except pa.ArrowInvalid:
@@ -234,7 +241,7 @@ def check_encoding(block: RecordBlock, file: str, encoding: str) -> None:
 
 
 def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
-    """`data` starts on that line, and may end within a character."""
+    """Decode UTF-8 that starts on `line` and may end within a character."""
     try:
         return codecs.utf_8_decode(data)[0]
     except UnicodeDecodeError as error:
@@ -243,7 +250,7 @@ def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
 
 
 def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
-    """Arrow would drop a stray quote, or let it swallow the rows up to the next one."""
+    """Refuse a stray quote, which Arrow would drop or let swallow the following rows."""
     codes = np.frombuffer(bytes_of(block.records), np.uint8)
     if not dialect.quoted or _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
         return
@@ -259,7 +266,7 @@ def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
 def without_repeated_header(
     block: RecordBlock, header: Sequence[str], dialect: Dialect
 ) -> RecordBlock:
-    """Files that were joined end to end have their header again among the rows."""
+    """Drop repeats of the header, which files have that were joined end to end."""
     if len(header) < 2:  # a lone name may well be a value too
         return block
     cells = ("".join(rf"\x{byte:02x}" for byte in cell.strip().encode()) for cell in header[:50])

@@ -12,7 +12,6 @@ import pyarrow.csv
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.wording import counted
-from dds_pipelines.sources.csv.layout import find_layout, refuse_binary
 from dds_pipelines.sources.csv.records import (
     QUOTED,
     Opener,
@@ -26,6 +25,7 @@ from dds_pipelines.sources.csv.records import (
     utf8_chunks,
     without_repeated_header,
 )
+from dds_pipelines.sources.csv.structure import find_structure, refuse_binary
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.footers import without_footer
 from dds_pipelines.sources.table import Batch, Table
@@ -37,6 +37,8 @@ _WIDE_COLUMNS = 100
 
 
 class CsvTable(Table):
+    """A CSV file whose dialect and header have been found."""
+
     def __init__(
         self,
         opener: Opener,
@@ -50,7 +52,7 @@ class CsvTable(Table):
         self._opener, self._pad_short_rows = opener, pad_short_rows
         refuse_binary(opener, file)
         refuse_garbling(opener, file, self.options.encoding)
-        self.dialect, header, self._skip_lines, width = find_layout(
+        self.dialect, header, self._skip_lines, width = find_structure(
             opener, file, self.options, expected
         )
         self._header, self.header_line = header.cells[: header.reach], header.line

@@ -30,6 +30,8 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 
 
 class Refused(Unreachable):
+    """The server answered with an error status."""
+
     def __init__(self, message: str, status: int, shows_data: bool) -> None:
         super().__init__(message)
         # A server's own text may quote a record or a key.
@@ -42,7 +44,7 @@ class Refused(Unreachable):
 
 
 class Api:
-    """May be shared by threads."""
+    """A client for one HTTP API. Threads may share it."""
 
     def __init__(
         self,
@@ -208,7 +210,7 @@ class Api:
 
 
 def shown(url: httpx.URL) -> str:
-    """Without the query, which may hold a key."""
+    """The URL for a message: without its query, which may hold a key."""
     return redact(f"{url.scheme}://{url.netloc.decode()}{url.path}")
 
 

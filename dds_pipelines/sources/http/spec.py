@@ -24,17 +24,23 @@ WebAddress = Annotated[str, AfterValidator(_web_address)]
 
 
 class BasicLogin(Spec):
+    """A login with a user name and a password."""
+
     kind: Literal["basic"] = Field(description="HTTP Basic.")
     username: Text = Field(description="The account.")
     password: Secret = Field(description="Its password.")
 
 
 class BearerLogin(Spec):
+    """A login with a fixed token."""
+
     kind: Literal["bearer"] = Field(description="A fixed token.")
     token: Secret = Field(description="Sent as `Authorization: Bearer`.")
 
 
 class OAuth2Login(Spec):
+    """A login with OAuth2 client credentials."""
+
     kind: Literal["oauth2"] = Field(description="OAuth2 client credentials, renewed as needed.")
     token_url: WebAddress = Field(description="Where tokens are issued.")
     client_id: Text = Field(description="The application's id.")
@@ -93,6 +99,7 @@ def _is_unencrypted(url: str) -> bool:
 
 
 def is_local(url: str) -> bool:
+    """Whether the URL names this machine."""
     host = urlsplit(url).hostname or ""
     try:
         return ip_address(host).is_loopback
@@ -101,10 +108,14 @@ def is_local(url: str) -> bool:
 
 
 class NoPaging(Spec):
+    """A listing that comes in one response."""
+
     kind: Literal["none"] = Field(description="One response holds all rows.")
 
 
 class OffsetPaging(Spec):
+    """Paging by the number of rows to skip."""
+
     kind: Literal["offset"] = Field(
         description="Skips the rows read so far, until a page is empty."
     )
@@ -114,6 +125,8 @@ class OffsetPaging(Spec):
 
 
 class NumberPaging(Spec):
+    """Paging by page number."""
+
     kind: Literal["page"] = Field(description="Counts pages up, until one is empty.")
     parameter: Text = Field("page", description="Takes the page number.")
     first: int | None = Field(
@@ -122,12 +135,16 @@ class NumberPaging(Spec):
 
 
 class CursorPaging(Spec):
+    """Paging by a cursor that each response gives."""
+
     kind: Literal["cursor"] = Field(description="Sends back a cursor, until none comes.")
     field: Text = Field(description="Where a response holds the cursor, such as meta.next.")
     parameter: Text = Field("cursor", description="Takes the cursor.")
 
 
 class LinkPaging(Spec):
+    """Paging by a link to the next page."""
+
     kind: Literal["link"] = Field(description="Follows a link, until none comes.")
     field: str | None = Field(
         None, description="Where a response holds the link. By default, the Link header."

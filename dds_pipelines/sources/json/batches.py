@@ -22,7 +22,7 @@ _ESCAPES = re.compile(rb"(\\(?:u....(?:\\u....)*|.))")
 
 
 class JsonBatches:
-    """Every batch has all declared columns. An undeclared field joins them as text.
+    """Makes typed batches with all declared columns. An undeclared field joins them as text.
 
     Text holds any value exactly, whereas a type guessed from the first rows may not.
     """
@@ -35,7 +35,7 @@ class JsonBatches:
         self._name, self._ignored, self._rows = name, ignored, 0
         self._notation = notation
         self._parsers: dict[str, ColumnParser] = {}
-        # The notation is that of strings, so a JSON number is respelt in it, unless it is missing.
+        # The notation is that of strings, so a JSON number is reformatted, unless it is missing.
         missing = "|".join(map(re.escape, notation.missing))
         self._point_of_number = re.compile(rf"^(?!(?:{missing})$)(-?\d+)\.".encode(), re.M)
 

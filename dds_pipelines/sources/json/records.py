@@ -20,7 +20,7 @@ _as_dicts = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 @dataclass(frozen=True)
 class Records:
-    """Iterating makes a dict of each row, which is too slow for long lists."""
+    """Some JSON objects, held by field. Iterating makes a dict of each, which is slow."""
 
     # One line of compact JSON for each row. It is empty where the row lacks the field.
     fields: dict[str, bytes]
@@ -79,7 +79,7 @@ class Records:
 
 
 class Cutter:
-    """Learns the fields of a listing, since rows of known fields need no dict each."""
+    """Cuts JSON objects into fields. It learns a listing's fields, to need no dict per row."""
 
     def __init__(self) -> None:
         self._names: tuple[str, ...] = ()

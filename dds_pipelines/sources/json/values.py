@@ -32,7 +32,7 @@ def text_of(value: Any) -> str | None:
 
 
 def json_of(value: Any) -> str:
-    """NUL stays bare, to be removed and counted like any other. Half a character becomes one."""
+    """Format a value as JSON. NUL stays bare, for later removal. A lone surrogate becomes NUL."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, str):

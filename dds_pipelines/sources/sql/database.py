@@ -160,16 +160,18 @@ class SqlDatabase:
 
 
 def next_batch_rows(rows: int, size_bytes: int) -> int:
-    """Rows vary from bytes to megabytes, so each batch is sized by the one before."""
+    """The number of rows to fetch next, judged by the size of the batch before."""
     return max(1, min(rows * _BATCH_BYTES // max(size_bytes, 1), rows * 8, _MOST_BATCH_ROWS))
 
 
 def sqlite_file(url: str, root: Path) -> Path | None:
+    """The file that a SQLite URL names, or None for another database."""
     parsed = _parsed(url)
     return root / (parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
 
 
 def open_sqlite(path: Path) -> sqlite3.Connection:
+    """Open an existing SQLite file for reading only."""
     if not path.is_file():
         raise Unreachable(
             f"There is no SQLite file {path}. Write sqlite:///data/file.db for a path within "

@@ -35,7 +35,7 @@ class ServerSilent(Unreachable):
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """The call's result, unless it takes longer."""
+    """Make a call in a thread, and give it up if it takes too long."""
     return _result(call, Silence(seconds))
 
 

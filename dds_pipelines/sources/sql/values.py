@@ -21,7 +21,7 @@ _TYPES = {
 
 
 def exact_batch(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:
-    """A column keeps its type where all its values in this batch share one, and is text otherwise.
+    """Convert a driver's rows to an Arrow batch, each column by `exact_array`.
 
     So decimals are always plain text, and SQLite's columns may change type between batches.
     Times with an offset become instants in UTC.
@@ -30,6 +30,7 @@ def exact_batch(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pa.Recor
 
 
 def exact_array(values: Sequence[Any]) -> pa.Array:
+    """Convert a column's values to Arrow: typed if they share a type, and otherwise as text."""
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) <= 1:
         kind = kinds.pop() if kinds else str
@@ -43,10 +44,10 @@ def exact_array(values: Sequence[Any]) -> pa.Array:
         # Arrow refuses an integer that no float equals.
         with suppress(pa.ArrowInvalid, OverflowError):
             return pa.array(values, pa.float64())
-    return pa.array(map(_spelt, values), pa.string(), size=len(values))
+    return pa.array(map(_formatted, values), pa.string(), size=len(values))
 
 
-def _spelt(value: Any) -> str | None:
+def _formatted(value: Any) -> str | None:
     match value:
         case None | str():
             return value

@@ -1,4 +1,4 @@
-"""Spells the cells of a worksheet. Numbers and dates come plainly, whatever their display."""
+"""Formats the cells of a worksheet. Numbers and dates come plainly, whatever their display."""
 
 from collections.abc import Sequence
 from datetime import date, datetime, time
@@ -14,17 +14,17 @@ from dds_pipelines.tabular.cells import MIXED, as_text, without_exponent
 
 
 def mixed(cells: Sequence[Any]) -> pa.StructArray:
-    """One column, as written text and plain values."""
+    """Convert one column's cells to an array of written text and plainly formatted values."""
     kinds = set(map(type, cells)) - {NoneType}
     written, plain = ([pa.nulls(len(cells), pa.string())] for _ in range(2))
     for kind in kinds:
         own = cells if len(kinds) == 1 else [cell if type(cell) is kind else None for cell in cells]
-        (written if kind in (str, CellError) else plain).append(_spelt(own, kind))
+        (written if kind in (str, CellError) else plain).append(_formatted(own, kind))
     sides = [pc.coalesce(*side[1:]) if side[2:] else side[-1] for side in (written, plain)]
     return pa.StructArray.from_arrays(sides, fields=list(MIXED))
 
 
-def _spelt(cells: Sequence[Any], kind: type) -> pa.Array:
+def _formatted(cells: Sequence[Any], kind: type) -> pa.Array:
     if kind is str:
         text = pa.array(cells, pa.string())
         return keep(text, pc.not_equal(text, ""))
@@ -34,5 +34,5 @@ def _spelt(cells: Sequence[Any], kind: type) -> pa.Array:
         return pa.array(cells).cast(pa.string())
     if kind is CellError:
         return pa.array([None if cell is None else cell.value for cell in cells], pa.string())
-    spell: Any = {datetime: datetime.isoformat, time: time.isoformat}.get(kind, str)
-    return pa.array([None if cell is None else spell(cell) for cell in cells], pa.string())
+    to_text: Any = {datetime: datetime.isoformat, time: time.isoformat}.get(kind, str)
+    return pa.array([None if cell is None else to_text(cell) for cell in cells], pa.string())

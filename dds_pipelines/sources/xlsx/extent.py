@@ -11,12 +11,14 @@ _SPACE = ord(" ")
 
 
 class Extent(NamedTuple):
+    """The area and the last line that some rows of a worksheet reach."""
+
     area: int  # no fewer cells than the rectangle around them has
     last_line: int
 
 
 def extent_of(run: Run, line_above: int) -> Extent:
-    """A row without r="7" follows the one above, and a cell without r="B7" the one to its left."""
+    """Measure some rows from their XML. A row or cell without `r` follows the one before it."""
     codes, tags = np.frombuffer(run.xml, np.uint8), run.tags()
     rows, cells = run.opening(b"row", tags), run.opening(b"c", tags)
     if not len(tags):

@@ -25,10 +25,12 @@ Places = npt.NDArray[np.int64]
 
 
 class TooLarge(Exception):
-    """Completes the sentence "The workbook ..."."""
+    """A workbook is past a limit. The message completes the sentence "The workbook ..."."""
 
 
 class SheetEntry(NamedTuple):
+    """A worksheet as its workbook lists it."""
+
     name: str
     part: str
     visible: bool

@@ -68,6 +68,8 @@ class _Found(NamedTuple):
 
 
 class XlsxTable(Table):
+    """A worksheet whose header has been found."""
+
     def __init__(
         self, opener: Opener, file: str, options: FileOptions, expected: Collection[str]
     ) -> None:

@@ -41,6 +41,8 @@ _CELL_TYPE = re.compile(rb"""\st=["'](\w*)["']""")
 
 
 class Window(NamedTuple):
+    """A rectangle of cells from a worksheet."""
+
     first_line: int
     first_column: int  # 0 is column A
     rows: list[list[Any]]  # all of one length; None is an empty cell
@@ -49,6 +51,7 @@ class Window(NamedTuple):
 def windows(
     archive: ZipFile, package: Package, part: str, mark_formulas: bool = False
 ) -> Generator[Window, None, None]:
+    """Read a worksheet from top to bottom, one window at a time."""
     with tempfile.TemporaryFile() as file:
         unread = package.strings_part and runs(archive, package.strings_part, b"sst", b"si")
         strings = SharedStrings(unread or iter(()), file)

@@ -18,6 +18,7 @@ _RUNS_SHOWN = 20
 
 @routes.add("GET", "/dds/importers/{name}", Role.ADMIN)
 def importer_detail(context: RequestContext, name: str) -> Response:
+    """Show an importer's status, its inbox and its latest runs."""
     _require_importer(context, name)
     try:
         importer, problems = find_job(context, "importer", name), []
@@ -41,6 +42,7 @@ def importer_detail(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/importers/{name}/unlock", Role.ADMIN)
 def unlock_inbox(context: RequestContext, name: str) -> Response:
+    """Unlock the inbox, and reject or accept the delivery that the form names."""
     _require_importer(context, name)
     inbox = Inbox(context.site.project_folder, name)
     # Not trimmed: a file's name may end in a space.

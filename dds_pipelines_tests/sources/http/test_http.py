@@ -344,7 +344,7 @@ TEXTS = st.text('an{]",\\/u0 \n\tø😀', max_size=6)
     st.sampled_from(["", '{"a": NaN}']),
 )
 def test_cells_are_what_the_standard_library_reads(pages, indent, escaped, lenient):
-    def spelt(value, name):
+    def formatted(value, name):
         if value is None or (isinstance(value, str) and name != "a"):
             return value
         return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
@@ -360,7 +360,7 @@ def test_cells_are_what_the_standard_library_reads(pages, indent, escaped, lenie
     sent = [row for body in bodies for row in json.loads(body)]
     names = dict.fromkeys(["a", *(name for row in sent for name in row)])
     assert list(reader.columns) == list(names)
-    assert found == [{name: spelt(row.get(name), name) for name in names} for row in sent]
+    assert found == [{name: formatted(row.get(name), name) for name in names} for row in sent]
 
 
 def test_rows_that_pages_repeat_are_taken_once_with_or_without_their_key(serve):

@@ -146,7 +146,7 @@ def test_windows_of_any_size_hold_the_cells_of_the_whole_sheet(rows, size, area,
         (' t="e"><v>#SPILL!</v></c>', "#SPILL!"),
     ],
 )
-def test_a_typed_cell_is_spelt_plainly(cell, text):
+def test_a_typed_cell_is_formatted_plainly(cell, text):
     assert read(workbook(row(cell))) == [text]
 
 

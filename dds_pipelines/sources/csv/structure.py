@@ -39,16 +39,19 @@ _SIGNATURES = {
 csv.field_size_limit(2**30)  # `max_line_bytes` is the limit, and has the better message
 
 
-class Layout(NamedTuple):
+class CsvStructure(NamedTuple):
+    """The dialect of a CSV file, its header, and where its rows start."""
+
     dialect: Dialect
     header: Row
     lines_above_rows: int
     usual_width: int  # of the rows, in fields
 
 
-def find_layout(
+def find_structure(
     opener: Opener, file: str, options: FileOptions, expected: Collection[str]
-) -> Layout:
+) -> CsvStructure:
+    """Try each delimiter on the first rows, and take the one that gives the best table."""
     sample, delimiters = _sample(opener, file, options), options.delimiter or _DELIMITERS
     for name, start in () if options.format else _OTHER_FORMATS.items():
         if start.match(sample):
@@ -67,7 +70,7 @@ def find_layout(
         raise no_header(file, options)
     refuse_data_as_header(best.header, best.body, expected, file, options)
     above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
-    return Layout(best.dialect(), best.header, above, best.usual_width())
+    return CsvStructure(best.dialect(), best.header, above, best.usual_width())
 
 
 def refuse_binary(opener: Opener, file: str) -> None:
