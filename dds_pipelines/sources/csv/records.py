@@ -143,9 +143,14 @@ def split_records(
                     _refuse_merged_rows(spanning, dialect, file)
             yield _without_blank_rows(block, dialect)
     if rest:
-        raise BadData(
-            f"{file}, line {line}: a quote is never closed. The file may be cut off. {_NO_QUOTING}"
-        )
+        raise open_quote(file, line)
+
+
+def open_quote(file: str, line: int) -> BadData:
+    """The error for a quote that opens a field on this line and is never closed."""
+    return BadData(
+        f"{file}, line {line}: a quote is never closed. The file may be cut off. {_NO_QUOTING}"
+    )
 
 
 def _refuse_merged_rows(block: RecordBlock, dialect: Dialect, file: str) -> None:

@@ -9,7 +9,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.csv.records import QUOTED, Dialect, Opener, decoded, utf8_chunks
+from dds_pipelines.sources.csv.records import (
+    QUOTED,
+    Dialect,
+    Opener,
+    decoded,
+    open_quote,
+    utf8_chunks,
+)
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import (
     SAMPLE_ROWS,
@@ -68,6 +75,8 @@ def find_structure(
     best = max((_Reading(lines, mark, expected, options) for mark in marks), key=_Reading.merit)
     if best.header is None:
         raise no_header(file, options)
+    if best.has_open_header():
+        raise open_quote(file, best.header.line)
     refuse_data_as_header(best.header, best.body, expected, file, options)
     above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
     return CsvStructure(best.dialect(), best.header, above, best.usual_width())
@@ -127,6 +136,14 @@ class _Reading:
             line = skipped + reader.line_num + 1
             if any(map(str.strip, cells)):
                 yield row
+
+    def has_open_header(self) -> bool:
+        """Whether a quote in the header is never closed, and so swallows the rows."""
+        if not self.header or self.body or self.header.line not in self.last_lines:
+            return False
+        own = self._lines[self.header.line - 1 : self.last_lines[self.header.line]]
+        reader = Dialect(self.delimiter, quoted=self._is_quoted).reader([*own, "one more row"])
+        return len(list(reader)) == 1
 
     def usual_width(self) -> int:
         widths = Counter(len(row.cells) for row in self.body)

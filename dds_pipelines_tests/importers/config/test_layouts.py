@@ -155,15 +155,22 @@ def test_a_draft_loads_keys_and_files_whose_names_are_nearly_alike(register):
     assert [(table["table"], table["new"]) for table in tables] == [("a_b", 2), ("a_b_2", 2)]
 
 
-@pytest.mark.parametrize("file", ["units.csv", "unknown.csv"])
 @pytest.mark.parametrize(
-    ("content", "options"),
+    ("file", "content", "options"),
     [
-        (units('1;"Zur Post" GmbH;', "2;b;"), ["--no-quoting"]),
-        (units("1;æ;", "2;b;").encode("cp1252"), ["--encoding", "cp1252"]),
-        (units("1;a;", "2;b;", "Total;;"), ["--footer-rows", "1"]),
-        (units("2;b;2020-01-02", header="1;a;2020-01-01"), ["--names", "Id, Name, Since"]),
-        ('"odd;title\n' + units("1;a;", "2;b;"), ["--header-line", "2", "--delimiter", ";"]),
+        ("units.csv", units('1;"Zur Post" GmbH;', "2;b;"), ["--no-quoting"]),
+        ("new.csv", units("1;æ;", "2;b;").encode("cp1252"), ["--encoding", "cp1252"]),
+        ("new.csv", units("1;a;", "2;b;", "Total;;3"), ["--footer-rows", "1"]),
+        (
+            "new.csv",
+            units("2;b;2020-01-02", header="1;a;2020-01-01"),
+            ["--names", "Id, Name, Since"],
+        ),
+        (
+            "units.csv",
+            '"odd;title\n' + units("1;a;", "2;b;"),
+            ["--header-line", "2", "--delimiter", ";"],
+        ),
     ],
 )
 def test_a_draft_takes_the_options_that_a_refusal_advises(register, file, content, options):

@@ -94,6 +94,7 @@ def test_settings_read_what_cannot_be_found_out():
         (b"PK\x03\x04\x14\0\xff\xfe\n", "in.csv is not CSV text, but a ZIP archive"),
         (b"\x1f\x8b\x08\0\xff\n", "in.csv is not CSV text, but a gzip archive"),
         (CLEAN + '3,"x,1\n', "line 4: a quote is never closed"),
+        ('id,Größe,amount,"note\n1,a,2,x\n2,b,3,y\n', "line 1: a quote is never closed"),
         (CLEAN + '3,"x,1\n4,"y",2\n', "line 4: a quote opens a field"),
         (CLEAN + '3,"x\ny",1\n\n4,z,many\n', 'line 7, column "amount": "many" is not a number'),
         (CLEAN + "3,x,1,5\n" * 200, "line 2: the row has 3 fields|line 4: the row has 4 fields"),
