@@ -47,22 +47,37 @@ def run(
     retry: Annotated[
         bool, typer.Option("--retry", help="Wait for further attempts, as the retry policy says.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")
+    ] = False,
 ) -> None:
     """Refresh the staging tables. Unchanged slices are skipped."""
-    from dds_pipelines.gateways import Report, Runner, check_tenants, only_failed, wish_for
+    from dds_pipelines.gateways import (
+        Report,
+        Runner,
+        check_tenants,
+        only_failed,
+        refuse_upgrade,
+        wish_for,
+    )
     from dds_pipelines.runs.worker import Worker
 
     call, gateway = invocation(context), _gateway(context, name)
-    wish = wish_for(gateway, tenant or (), year or (), dataset or (), force)
-    wish = replace(wish, accept_loss=accept_loss or ())
+    request = wish_for(gateway, tenant or (), year or (), dataset or (), force)
+    request = replace(request, accept_loss=accept_loss or ())
+    if dry_run:
+        refuse_upgrade(gateway)
     check_tenants(gateway, tenant or ())
     if truncate and failed:
         raise UsageError("--truncate would lose what --failed does not load again. Choose one.")
     if truncate:
-        wish = replace(wish, truncate=also_source_id or [])
-        _confirm_truncate(gateway, wish, yes)
-    if (chosen := only_failed(gateway, wish) if failed else wish) is None:
+        request = replace(request, truncate=also_source_id or [])
+        _confirm_truncate(gateway, request, yes or dry_run)
+    if (chosen := only_failed(gateway, request) if failed else request) is None:
         call.answer(Report().summary(), "Nothing has failed.")
+        return
+    if dry_run:
+        _print_plan(context, gateway, chosen)
         return
     with Worker(call.project_folder) as worker:
         runner = Runner(gateway, worker)
@@ -171,14 +186,42 @@ def _gateway(context: typer.Context, name: str) -> "Gateway":
     return find_gateway(call.project_folder, name)
 
 
-def _confirm_truncate(gateway: "Gateway", wish: "RefreshRequest", yes: bool) -> None:
+def _print_plan(context: typer.Context, gateway: "Gateway", request: "RefreshRequest") -> None:
+    from dds_pipelines.gateways import dry_run
+
+    plan = dry_run(gateway, request)
+    rows = [
+        [
+            s["table"],
+            s["tenant"],
+            str(s["fiscal_year"] or "-"),
+            s["action"],
+            s["source_rows"],
+            s["staged_rows"],
+        ]
+        for s in plan.slices
+        if s["action"] != "skip"
+    ]
+    lines = [
+        printable(f"Planned for {name}: {'; '.join(c)}.") for name, c in plan.column_changes.items()
+    ]
+    if request.truncate is not None:
+        lines.append("The chosen tables would be emptied first.")
+    if rows:
+        lines.append(table(["TABLE", "TENANT", "YEAR", "ACTION", "IN SOURCE", "STAGED"], rows))
+    invocation(context).answer(plan.summary(), "\n".join([*lines, plan.sentence()]))
+    if plan.report.errors:
+        raise typer.Exit(plan.report.exit_code)
+
+
+def _confirm_truncate(gateway: "Gateway", request: "RefreshRequest", yes: bool) -> None:
     from dds_pipelines.gateways import refuse_foreign_rows, rows_by_source
 
-    selection = gateway.selection(wish.select)
+    selection = gateway.selection(request.select)
     names = [t.name for t in gateway.known_tables() if selection.has_dataset(t.dataset)]
     with gateway.connect() as target:
         rows = rows_by_source(target, gateway, names)
-    refuse_foreign_rows(gateway, rows, wish.truncate or ())
+    refuse_foreign_rows(gateway, rows, request.truncate or ())
     if not yes:
         _confirm(
             f"TRUNCATE removes all {rows.total():,} rows of {len(names)} table(s), also those of "

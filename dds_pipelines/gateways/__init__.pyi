@@ -2,6 +2,7 @@ from .config.selection import NONE, Names, Select, TenantYear, check_years, fisc
 from .events import stored_events
 from .flow import FLOW, find_gateway
 from .gateway import Gateway, RefreshRequest
+from .refresh.dry_run import dry_run, refuse_upgrade
 from .refresh.report import Report, SliceResult
 from .requests import only_failed, wish_for
 from .run import Runner, check_tenants, take_inventory
@@ -30,6 +31,7 @@ __all__ = [
     "TenantYear",
     "check_tenants",
     "check_years",
+    "dry_run",
     "find_gateway",
     "fiscal_year_of",
     "grid_of",
@@ -37,6 +39,7 @@ __all__ = [
     "purge_tenant",
     "read_preset",
     "refuse_foreign_rows",
+    "refuse_upgrade",
     "rows_by_source",
     "script",
     "set_up",

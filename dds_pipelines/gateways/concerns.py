@@ -98,7 +98,7 @@ def _troubles(gateway: "Gateway", target: Connection) -> list[_Trouble]:
             return []
         if not (rows := target.execute(query, [gateway.spec.source_id, gateway.id]).fetchall()):
             return []
-        tenants = gateway.books(target).tenants()
+        tenants = gateway.state(target).tenants()
     spec, known = gateway.spec, {table.name for table in gateway.known_tables()}
     selects = [spec.select, *map(spec.select_of, spec.schedules)]
     regular = [gateway.selection(with_keys(select, tenants)) for select in selects]

@@ -23,7 +23,7 @@ from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.sources.model import Table, Tenant, connect_to_target
 from dds_pipelines.gateways.staging.names import digest
 from dds_pipelines.gateways.staging.state import StagingState
-from dds_pipelines.gateways.staging.state_schema import has_books
+from dds_pipelines.gateways.staging.state_schema import has_state
 from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
@@ -129,12 +129,12 @@ class Gateway:
     def connect(self) -> Connection:
         return connect_to_target(self.project_folder, self.spec)
 
-    def books(self, target: Connection) -> StagingState:
+    def state(self, target: Connection) -> StagingState:
         return StagingState(target, self.schema, self.spec.source_id, self.id)
 
     def known_tenants(self) -> list[Tenant]:
         with self.connect() as target:
-            return self.books(target).tenants() if has_books(target, self.schema) else []
+            return self.state(target).tenants() if has_state(target, self.schema) else []
 
     def selection(self, select: Select, only: frozenset[TenantYear] | None = None) -> Selection:
         today = utc_now().astimezone(ZoneInfo(self.timezone)).date()
@@ -172,7 +172,7 @@ class Gateway:
 
     def claim_of(
         self,
-        wish: RefreshRequest,
+        request: RefreshRequest,
         trigger: str = "adhoc",
         *,
         requested_by: str | None = None,
@@ -183,10 +183,12 @@ class Gateway:
             flow=FLOW_NAME,
             job=self.id,
             trigger=trigger,
-            title=f"{self.name}: {wish}",
+            title=f"{self.name}: {request}",
             key=key,
-            scope=digest(wish.select.model_dump(), wish.parameters()["only"], list(wish.tables)),
-            parameters=wish.parameters(),
+            scope=digest(
+                request.select.model_dump(), request.parameters()["only"], list(request.tables)
+            ),
+            parameters=request.parameters(),
             retry=self.spec.retry if retried else NO_RETRY,
             notify=self.spec.notify,
             requested_by=requested_by,
@@ -213,11 +215,11 @@ class Gateway:
             due, entry = self._latest_time(name, now), self.spec.schedules[name]
             last = self._last_claimed(ledger, name)
             if name not in busy and (last is None or last < due):
-                wish = RefreshRequest(
+                request = RefreshRequest(
                     self.spec.select_of(name), entry.force, parallel=entry.parallel
                 )
                 ledger.claim(
-                    [self.claim_of(wish, "schedule", key=f"{name}@{due.isoformat()}")], now
+                    [self.claim_of(request, "schedule", key=f"{name}@{due.isoformat()}")], now
                 )
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:

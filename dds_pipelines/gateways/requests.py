@@ -7,7 +7,7 @@ from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.gateways.config.selection import ALL
 from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
-from dds_pipelines.gateways.staging.state_schema import has_books
+from dds_pipelines.gateways.staging.state_schema import has_state
 
 
 def wish_for(
@@ -31,26 +31,26 @@ def wish_for(
     return RefreshRequest(select, force)
 
 
-def only_failed(gateway: Gateway, wish: RefreshRequest) -> RefreshRequest | None:
+def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | None:
     """The part of the wish whose last refresh failed, or None if there is none."""
     with gateway.connect() as target:
-        books = gateway.books(target)
-        tables = books.own_tables() if has_books(target, gateway.schema) else []
+        state = gateway.state(target)
+        tables = state.own_tables() if has_state(target, gateway.schema) else []
         if not tables:
-            return wish
-        selection = gateway.selection(with_keys(wish.select, books.tenants()), wish.only)
-        current = set(wish.tables) or {table.name for table in gateway.known_tables()}
+            return request
+        selection = gateway.selection(with_keys(request.select, state.tenants()), request.only)
+        current = set(request.tables) or {table.name for table in gateway.known_tables()}
         tables = [t for t in tables if selection.has_dataset(t.dataset) and t.table_name in current]
         # Such an error may hide slices that the books have never heard of.
         if any(table.error for table in tables):
-            return wish
+            return request
         # Only its source knows when a preset's tenant starts its year, so the run has to decide.
         starts = ("01-01", "12-31") if gateway.spec.brings_tables else (selection.default_start,)
         readings = [replace(selection, default_start=start) for start in starts]
         keys = {
             key
             for table in tables
-            for key, stored in books.slices(table.table_name).items()
+            for key, stored in state.slices(table.table_name).items()
             if stored.error and any(s.has(key, table.by_tenant, table.by_year) for s in readings)
         }
-    return wish.narrowed(keys) if keys else None
+    return request.narrowed(keys) if keys else None

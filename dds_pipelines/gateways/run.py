@@ -12,13 +12,13 @@ from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.apply import refresh
-from dds_pipelines.gateways.refresh.plan import Survey, open_source
+from dds_pipelines.gateways.refresh.comparison import Comparison, open_source
 from dds_pipelines.gateways.refresh.report import Report
-from dds_pipelines.gateways.refresh.spill_file import SpoolFile
+from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.staging.drift import source_types, staged_columns
-from dds_pipelines.gateways.staging.state_schema import ensure_books
+from dds_pipelines.gateways.staging.state_schema import ensure_state
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run, State
@@ -54,8 +54,10 @@ class Runner:
         if run.state is not State.SUCCESS:
             return run
         ledger: Ledger = self.worker.ledger
-        wish = RefreshRequest.of(run)
-        is_whole = wish.select == self.gateway.spec.select and not wish.only and not wish.tables
+        request = RefreshRequest.of(run)
+        is_whole = (
+            request.select == self.gateway.spec.select and not request.only and not request.tables
+        )
         with suppress(DdsError, psycopg.Error):
             failures = ledger.earlier_failures(run)
             by_scope = {failure.scope: failure for failure in failures}
@@ -70,7 +72,7 @@ class Runner:
 
 
 def take_inventory(
-    gateway: Gateway, wish: RefreshRequest | None = None, *, reads: bool = True
+    gateway: Gateway, request: RefreshRequest | None = None, *, reads: bool = True
 ) -> Report:
     """Compare source and staging with what was loaded, and note the result. Nothing is loaded.
 
@@ -78,34 +80,34 @@ def take_inventory(
     """
     report = Report()
     with gateway.connect() as target:
-        ensure_books(target, gateway.schema)
-        books, now = gateway.books(target), fetch_value(target, "SELECT clock_timestamp()")
+        ensure_state(target, gateway.schema)
+        state, now = gateway.state(target), fetch_value(target, "SELECT clock_timestamp()")
         with (
-            closing(SpoolFile(gateway.project_folder.private_folder("tmp"))) as file,
+            closing(SpillFile(gateway.project_folder.private_folder("tmp"))) as file,
             open_source(gateway, report.warn, lambda: None) as source,
         ):
-            stock = Survey(
-                gateway, source, books, file, report, wish or RefreshRequest(), lambda: None, now
+            comparison = Comparison(
+                gateway, source, state, file, report, request or RefreshRequest(), lambda: None, now
             )
-            stock.choose()
-            stock.for_each(stock.keep_shape)
-            for mirror in stock.mirrors:
-                columns = staged_columns(target, gateway.schema, mirror.table.name)
-                mirror.spool.staged_types = source_types(mirror.table, columns)
-            stock.take_stock()
-            for mirror in stock.mirrors if reads else ():
-                _read_undecided(stock, mirror)
-            stock.note()
+            comparison.choose()
+            comparison.for_each(comparison.keep_shape)
+            for sync in comparison.syncs:
+                columns = staged_columns(target, gateway.schema, sync.table.name)
+                sync.spill.staged_types = source_types(sync.table, columns)
+            comparison.compare()
+            for sync in comparison.syncs if reads else ():
+                _read_undecided(comparison, sync)
+            comparison.note()
     return report
 
 
-def _read_undecided(stock: Survey, mirror: TableSync) -> None:
-    keys = {key for key in mirror.chosen & mirror.found.keys() if mirror.differs(key) is None}
+def _read_undecided(comparison: Comparison, sync: TableSync) -> None:
+    keys = {key for key in sync.chosen if key in sync.found and sync.differs(key) is None}
     if keys:
-        stock.source.extract(mirror.table, keys, mirror.spool)
-        mirror.read = keys
-    for key in sorted(keys & mirror.spool.errors.keys(), key=lambda key: key.order):
-        stock.report.error(f"{mirror.table.name}, {key}", mirror.spool.errors[key])
+        comparison.source.extract(sync.table, keys, sync.spill)
+        sync.spill.requested |= keys
+    for key in sorted(keys & sync.spill.errors.keys(), key=lambda key: key.order):
+        comparison.report.error(f"{sync.table.name}, {key}", sync.spill.errors[key])
 
 
 def check_tenants(gateway: Gateway, names: Sequence[str]) -> None:

@@ -18,22 +18,22 @@ _Bounds = tuple[frozenset[str] | None, str | None]
 
 
 def log_survey(
-    books: StagingState, schema: str, mirrors: Iterable[TableSync], read_at: datetime
+    state: StagingState, schema: str, syncs: Iterable[TableSync], read_at: datetime
 ) -> None:
     """Call it after the news is stored. Of two surveys, one is then sure to see the other."""
     s, tables = quote(schema).replace("%", "%%"), defaultdict(list)
-    for mirror in mirrors:
-        if mirror.has_answered:
-            tables[_bounds(mirror.reach)].append(mirror.table.name)
+    for sync in syncs:
+        if sync.has_answered:
+            tables[_bounds(sync.reach)].append(sync.table.name)
     for (tenants, years), names in tables.items():
-        books.target.execute(
+        state.target.execute(
             f"""WITH old AS (DELETE FROM {s}._dds_surveys WHERE ctid IN (
                     SELECT ctid FROM {s}._dds_surveys WHERE read_at < now() - interval '7 days'
                     FOR UPDATE SKIP LOCKED))
                 INSERT INTO {s}._dds_surveys VALUES (%s, %s, %s, %s, %s)""",
-            [books.source_id, read_at, names, None if tenants is None else list(tenants), years],
+            [state.source_id, read_at, names, None if tenants is None else list(tenants), years],
         )
-    overruled = books.target.execute(
+    overruled = state.target.execute(
         f"""SELECT table_name, tenant, fiscal_year, max(v.read_at)
             FROM {s}._dds_surveys v JOIN {s}._dds_slices s USING (source_id)
             JOIN {s}._dds_tables t USING (source_id, table_name)
@@ -42,9 +42,9 @@ def log_survey(
               AND (NOT by_tenant OR v.tenants IS NULL OR coalesce(tenant, '') = ANY(v.tenants))
               AND (NOT by_year OR v.years IS NULL OR v.years @> fiscal_year)
             GROUP BY 1, 2, 3""",
-        [books.source_id, read_at],
+        [state.source_id, read_at],
     ).fetchall()
-    books.doubt((table, shared_key(tenant, year), at) for table, tenant, year, at in overruled)
+    state.doubt((table, shared_key(tenant, year), at) for table, tenant, year, at in overruled)
 
 
 def _bounds(reach: Selection) -> _Bounds:

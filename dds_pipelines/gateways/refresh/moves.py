@@ -15,7 +15,9 @@ from itertools import product
 
 from dds_pipelines.core.errors import DdsError, PermanentError
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.refresh.plan import Survey
+from dds_pipelines.gateways.refresh.comparison import Comparison
+from dds_pipelines.gateways.refresh.losses import HeldSlices
+from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.transaction import Load, Replacement, UnitsFailed
 
@@ -70,47 +72,45 @@ class Ties:
         return spread
 
 
-def follow_moves(stock: Survey) -> None:
+def follow_moves(comparison: Comparison) -> None:
     """Also choose the slices that have lost what the chosen ones have gained, and the reverse."""
     while True:
         partners = {
-            Unit(mirror.group, key)
-            for mirror in list(stock.mirrors)
-            for key in _partners(stock, mirror)
-        } - stock.added
-        if not (partners and (added := stock.add(partners))):
+            Unit(sync.group, key)
+            for sync in comparison.syncs
+            for key in _partners(comparison, sync)
+        } - comparison.added
+        if not (partners and (added := comparison.add(partners))):
             return
         log.info("Rows may have moved, so the run includes %s.", _listed(added))
 
 
-def _partners(stock: Survey, mirror: TableSync) -> Iterator[TenantYear]:
-    gains = {key: gain for key in mirror.chosen if (gain := mirror.gain(key))}
+def _partners(comparison: Comparison, sync: TableSync) -> Iterator[TenantYear]:
+    gains = {key: gain for key in sync.chosen if (gain := sync.gain(key))}
     gained = sum(gain for gain in gains.values() if gain > 0)
     losers = [key for key, gain in gains.items() if gain < 0]
-    if not losers and not (
-        gained and any(map(mirror.loaded_rows, {*mirror.stored} - mirror.chosen))
-    ):
+    if not losers and not (gained and any(map(sync.loaded_rows, {*sync.stored} - sync.chosen))):
         return
-    stock.widen(mirror, to_all_tenants=mirror.has_tenant_column)
-    present = stock.present_tenants()
-    for key in mirror.known_keys() - mirror.chosen:
-        gain = mirror.gain(key)
+    sync = comparison.widen(sync, to_all_tenants=sync.has_tenant_column)
+    present = comparison.present_tenants()
+    for key in sync.known_keys() - sync.chosen:
+        gain = sync.gain(key)
         if key.tenant and key.tenant not in present:
             continue
         if gain < 0 < gained:
             # A year that the source has archived stays, if a move out of it would show otherwise.
-            if -gain <= gained or (not mirror.table.key and mirror.source_rows(key)):
+            if -gain <= gained or (not sync.table.key and sync.source_rows(key)):
                 yield key
-        elif gain > 0 and (lost := -sum(gains[k] for k in losers if _may_trade(mirror, k, key))):
-            is_new = gain <= lost and mirror.is_chosen(key, stock.standing)
-            if mirror.loaded_rows(key) or is_new:
+        elif gain > 0 and (lost := -sum(gains[k] for k in losers if _may_trade(sync, k, key))):
+            is_new = gain <= lost and sync.is_chosen(key, comparison.standing)
+            if sync.loaded_rows(key) or is_new:
                 yield key
 
 
-def _may_trade(mirror: TableSync, loser: TenantYear, gainer: TenantYear) -> bool:
+def _may_trade(sync: TableSync, loser: TenantYear, gainer: TenantYear) -> bool:
     """Tenants gain rows all the time, so between two of them the counts must match."""
     return loser.tenant == gainer.tenant or (
-        mirror.has_tenant_column and mirror.gain(loser) == -mirror.gain(gainer)
+        sync.has_tenant_column and sync.gain(loser) == -sync.gain(gainer)
     )
 
 
@@ -122,22 +122,23 @@ def _listed(units: Collection[Unit]) -> str:
 class Moves:
     """What a run's transactions know of rows that change their slice. They share it."""
 
-    def __init__(self, stock: Survey, ties: Ties) -> None:
-        self.ties, self._read_at = ties, stock.read_at
+    def __init__(self, gateway: str, plan: RefreshPlan, held: HeldSlices, ties: Ties) -> None:
+        self.ties, self._read_at = ties, plan.read_at
+        self._gateway, self._plan, self._held = gateway, plan, held
         # The units that must be read again, each with those that hold some of its rows.
         self.again = Ties()
         self.unfinished: set[Unit] = set()
-        self._stock, self._lock = stock, threading.Lock()
+        self._lock = threading.Lock()
         # By table: the slices whose old rows may belong elsewhere by now.
         self._stale: dict[str, set[TenantYear]] = {}
         # Those of them that this run will replace, where searching them each time costs too much.
         self._trusted: dict[str, set[TenantYear]] = {}
         self._last_commit: dict[str, datetime | None] = {}
-        for mirror in stock.mirrors:
-            self._learn(mirror)
+        for table in plan.tables:
+            self._learn(table)
 
-    def _learn(self, mirror: TableSync) -> None:
-        name, stored = mirror.table.name, mirror.stored
+    def _learn(self, table: TablePlan) -> None:
+        name, sync, stored = table.name, table.sync, table.sync.stored
         self._last_commit[name] = max(
             filter(None, (s.committed_at for s in stored.values())), default=None
         )
@@ -145,17 +146,13 @@ class Moves:
             key
             for key, known in stored.items()
             if (known.loaded_rows or known.staged_rows)
-            and (
-                key in mirror.damaged
-                or not mirror.is_surveyed(key)
-                or mirror.differs(key) is not False
-            )
+            and (key in sync.damaged or not sync.is_surveyed(key) or sync.differs(key) is not False)
         }
-        replaced = {k for k in stale & mirror.wanted if mirror.gain(k) >= 0} - mirror.held.keys()
-        is_many = sum(map(mirror.loaded_rows, replaced)) > _FEW_OLD_ROWS
+        replaced = {k for k in stale & table.wanted if sync.gain(k) >= 0} - self._held[name].keys()
+        is_many = sum(map(sync.loaded_rows, replaced)) > _FEW_OLD_ROWS
         self._trusted[name] = replaced if is_many else set()
-        for keys in _tied_keys(mirror, mirror.chosen):
-            self.ties.add(Unit(mirror.group, key) for key in keys)
+        for keys in _tied_keys(sync, table.actions.keys()):
+            self.ties.add(Unit(sync.group, key) for key in keys)
 
     def failures(self, own: Mapping[Unit, str]) -> dict[Unit, str]:
         """Before the load: these units, and those that must not commit without them.
@@ -164,9 +161,9 @@ class Moves:
         """
         held = {
             unit: result.error or ""
-            for mirror in self._stock.mirrors
-            for key, result in mirror.held.items()
-            if self.ties.has(unit := Unit(mirror.group, key))
+            for table in self._plan.tables
+            for key, result in self._held[table.name].items()
+            if self.ties.has(unit := Unit(table.sync.group, key))
             and any(tied.key.tenant != key.tenant for tied in self.ties.of(unit))
         }
         failed = self.ties.spread(held | dict(own))
@@ -194,7 +191,7 @@ class Moves:
     def note_commit(self, load: Load) -> None:
         with self._lock:
             for part in load.parts:
-                self._stale[part.mirror.table.name].difference_update(part.keys)
+                self._stale[part.sync.table.name].difference_update(part.keys)
 
     def check(self, load: Load) -> None:
         """Raise if a slice outside the transaction holds rows that the transaction has written."""
@@ -202,70 +199,70 @@ class Moves:
         failed: dict[Unit, DdsError] = {}
         written: defaultdict[str, list[Replacement]] = defaultdict(list)
         for part in load.parts:
-            written[part.mirror.table.name].append(part)
+            written[part.sync.table.name].append(part)
         for parts in written.values():
-            mirror = parts[0].mirror
-            for key, other in self._doubled(load, mirror, parts):
-                pairs.add((Unit(mirror.group, key), Unit(mirror.group, other)))
-                if other.tenant in self._stock.kept_tenants:
-                    failed[Unit(mirror.group, key)] = self._kept_twice(mirror, other.tenant)
+            sync = parts[0].sync
+            for key, other in self._doubled(load, sync, parts):
+                pairs.add((Unit(sync.group, key), Unit(sync.group, other)))
+                if other.tenant in self._plan.kept_tenants:
+                    failed[Unit(sync.group, key)] = self._kept_twice(sync, other.tenant)
         if failed:
             raise UnitsFailed(failed)
         if pairs:
             raise RowsMoved(pairs)
 
     def _doubled(
-        self, load: Load, mirror: TableSync, parts: list[Replacement]
+        self, load: Load, sync: TableSync, parts: list[Replacement]
     ) -> Iterator[tuple[TenantYear, TenantYear]]:
-        name, replaced = mirror.table.name, {key for part in parts for key in part.keys}
-        if not (ours := [key for key in replaced if mirror.source_rows(key)]):
+        name, replaced = sync.table.name, {key for part in parts for key in part.keys}
+        if not (ours := [key for key in replaced if sync.source_rows(key)]):
             return
         # What other runs have loaded or confirmed need not fit what this one has read.
-        theirs = load.books.loaded_by_others(name, self._last_commit[name], self._read_at)
+        theirs = load.state.loaded_by_others(name, self._last_commit[name], self._read_at)
         theirs |= {key: stored for part in parts for key, stored in part.overtaken.items()}
         theirs = {k: s for k, s in theirs.items() if s.loaded_rows and k not in replaced}
-        yield from product(ours, (k for k, s in theirs.items() if mirror.slicing.has_changed(k, s)))
-        if mirror.table.key:
+        yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_changed(k, s)))
+        if sync.table.key:
             with self._lock:
                 others = (self._stale[name] - self._trusted[name] - replaced) | theirs.keys()
-            if load.books.has_foreign_writes(name):
-                # Someone may have moved a row into any slice, even since this run took stock.
-                others = mirror.staging.slices(load.target) - replaced
-            if not mirror.has_tenant_column:
+            if load.state.has_foreign_writes(name):
+                # Someone may have moved a row into any slice, even since this run was planned.
+                others = sync.staging.slices(load.target) - replaced
+            if not sync.has_tenant_column:
                 tenants = {key.tenant for key in ours}
                 others = {key for key in others if key.tenant in tenants}
-            yield from mirror.staging.sharing_keys(load.target, ours, others) if others else ()
+            yield from sync.staging.sharing_keys(load.target, ours, others) if others else ()
             return
         before = {key: rows for part in parts for key, rows in part.rows_before.items()}
-        gainers = [k for k in ours if (mirror.source_rows(k) or 0) > before.get(k, 0)]
+        gainers = [k for k in ours if (sync.source_rows(k) or 0) > before.get(k, 0)]
         for other, stored in theirs.items():
-            rows = mirror.source_rows(other)
-            if rows is None and mirror.is_surveyed(other):
+            rows = sync.source_rows(other)
+            if rows is None and sync.is_surveyed(other):
                 continue
             if (rows or 0) < (stored.loaded_rows or 0):
-                near = (k for k in gainers if k.tenant == other.tenant or mirror.has_tenant_column)
+                near = (k for k in gainers if k.tenant == other.tenant or sync.has_tenant_column)
                 yield from product(near, [other])
 
-    def _kept_twice(self, mirror: TableSync, tenant: str) -> DdsError:
-        purge = f"dds gateway purge {self._stock.gateway.name} --tenant {shlex.quote(tenant)} --yes"
+    def _kept_twice(self, sync: TableSync, tenant: str) -> DdsError:
+        purge = f"dds gateway purge {self._gateway} --tenant {shlex.quote(tenant)} --yes"
         return PermanentError(
-            f"Rows of {mirror.table.name} have the same keys as rows that are kept for the "
+            f"Rows of {sync.table.name} have the same keys as rows that are kept for the "
             f"vanished tenant {tenant}, and would be staged twice. Remove those with `{purge}`."
         )
 
 
-def _tied_keys(mirror: TableSync, keys: set[TenantYear]) -> Iterator[Iterable[TenantYear]]:
+def _tied_keys(sync: TableSync, keys: Collection[TenantYear]) -> Iterator[Iterable[TenantYear]]:
     """Slices that are sliced anew, and those that may have traded rows where no key would tell."""
     by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
     for key in keys:
         by_tenant[key.tenant].append(key)
-    if any(map(mirror.has_new_tenant_rule, keys)):
+    if any(map(sync.has_new_tenant_rule, keys)):
         yield keys
-    yield from (by_tenant[tenant] for tenant in {key.tenant for key in mirror.resliced()})
-    if not mirror.table.key:
-        gains = {key: mirror.gain(key) for key in keys}
+    yield from (by_tenant[tenant] for tenant in {key.tenant for key in sync.resliced()})
+    if not sync.table.key:
+        gains = {key: sync.gain(key) for key in keys}
         by_size: defaultdict[int, list[TenantYear]] = defaultdict(list)
-        for key in keys if mirror.has_tenant_column else ():
+        for key in keys if sync.has_tenant_column else ():
             by_size[abs(gains[key])].append(key)
         for near in (*by_tenant.values(), *by_size.values()):
             if min(map(gains.__getitem__, near)) < 0 < max(map(gains.__getitem__, near)):

@@ -15,7 +15,8 @@ import psycopg
 
 from dds_pipelines.core.errors import Cancelled, DdsError
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.table_sync import STAGES, TableSync, Unit
+from dds_pipelines.gateways.refresh.plan import RefreshPlan
+from dds_pipelines.gateways.refresh.table_sync import Group, Stage, TableSync, Unit
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
     Load,
@@ -96,12 +97,12 @@ class Lane:
 
     def _is_worthwhile(self) -> bool:
         while not self._is_over.wait(_POLL_SECONDS) and self.may_write:
-            for mirror, keys in self.tables.values():
-                progress = mirror.spool.progress
+            for sync, keys in self.tables.values():
+                progress = sync.spill.progress
                 if progress.done >= max(ENOUGH_ROWS, progress.seconds * ENOUGH_ROWS_A_SECOND):
                     return True
                 # Such a source is a database or a file. While it searches, old rows can go.
-                if (progress.total or 0) >= ENOUGH_ROWS and mirror.in_source(keys[0]).fingerprint:
+                if (progress.total or 0) >= ENOUGH_ROWS and sync.in_source(keys[0]).fingerprint:
                     return True
         return False
 
@@ -123,12 +124,12 @@ class Lane:
 
     def _write(self, load: Load, caught_up: dict[str, int]) -> bool:
         """One round. `caught_up` is how far each table had been read when nothing was left."""
-        for name, (mirror, keys) in self.tables.items():
-            rows = mirror.spool.progress.done
-            has_news = (rows or mirror.spool.progress.total) and rows != caught_up[name]
-            if self.may_write and has_news and not mirror.has_late_columns:
-                load.add(mirror, keys)
-                [part] = (part for part in load.parts if part.mirror is mirror)
+        for name, (sync, keys) in self.tables.items():
+            rows = sync.spill.progress.done
+            has_news = (rows or sync.spill.progress.total) and rows != caught_up[name]
+            if self.may_write and has_news and not sync.has_late_columns:
+                load.add(sync, keys)
+                [part] = (part for part in load.parts if part.sync is sync)
                 if part.send(self._check_wanted, _ROUND_BYTES):
                     return True
                 caught_up[name] = rows
@@ -139,7 +140,7 @@ class Lane:
             raise Cancelled("It is no longer wanted.")
 
 
-class HeadStart:
+class PipelinedLoad:
     def __init__(self) -> None:
         self._lanes: list[Lane] = []
         self._handed_over: list[Lane] = []
@@ -149,18 +150,18 @@ class HeadStart:
         """How many open transactions wait for a later stage."""
         return sum(1 for lane in self._lanes if lane.load and lane not in self._handed_over)
 
-    def begin(
-        self, gateway: Gateway, work: Work, stages: set[str], parallel: int, read_at: datetime
-    ) -> None:
-        """`work` will be loaded, whatever its rows turn out to be. `stages` may have more."""
-        groups: defaultdict[str, dict[Unit, int]] = defaultdict(dict)
+    def begin(self, gateway: Gateway, plan: RefreshPlan, parallel: int) -> None:
+        """Start transactions for the largest of the units that are sure to be loaded."""
+        work, read_at = plan.certain_work(), plan.read_at
+        stages = {table.sync.group.stage for table in plan.tables if table.wanted}
+        groups: defaultdict[Group, dict[Unit, int]] = defaultdict(dict)
         for unit in sorted(work, key=lambda unit: unit.key.order):
-            counts = (mirror.in_source(unit.key).rows for mirror in work[unit])
+            counts = (sync.in_source(unit.key).rows for sync in work[unit])
             groups[unit.group][unit] = sum(ENOUGH_ROWS if n is None else n for n in counts)
         # Groups commit one after the other, so a transaction keeps to one.
         rows = max(groups.values(), key=lambda group: sum(group.values()), default={})
         # What commits earlier needs one of the connections.
-        if any(unit.stage != min(stages, key=STAGES.index) for unit in rows):
+        if any(unit.stage != min(stages) for unit in rows):
             parallel -= 1
         largest = sorted(rows, key=lambda unit: -rows[unit])[: MOST_UNITS * parallel]
         for number in range(parallel):
@@ -168,10 +169,10 @@ class HeadStart:
             if sum(rows[unit] for unit in units) >= ENOUGH_ROWS:
                 self._lanes.append(Lane(gateway, {unit: work[unit] for unit in units}, read_at))
 
-    def release(self, mirror: TableSync) -> None:
+    def release(self, sync: TableSync) -> None:
         """Let go of a table whose columns must change."""
         for lane in self._lanes:
-            if mirror.table.name in lane.tables:
+            if sync.table.name in lane.tables:
                 lane.abandon()
 
     def pause(self) -> int:
@@ -181,7 +182,7 @@ class HeadStart:
         loads = filter(None, (lane.load for lane in self._lanes))
         return sum(part.backlog.rows_taken for load in loads for part in load.parts)
 
-    def hand_over(self, work: Work, stage: str) -> list[tuple[list[Unit], Load]]:
+    def hand_over(self, work: Work, stage: Stage) -> list[tuple[list[Unit], Load]]:
         """The open transactions of that stage, with the units that each holds."""
         lanes = [lane for lane in self._lanes if lane.units[0].stage == stage]
         self._handed_over += lanes

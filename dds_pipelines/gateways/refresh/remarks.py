@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.refresh.plan import Survey
+from dds_pipelines.gateways.refresh.plan import RefreshPlan
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.staging.transaction import Load
@@ -25,9 +25,9 @@ class Changes:
 
     def add(self, load: Load) -> None:
         for part in load.parts:
-            mirror, name = part.mirror, part.mirror.table.name
+            sync, name = part.sync, part.sync.table.name
             self._mended.extend([(name, key, cause) for key, cause in part.damage.items()])
-            losses = (rows - mirror.expected(key).rows for key, rows in part.rows_before.items())
+            losses = (rows - sync.expected(key).rows for key, rows in part.rows_before.items())
             self._removed.append((name, sum(loss for loss in losses if loss > 0)))
 
     def tell(self, report: Report) -> None:
@@ -62,15 +62,18 @@ def warn_of_strays(report: Report, tables: Iterable[Table]) -> None:
         report.warn(f"{name}: a slice of its own holds {counted(rows, 'row')} with {lack}.")
 
 
-def unmatched(stock: Survey) -> Iterator[str]:
-    """A choice that finds nothing is most likely a slip."""
-    split = [m for m in stock.mirrors if m.table.by_tenant]
-    seen = {key.tenant for mirror in split for key in mirror.chosen} | stock.kept_tenants
-    for tenant in sorted(t for t in (stock.selection.tenants or set()) - seen if t and split):
+def unmatched(plan: RefreshPlan) -> Iterator[str]:
+    """A warning for each chosen tenant or year that has no rows, since it is most likely a slip."""
+    selection = plan.selection
+    split = [table.sync for table in plan.tables if table.sync.table.by_tenant]
+    yearly = [table.sync for table in plan.tables if table.sync.table.by_year]
+    if not (split or yearly) or (selection.tenants is None and not selection.year_bounds):
+        return
+    seen = {key.tenant for sync in split for key in sync.chosen} | plan.kept_tenants
+    for tenant in sorted(t for t in (selection.tenants or set()) - seen if t and split):
         yield f'The source has no rows of the tenant "{tenant}" in this selection.'
-    for backwards in stock.selection.backward_years:
+    for backwards in selection.backward_years:
         yield f"The fiscal years {backwards} end before they start, so they choose nothing."
-    yearly = [mirror for mirror in stock.mirrors if mirror.table.by_year]
-    years = stock.selection.select.fiscal_years
-    if yearly and all(map(str.isdigit, years)) and not any(m.chosen for m in yearly):
+    years = selection.select.fiscal_years
+    if yearly and all(map(str.isdigit, years)) and not any(sync.chosen for sync in yearly):
         yield f"The source has no rows of the fiscal year {', '.join(years)} in this selection."

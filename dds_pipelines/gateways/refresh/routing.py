@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
-from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpool
+from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
 from dds_pipelines.gateways.sources.model import Table, TableUnfit, as_sum
 from dds_pipelines.gateways.staging.rows import own_columns
 from dds_pipelines.storage.binary_rows import binary_array, binary_rows
@@ -34,17 +34,17 @@ def implausible_year(table: Table, year: int) -> TableUnfit:
     )
 
 
-def spool_binary(spool: TableSpool, layout: Layout, data: bytearray, lengths: list[int]) -> None:
+def spill_binary(spill: TableSpill, layout: Layout, data: bytearray, lengths: list[int]) -> None:
     """`data` is whole rows of PostgreSQL's binary COPY format."""
     offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
-    heads = _heads(data, offsets, spool.table).dictionary_encode()
-    keys = [_key_in(head, spool.table) for head in heads.dictionary.to_pylist()]
+    heads = _heads(data, offsets, spill.table).dictionary_encode()
+    keys = [_key_in(head, spill.table) for head in heads.dictionary.to_pylist()]
     codes = np.frombuffer(heads.indices.buffers()[1], np.int32, len(heads))
-    _add(spool, layout, binary_array(data, offsets), keys, codes)
+    _add(spill, layout, binary_array(data, offsets), keys, codes)
 
 
-def spool_batch(
-    spool: TableSpool,
+def spill_batch(
+    spill: TableSpill,
     batch: pa.RecordBatch,
     tenants: pa.Array,
     years: pa.Array,
@@ -54,22 +54,22 @@ def spool_batch(
     if not batch.num_rows:
         return
     keys, codes = _distinct_keys(tenants, years)
-    table, names = spool.table, tuple(batch.schema.names)
+    table, names = spill.table, tuple(batch.schema.names)
     own = [years] * table.by_year + [tenants] * table.by_tenant
-    own.append(pa.repeat(spool.source_id, batch.num_rows))
-    columns = own + [_storable(spool, name, batch[name]) for name in names]
+    own.append(pa.repeat(spill.source_id, batch.num_rows))
+    columns = own + [_storable(spill, name, batch[name]) for name in names]
     digits = {}
     for number, name in enumerate(names, len(own)):
         if name in summed:
             text = as_text(columns[number])
             digits[number] = digits_of(text)
-            _add_sums(spool, name, text, digits[number], keys, codes)
-    types = spool.binary_types(names)
+            _add_sums(spill, name, text, digits[number], keys, codes)
+    types = spill.binary_types(names)
     rows = types and binary_rows(columns, [*own_columns(table).values(), *types], digits)
     if rows:
-        _add(spool, Layout(names, types), rows, keys, codes)
+        _add(spill, Layout(names, types), rows, keys, codes)
     else:
-        _add(spool, Layout(names), text_rows(columns), keys, codes)
+        _add(spill, Layout(names), text_rows(columns), keys, codes)
 
 
 def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
@@ -115,7 +115,7 @@ def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:
 
 
 def _add(
-    spool: TableSpool, layout: Layout, rows: pa.Array, keys: list[TenantYear], codes: Numbers
+    spill: TableSpill, layout: Layout, rows: pa.Array, keys: list[TenantYear], codes: Numbers
 ) -> None:
     """`codes` give each row's place in `keys`."""
     order, bounds = _grouped(codes)
@@ -125,7 +125,7 @@ def _add(
         key: (at[n] - at[0], at[n + 1] - at[n], bounds[n + 1] - bounds[n])
         for n, key in enumerate(keys)
     }
-    spool.add(layout, bytes_of(rows), parts)
+    spill.add(layout, bytes_of(rows), parts)
 
 
 def _arrow(numbers: Numbers) -> pa.Array:
@@ -133,17 +133,17 @@ def _arrow(numbers: Numbers) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
 
 
-def _storable(spool: TableSpool, name: str, values: pa.Array) -> pa.Array:
+def _storable(spill: TableSpill, name: str, values: pa.Array) -> pa.Array:
     if values.type != pa.string():
         return values
     values, changed = without_nul(values)
     if changed:
-        spool.amended[name, NUL_RULE] += changed
+        spill.amended[name, NUL_RULE] += changed
     return values
 
 
 def _add_sums(
-    spool: TableSpool,
+    spill: TableSpill,
     name: str,
     text: pa.Array,
     digits: Digits | None,
@@ -157,10 +157,10 @@ def _add_sums(
         for code, value in zip(codes.tolist(), text.to_pylist(), strict=True):
             parts[code].append(value)
     for key, values in zip(keys, parts, strict=True):
-        sums = spool.slice(key).sums
+        sums = spill.slice(key).sums
         try:
             numbers = [Decimal(value) for value in values if value is not None]
             sums[name] = as_sum(reduce(_EXACT.add, numbers, Decimal(sums.get(name, 0))))
         except InvalidOperation:
-            message = f'The column "{name}" of {spool.table.name} holds text that is no number.'
-            spool.fail(key, BadData(f"{message} Correct the source, or list it under `as_text`."))
+            message = f'The column "{name}" of {spill.table.name} holds text that is no number.'
+            spill.fail(key, BadData(f"{message} Correct the source, or list it under `as_text`."))

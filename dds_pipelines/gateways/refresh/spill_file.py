@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     types: tuple[str, ...] | None = None
 
 
-class SpoolFile:
+class SpillFile:
     """It has no name, so not even a killed run leaves it behind."""
 
     def __init__(self, folder: Path) -> None:
@@ -67,7 +67,7 @@ class SpoolFile:
 
 
 @dataclass(slots=True)
-class Spooled:
+class SpilledSlice:
     rows: int = 0
     # Added up while reading, unless the source does so itself.
     sums: dict[str, Sum] = field(default_factory=dict)
@@ -76,8 +76,8 @@ class Spooled:
     content_hash: str | None = None
 
 
-class TableSpool:
-    def __init__(self, file: SpoolFile, table: Table, source_id: int) -> None:
+class TableSpill:
+    def __init__(self, file: SpillFile, table: Table, source_id: int) -> None:
         self.file, self.table, self.source_id = file, table, source_id
         # By source name: the types of the staging table, which binary rows must have.
         self.staged_types: Mapping[str, str] = {}
@@ -86,14 +86,16 @@ class TableSpool:
         self.progress = Progress(f"Reading {table.name}")
         self._declared = {column.name: column for column in table.columns}
         self.columns: dict[str, AnyColumn] = dict(self._declared)
-        self.slices: dict[TenantYear, Spooled] = {}
+        self.slices: dict[TenantYear, SpilledSlice] = {}
+        # The slices whose rows the source was asked for.
+        self.requested: set[TenantYear] = set()
         self.errors: dict[TenantYear, DdsError] = {}
         # How many values were changed, by column and rule.
         self.amended: Counter[tuple[str, str]] = Counter()
 
-    def slice(self, key: TenantYear) -> Spooled:
+    def slice(self, key: TenantYear) -> SpilledSlice:
         if (found := self.slices.get(key)) is None:
-            found = self.slices[key] = Spooled()
+            found = self.slices[key] = SpilledSlice()
         return found
 
     def binary_types(self, names: Sequence[str]) -> tuple[str, ...] | None:
@@ -112,24 +114,24 @@ class TableSpool:
         view = memoryview(data).cast("B")
         base = self.file.append(view)
         for key, (start, length, rows) in parts.items():
-            spooled = self.slice(key)
-            if layout not in spooled.segments:
-                spooled.segments[layout] = array("q")
-            spooled.segments[layout].extend((base + start, length, rows))
-            spooled.content_hash = None
-            spooled.rows += rows
+            spilled = self.slice(key)
+            if layout not in spilled.segments:
+                spilled.segments[layout] = array("q")
+            spilled.segments[layout].extend((base + start, length, rows))
+            spilled.content_hash = None
+            spilled.rows += rows
         self.progress.advance(sum(part[2] for part in parts.values()))
 
     def content_hash(self, key: TenantYear) -> str:
-        spooled = self.slice(key)
-        if spooled.content_hash is None:
+        spilled = self.slice(key)
+        if spilled.content_hash is None:
             content = xxh3_128()
             for layout, chunks in Backlog(self, [key]).take().items():
                 content.update(repr(layout).encode())
                 for data, _ in chunks:
                     content.update(data)
-            spooled.content_hash = content.hexdigest()
-        return spooled.content_hash
+            spilled.content_hash = content.hexdigest()
+        return spilled.content_hash
 
     def discard(self, key: TenantYear) -> None:
         self.slices.pop(key, None)
@@ -142,9 +144,9 @@ class TableSpool:
 class Backlog:
     """The rows of some slices that have not been taken yet. More may arrive from another thread."""
 
-    def __init__(self, spool: TableSpool, keys: Sequence[TenantYear]) -> None:
-        self._spool, self._keys = spool, keys
-        self._slices: dict[TenantYear, Spooled] = {}
+    def __init__(self, spill: TableSpill, keys: Sequence[TenantYear]) -> None:
+        self._spool, self._keys = spill, keys
+        self._slices: dict[TenantYear, SpilledSlice] = {}
         self._taken: Counter[tuple[TenantYear, Layout]] = Counter()
         self.rows_taken = 0
 

@@ -1,51 +1,71 @@
-"""One table during a run: what the source has, what is staged, and so what to load."""
+"""What is known of one table during a run, and the units in which its slices commit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.config.signatures import Slicing, signature_of, slicing_of
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.report import SliceResult
-from dds_pipelines.gateways.refresh.spill_file import SpoolFile, TableSpool
+from dds_pipelines.gateways.refresh.spill_file import SpillFile, TableSpill
 from dds_pipelines.gateways.sources.model import Found, Table, is_exact_number
 from dds_pipelines.gateways.staging.drift import StagedColumn
 from dds_pipelines.gateways.staging.names import digest, staged_column_name
 from dds_pipelines.gateways.staging.rows import StagingTable, Totals
 from dds_pipelines.gateways.staging.state import StoredSlice, StoredTable
 
-SHARED = "table "
-# Units commit in this order, so that no row lacks its parent.
-STAGES = (SHARED, "tenant ", "year", "tenant year")
 NOTHING = Totals(0, {})
 _EMPTY = Found(0, fingerprint="empty")
+
+
+class Stage(IntEnum):
+    """The order in which units commit, so that no row lacks its parent."""
+
+    SHARED = 1
+    TENANT = 2
+    YEAR = 3
+    TENANT_YEAR = 4
+
+
+class Group(NamedTuple):
+    """The tables whose slices commit together: all of one stage, or a single shared table."""
+
+    stage: Stage
+    shared_table: str = ""
 
 
 class Unit(NamedTuple):
     """What commits together: a tenant-year, a tenant's other tables, or one shared table."""
 
-    group: str
+    group: Group
     key: TenantYear
 
     @property
-    def stage(self) -> str:
-        return SHARED if self.group.startswith(SHARED) else self.group
+    def stage(self) -> Stage:
+        return self.group.stage
 
     def __str__(self) -> str:
-        return self.group.removeprefix(SHARED) if self.stage == SHARED else str(self.key)
+        return self.group.shared_table or str(self.key)
 
 
-def group_of(name: str, by_tenant: bool, by_year: bool) -> str:
-    return "tenant " * by_tenant + "year" * by_year or SHARED + name
+def group_of(name: str, by_tenant: bool, by_year: bool) -> Group:
+    """The group of a table that is split in this way."""
+    if by_year:
+        return Group(Stage.TENANT_YEAR if by_tenant else Stage.YEAR)
+    return Group(Stage.TENANT) if by_tenant else Group(Stage.SHARED, name)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class TableSync:
+    """One table as source and staging were found. Newer facts give a new value."""
+
     table: Table
     staging: StagingTable
-    spool: TableSpool
+    spill: TableSpill
     # Covers the config and the source's columns: when they change, all evidence lapses.
     signature: str
     slicing: Slicing
@@ -53,37 +73,27 @@ class TableSync:
     has_tenant_column: bool
     # What the source was asked for: at least the chosen slices.
     reach: Selection
-    # Those of the staging table, once it fits the source.
-    columns: list[str] = field(default_factory=list)
-    stored: dict[TenantYear, StoredSlice] = field(default_factory=dict)
-    damaged: set[TenantYear] = field(default_factory=set)
-    staged: dict[TenantYear, Totals] = field(default_factory=dict)
-    found: dict[TenantYear, Found] = field(default_factory=dict)
+    is_forced: bool
+    # What a dry run has left undone to the staging table.
+    column_changes: tuple[str, ...] = ()
+    stored: Mapping[TenantYear, StoredSlice] = field(default_factory=dict)
+    damaged: frozenset[TenantYear] = frozenset()
+    staged: Mapping[TenantYear, Totals] = field(default_factory=dict)
+    found: Mapping[TenantYear, Found] = field(default_factory=dict)
     # Whether the source has answered, and the tenants that it could not survey.
     has_answered: bool = False
-    unreadable: set[str | None] = field(default_factory=set)
-    # The chosen slices, those of them that need loading, and those whose rows were asked for.
-    chosen: set[TenantYear] = field(default_factory=set)
-    wanted: set[TenantYear] = field(default_factory=set)
-    read: set[TenantYear] = field(default_factory=set)
-    # Slices that keep their rows until a loss is accepted.
-    held: dict[TenantYear, SliceResult] = field(default_factory=dict)
-    is_forced: bool = False
+    unreadable: frozenset[str | None] = frozenset()
+    chosen: frozenset[TenantYear] = frozenset()
 
-    @property
-    def group(self) -> str:
+    @cached_property
+    def group(self) -> Group:
         return group_of(self.table.name, self.table.by_tenant, self.table.by_year)
 
     def is_chosen(self, key: TenantYear, selection: Selection) -> bool:
         return selection.has(key, self.table.by_tenant, self.table.by_year)
 
-    def take_survey(self, found: Mapping[TenantYear, Found]) -> None:
-        self.has_answered = True
-        self.unreadable = {key.tenant for key, entry in found.items() if entry.error}
-        self.found = {key: entry for key, entry in found.items() if not entry.error}
-
     def known_keys(self) -> set[TenantYear]:
-        """Those that the source no longer has are among them, so that they are emptied."""
+        """All its slices, including those that the source no longer has."""
         noted = {k for k, s in self.stored.items() if not s.is_empty or s.loaded_rows}
         return {*self.found, *self.staged, *self.damaged, *noted}
 
@@ -102,7 +112,7 @@ class TableSync:
         if not self.is_surveyed(key):
             return None
         rows = self.in_source(key).rows
-        return self.spool.slice(key).rows if rows is None and self._is_read(key) else rows
+        return self.spill.slice(key).rows if rows is None and self._is_read(key) else rows
 
     def gain(self, key: TenantYear) -> int:
         """How many more rows the source has than were loaded. Zero if that is not known."""
@@ -144,7 +154,7 @@ class TableSync:
         return counts | {
             "source_fingerprint": fingerprint,
             # When a difference that any survey would see was stored, by the target's clock.
-            "noted_at": "now" if differs and key not in self.read else None,
+            "noted_at": "now" if differs and key not in self.spill.requested else None,
             "loaded_at": stored and stored.loaded_at,
         }
 
@@ -153,12 +163,12 @@ class TableSync:
         found = self.in_source(key)
         evidence = found.fingerprint
         if evidence is None and self._is_read(key):
-            evidence = self.spool.content_hash(key)
+            evidence = self.spill.content_hash(key)
         # Row versions can repeat, as after a source was put back from a copy, so the sums count.
         return evidence and f"{self.signature} {digest(evidence, sorted(found.sums.items()))}"
 
     def _is_read(self, key: TenantYear) -> bool:
-        return key in self.read and key not in self.spool.errors
+        return key in self.spill.requested and key not in self.spill.errors
 
     def differs(self, key: TenantYear) -> bool | None:
         """Whether the source differs from the last load. None if only its rows can tell."""
@@ -182,7 +192,7 @@ class TableSync:
 
     def is_unchanged(self, key: TenantYear) -> bool:
         return (
-            self.differs(key) is False and key not in self.spool.errors and not self.is_damaged(key)
+            self.differs(key) is False and key not in self.spill.errors and not self.is_damaged(key)
         )
 
     def may_prove_unchanged(self, key: TenantYear) -> bool:
@@ -191,10 +201,10 @@ class TableSync:
 
     def expected(self, key: TenantYear) -> Totals:
         """The source's own totals where it has them, else those of the rows that it delivered."""
-        found, spooled = self.in_source(key), self.spool.slice(key)
-        known = spooled.sums | dict(found.sums)
+        found, spilled = self.in_source(key), self.spill.slice(key)
+        known = spilled.sums | dict(found.sums)
         sums = {name: known.get(name, Decimal(0)) for name in self.table.summed}
-        return Totals(spooled.rows if found.rows is None else found.rows, sums)
+        return Totals(spilled.rows if found.rows is None else found.rows, sums)
 
     def unchanged(self, key: TenantYear) -> SliceResult:
         return SliceResult(self.table.name, key, self.staged.get(key, NOTHING).rows, "unchanged")
@@ -205,18 +215,23 @@ class TableSync:
     @property
     def has_late_columns(self) -> bool:
         """Whether the rows brought columns, or wider types, that were not known beforehand."""
-        return list(self.spool.columns.values()) != list(self.table.columns)
-
-    def take_late_columns(self) -> None:
-        self.table = replace(self.table, columns=list(self.spool.columns.values()))
+        return list(self.spill.columns.values()) != list(self.table.columns)
 
 
-def mirror_of(
-    gateway: Gateway, table: Table, file: SpoolFile, reach: Selection, stored: StoredTable | None
+def table_sync_of(
+    gateway: Gateway,
+    table: Table,
+    file: SpillFile,
+    reach: Selection,
+    stored: StoredTable | None,
+    is_forced: bool,
 ) -> TableSync:
+    """A table as its config describes it, before source and staging are compared."""
     spec, signature = gateway.spec, signature_of(gateway, table)
-    spool = TableSpool(file, table, spec.source_id)
-    spool.memory = stored.memory.get(signature, {}) if stored else {}
+    spill = TableSpill(file, table, spec.source_id)
+    spill.memory = stored.memory.get(signature, {}) if stored else {}
     staging = StagingTable(gateway.schema, spec.source_id, table)
     by_column = table.by_tenant and bool(table.spec.tenant_column or spec.tenants.column)
-    return TableSync(table, staging, spool, signature, slicing_of(gateway, table), by_column, reach)
+    return TableSync(
+        table, staging, spill, signature, slicing_of(gateway, table), by_column, reach, is_forced
+    )

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, suggest
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, InRows, Piece, Rows
-from dds_pipelines.gateways.refresh.routing import implausible_year, spool_batch
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.routing import implausible_year, spill_batch
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.model import (
     Found,
     Source,
@@ -91,47 +91,47 @@ class ConnectorSource(Source):
         self._connector.close()
 
     def survey(
-        self, table: Table, selection: Selection, spool: TableSpool
+        self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         self._surveyed[table.name] = None
         try:
             with _in_words():
-                return self._survey(table, selection, spool)
+                return self._survey(table, selection, spill)
         except DdsError as error:
             self._surveyed[table.name] = error
             raise
 
     def _survey(
-        self, table: Table, selection: Selection, spool: TableSpool
+        self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         chosen = [t for t in self._listed if not table.by_tenant or selection.has_tenant(t.key)]
         pieces = list(self._connector.pieces(table, chosen))
         by_slice = self._pieces[table.name] = defaultdict(list)
         if any(IN_ROWS in (piece.tenant, piece.year) for piece in pieces):
-            return self._survey_by_reading(table, pieces, selection, spool)
+            return self._survey_by_reading(table, pieces, selection, spill)
         for piece in pieces:
             by_slice[_known_key(table, piece)].append(piece)
         found = {}
         for key, group in by_slice.items():
             # It may hide any of the tenant's years, so a failure must be known beforehand.
             is_undated = table.by_year and key.year is None and selection.has_tenant(key.tenant)
-            error = self._read_all(table, group, spool) if is_undated else None
+            error = self._read_all(table, group, spill) if is_undated else None
             found[key] = Found(_total_rows(group), fingerprint=_fingerprint(group), error=error)
         return found
 
-    def extract(self, table: Table, keys: Collection[TenantYear], spool: TableSpool) -> None:
+    def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
         # Pieces that hold several slices may have been read by the survey.
         for key in sorted(keys, key=lambda key: key.order):
-            if key in spool.slices or key in spool.errors:
+            if key in spill.slices or key in spill.errors:
                 continue
             pieces = self._pieces[table.name][key]
-            if error := self._read_all(table, pieces, spool):
+            if error := self._read_all(table, pieces, spill):
                 for other, same in self._pieces[table.name].items():
                     if same is pieces:
-                        spool.fail(other, error)
+                        spill.fail(other, error)
 
     def _survey_by_reading(
-        self, table: Table, pieces: list[Piece], selection: Selection, spool: TableSpool
+        self, table: Table, pieces: list[Piece], selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         """Only the rows tell the slices, so they are remembered while the pieces stay the same."""
         per_tenant = table.by_tenant and all(piece.tenant is not IN_ROWS for piece in pieces)
@@ -142,44 +142,44 @@ class ConnectorSource(Source):
         for tenant, group in groups.items():
             if per_tenant and not selection.has_tenant(tenant):
                 continue
-            evidence, remembered = _fingerprint(group), spool.memory.get(tenant or "")
+            evidence, remembered = _fingerprint(group), spill.memory.get(tenant or "")
             if evidence is None or remembered is None or remembered[0] != evidence:
-                before = set(spool.slices)
-                if error := self._read_all(table, group, spool):
+                before = set(spill.slices)
+                if error := self._read_all(table, group, spill):
                     if not per_tenant:
                         raise error
                     found[TenantYear(tenant, None)] = Found(error=error)
                     continue
-                read = [(key, s) for key, s in spool.slices.items() if key not in before]
-                listing = [[*key, s.rows, spool.content_hash(key)] for key, s in read]
-                remembered = spool.memory[tenant or ""] = [evidence, listing]
+                read = [(key, s) for key, s in spill.slices.items() if key not in before]
+                listing = [[*key, s.rows, spill.content_hash(key)] for key, s in read]
+                remembered = spill.memory[tenant or ""] = [evidence, listing]
             for *key, rows, content in remembered[1]:
                 found[TenantYear(*key)] = Found(rows, fingerprint=content)
                 self._pieces[table.name][TenantYear(*key)] = group
         self._in_rows |= {key.tenant for key in found if key.tenant}
         return found
 
-    def _read_all(self, table: Table, pieces: list[Piece], spool: TableSpool) -> DdsError | None:
+    def _read_all(self, table: Table, pieces: list[Piece], spill: TableSpill) -> DdsError | None:
         try:
             with _in_words():
-                batches = (batch for piece in pieces for batch in self._read(table, piece, spool))
+                batches = (batch for piece in pieces for batch in self._read(table, piece, spill))
                 for batch in _gathered(batches):
                     values = batch.select(range(2, batch.num_columns))
-                    spool_batch(spool, values, batch[0], batch[1], _summed(table, spool))
+                    spill_batch(spill, values, batch[0], batch[1], _summed(table, spill))
         except Cancelled:
             raise
         except DdsError as error:
             return error
         return None
 
-    def _read(self, table: Table, piece: Piece, spool: TableSpool) -> Iterator[pa.RecordBatch]:
+    def _read(self, table: Table, piece: Piece, spill: TableSpill) -> Iterator[pa.RecordBatch]:
         """Its rows, after a column of their tenants and one of their years."""
         count, expected = 0, piece.rows
         for rows in self._connector.read(table, piece):
             self._context.check_cancelled()
             count += rows.data.num_rows
             expected = expected if rows.expected_rows is None else rows.expected_rows
-            batch = _noted(table, rows, spool)
+            batch = _noted(table, rows, spill)
             if batch.num_rows:
                 tenants = self._tenants_of(table, piece, batch)
                 years = self._years_of(table, piece, batch, tenants, rows)
@@ -222,9 +222,9 @@ def _in_words() -> Iterator[None]:
         raise BadData(f"The connector failed: {describe(error)}") from error
 
 
-def _summed(table: Table, spool: TableSpool) -> list[str]:
+def _summed(table: Table, spill: TableSpill) -> list[str]:
     """Also the integers that the rows brought, since later rows may turn them into decimals."""
-    columns = list(spool.columns.values())
+    columns = list(spill.columns.values())
     late = [c.name for c in columns[len(table.columns) :] if is_exact_number(c.sql_type)]
     return [*replace(table, columns=columns).summed, *late]
 
@@ -283,11 +283,11 @@ def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
     raise error
 
 
-def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:
+def _noted(table: Table, rows: Rows, spill: TableSpill) -> pa.RecordBatch:
     """The batch under its columns' names, once the spool knows those columns."""
     for given, values in zip(rows.columns, rows.data.columns, strict=True):
         column = _exact(table, given)
-        known = spool.columns.setdefault(column.name, column)
+        known = spill.columns.setdefault(column.name, column)
         if known.sql_type != column.sql_type:
             wide = widest(known.sql_type, column.sql_type)
             # Any value can be spelt as text.
@@ -299,7 +299,7 @@ def _noted(table: Table, rows: Rows, spool: TableSpool) -> pa.RecordBatch:
                     f'The column "{column.name}" of {table.name} is {known.sql_type} in one place '
                     f"and {column.sql_type} in another. Declare its type."
                 )
-            spool.columns[column.name] = SqlColumn(column.name, wide)
+            spill.columns[column.name] = SqlColumn(column.name, wide)
     return _named(rows)
 
 

@@ -15,7 +15,7 @@ from dds_pipelines.storage.connections import Connection, connect
 from dds_pipelines.tabular.columns import Column
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways.refresh.spill_file import TableSpool
+    from dds_pipelines.gateways.refresh.spill_file import TableSpill
 
 # NaN and the infinities are text, so that a sum always equals itself.
 Sum: TypeAlias = Decimal | str
@@ -175,12 +175,12 @@ class Source(ABC):
 
     @abstractmethod
     def survey(
-        self, table: Table, selection: Selection, spool: "TableSpool"
+        self, table: Table, selection: Selection, spill: "TableSpill"
     ) -> dict[TenantYear, Found]:
         """At least the chosen slices. A tenant that cannot be read has an error under any year."""
 
     @abstractmethod
-    def extract(self, table: Table, keys: Collection[TenantYear], spool: "TableSpool") -> None:
+    def extract(self, table: Table, keys: Collection[TenantYear], spill: "TableSpill") -> None:
         """Put these slices into the spool, and tell it of each that fails."""
 
     def has_snapshot(self, table: Table) -> bool:

@@ -17,10 +17,10 @@ from dds_pipelines.core.progress import Progress
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
-from dds_pipelines.gateways.refresh.pipelined_load import HeadStart
+from dds_pipelines.gateways.refresh.pipelined_load import PipelinedLoad
 from dds_pipelines.gateways.refresh.remarks import Changes
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
-from dds_pipelines.gateways.refresh.table_sync import SHARED, STAGES, TableSync, Unit
+from dds_pipelines.gateways.refresh.table_sync import Stage, TableSync, Unit
 from dds_pipelines.gateways.staging.state import Entry
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
@@ -64,14 +64,14 @@ class Publisher:
         report: Report,
         work: Work,
         read_at: datetime,
-        head_start: HeadStart,
+        pipeline: PipelinedLoad,
         moves: Moves,
     ) -> None:
         self._moves, self._ties = moves, moves.ties
         self.gateway, self.attempt, self.report = gateway, attempt, report
-        self.work, self.read_at, self._head_start = work, read_at, head_start
-        self.rows = {u: sum(m.spool.slice(u.key).rows for m in ms) for u, ms in work.items()}
-        if written := head_start.pause():
+        self.work, self.read_at, self._pipeline = work, read_at, pipeline
+        self.rows = {u: sum(m.spill.slice(u.key).rows for m in ms) for u, ms in work.items()}
+        if written := pipeline.pause():
             log.info("Wrote %s rows while the source was being read.", f"{written:,}")
         self.progress = Progress("Loading", sum(self.rows.values()) - written)
         self._idle_targets, self._idle_platforms = deque[Connection](), deque[Connection]()
@@ -84,15 +84,15 @@ class Publisher:
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
         untied = {unit: self.work[unit] for unit in units if not self._ties.has(unit)}
         with self._connected():
-            for stage in STAGES:
-                begun = self._head_start.hand_over(untied, stage)
+            for stage in Stage:
+                begun = self._pipeline.hand_over(untied, stage)
                 self._connections += [load.target for _, load in begun]
                 held = {unit for batch, _ in begun for unit in batch}
                 rest = [unit for unit in units if unit.stage == stage and unit not in held]
                 bundles = self._ties.bundles(rest)
-                batches = bundles if stage == SHARED else packed(bundles, self.rows)
+                batches = bundles if stage is Stage.SHARED else packed(bundles, self.rows)
                 tasks = [*begun, *((batch, None) for batch in batches)]
-                threads = max(parallel - self._head_start.waiting, 1)
+                threads = max(parallel - self._pipeline.waiting, 1)
                 self._run([partial(self._publish, *task) for task in tasks], threads, tick)
 
     def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
@@ -171,7 +171,7 @@ class Publisher:
         messages = self._ties.spread(own)
         self._moves.give_up(messages)
         for unit, message in messages.items():
-            self.report.add(mirror.failed(unit.key, message) for mirror in self.work.get(unit, ()))
+            self.report.add(sync.failed(unit.key, message) for sync in self.work.get(unit, ()))
         return set(messages)
 
     def _borrow(self, idle: deque[Connection], connect: Callable[[], Connection]) -> Connection:
@@ -200,8 +200,8 @@ class Publisher:
                 first(load.target)
             elif not begun:
                 lock_units(load.target, gateway, units)
-            for _, (mirror, keys) in sorted(by_table.items()):
-                load.add(mirror, keys)
+            for _, (sync, keys) in sorted(by_table.items()):
+                load.add(sync, keys)
             entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
             platform = load.target
             if gateway.spec.target.url:

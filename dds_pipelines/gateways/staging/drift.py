@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import psycopg
@@ -10,7 +11,12 @@ import psycopg
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.config.spec import Target
 from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
-from dds_pipelines.gateways.staging.foreign_writes import locate_damage, sealed, written_tables
+from dds_pipelines.gateways.staging.foreign_writes import (
+    locate_damage,
+    logged_broken_seal,
+    sealed,
+    written_tables,
+)
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
     ROW_KEY,
@@ -22,6 +28,7 @@ from dds_pipelines.gateways.staging.names import (
     staged_column_name,
     staged_table_name,
 )
+from dds_pipelines.gateways.staging.state_schema import stored_format
 from dds_pipelines.gateways.staging.widening import is_float, staged_type
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.table_locks import TableInUse, lock_tables
@@ -43,7 +50,7 @@ class StagedColumn:
 
 
 @dataclass
-class Plan:
+class ColumnPlan:
     statements: list[str] = field(default_factory=list)
     # What the statements do, for the log.
     changes: list[str] = field(default_factory=list)
@@ -59,7 +66,7 @@ def staged_columns(target: Connection, schema: str, table: str) -> dict[str, Sta
     return {name: StagedColumn(*details) for name, *details in rows}
 
 
-def plan_changes(target: Connection, place: Target, table: Table) -> Plan:
+def plan_changes(target: Connection, place: Target, table: Table) -> ColumnPlan:
     return _Planner(target, place, table).plan()
 
 
@@ -89,7 +96,7 @@ def align(target: Connection, place: Target, table: Table) -> dict[str, StagedCo
     return staged_columns(target, place.schema_name, table.name)
 
 
-def _apply(target: Connection, place: Target, table: Table) -> Plan:
+def _apply(target: Connection, place: Target, table: Table) -> ColumnPlan:
     name = place.schema_name, staged_table_name(table.name)
     lock(target, "gateway table", *name)
     target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
@@ -116,9 +123,9 @@ class _Planner:
             for column in table.columns
             if isinstance(column, SqlColumn) and column.is_inferred
         }
-        self.result = Plan()
+        self.result = ColumnPlan()
 
-    def plan(self) -> Plan:
+    def plan(self) -> ColumnPlan:
         if len(self.wanted) > MOST_COLUMNS:
             raise TableUnfit(f"{self.table.name} has over {MOST_COLUMNS} columns. Mirror a view.")
         if not self.staged:
@@ -242,6 +249,23 @@ class _Planner:
 def source_types(table: Table, staged: Mapping[str, StagedColumn]) -> dict[str, str]:
     """The staged type of each of the source's columns, or the type that it would be added with."""
     return {c.name: staged.get(staged_column_name(c.name), c).sql_type for c in table.columns}
+
+
+@contextmanager
+def located_writes(
+    target: Connection, schema: str, tables: Sequence[str], *, undo: bool
+) -> Iterator[None]:
+    """Call `locate_writes` before the block. With `undo`, only the block sees what that stores."""
+    with ExitStack() as stack:
+        if undo:
+            stack.enter_context(target.transaction(force_rollback=True))
+            target.execute("SET TRANSACTION READ WRITE")
+        if not undo or stored_format(target, schema):
+            # `align` has not run, which would have logged these.
+            for table in tables if undo else ():
+                target.execute(logged_broken_seal(schema, staged_table_name(table)))
+            locate_writes(target, schema, tables)
+        yield
 
 
 def locate_writes(target: Connection, schema: str, tables: Iterable[str]) -> None:

@@ -102,9 +102,7 @@ def sealed(
     if not changes and not repairs and _is_sealed(target, schema, table, columns):
         return []
     return [
-        f"""INSERT INTO {s}._dds_writes
-SELECT staged_name, 'a change of the table, its columns or its trigger'
-FROM {s}._dds_seal_checks WHERE staged_name = {name} AND NOT is_intact""",
+        logged_broken_seal(schema, table),
         *changes,
         *repairs,
         f"""INSERT INTO {s}._dds_seals SELECT {name}, array_agg(attname) FROM pg_attribute
@@ -113,6 +111,14 @@ WHERE attrelid = {literal(staged)}::regclass AND attname = ANY(
 ON CONFLICT (staged_name) DO UPDATE SET columns = excluded.columns""",
         renewed_seal(schema, table),
     ]
+
+
+def logged_broken_seal(schema: str, table: str) -> str:
+    """The statement that logs a foreign write if the table no longer matches its seal."""
+    s = quote(schema)
+    return f"""INSERT INTO {s}._dds_writes
+SELECT staged_name, 'a change of the table, its columns or its trigger'
+FROM {s}._dds_seal_checks WHERE staged_name = {literal(table)} AND NOT is_intact"""
 
 
 def _is_sealed(target: Connection, schema: str, table: str, columns: Collection[str]) -> bool:

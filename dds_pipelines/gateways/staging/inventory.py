@@ -14,7 +14,7 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.staging.drift import locate_writes
 from dds_pipelines.gateways.staging.names import quote
-from dds_pipelines.gateways.staging.state_schema import has_books
+from dds_pipelines.gateways.staging.state_schema import has_state
 
 Check: TypeAlias = Literal["passed", "not loaded", "outdated", "vanished", "damaged", "failed"]
 # From good to bad.
@@ -73,10 +73,10 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
         "id": gateway.id,
     }
     with gateway.connect() as target:
-        if not has_books(target, gateway.schema):
+        if not has_state(target, gateway.schema):
             return []
         names = {table.name for table in gateway.known_tables()}
-        own = [table.table_name for table in gateway.books(target).own_tables()]
+        own = [table.table_name for table in gateway.state(target).own_tables()]
         values["tables"] = tables = [n for n in own if n in names or gateway.spec.would_take(n)]
         # Until writes by others are located, all slices of their table count as damaged.
         with suppress(psycopg.Error), target.transaction():

@@ -43,9 +43,11 @@ def literal(text: str) -> str:
     return sql.Literal(text).as_string()
 
 
-def one_of(expression: str, values: Iterable[str | None], spell: Callable[[str], str]) -> str:
+def one_of(
+    expression: str, values: Iterable[str | None], format_value: Callable[[str], str]
+) -> str:
     values = set(values)
-    listed = ", ".join(spell(value) for value in sorted(v for v in values if v is not None))
+    listed = ", ".join(format_value(value) for value in sorted(v for v in values if v is not None))
     options = [f"{expression} IN ({listed})"] if listed else []
     options += [f"{expression} IS NULL"] if None in values else []
     return f"({' OR '.join(options) or '1 = 0'})"

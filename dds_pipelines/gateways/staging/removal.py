@@ -19,7 +19,7 @@ from dds_pipelines.gateways.staging.names import (
     quote,
     staged_table_name,
 )
-from dds_pipelines.gateways.staging.state_schema import has_books
+from dds_pipelines.gateways.staging.state_schema import has_state
 from dds_pipelines.gateways.staging.transaction import lock_units
 from dds_pipelines.storage.connections import Connection, fetch_value
 from dds_pipelines.storage.table_locks import lock_tables
@@ -57,10 +57,10 @@ def truncate(
     rows = rows_by_source(target, gateway, (table.name for table in tables))
     refuse_foreign_rows(gateway, rows, allowed)
     target.execute(f"TRUNCATE {names}")
-    books = gateway.books(target)
+    state = gateway.state(target)
     for table in tables:
-        books.forget_slices(table.name)
-        books.reshape(table)
+        state.forget_slices(table.name)
+        state.reshape(table)
         target.execute(renewed_seal(gateway.schema, staged_table_name(table.name)))
     listed = ", ".join(f"{count:,} rows of DatenquellenID {n}" for n, count in sorted(rows.items()))
     log.info("Truncated %d table(s) with %s.", len(tables), listed or "no rows")
@@ -69,16 +69,16 @@ def truncate(
 def purge_tenant(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int]:
     """Remove one tenant from all the gateway's tables at once. Returns the rows by table."""
     with gateway.connect() as target, target.transaction():
-        books = gateway.books(target)
-        tables = books.own_tables() if has_books(target, gateway.schema) else []
+        state = gateway.state(target)
+        tables = state.own_tables() if has_state(target, gateway.schema) else []
         units = {
             Unit(group_of(table.table_name, True, table.by_year), key)
             for table in tables
             if table.by_tenant
-            for key in books.slices(table.table_name)
+            for key in state.slices(table.table_name)
         }
         known = [Tenant(unit.key.tenant or NONE) for unit in units]
-        known += books.tenants() if tables else []
+        known += state.tenants() if tables else []
         [key] = tenant_keys([name], known)
         if key not in {tenant.key for tenant in known}:
             raise UsageError(unknown_tenant(name, known))
@@ -96,7 +96,7 @@ def purge_tenant(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int
             else:
                 rows[table] = target.execute(f"DELETE FROM {staged} WHERE {where}").rowcount
         if not dry_run:
-            books.forget_tenant(tenant)
+            state.forget_tenant(tenant)
         return rows
 
 

@@ -7,13 +7,13 @@ import psycopg
 
 from dds_pipelines.core.errors import DdsError, Problem
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.plan import open_source
+from dds_pipelines.gateways.refresh.comparison import open_source
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.names import quote
 from dds_pipelines.gateways.staging.state_schema import (
-    bookkeeping_statements,
-    ensure_books,
+    ensure_state,
+    state_statements,
     stored_format,
 )
 from dds_pipelines.storage.connections import fetch_value
@@ -25,9 +25,9 @@ def set_up(gateway: Gateway, with_tables: bool) -> list[str]:
     """Safe to repeat on a loaded target. Returns the names of the tables."""
     tables = _tables(gateway) if with_tables else []
     with gateway.connect() as target:
-        ensure_books(target, gateway.schema)
+        ensure_state(target, gateway.schema)
         for table in tables:
-            gateway.books(target).claim_table(table, gateway.source_identity)
+            gateway.state(target).claim_table(table, gateway.source_identity)
             drift.align(target, gateway.spec.target, table)
     return [table.name for table in tables]
 
@@ -37,7 +37,7 @@ def script(gateway: Gateway, with_tables: bool) -> str:
     tables = _tables(gateway) if with_tables else []
     statements = [f"CREATE SCHEMA IF NOT EXISTS {quote(gateway.schema)}"]
     with gateway.connect() as target:
-        statements += bookkeeping_statements(gateway.schema, stored_format(target, gateway.schema))
+        statements += state_statements(gateway.schema, stored_format(target, gateway.schema))
         for table in tables:
             statements += drift.plan_changes(target, gateway.spec.target, table).statements
     # Each new table asks for the trigger's function.

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from psycopg.rows import class_row
 from psycopg.types.json import Jsonb
 
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
 from dds_pipelines.gateways.refresh.report import SliceResult
 from dds_pipelines.gateways.sources.model import Sum, Table, TableUnfit, Tenant, as_sum
 from dds_pipelines.gateways.staging.names import quote, staged_column_name, staged_table_name
-from dds_pipelines.gateways.staging.state_schema import IS_OUTDATED, SLICE_KEY
+from dds_pipelines.gateways.staging.state_schema import IS_OUTDATED, SLICE_KEY, stored_format
 from dds_pipelines.runs.ledger import storable
 from dds_pipelines.storage.connections import Connection
 
@@ -79,6 +78,9 @@ class StagingState:
     def _execute(self, query: str, **values: Any) -> Any:
         return self.target.execute(query, self._mine | values)
 
+    def _select(self, query: str, **values: Any) -> Any:
+        return self.target.execute(query, self._mine | values)
+
     # Tables
 
     def tables(self, name: str | None = None) -> dict[str, StoredTable]:
@@ -86,8 +88,8 @@ class StagingState:
         columns = ", ".join(StoredTable.__dataclass_fields__)
         query = f"SELECT {columns} FROM {self._schema}._dds_tables WHERE source_id = %(source_id)s"
         query += "" if name is None else " AND table_name = %(name)s"
-        cursor = self.target.cursor(row_factory=class_row(StoredTable))
-        return {t.table_name: t for t in cursor.execute(query, self._mine | {"name": name})}
+        tables = (StoredTable(*row) for row in self._select(query, name=name))
+        return {table.table_name: table for table in tables}
 
     def own_tables(self) -> list[StoredTable]:
         return [table for table in self.tables().values() if table.gateway == self.gateway]
@@ -105,12 +107,14 @@ class StagingState:
             WHERE t.gateway = excluded.gateway OR t.source = excluded.source"""
         staged = staged_table_name(table.name)
         if not self._execute(query, **vars(table), staged=staged, source=source).rowcount:
-            owner = self.tables()[table.name].gateway
-            raise TableUnfit(
-                f'The gateway "{owner}" fills {table.name} under the DatenquellenID '
-                f"{self.source_id} from another source, and the two would overwrite each other. "
-                f"Give this one another source_id or, if it replaces that one, `id: {owner}`."
-            )
+            raise self._taken_by(self.tables()[table.name])
+
+    def _taken_by(self, owner: StoredTable) -> TableUnfit:
+        return TableUnfit(
+            f'The gateway "{owner.gateway}" fills {owner.table_name} under the DatenquellenID '
+            f"{self.source_id} from another source, and the two would overwrite each other. "
+            f"Give this one another source_id or, if it replaces that one, `id: {owner.gateway}`."
+        )
 
     def update_table(self, name: str, **values: Any) -> None:
         changes = ", ".join(f"{column} = %({column})s" for column in values)
@@ -137,12 +141,12 @@ class StagingState:
     def tenants(self) -> list[Tenant]:
         query = f"""SELECT tenant, name, aliases FROM {self._schema}._dds_tenants
             WHERE source_id = %(source_id)s AND gateway = %(gateway)s"""
-        return [Tenant(key, name, (), aliases) for key, name, aliases in self._execute(query)]
+        return [Tenant(key, name, (), aliases) for key, name, aliases in self._select(query)]
 
     def vanished_tenants(self) -> set[str]:
         query = f"""SELECT tenant FROM {self._schema}._dds_tenants
             WHERE source_id = %(source_id)s AND gateway = %(gateway)s AND vanished_at IS NOT NULL"""
-        return {tenant for (tenant,) in self._execute(query)}
+        return {tenant for (tenant,) in self._select(query)}
 
     def note_tenants(self, present: Iterable[Tenant], vanished: Iterable[str]) -> None:
         rows = {key: {"tenant": key, "vanished": True} for key in vanished}
@@ -196,7 +200,7 @@ class StagingState:
                 fingerprint, loaded_at, refreshed_at, error, committed_at, slicing, {IS_OUTDATED}
             FROM {self._schema}._dds_slices s
             WHERE source_id = %(source_id)s AND table_name = %(table)s AND ({condition})"""
-        rows = self._execute(query, table=table, **values)
+        rows = self._select(query, table=table, **values)
         return {shared_key(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
 
     def write(
@@ -279,14 +283,14 @@ class StagingState:
     def damaged(self, table: str) -> set[TenantYear]:
         query = f"""SELECT tenant, fiscal_year FROM {self._schema}._dds_damage
             WHERE source_id = %(source_id)s AND table_name = %(table)s"""
-        return {shared_key(*key) for key in self._execute(query, table=table)}
+        return {shared_key(*key) for key in self._select(query, table=table)}
 
     def has_foreign_writes(self, table: str) -> bool:
         """Whether someone else has written to the table, and not all of that is mended."""
         query = f"""SELECT FROM {self._schema}._dds_writes WHERE staged_name = %(staged)s
             UNION ALL SELECT FROM {self._schema}._dds_damage
             WHERE source_id = %(source_id)s AND table_name = %(table)s LIMIT 1"""
-        return bool(self._execute(query, table=table, staged=staged_table_name(table)).rowcount)
+        return bool(self._select(query, table=table, staged=staged_table_name(table)).rowcount)
 
     def clear_damage(self, table: str, keys: Sequence[TenantYear]) -> dict[TenantYear, str]:
         """Call it before the rows are deleted, so that later damage stays. Returns the causes."""
@@ -312,3 +316,22 @@ class StagingState:
         """Also that of runs which were killed."""
         self._execute(f"""DELETE FROM {self._schema}._dds_progress
             WHERE pid = pg_backend_pid() OR pid NOT IN (SELECT pid FROM pg_stat_activity)""")
+
+
+class ReadOnlyState(StagingState):
+    """The state as a dry run sees it. Writes are dropped, and a missing schema reads as empty."""
+
+    def __init__(self, target: Connection, schema: str, source_id: int, gateway: str) -> None:
+        super().__init__(target, schema, source_id, gateway)
+        self._exists = stored_format(target, schema) > 0
+
+    def _execute(self, query: str, **values: Any) -> None:
+        pass
+
+    def _select(self, query: str, **values: Any) -> Any:
+        return super()._select(query, **values) if self._exists else ()
+
+    def claim_table(self, table: Table, source: str) -> None:
+        owner = self.tables(table.name).get(table.name)
+        if owner and owner.gateway != self.gateway and owner.source != source:
+            raise self._taken_by(owner)

@@ -12,7 +12,7 @@ FORMAT = 2
 SLICE_KEY = "source_id, table_name, coalesce(tenant, ''), coalesce(fiscal_year, -2147483648)"
 
 
-def bookkeeping_statements(schema: str, version: int) -> list[str]:
+def state_statements(schema: str, version: int) -> list[str]:
     """What brings a schema from that format to the current one. Format 0 has no tables."""
     if version == FORMAT:
         return []
@@ -152,7 +152,7 @@ def stored_format(target: Connection, schema: str) -> int:
     return version
 
 
-def has_books(target: Connection, schema: str) -> bool:
+def has_state(target: Connection, schema: str) -> bool:
     """Whether the schema is set up. One in an earlier format is upgraded first."""
     if 0 < (version := stored_format(target, schema)) < FORMAT:
         try:
@@ -166,8 +166,8 @@ def has_books(target: Connection, schema: str) -> bool:
     return version > 0
 
 
-def ensure_books(target: Connection, schema: str) -> None:
-    if not has_books(target, schema):
+def ensure_state(target: Connection, schema: str) -> None:
+    if not has_state(target, schema):
         ensure_schema(target, schema)
         _upgrade(target, schema)
 
@@ -175,7 +175,7 @@ def ensure_books(target: Connection, schema: str) -> None:
 def _upgrade(target: Connection, schema: str) -> None:
     with target.transaction():
         lock(target, "gateway books", schema)
-        if statements := bookkeeping_statements(schema, stored_format(target, schema)):
+        if statements := state_statements(schema, stored_format(target, schema)):
             changed = ("_dds_inventory", "_dds_slices", "_dds_tables")
             lock_tables(target, [(schema, name) for name in changed])
             for statement in statements:

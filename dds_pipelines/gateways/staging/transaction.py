@@ -32,9 +32,9 @@ class UnitsFailed(Exception):
 
 def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
     tables: dict[str, tuple[TableSync, list[TenantYear]]] = {}
-    for unit, mirrors in work.items():
-        for mirror in mirrors:
-            tables.setdefault(mirror.table.name, (mirror, []))[1].append(unit.key)
+    for unit, syncs in work.items():
+        for sync in syncs:
+            tables.setdefault(sync.table.name, (sync, []))[1].append(unit.key)
     return tables
 
 
@@ -60,23 +60,28 @@ class Load:
     """Leaving `transaction` commits it, or rolls it back after an error."""
 
     def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
-        self.target, self.books, self._read_at = target, gateway.books(target), read_at
+        self.target, self.state, self._read_at = target, gateway.state(target), read_at
         self.started, self.transaction = monotonic(), ExitStack()
         self.transaction.enter_context(target.transaction())
         self.parts: list[Replacement] = []
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
         target.execute(OWN_WRITES)
 
-    def add(self, mirror: TableSync, keys: Sequence[TenantYear]) -> None:
+    def add(self, sync: TableSync, keys: Sequence[TenantYear]) -> None:
         """Delete those of the slices that it does not hold yet."""
-        held = {key for part in self.parts if part.mirror is mirror for key in part.asked}
+        held: set[TenantYear] = set()
+        for part in self.parts:
+            if part.sync.table.name == sync.table.name:
+                # A part that began during the read must be checked against the latest facts.
+                part.sync = sync
+                held.update(part.asked)
         if new := [key for key in keys if key not in held]:
-            self.parts.append(Replacement(self.books, mirror, new, self._read_at))
+            self.parts.append(Replacement(self.state, sync, new, self._read_at))
 
     def is_within(self, work: Work) -> bool:
         """Whether all its rows are still the spool's, and belong to `work`."""
         return all(part.backlog.is_intact for part in self.parts) and all(
-            any(mirror is part.mirror for mirror in work.get(Unit(part.mirror.group, key), ()))
+            part.sync.table.name in (s.table.name for s in work.get(Unit(part.sync.group, key), ()))
             for part in self.parts
             for key in part.asked
         )
@@ -98,7 +103,7 @@ class Load:
         lock(self.target, *self._commit_lock)
         last_check()
         now = {"committed_at": fetch_value(self.target, "SELECT clock_timestamp()")}
-        self.books.write((table, key, {**values, **now}) for table, key, values in entries)
+        self.state.write((table, key, {**values, **now}) for table, key, values in entries)
         return entries
 
 
@@ -106,36 +111,36 @@ class Replacement:
     """Some slices of one table."""
 
     def __init__(
-        self, books: StagingState, mirror: TableSync, keys: list[TenantYear], read_at: datetime
+        self, state: StagingState, sync: TableSync, keys: list[TenantYear], read_at: datetime
     ) -> None:
-        self.mirror, self.asked, self._target, self._read_at = mirror, keys, books.target, read_at
+        self.sync, self.asked, self._target, self._read_at = sync, keys, state.target, read_at
         # First, so that the books are read after a TRUNCATE that is under way.
-        mirror.staging.lock(self._target)
-        now = books.slices(mirror.table.name, {key.tenant for key in keys})
+        sync.staging.lock(self._target)
+        now = state.slices(sync.table.name, {key.tenant for key in keys})
         self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
         self.keys = keys = [key for key in keys if key not in self.overtaken]
-        self.backlog = Backlog(mirror.spool, keys)
+        self.backlog = Backlog(sync.spill, keys)
         self._held: Held | None = None
         self.rows_before = {key: now[key].loaded_rows or 0 for key in keys if key in now}
         # The slices that someone else had changed, and how.
         self.damage: dict[TenantYear, str] = {}
         if keys:
-            self.damage = books.clear_damage(mirror.table.name, keys)
+            self.damage = state.clear_damage(sync.table.name, keys)
             known = None
-            if all(_loaded_at(now, key) == _loaded_at(mirror.stored, key) for key in keys):
-                known = None if self.damage else [mirror.staged.get(key, NOTHING) for key in keys]
-                for key in filter(mirror.is_damaged, keys):
+            if all(_loaded_at(now, key) == _loaded_at(sync.stored, key) for key in keys):
+                known = None if self.damage else [sync.staged.get(key, NOTHING) for key in keys]
+                for key in filter(sync.is_damaged, keys):
                     self.damage.setdefault(key, "the count or a sum is not what was loaded")
-            mirror.staging.delete(self._target, keys, known)
+            sync.staging.delete(self._target, keys, known)
 
     def _is_overtaken(self, stored: StoredSlice) -> bool:
         """A run that read later has newer rows. Finding them unchanged is not enough for force."""
-        latest = stored.loaded_at if self.mirror.is_forced else stored.refreshed_at
+        latest = stored.loaded_at if self.sync.is_forced else stored.refreshed_at
         return latest is not None and latest > self._read_at
 
     def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
         """Write rows that have reached the spool. False if there were none."""
-        staging, waiting = self.mirror.staging, self.backlog.take(most_bytes)
+        staging, waiting = self.sync.staging, self.backlog.take(most_bytes)
         for layout, chunks in waiting.items():
             self._held = self._held or staging.held(self._target)
             staging.copy(self._target, layout, chunks, advance, self._held.types)
@@ -144,24 +149,24 @@ class Replacement:
     def check(self) -> list[Entry]:
         if not self.keys:
             return []
-        mirror, rows = self.mirror, self.backlog.rows_taken
-        written = mirror.staging.written_totals(
-            self._target, self.keys, mirror.table.summed, self._held, rows
+        sync, rows = self.sync, self.backlog.rows_taken
+        written = sync.staging.written_totals(
+            self._target, self.keys, sync.table.summed, self._held, rows
         )
-        expected = {key: mirror.expected(key) for key in self.keys}
-        if failed := differences(mirror.table, written, expected):
-            raise UnitsFailed({Unit(mirror.group, key): error for key, error in failed.items()})
+        expected = {key: sync.expected(key) for key in self.keys}
+        if failed := differences(sync.table, written, expected):
+            raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
         return [self._entry(key, totals) for key, totals in expected.items()]
 
     def _entry(self, key: TenantYear, totals: Totals) -> Entry:
         values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
         proof: dict[str, object] = {
             "sums": totals.sums,
-            "fingerprint": self.mirror.fingerprint(key),
+            "fingerprint": self.sync.fingerprint(key),
         }
-        proof["slicing"] = self.mirror.slicing.of(key)
+        proof["slicing"] = self.sync.slicing.of(key)
         times = {"loaded_at": self._read_at, "refreshed_at": self._read_at}
-        return self.mirror.table.name, key, {**values, **proof, **times, "error": None}
+        return self.sync.table.name, key, {**values, **proof, **times, "error": None}
 
 
 def _loaded_at(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> datetime | None:

@@ -55,9 +55,9 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
 def refresh_gateway(context: RequestContext, name: str) -> Response:
     gateway: Gateway = find_job(context, "gateway", name)
     force = bool(context.field("force"))
-    wish = wish_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
-    wish = replace(wish, accept_loss=tuple(context.fields("accept_loss")))
-    runs = start_refresh(context, gateway, [wish])
+    request = wish_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
+    request = replace(request, accept_loss=tuple(context.fields("accept_loss")))
+    runs = start_refresh(context, gateway, [request])
     return context.back(link("runs", runs[0].id), started_notice(runs))
 
 

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from dds_pipelines.gateways.refresh.apply import _Refresh
-from dds_pipelines.gateways.refresh.plan import Survey
+from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.sources.connector_source import ConnectorSource
 from dds_pipelines.gateways.sources.sql.source import SqlSource
 from dds_pipelines.gateways.staging.commit import Publisher
@@ -25,8 +25,8 @@ from dds_pipelines_tests.gateways.model.sources import Postgres
 
 # The moments at which a command is interrupted: before a call of one of these methods.
 MOMENTS = {
-    "taking stock": [(Survey, "take_stock")],
-    "noting the stock": [(Survey, "note")],
+    "taking stock": [(Comparison, "compare")],
+    "noting the stock": [(Comparison, "note")],
     "reading": [(SqlSource, "extract"), (ConnectorSource, "extract")],
     "publishing": [(Publisher, "publish")],
     "a later stage": [(Publisher, "_run")],

@@ -7,7 +7,7 @@ import pytest
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.refresh import pipelined_load as head_start
+from dds_pipelines.gateways.refresh import pipelined_load
 from dds_pipelines.gateways.sources.model import SqlColumn
 from dds_pipelines.gateways.sources.sql.source import SqlSource
 from dds_pipelines.gateways.staging import commit as publish
@@ -24,24 +24,24 @@ def meanwhile(erp, monkeypatch):
     """Sets what happens once all is read and both lanes have written, and changes every row."""
     erp.run()
     erp.sql("UPDATE postings SET note = 'new'")
-    monkeypatch.setattr(head_start, "ENOUGH_ROWS", 1)
-    monkeypatch.setattr(head_start, "ENOUGH_ROWS_A_SECOND", 0)
-    monkeypatch.setattr(head_start, "_LOOK_AROUND_SECONDS", 0.05)
-    extract, write, written = SqlSource.extract, head_start.Lane._write, set()
+    monkeypatch.setattr(pipelined_load, "ENOUGH_ROWS", 1)
+    monkeypatch.setattr(pipelined_load, "ENOUGH_ROWS_A_SECOND", 0)
+    monkeypatch.setattr(pipelined_load, "_LOOK_AROUND_SECONDS", 0.05)
+    extract, write, written = SqlSource.extract, pipelined_load.Lane._write, set()
 
     def noted(lane, *arguments):
         if has_written := write(lane, *arguments):
             written.add(lane)
         return has_written
 
-    monkeypatch.setattr(head_start.Lane, "_write", noted)
+    monkeypatch.setattr(pipelined_load.Lane, "_write", noted)
 
     def arrange(action, lanes=2):
-        def patched(source, table, keys, spool):
-            extract(source, table, keys, spool)
+        def patched(source, table, keys, spill):
+            extract(source, table, keys, spill)
             if table.name == "postings":
                 eventually(lambda: len(written) == len(erp.project.sql(WAITING)) == lanes, 20)
-                action(spool, lambda keys: extract(source, table, keys, spool))
+                action(spill, lambda keys: extract(source, table, keys, spill))
 
         monkeypatch.setattr(SqlSource, "extract", patched)
 
@@ -56,12 +56,12 @@ def test_rows_written_early_are_unseen_until_they_are_checked(erp, meanwhile):
 
 
 def test_a_slice_that_is_read_again_gets_the_rows_of_the_second_reading(erp, meanwhile):
-    def read_other_rows(spool, extract):
+    def read_other_rows(spill, extract):
         key = TenantYear("a", 2024)
-        spool.discard(key)
+        spill.discard(key)
         extract([key])
-        [(start, length, _)] = spool.slice(key).segments.values()
-        with open(spool.file._file.fileno(), "r+b", closefd=False) as file:
+        [(start, length, _)] = spill.slice(key).segments.values()
+        with open(spill.file._file.fileno(), "r+b", closefd=False) as file:
             file.seek(start)
             changed = file.read(length).replace(b"new", b"2nd")
             file.seek(start)
@@ -73,7 +73,7 @@ def test_a_slice_that_is_read_again_gets_the_rows_of_the_second_reading(erp, mea
 
 
 def test_a_slice_that_fails_late_keeps_its_old_rows_and_stops_no_other(erp, meanwhile):
-    meanwhile(lambda spool, _: spool.fail(TenantYear("b", 2023), BadData("Cut off.")))
+    meanwhile(lambda spill, _: spill.fail(TenantYear("b", 2023), BadData("Cut off.")))
     assert erp.outcomes(code=1)["b", 2023] == "failed"
     assert erp.staged("note") == ["four", *NEW[1:]]
 
@@ -108,7 +108,7 @@ def test_it_gives_way_to_a_session_that_waits_for_the_table(erp, meanwhile):
 
 def test_it_lets_go_when_the_source_pauses(erp, meanwhile, monkeypatch):
     def pause(*_):
-        monkeypatch.setattr(head_start, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(pipelined_load, "PATIENCE_SECONDS", 0)
         eventually(lambda: not erp.project.sql(WAITING), 20)
 
     meanwhile(pause)
@@ -117,8 +117,8 @@ def test_it_lets_go_when_the_source_pauses(erp, meanwhile, monkeypatch):
 
 
 def test_it_does_not_block_a_column_that_the_rows_bring(erp, meanwhile, monkeypatch):
-    monkeypatch.setattr(head_start, "_IS_IN_THE_WAY", "SELECT false -- pg_blocking_pids")
-    meanwhile(lambda spool, _: spool.columns.update(late=SqlColumn("late", "text")))
+    monkeypatch.setattr(pipelined_load, "_IS_IN_THE_WAY", "SELECT false -- pg_blocking_pids")
+    meanwhile(lambda spill, _: spill.columns.update(late=SqlColumn("late", "text")))
     erp.run()
     assert erp.staged("note, late") == [("new", None)] * 5
 
@@ -128,8 +128,8 @@ def test_shared_tables_commit_first_and_need_no_further_connection(erp, meanwhil
     shared = {name: {"shared": True} for name in ("accounts", "units")}
     erp.configure({"postings": {"date_column": "day"}, **shared})
     meanwhile(lambda *_: None, lanes=1)
-    opened, connect = [], head_start.connect_for_loading
-    for module in (head_start, publish):
+    opened, connect = [], pipelined_load.connect_for_loading
+    for module in (pipelined_load, publish):
         monkeypatch.setattr(module, "connect_for_loading", lambda g: opened.append(g) or connect(g))
     log = erp.run().err
     assert log.index("Wrote 5") < log.index("committed units") < log.index("committed tenant")

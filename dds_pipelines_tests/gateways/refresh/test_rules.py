@@ -13,7 +13,7 @@ from sqlalchemy.dialects import mssql
 
 from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
 from dds_pipelines.gateways.refresh.routing import spool_batch
-from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpoolFile, TableSpool
+from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpoolFile, TableSpill
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
@@ -94,21 +94,21 @@ ROWS = st.tuples(
 @given(st.lists(st.lists(ROWS, min_size=1), min_size=1, max_size=3))
 def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_path, batches):
     with closing(SpoolFile(tmp_path)) as file:
-        spool = TableSpool(file, Table("t", "d"), 1)
+        spill = TableSpill(file, Table("t", "d"), 1)
         for rows in batches:
             tenants, years, notes, amounts = zip(*rows, strict=True)
             batch = pa.record_batch({"note": notes, "amount": list(map(str, amounts))})
             keys = pa.array(tenants, pa.string()), pa.array(years, pa.int64())
-            spool_batch(spool, batch, *keys, ["amount"])
+            spool_batch(spill, batch, *keys, ["amount"])
         everything = [row for rows in batches for row in rows]
-        assert set(spool.slices) == {row[:2] for row in everything}
-        for key in list(spool.slices):
+        assert set(spill.slices) == {row[:2] for row in everything}
+        for key in list(spill.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
-            chunks = Backlog(spool, [key]).take()[Layout(("note", "amount"))]
+            chunks = Backlog(spill, [key]).take()[Layout(("note", "amount"))]
             lines = b"".join(data for data, _ in chunks).decode().split("\n")[:-1]
             fields = [line.replace("\\n", "\n").replace("\\r", "\r").split("\t") for line in lines]
             assert [(row[3], Decimal(row[4])) for row in fields] == own
-            assert spool.slice(key).sums["amount"] == sum(amount for _, amount in own)
+            assert spill.slice(key).sums["amount"] == sum(amount for _, amount in own)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ SETTINGS = {
 }
 
 
-class StagingState:
+class Ledgers:
     def __init__(self):
         self.faults = {}
         self.lists = {
@@ -42,7 +42,7 @@ class StagingState:
 
 @pytest.fixture
 def api(gateway, serve):
-    books = StagingState()
+    books = Ledgers()
     books.server = serve(books)
     books.source = {"kind": "http", "url": books.server.url, "rows": "items", "max_attempts": 1}
     books.source["paging"] = {"kind": "offset"}

@@ -80,10 +80,10 @@ class ExtfFile:
         if written.null_count == len(batch) and not parser.column.required:
             return pa.nulls(len(batch), parser.column.arrow_type)
         if parser.column.type == "date":
-            spelt_out = with_year(
+            completed = with_year(
                 tidy(written), self.year_begins if name == _DOCUMENT_DATE else None
             )
-            batch = Batch(batch.file, pa.record_batch({name: spelt_out}), batch.lines)
+            batch = Batch(batch.file, pa.record_batch({name: completed}), batch.lines)
         values = batch.values(parser)
         if (
             parser.column.type == "text"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, Literal, TypeAlias
 
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 
 Kind: TypeAlias = Literal[
     "integer", "decimal", "float", "text", "date", "timestamp", "instant", "other"
@@ -117,7 +117,7 @@ class Database(ABC):
         """None where the database cannot add the column up exactly."""
 
     @abstractmethod
-    def spool(self, query: Query, spool: TableSpool) -> None: ...
+    def spill(self, query: Query, spill: TableSpill) -> None: ...
 
     def tenant_group(self, field: Field) -> str:
         """What to group by, so that each `tenant_text` has one group. Numbers group faster."""

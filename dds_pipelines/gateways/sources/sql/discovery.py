@@ -25,7 +25,7 @@ class Located:
     errors: Sequence[tuple[str, DdsError]] = ()
 
 
-class Layout:
+class Discovery:
     def __init__(self, spec: SqlGateway, context: Context, places: Places) -> None:
         self.spec, self.context, self.places = spec, context, places
 

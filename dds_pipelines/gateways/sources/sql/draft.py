@@ -50,7 +50,7 @@ def write_draft(
     if any((folder / f"{name}{ending}").exists() for ending in ENDINGS):
         raise UsageError(f'There is a gateway "{name}" already. Choose another name.')
     # Asked first, since reading config makes the variables' passwords known too.
-    has_password = _spells_password(url)
+    has_password = _contains_password(url)
     document: dict[str, Any] = {
         "source_id": 1 + max(_source_ids(project_folder), default=0),
         "source": {"kind": "sql", "url": url} | ({"schema": schema} if schema else {}),
@@ -73,7 +73,7 @@ def _source_ids(project_folder: ProjectFolder) -> Iterator[int]:
             yield int(expand(written, project_folder.variable)[0])
 
 
-def _spells_password(url: str) -> bool:
+def _contains_password(url: str) -> bool:
     literal = re.sub(r"\$\{\w+\}", "", url)
     remember_passwords_in(literal)
     return redact(literal) != literal

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.model import Context, Found, Source, Table, TableUnfit, Tenant
 from dds_pipelines.gateways.sources.sql.database import Field
-from dds_pipelines.gateways.sources.sql.discovery import Layout
+from dds_pipelines.gateways.sources.sql.discovery import Discovery
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Places
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway
@@ -26,7 +26,7 @@ class SqlSource(Source):
     def __init__(self, spec: SqlGateway, context: Context) -> None:
         self._spec, self._context = spec, context
         self._places = Places(spec, context)
-        self._layout = Layout(spec, context, self._places)
+        self._discovery = Discovery(spec, context, self._places)
         # The slices of each part that was surveyed whole. Reading them all needs no condition.
         self._whole: dict[Part, set[TenantYear]] = {}
 
@@ -38,26 +38,26 @@ class SqlSource(Source):
             database.interrupt()
 
     def tables(self) -> Sequence[Table]:
-        return [located.table for located in self._layout.tables.values()]
+        return [located.table for located in self._discovery.tables.values()]
 
     def lists_all_tables(self) -> bool:
-        return self._layout.is_complete
+        return self._discovery.is_complete
 
     def has_snapshot(self, table: Table) -> bool:
-        return all(part.has_snapshot for part in self._layout.tables[table.name].parts)
+        return all(part.has_snapshot for part in self._discovery.tables[table.name].parts)
 
     def lacks_evidence(self, table: Table) -> bool:
-        return not all(part.has_row_versions for part in self._layout.tables[table.name].parts)
+        return not all(part.has_row_versions for part in self._discovery.tables[table.name].parts)
 
     def named_tenants(self) -> Sequence[Tenant]:
-        located = self._layout.tables.values()
+        located = self._discovery.tables.values()
         keys = {part.tenant for one in located for part in one.parts if part.tenant}
         keys |= {tenant for one in located for tenant, _ in one.errors}
         keys |= set() if self._places.are_tenants else set(self._names)
         return [Tenant(key, self._names.get(key, "")) for key in sorted(keys)]
 
     def tenants(self) -> Sequence[Tenant]:
-        parts = [part for located in self._layout.tables.values() for part in located.parts]
+        parts = [part for located in self._discovery.tables.values() for part in located.parts]
         keys = {tenant for part in parts for tenant in part.tenants() if tenant}
         keys |= {tenant.key for tenant in self.named_tenants()}
         return [Tenant(key, self._names.get(key, "")) for key in sorted(keys)]
@@ -82,9 +82,9 @@ class SqlSource(Source):
         raise TableUnfit(f'tenants.names: the source has no table "{names.table}".')
 
     def survey(
-        self, table: Table, selection: Selection, spool: TableSpool
+        self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
-        located = self._layout.tables[table.name]
+        located = self._discovery.tables[table.name]
         found = {TenantYear(tenant, None): Found(error=error) for tenant, error in located.errors}
         summed = table.summed
         for part in located.parts:
@@ -144,43 +144,43 @@ class SqlSource(Source):
         except DdsError as error:
             return {TenantYear(tenant, None): Found(error=error)}
 
-    def extract(self, table: Table, keys: Collection[TenantYear], spool: TableSpool) -> None:
+    def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
         by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
         for key in sorted(keys, key=lambda key: key.order):
             by_tenant[key.tenant].append(key)
-        for part in self._layout.tables[table.name].parts:
+        for part in self._discovery.tables[table.name].parts:
             own = (
                 by_tenant[part.tenant]
                 if part.tenant
                 else [k for v in by_tenant.values() for k in v]
             )
             if own:
-                self._read(part, own, spool)
+                self._read(part, own, spill)
 
-    def _read(self, part: Part, keys: list[TenantYear], spool: TableSpool) -> None:
+    def _read(self, part: Part, keys: list[TenantYear], spill: TableSpill) -> None:
         """If the source refuses some rows, halving finds the slices that hold them."""
         is_whole = self._whole.get(part) == set(keys)
         # Without row versions, the hash of the rows in their order is the evidence.
         is_few = len(keys) * _FEW_OF_ALL <= len(self._whole.get(part, ()))
         query = part.query(None if is_whole else keys)
         try:
-            part.db.spool(replace(query, in_any_order=is_few and part.has_row_versions), spool)
+            part.db.spill(replace(query, in_any_order=is_few and part.has_row_versions), spill)
         except Cancelled:
             raise
         except DdsError as error:
             self._context.check_cancelled()
             for key in keys:
-                spool.discard(key)
-            if isinstance(error, BadData) and len(keys) > 1 and not self._fails_anyway(part, spool):
-                self._read(part, keys[: len(keys) // 2], spool)
-                self._read(part, keys[len(keys) // 2 :], spool)
+                spill.discard(key)
+            if isinstance(error, BadData) and len(keys) > 1 and not self._fails_anyway(part, spill):
+                self._read(part, keys[: len(keys) // 2], spill)
+                self._read(part, keys[len(keys) // 2 :], spill)
             else:
                 for key in keys:
-                    spool.fail(key, error)
+                    spill.fail(key, error)
 
-    def _fails_anyway(self, part: Part, spool: TableSpool) -> bool:
+    def _fails_anyway(self, part: Part, spill: TableSpill) -> bool:
         try:
-            part.db.spool(part.query([]), spool)
+            part.db.spill(part.query([]), spill)
         except DdsError:
             return True
         return False

@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
 from dds_pipelines.core.prefetch import read_ahead
-from dds_pipelines.gateways.refresh.routing import spool_batch
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.routing import spill_batch
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import (
     Database,
     Field,
@@ -100,9 +100,9 @@ class Alchemy(Database):
     def literal(self, text: str) -> str:
         return self._undoubled(self._compiled(sa.literal(text, sa.Unicode())), text)
 
-    def _undoubled(self, spelt: str, text: str) -> str:
+    def _undoubled(self, formatted: str, text: str) -> str:
         # Our queries have no parameters, so a driver would not undo SQLAlchemy's doubling.
-        return spelt.replace("%%", "%") if spelt.count("%") > text.count("%") else spelt
+        return formatted.replace("%%", "%") if formatted.count("%") > text.count("%") else formatted
 
     def _compiled(self, expression: sa.ColumnElement[Any]) -> str:
         return str(
@@ -157,18 +157,18 @@ class Alchemy(Database):
 
     # Rows
 
-    def spool(self, query: Query, spool: TableSpool) -> None:
+    def spill(self, query: Query, spill: TableSpill) -> None:
         names = [field.column.name for field in query.fields]
         summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
-        summed = [name for name in summed if name in spool.table.summed]
-        reading = self.read(query, spool.progress.total)
+        summed = [name for name in summed if name in spill.table.summed]
+        reading = self.read(query, spill.progress.total)
         with closing(reading), closing(read_ahead(reading, self.interrupt, ahead=3)) as batches:
             for tenants, years, *values in batches:
                 self.check_cancelled()
                 pairs = zip(query.fields, values, strict=True)
-                arrays = [as_text(self.storable(f.column, array, spool)) for f, array in pairs]
+                arrays = [as_text(self.storable(f.column, array, spill)) for f, array in pairs]
                 batch = pa.record_batch(arrays, names)
-                spool_batch(spool, batch, as_text(tenants), years.cast(pa.int64()), summed)
+                spill_batch(spill, batch, as_text(tenants), years.cast(pa.int64()), summed)
 
     def read(self, query: Query, rows: int | None) -> Batches:
         """Tenant, year and the fields, in batches."""
@@ -182,9 +182,9 @@ class Alchemy(Database):
     def value(self, field: Field) -> str:
         return field.sql
 
-    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
+    def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
         """The values as PostgreSQL accepts them for the staging column."""
-        staged = spool.staged_types[column.name]
+        staged = spill.staged_types[column.name]
         if column.sql_type == "real" and staged.startswith("numeric"):
             # The shortest text that gives the narrow float back.
             return as_text(values.cast(pa.float64()).cast(pa.float32(), safe=False))

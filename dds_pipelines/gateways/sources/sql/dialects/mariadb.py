@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.packed import BLOCK_BYTES, NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql.database import SqlDatabase
@@ -109,21 +109,21 @@ class MariaDb(Packed):
 
     def packable(self, field: Field) -> str:
         if field.column.sql_type == "bytea":
-            spelt = f"CONCAT(CHAR(92 USING utf8mb4), 'x', HEX({field.sql}))"
+            formatted = f"CONCAT(CHAR(92 USING utf8mb4), 'x', HEX({field.sql}))"
         elif field.column.kind == "text":
-            spelt = self.text(field.sql)
+            formatted = self.text(field.sql)
         else:
             needs_no_cast = field.column.kind in ("integer", "decimal", "date", "timestamp")
             return field.sql if needs_no_cast else self.value(field)
-        return f"IFNULL({spelt}, IF({field.sql} IS NULL, NULL, '{SEPARATOR}'))"
+        return f"IFNULL({formatted}, IF({field.sql} IS NULL, NULL, '{SEPARATOR}'))"
 
     def fits(self, text: str) -> bool:
         # The limit counts bytes, and a character has up to four.
         return 4 * len(text) < self._longest - 4 or len(text.encode()) < self._longest - 4
 
-    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
+    def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
         if column.kind in ("date", "timestamp"):
             is_no_date = matches(values, _NO_DATE)
-            spool.amended[column.name, NO_DATE_RULE] += is_no_date.true_count
+            spill.amended[column.name, NO_DATE_RULE] += is_no_date.true_count
             return keep(values, pc.invert(is_no_date))
-        return super().storable(column, values, spool)
+        return super().storable(column, values, spill)

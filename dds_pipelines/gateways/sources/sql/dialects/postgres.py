@@ -10,7 +10,7 @@ from psycopg import pq
 
 from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
 from dds_pipelines.core.secrets import redact
-from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpool
+from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
 from dds_pipelines.gateways.sources.sql.database import Database, Field, Query, Relation
 from dds_pipelines.gateways.sources.sql.dialects import postgres_catalog as catalog
 from dds_pipelines.gateways.sources.sql.dialects.postgres_copy import binary_rows
@@ -151,22 +151,22 @@ class Postgres(Database):
 
     # Rows
 
-    def spool(self, query: Query, spool: TableSpool) -> None:
-        from dds_pipelines.gateways.refresh.routing import spool_binary
+    def spill(self, query: Query, spill: TableSpill) -> None:
+        from dds_pipelines.gateways.refresh.routing import spill_binary
 
         own = [f"({query.year})::integer"] if query.year else []
         own += [f"({query.tenant})::text"] if query.tenant else []
-        values = [_value(field, spool.staged_types[field.column.name]) for field in query.fields]
-        fields = ", ".join([*own, f"{spool.source_id}::integer", *values])
+        values = [_value(field, spill.staged_types[field.column.name]) for field in query.fields]
+        fields = ", ".join([*own, f"{spill.source_id}::integer", *values])
         select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
         names = tuple(field.column.name for field in query.fields)
-        layout = Layout(names, tuple(spool.staged_types[name] for name in names))
+        layout = Layout(names, tuple(spill.staged_types[name] for name in names))
         with self._statement():
             if not query.in_any_order:
                 self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
             for data, lengths in binary_rows(self._connection, select):
                 self.check_cancelled()
-                spool_binary(spool, layout, data, lengths)
+                spill_binary(spill, layout, data, lengths)
 
 
 def _value(field: Field, staged_type: str | None) -> str:

@@ -131,7 +131,7 @@ def _columns(oid: int) -> str:
 def _column(
     name: str,
     type_name: str,
-    spelt: str,
+    formatted: str,
     is_array: bool,
     has_domain: bool,
     is_composite: bool,
@@ -141,9 +141,9 @@ def _column(
     if is_composite:
         return SourceColumn(name, "text", "other", "json")
     # Enums and the types of extensions exist in the source alone. Money's scale is its locale's.
-    staged = "numeric" if type_name == "money" else spelt if is_portable else "text"
+    staged = "numeric" if type_name == "money" else formatted if is_portable else "text"
     is_known = (is_portable or type_name == "citext") and not is_array
     kind = _KINDS.get(type_name, "other") if is_known else "other"
-    reading = "cast" if has_domain or staged != spelt else ""
+    reading = "cast" if has_domain or staged != formatted else ""
     collation = (loose_collation or "") if kind == "text" else ""
     return SourceColumn(name, staged + "[]" * is_array, kind, reading, collation=collation)

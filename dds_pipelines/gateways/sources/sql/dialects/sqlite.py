@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlalchemy import types
 
-from dds_pipelines.gateways.refresh.spill_file import TableSpool
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.packed import NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql.database import SqlDatabase
@@ -103,13 +103,13 @@ class Sqlite(Packed):
     def exact_sum(self, field: Field) -> None:
         """It adds up in floats."""
 
-    def storable(self, column: SourceColumn, values: pa.Array, spool: TableSpool) -> pa.Array:
-        staged = spool.staged_types[column.name]
+    def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
+        staged = spill.staged_types[column.name]
         if staged not in ("text", "bytea") and values.type == pa.string():
             is_empty = pc.equal(values, "")
-            spool.amended[column.name, EMPTY_RULE] += is_empty.true_count
+            spill.amended[column.name, EMPTY_RULE] += is_empty.true_count
             values = keep(values, pc.invert(is_empty)) if is_empty.true_count else values
-        return super().storable(column, values, spool)
+        return super().storable(column, values, spill)
 
     def value(self, field: Field) -> str:
         if field.column.sql_type == "bytea":

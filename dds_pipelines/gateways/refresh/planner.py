@@ -1,0 +1,77 @@
+"""Decides what a refresh does with each slice."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime
+
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.refresh.checks import warm_up
+from dds_pipelines.gateways.refresh.comparison import Comparison
+from dds_pipelines.gateways.refresh.moves import follow_moves
+from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan, TablePlan
+from dds_pipelines.gateways.refresh.table_sync import TableSync
+from dds_pipelines.gateways.staging import drift
+
+
+class Planner:
+    """Makes the plan of a refresh from a comparison of source and staging, and revises it."""
+
+    def __init__(self, comparison: Comparison, retry_of: datetime | None = None) -> None:
+        """In a retry, `retry_of` is when the first attempt began. What it has loaded is spared."""
+        self._comparison, self._retry_of = comparison, retry_of
+        self._request, self._truncates = comparison.request, comparison.request.truncate is not None
+
+    def plan(self) -> RefreshPlan:
+        comparison, request = self._comparison, self._request
+        comparison.choose()
+        if not self._truncates:
+            comparison.for_each(comparison.keep_shape)
+        comparison.for_each(self._prepare)
+        if not comparison.is_dry_run and (request.force or comparison.must_read()):
+            warm_up()
+        comparison.compare()
+        if not self._truncates:
+            follow_moves(comparison)
+        tables = tuple(
+            self.revised(TablePlan(sync, {}, comparison.joined_to(sync.table.name)), sync)
+            for sync in comparison.syncs
+        )
+        kept = frozenset(comparison.kept_tenants)
+        return RefreshPlan(request, comparison.selection, comparison.read_at, tables, kept)
+
+    def revised(
+        self, table: TablePlan, sync: TableSync, keys: Collection[TenantYear] = ()
+    ) -> TablePlan:
+        """The table's plan with newer facts. These keys, and new ones, are decided anew."""
+        chosen = sync.chosen.intersection(sync.found) if self._truncates else sync.chosen
+        kept = {key: action for key, action in table.actions.items() if key not in keys}
+        actions = {key: kept.get(key) or self._decide(sync, key) for key in chosen}
+        return replace(table, sync=sync, actions=actions)
+
+    def _decide(self, sync: TableSync, key: TenantYear) -> Action:
+        if self._comparison.block_on(sync, key.tenant):
+            return Action.FAIL
+        if self._is_forced(sync, key):
+            return Action.LOAD
+        if sync.is_unchanged(key):
+            return Action.SKIP
+        return Action.COMPARE if sync.may_prove_unchanged(key) else Action.LOAD
+
+    def _is_forced(self, sync: TableSync, key: TenantYear) -> bool:
+        loaded_at = sync.stored[key].loaded_at if key in sync.stored else None
+        is_done = loaded_at and self._retry_of and loaded_at > self._retry_of
+        return self._truncates or (self._request.force and not is_done)
+
+    def _prepare(self, sync: TableSync) -> None:
+        """Fit the staging table to the source first, since a survey may already read rows."""
+        comparison, table = self._comparison, sync.table
+        target, place = comparison.state.target, comparison.gateway.spec.target
+        columns = drift.staged_columns(target, place.schema_name, table.name)
+        if not (table.columns or columns):
+            return
+        if comparison.is_dry_run:
+            changes = drift.plan_changes(target, place, table).changes
+            comparison.update(sync, column_changes=tuple(changes))
+        else:
+            columns = drift.align(target, place, table)
+        sync.spill.staged_types = drift.source_types(table, columns)
