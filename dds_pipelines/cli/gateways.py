@@ -11,11 +11,12 @@ import typer
 
 from dds_pipelines.cli.common import command_group, invocation, printable, table
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
     from dds_pipelines.gateways import Gateway, RefreshRequest, Stock
 
-app = command_group("Mirror ERP systems by tenant and fiscal year.")
+app = command_group("Copy ERP systems into staging tables, by tenant and fiscal year.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME|FILE", help="A gateway, or a gateway file.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation.")]
@@ -85,7 +86,10 @@ def run(
         ended = runner.finish(claimed)
     data = runner.report.summary(with_slices=call.as_json) | {"run": ended.id, "state": ended.state}
     data["errors"] = data["errors"] or int(ended.state != "success")
-    call.answer(data, f"Run {ended.id}, {ended.state}: {runner.report.sentence()}")
+    # A crash or a cancellation ends a run without an error in its report.
+    is_cut_short = ended.state != "success" and not runner.report.errors
+    text = ended.error or "It did not finish." if is_cut_short else runner.report.sentence()
+    call.answer(data, printable(f"Run {ended.id}, {ended.state}: {text}"))
     if ended.state != "success":
         raise typer.Exit(runner.report.exit_code)
 
@@ -116,7 +120,7 @@ def setup(
     context: typer.Context,
     name: Name,
     no_tables: Annotated[
-        bool, typer.Option("--no-tables", help="Only the schema, its books and the inventory view.")
+        bool, typer.Option("--no-tables", help="Only the schema, its state and the inventory view.")
     ] = False,
     sql: Annotated[
         bool, typer.Option("--sql", help="Print the script, and change nothing.")
@@ -131,7 +135,8 @@ def setup(
         call.answer({"sql": text}, text)
     else:
         tables = set_up(gateway, with_tables=not no_tables)
-        text = f'The schema "{gateway.schema}" is set up, with {len(tables)} staging table(s).'
+        count = counted(len(tables), "staging table")
+        text = f'The schema "{gateway.schema}" is set up, with {count}.'
         call.answer({"schema": gateway.schema, "tables": tables}, text)
 
 
@@ -150,7 +155,8 @@ def purge(
         rows = purge_tenant(gateway, tenant, dry_run=True)
         _confirm(f"This removes {sum(rows.values()):,} staged rows of the tenant {tenant}.")
     rows = purge_tenant(gateway, tenant, dry_run=False)
-    text = f"Removed {sum(rows.values()):,} rows of the tenant {tenant} from {len(rows)} table(s)."
+    removed = counted(sum(rows.values()), "row")
+    text = f"Removed {removed} of the tenant {tenant} from {counted(len(rows), 'table')}."
     invocation(context).answer({"tenant": tenant, "rows": rows}, printable(text))
 
 
@@ -224,8 +230,9 @@ def _confirm_truncate(gateway: "Gateway", request: "RefreshRequest", yes: bool) 
     refuse_foreign_rows(gateway, rows, request.truncate or ())
     if not yes:
         _confirm(
-            f"TRUNCATE removes all {rows.total():,} rows of {len(names)} table(s), also those of "
-            "tenants and years that this run does not load, and blocks readers while it loads."
+            f"TRUNCATE removes all {rows.total():,} rows of {counted(len(names), 'table')}, also "
+            "those of tenants and years that this run does not load, and blocks readers while it "
+            "loads."
         )
 
 

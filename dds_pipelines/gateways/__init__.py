@@ -1,4 +1,4 @@
-"""Mirrors of ERP systems, one tenant and fiscal year at a time."""
+"""Copies ERP systems into staging tables, one tenant and fiscal year at a time."""
 
 import lazy_loader
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec
-from dds_pipelines.gateways.sources.model import Context, Table, Tenant
+from dds_pipelines.gateways.config.spec import GatewaySpec
+from dds_pipelines.gateways.config.table_spec import TableSpec
+from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import Table, Tenant
 from dds_pipelines.tabular.columns import Column
 
 if TYPE_CHECKING:
@@ -76,24 +78,25 @@ class Rows:
 
 
 class Connector(ABC):
-    """Open for one run or inventory, and called from one thread."""
+    """A kind of source. It is open for one run or inventory, and called from one thread."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
     @abstractmethod
     def tables(self) -> Sequence[Table]:
-        """With all the columns known beforehand. `spec.declared_tables()` is a start."""
+        """The tables, with the columns known beforehand. `spec.declared_tables()` is a start."""
 
     @abstractmethod
     def tenants(self) -> Sequence[Tenant]:
-        """With their fiscal years. Tenants that only the rows tell need not be listed."""
+        """The tenants with their fiscal years. Those that only the rows tell may be missing."""
 
     @abstractmethod
-    def read(self, table: Table, piece: Piece) -> Iterable[Rows]: ...
+    def read(self, table: Table, piece: Piece) -> Iterable[Rows]:
+        """The rows of one piece, in batches."""
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterable[Piece]:
-        """By default one for each slice. `tenants` are the chosen ones; others are ignored."""
+        """The table's pieces for the chosen `tenants`. By default there is one for each slice."""
         if not table.by_tenant:
             years = sorted({year for tenant in tenants for year in tenant.years})
             return [Piece(None, year) for year in years] if table.by_year else [Piece()]

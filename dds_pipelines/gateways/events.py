@@ -11,6 +11,7 @@ from dds_pipelines.storage.connections import fetch_value
 
 
 def store_events(project_folder: ProjectFolder, run: Run, report: Report) -> None:
+    """Store a run's slice results until Dagster has shown them."""
     rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(run, report)]
     with project_folder.connect() as platform:
         # Once an attempt has been shown, the next one starts afresh.
@@ -24,6 +25,7 @@ def store_events(project_folder: ProjectFolder, run: Run, report: Report) -> Non
 
 
 def stored_events(project_folder: ProjectFolder, run: Run) -> list[SliceResult]:
+    """The slice results that `store_events` has kept for the run."""
     with project_folder.connect() as platform:
         query = "SELECT slices FROM dds.gateway_events WHERE run_id = %s"
         rows = fetch_value(platform, query, [run.id]) or []

@@ -15,6 +15,7 @@ from dds_pipelines.runs.flow import Flow, Loaded
 
 
 def read_gateway(project_folder: ProjectFolder, path: Path) -> Gateway:
+    """Read and validate one gateway file."""
     file = project_folder.label(path)
     document = project_folder.document(path)
     spec: GatewaySpec = validate(model_of(document, file), document, file, project_folder.variable)
@@ -24,6 +25,8 @@ def read_gateway(project_folder: ProjectFolder, path: Path) -> Gateway:
 
 
 class GatewayFolder(ConfigFolder[Gateway]):
+    """The files in config/gateways/."""
+
     def __init__(self, project_folder: ProjectFolder) -> None:
         super().__init__(project_folder, "gateways", "gateway", None)
 
@@ -41,6 +44,7 @@ class GatewayFolder(ConfigFolder[Gateway]):
 
 
 def find_gateway(project_folder: ProjectFolder, name_or_path: str) -> Gateway:
+    """The gateway with this name or file. One that would overwrite another's rows is refused."""
     folder, path = GatewayFolder(project_folder), Path(name_or_path)
     if name_or_path in folder.names or path.suffix.lower() not in ENDINGS:
         gateway = folder.get(name_or_path)
@@ -58,7 +62,7 @@ def find_gateway(project_folder: ProjectFolder, name_or_path: str) -> Gateway:
 
 
 def _clash(one: Gateway, other: Gateway) -> Problem | None:
-    """Tables that only the source knows are guarded at run time, by the target's books."""
+    """The problem if both would fill one table. Those from patterns are checked at run time."""
     if (one.target_identity, one.spec.source_id) != (other.target_identity, other.spec.source_id):
         return None
     shared = {t.name for t in one.known_tables()} & {t.name for t in other.known_tables()}
@@ -72,6 +76,7 @@ def _clash(one: Gateway, other: Gateway) -> Problem | None:
 
 
 def load(project_folder: ProjectFolder) -> Loaded:
+    """The project's valid gateways, and the problems of the others."""
     gateways, broken = GatewayFolder(project_folder).valid()
     for one, other in permutations(gateways, 2):
         if problem := _clash(one, other):
@@ -80,6 +85,7 @@ def load(project_folder: ProjectFolder) -> Loaded:
 
 
 def probe(project_folder: ProjectFolder) -> Iterator[Problem]:
+    """Try each gateway's source and target, for `dds check`."""
     from dds_pipelines.gateways.staging.setup import problems_of
 
     for gateway in GatewayFolder(project_folder).valid()[0]:
@@ -92,6 +98,7 @@ def probe(project_folder: ProjectFolder) -> Iterator[Problem]:
 
 
 def result_schemas(project_folder: ProjectFolder) -> set[str]:
+    """The schemas of the platform's database that hold staging tables."""
     return {
         gateway.schema
         for gateway in GatewayFolder(project_folder).valid()[0]

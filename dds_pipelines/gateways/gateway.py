@@ -1,9 +1,10 @@
-"""A gateway as the platform sees it, and the wishes that its runs carry out."""
+"""A gateway as the platform sees it, and the requests that its runs carry out."""
 
 import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -17,10 +18,13 @@ from pydantic import SecretStr
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.gateways.concerns import inventory_concerns
+from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways.concerns import Trouble, ask_target, inventory_concerns, read_troubles
 from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec
-from dds_pipelines.gateways.sources.model import Table, Tenant, connect_to_target
+from dds_pipelines.gateways.config.tenants import with_keys
+from dds_pipelines.gateways.sources.context import connect_to_target
+from dds_pipelines.gateways.sources.model import Table, Tenant
 from dds_pipelines.gateways.staging.names import digest
 from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.state_schema import has_state
@@ -73,7 +77,7 @@ class RefreshRequest:
     def __str__(self) -> str:
         many = self.only is not None and len(self.only) > 1
         parts = [f"{len(self.only or ())} tenant-years" if many else str(self.select)]
-        parts += [f"{len(self.tables)} table(s)"] if self.tables else []
+        parts += [counted(len(self.tables), "table")] if self.tables else []
         parts += [f"accepting losses in {', '.join(self.accept_loss)}"] if self.accept_loss else []
         return "; ".join(
             parts + ["forced"] * self.force + ["truncate"] * (self.truncate is not None)
@@ -82,6 +86,8 @@ class RefreshRequest:
 
 @dataclass(frozen=True)
 class Gateway:
+    """One gateway file, with its schedules, its target and its health."""
+
     project_folder: ProjectFolder
     name: str
     path: Path
@@ -144,7 +150,7 @@ class Gateway:
     # The tables that patterns and connectors bring are known only after a look at the source.
 
     def known_tables(self) -> list[Table]:
-        """Without columns, and without asking any database."""
+        """The tables of the config and of the last look at the source, without columns."""
         try:
             found = [Table(*entry) for entry in json.loads(self._tables_file.read_text("utf-8"))]
         except (OSError, ValueError):
@@ -235,7 +241,28 @@ class Gateway:
                 yield Concern(
                     Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
                 )
-        yield from inventory_concerns(self, ledger)
+        troubles = ask_target(self.target_identity[0], lambda: self._troubles(ledger.connection))
+        unfinished = ledger.unfinished(FLOW_NAME, self.id) if troubles else []
+        yield from inventory_concerns(self.name, troubles, unfinished)
+
+    def _troubles(self, platform: Connection) -> list[Trouble]:
+        spec = self.spec
+        with self.connect() if spec.target.url else nullcontext(platform) as target:
+            troubles, tenants = read_troubles(self.state(target), self.schema)
+        known = {table.name for table in self.known_tables()} if troubles else set()
+        selects = [spec.select, *map(spec.select_of, spec.schedules)]
+        regular = [self.selection(with_keys(select, tenants)) for select in selects]
+
+        def is_regular(t: Trouble) -> bool:
+            return spec.asks_for(t.table, t.key) and any(
+                s.has_dataset(t.dataset) and s.has(t.key, t.by_tenant, t.by_year) for s in regular
+            )
+
+        return [
+            trouble._replace(is_regular=is_regular(trouble))
+            for trouble in troubles
+            if trouble.table in known or spec.would_take(trouble.table)
+        ]
 
     def longest_age(self, dataset: str) -> timedelta:
         """By default twice the longest pause of the most frequent schedule, or a week."""

@@ -17,7 +17,7 @@ def wish_for(
     datasets: Iterable[str] = (),
     force: bool = False,
 ) -> RefreshRequest:
-    """What is left empty is chosen by the gateway's own `select`."""
+    """The request for these choices. The gateway's own `select` fills in the empty ones."""
     tenants, datasets = tuple(tenants), tuple(datasets)
     known = {table.dataset for table in gateway.known_tables()} | set(gateway.spec.datasets)
     for name in datasets:
@@ -32,7 +32,7 @@ def wish_for(
 
 
 def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | None:
-    """The part of the wish whose last refresh failed, or None if there is none."""
+    """The part of the request whose last refresh failed, or None if there is none."""
     with gateway.connect() as target:
         state = gateway.state(target)
         tables = state.own_tables() if has_state(target, gateway.schema) else []
@@ -41,7 +41,7 @@ def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | N
         selection = gateway.selection(with_keys(request.select, state.tenants()), request.only)
         current = set(request.tables) or {table.name for table in gateway.known_tables()}
         tables = [t for t in tables if selection.has_dataset(t.dataset) and t.table_name in current]
-        # Such an error may hide slices that the books have never heard of.
+        # Such an error may hide slices that the state has never heard of.
         if any(table.error for table in tables):
             return request
         # Only its source knows when a preset's tenant starts its year, so the run has to decide.
@@ -51,6 +51,8 @@ def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | N
             key
             for table in tables
             for key, stored in state.slices(table.table_name).items()
-            if stored.error and any(s.has(key, table.by_tenant, table.by_year) for s in readings)
+            if stored.error
+            and gateway.spec.asks_for(table.table_name, key)
+            and any(s.has(key, table.by_tenant, table.by_year) for s in readings)
         }
     return request.narrowed(keys) if keys else None

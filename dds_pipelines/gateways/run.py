@@ -12,11 +12,12 @@ from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.apply import refresh
-from dds_pipelines.gateways.refresh.comparison import Comparison, open_source
+from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.requests import only_failed
+from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging.drift import source_types, staged_columns
 from dds_pipelines.gateways.staging.state_schema import ensure_state
 from dds_pipelines.runs.attempt import Attempt
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
+    """Carries out a gateway's claimed runs on a worker."""
+
     def __init__(self, gateway: Gateway, worker: Worker) -> None:
         self.gateway, self.worker = gateway, worker
         # Of the latest attempt.

@@ -1,6 +1,6 @@
 """Lets a later survey overrule an earlier one that was slower to store what it found.
 
-A survey stores only what is news to the books. So it says nothing about a row that came and went
+A survey stores only what is news to the state. So it says nothing about a row that came and went
 before it, while a slower run may yet load that row. Each survey therefore logs its reach.
 """
 
@@ -20,7 +20,7 @@ _Bounds = tuple[frozenset[str] | None, str | None]
 def log_survey(
     state: StagingState, schema: str, syncs: Iterable[TableSync], read_at: datetime
 ) -> None:
-    """Call it after the news is stored. Of two surveys, one is then sure to see the other."""
+    """Log a survey's reach after its findings, so that of two surveys one sees the other."""
     s, tables = quote(schema).replace("%", "%%"), defaultdict(list)
     for sync in syncs:
         if sync.has_answered:

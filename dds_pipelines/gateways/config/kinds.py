@@ -1,7 +1,9 @@
 """The kinds of source, and the model that a gateway file of each kind follows."""
 
-from importlib import import_module
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Annotated, Any, Union
 
 from pydantic import Discriminator, Tag
@@ -10,29 +12,36 @@ from dds_pipelines.core.errors import InvalidConfig, Problem, describe, suggest
 from dds_pipelines.gateways.config.spec import GatewaySpec
 
 ENTRY_POINTS = "dds_pipelines.connectors"
+_SOURCES = "dds_pipelines.gateways.sources"
+# For each kind: the model of its file, and what opens it. Only a run imports the latter.
 BUILT_IN = {
-    "sql": "dds_pipelines.gateways.sources.sql.spec:SqlGateway",
-    "files": "dds_pipelines.gateways.sources.files.spec:FilesGateway",
-    "datev_extf": "dds_pipelines.gateways.sources.datev_extf.spec:ExtfGateway",
-    "http": "dds_pipelines.gateways.sources.http.spec:HttpGateway",
-    "datevconnect": "dds_pipelines.gateways.sources.datevconnect.spec:DatevGateway",
-    "odata": "dds_pipelines.gateways.sources.odata.spec:ODataGateway",
-    "business_central": "dds_pipelines.gateways.sources.odata.spec:BusinessCentralGateway",
+    "sql": ("sql.spec:SqlGateway", "sql.source:SqlSource"),
+    "files": ("files.spec:FilesGateway", "files.connector:FilesConnector"),
+    "datev_extf": ("datev_extf.spec:ExtfGateway", "datev_extf.connector:ExtfConnector"),
+    "http": ("http.spec:HttpGateway", "http.connector:HttpConnector"),
+    "datevconnect": ("datevconnect.spec:DatevGateway", "datevconnect.connector:DatevConnector"),
+    "odata": ("odata.spec:ODataGateway", "odata.connector:open_connector"),
+    "business_central": (
+        "odata.spec:BusinessCentralGateway",
+        "odata.business_central:open_connector",
+    ),
 }
 
 
 def kind_of(document: Any) -> str | None:
+    """The `source.kind` of a gateway file, if it has one."""
     source = document.get("source") if isinstance(document, dict) else None
     kind = source.get("kind") if isinstance(source, dict) else None
     return kind if isinstance(kind, str) else None
 
 
 def model_of(document: Any, file: str) -> type[GatewaySpec]:
+    """The model that validates a gateway file of this kind, built in or installed."""
     if (kind := kind_of(document)) is None:
         remedy = 'Write it like `source: {kind: sql, url: "${ERP_URL}"}`.'
         raise InvalidConfig(Problem(file, "source.kind", "This field is required", remedy))
     if kind in BUILT_IN:
-        return _imported(BUILT_IN[kind])
+        return _built_in_model(kind)
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
     if kind not in installed:
         remedy = suggest(kind, [*BUILT_IN, *installed])
@@ -45,14 +54,25 @@ def model_of(document: Any, file: str) -> type[GatewaySpec]:
 
 
 def any_built_in() -> Any:
-    """One type for the JSON Schema and the reference."""
-    models = [Annotated[_imported(path), Tag(kind)] for kind, path in BUILT_IN.items()]
+    """The union of the built-in models, for the JSON Schema and the reference."""
+    models = [Annotated[_built_in_model(kind), Tag(kind)] for kind in BUILT_IN]
     return Annotated[Union[tuple(models)], Discriminator(kind_of)]  # noqa: UP007
 
 
+def opener_of(spec: GatewaySpec) -> Callable[[Any], Any]:
+    """The function that opens the gateway's source or connector, given a `Context`."""
+    kind = spec.source.kind
+    if kind in BUILT_IN and type(spec).open is GatewaySpec.open:
+        return partial(resolve_name(f"{_SOURCES}.{BUILT_IN[kind][1]}"), spec)
+    return spec.open
+
+
+def _built_in_model(kind: str) -> type[GatewaySpec]:
+    return _imported(f"{_SOURCES}.{BUILT_IN[kind][0]}")
+
+
 def _imported(path: str) -> type[GatewaySpec]:
-    module, _, name = path.partition(":")
-    model: type[GatewaySpec] = getattr(import_module(module), name)
+    model: type[GatewaySpec] = resolve_name(path)
     if not issubclass(model, GatewaySpec):
         raise TypeError("it is not a subclass of GatewaySpec")
     return model

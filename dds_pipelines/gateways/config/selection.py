@@ -48,6 +48,7 @@ def fiscal_year_of(day: date, start: str) -> int:
 
 
 def check_years(written: str) -> str:
+    """Validate a fiscal year or a range of them, and return it in normal form."""
     years = written.replace(" ", "").lower()
     if years not in (NONE, "all") and not _YEARS.fullmatch(years):
         raise ValueError(
@@ -61,6 +62,7 @@ def check_years(written: str) -> str:
 
 
 def is_backwards(years: str, current: int) -> bool:
+    """Whether a range of years ends before it starts, in the fiscal year `current`."""
     if ".." not in years:
         return False
     first, last = year_range(years, current)
@@ -82,6 +84,7 @@ def year_range(years: str, current: int) -> tuple[int, int]:
 
 
 def as_list(value: Any) -> Any:
+    """Turn a single name or number into a list of texts."""
     values = [value] if isinstance(value, str | int) else value
     return [str(v) if isinstance(v, int) else v for v in values] if type(values) is list else values
 
@@ -99,6 +102,8 @@ ALL = ("all",)
 
 
 class Select(Spec):
+    """The tenants, fiscal years and datasets that a run covers."""
+
     tenants: Annotated[Names, AfterValidator(_unless_all)] = Field(
         ALL, description="Keys or names of tenants, or `all`."
     )

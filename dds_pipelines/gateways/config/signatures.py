@@ -14,7 +14,7 @@ _YEAR_FIELDS = {"date_column", "year_column", "period_column", "year_from", "via
 
 
 def signature_of(gateway: Gateway, table: Table) -> str:
-    """All of the config that decides a slice's rows and checks, and the source's columns."""
+    """A digest of the source's columns and the config that decides a slice's rows and checks."""
     spec = gateway.spec
     return digest(
         gateway.source_identity,
@@ -48,7 +48,7 @@ class Slicing:
 
 
 def slicing_of(gateway: Gateway, table: Table) -> Slicing:
-    """Defaults are left out, so that a release with a new field does not reload every table."""
+    """The table's slicing. Defaults are left out, so that a new field reloads no table."""
     spec, is_dated = gateway.spec, bool(table.spec.date_column)
     left_out = {*_LISTS_OF_TENANTS, "fiscal_year_starts"}
     tenants = (

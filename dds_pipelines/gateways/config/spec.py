@@ -3,21 +3,17 @@
 import re
 from collections.abc import Iterator
 from datetime import date, datetime
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar
 
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, model_validator
 
 from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text, ZoneName
 from dds_pipelines.core.errors import suggest
-from dds_pipelines.gateways.config.selection import ALL, Names, Select
+from dds_pipelines.gateways.config.selection import ALL, Select, TenantYear
+from dds_pipelines.gateways.config.table_spec import Index, TableSpec
+from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.runs.retry import Supervised
-
-if TYPE_CHECKING:
-    from dds_pipelines.gateways.connector import Connector
-    from dds_pipelines.gateways.sources.model import Context, Source, Table
-
-Index: TypeAlias = Literal["none", "slice", "rowkey"]
 
 
 def _month_and_day(written: str) -> str:
@@ -46,61 +42,9 @@ YearStart = Annotated[str, AfterValidator(_month_and_day)]
 Parallel = Annotated[int, Field(ge=1, le=16)]
 
 
-class Balance(Spec):
-    debit: Text = Field(description="A column whose sum in each slice must equal that of `credit`.")
-    credit: Text | None = Field(None, description="Without it, `debit` must sum to zero.")
-
-
-class TableSpec(Spec):
-    shared: bool = Field(False, description="The table is the same for all tenants.")
-    tenant_column: Text | None = Field(None, description="Replaces `tenants.column` here.")
-    date_column: Text | None = Field(None, description="The date that decides the fiscal year.")
-    year_column: Text | None = Field(None, description="A column that holds the fiscal year.")
-    period_column: Text | None = Field(
-        None, description="A period number that starts with the fiscal year, such as 2021004."
-    )
-    plausible_years: tuple[int, int] = Field(
-        (1900, 2099), description="The first and last year that a number or a period may give."
-    )
-    sums: Names | None = Field(
-        None, description="The columns whose sums are compared. Default: all decimal columns."
-    )
-    decimals: Names = Field((), description="Float columns to store as decimals, like `sums`.")
-    balance: tuple[Balance, ...] = Field((), description="Sums that must be equal in each slice.")
-    join_keys: dict[Text, Names] = Field(
-        default_factory=dict,
-        description="Extra columns for joins: each holds the DatenquellenID and the listed "
-        "columns, which may include _tenant and _fiscal_year, separated by |.",
-    )
-    index: Index | None = Field(None, description="Replaces `target.index` here.")
-    may_be_emptied: bool = Field(
-        False, description="The table is routinely emptied, so losing most rows does not stop it."
-    )
-
-    @model_validator(mode="after")
-    def _one_year(self) -> Self:
-        if len([c for c in (self.date_column, self.year_column, self.period_column) if c]) > 1:
-            raise ValueError(
-                "The fiscal year is given twice. "
-                "Keep one of date_column, year_column and period_column."
-            )
-        return self
-
-    @property
-    def year_source(self) -> str | None:
-        return self.date_column or self.year_column or self.period_column
-
-    @property
-    def balanced(self) -> list[str]:
-        return [name for rule in self.balance for name in (rule.debit, rule.credit) if name]
-
-    @property
-    def exact(self) -> set[str]:
-        """The columns that must not be floats."""
-        return {*(self.sums or ()), *self.decimals, *self.balanced}
-
-
 class Tenants(Spec):
+    """How the source's tenants are told apart."""
+
     column: Text | None = Field(None, description="The column that holds a row's tenant.")
     single: Text | None = Field(None, description="A name for the source's only tenant.")
     fiscal_year_starts: dict[str, YearStart] = Field(
@@ -109,6 +53,8 @@ class Tenants(Spec):
 
 
 class Target(Spec):
+    """The database and schema of the staging tables."""
+
     url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
     schema_name: ResultSchema = Field(
         "staging", alias="schema", description="The schema of the staging tables."
@@ -127,6 +73,8 @@ class Target(Spec):
 
 
 class GatewaySchedule(Spec):
+    """A regular refresh."""
+
     cron: Annotated[str, AfterValidator(_cron)] = Field(
         description='When it starts, in the gateway\'s zone, such as "30 2 * * *".'
     )
@@ -138,7 +86,7 @@ class GatewaySchedule(Spec):
 
 
 class GatewaySpec(Supervised):
-    """Each kind of source has a subclass that narrows `source`, and maybe `datasets` too."""
+    """A gateway's file. Each kind of source has a subclass that narrows `source`."""
 
     # True where the connector has tables of its own, so that `datasets` may be left out.
     brings_tables: ClassVar[bool] = False
@@ -149,7 +97,7 @@ class GatewaySpec(Supervised):
         description="The DatenquellenID, which tells instances of one system apart.",
     )
     source: Any = Field(description="The system to read.")
-    target: Target = Field(default_factory=Target, description="Where the mirror is.")
+    target: Target = Field(default_factory=Target, description="Where the staging tables are.")
     description: str = Field("", description="A note for people.")
     tenants: Tenants = Field(
         default_factory=Tenants, description="How tenants are told apart. Default: there is one."
@@ -195,18 +143,19 @@ class GatewaySpec(Supervised):
         }
         return document | {"datasets": filled}
 
-    def open(self, context: "Context") -> "Connector | Source":
-        """Import the connector in here, so that reading config stays quick."""
+    def open(self, context: Any) -> Any:
+        """The `Connector` of an installed kind of source, for a `Context`.
+
+        Import the connector in here, so that reading config stays quick.
+        """
         raise NotImplementedError
 
     @property
     def has_tenants(self) -> bool:
         return bool(self.tenants.column or self.tenants.single)
 
-    def declared_tables(self) -> "list[Table]":
+    def declared_tables(self) -> list[Table]:
         """The tables as far as config alone tells, without columns."""
-        from dds_pipelines.gateways.sources.model import Table
-
         return [
             Table(
                 name,
@@ -220,8 +169,12 @@ class GatewaySpec(Supervised):
         ]
 
     def would_take(self, table: str) -> bool:
-        """Whether a table that the file does not name would be mirrored if the source had it."""
+        """Whether a table that the file does not name would be loaded if the source had it."""
         return False
+
+    def asks_for(self, table: str, key: TenantYear) -> bool:
+        """Whether the source is ever asked for the slice. If not, its staged rows stay."""
+        return True
 
     def faults(self) -> Iterator[tuple[str, str, str]]:
         """Field, message and remedy of each fault that lies between fields."""

@@ -8,6 +8,7 @@ from dds_pipelines.gateways.sources.model import Tenant
 
 
 def with_keys(select: Select, tenants: Sequence[Tenant]) -> Select:
+    """The same choice, with the tenants' keys in place of their names."""
     fields = ("tenants", "exclude_tenants")
     return select.model_copy(update={f: tenant_keys(getattr(select, f), tenants) for f in fields})
 
@@ -34,5 +35,6 @@ def _names(tenant: Tenant) -> list[str]:
 
 
 def unknown_tenant(name: str, tenants: Sequence[Tenant]) -> str:
+    """The message for a name that matches no tenant."""
     known = {known for tenant in tenants for known in _names(tenant) if known}
     return f'There is no tenant "{name}". {suggest(name, known)}'

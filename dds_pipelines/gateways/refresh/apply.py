@@ -17,7 +17,7 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
-from dds_pipelines.gateways.refresh.comparison import Comparison, open_source
+from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices, hold_back_losses
 from dds_pipelines.gateways.refresh.moves import Moves, Ties
 from dds_pipelines.gateways.refresh.pipelined_load import PipelinedLoad
@@ -27,6 +27,7 @@ from dds_pipelines.gateways.refresh.remarks import unmatched, warn_of_strays
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of
+from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.commit import Publisher
 from dds_pipelines.gateways.staging.removal import truncate
@@ -96,7 +97,7 @@ class _Refresh:
         self._pipeline = PipelinedLoad()
 
     def run(self, is_last: bool) -> Ties:
-        """Returns the units that must be read again."""
+        """Plan, read and load. Returns the units that must be read again."""
         failure, again = None, Ties()
         try:
             with (
@@ -296,7 +297,7 @@ class _Refresh:
         return dict(units)
 
     def _record(self, failure: str | None) -> None:
-        """Loaded slices were recorded as they committed. This notes the others."""
+        """Record the failed and unchanged slices. Loaded ones were recorded as they committed."""
         comparison = self.comparison
         if failure:
             self._fail_the_rest(failure)
@@ -330,6 +331,7 @@ class _Refresh:
                     )
                     and (name, key) not in self.report.slices
                     and not stored.is_empty
+                    and self.gateway.spec.asks_for(name, key)
                 )
 
 

@@ -25,6 +25,7 @@ def warm_up() -> threading.Thread:
 
 
 def check_columns(table: Table, staged: Iterable[str]) -> None:
+    """Raise if the staging table lacks one of the source's columns."""
     warm_up().join()
     expected = [staged_column_name(column.name) for column in table.columns]
     wanted = set(expected)
@@ -36,7 +37,7 @@ def check_columns(table: Table, staged: Iterable[str]) -> None:
 def differences(
     table: Table, staged: Mapping[TenantYear, Totals], source: Mapping[TenantYear, Totals]
 ) -> dict[TenantYear, BadData]:
-    """Row counts, exact sums and balances of many slices, in one pandera check."""
+    """The slices whose count, sums or balance is wrong, found in one pandera check."""
     warm_up().join()
     found: dict[str, Any] = {}
     expected: dict[str, Any] = {}
@@ -48,19 +49,19 @@ def differences(
 
     for key, totals in source.items():
         here = staged.get(key, Totals(0, {}))
-        compare(key, "the staged row count", here.rows, "the source's", totals.rows)
+        compare(key, "the staged row count", here.rows, "the source's is", totals.rows)
         for column, total in totals.sums.items():
             value = here.sums.get(column, _ZERO)
-            compare(key, f'the staged sum of "{column}"', value, "the source's", total)
+            compare(key, f'the staged sum of "{column}"', value, "the source's is", total)
         for rule in table.spec.balance:
             credit = here.sums.get(rule.credit or "", _ZERO)
-            other = f'that of "{rule.credit}"' if rule.credit else "its balance rule wants"
+            other = f'that of "{rule.credit}" is' if rule.credit else "its balance rule requires"
             compare(
                 key, f'the sum of "{rule.debit}"', here.sums.get(rule.debit, _ZERO), other, credit
             )
     failed: dict[TenantYear, BadData] = {}
     for failure in total_failures(found, expected):
         key, subject, other = wording[failure.column]
-        values = f"{subject} is {failure.value}, but {other} is {expected[failure.column]}"
+        values = f"{subject} is {failure.value}, but {other} {expected[failure.column]}"
         failed.setdefault(key, BadData(f"In {table.name}, {values}. The old rows stay."))
     return failed

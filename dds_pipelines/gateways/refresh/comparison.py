@@ -4,7 +4,7 @@ import logging
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -30,33 +30,13 @@ from dds_pipelines.gateways.refresh.table_sync import (
     group_of,
     table_sync_of,
 )
-from dds_pipelines.gateways.sources.model import Context, Found, Source, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.sources.base import Source
+from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant
 from dds_pipelines.gateways.staging.drift import located_writes
 from dds_pipelines.gateways.staging.state import ReadOnlyState, StagingState
 from dds_pipelines.gateways.survey_log import log_survey
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def open_source(
-    gateway: Gateway, warn: Callable[[str], None], check_cancelled: Callable[[], None]
-) -> Iterator[Source]:
-    context = Context(
-        gateway.project_folder,
-        gateway.spec,
-        gateway.file,
-        warn,
-        check_cancelled,
-        gateway.known_tenants,
-    )
-    source = gateway.spec.open(context)
-    if not isinstance(source, Source):
-        from dds_pipelines.gateways.sources.connector_source import ConnectorSource
-
-        source = ConnectorSource(source)
-    with closing(source):
-        yield source
 
 
 def _check_names(gateway: Gateway, request: RefreshRequest, tables: Sequence[Table]) -> None:
@@ -276,7 +256,11 @@ class Comparison:
             if keys := [unit.key for unit in units if unit.group == sync.group]:
                 is_beyond = not all(sync.reach.has_tenant(key.tenant) for key in keys)
                 groups[sync.group].append(self.widen(sync, to_all_tenants=is_beyond))
-        new = {unit for unit in units if all(s.is_surveyed(unit.key) for s in groups[unit.group])}
+        new = {
+            unit
+            for unit in units
+            if all(s.is_surveyed(unit.key) for s in groups[unit.group] if s.is_asked_for(unit.key))
+        }
         self.added |= new
         self._further_tenants |= {unit.key.tenant for unit in new}
         with self._counting([sync for group in {u.group for u in new} for sync in groups[group]]):
@@ -321,7 +305,7 @@ class Comparison:
 
     def _is_chosen(self, sync: TableSync, key: TenantYear) -> bool:
         is_selected = not self._is_again and sync.is_chosen(key, self.selection)
-        return is_selected or Unit(sync.group, key) in self.added
+        return is_selected or (Unit(sync.group, key) in self.added and sync.is_asked_for(key))
 
     def _has_tenant(self, tenant: str | None) -> bool:
         return self.selection.has_tenant(tenant) or tenant in self._further_tenants

@@ -8,7 +8,7 @@ from typing import Any
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
-from dds_pipelines.gateways.refresh.comparison import Comparison, open_source
+from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import hold_back_losses
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan
 from dds_pipelines.gateways.refresh.planner import Planner
@@ -16,6 +16,7 @@ from dds_pipelines.gateways.refresh.remarks import unmatched
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import NOTHING
+from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging.state import ReadOnlyState
 from dds_pipelines.gateways.staging.state_schema import FORMAT, stored_format
 from dds_pipelines.storage.connections import fetch_value

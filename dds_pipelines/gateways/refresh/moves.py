@@ -28,6 +28,8 @@ _FEW_OLD_ROWS = 500_000
 
 
 class RowsMoved(Exception):
+    """A transaction has written rows that a slice outside it still holds."""
+
     def __init__(self, pairs: Collection[tuple[Unit, Unit]]) -> None:
         # A unit that was being loaded, and one that still holds some of its rows.
         self.pairs = pairs

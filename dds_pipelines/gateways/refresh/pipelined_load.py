@@ -1,7 +1,7 @@
 """Starts to write large units while their source is still being read.
 
 It only saves time. It commits nothing, reports no failure, waits for nobody and makes nobody wait:
-whatever it gives up is loaded from the spool afterwards.
+whatever it gives up is loaded from the spill file afterwards.
 """
 
 import logging
@@ -40,7 +40,7 @@ _IS_IN_THE_WAY = """
 
 
 class Lane:
-    """One transaction that follows the spool."""
+    """One transaction that follows the spill file."""
 
     def __init__(self, gateway: Gateway, work: Work, read_at: datetime) -> None:
         self._gateway, self._read_at = gateway, read_at
@@ -48,7 +48,7 @@ class Lane:
         self.load: Load | None = None
         self.may_write = True
         self._is_over, self._is_abandoned = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="head-start")
+        self._thread = threading.Thread(target=self._run, name="pipelined-load")
         self._thread.start()
 
     def take(self, work: Work) -> Load | None:
@@ -90,7 +90,7 @@ class Lane:
                 load.target.execute("SET LOCAL lock_timeout = DEFAULT")
                 is_sound = True
         except (DdsError, psycopg.Error) as error:
-            log.debug("The head start was given up: %s", error)
+            log.debug("The pipelined load was given up: %s", error)
         finally:
             if not is_sound:
                 self._roll_back()
@@ -141,6 +141,8 @@ class Lane:
 
 
 class PipelinedLoad:
+    """The transactions that write while the source is still being read."""
+
     def __init__(self) -> None:
         self._lanes: list[Lane] = []
         self._handed_over: list[Lane] = []

@@ -49,6 +49,7 @@ class Changes:
 
 
 def warn_of_strays(report: Report, tables: Iterable[Table]) -> None:
+    """Warn of loaded rows that have no tenant or no fiscal year."""
     by_name = {table.name: table for table in tables}
     strays: Counter[tuple[str, str]] = Counter()
     for result in report.slices.values():

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError, describe
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.runs.model import Outcome
 
@@ -19,6 +20,8 @@ _MOST_LINES = 30
 
 @dataclass(frozen=True, slots=True)
 class SliceResult:
+    """What became of one slice in a refresh."""
+
     table: str
     key: TenantYear
     # Those in staging now: after a failure, the old ones.
@@ -35,14 +38,16 @@ class SliceResult:
 
 
 class SlicesFailed(TransientError):
-    pass
+    """Some slices failed, and another attempt may load them."""
 
 
 class SlicesStopped(PermanentError):
-    pass
+    """Some slices failed, and will do so until someone acts."""
 
 
 class Report:
+    """The slice results, errors and warnings of one attempt. Threads share it."""
+
     def __init__(self) -> None:
         self.slices: dict[tuple[str, TenantYear], SliceResult] = {}
         # Unchanged slices whose last refresh had failed.
@@ -104,10 +109,13 @@ class Report:
         return {"errors": len(self.errors), "warnings": len(self.warnings), "slices": slices}
 
     def sentence(self) -> str:
-        return (
-            "{loaded:,} slice(s) loaded with {rows:,} rows, {unchanged:,} unchanged, {failed:,} "
-            "failed; {errors} error(s), {warnings} warning(s)."
-        ).format_map(self.counts())
+        counts = self.counts()
+        loaded = (
+            f"{counted(counts['loaded'], 'slice')} loaded with {counted(counts['rows'], 'row')}"
+        )
+        slices = f"{loaded}, {counts['unchanged']:,} unchanged, {counts['failed']:,} failed"
+        remarks = [counted(n, word) for word in ("error", "warning") if (n := counts[f"{word}s"])]
+        return "; ".join([slices, *remarks]) + "."
 
     def outcome(self) -> Outcome:
         failed = [s for s in self.ordered() if s.outcome == "failed"][:_MOST_LINES]
@@ -119,7 +127,7 @@ class Report:
     def _failure(self) -> DdsError | None:
         if not self.errors:
             return None
-        more = f" {len(self.errors) - 1} more error(s) followed." if len(self.errors) > 1 else ""
+        more = f" {counted(n, 'more error')} followed." if (n := len(self.errors) - 1) else ""
         failure = (SlicesFailed if self._may_pass else SlicesStopped)(self.errors[0] + more)
         failure.shows_data = self._shows_data
         return failure

@@ -1,4 +1,4 @@
-"""Sorts rows into the spool by slice, with no Python loop per row."""
+"""Sorts rows into the spill file by slice, with no Python loop per row."""
 
 import struct
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ _EXACT = Context(prec=MAX_PREC, traps=[])
 
 
 def implausible_year(table: Table, year: int) -> TableUnfit:
+    """The error for a number or period that gives a year outside `plausible_years`."""
     first, last = table.spec.plausible_years
     return TableUnfit(
         f'The column "{table.spec.year_source}" of {table.name} gives the year {year}, which is '
@@ -35,7 +36,7 @@ def implausible_year(table: Table, year: int) -> TableUnfit:
 
 
 def spill_binary(spill: TableSpill, layout: Layout, data: bytearray, lengths: list[int]) -> None:
-    """`data` is whole rows of PostgreSQL's binary COPY format."""
+    """Spill whole rows of PostgreSQL's binary COPY format, each to its slice."""
     offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
     heads = _heads(data, offsets, spill.table).dictionary_encode()
     keys = [_key_in(head, spill.table) for head in heads.dictionary.to_pylist()]
@@ -50,7 +51,7 @@ def spill_batch(
     years: pa.Array,
     summed: Sequence[str],
 ) -> None:
-    """`tenants` and `years` hold a value for each row. The `summed` columns are added up."""
+    """Spill each row to the slice that `tenants` and `years` give it, and add up `summed`."""
     if not batch.num_rows:
         return
     keys, codes = _distinct_keys(tenants, years)

@@ -1,4 +1,4 @@
-"""Rows wait on disk by slice, so that a source is read once and in any order."""
+"""The spill file: rows wait on disk by slice, so that a source is read once and in any order."""
 
 import os
 import tempfile
@@ -24,7 +24,10 @@ Segment: TypeAlias = tuple[int, int, int]
 
 
 class Layout(NamedTuple):
-    """Rows hold _fiscal_year and _tenant where they apply, the DatenquellenID, then `columns`."""
+    """The fields of spilled rows: _fiscal_year, _tenant, the DatenquellenID, then `columns`.
+
+    The class's name is part of stored content hashes.
+    """
 
     columns: tuple[str, ...]
     # Of rows in COPY's binary format. Text fits any type.
@@ -32,7 +35,7 @@ class Layout(NamedTuple):
 
 
 class SpillFile:
-    """It has no name, so not even a killed run leaves it behind."""
+    """A temporary file without a name, so that not even a killed run leaves it behind."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._size = folder, 0
@@ -48,7 +51,9 @@ class SpillFile:
                 written = os.pwrite(self._file.fileno(), view, self._size)
                 self._size, view = self._size + written, view[written:]
         except OSError as error:
-            raise Unreachable(f"Cannot spool rows in {self._folder}: {error.strerror}.") from None
+            raise Unreachable(
+                f"Cannot write rows to a spill file in {self._folder}: {error.strerror}."
+            ) from None
         return start
 
     def chunks(self, segments: Iterable[Segment]) -> Iterator[tuple[bytes, int]]:
@@ -68,6 +73,8 @@ class SpillFile:
 
 @dataclass(slots=True)
 class SpilledSlice:
+    """Where one slice's rows lie in the spill file, with their count and sums."""
+
     rows: int = 0
     # Added up while reading, unless the source does so itself.
     sums: dict[str, Sum] = field(default_factory=dict)
@@ -77,6 +84,8 @@ class SpilledSlice:
 
 
 class TableSpill:
+    """One table's rows in the spill file, and what reading them has revealed."""
+
     def __init__(self, file: SpillFile, table: Table, source_id: int) -> None:
         self.file, self.table, self.source_id = file, table, source_id
         # By source name: the types of the staging table, which binary rows must have.

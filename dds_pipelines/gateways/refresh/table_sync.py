@@ -1,10 +1,10 @@
 """What is known of one table during a run, and the units in which its slices commit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
@@ -74,6 +74,8 @@ class TableSync:
     # What the source was asked for: at least the chosen slices.
     reach: Selection
     is_forced: bool
+    # False for slices that the config keeps from the source, such as years before the first.
+    is_asked_for: Callable[[TenantYear], bool]
     # What a dry run has left undone to the staging table.
     column_changes: tuple[str, ...] = ()
     stored: Mapping[TenantYear, StoredSlice] = field(default_factory=dict)
@@ -90,7 +92,8 @@ class TableSync:
         return group_of(self.table.name, self.table.by_tenant, self.table.by_year)
 
     def is_chosen(self, key: TenantYear, selection: Selection) -> bool:
-        return selection.has(key, self.table.by_tenant, self.table.by_year)
+        table = self.table
+        return selection.has(key, table.by_tenant, table.by_year) and self.is_asked_for(key)
 
     def known_keys(self) -> set[TenantYear]:
         """All its slices, including those that the source no longer has."""
@@ -233,5 +236,13 @@ def table_sync_of(
     staging = StagingTable(gateway.schema, spec.source_id, table)
     by_column = table.by_tenant and bool(table.spec.tenant_column or spec.tenants.column)
     return TableSync(
-        table, staging, spill, signature, slicing_of(gateway, table), by_column, reach, is_forced
+        table,
+        staging,
+        spill,
+        signature,
+        slicing_of(gateway, table),
+        by_column,
+        reach,
+        is_forced,
+        partial(spec.asks_for, table.name),
     )

@@ -38,6 +38,8 @@ class Days:
 
 
 class ApiConnector(Connector):
+    """A connector that reads a JSON API."""
+
     # The names of fields that are no data.
     ignored_fields: str | None = None
 
@@ -122,6 +124,7 @@ def _in_utc(table: Table, field: str, rows: Records) -> Records:
 
 
 def field_of(record: Record, field: str, what: str) -> str:
+    """The text of a field that the record must have. `what` names its list in the error."""
     if not (text := text_of(find(record, field))):
         raise BadData(f'A row of {what} has no "{field}". Its fields: {", ".join(record)}.')
     return text

@@ -15,9 +15,9 @@ from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, InRows, Piece, Rows
 from dds_pipelines.gateways.refresh.routing import implausible_year, spill_batch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
+from dds_pipelines.gateways.sources.base import Source
 from dds_pipelines.gateways.sources.model import (
     Found,
-    Source,
     SqlColumn,
     Table,
     TableUnfit,
@@ -36,6 +36,8 @@ _DOTTED = r"^(\d\d?)\.(\d\d?)\.(\d{4})"
 
 
 class ConnectorSource(Source):
+    """Adapts a `Connector` to the engine's `Source` interface."""
+
     def __init__(self, connector: Connector) -> None:
         self._connector, self._context = connector, connector.context
         self._pieces: dict[str, dict[TenantYear, list[Piece]]] = {}
@@ -230,7 +232,7 @@ def _summed(table: Table, spill: TableSpill) -> list[str]:
 
 
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Spooling has a fixed cost for each batch, which small pages and files would multiply."""
+    """Spilling has a fixed cost for each batch, which small pages and files would multiply."""
     for _, alike in groupby(batches, lambda batch: batch.schema):
         waiting, rows, size = [], 0, 0
         for batch in alike:
@@ -284,13 +286,13 @@ def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
 
 
 def _noted(table: Table, rows: Rows, spill: TableSpill) -> pa.RecordBatch:
-    """The batch under its columns' names, once the spool knows those columns."""
+    """The batch under its columns' names, once the spill file knows those columns."""
     for given, values in zip(rows.columns, rows.data.columns, strict=True):
         column = _exact(table, given)
         known = spill.columns.setdefault(column.name, column)
         if known.sql_type != column.sql_type:
             wide = widest(known.sql_type, column.sql_type)
-            # Any value can be spelt as text.
+            # Any value can be written as text.
             if known.sql_type == "text" or _fits_float(known.sql_type, column.sql_type, values):
                 continue
             lacks_sums = wide == "numeric" != known.sql_type and known in table.columns

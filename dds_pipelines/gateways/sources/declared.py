@@ -7,10 +7,12 @@ from dds_pipelines.tabular.columns import Column, ColumnType
 
 
 def tenant_column(table: Table, gateway: GatewaySpec) -> str | None:
+    """The column that holds the table's tenants, if there is one."""
     return table.spec.tenant_column or gateway.tenants.column
 
 
 def has_declared_tenant(table: Table, gateway: GatewaySpec) -> bool:
+    """Whether the gateway's file gives the table's rows a tenant."""
     return not table.spec.shared and bool(tenant_column(table, gateway) or gateway.tenants.single)
 
 
@@ -23,6 +25,7 @@ def whole_piece(table: Table, gateway: GatewaySpec) -> Piece:
 def declared_columns(
     table: Table, types: Mapping[str, ColumnType], gateway: GatewaySpec
 ) -> dict[str, Column]:
+    """The columns that the file gives a type, and those whose role implies one."""
     spec = table.spec
     implied: dict[str | None, ColumnType] = {
         tenant_column(table, gateway) if table.by_tenant else None: "text",

@@ -26,6 +26,8 @@ STILL_SECONDS = 5
 
 @dataclass(frozen=True)
 class File:
+    """A file as it was found in a source's folder."""
+
     path: Path
     name: str  # below the folder
     state: tuple[int, ...]  # when it was found
@@ -74,6 +76,8 @@ class File:
 
 
 def list_files(folder: Path) -> list[File]:
+    """The files below a folder. A subfolder that cannot be read is an error."""
+
     def refuse(error: OSError) -> None:
         # Passed over, its files would seem deleted, and their slices would be emptied.
         raise Unreachable(f"Cannot read the folder {error.filename}: {error.strerror}.")
@@ -118,6 +122,7 @@ def path_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def tenants_of(slices: Iterable[tuple[object, object]]) -> list[Tenant]:
+    """The tenants of these pairs of tenant and year, each with its years."""
     years: dict[str, set[int]] = {}
     for tenant, year in slices:
         if isinstance(tenant, str):

@@ -1,21 +1,14 @@
 """What passes between a source and the engine."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, PermanentError, suggest
-from dds_pipelines.gateways.config.selection import Selection, TenantYear
-from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec
-from dds_pipelines.storage.connections import Connection, connect
+from dds_pipelines.gateways.config.table_spec import TableSpec
 from dds_pipelines.tabular.columns import Column
-
-if TYPE_CHECKING:
-    from dds_pipelines.gateways.refresh.spill_file import TableSpill
 
 # NaN and the infinities are text, so that a sum always equals itself.
 Sum: TypeAlias = Decimal | str
@@ -27,8 +20,10 @@ class TableUnfit(PermanentError):
 
 @dataclass(frozen=True)
 class SqlColumn:
+    """A column whose staged type is given as a PostgreSQL type."""
+
     name: str
-    # As PostgreSQL's `format_type` spells it.
+    # As PostgreSQL's `format_type` writes it.
     sql_type: str
     # Whether its values decided the type, so that other values may give another.
     is_inferred: bool = False
@@ -39,6 +34,8 @@ AnyColumn: TypeAlias = Column | SqlColumn
 
 @dataclass(frozen=True)
 class Table:
+    """A source table, and how it is split into slices."""
+
     name: str
     dataset: str
     # Both: a slice per tenant and fiscal year. Neither: one slice, shared by all.
@@ -77,6 +74,7 @@ class Table:
 
 
 def is_exact_number(sql_type: str) -> bool:
+    """Whether the type is an integer or a decimal, whose sums are exact."""
     return _is_decimal(sql_type) or sql_type in ("smallint", "integer", "bigint")
 
 
@@ -85,12 +83,15 @@ def _is_decimal(sql_type: str) -> bool:
 
 
 def as_sum(value: Any) -> Sum:
+    """A sum in comparable form. NULL counts as zero."""
     number = Decimal(value or 0)
     return number if number.is_finite() else str(number)
 
 
 @dataclass(frozen=True)
 class Tenant:
+    """A company or client whose rows the source keeps apart."""
+
     key: str
     name: str = ""
     years: Sequence[int] = ()
@@ -105,7 +106,7 @@ class Tenant:
 
 
 def _loosely(name: str) -> str:
-    """Without case, outer blanks and leading zeros, and as Navision spells it in a table's name."""
+    """Without case, outer blanks and leading zeros, and as Navision writes it in a table's name."""
     return re.sub(r"""[."\\/'%\[\]]""", "_", name.strip().lstrip("0").casefold())
 
 
@@ -118,81 +119,3 @@ class Found:
     # Evidence that cannot miss a change.
     fingerprint: str | None = None
     error: DdsError | None = None
-
-
-@dataclass(frozen=True)
-class Context:
-    home: ProjectFolder
-    spec: GatewaySpec
-    # How messages name the gateway's file.
-    file: str
-    # Logged, counted and mailed. It may quote data.
-    warn: Callable[[str], None]
-    # Raises once the run is cancelled. Call it while waiting; the engine calls it for each batch.
-    check_cancelled: Callable[[], None]
-    # Those that earlier runs have met.
-    known_tenants: Callable[[], Sequence[Tenant]] = tuple
-
-    @property
-    def timezone(self) -> str:
-        return self.spec.timezone or self.home.settings.timezone
-
-    @property
-    def chosen_timezone(self) -> str | None:
-        """None where nobody chose one, so that a source's own zone can stand in."""
-        return self.spec.timezone or (self.timezone if self.timezone != "UTC" else None)
-
-    def year_start(self, tenant: str | None) -> str:
-        return self.spec.tenants.fiscal_year_starts.get(tenant or "", self.spec.fiscal_year_start)
-
-
-def connect_to_target(project_folder: ProjectFolder, spec: GatewaySpec) -> Connection:
-    return (
-        connect(spec.target.url.get_secret_value()) if spec.target.url else project_folder.connect()
-    )
-
-
-class Source(ABC):
-    """A source as the engine sees it. Write a `Connector` instead, unless the source is SQL."""
-
-    # Whether a survey leaves out the years that are not chosen. It can then be repeated.
-    narrows_surveys = False
-
-    @abstractmethod
-    def tables(self) -> Sequence[Table]: ...
-
-    def lists_all_tables(self) -> bool:
-        """False if a part of the source could not be asked, so that a table may only seem gone."""
-        return True
-
-    @abstractmethod
-    def tenants(self) -> Sequence[Tenant]:
-        """All of them. It may have to read every table, so the engine seldom asks."""
-
-    def named_tenants(self) -> Sequence[Tenant]:
-        """Those that are known without reading the tables."""
-        return ()
-
-    @abstractmethod
-    def survey(
-        self, table: Table, selection: Selection, spill: "TableSpill"
-    ) -> dict[TenantYear, Found]:
-        """At least the chosen slices. A tenant that cannot be read has an error under any year."""
-
-    @abstractmethod
-    def extract(self, table: Table, keys: Collection[TenantYear], spill: "TableSpill") -> None:
-        """Put these slices into the spool, and tell it of each that fails."""
-
-    def has_snapshot(self, table: Table) -> bool:
-        """If not, the engine surveys again after reading, and reads again what has changed."""
-        return True
-
-    def lacks_evidence(self, table: Table) -> bool:
-        """Whether it is known before any survey that only reading can show a change."""
-        return False
-
-    def interrupt(self) -> None:  # noqa: B027
-        """Called from another thread when the run is cancelled."""
-
-    def close(self) -> None:  # noqa: B027
-        """Called once nothing more will be read."""

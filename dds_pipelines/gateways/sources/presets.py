@@ -15,6 +15,7 @@ from dds_pipelines.gateways.connector import GatewaySpec, Table
 
 @cache
 def read_preset(name: str) -> dict[str, Any]:
+    """The YAML preset that ships with a kind of source."""
     return dict(
         yaml.load(files(__package__).joinpath(name, f"{name}.yaml").read_bytes(), yaml.CSafeLoader)
     )

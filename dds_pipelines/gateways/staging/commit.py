@@ -14,6 +14,7 @@ import psycopg
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable
 from dds_pipelines.core.progress import Progress
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
@@ -41,7 +42,7 @@ _FEW_ROWS, _ENOUGH_TRANSACTIONS = 50_000, 24
 
 
 def packed(bundles: Sequence[list[Unit]], rows: Mapping[Unit, int]) -> Iterator[list[Unit]]:
-    """A bundle's units stay together."""
+    """Pack small bundles of units into transactions. A bundle's units stay together."""
     sizes = [sum(rows[unit] for unit in bundle) for bundle in bundles]
     limit = max(_FEW_ROWS, sum(sizes) // _ENOUGH_TRANSACTIONS)
     batch: list[Unit] = []
@@ -57,6 +58,8 @@ def packed(bundles: Sequence[list[Unit]], rows: Mapping[Unit, int]) -> Iterator[
 
 
 class Publisher:
+    """Loads, checks and commits a refresh's units, stage by stage."""
+
     def __init__(
         self,
         gateway: Gateway,
@@ -143,7 +146,7 @@ class Publisher:
             raise Cancelled("The run was stopped.")
 
     def _publish(self, units: list[Unit], begun: Load | None = None) -> None:
-        """After a failure the other units are tried again from the spool, without the culprits."""
+        """Load the units in one transaction. If some fail, load the others again without them."""
         try:
             self._transaction(units, begun)
         except (UnitsFailed, RowsMoved) as stop:
@@ -230,7 +233,7 @@ class Publisher:
         rows = sum(values["loaded_rows"] for *_, values in entries)
         if units:
             place = f"{units[0]}" + (f" and {len(units) - 1} more" if len(units) > 1 else "")
-            counts = f"{len(entries):,} slice(s), {rows:,} rows in {seconds:.1f} s"
+            counts = f"{counted(len(entries), 'slice')}, {counted(rows, 'row')} in {seconds:.1f} s"
             log.info(
                 "Checked and committed %s: %s (%s rows/s).", place, counts, f"{rows / seconds:,.0f}"
             )

@@ -43,6 +43,8 @@ _KEY_TYPES = re.compile(
 
 @dataclass(frozen=True)
 class StagedColumn:
+    """A column as the staging table has it now."""
+
     sql_type: str
     number: int
     # Of a join key: what it is made from.
@@ -51,6 +53,8 @@ class StagedColumn:
 
 @dataclass
 class ColumnPlan:
+    """The statements that bring a staging table in line with its source."""
+
     statements: list[str] = field(default_factory=list)
     # What the statements do, for the log.
     changes: list[str] = field(default_factory=list)
@@ -58,6 +62,7 @@ class ColumnPlan:
 
 
 def staged_columns(target: Connection, schema: str, table: str) -> dict[str, StagedColumn]:
+    """The columns of a staging table by name. It is empty if the table does not exist."""
     query = """
         SELECT attname, format_type(atttypid, atttypmod), attnum, col_description(attrelid, attnum)
         FROM pg_attribute WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
@@ -67,6 +72,7 @@ def staged_columns(target: Connection, schema: str, table: str) -> dict[str, Sta
 
 
 def plan_changes(target: Connection, place: Target, table: Table) -> ColumnPlan:
+    """What `align` would do to the staging table."""
     return _Planner(target, place, table).plan()
 
 
@@ -100,7 +106,7 @@ def _apply(target: Connection, place: Target, table: Table) -> ColumnPlan:
     name = place.schema_name, staged_table_name(table.name)
     lock(target, "gateway table", *name)
     target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
-    # A date that becomes text must not be spelt by the login's settings.
+    # A date that becomes text must not be formatted by the login's settings.
     target.execute("SET LOCAL DateStyle = ISO")
     plan = plan_changes(target, place, table)
     if plan.blocks_readers:
@@ -127,7 +133,9 @@ class _Planner:
 
     def plan(self) -> ColumnPlan:
         if len(self.wanted) > MOST_COLUMNS:
-            raise TableUnfit(f"{self.table.name} has over {MOST_COLUMNS} columns. Mirror a view.")
+            raise TableUnfit(
+                f"{self.table.name} has over {MOST_COLUMNS} columns. Load a view instead."
+            )
         if not self.staged:
             self._create()
         elif next(iter(self.staged)) != SOURCE_ID:

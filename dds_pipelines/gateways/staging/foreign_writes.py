@@ -15,6 +15,7 @@ OWN_WRITES = "SET LOCAL dds.loading = on"
 
 
 def schema_statements(schema: str) -> list[str]:
+    """The statements that create the tables, view and function that notice foreign writes."""
     s = quote(schema)
     return [
         f"""CREATE TABLE {s}._dds_writes (
@@ -128,6 +129,7 @@ def _is_sealed(target: Connection, schema: str, table: str, columns: Collection[
 
 
 def renewed_seal(schema: str, table: str) -> str:
+    """The statement that accepts the table's catalogue entries as they are now."""
     s = quote(schema)
     return f"""UPDATE {s}._dds_seals SET seal = actual FROM {s}._dds_seal_checks c
 WHERE _dds_seals.staged_name = c.staged_name AND c.staged_name = {literal(table)}"""

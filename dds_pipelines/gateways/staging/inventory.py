@@ -1,4 +1,4 @@
-"""What is staged and how fresh it is, from the target's books alone. It asks no source."""
+"""What is staged and how fresh it is, from the target's state alone. It asks no source."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -88,6 +88,8 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
 
 @dataclass(frozen=True)
 class GridRow:
+    """One tenant's row in the inventory grid."""
+
     # None: the tables that all tenants share (also those of a single tenant), or rows without one.
     tenant: str | None
     label: str
@@ -99,11 +101,14 @@ class GridRow:
 
 @dataclass(frozen=True)
 class Grid:
+    """The inventory as tenants by fiscal years."""
+
     years: Sequence[int | None]
     rows: Sequence[GridRow]
 
 
 def grid_of(gateway: Gateway) -> Grid:
+    """The gateway's stored inventory, arranged for its page."""
     stock = stock_of(gateway)
     groups = groupby(stock, lambda cell: (cell.by_tenant, cell.tenant))
     years = {cell.fiscal_year for cell in stock if cell.by_year}

@@ -15,10 +15,12 @@ _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
 
 
 def staged_table_name(name: str) -> str:
+    """The name that a source table has in staging."""
     return _fitted(name, is_taken=name.startswith("_dds_"))
 
 
 def staged_column_name(name: str) -> str:
+    """The name that a source column has in staging."""
     return _fitted(name, is_taken=name in (SOURCE_ID, TENANT, FISCAL_YEAR, *_SYSTEM_COLUMNS))
 
 
@@ -32,20 +34,24 @@ def _fitted(name: str, is_taken: bool) -> str:
 
 
 def digest(*parts: object) -> str:
+    """A short hash of the parts' `repr`, which may be stored."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def quote(*names: str) -> str:
+    """The names as one quoted SQL identifier."""
     return sql.Identifier(*names).as_string()
 
 
 def literal(text: str) -> str:
+    """The text as a SQL string literal."""
     return sql.Literal(text).as_string()
 
 
 def one_of(
     expression: str, values: Iterable[str | None], format_value: Callable[[str], str]
 ) -> str:
+    """The SQL condition that the expression has one of the values. None stands for NULL."""
     values = set(values)
     listed = ", ".join(format_value(value) for value in sorted(v for v in values if v is not None))
     options = [f"{expression} IN ({listed})"] if listed else []

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import NONE
 from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
 from dds_pipelines.gateways.gateway import Gateway
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def rows_by_source(target: Connection, gateway: Gateway, tables: Iterable[str]) -> Counter[int]:
+    """The number of rows in these staging tables, by DatenquellenID."""
     rows: Counter[int] = Counter()
     for name in _existing(target, gateway, tables).values():
         query = f"SELECT {quote(SOURCE_ID)}, count(*) FROM {name} GROUP BY 1"
@@ -36,6 +38,7 @@ def rows_by_source(target: Connection, gateway: Gateway, tables: Iterable[str]) 
 
 
 def refuse_foreign_rows(gateway: Gateway, rows: Counter[int], allowed: Collection[int]) -> None:
+    """Raise if a truncate would remove the rows of a DatenquellenID that is not allowed."""
     if foreign := sorted(set(rows) - {gateway.spec.source_id, *allowed}):
         listed = ", ".join(f"{rows[other]:,} rows of DatenquellenID {other}" for other in foreign)
         options = " ".join(f"--also-source-id {other}" for other in foreign)
@@ -63,7 +66,7 @@ def truncate(
         state.reshape(table)
         target.execute(renewed_seal(gateway.schema, staged_table_name(table.name)))
     listed = ", ".join(f"{count:,} rows of DatenquellenID {n}" for n, count in sorted(rows.items()))
-    log.info("Truncated %d table(s) with %s.", len(tables), listed or "no rows")
+    log.info("Truncated %s with %s.", counted(len(tables), "table"), listed or "no rows")
 
 
 def purge_tenant(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int]:

@@ -30,6 +30,8 @@ FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.
 
 @dataclass(frozen=True, slots=True)
 class Totals:
+    """The row count and the sums of one slice."""
+
     rows: int
     sums: dict[str, Sum]
     # The first and the last row's place: with them, a table needs no index to find a slice.
@@ -46,12 +48,14 @@ class Held:
 
 
 def own_columns(table: Table) -> dict[str, str]:
-    """Those that come first in each spooled row, with their types."""
+    """The gateway's own columns, which come first in each spilled row, with their types."""
     year = {FISCAL_YEAR: "integer"} if table.by_year else {}
     return year | ({TENANT: "text"} if table.by_tenant else {}) | {SOURCE_ID: "integer"}
 
 
 class StagingTable:
+    """Counts, deletes and copies one DatenquellenID's rows in a staging table."""
+
     def __init__(self, schema: str, source_id: int, table: Table) -> None:
         self.table, self.source_id = table, source_id
         self.name = quote(schema, staged_table_name(table.name))

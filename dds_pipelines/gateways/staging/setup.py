@@ -7,8 +7,8 @@ import psycopg
 
 from dds_pipelines.core.errors import DdsError, Problem
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.comparison import open_source
 from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.names import quote
 from dds_pipelines.gateways.staging.state_schema import (
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def set_up(gateway: Gateway, with_tables: bool) -> list[str]:
-    """Safe to repeat on a loaded target. Returns the names of the tables."""
+    """Create or update the schema and its tables, and return their names. Loaded rows stay."""
     tables = _tables(gateway) if with_tables else []
     with gateway.connect() as target:
         ensure_state(target, gateway.schema)
@@ -33,7 +33,7 @@ def set_up(gateway: Gateway, with_tables: bool) -> list[str]:
 
 
 def script(gateway: Gateway, with_tables: bool) -> str:
-    """What `set_up` would do to the target as it is now."""
+    """The SQL script of what `set_up` would do to the target as it is now."""
     tables = _tables(gateway) if with_tables else []
     statements = [f"CREATE SCHEMA IF NOT EXISTS {quote(gateway.schema)}"]
     with gateway.connect() as target:
@@ -47,6 +47,7 @@ def script(gateway: Gateway, with_tables: bool) -> str:
 
 
 def problems_of(gateway: Gateway) -> Iterator[Problem]:
+    """What would keep the gateway from loading, found without changing the target."""
     with open_source(gateway, log.warning, lambda: None) as source:
         tables = source.tables()
         source.named_tenants()

@@ -25,6 +25,8 @@ _IS_READ_LATER = "greatest(s.surveyed_at, s.refreshed_at) > excluded.surveyed_at
 
 @dataclass(frozen=True, slots=True)
 class StoredSlice:
+    """A slice's row in `_dds_slices`."""
+
     source_rows: int | None
     staged_rows: int
     loaded_rows: int | None
@@ -52,6 +54,8 @@ class StoredSlice:
 
 @dataclass(frozen=True)
 class StoredTable:
+    """A table's row in `_dds_tables`."""
+
     table_name: str
     gateway: str
     source: str
@@ -69,6 +73,8 @@ class StoredTable:
 
 
 class StagingState:
+    """The queries on one gateway's state tables."""
+
     def __init__(self, target: Connection, schema: str, source_id: int, gateway: str) -> None:
         self.target, self.source_id, self.gateway = target, source_id, gateway
         # Queries here have parameters, so a percent sign in the name must be doubled.

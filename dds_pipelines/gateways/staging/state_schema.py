@@ -1,4 +1,4 @@
-"""The bookkeeping tables and the inventory view, which live beside the staging tables."""
+"""The state tables and the inventory view, which live beside the staging tables."""
 
 import psycopg
 
@@ -139,6 +139,7 @@ WHERE s.source_rows IS DISTINCT FROM 0 OR s.staged_rows > 0 OR s.error IS NOT NU
 
 
 def stored_format(target: Connection, schema: str) -> int:
+    """The format of the schema's state tables, or 0 if it has none."""
     # Not to_regclass, which within a transaction may answer from a cache.
     query = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = '_dds_format'"
     if not fetch_value(target, query, [schema]):
@@ -146,7 +147,7 @@ def stored_format(target: Connection, schema: str) -> int:
     version: int = fetch_value(target, f"SELECT version FROM {quote(schema, '_dds_format')}")
     if version > FORMAT:
         raise PermanentError(
-            f'The schema "{schema}" keeps its books in format {version}, and this release knows '
+            f'The schema "{schema}" keeps its state in format {version}, and this release knows '
             f"format {FORMAT}. Upgrade dds-pipelines."
         )
     return version
@@ -167,6 +168,7 @@ def has_state(target: Connection, schema: str) -> bool:
 
 
 def ensure_state(target: Connection, schema: str) -> None:
+    """Create or upgrade the schema's state tables."""
     if not has_state(target, schema):
         ensure_schema(target, schema)
         _upgrade(target, schema)

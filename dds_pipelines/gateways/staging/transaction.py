@@ -26,11 +26,14 @@ _MOST_LOCKS = 10 * MOST_UNITS
 
 
 class UnitsFailed(Exception):
+    """Some units of a transaction have failed their checks."""
+
     def __init__(self, errors: Mapping[Unit, DdsError]) -> None:
         self.errors = errors
 
 
 def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
+    """The same work by table: for each, the slices to load."""
     tables: dict[str, tuple[TableSync, list[TenantYear]]] = {}
     for unit, syncs in work.items():
         for sync in syncs:
@@ -39,13 +42,14 @@ def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
 
 
 def connect_for_loading(gateway: Gateway) -> Connection:
+    """Connect to the target with the planner settings that loading needs."""
     target = gateway.connect()
     target.execute(FEW_GROUPS)
     return target
 
 
 def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> None:
-    """One writer for each unit. Locks are taken in one order, so writers cannot deadlock."""
+    """Lock the units against other writers, in one order, so that writers cannot deadlock."""
     whole = ("gateway units", gateway.schema, gateway.spec.source_id)
     names = sorted(repr((gateway.schema, gateway.spec.source_id, *unit)) for unit in units)
     if len(names) > _MOST_LOCKS:
@@ -57,7 +61,7 @@ def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> N
 
 
 class Load:
-    """Leaving `transaction` commits it, or rolls it back after an error."""
+    """One transaction in the target. Leaving `transaction` commits it or rolls it back."""
 
     def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
         self.target, self.state, self._read_at = target, gateway.state(target), read_at
@@ -79,7 +83,7 @@ class Load:
             self.parts.append(Replacement(self.state, sync, new, self._read_at))
 
     def is_within(self, work: Work) -> bool:
-        """Whether all its rows are still the spool's, and belong to `work`."""
+        """Whether all its rows are still the spill file's, and belong to `work`."""
         return all(part.backlog.is_intact for part in self.parts) and all(
             part.sync.table.name in (s.table.name for s in work.get(Unit(part.sync.group, key), ()))
             for part in self.parts
@@ -92,7 +96,7 @@ class Load:
         self.transaction.close()
 
     def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> list[Entry]:
-        """Write all that is still in the spool, check it, and note it in the books.
+        """Write all that is still in the spill file, check it, and note it in the state.
 
         From `last_check` until this transaction ends, no other of the DatenquellenID commits.
         """
@@ -108,13 +112,13 @@ class Load:
 
 
 class Replacement:
-    """Some slices of one table."""
+    """The replacement of some slices of one table, within a `Load`."""
 
     def __init__(
         self, state: StagingState, sync: TableSync, keys: list[TenantYear], read_at: datetime
     ) -> None:
         self.sync, self.asked, self._target, self._read_at = sync, keys, state.target, read_at
-        # First, so that the books are read after a TRUNCATE that is under way.
+        # First, so that the state is read after a TRUNCATE that is under way.
         sync.staging.lock(self._target)
         now = state.slices(sync.table.name, {key.tenant for key in keys})
         self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
@@ -139,7 +143,7 @@ class Replacement:
         return latest is not None and latest > self._read_at
 
     def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
-        """Write rows that have reached the spool. False if there were none."""
+        """Write rows that have reached the spill file. False if there were none."""
         staging, waiting = self.sync.staging, self.backlog.take(most_bytes)
         for layout, chunks in waiting.items():
             self._held = self._held or staging.held(self._target)

@@ -9,6 +9,7 @@ _MOST_DIGITS = 1000
 
 
 def is_float(sql_type: str) -> bool:
+    """Whether the type is a floating-point number."""
     return sql_type in _FLOATS
 
 

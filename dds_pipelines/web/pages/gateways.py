@@ -28,6 +28,7 @@ _GLANCE_SECONDS = 2
 
 @routes.add("GET", "/dds/gateways/{name}", Role.ADMIN)
 def gateway_detail(context: RequestContext, name: str) -> Response:
+    """A gateway's page, with its inventory and runs."""
     try:
         gateway: Gateway = find_job(context, "gateway", name)
     except InvalidConfig as error:
@@ -53,6 +54,7 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/gateways/{name}/refresh", Role.ADMIN)
 def refresh_gateway(context: RequestContext, name: str) -> Response:
+    """Start the refresh that the page's form asks for."""
     gateway: Gateway = find_job(context, "gateway", name)
     force = bool(context.field("force"))
     request = wish_for(gateway, context.fields("tenant"), context.fields("year"), force=force)

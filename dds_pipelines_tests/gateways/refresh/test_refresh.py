@@ -262,7 +262,7 @@ def test_a_retry_loads_what_failed_and_mails_the_outcome(erp):
     assert erp.loaded("--force", "--retry") == {("b", 2023)}
     assert erp.project.sql("SELECT max(attempt) FROM dds.runs") == [(2,)]
     mails = [path.read_text() for path in (erp.project.root / "var" / "mail").iterdir()]
-    assert any("1 slice(s) loaded with 1 rows, 3 unchanged" in mail for mail in mails)
+    assert any("1 slice loaded with 1 row, 3 unchanged" in mail for mail in mails)
 
 
 @pytest.mark.services

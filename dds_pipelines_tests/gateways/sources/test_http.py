@@ -202,3 +202,14 @@ def test_a_json_number_may_stand_for_no_value_beside_a_decimal_comma(gateway, ap
     gateway.write(api.source, datasets={"d": {"all": table}})
     gateway.run()
     assert gateway.rows("all", "x::text") == [("-999.95",), (None,)]
+
+
+def test_years_before_a_raised_first_year_keep_their_rows(gateway, api):
+    gateway.run()
+    years = SETTINGS["fiscal_years"] | {"first": 2024}
+    datasets = {"accounting": {"postings": POSTINGS}}
+    gateway.write(api.source, datasets=datasets, **SETTINGS | {"fiscal_years": years})
+    assert {year for *_, year in gateway.run()} == {2024}
+    assert gateway.rows("postings", "id") == [(1,), (2,), (3,)]
+    api.faults["/firms"] = Reply(b"", 403)
+    assert {year for *_, year in gateway.run(code=1)} == {2024}

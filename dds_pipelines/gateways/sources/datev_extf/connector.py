@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.datev_extf.file import ExtfFile, damaged, open_extf
 from dds_pipelines.gateways.sources.datev_extf.spec import POSTINGS, ExtfGateway
 from dds_pipelines.gateways.sources.folders import File, list_files, tenants_of
-from dds_pipelines.gateways.sources.model import connect_to_target
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import SOURCE_ID, quote, staged_table_name
 
@@ -20,6 +20,8 @@ _ORIGIN = [Column("_file"), Column("_line", "integer")]
 
 
 class ExtfConnector(Connector):
+    """Reads a folder of files in the DATEV format."""
+
     def __init__(self, spec: ExtfGateway, context: Context) -> None:
         super().__init__(context)
         self._spec = spec

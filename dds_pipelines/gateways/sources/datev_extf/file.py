@@ -43,6 +43,8 @@ def _posting_columns() -> list[Column]:
 
 @dataclass(frozen=True)
 class ExtfFile:
+    """One file in the DATEV format, with its header."""
+
     path: Path
     label: str
     options: FileOptions
@@ -53,7 +55,7 @@ class ExtfFile:
     constants: dict[str, str | None]
 
     def reader(self) -> tuple[CsvTable, list[Column]]:
-        """Producers spell the titles of postings differently, so their place identifies them."""
+        """Producers write the titles of postings differently, so their place identifies them."""
         known = _posting_columns() if self.table == POSTINGS else []
         names = (*(column.name for column in known), *self.titles[len(known) :])
         options = self.options.model_copy(update={"names": names})
@@ -144,6 +146,7 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
 
 
 def damaged(label: str) -> BadData:
+    """The error for a file that lacks a DATEV header."""
     return BadData(
         f"{label} does not begin with EXTF or DTVF and a known format, so it may be damaged. "
         "Restore it or take it out of the folder. If it is whole, check `encoding`."

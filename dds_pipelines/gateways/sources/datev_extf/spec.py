@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from dds_pipelines.config.model import Spec, Text
-from dds_pipelines.gateways.connector import Connector, Context, Table
+from dds_pipelines.gateways.connector import Table
 from dds_pipelines.gateways.sources.presets import PresetGateway
 from dds_pipelines.sources.file_options import Encoding
 
@@ -21,18 +21,17 @@ EXTF_TABLES = {  # by format category
 
 
 class ExtfSource(Spec):
+    """A folder of files in the DATEV format."""
+
     kind: Literal["datev_extf"] = Field(description="Files in the DATEV format (EXTF or DTVF).")
     path: Text = Field(description="The folder, which is searched with its subfolders.")
     encoding: Encoding = Field("windows-1252", description="Some programs write utf-8 instead.")
 
 
 class ExtfGateway(PresetGateway):
+    """A gateway that reads files in the DATEV format."""
+
     source: ExtfSource = Field(description="The folder to read.")
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.datev_extf.connector import ExtfConnector
-
-        return ExtfConnector(self, context)
 
     def preset(self) -> list[Table]:
         return [

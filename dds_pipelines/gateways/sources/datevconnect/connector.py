@@ -33,6 +33,8 @@ _YEAR_ID, _PARENT_ID = "_fiscal_year_id", "_parent_id"
 
 @dataclass(frozen=True)
 class FiscalYear:
+    """One fiscal year of a DATEV client."""
+
     client: Record
     record: Record
     id: str
@@ -55,6 +57,8 @@ class FiscalYear:
 
 
 class DatevConnector(ApiConnector):
+    """Reads DATEVconnect Accounting."""
+
     def __init__(self, spec: DatevGateway, context: Context) -> None:
         super().__init__(spec.source, context)
         self._spec = spec
@@ -79,7 +83,7 @@ class DatevConnector(ApiConnector):
             )
             for key, years in self._years.items()
         ]
-        # Last, so that the books keep the GUIDs of clients that did not answer.
+        # Last, so that the state keeps the GUIDs of clients that did not answer.
         return [*tenants, *self._unlisted.values()]
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
@@ -199,6 +203,6 @@ def _aliases(clients: Iterable[Record]) -> list[str]:
 
 def _without_years(guid: str, client: Record, known: Sequence[Tenant]) -> list[Tenant]:
     """Only its years hold a client's numbers, so an earlier run has to tell them."""
-    # A stand-in stays in the books, so it must not answer to the client's name or number.
+    # A stand-in stays in the state, so it must not answer to the client's name or number.
     stand_in = Tenant(guid, f"{_tenant(guid, [client]).name} (years not listed)")
     return [tenant for tenant in known if guid in tenant.aliases] or [stand_in]

@@ -36,6 +36,8 @@ def within(postings: pa.RecordBatch, days: Days) -> pa.RecordBatch:
 
 
 class Balances:
+    """Adds up postings by account, to compare them with DATEV's own balances."""
+
     def __init__(self) -> None:
         self._posted: dict[str, Decimal] = defaultdict(Decimal)
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from dds_pipelines.config.model import Spec, Text
-from dds_pipelines.gateways.connector import Connector, Context, Table, TableSpec
+from dds_pipelines.gateways.connector import Table, TableSpec
 from dds_pipelines.gateways.sources.presets import PresetGateway, read_preset
 from dds_pipelines.sources.http.spec import Server, WebAddress
 from dds_pipelines.tabular.columns import ColumnType
@@ -27,6 +27,7 @@ class Endpoint(Spec):
 
 @cache
 def endpoints() -> dict[str, Endpoint]:
+    """The endpoints of the DATEVconnect preset, by table name."""
     return {
         name: Endpoint(dataset=dataset, **entry)
         for dataset, entries in read_preset("datevconnect").items()
@@ -35,6 +36,8 @@ def endpoints() -> dict[str, Endpoint]:
 
 
 class DatevSource(Server):
+    """A DATEVconnect server."""
+
     kind: Literal["datevconnect"] = Field(description="DATEVconnect Accounting.")
     url: WebAddress = Field(
         "http://localhost:58454/datev/api/accounting/v1",
@@ -53,21 +56,20 @@ class DatevSource(Server):
 
 
 class DatevTable(TableSpec):
+    """One table of DATEVconnect."""
+
     columns: dict[Text, ColumnType] = Field(
         default_factory=dict, description="Types of fields that the preset lacks."
     )
 
 
 class DatevGateway(PresetGateway):
+    """A gateway that reads DATEVconnect."""
+
     source: DatevSource = Field(description="The DATEV installation to read.")
     datasets: dict[Text, dict[Text, DatevTable]] = Field(  # type: ignore[assignment]
         default_factory=dict, description="The tables, by dataset and name. Default: all."
     )
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.datevconnect.connector import DatevConnector
-
-        return DatevConnector(self, context)
 
     def preset(self) -> list[Table]:
         return [

@@ -13,10 +13,10 @@ from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.core.prefetch import read_ahead
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.declared import declared_columns, needed_columns, whole_piece
 from dds_pipelines.gateways.sources.files.spec import FilesGateway
 from dds_pipelines.gateways.sources.folders import File, list_files, path_pattern, tenants_of
-from dds_pipelines.gateways.sources.model import connect_to_target
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT
 from dds_pipelines.sources.csv.table import CsvTable
@@ -31,6 +31,8 @@ _WORTH_A_THREAD_BYTES = 2**20
 
 
 class FilesConnector(Connector):
+    """Reads CSV, xlsx and Parquet files from a folder."""
+
     def __init__(self, spec: FilesGateway, context: Context) -> None:
         super().__init__(context)
         self._spec = spec
@@ -124,7 +126,7 @@ class FilesConnector(Connector):
         files = [piece.place for piece in self._matches(table)]
         self._warn_of_unread_years(table, {file.name for file in files})
         if not files:
-            # More likely a wrong pattern or a share that is not mounted than books that are gone.
+            # More likely a wrong pattern or a share that is not mounted than ledgers that are gone.
             pattern = self._spec.table_spec(table).files or f"{table.name}.*"
             error = Unreachable(f'No file in {self._spec.source.path} matches "{pattern}".')
             return replace(table, error=error)

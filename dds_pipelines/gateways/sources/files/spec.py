@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from dds_pipelines.config.model import Spec, Text
-from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connector import GatewaySpec, Table, TableSpec
 from dds_pipelines.gateways.sources.declared import has_declared_tenant
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.columns import ColumnType
@@ -26,11 +26,15 @@ def _pattern(written: str) -> str:
 
 
 class FilesSource(FileOptions, Spec, frozen=True):
+    """A folder of CSV, xlsx or Parquet files."""
+
     kind: Literal["files"] = Field(description="CSV, xlsx and Parquet files in a folder.")
     path: Text = Field(description="The folder. The other settings here hold for all tables.")
 
 
 class FilesTable(FileOptions, TableSpec, frozen=True):
+    """One table, and the files that hold it."""
+
     files: Annotated[Text, AfterValidator(_pattern)] | None = Field(
         None,
         description="A pattern below the folder, with *, **, ?, {tenant} and {year}, in any letter "
@@ -49,15 +53,12 @@ class FilesTable(FileOptions, TableSpec, frozen=True):
 
 
 class FilesGateway(GatewaySpec):
+    """A gateway that reads files."""
+
     source: FilesSource = Field(description="The folder to read.")
     datasets: dict[Text, dict[Text, FilesTable]] = Field(  # type: ignore[assignment]
         description="The tables, by dataset and name."
     )
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.files.connector import FilesConnector
-
-        return FilesConnector(self, context)
 
     def table_spec(self, table: Table) -> FilesTable:
         return self.datasets[table.dataset][table.name]

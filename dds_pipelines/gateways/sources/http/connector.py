@@ -26,6 +26,8 @@ from dds_pipelines.sources.json.values import Record, find, text_of
 
 
 class HttpConnector(ApiConnector):
+    """Reads a JSON API by the requests that its gateway file describes."""
+
     def __init__(self, spec: HttpGateway, context: Context) -> None:
         super().__init__(spec.source, context)
         self._spec = spec

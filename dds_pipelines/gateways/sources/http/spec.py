@@ -9,9 +9,9 @@ from pydantic import Field
 
 from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.core.errors import suggest
-from dds_pipelines.gateways.config.selection import Names
+from dds_pipelines.gateways.config.selection import Names, TenantYear
 from dds_pipelines.gateways.config.spec import Tenants
-from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connector import GatewaySpec, Table, TableSpec
 from dds_pipelines.gateways.sources.declared import has_declared_tenant
 from dds_pipelines.sources.http.spec import Listing, Paging, Server
 from dds_pipelines.tabular.columns import ColumnType
@@ -21,39 +21,55 @@ YEAR_PLACEHOLDERS = ("year", "year_start", "year_end", "next_year_start")
 
 
 def placeholders(listing: Listing) -> set[str]:
+    """The names in braces that a request's path and query use."""
     return {
         n for text in (listing.path, *listing.query.values()) for n in PLACEHOLDER.findall(text)
     }
 
 
 class HttpSource(Server):
+    """An HTTP API that answers in JSON."""
+
     kind: Literal["http"] = Field(description="An HTTP API that answers in JSON.")
     rows: str | None = Field(None, description="The default of `rows` for all requests.")
     paging: Paging | None = Field(None, description="The default of `paging` for all requests.")
 
 
 class TenantListing(Listing):
+    """The request that lists the tenants."""
+
     key: Text = Field("id", description="The field that identifies a tenant.")
     name: str | None = Field(None, description="The field that holds its name.")
 
 
 class YearListing(Listing):
+    """The request that lists a tenant's fiscal years."""
+
     field: Text = Field(description="The field that holds the year, or a date that starts with it.")
 
 
 class HttpTenants(Tenants):
+    """How an API's tenants are found."""
+
     keys: Names = Field((), description="A fixed list of tenants, for {tenant}.")
     request: TenantListing | None = Field(None, description="Lists the tenants, for {tenant}.")
 
 
 class HttpYears(Spec):
+    """The fiscal years to ask an API for."""
+
     first: int | None = Field(
-        None, ge=1900, le=2999, description="From this fiscal year up to the current one."
+        None,
+        ge=1900,
+        le=2999,
+        description="From this fiscal year up to the current one. Earlier years stay staged.",
     )
     request: YearListing | None = Field(None, description="Lists a tenant's fiscal years.")
 
 
 class HttpTable(Listing, TableSpec):
+    """One table, and the request that delivers its rows."""
+
     path: str = Field(
         description="Below the base address. It and `query` may hold {tenant}, {tenant.FIELD}, "
         "{year}, {year_start}, {year_end}, {next_year_start} and {parent.FIELD}."
@@ -72,6 +88,8 @@ class HttpTable(Listing, TableSpec):
 
 
 class HttpGateway(GatewaySpec):
+    """A gateway that reads a JSON API."""
+
     source: HttpSource = Field(description="The API to read.")
     tenants: HttpTenants = Field(
         default_factory=HttpTenants,
@@ -83,11 +101,6 @@ class HttpGateway(GatewaySpec):
     datasets: dict[Text, dict[Text, HttpTable]] = Field(  # type: ignore[assignment]
         description="The tables, by dataset and name."
     )
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.http.connector import HttpConnector
-
-        return HttpConnector(self, context)
 
     @property
     def has_tenants(self) -> bool:
@@ -108,6 +121,12 @@ class HttpGateway(GatewaySpec):
         """Whether the requests of a table or its parents name the `tenant`, the `year` or both."""
         used = {p.partition(".")[0] for spec in self.ancestry(name) for p in placeholders(spec)}
         return (used & {"tenant"}) | ({"year"} if used & set(YEAR_PLACEHOLDERS) else set())
+
+    def asks_for(self, table: str, key: TenantYear) -> bool:
+        first = self.fiscal_years.first
+        if first is None or key.year is None or key.year >= first:
+            return True
+        return table not in self.table_specs or "year" not in self.asks_by(table)
 
     def declared_tables(self) -> list[Table]:
         tables = []

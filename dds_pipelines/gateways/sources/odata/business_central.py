@@ -11,7 +11,7 @@ from dds_pipelines.core.errors import BadData, DdsError, TransientError
 from dds_pipelines.gateways.connector import IN_ROWS, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.api import Days, field_of, segment
 from dds_pipelines.gateways.sources.odata.connector import ODataConnector, listing_of, own_filter
-from dds_pipelines.gateways.sources.odata.spec import ODataServer
+from dds_pipelines.gateways.sources.odata.spec import BusinessCentralGateway, ODataServer
 from dds_pipelines.sources.http.spec import Listing, OAuth2Login
 from dds_pipelines.sources.json.values import text_of
 
@@ -20,6 +20,8 @@ _SCOPE = "https://api.businesscentral.dynamics.com/.default"
 
 @dataclass(frozen=True)
 class Company:
+    """A company in Business Central, with the days of its fiscal years."""
+
     path: str
     tenant: Tenant
     years: dict[int, Days]
@@ -36,6 +38,8 @@ def fiscal_years(starts: Sequence[date]) -> dict[int, Days]:
 
 
 class BusinessCentralConnector(ODataConnector):
+    """Reads Business Central's API, company by company."""
+
     def __init__(self, server: ODataServer, context: Context) -> None:
         if isinstance(server.auth, OAuth2Login) and not server.auth.scope:
             login = server.auth.model_copy(update={"scope": _SCOPE})
@@ -115,3 +119,8 @@ class BusinessCentralConnector(ODataConnector):
             return [date.fromisoformat(day[:10]) for day in days]
         except ValueError as error:
             raise BadData(f"An accounting period starts on no date: {error}.") from None
+
+
+def open_connector(spec: BusinessCentralGateway, context: Context) -> BusinessCentralConnector:
+    """The connector for a gateway of this kind."""
+    return BusinessCentralConnector(spec.source, context)

@@ -10,7 +10,7 @@ from dds_pipelines.gateways.connector import Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.api import ApiConnector, segment
 from dds_pipelines.gateways.sources.declared import whole_piece
 from dds_pipelines.gateways.sources.odata.metadata import Metadata
-from dds_pipelines.gateways.sources.odata.spec import ODataServer
+from dds_pipelines.gateways.sources.odata.spec import ODataGateway, ODataServer
 from dds_pipelines.sources.http.paging import Pages
 from dds_pipelines.sources.http.spec import LinkPaging, Listing
 from dds_pipelines.sources.json.records import Records
@@ -20,10 +20,12 @@ _NESTED_LINK = re.compile(r".@(odata\.)?nextLink$")
 
 
 class ODataConnector(ApiConnector):
+    """Reads the entity sets of an OData v4 service."""
+
     ignored_fields = "[@#]"  # annotations, such as @odata.etag, and actions
 
     def __init__(self, server: ODataServer, context: Context, **headers: str) -> None:
-        # $top would cap the whole result, so the page size is a wish in a header.
+        # $top would cap the whole result, so the page size is a preference in a header.
         headers |= {
             "Accept": "application/json;IEEE754Compatible=true",
             "Prefer": f"odata.maxpagesize={server.page_size}",
@@ -75,10 +77,12 @@ class ODataConnector(ApiConnector):
 
 
 def own_filter(table: Table) -> str | None:
+    """The $filter that the table's entry gives, if any."""
     return getattr(table.spec, "filter", None)
 
 
 def listing_of(path: str, *filters: str | None) -> Listing:
+    """The paged request for an entity set's rows that pass all the filters."""
     given = [text for text in filters if text]
     joined = " and ".join(f"({text})" if _OR.search(text) else text for text in given)
     paging = LinkPaging(kind="link", field="@odata.nextLink")
@@ -91,3 +95,8 @@ def _whole(rows: Records) -> Records:
     if link := next(filter(_NESTED_LINK.search, rows.names), None):
         raise BadData(f'The server cut the nested list "{link.partition("@")[0]}" short.')
     return rows
+
+
+def open_connector(spec: ODataGateway, context: Context) -> ODataConnector:
+    """The connector for a gateway of this kind."""
+    return ODataConnector(spec.source, context)

@@ -20,6 +20,8 @@ _TYPES: dict[str, ColumnType] = {
 
 
 class Metadata:
+    """The entity sets and types that a service's $metadata declares."""
+
     def __init__(self, api: Api) -> None:
         root = _download(api)
         self._types = {

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, PositiveInt
 
 from dds_pipelines.config.model import Text
-from dds_pipelines.gateways.connector import Connector, Context, GatewaySpec, Table, TableSpec
+from dds_pipelines.gateways.connector import GatewaySpec, Table, TableSpec
 from dds_pipelines.gateways.sources.presets import PresetGateway
 from dds_pipelines.sources.http.spec import Server
 
@@ -15,6 +15,8 @@ _LAMBDA = re.compile(r"/(any|all)\s*\(", re.I)
 
 
 class ODataServer(Server):
+    """The settings that all OData services share."""
+
     page_size: PositiveInt = Field(5000, description="Rows wished for per page.")
     check_counts: bool = Field(
         True, description="Compare the rows read with $count. Turn off for a service without it."
@@ -22,30 +24,35 @@ class ODataServer(Server):
 
 
 class ODataSource(ODataServer):
+    """An OData v4 service."""
+
     kind: Literal["odata"] = Field(description="An OData v4 service, by its root.")
 
 
 class BusinessCentralSource(ODataServer):
+    """A Business Central environment."""
+
     kind: Literal["business_central"] = Field(description="Business Central, by its /api/v2.0.")
 
 
 class ODataTable(TableSpec):
+    """One entity set."""
+
     filter: Text | None = Field(None, description="An OData $filter that limits the rows.")
 
 
 class ODataGateway(GatewaySpec):
+    """A gateway that reads an OData service."""
+
     source: ODataSource = Field(description="The service to read.")
     datasets: dict[Text, dict[Text, ODataTable]] = Field(  # type: ignore[assignment]
         description="The tables, by dataset and by the name of their entity set."
     )
 
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.odata.connector import ODataConnector
-
-        return ODataConnector(self.source, context)
-
 
 class BusinessCentralGateway(PresetGateway):
+    """A gateway that reads Business Central."""
+
     takes_other_tables: ClassVar[bool] = True
 
     source: BusinessCentralSource = Field(description="The environment to read.")
@@ -53,11 +60,6 @@ class BusinessCentralGateway(PresetGateway):
         default_factory=dict,
         description="The entity sets, by dataset. Default: the general ledger and its master data.",
     )
-
-    def open(self, context: Context) -> Connector:
-        from dds_pipelines.gateways.sources.odata.business_central import BusinessCentralConnector
-
-        return BusinessCentralConnector(self.source, context)
 
     def preset(self) -> list[Table]:
         by_date = ODataTable(date_column="postingDate")

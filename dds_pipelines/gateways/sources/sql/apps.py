@@ -41,6 +41,7 @@ def other_apps(relations: Sequence[Relation], own: Sequence[Relation]) -> list[s
 
 
 def shared_columns(base: Relation, companion: Relation) -> list[str]:
+    """The columns that a table and its companion table both have."""
     own = _columns(base) - {"timestamp"}
     return [column.name for column in companion.columns if column.name in own]
 

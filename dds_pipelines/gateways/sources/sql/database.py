@@ -15,6 +15,8 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class SourceColumn:
+    """A column of a source database, and how it is read."""
+
     name: str
     # Its type in staging.
     sql_type: str
@@ -30,6 +32,8 @@ class SourceColumn:
 
 @dataclass(frozen=True)
 class Relation:
+    """A table or view of a source database."""
+
     schema: str | None
     name: str
     columns: Sequence[SourceColumn]

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import cast
 
 from dds_pipelines.core.errors import Cancelled, DdsError, suggest
-from dds_pipelines.gateways.sources.model import Context, SqlColumn, Table, TableUnfit
+from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.sources.sql.apps import BASE_APP, other_apps, with_companions
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Place, Places
@@ -18,6 +19,8 @@ from dds_pipelines.gateways.staging.widening import common_type
 
 @dataclass(frozen=True)
 class Located:
+    """A gateway's table, and where the source keeps its rows."""
+
     table: Table
     # One, or one for each tenant that has the table.
     parts: Sequence[Part] = ()
@@ -26,6 +29,8 @@ class Located:
 
 
 class Discovery:
+    """Finds the tables that a gateway's file names or matches."""
+
     def __init__(self, spec: SqlGateway, context: Context, places: Places) -> None:
         self.spec, self.context, self.places = spec, context, places
 

@@ -16,7 +16,7 @@ from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError, suggest
 from dds_pipelines.core.secrets import redact, remember_passwords_in
 from dds_pipelines.gateways.flow import GatewayFolder
-from dds_pipelines.gateways.sources.model import Context
+from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.sql.database import Relation
 from dds_pipelines.gateways.sources.sql.places import Place, Places
 from dds_pipelines.gateways.sources.sql.spec import SELF, SqlGateway, matches
@@ -44,6 +44,7 @@ def write_draft(
     patterns: Sequence[str],
     tenant_column: str | None,
 ) -> Path:
+    """Write a gateway file from the tables of a SQL source, and return its path."""
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UsageError(f'"{name}" cannot name a file. Use letters, digits, - and _.')
     folder = project_folder.config / "gateways"

@@ -7,7 +7,8 @@ from typing import cast
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.refresh.routing import implausible_year
-from dds_pipelines.gateways.sources.model import Context, Found, Table, as_sum
+from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import Found, Table, as_sum
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.joins import Joins
 from dds_pipelines.gateways.sources.sql.places import Place
@@ -21,6 +22,8 @@ _WRITTEN_DATES = ("____-__-__%", "____/__/__%", "____.__.__%", "__.__.____%")
 
 
 class Part:
+    """The rows of a table in one database or schema, and the queries that survey and read them."""
+
     def __init__(
         self, table: Table, place: Place, relations: Sequence[Relation], context: Context
     ) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pydantic import SecretStr
 
 from dds_pipelines.core.errors import DdsError
-from dds_pipelines.gateways.sources.model import Context
+from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.sql.apps import precedence
 from dds_pipelines.gateways.sources.sql.database import Database, Relation
 from dds_pipelines.gateways.sources.sql.prefixes import by_prefix
@@ -50,6 +50,8 @@ class Place:
 
 
 class Places:
+    """The databases and schemas in which a gateway's tables lie."""
+
     def __init__(self, spec: SqlGateway, context: Context) -> None:
         self.spec, self.context = spec, context
         self.open: dict[str, Database] = {}
@@ -115,6 +117,7 @@ class Places:
 
 
 def open_database(url: str, context: Context) -> Database:
+    """Connect to a source database."""
     if is_postgres(url):
         from dds_pipelines.gateways.sources.sql.dialects.postgres import Postgres
 

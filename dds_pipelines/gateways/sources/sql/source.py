@@ -8,7 +8,9 @@ from functools import cached_property
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
-from dds_pipelines.gateways.sources.model import Context, Found, Source, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.sources.base import Source
+from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant
 from dds_pipelines.gateways.sources.sql.database import Field
 from dds_pipelines.gateways.sources.sql.discovery import Discovery
 from dds_pipelines.gateways.sources.sql.part import Part
@@ -21,6 +23,8 @@ _FEW_OF_ALL = 8
 
 
 class SqlSource(Source):
+    """Surveys and reads the tables of a SQL database."""
+
     narrows_surveys = True
 
     def __init__(self, spec: SqlGateway, context: Context) -> None:

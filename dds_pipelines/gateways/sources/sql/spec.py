@@ -9,14 +9,16 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dds_pipelines.config.model import SecretUrl, Spec, Text
 from dds_pipelines.gateways.config.selection import Names, as_list
-from dds_pipelines.gateways.config.spec import GatewaySpec, TableSpec, Tenants
-from dds_pipelines.gateways.sources.model import Context, Source, Table
+from dds_pipelines.gateways.config.spec import GatewaySpec, Tenants
+from dds_pipelines.gateways.config.table_spec import TableSpec
+from dds_pipelines.gateways.sources.model import Table
 
 SELF = "self"
 App = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}[0-9a-fA-F-]{0,28}$")]
 
 
 def is_pattern(name: str) -> bool:
+    """Whether a table's name holds wildcards."""
     return "*" in name or "?" in name
 
 
@@ -33,6 +35,8 @@ def _same_names(value: Any) -> Any:
 
 
 class Via(Spec):
+    """The join to a parent table that gives a row its tenant or fiscal year."""
+
     table: Text = Field(description="The parent table.")
     key: Annotated[
         dict[Text, Text],
@@ -45,6 +49,8 @@ class Via(Spec):
 
 
 class SqlTable(TableSpec):
+    """One table or view of a database, or a pattern for several."""
+
     schema_name: Text | None = Field(
         None, alias="schema", description="Replaces `source.schema` here."
     )
@@ -72,12 +78,16 @@ class SqlTable(TableSpec):
 
 
 class TenantNames(Spec):
+    """The source table that lists the tenants' names."""
+
     table: Text = Field(description="A table with one row for each tenant.")
     key: Text = Field(description="Its column that holds the tenant.")
     name: Text = Field(description="Its column that holds the name.")
 
 
 class SqlTenants(Tenants):
+    """How a database's tenants are told apart."""
+
     table_prefix: Text | None = Field(
         None, description="The separator after a tenant's prefix in table names: $ for Navision."
     )
@@ -108,6 +118,8 @@ class SqlTenants(Tenants):
 
 
 class SqlSourceSpec(Spec):
+    """A SQL database."""
+
     kind: Literal["sql"] = Field(description="PostgreSQL, or any database that SQLAlchemy knows.")
     url: SecretUrl | None = Field(
         None, description="The database. With `tenants.databases` it holds the shared tables."
@@ -118,6 +130,8 @@ class SqlSourceSpec(Spec):
 
 
 class SqlGateway(GatewaySpec):
+    """A gateway that reads a SQL database."""
+
     source: SqlSourceSpec = Field(description="The database to read.")
     tenants: SqlTenants = Field(
         default_factory=SqlTenants, description="How tenants are told apart. Default: there is one."
@@ -126,11 +140,6 @@ class SqlGateway(GatewaySpec):
         description="The tables, by dataset and by name or pattern (* and ?)."
     )
     exclude_tables: Names = Field((), description="Names or patterns that no pattern takes.")
-
-    def open(self, context: Context) -> Source:
-        from dds_pipelines.gateways.sources.sql.source import SqlSource
-
-        return SqlSource(self, context)
 
     @property
     def has_tenants(self) -> bool:

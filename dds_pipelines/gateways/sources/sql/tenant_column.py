@@ -15,6 +15,8 @@ _KEYS_AT_ONCE = 400
 
 
 class TenantColumn:
+    """The SQL that groups and filters rows by the column that holds their tenant."""
+
     def __init__(self, db: Database, field: Field, source: str, spec: SqlTenants) -> None:
         self._db, self._field, self._source = db, field, source
         # Whether two spellings that the database takes for equal are a fault.

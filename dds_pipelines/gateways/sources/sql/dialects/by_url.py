@@ -17,6 +17,7 @@ _READERS: dict[str, type[Alchemy]] = {"mysql": MariaDb, "mssql": SqlServer}
 def open_dialect(
     url: str, project_folder: ProjectFolder, check_cancelled: Callable[[], None]
 ) -> Alchemy:
+    """Connect to a database other than PostgreSQL, with the dialect that its URL names."""
     # Arrow's own allocator would hold on to some 50 MB more for the two threads that read.
     pa.set_memory_pool(pa.system_memory_pool())
     db = SqlDatabase(url, project_folder.root)

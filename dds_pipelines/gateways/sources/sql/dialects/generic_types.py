@@ -36,6 +36,7 @@ _BY_NAME: dict[tuple[str, str], tuple[str, Kind, str]] = {
 
 
 def source_column(name: str, kind: types.TypeEngine[Any], dialect: str) -> SourceColumn:
+    """The staged type of a column that SQLAlchemy has reflected, and how to read it."""
     if known := _BY_NAME.get((dialect, type(kind).__name__)):
         return SourceColumn(name, *known)
     return SourceColumn(name, *_general(kind))

@@ -20,6 +20,8 @@ _NO_DATE = (
 
 
 class MariaDb(Packed):
+    """A MariaDB or MySQL source."""
+
     compares_text_loosely = True
 
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:

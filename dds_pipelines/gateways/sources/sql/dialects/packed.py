@@ -118,7 +118,7 @@ def _split(text: str) -> pa.Array:
 
 
 def _after(key: Sequence[str], values: Sequence[str], alias: str = "") -> str:
-    """Spelt out, since MariaDB uses no index to compare whole rows."""
+    """Written out, since MariaDB uses no index to compare whole rows."""
     first = f"{alias}{key[0]} > {values[0]}"
     if len(key) == 1:
         return first

@@ -25,6 +25,8 @@ _SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeo
 
 
 class Postgres(Database):
+    """A PostgreSQL source, read by COPY."""
+
     compares_text_loosely = forgets_offsets = True
 
     def __init__(self, url: str, check_cancelled: Callable[[], None]) -> None:

@@ -41,12 +41,14 @@ def _family(start: str, step: str) -> str:
 
 
 def table_names(schema: str) -> str:
+    """The query for a schema's tables and views."""
     return f"""SELECT relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
         WHERE nspname = {literal(schema)} AND relkind IN ('r', 'p', 'v', 'm', 'f')
           AND NOT relispartition ORDER BY 1"""
 
 
 def foreign_keys(relation: Relation) -> str:
+    """The query for a table's foreign keys."""
     return f"""SELECT parent.relname, json_object_agg(own.attname, other.attname)
         FROM pg_constraint k JOIN pg_class parent ON parent.oid = confrelid,
             unnest(conkey, confkey) AS pair (own_number, other_number),
@@ -80,6 +82,7 @@ def identity(relations: Sequence[Relation]) -> str:
 
 
 def describe(rows: Callable[[str], Sequence[Any]], schema: str, name: str) -> Relation | None:
+    """A table or view as the catalogue describes it, or None if there is none."""
     found = rows(f"""SELECT c.oid,
             ({_family("SELECT c.oid", _HEIRS)} SELECT bool_and(relkind IN ('r', 'p', 'm'))
              FROM pg_class WHERE oid = ANY(ARRAY(TABLE family)))

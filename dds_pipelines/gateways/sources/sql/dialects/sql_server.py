@@ -14,6 +14,8 @@ from dds_pipelines.sources.sql.database import SqlDatabase
 
 
 class SqlServer(Alchemy):
+    """A Microsoft SQL Server source."""
+
     count = "COUNT_BIG(*)"
     has_blank_dates = True
     compares_text_loosely = True

@@ -29,6 +29,8 @@ _DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
 
 
 class Sqlite(Packed):
+    """A SQLite source."""
+
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None], folder: Path) -> None:
         # Without a write-ahead log, a reader would lock writers out for as long as it reads.
         if db.rows("PRAGMA journal_mode")[0][0] != "wal":

@@ -1,0 +1,55 @@
+"""The interface between the engine and a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from dds_pipelines.gateways.config.selection import Selection, TenantYear
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
+from dds_pipelines.gateways.sources.model import Found, Table, Tenant
+
+
+class Source(ABC):
+    """A source as the engine sees it. Write a `Connector` instead, unless the source is SQL."""
+
+    # Whether a survey leaves out the years that are not chosen. It can then be repeated.
+    narrows_surveys = False
+
+    @abstractmethod
+    def tables(self) -> Sequence[Table]:
+        """The tables that the gateway takes, with the columns that are known before reading."""
+
+    def lists_all_tables(self) -> bool:
+        """False if a part of the source could not be asked, so that a table may only seem gone."""
+        return True
+
+    @abstractmethod
+    def tenants(self) -> Sequence[Tenant]:
+        """All tenants. It may have to read every table, so the engine seldom asks."""
+
+    def named_tenants(self) -> Sequence[Tenant]:
+        """The tenants that are known without reading the tables."""
+        return ()
+
+    @abstractmethod
+    def survey(
+        self, table: Table, selection: Selection, spill: TableSpill
+    ) -> dict[TenantYear, Found]:
+        """Count and sum at least the chosen slices. An unreadable tenant has an error as entry."""
+
+    @abstractmethod
+    def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
+        """Write these slices to the spill file, and record there each that fails."""
+
+    def has_snapshot(self, table: Table) -> bool:
+        """Whether survey and read see the same rows. If not, the engine surveys twice."""
+        return True
+
+    def lacks_evidence(self, table: Table) -> bool:
+        """Whether it is known before any survey that only reading can show a change."""
+        return False
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Abort the running query. Another thread calls it when the run is cancelled."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections and files."""
