@@ -35,6 +35,8 @@ __all__ = [
 
 
 class InRows(Enum):
+    """Marks a piece whose rows tell their own tenant or year."""
+
     IN_ROWS = "in rows"
 
 
