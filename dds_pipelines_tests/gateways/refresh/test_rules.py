@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sqlalchemy.dialects import mssql
 
 from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
-from dds_pipelines.gateways.refresh.routing import spool_batch
-from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpoolFile, TableSpill
+from dds_pipelines.gateways.refresh.routing import spill_batch
+from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpillFile, TableSpill
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
@@ -93,13 +93,13 @@ ROWS = st.tuples(
 @settings(max_examples=50)
 @given(st.lists(st.lists(ROWS, min_size=1), min_size=1, max_size=3))
 def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_path, batches):
-    with closing(SpoolFile(tmp_path)) as file:
+    with closing(SpillFile(tmp_path)) as file:
         spill = TableSpill(file, Table("t", "d"), 1)
         for rows in batches:
             tenants, years, notes, amounts = zip(*rows, strict=True)
             batch = pa.record_batch({"note": notes, "amount": list(map(str, amounts))})
             keys = pa.array(tenants, pa.string()), pa.array(years, pa.int64())
-            spool_batch(spill, batch, *keys, ["amount"])
+            spill_batch(spill, batch, *keys, ["amount"])
         everything = [row for rows in batches for row in rows]
         assert set(spill.slices) == {row[:2] for row in everything}
         for key in list(spill.slices):
