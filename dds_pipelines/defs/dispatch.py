@@ -20,7 +20,12 @@ from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.own_runs import stopped_instigators
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
-from dds_pipelines.runs.dagster_names import DISPATCH_SENSOR, LAUNCH_TAG, dagster_name
+from dds_pipelines.runs.dagster_names import (
+    DISPATCH_SENSOR,
+    LAUNCH_TAG,
+    PLATFORM_SENSORS,
+    dagster_name,
+)
 from dds_pipelines.runs.flow import Schedule
 from dds_pipelines.runs.heartbeats import DAEMON, beat, heartbeats, job_heartbeat
 from dds_pipelines.runs.ledger import Ledger
@@ -130,13 +135,13 @@ class _Tick:
 
     @cached_property
     def pauses(self) -> set[launches.Pause]:
+        """What is stopped in Dagster. A sensor of the whole platform has no flow and no job."""
         stopped = stopped_instigators(self.context.instance)
-        return {
-            (job.flow, job.id, name)
+        return {("", "", name) for name in stopped & PLATFORM_SENSORS} | {
+            (wiring.job.flow, wiring.job.id, suffix)
             for wiring in (self.wirings if stopped else ())
-            for job in [wiring.job]
-            for name in [*(schedule.name for schedule in job.schedules), wiring.sensor]
-            if name and dagster_name(job.flow, job.name, name) in stopped
+            for name, suffix in wiring.instigators.items()
+            if name in stopped
         }
 
     @cached_property

@@ -47,7 +47,15 @@ class Slices:
             else:
                 reason = f"{_ERRORS['failed']} See `dds runs show {run.id}`."
                 yield self._check(result.table, result.key, details | {"rows": result.rows}, reason)
-        yield from self._without_result(run, results)
+        for pair, staged in self._unread(run, results).items():
+            if staged is None:
+                yield from self._refreshed(*pair, 0, {"outcome": "empty", "run": run.id})
+            elif staged.check == "vanished":
+                yield self._verdict(staged)
+
+    def vanished(self, run: Run, results: Sequence[SliceResult]) -> list[Stock]:
+        """The picked slices that were not refreshed because their tenant or table is gone."""
+        return [s for s in self._unread(run, results).values() if s and s.check == "vanished"]
 
     def of_inventory(
         self, tables: Collection[str], picked: Collection[TenantYear] | None
@@ -60,16 +68,18 @@ class Slices:
             yield from with_summary(results) if picked is None else results
 
     def corrections(self, log: EventLog, has_errors: bool) -> Iterator[Event]:
-        """Results for the partitions on which Dagster and the inventory disagree.
+        """Results for the slices on which Dagster and the inventory disagree.
 
         Inventories, purges and cancelled runs change one of the two without the other.
         """
-        shown = log.unpassed([dg.AssetCheckKey(key, CHECK) for key in self._keys.values()])
+        checks = {dg.AssetCheckKey(self._keys[name], CHECK): t for name, t in self._tables.items()}
+        whole = {check for check, table in checks.items() if not (table.by_tenant or table.by_year)}
+        shown = log.unpassed(checks.keys() - whole, whole)
         if not (shown or has_errors):
             return
-        stock = [s for s in stock_of(self.gateway, "table") if self._partition(s.table, s.key)]
+        stock = [s for s in stock_of(self.gateway, "table") if s.table in self._tables]
         for entry in stock:
-            partition = str(self._partition(entry.table, entry.key))
+            partition = self._partition(entry.table, entry.key)
             state = shown.pop((self._keys[entry.table], partition), "passed")
             is_hidden = is_error(entry) and state in ("passed", "unanswered")
             if is_hidden or (entry.check == "passed" and state in ("failed", "unanswered")):
@@ -81,8 +91,13 @@ class Slices:
             if key in tables and state != "under way":
                 yield dg.AssetCheckEvaluation(key, CHECK, True, {"rows": 0}, partition=partition)
 
-    def _without_result(self, run: Run, results: Sequence[SliceResult]) -> Iterator[Event]:
-        """Answers for picked pairs that the source lacks, since Dagster expects one for each."""
+    def _unread(
+        self, run: Run, results: Sequence[SliceResult]
+    ) -> dict[tuple[str, TenantYear], Stock | None]:
+        """The picked slices that the source lacks, each with what is staged of it.
+
+        Dagster expects an answer for each.
+        """
         wish = RefreshRequest.of(run)
         selection = self.gateway.selection(wish.select, wish.only)
         answered = {(result.table, result.key) for result in results}
@@ -97,11 +112,7 @@ class Slices:
             and selection.has(key, table.by_tenant, table.by_year)
         }
         stock = {(s.table, s.key): s for s in stock_of(self.gateway, "table")} if open_pairs else {}
-        for pair in open_pairs:
-            if pair not in stock:
-                yield from self._refreshed(*pair, 0, {"outcome": "empty", "run": run.id})
-            elif stock[pair].check == "vanished":
-                yield self._verdict(stock[pair])
+        return {pair: stock.get(pair) for pair in open_pairs}
 
     def _refreshed(
         self, table: str, place: TenantYear, rows: int, details: dict[str, Any]

@@ -46,6 +46,8 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.dagster_names import dagster_name
 from dds_pipelines.runs.model import Run
 
+_MOST_LISTED = 10
+
 
 def wire(project_folder: ProjectFolder, gateway: Gateway) -> Wiring:
     selection, inventory = _selection_job(gateway), _inventory_job(gateway)
@@ -79,7 +81,7 @@ def _refresh(
 ) -> Iterator[Event]:
     from dds_pipelines.gateways import Runner
 
-    project_folder, ended = gateway.project_folder, list[Run]()
+    project_folder, ended, vanished = gateway.project_folder, list[Run](), list[Stock]()
     with dagster_worker(context, project_folder) as worker:
         runs = launched_runs(context, worker, gateway)
         if runs is None:
@@ -90,6 +92,8 @@ def _refresh(
         for run in map(Runner(gateway, worker).attempt, runs):
             ended.append(run)
             results = stored_events(project_folder, run)
+            if context.has_assets_def:
+                vanished += Slices(gateway).vanished(run, results)
             # A backfill counts only its own runs' events. Others can wait, and hold no slot.
             if context.has_assets_def or 2 * len(results) <= MOST_EVENTS_YIELDED:
                 yield from show(context, Slices(gateway).of_run(context.instance, run, results))
@@ -97,6 +101,19 @@ def _refresh(
             else:
                 context.log.info(f"The sensor dds_history will show these {len(results):,} slices.")
     conclude(context, project_folder, ended)
+    if vanished:
+        # After a success, Dagster would count these partitions as refreshed.
+        raise dg.Failure(_why_not_refreshed(gateway, vanished), allow_retries=False)
+
+
+def _why_not_refreshed(gateway: Gateway, vanished: Sequence[Stock]) -> str:
+    names = sorted({f"{s.table} of tenant {s.tenant}" if s.tenant else s.table for s in vanished})
+    listed = ", ".join(names[:_MOST_LISTED]) + (" and others" if names[_MOST_LISTED:] else "")
+    return (
+        f"The source no longer has {listed}. Those slices keep their rows, and were not refreshed. "
+        "Leave them out of the pick, or remove a vanished tenant with "
+        f"`dds gateway purge {gateway.name} --tenant KEY`."
+    )
 
 
 def _take_inventory(

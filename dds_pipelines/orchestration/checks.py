@@ -19,25 +19,28 @@ from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS
 _UNPASSED = """
     FROM asset_check_executions e LEFT JOIN runs r USING (run_id)
     WHERE (asset_key, check_name) IN (SELECT * FROM unnest(:assets, :checks))
-      AND e.partition IS NOT NULL AND execution_status <> 'SUCCEEDED'
+      AND e.partition {kind} AND execution_status <> 'SUCCEEDED'
       AND NOT EXISTS (
           SELECT FROM asset_check_executions later
-          WHERE (later.asset_key, later.check_name, later.partition)
-              = (e.asset_key, e.check_name, e.partition)
-            AND later.id > e.id AND later.execution_status <> 'PLANNED')"""
+          WHERE (later.asset_key, later.check_name) = (e.asset_key, e.check_name)
+            AND later.partition {same} AND later.id > e.id
+            AND later.execution_status <> 'PLANNED')"""
+# Two queries, because no index serves IS NOT DISTINCT FROM.
+_OF_PARTITIONS = _UNPASSED.format(kind="IS NOT NULL", same="= e.partition")
+_OF_WHOLE_ASSETS = _UNPASSED.format(kind="IS NULL", same="IS NULL")
 _WORST = text(f"""
     SELECT DISTINCT ON (asset_key, check_name) asset_key, check_name, e.id
-    {_UNPASSED} AND execution_status = 'FAILED'
+    {_OF_PARTITIONS} AND execution_status = 'FAILED'
     ORDER BY asset_key, check_name,
         evaluation_event::json #>> '{{dagster_event,event_specific_data,severity,__enum__}}'
             = 'AssetCheckSeverity.WARN',
         e.id DESC""")
-_STATES = text(f"""
+_STATES = """
     SELECT asset_key, e.partition, CASE
         WHEN execution_status = 'FAILED' THEN 'failed'
         WHEN r.status IS NULL OR r.status IN ('SUCCESS', 'FAILURE', 'CANCELED') THEN 'unanswered'
         ELSE 'under way' END
-    {_UNPASSED} ORDER BY e.id""")
+    {rows} ORDER BY e.id"""
 
 
 def with_targets(
@@ -103,9 +106,19 @@ class EventLog(PostgresEventLogStorage):
                     latest[key] = record
         return latest
 
-    def unpassed(self, checks: Collection[dg.AssetCheckKey]) -> dict[tuple[dg.AssetKey, str], str]:
-        """The partitions whose check is `failed`, `under way`, or `unanswered` by its run."""
-        return {(asset, key): state for asset, key, state in self._select(_STATES, checks)}
+    def unpassed(
+        self, partitioned: Collection[dg.AssetCheckKey], whole: Collection[dg.AssetCheckKey]
+    ) -> dict[tuple[dg.AssetKey, str | None], str]:
+        """The partitions whose check is `failed`, `under way`, or `unanswered` by its run.
+
+        The checks in `whole` are of unpartitioned assets, which count as the one partition None.
+        """
+        return {
+            (asset, key): state
+            for rows, checks in ((_OF_PARTITIONS, partitioned), (_OF_WHOLE_ASSETS, whole))
+            if checks
+            for asset, key, state in self._select(text(_STATES.format(rows=rows)), checks)
+        }
 
     def _select(self, query: Any, checks: Collection[dg.AssetCheckKey]) -> list[tuple[Any, ...]]:
         assets = [check.asset_key.to_string() for check in checks]

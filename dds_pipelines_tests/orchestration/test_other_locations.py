@@ -16,6 +16,7 @@ from dagster._core.scheduler.instigation import (
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import upkeep
+from dds_pipelines.defs.build import build_definitions
 from dds_pipelines.defs.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs import launches
@@ -90,3 +91,16 @@ def test_their_stopped_schedule_does_not_pause_ours(project, ledger, instance):
     instigator(instance, "renamed", "export_daily__schedule", InstigatorStatus.STOPPED)
     evaluate(project, instance, "dds_dispatch")
     assert launches.pauses(ledger) == {("export", "daily", "schedule")}
+
+
+def test_each_stopped_sensor_of_ours_is_a_concern(project, instance, dds):
+    sensors = build_definitions(project.project_folder).get_repository_def().sensor_defs
+    names = {sensor.name for sensor in sensors} - {"dds_dispatch"}
+    assert {"dds_late_data", "gateway_erp__new_partitions"} <= names
+    for name in names:
+        instigator(instance, "renamed", name, InstigatorStatus.STOPPED)
+    evaluate(project, instance, "dds_dispatch")
+    status = dds("status", "--json").json
+    concerns = [concern for part in (status, *status["jobs"]) for concern in part["concerns"]]
+    stopped = [c["reason"] for c in concerns if "is stopped in Dagster" in c["reason"]]
+    assert len(stopped) == len(names) and any("dds_late_data" in reason for reason in stopped)

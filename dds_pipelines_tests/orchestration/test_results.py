@@ -170,6 +170,34 @@ def test_the_check_follows_what_an_inventory_or_a_purge_finds(loaded, dagster):
     assert dagster.shown(MATCHES)[0] == "SUCCEEDED"
 
 
+def test_the_check_of_a_shared_table_follows_the_inventory_too(erp, dagster):
+    def status():
+        dagster.tick("dds_history", "gateway_erp__new_partitions")
+        return dagster.instance.get_latest_asset_check_evaluation_record(MATCHES).status.value
+
+    erp.configure({"postings": {}}, tenants=None)
+    erp.run()
+    assert status() == "SUCCEEDED"
+    erp.project.sql("DELETE FROM staging.postings WHERE id = 2")
+    erp.dds("gateway", "inventory", "erp")
+    assert status() == status() == "FAILED"
+    assert erp.project.sql("SELECT count(*) FROM dagster.asset_check_executions") == [(2,)]
+    erp.run()
+    assert status() == "SUCCEEDED"
+
+
+def test_picking_a_vanished_tenant_fails_with_the_reason_until_it_is_purged(loaded, dagster):
+    loaded.sql("DELETE FROM postings WHERE tenant = 'b'; UPDATE postings SET note = 'new'")
+    result = dagster.over_range("gateway_erp__tenant_year", "2024|a", "2024|b")
+    [failure] = result.get_step_failure_events()
+    assert "no longer has postings of tenant b" in failure.step_failure_data.error.message
+    assert [event.partition for event in result.get_asset_materialization_events()] == ["2024|a"]
+    assert dict(loaded.staged("id, note")) == {1: "one", 2: "new", 3: "new", 4: "four", 5: "five"}
+    assert dagster.over_range("gateway_erp__tenant_year", "2024|a", "2024|a").success
+    assert loaded.dds("gateway", "purge", "erp", "--tenant", "b", "--yes").code == 0
+    assert dagster.over_range("gateway_erp__tenant_year", "2024|a", "2024|b").success
+
+
 def test_results_of_the_last_release_show_after_the_upgrade(loaded, dagster, monkeypatch):
     project = loaded.project
     project.sql("UPDATE dagster.asset_check_executions SET materialization_event_storage_id = NULL")
