@@ -80,9 +80,8 @@ def show(context: Context, events: Iterable[Event]) -> Iterator[Event]:
     events = list(events)
     others, results = split_results(events)
     if len(events) > MOST_EVENTS_YIELDED:
-        step = context.get_step_execution_context().step.key
-        origin = Origin(context.run.run_id, context.run.job_name, step)
-        report_in_bulk(context.instance, [*others, *(r for r in results if r.partition)], origin)
+        stored = [*others, *(result for result in results if result.partition)]
+        report_in_bulk(context.instance, stored, Origin.of(context))
         others, results = [], [result for result in results if not result.partition]
     yield from others
     yield from with_targets(context.instance, results)

@@ -21,10 +21,13 @@ from dagster_postgres import PostgresEventLogStorage
 from sqlalchemy import Connection, text
 
 from dds_pipelines.orchestration.checks import with_targets
+from dds_pipelines.orchestration.patches import require
 
 Event: TypeAlias = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 
 EVENTS_AT_ONCE = 2000
+
+require(PostgresEventLogStorage, "_event_to_row", "_store_asset_event", "_store_asset_event_tags")
 
 # A run's planned results, or the earlier runless ones. Retention finds a runless result's event
 # through its row, so the two go together.
@@ -43,6 +46,12 @@ class Origin(NamedTuple):
     run_id: str = RUNLESS_RUN_ID
     job_name: str = RUNLESS_JOB_NAME
     step_key: str | None = None
+
+    @classmethod
+    def of(cls, context: dg.AssetExecutionContext | dg.OpExecutionContext) -> "Origin":
+        """The step that is being executed."""
+        step = context.get_step_execution_context().step
+        return cls(context.run.run_id, context.run.job_name, step.key)
 
 
 def report_in_bulk(

@@ -16,10 +16,12 @@ from dagster_celery.launcher import CeleryRunLauncher
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.instance import broker_url
 from dds_pipelines.orchestration.own_runs import end_dagster_run, is_cancelled
+from dds_pipelines.orchestration.patches import overrides
 
 _QUEUE = "dagster"
 
 
+@overrides()
 class WorkerLauncher(CeleryRunLauncher):
     @classmethod
     def config_type(cls) -> dict[str, Any]:

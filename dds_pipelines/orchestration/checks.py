@@ -13,6 +13,7 @@ from dagster_postgres import PostgresEventLogStorage
 from dagster_shared.record import replace
 from sqlalchemy import text
 
+from dds_pipelines.orchestration.patches import overrides
 from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS
 
 # The rows that no later result of the same partition has replaced, apart from passes.
@@ -90,6 +91,7 @@ def _latest(
     }
 
 
+@overrides(but=["unpassed", "_select"])
 class EventLog(PostgresEventLogStorage):
     """Dagster's event storage, in which a failed partition of our checks speaks for its asset."""
 

@@ -12,10 +12,12 @@ from dagster._core.definitions.definitions_load_context import (
 from dagster._core.definitions.repository_definition import SINGLETON_REPOSITORY_NAME
 from dagster._grpc.server import DagsterApiServer
 
+from dds_pipelines.orchestration.patches import original, overrides, patch
+
 # Builds what the Dagster job of that name needs, or everything if the name is empty.
 Builder: TypeAlias = Callable[[str], dg.Definitions]
 
-_reap = DagsterApiServer._check_for_orphaned_runs
+_reap = original(DagsterApiServer, "_check_for_orphaned_runs")
 
 
 def keep_reaping() -> None:
@@ -29,7 +31,7 @@ def keep_reaping() -> None:
         with suppress(Exception):
             _reap(server)
 
-    DagsterApiServer._check_for_orphaned_runs = reap  # type: ignore[method-assign,assignment]
+    patch(DagsterApiServer, "_check_for_orphaned_runs", reap)
 
 
 def definitions_for_this_process(build: Builder) -> dg.Definitions | dg.RepositoryDefinition:
@@ -39,6 +41,7 @@ def definitions_for_this_process(build: Builder) -> dg.Definitions | dg.Reposito
     return dg.RepositoryDefinition(SINGLETON_REPOSITORY_NAME, repository_data=_Jobs(build))
 
 
+@overrides()
 class _Jobs(dg.RepositoryData):
     def __init__(self, build: Builder) -> None:
         self._build = build

@@ -10,6 +10,7 @@ from dagster._daemon.run_coordinator import queued_run_coordinator_daemon as que
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand, is_current
+from dds_pipelines.orchestration.patches import overrides, patch, require
 from dds_pipelines.orchestration.slots import SourceLimits
 from dds_pipelines.orchestration.waking import SensorSleep
 from dds_pipelines.project import current_project
@@ -18,14 +19,20 @@ from dds_pipelines.project import current_project
 BACKFILL_POLL_SECONDS = 2
 
 
+@overrides()
 class QuietWorkspace(WorkspaceProcessContext):
+    """A workspace that reloads its code locations only after they have changed."""
+
     def refresh_workspace(self) -> None:
         """The daemon calls this every minute, changed or not."""
         if not all(map(is_current, self.get_current_workspace().code_location_entries.values())):
             super().refresh_workspace()
 
 
+@overrides()
 class SensorDaemon(daemon.SensorDaemon):
+    """A sensor loop that wakes up as soon as a page or the API requests a run."""
+
     def core_loop(
         self, workspace_process_context: Any, shutdown_event: threading.Event
     ) -> daemon.DaemonIterator:
@@ -33,7 +40,10 @@ class SensorDaemon(daemon.SensorDaemon):
         return super().core_loop(workspace_process_context, sleep)
 
 
+@overrides()
 class RunQueueDaemon(queue.QueuedRunCoordinatorDaemon):
+    """A run queue that also limits the runs of each source."""
+
     def _get_runs_to_dequeue(
         self, instance: Any, concurrency_config: Any, *args: Any, **options: Any
     ) -> Any:
@@ -43,14 +53,21 @@ class RunQueueDaemon(queue.QueuedRunCoordinatorDaemon):
                 *given, jobs=current_project(ProjectFolder.find().root).jobs, slots=slots
             )
 
-        queue.TagConcurrencyLimitsCounter = limits  # type: ignore[attr-defined,assignment]
+        patch(queue, "TagConcurrencyLimitsCounter", limits)
         return super()._get_runs_to_dequeue(instance, concurrency_config, *args, **options)
 
 
-if __name__ == "__main__":
-    controller.DEFAULT_DAEMON_INTERVAL_SECONDS = BACKFILL_POLL_SECONDS
-    controller.WorkspaceProcessContext = QuietWorkspace  # type: ignore[attr-defined]
-    controller.SensorDaemon = SensorDaemon  # type: ignore[attr-defined]
-    controller.QueuedRunCoordinatorDaemon = RunQueueDaemon  # type: ignore[attr-defined]
+def patch_daemon() -> None:
+    """Make Dagster's daemon use the classes above."""
+    patch(controller, "DEFAULT_DAEMON_INTERVAL_SECONDS", BACKFILL_POLL_SECONDS)
+    patch(controller, "WorkspaceProcessContext", QuietWorkspace)
+    patch(controller, "SensorDaemon", SensorDaemon)
+    patch(controller, "QueuedRunCoordinatorDaemon", RunQueueDaemon)
+    # RunQueueDaemon replaces it on each pass, where Dagster would only log an error.
+    require(queue, "TagConcurrencyLimitsCounter")
     fetch_jobs_on_demand()
+
+
+if __name__ == "__main__":
+    patch_daemon()
     main()

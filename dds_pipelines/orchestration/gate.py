@@ -16,6 +16,7 @@ from graphql import GraphQLError, GraphQLField, GraphQLSchema, get_named_type
 
 from dds_pipelines.orchestration import gate_targets as targets
 from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller
+from dds_pipelines.orchestration.patches import require_among
 from dds_pipelines.runs.dagster_names import USER_TAG
 from dds_pipelines.web.access.model import Refused
 
@@ -62,9 +63,13 @@ _BUTTONS: Mapping[str, Callable[[Caller, Any], str]] = {
     "hasStartPermission": lambda caller, state: state._instigator_state.instigator_name,
     "hasStopPermission": lambda caller, state: state._instigator_state.instigator_name,
 }
+_CONFIG_QUERIES = ("isPipelineConfigValid", "executionPlanOrError", "isRunConfigValid")
+_GUARDED = {*FOR_AUTHORS, *FOR_ADMINS, *_BUTTONS, *_CONFIG_QUERIES, "permissions"}
 
 
 def guard_schema(schema: GraphQLSchema) -> None:
+    """Put our checks in front of the resolvers of Dagster's GraphQL schema."""
+    guarded = set()
     for kind in schema.type_map.values():
         for name, field in getattr(kind, "fields", {}).items():
             if not isinstance(field, GraphQLField) or field.resolve is None:
@@ -77,6 +82,10 @@ def guard_schema(schema: GraphQLSchema) -> None:
                 field.resolve = _location_rights(field.resolve)
             elif "runConfigData" in field.args:
                 field.resolve = _config_query(field, field.resolve)
+            else:
+                continue
+            guarded.add(name)
+    require_among(guarded, _GUARDED, "its GraphQL schema")
 
 
 def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:

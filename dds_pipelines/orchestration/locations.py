@@ -17,11 +17,13 @@ from dagster._grpc.client import DagsterGrpcClient
 from dagster._serdes import deserialize_value
 from dagster_shared.error import SerializableErrorInfo
 
+from dds_pipelines.orchestration.patches import patch
+
 
 def fetch_jobs_on_demand() -> None:
-    """Dagster would fetch every job's snapshot with each load: 23 MB for 500 exports."""
-    snapshot_repository.sync_get_external_repositories_data_grpc = _repositories  # type: ignore[assignment]
-    GrpcServerCodeLocation._job_ref_to_snap = _job  # type: ignore[method-assign,assignment]
+    """Fetch a job's snapshot when it is needed. Dagster fetches all: 23 MB for 500 exports."""
+    patch(snapshot_repository, "sync_get_external_repositories_data_grpc", _repositories)
+    patch(GrpcServerCodeLocation, "_job_ref_to_snap", _job)
 
 
 def is_current(entry: CodeLocationEntry) -> bool:

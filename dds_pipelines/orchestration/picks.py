@@ -7,7 +7,9 @@ import dagster as dg
 from dagster._core.definitions.partitions.context import partition_loading_context
 from dagster._core.execution import job_backfill
 
-_next_chunk = job_backfill._get_partitions_chunk
+from dds_pipelines.orchestration.patches import original, patch
+
+_next_chunk = original(job_backfill, "_get_partitions_chunk")
 
 
 def picked_keys(
@@ -35,4 +37,4 @@ def submit_all_ranges_at_once() -> None:
         is_single_run = policy and policy.max_partitions_per_run is None
         return _next_chunk(instance, logger, backfill, sys.maxsize if is_single_run else size, job)
 
-    job_backfill._get_partitions_chunk = next_chunk  # type: ignore[assignment]
+    patch(job_backfill, "_get_partitions_chunk", next_chunk)

@@ -16,6 +16,7 @@ from pydantic import SecretStr
 from dds_pipelines.exports import ExportJob
 from dds_pipelines.gateways import Gateway
 from dds_pipelines.orchestration.own_runs import JobIndex, is_our_run
+from dds_pipelines.orchestration.patches import overrides
 from dds_pipelines.runs.dagster_names import LOCATION
 from dds_pipelines.runs.flow import Job
 
@@ -30,6 +31,7 @@ _DEFAULT_PORTS = {
 }
 
 
+@overrides(but=["_limits"])
 class SourceLimits(TagConcurrencyLimitsCounter):
     """Dagster's tag limits and two more, for one pass over the queue.
 

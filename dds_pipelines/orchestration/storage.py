@@ -17,6 +17,7 @@ from sqlalchemy import URL, Engine, event
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.orchestration.checks import EventLog
+from dds_pipelines.orchestration.patches import overrides, patch
 from dds_pipelines.orchestration.picks import submit_all_ranges_at_once
 from dds_pipelines.runs.heartbeats import beat
 from dds_pipelines.storage.connections import ensure_schema, fetch_value, lock, with_scheme
@@ -24,6 +25,7 @@ from dds_pipelines.storage.connections import ensure_schema, fetch_value, lock, 
 _ready: set[str] = set()
 
 
+@overrides()
 class ProjectStorage(DagsterPostgresStorage):
     @classmethod
     def config_type(cls) -> dict[str, Any]:
@@ -37,7 +39,7 @@ class ProjectStorage(DagsterPostgresStorage):
         url = _dagster_url(project_folder.database_url)
         _create_tables(project_folder, url)
         storage = cls(url, should_autocreate_tables=False, inst_data=inst_data)
-        storage._event_log_storage = EventLog(url, should_autocreate_tables=False)
+        patch(storage, "_event_log_storage", EventLog(url, should_autocreate_tables=False))
         use_pool(storage)
         submit_all_ranges_at_once()
         return storage
@@ -47,7 +49,7 @@ def use_pool(storage: DagsterInstance | ProjectStorage, statement_timeout_ms: in
     """Dagster's own engines connect anew for every event, or else miss a database restart."""
     parts: list[Any] = [storage.run_storage, storage.event_log_storage, storage.schedule_storage]
     for part in parts:
-        part._engine = _engine(part.postgres_url, statement_timeout_ms)
+        patch(part, "_engine", _engine(part.postgres_url, statement_timeout_ms))
 
 
 @cache

@@ -20,6 +20,7 @@ from starlette.routing import BaseRoute, Route
 from dds_pipelines.orchestration.gate import guard_schema
 from dds_pipelines.orchestration.gate_caller import Caller
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
+from dds_pipelines.orchestration.patches import overrides, require_among
 from dds_pipelines.orchestration.storage import use_pool
 from dds_pipelines.web.app import create_app, http_error
 from dds_pipelines.web.toolkit.rendering import error_response
@@ -60,6 +61,7 @@ def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
     return create_app(site, dagster)
 
 
+@overrides()
 class CallerContext(WorkspaceRequestContext):
     """Makes Dagster's own checks, and so its buttons, follow our rules."""
 
@@ -91,6 +93,7 @@ class CallerContext(WorkspaceRequestContext):
         return dict.fromkeys(granted, PermissionResult(True, None))
 
 
+@overrides(but=["_for_admins"])
 class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext]):
     """Expects `request.user`, so it belongs behind the login gate."""
 
@@ -107,8 +110,10 @@ class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext])
         return schema
 
     def build_routes(self) -> list[BaseRoute]:
-        routes = []
-        for route in super().build_routes():  # type: ignore[no-untyped-call]
+        routes, dagsters = [], super().build_routes()  # type: ignore[no-untyped-call]
+        # Under another path, a dropped route would be open to every login.
+        require_among([route.path for route in dagsters], _DROPPED, "its web server's routes")
+        for route in dagsters:
             if route.path in _DROPPED:
                 continue
             changes = "POST" in (getattr(route, "methods", None) or ())
