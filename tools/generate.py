@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def generated_files() -> dict[Path, str]:
+    """The text of each generated file, by its path in the repository."""
     files = project_files(DEMO) | schema_files(config_models())
     del files[Path(".gitignore")]
     files[Path("docs/reference/config.md")] = config_reference()
@@ -21,6 +22,7 @@ def generated_files() -> dict[Path, str]:
 
 
 def main() -> None:
+    """Rewrite the files that are out of date, or only name them with --check."""
     stale = {
         path: text
         for path, text in generated_files().items()

@@ -16,6 +16,7 @@ _TYPE_WORDS = {"string": "text", "boolean": "true or false", "object": "mapping"
 
 
 def config_reference() -> str:
+    """The Markdown page that lists every config field."""
     lines = [_NOTE, "# Config reference", ""]
     lines += ["How files are read is in [configuration](../configuration.md).", ""]
     described: set[str] = set()
@@ -63,6 +64,7 @@ def _type(node: Any) -> str:
 
 
 def command_reference() -> str:
+    """The Markdown page that lists every command."""
     root = typer.main.get_command(app)
     options = inspect.cleandoc(root.help or "").partition("\b")[2].strip()
     lines = [_NOTE, "# Command reference", "", "```text", options, "```", ""]

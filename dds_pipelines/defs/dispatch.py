@@ -37,11 +37,13 @@ Context: TypeAlias = dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
 # for five would miss each round that came a moment early.
 _EVERY_ROUND = 1
 # The sensor leaves a job's schedule this long to start the work itself.
-_HEAD_START = timedelta(seconds=20)
+_SCHEDULE_GRACE = timedelta(seconds=20)
 _CATCH_UP_SECONDS = 30
 
 
 class Dispatcher:
+    """Makes the schedules and sensors that turn due work into Dagster runs."""
+
     def __init__(self, root: Path, wirings: Sequence[Wiring]) -> None:
         self.root = root
         self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
@@ -74,7 +76,7 @@ class Dispatcher:
                 if self._should_catch_up(tick.project):
                     for wiring in self.wirings.values():
                         if not wiring.sensor:
-                            tick.claim_due(wiring, tick.now - _HEAD_START)
+                            tick.claim_due(wiring, tick.now - _SCHEDULE_GRACE)
                 return tick.launch(list(self.wirings.values()))
 
         return dispatch
@@ -124,7 +126,7 @@ class Dispatcher:
 
 
 class _Tick:
-    """One job's trouble is noted for the health rules, and never fails the tick of the others."""
+    """One evaluation of a schedule or sensor. A job's error goes to health, and fails no other."""
 
     def __init__(
         self, context: Context, project: Project, ledger: Ledger, wirings: Sequence[Wiring]

@@ -72,6 +72,7 @@ def launched_runs(context: Context, worker: Worker, job: Job) -> list[Run] | Non
 
 
 def requested_by(context: Context) -> str | None:
+    """The user who launched this run from Dagster's UI, if any."""
     return context.run.tags.get(USER_TAG)
 
 

@@ -52,12 +52,14 @@ _RANGE_CONFIG = {
 
 
 def wire(project_folder: ProjectFolder, job: ExportJob) -> Wiring:
+    """Build the Dagster definitions of an export job."""
     export = _Export(job)
     main_job = dagster_name(job.flow, job.name)
     return Wiring(job, export.definitions(), main_job, export.launches, export.events)
 
 
 def partition_key(job: ExportJob, start: datetime) -> str:
+    """The key of the window that begins at `start`."""
     local = start.astimezone(job.zone)
     if local.hour and job.spec.period not in ("quarter_hourly", "hourly"):
         # Where a clock change skips midnight, Dagster keeps 00:00 and the offset before it.
@@ -66,6 +68,7 @@ def partition_key(job: ExportJob, start: datetime) -> str:
 
 
 def partitions_of(job: ExportJob) -> dg.TimeWindowPartitionsDefinition:
+    """One partition for each window of a periodic job."""
     return dg.TimeWindowPartitionsDefinition(
         start=partition_key(job, job.earliest),
         cron_schedule=job.calendar.cron(),

@@ -19,7 +19,7 @@ _SPECIAL = re.compile(r"[%|,\[\]\x00-\x1f]|\.(?=\.)")
 
 
 class Partitions:
-    """Of the tables that are split in one way."""
+    """The partitions of those tables that are split alike: by tenant, year, both or neither."""
 
     def __init__(self, gateway: Gateway, by_tenant: bool, by_year: bool) -> None:
         wanted = ["tenant"] * by_tenant + ["fiscal_year"] * by_year
@@ -70,7 +70,10 @@ def _parts(place: TenantYear) -> dict[str, str]:
 def add_partitions(
     instance: dg.DagsterInstance, gateway: Gateway, slices: Iterable[tuple[TenantYear, bool, bool]]
 ) -> None:
-    """Each slice comes with whether its table is split by tenant, and by year."""
+    """Add the tenants and years that Dagster lacks.
+
+    Each slice comes with whether its table is split by tenant, and by year.
+    """
     wanted: dict[str, dict[str, None]] = {"tenant": {}, "fiscal_year": {}}
     for place, *is_split in sorted(set(slices), key=lambda entry: entry[0].order):
         for (dimension, part), applies in zip(_parts(place).items(), is_split, strict=True):
@@ -84,16 +87,18 @@ def add_partitions(
 
 
 def asset_key(gateway: Gateway, table: str) -> dg.AssetKey:
+    """The key of a staged table's asset."""
     # Letter case and hyphens alone may tell two tables apart, and a slug keeps only the first.
     return dg.AssetKey([*asset_prefix(gateway), slug(table.replace("-", "- "))])
 
 
 def asset_spec(gateway: Gateway, table: Table, partitions: Partitions) -> dg.AssetSpec:
+    """The asset of a staged table."""
     age = gateway.longest_age(table.dataset)
     return dg.AssetSpec(
         asset_key(gateway, table.name),
         group_name=dagster_name(gateway.flow, gateway.name),
-        description=f"The mirror of `{table.name}`, in the dataset `{table.dataset}`.",
+        description=f"The staged copy of `{table.name}`, in the dataset `{table.dataset}`.",
         kinds={"postgres"},
         partitions_def=partitions.definition,
         freshness_policy=dg.FreshnessPolicy.time_window(max(age, timedelta(minutes=5))),
@@ -107,6 +112,7 @@ def asset_spec(gateway: Gateway, table: Table, partitions: Partitions) -> dg.Ass
 
 
 def check_spec(asset: dg.AssetSpec) -> dg.AssetCheckSpec:
+    """The check that compares a staged table with its source."""
     return dg.AssetCheckSpec(
         CHECK, asset=asset.key, description=_CHECKED, partitions_def=asset.partitions_def
     )

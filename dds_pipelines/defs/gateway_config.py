@@ -12,6 +12,8 @@ from dds_pipelines.gateways import Gateway, RefreshRequest, Select, check_years,
 
 
 class RefreshOptions(dg.Config):
+    """The options of a refresh of picked partitions."""
+
     force: bool = Field(False, description="Reload unchanged slices too.")
     accept_loss: list[str] = Field(
         [], description="Tables that may lose most of their rows in this run, or `all`."
@@ -19,6 +21,8 @@ class RefreshOptions(dg.Config):
 
 
 class RefreshConfig(RefreshOptions):
+    """The selection and the options of any refresh."""
+
     tenants: list[str] = Field([], description="Keys or names. Default: the gateway's own choice.")
     fiscal_years: list[str] = Field([], description='Such as "2024" or "current".')
     datasets: list[str] = Field([], description="Names of datasets.")
@@ -30,21 +34,21 @@ class RefreshConfig(RefreshOptions):
     parallel: int | None = Field(None, description="Tenant-years that are loaded at once.")
 
 
-def config_of(gateway: Gateway, wish: RefreshRequest) -> dict[str, Any]:
-    """The request for a wish. Truncating and accepting a loss are never asked for twice."""
+def config_of(gateway: Gateway, request: RefreshRequest) -> dict[str, Any]:
+    """The run config that repeats a request, apart from truncating and accepting a loss."""
     pairs = Partitions(gateway, by_tenant=True, by_year=True)
-    config = {name: list(values) for name, values in wish.select} | {
-        "partitions": sorted(str(pairs.key(place)) for place in wish.only or ()),
-        "tables": list(wish.tables),
-        "force": wish.force,
-        "parallel": wish.parallel,
+    config = {name: list(values) for name, values in request.select} | {
+        "partitions": sorted(str(pairs.key(place)) for place in request.only or ()),
+        "tables": list(request.tables),
+        "force": request.force,
+        "parallel": request.parallel,
     }
     return {name: value for name, value in config.items() if value}
 
 
-def wish_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
-    """What the config leaves empty is chosen by the gateway's own `select`."""
-    wish = wish_for(gateway, config.tenants, config.fiscal_years, config.datasets, config.force)
+def request_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
+    """The request in a run config. The gateway's own `select` fills what that leaves empty."""
+    request = wish_for(gateway, config.tenants, config.fiscal_years, config.datasets, config.force)
     known = [table.name for table in gateway.known_tables()]
     for name in set(config.tables) - set(known):
         raise UsageError(f'There is no table "{name}". {suggest(name, known)}')
@@ -52,8 +56,8 @@ def wish_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
         raise UsageError("`parallel` must be 1 or more.")
     pairs = Partitions(gateway, by_tenant=True, by_year=True)
     return replace(
-        wish,
-        select=_without(wish.select, config),
+        request,
+        select=_without(request.select, config),
         only=frozenset(map(pairs.place, config.partitions)) or None,
         tables=config.tables,
         parallel=config.parallel,

@@ -61,9 +61,11 @@ class Slices:
         self, tables: Collection[str], picked: Collection[TenantYear] | None
     ) -> Iterator[Event]:
         """What the inventory says of each loaded slice. With no pick, also of each whole table."""
-        stock = [s for s in stock_of(self.gateway, "table") if s.check != "not loaded"]
+        inventory = [s for s in stock_of(self.gateway, "table") if s.check != "not loaded"]
         for table in tables:
-            slices = [s for s in stock if s.table == table and (picked is None or s.key in picked)]
+            slices = [
+                s for s in inventory if s.table == table and (picked is None or s.key in picked)
+            ]
             results = [self._verdict(entry) for entry in slices]
             yield from with_summary(results) if picked is None else results
 
@@ -77,15 +79,16 @@ class Slices:
         shown = log.unpassed(checks.keys() - whole, whole)
         if not (shown or has_errors):
             return
-        stock = [s for s in stock_of(self.gateway, "table") if s.table in self._tables]
-        for entry in stock:
+        inventory = [s for s in stock_of(self.gateway, "table") if s.table in self._tables]
+        for entry in inventory:
             partition = self._partition(entry.table, entry.key)
             state = shown.pop((self._keys[entry.table], partition), "passed")
             is_hidden = is_error(entry) and state in ("passed", "unanswered")
             if is_hidden or (entry.check == "passed" and state in ("failed", "unanswered")):
                 yield self._verdict(entry)
         # What is left has no rows on either side, as far as the table could be compared.
-        compared = {s.table for s in stock} - {s.table for s in stock if s.check == "failed"}
+        failed = {s.table for s in inventory if s.check == "failed"}
+        compared = {s.table for s in inventory} - failed
         tables = {self._keys[table]: table for table in compared}
         for (key, partition), state in shown.items():
             if key in tables and state != "under way":
@@ -98,21 +101,22 @@ class Slices:
 
         Dagster expects an answer for each.
         """
-        wish = RefreshRequest.of(run)
-        selection = self.gateway.selection(wish.select, wish.only)
+        request = RefreshRequest.of(run)
+        selection = self.gateway.selection(request.select, request.only)
         answered = {(result.table, result.key) for result in results}
         read = {(r.table, r.key.tenant) for r in results if r.outcome != "failed"}
         open_pairs = {
             (table.name, key): None
-            for table in (self._tables[name] for name in wish.tables if name in self._tables)
-            for key in self._partitions[table.name].places(wish.only or ())
+            for table in (self._tables[name] for name in request.tables if name in self._tables)
+            for key in self._partitions[table.name].places(request.only or ())
             if (table.name, key) not in answered
             and (run.state is State.SUCCESS or (table.name, key.tenant) in read)
             and selection.has_dataset(table.dataset)
             and selection.has(key, table.by_tenant, table.by_year)
         }
-        stock = {(s.table, s.key): s for s in stock_of(self.gateway, "table")} if open_pairs else {}
-        return {pair: stock.get(pair) for pair in open_pairs}
+        inventory = stock_of(self.gateway, "table") if open_pairs else []
+        staged = {(s.table, s.key): s for s in inventory}
+        return {pair: staged.get(pair) for pair in open_pairs}
 
     def _refreshed(
         self, table: str, place: TenantYear, rows: int, details: dict[str, Any]
@@ -123,10 +127,10 @@ class Slices:
         yield dg.AssetMaterialization(self._keys[table], metadata=metadata, partition=partition)
         yield self._check(table, place, details | {"rows": rows})
 
-    def _verdict(self, stock: Stock) -> dg.AssetCheckEvaluation:
-        details = {"outcome": stock.check, "rows": stock.staged_rows}
-        reason = None if stock.check == "passed" else (_ERRORS | _WARNINGS)[stock.check]
-        return self._check(stock.table, stock.key, details, reason)
+    def _verdict(self, entry: Stock) -> dg.AssetCheckEvaluation:
+        details = {"outcome": entry.check, "rows": entry.staged_rows}
+        reason = None if entry.check == "passed" else (_ERRORS | _WARNINGS)[entry.check]
+        return self._check(entry.table, entry.key, details, reason)
 
     def _check(
         self, table: str, place: TenantYear, details: dict[str, Any], reason: str | None = None
@@ -145,5 +149,6 @@ class Slices:
         return self._partitions[table].key(place)
 
 
-def is_error(stock: Stock) -> bool:
-    return stock.check in _ERRORS
+def is_error(entry: Stock) -> bool:
+    """Whether the slice fails its check with an error, rather than a warning."""
+    return entry.check in _ERRORS

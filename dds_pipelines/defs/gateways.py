@@ -25,7 +25,7 @@ from dds_pipelines.defs.gateway_config import (
     RefreshConfig,
     RefreshOptions,
     config_of,
-    wish_of,
+    request_of,
 )
 from dds_pipelines.defs.gateway_events import Slices, is_error
 from dds_pipelines.defs.wiring import Launch, Wiring, one_at_a_time
@@ -50,6 +50,7 @@ _MOST_LISTED = 10
 
 
 def wire(project_folder: ProjectFolder, gateway: Gateway) -> Wiring:
+    """Build the Dagster definitions of a gateway."""
     selection, inventory = _selection_job(gateway), _inventory_job(gateway)
     definitions = dg.Definitions(
         jobs=[selection, inventory], sensors=[_partition_sensor(gateway, inventory)]
@@ -77,7 +78,10 @@ def _refresh_op(gateway: Gateway) -> str:
 
 
 def _refresh(
-    context: Context, gateway: Gateway, options: RefreshOptions, wish: Callable[[], RefreshRequest]
+    context: Context,
+    gateway: Gateway,
+    options: RefreshOptions,
+    request: Callable[[], RefreshRequest],
 ) -> Iterator[Event]:
     from dds_pipelines.gateways import Runner
 
@@ -87,7 +91,7 @@ def _refresh(
         if runs is None:
             # A loss is accepted for one run. A re-execution might meet another.
             accepted = () if context.run.parent_run_id else tuple(options.accept_loss)
-            chosen = replace(wish(), accept_loss=accepted)
+            chosen = replace(request(), accept_loss=accepted)
             runs = worker.claim([gateway.claim_of(chosen, requested_by=requested_by(context))])
         for run in map(Runner(gateway, worker).attempt, runs):
             ended.append(run)
@@ -117,12 +121,12 @@ def _why_not_refreshed(gateway: Gateway, vanished: Sequence[Stock]) -> str:
 
 
 def _take_inventory(
-    context: Context, gateway: Gateway, wish: RefreshRequest, *, reads: bool
+    context: Context, gateway: Gateway, request: RefreshRequest, *, reads: bool
 ) -> None:
     from dds_pipelines.gateways import take_inventory
 
     # In a thread of its own, so that Terminate gets through while a source is silent.
-    report = in_background(lambda: take_inventory(gateway, wish, reads=reads)).result()
+    report = in_background(lambda: take_inventory(gateway, request, reads=reads)).result()
     _add_partitions(context.instance, gateway, stock_of(gateway))
     if report.errors:
         raise PermanentError(
@@ -134,7 +138,7 @@ def _take_inventory(
 def _selection_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.op(name=_refresh_op(gateway), out={})
     def refresh(context: dg.OpExecutionContext, config: RefreshConfig):  # type: ignore[no-untyped-def]
-        yield from _refresh(context, gateway, config, lambda: wish_of(gateway, config))
+        yield from _refresh(context, gateway, config, lambda: request_of(gateway, config))
 
     @dg.job(
         name=dagster_name(gateway.flow, gateway.name),
@@ -166,7 +170,7 @@ def _tables(
     specs = [assets.asset_spec(gateway, table, partitions) for table in tables]
     names = {spec.key: table.name for spec, table in zip(specs, tables, strict=True)}
 
-    def wish(context: dg.AssetExecutionContext, force: bool = False) -> RefreshRequest:
+    def request(context: dg.AssetExecutionContext, force: bool = False) -> RefreshRequest:
         checked = (check.asset_key for check in context.selected_asset_check_keys)
         chosen = sorted(names[key] for key in {*context.selected_asset_keys, *checked})
         whole = RefreshRequest(
@@ -189,19 +193,19 @@ def _tables(
     )
     def staged_tables(context: dg.AssetExecutionContext, config: RefreshOptions):  # type: ignore[no-untyped-def]
         if context.selected_asset_keys:
-            yield from _refresh(context, gateway, config, lambda: wish(context, config.force))
+            yield from _refresh(context, gateway, config, lambda: request(context, config.force))
         else:
-            yield from _check_alone(context, gateway, lambda: wish(context))
+            yield from _check_alone(context, gateway, lambda: request(context))
 
     return staged_tables
 
 
 def _check_alone(
-    context: Context, gateway: Gateway, wish: Callable[[], RefreshRequest]
+    context: Context, gateway: Gateway, request: Callable[[], RefreshRequest]
 ) -> Iterator[Event]:
     """Compare source and staging as an inventory does. Nothing is loaded."""
     with dagster_worker(context, gateway.project_folder):
-        chosen = wish()
+        chosen = request()
         _take_inventory(context, gateway, chosen, reads=True)
         yield from show(context, Slices(gateway).of_inventory(chosen.tables, chosen.only))
 
@@ -238,7 +242,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
         except DdsError as error:
             return dg.SkipReason(describe(error))
         now, config = time.time(), gateway.config_hash
-        # A schedule's first run starts at once, and takes stock itself.
+        # A schedule's first run starts at once, and updates the inventory itself.
         first = (now, config) if gateway.schedules else (0.0, "")
         taken_at, taken_with = json.loads(context.cursor) if context.cursor else first
         is_due = taken_with != config or now - taken_at > gateway.spec.inventory_minutes * 60
@@ -252,12 +256,14 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
 
 
 def _follow_inventory(instance: dg.DagsterInstance, gateway: Gateway) -> None:
-    stock = stock_of(gateway)
-    _add_partitions(instance, gateway, stock)
+    inventory = stock_of(gateway)
+    _add_partitions(instance, gateway, inventory)
     if isinstance(log := instance.event_log_storage, EventLog):
-        has_errors = any(map(is_error, stock))
+        has_errors = any(map(is_error, inventory))
         report_in_bulk(instance, list(Slices(gateway).corrections(log, has_errors)))
 
 
-def _add_partitions(instance: dg.DagsterInstance, gateway: Gateway, stock: Sequence[Stock]) -> None:
-    assets.add_partitions(instance, gateway, ((s.key, s.by_tenant, s.by_year) for s in stock))
+def _add_partitions(
+    instance: dg.DagsterInstance, gateway: Gateway, inventory: Sequence[Stock]
+) -> None:
+    assets.add_partitions(instance, gateway, ((s.key, s.by_tenant, s.by_year) for s in inventory))

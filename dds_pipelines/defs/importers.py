@@ -29,6 +29,7 @@ _SHOWN_COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
 
 
 def wire(project_folder: ProjectFolder, importer: Importer) -> Wiring:
+    """Build the Dagster definitions of an importer."""
     name = dagster_name(importer.flow, importer.name)
     tables = _tables(project_folder, importer)
     job = dg.define_asset_job(

@@ -21,6 +21,8 @@ _ENDED = {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRu
 
 
 def late_data_definitions(root: Path) -> dg.Definitions:
+    """The sensor `dds_late_data` and the job that it starts."""
+
     @dg.op(name=f"{LATE_DATA_JOB}__check")
     def check(context: dg.OpExecutionContext) -> None:
         project = current_project(root)
@@ -55,6 +57,7 @@ def late_data_definitions(root: Path) -> dg.Definitions:
 
 
 def claim_revisions(project: Project, ledger: Ledger, now: datetime) -> None:
+    """Read the due incomplete windows again, and claim a revision where values have arrived."""
     from dds_pipelines.exports import prepare_arrow
 
     prepare_arrow()

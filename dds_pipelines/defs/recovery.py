@@ -29,6 +29,7 @@ _UNDER_WAY = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CA
 
 
 def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
+    """End dead runs on both sides, launch lost ones again, and note those that are queued."""
     ledger.recover(now)
     _end_dead_dagster_runs(ledger, instance, now)
     _relaunch_lost_runs(ledger, instance, now)
@@ -102,6 +103,9 @@ def _drop_runs_of_removed_jobs(project: Project, ledger: Ledger, now: datetime) 
 
 
 def launch_of(run: dg.DagsterRun) -> str | None:
-    """None for a user's run. A re-execution or a Launchpad copy is one, whatever its tags."""
+    """The token with which we launched the run, or None for a user's run.
+
+    A re-execution or a Launchpad copy is a user's run, whatever its tags.
+    """
     is_copy = run.parent_run_id or "dagster/from_ui" in run.tags
     return None if is_copy else run.tags.get(LAUNCH_TAG)

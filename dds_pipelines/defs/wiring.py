@@ -13,6 +13,8 @@ from dds_pipelines.runs.model import Run
 
 @dataclass(frozen=True)
 class Launch:
+    """A request for one Dagster run, and the ledger runs that it will carry out."""
+
     runs: Sequence[Run]
     # It names its Dagster job. Run key and ledger tags are added later.
     request: dg.RunRequest
@@ -20,6 +22,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Wiring:
+    """One job's Dagster definitions, with the functions that launch and show its runs."""
+
     job: Job
     # Assets, checks, jobs and any further sensors. Schedules are made from `job.schedules`.
     definitions: dg.Definitions

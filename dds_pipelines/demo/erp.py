@@ -89,6 +89,7 @@ _NEW_DAYS = """
 
 
 def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    """Create the demo's ERP database if need be, and add postings up to today."""
     today = now.astimezone(project_folder.zone).date()
     with project_folder.connect() as erp, erp.transaction():
         ensure_schema(erp, _SCHEMA)

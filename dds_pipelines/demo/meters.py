@@ -50,6 +50,7 @@ _READINGS = """
 
 
 def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    """Create the demo's meters if need be, and add readings up to `now`."""
     with project_folder.connect() as connection, connection.transaction():
         if fetch_value(connection, "SELECT to_regclass('demo_meters.readings')") is None:
             _create(connection)

@@ -11,6 +11,7 @@ _GENERATORS = ("meters", "erp", "bookkeeping", "sor")
 
 
 def top_up(project_folder: ProjectFolder, now: datetime) -> None:
+    """Generate the data that is due in a demo project. Any other project is left alone."""
     try:
         if not project_folder.settings.demo:
             return

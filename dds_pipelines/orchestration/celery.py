@@ -23,6 +23,8 @@ _QUEUE = "dagster"
 
 @overrides()
 class WorkerLauncher(CeleryRunLauncher):
+    """Sends each run to a `dds worker`, through the broker in DDS_BROKER_URL."""
+
     @classmethod
     def config_type(cls) -> dict[str, Any]:
         return {}
@@ -52,6 +54,7 @@ class WorkerLauncher(CeleryRunLauncher):
 
 
 def run_worker(concurrency: int) -> None:
+    """Carry out runs from the broker until the process is stopped."""
     with dg.DagsterInstance.get() as instance:
         launcher = instance.run_launcher
         assert isinstance(launcher, WorkerLauncher)
@@ -66,7 +69,7 @@ def run_worker(concurrency: int) -> None:
 
 
 def _execute(instance: dg.DagsterInstance, arguments: ExecuteRunArgs) -> None:
-    """In a process of its own, since a reused one would keep old definitions."""
+    """Execute a run in a process of its own, since a reused one would keep old definitions."""
     run = instance.get_run_by_id(arguments.run_id)
     if run is None or run.is_finished:
         return

@@ -98,7 +98,7 @@ class EventLog(PostgresEventLogStorage):
     def get_latest_asset_check_execution_by_key(
         self, check_keys: Sequence[dg.AssetCheckKey], partition_filter: Any = None
     ) -> Mapping[dg.AssetCheckKey, AssetCheckExecutionRecord]:
-        """Dagster would show the newest result of any partition, so a pass would hide a failure."""
+        """Prefer a failed partition's result, which Dagster would hide behind a newer pass."""
         latest = dict(super().get_latest_asset_check_execution_by_key(check_keys, partition_filter))
         ours = [k for k in latest if PARTITIONED_CHECKS.get(k.asset_key.path[0]) == k.name]
         if ours and partition_filter is None:

@@ -12,7 +12,7 @@ from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand, is_current
 from dds_pipelines.orchestration.patches import overrides, patch, require
 from dds_pipelines.orchestration.slots import SourceLimits
-from dds_pipelines.orchestration.waking import SensorSleep
+from dds_pipelines.orchestration.wake_up import SensorSleep
 from dds_pipelines.project import current_project
 
 # Dagster looks for new backfills every 30 seconds, and has no setting for it.
@@ -24,7 +24,7 @@ class QuietWorkspace(WorkspaceProcessContext):
     """A workspace that reloads its code locations only after they have changed."""
 
     def refresh_workspace(self) -> None:
-        """The daemon calls this every minute, changed or not."""
+        """Reload if anything has changed. The daemon calls this every minute."""
         if not all(map(is_current, self.get_current_workspace().code_location_entries.values())):
             super().refresh_workspace()
 

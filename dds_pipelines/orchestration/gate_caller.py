@@ -19,7 +19,7 @@ UNKNOWN = "?"
 
 
 class Caller:
-    """Things are identified by the Dagster name of a job, schedule or sensor."""
+    """The user behind a request. Its methods take the name of a job, schedule or sensor."""
 
     def __init__(
         self, site: Site, request: HTTPConnection, workspace: WorkspaceRequestContext

@@ -13,6 +13,7 @@ Targets: TypeAlias = Callable[[Caller, Arguments], Iterator[str]]
 
 
 def launch(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The jobs of a launch, and of the runs that it re-executes."""
     for launch in launches_in(arguments):
         yield from _selected(caller, launch["selector"])
         lineage = launch.get("executionMetadata") or {}
@@ -23,16 +24,19 @@ def launch(caller: Caller, arguments: Arguments) -> Iterator[str]:
 
 
 def launches_in(arguments: Arguments) -> list[Any]:
+    """The parameters of each launch in a mutation's arguments."""
     given = [arguments.get("executionParams"), *(arguments.get("executionParamsList") or ())]
     return [launch for launch in given if launch]
 
 
 def runs(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The jobs of the runs that a mutation names."""
     for run_id in arguments["runIds"] if "runIds" in arguments else [arguments["runId"]]:
         yield from _run(caller, run_id)
 
 
 def new_backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The jobs that a new backfill would run."""
     backfill = arguments["backfillParams"]
     if selector := backfill.get("selector"):
         yield _partition_set(caller, selector["partitionSetName"])
@@ -42,6 +46,7 @@ def new_backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
 
 
 def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The jobs of an existing backfill."""
     again = arguments.get("reexecutionParams") or {}
     found = caller.workspace.instance.get_backfill(
         arguments.get("backfillId") or again.get("parentRunId", "")
@@ -53,6 +58,7 @@ def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
 
 
 def schedule(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The schedules that a mutation names."""
     if selector := arguments.get("scheduleSelector"):
         yield selector["scheduleName"]
         return

@@ -15,6 +15,7 @@ _CELERY_LAUNCHER = {"module": "dds_pipelines.orchestration.celery", "class": "Wo
 
 
 def dagster_environment(project_folder: ProjectFolder) -> dict[str, str]:
+    """The environment variables for the project's Dagster processes."""
     return os.environ | {
         "DDS_PROJECT": str(project_folder.root),
         "DAGSTER_HOME": str(project_folder.private_folder("dagster")),
@@ -23,6 +24,7 @@ def dagster_environment(project_folder: ProjectFolder) -> dict[str, str]:
 
 
 def broker_url(project_folder: ProjectFolder) -> str | None:
+    """The checked value of DDS_BROKER_URL, or None if runs stay on this machine."""
     if not (url := project_folder.variable("DDS_BROKER_URL")):
         return None
     remember_passwords_in(url)
@@ -36,6 +38,7 @@ def broker_url(project_folder: ProjectFolder) -> str | None:
 
 
 def write_instance_settings(project_folder: ProjectFolder) -> None:
+    """Copy dagster.yaml into Dagster's home, adding the workers' launcher if there is a broker."""
     path = project_folder.root / "dagster.yaml"
     if not path.exists():
         path = STARTER / "dagster.yaml"
@@ -50,6 +53,7 @@ def write_instance_settings(project_folder: ProjectFolder) -> None:
 
 
 def prepare_worker(project_folder: ProjectFolder) -> None:
+    """Set this process up as a worker. It needs DDS_BROKER_URL."""
     if not broker_url(project_folder):
         raise UsageError("Set DDS_BROKER_URL=redis://HOST:6379/0, for `dds up` and each worker.")
     write_instance_settings(project_folder)

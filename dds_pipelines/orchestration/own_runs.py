@@ -28,7 +28,7 @@ def our_locations(instance: dg.DagsterInstance) -> set[str]:
 
 
 def is_our_run(run: dg.DagsterRun, locations: Iterable[str]) -> bool:
-    """Also goes by names, because users may merge their own definitions into our location."""
+    """Whether the run is ours. Names count too, since users may add to our location."""
     if run.remote_job_origin is None or run.remote_job_origin.location_name not in locations:
         return False
     if run.job_name == ANY_ASSETS:

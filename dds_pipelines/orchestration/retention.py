@@ -50,9 +50,10 @@ def apply_retention(
     now: datetime,
     deadline: float,
 ) -> None:
-    """About hourly. What is left at the deadline waits for the next call.
+    """Remove old files, logs and Dagster history, about once an hour.
 
-    `assets` are our assets and checks. The history of any others stays.
+    What is left at the deadline waits for the next call. `assets` are our assets and checks, and
+    the history of any others stays.
     """
     last = heartbeats(ledger.connection).get(_HEARTBEAT)
     if last and not last.problem and now - last.at <= _EVERY:

@@ -27,6 +27,8 @@ _ready: set[str] = set()
 
 @overrides()
 class ProjectStorage(DagsterPostgresStorage):
+    """The storage class that a project's dagster.yaml names."""
+
     @classmethod
     def config_type(cls) -> dict[str, Any]:
         return {}
@@ -46,7 +48,10 @@ class ProjectStorage(DagsterPostgresStorage):
 
 
 def use_pool(storage: DagsterInstance | ProjectStorage, statement_timeout_ms: int = 0) -> None:
-    """Dagster's own engines connect anew for every event, or else miss a database restart."""
+    """Give the storage pooled connections that survive a restart of the database.
+
+    Dagster's own engines connect anew for every event, or else miss a restart.
+    """
     parts: list[Any] = [storage.run_storage, storage.event_log_storage, storage.schedule_storage]
     for part in parts:
         patch(part, "_engine", _engine(part.postgres_url, statement_timeout_ms))

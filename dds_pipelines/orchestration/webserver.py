@@ -63,7 +63,7 @@ def guarded_app(site: Site, workspace: WorkspaceProcessContext) -> Starlette:
 
 @overrides()
 class CallerContext(WorkspaceRequestContext):
-    """Makes Dagster's own checks, and so its buttons, follow our rules."""
+    """A request context that makes Dagster's own checks and buttons follow our rights."""
 
     def __init__(self, process: WorkspaceProcessContext, site: Site, request: HTTPConnection):
         super().__init__(
@@ -95,7 +95,7 @@ class CallerContext(WorkspaceRequestContext):
 
 @overrides(but=["_for_admins"])
 class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext]):
-    """Expects `request.user`, so it belongs behind the login gate."""
+    """Dagster's web server with our rights. It needs `request.user`, which the login sets."""
 
     def __init__(self, process: WorkspaceProcessContext, site: Site) -> None:
         self._site = site

@@ -16,6 +16,8 @@ _POLL_SECONDS = 2
 
 
 def reload_on_change(root: Path, reload: Callable[[], object]) -> None:
+    """Start a thread that calls `reload` after each change in the project's config/."""
+
     def watch(loaded: int) -> None:
         while True:
             time.sleep(_POLL_SECONDS)

@@ -27,6 +27,8 @@ class _LogFile(RotatingFileHandler):
 
 
 class Service:
+    """A Python module that runs in a process group of its own, with its output in a log file."""
+
     def __init__(
         self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path
     ) -> None:

@@ -31,6 +31,8 @@ _RESTART_PAUSE_SECONDS = 5
 
 
 class Platform:
+    """The code server, the daemon and the web server of one project."""
+
     def __init__(self, project_folder: ProjectFolder, host: str, port: int) -> None:
         self.project_folder, self.host, self.port = project_folder, host, port
         self._dagster_home = project_folder.private_folder("dagster")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import execution
 from dds_pipelines.defs.build import build_definitions
-from dds_pipelines.defs.gateway_config import RefreshConfig, config_of, wish_of
+from dds_pipelines.defs.gateway_config import RefreshConfig, config_of, request_of
 from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs
 from dds_pipelines.gateways.config.selection import Select, TenantYear
 from dds_pipelines.gateways.flow import find_gateway
@@ -211,8 +211,8 @@ def test_results_of_the_last_release_show_after_the_upgrade(loaded, dagster, mon
 
 def test_a_re_execution_repeats_the_request(loaded, dagster, ledger):
     gateway = find_gateway(loaded.project.project_folder, "erp")
-    wish = RefreshRequest(force=True).narrowed([TenantYear("a", 2023), TenantYear("b", 2024)])
-    ledger.claim([gateway.claim_of(wish)], utc_now())
+    request = RefreshRequest(force=True).narrowed([TenantYear("a", 2023), TenantYear("b", 2024)])
+    ledger.claim([gateway.claim_of(request)], utc_now())
     [request] = dagster.tick("dds_dispatch")
     job = dagster.job(request.job_name)
     assert dagster.execute(job, run_config=request.run_config, tags=request.tags).success
@@ -240,9 +240,9 @@ def test_any_request_survives_as_run_config(erp):
 
     @given(select, st.frozensets(place), st.sampled_from([[], ["postings"]]), st.booleans())
     def check(select, only, tables, force):
-        wish = RefreshRequest(select, force, only or None, tables, parallel=2)
-        config = config_of(gateway, replace(wish, truncate=[], accept_loss=["all"]))
-        assert wish_of(gateway, RefreshConfig(**config)) == wish
+        request = RefreshRequest(select, force, only or None, tables, parallel=2)
+        config = config_of(gateway, replace(request, truncate=[], accept_loss=["all"]))
+        assert request_of(gateway, RefreshConfig(**config)) == request
 
     check()
 

@@ -11,12 +11,12 @@ from dds_pipelines.web.toolkit.request_context import RequestContext
 
 
 def author_of(job: Job | None) -> str | None:
-    """Gateways and importers have none, which leaves them to the admins."""
+    """The job's author. Gateways and importers have none, which leaves them to the admins."""
     return job.spec.author if isinstance(job, ExportJob) else None
 
 
 def find_job(context: RequestContext, flow: str, name: str) -> Any:
-    """Raises InvalidConfig if its files are broken."""
+    """The job of that flow and name. Raises NotFound, or InvalidConfig if its files are broken."""
     try:
         return context.project.job(flow, name)
     except UsageError as error:
@@ -24,11 +24,13 @@ def find_job(context: RequestContext, flow: str, name: str) -> Any:
 
 
 def export_job(context: RequestContext, name: str) -> ExportJob:
+    """The export job of that name. Raises NotFound if there is none."""
     job: ExportJob = find_job(context, "export", name)
     return job
 
 
 def dagster_link(job: Job) -> str:
+    """The path of the job's page in Dagster's UI."""
     if job.flow == "export":
         return f"/assets/exports/{slug(job.name)}"
     return f"/locations/{LOCATION}/jobs/{dagster_name(job.flow, job.name)}"
