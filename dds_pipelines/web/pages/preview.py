@@ -78,7 +78,7 @@ def download_preview(context: RequestContext, name: str) -> Response:
     file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else 'zip'}")
     headers = HEADERS | {"Content-Disposition": f"attachment; filename*=utf-8''{file_name}"}
     headers["Content-Length"] = str(file.seek(0, 2))
-    kind = f"text/csv; charset={job.csv.encoding}" if is_csv else "application/zip"
+    kind = f"text/csv; charset={data.csv.encoding}" if is_csv else "application/zip"
     return StreamingResponse(_chunks(file), headers=headers, media_type=kind)
 
 
