@@ -17,6 +17,8 @@ from dds_pipelines.exports.sources.request import Request
 from dds_pipelines.exports.targets.kinds import open_target
 from dds_pipelines.runs.clearance import clearance_of
 
+_CHECK_ACCESS = "Check the address, the names and the rights."
+
 
 def probe_all(loader: ConfigLoader) -> Iterator[Problem]:
     """The problems found by trying every source, target, block and job."""
@@ -37,7 +39,7 @@ def _problems(check: Callable[[], None], file: str) -> Iterator[Problem]:
     except InvalidConfig as error:
         yield from error.problems
     except DdsError as error:
-        remedy = "Check the address, the names and the rights." * isinstance(error, Unreachable)
+        remedy = _CHECK_ACCESS if isinstance(error, Unreachable) else ""
         yield from (Problem(file, "", line, remedy) for line in describe(error).splitlines())
 
 

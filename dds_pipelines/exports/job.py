@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 
 from dds_pipelines.exports.config.job_config import JobConfig
-from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.schedule import due_windows, watchlist
 from dds_pipelines.exports.targets.publications import remove_expired, remove_unfinished
 from dds_pipelines.exports.targets.row_security import reclassify_for_readers
@@ -14,10 +13,6 @@ from dds_pipelines.runs.ledger import Ledger
 
 class ExportJob(JobConfig):
     """A job's config, with the methods of the protocol `runs.flow.Job`."""
-
-    @property
-    def csv(self) -> CsvFormat:
-        return self.target.preview_format
 
     def claim_due(self, ledger: Ledger, now: datetime, paused: Collection[str]) -> None:
         if not paused:

@@ -124,8 +124,10 @@ class Tally:
             for gap in gaps
         )
         count = counted(totals["gaps"], "gap")
+        expected = counted(totals["expected"], "expected value")
+        verb = "is" if totals["missing"] == 1 else "are"
         return (
-            f"{totals['missing']:,} of {totals['expected']:,} expected values are missing, in "
+            f"{totals['missing']:,} of {expected} {verb} missing, in "
             f"{count}: {places}{'; ...' if totals['gaps'] > len(gaps) else '.'}"
         )
 

@@ -27,8 +27,9 @@ class Oddity(Enum):
         "is meant. Its first occurrence is read as before the change, and its second as after it."
     )
     conflicts = (
-        "A series has different values for one time. The one from the file modified last, or else "
-        "from the later row, is exported, and the others are left out."
+        "A series has different values for one time. One is exported: a certain time beats a "
+        "skipped or unsure one, then the file modified last wins, and then the later row. "
+        "The others are left out."
     )
     repeated_times = (
         "A series without an `interval` has several values for one time, and all are exported."

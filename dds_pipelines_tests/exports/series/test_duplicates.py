@@ -83,6 +83,7 @@ def test_a_time_that_the_clock_skips_does_not_replace_the_real_one(setup, kind):
         setup.postgres(*rows, time="timestamp", timezone="Europe/Vienna", interval="1h")
     run, values = exported(setup, "database", *SPRING)
     assert (values, run["skipped_local_times"], run["conflicts"]) == (["5"], 1, 1)
+    assert any("a certain time beats a skipped" in warning for warning in run["warnings"])
 
 
 def test_a_file_with_one_of_the_repeated_hours_does_not_replace_one_with_both(setup, project):
