@@ -20,7 +20,6 @@ from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices, hold_back_losses
 from dds_pipelines.gateways.refresh.moves import Moves, Ties
-from dds_pipelines.gateways.refresh.pipelined_load import PipelinedLoad
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.planner import Planner
 from dds_pipelines.gateways.refresh.remarks import unmatched, warn_of_strays
@@ -94,17 +93,12 @@ class _Refresh:
         self._progress: Progress | None = None
         self._noted_at = 0.0
         self._parallel = request.parallel or gateway.spec.parallel
-        self._pipeline = PipelinedLoad()
 
     def run(self, is_last: bool) -> Ties:
         """Plan, read and load. Returns the units that must be read again."""
         failure, again = None, Ties()
         try:
-            with (
-                closing(SpillFile(self.gateway.project_folder.private_folder("tmp"))) as file,
-                self.attempt.on_cancel(self._pipeline.interrupt),
-                closing(self._pipeline),
-            ):
+            with closing(SpillFile(self.gateway.project_folder.private_folder("tmp"))) as file:
                 again = self._publish(*self._plan_and_read(file), is_last)
         except (DdsError, psycopg.Error) as error:
             failure = _note_failure(self.attempt, self.report, error)
@@ -143,8 +137,6 @@ class _Refresh:
             planner = Planner(comparison, run.started_at if run.attempt > 1 else None)
             plan = planner.plan()
             comparison.note()
-            if self.request.truncate is None:
-                self._pipeline.begin(self.gateway, plan, self._parallel)
             for table in plan.tables:
                 self._extract(comparison, table, table.actions.keys())
             plan = self._read_until_steady(comparison, planner, plan)
@@ -214,7 +206,6 @@ class _Refresh:
         """Add the columns that only the rows revealed, and check the staging table's columns."""
         sync, table, spill = plan.sync, plan.sync.table, plan.sync.spill
         if sync.has_late_columns or not table.columns:
-            self._pipeline.release(sync)
             table = replace(table, columns=list(spill.columns.values()))
             sync = comparison.update(sync, table=table)
             drift.align(self.target, self.gateway.spec.target, table)
@@ -245,9 +236,7 @@ class _Refresh:
         held = hold_back_losses(plan, self.report)
         moves = Moves(self.gateway.name, plan, held, self._ties)
         work = self._loadable(comparison, plan, held, moves)
-        publisher = Publisher(
-            self.gateway, self.attempt, self.report, work, self.read_at, self._pipeline, moves
-        )
+        publisher = Publisher(self.gateway, self.attempt, self.report, work, self.read_at, moves)
         self._progress = publisher.progress
         try:
             if others is None:

@@ -199,12 +199,9 @@ class Moves:
         """Raise if a slice outside the transaction holds rows that the transaction has written."""
         pairs: set[tuple[Unit, Unit]] = set()
         failed: dict[Unit, DdsError] = {}
-        written: defaultdict[str, list[Replacement]] = defaultdict(list)
         for part in load.parts:
-            written[part.sync.table.name].append(part)
-        for parts in written.values():
-            sync = parts[0].sync
-            for key, other in self._doubled(load, sync, parts):
+            sync = part.sync
+            for key, other in self._doubled(load, part):
                 pairs.add((Unit(sync.group, key), Unit(sync.group, other)))
                 if other.tenant in self._plan.kept_tenants:
                     failed[Unit(sync.group, key)] = self._kept_twice(sync, other.tenant)
@@ -213,15 +210,13 @@ class Moves:
         if pairs:
             raise RowsMoved(pairs)
 
-    def _doubled(
-        self, load: Load, sync: TableSync, parts: list[Replacement]
-    ) -> Iterator[tuple[TenantYear, TenantYear]]:
-        name, replaced = sync.table.name, {key for part in parts for key in part.keys}
+    def _doubled(self, load: Load, part: Replacement) -> Iterator[tuple[TenantYear, TenantYear]]:
+        sync, name, replaced = part.sync, part.sync.table.name, set(part.keys)
         if not (ours := [key for key in replaced if sync.source_rows(key)]):
             return
         # What other runs have loaded or confirmed need not fit what this one has read.
         theirs = load.state.loaded_by_others(name, self._last_commit[name], self._read_at)
-        theirs |= {key: stored for part in parts for key, stored in part.overtaken.items()}
+        theirs |= part.overtaken
         theirs = {k: s for k, s in theirs.items() if s.loaded_rows and k not in replaced}
         yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_changed(k, s)))
         if sync.table.key:
@@ -235,8 +230,7 @@ class Moves:
                 others = {key for key in others if key.tenant in tenants}
             yield from sync.staging.sharing_keys(load.target, ours, others) if others else ()
             return
-        before = {key: rows for part in parts for key, rows in part.rows_before.items()}
-        gainers = [k for k in ours if (sync.source_rows(k) or 0) > before.get(k, 0)]
+        gainers = [k for k in ours if (sync.source_rows(k) or 0) > part.rows_before.get(k, 0)]
         for other, stored in theirs.items():
             rows = sync.source_rows(other)
             if rows is None and sync.is_surveyed(other):

@@ -1,6 +1,5 @@
 """The plan of a refresh: what will happen to each slice. A dry run prints it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -9,7 +8,7 @@ from functools import cached_property
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.gateway import RefreshRequest
-from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
+from dds_pipelines.gateways.refresh.table_sync import TableSync
 
 
 class Action(StrEnum):
@@ -63,11 +62,3 @@ class RefreshPlan:
         for table in sorted(self.tables, key=lambda table: table.name):
             for key in sorted(table.actions, key=lambda key: key.order):
                 yield table, key, table.actions[key]
-
-    def certain_work(self) -> dict[Unit, list[TableSync]]:
-        """The units that will be loaded, whatever their rows turn out to be."""
-        work: defaultdict[Unit, list[TableSync]] = defaultdict(list)
-        for table, key, action in self.slices():
-            if action is Action.LOAD and key in table.sync.found and table.sync.table.columns:
-                work[Unit(table.sync.group, key)].append(table.sync)
-        return dict(work)

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import inf
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -131,11 +131,19 @@ class TableSpill:
             spilled.rows += rows
         self.progress.advance(sum(part[2] for part in parts.values()))
 
+    def chunks(self, keys: Iterable[TenantYear]) -> dict[Layout, Iterator[tuple[bytes, int]]]:
+        """These slices' rows by layout: bytes to send, and how many rows they complete."""
+        segments: defaultdict[Layout, list[array[int]]] = defaultdict(list)
+        for key in keys:
+            for layout, numbers in self.slice(key).segments.items():
+                segments[layout].append(numbers)
+        return {layout: self.file.chunks(_segments(flat)) for layout, flat in segments.items()}
+
     def content_hash(self, key: TenantYear) -> str:
         spilled = self.slice(key)
         if spilled.content_hash is None:
             content = xxh3_128()
-            for layout, chunks in Backlog(self, [key]).take().items():
+            for layout, chunks in self.chunks([key]).items():
                 content.update(repr(layout).encode())
                 for data, _ in chunks:
                     content.update(data)
@@ -150,36 +158,6 @@ class TableSpill:
         self.errors.setdefault(key, error)
 
 
-class Backlog:
-    """The rows of some slices that have not been taken yet. More may arrive from another thread."""
-
-    def __init__(self, spill: TableSpill, keys: Sequence[TenantYear]) -> None:
-        self._spool, self._keys = spill, keys
-        self._slices: dict[TenantYear, SpilledSlice] = {}
-        self._taken: Counter[tuple[TenantYear, Layout]] = Counter()
-        self.rows_taken = 0
-
-    @property
-    def is_intact(self) -> bool:
-        """Whether no slice has been discarded since rows were taken from it."""
-        return all(self._spool.slices.get(key) is one for key, one in self._slices.items())
-
-    def take(self, most_bytes: int | None = None) -> dict[Layout, Iterator[tuple[bytes, int]]]:
-        """For each layout: bytes to send, and how many rows they complete."""
-        taken: defaultdict[Layout, list[Segment]] = defaultdict(list)
-        size = 0
-        for place, segment in self._waiting():
-            taken[place[1]].append(segment)
-            self._taken[place] += 1
-            self.rows_taken += segment[2]
-            if (size := size + segment[1]) >= (most_bytes or inf):
-                break
-        return {layout: self._spool.file.chunks(segments) for layout, segments in taken.items()}
-
-    def _waiting(self) -> Iterator[tuple[tuple[TenantYear, Layout], Segment]]:
-        for key in self._keys:
-            if found := self._spool.slices.get(key):
-                for layout, numbers in list(self._slices.setdefault(key, found).segments.items()):
-                    flat = iter(numbers[3 * self._taken[key, layout] :])
-                    for segment in zip(flat, flat, flat, strict=True):
-                        yield (key, layout), segment
+def _segments(arrays: Iterable[Iterable[int]]) -> Iterator[Segment]:
+    flat = chain.from_iterable(arrays)
+    return zip(flat, flat, flat, strict=True)

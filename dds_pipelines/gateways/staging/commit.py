@@ -18,7 +18,6 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
-from dds_pipelines.gateways.refresh.pipelined_load import PipelinedLoad
 from dds_pipelines.gateways.refresh.remarks import Changes
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.gateways.refresh.table_sync import Stage, TableSync, Unit
@@ -67,16 +66,13 @@ class Publisher:
         report: Report,
         work: Work,
         read_at: datetime,
-        pipeline: PipelinedLoad,
         moves: Moves,
     ) -> None:
         self._moves, self._ties = moves, moves.ties
         self.gateway, self.attempt, self.report = gateway, attempt, report
-        self.work, self.read_at, self._pipeline = work, read_at, pipeline
+        self.work, self.read_at = work, read_at
         self.rows = {u: sum(m.spill.slice(u.key).rows for m in ms) for u, ms in work.items()}
-        if written := pipeline.pause():
-            log.info("Wrote %s rows while the source was being read.", f"{written:,}")
-        self.progress = Progress("Loading", sum(self.rows.values()) - written)
+        self.progress = Progress("Loading", sum(self.rows.values()))
         self._idle_targets, self._idle_platforms = deque[Connection](), deque[Connection]()
         self._connections: list[Connection] = []
         self._stopped = threading.Event()
@@ -85,18 +81,11 @@ class Publisher:
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
-        untied = {unit: self.work[unit] for unit in units if not self._ties.has(unit)}
         with self._connected():
             for stage in Stage:
-                begun = self._pipeline.hand_over(untied, stage)
-                self._connections += [load.target for _, load in begun]
-                held = {unit for batch, _ in begun for unit in batch}
-                rest = [unit for unit in units if unit.stage == stage and unit not in held]
-                bundles = self._ties.bundles(rest)
+                bundles = self._ties.bundles(unit for unit in units if unit.stage is stage)
                 batches = bundles if stage is Stage.SHARED else packed(bundles, self.rows)
-                tasks = [*begun, *((batch, None) for batch in batches)]
-                threads = max(parallel - self._pipeline.waiting, 1)
-                self._run([partial(self._publish, *task) for task in tasks], threads, tick)
+                self._run([partial(self._publish, batch) for batch in batches], parallel, tick)
 
     def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
         """TRUNCATE and every unit in one transaction, so that a failure loses nothing."""
@@ -145,10 +134,10 @@ class Publisher:
         if self._stopped.is_set():
             raise Cancelled("The run was stopped.")
 
-    def _publish(self, units: list[Unit], begun: Load | None = None) -> None:
+    def _publish(self, units: list[Unit]) -> None:
         """Load the units in one transaction. If some fail, load the others again without them."""
         try:
-            self._transaction(units, begun)
+            self._transaction(units)
         except (UnitsFailed, RowsMoved) as stop:
             if isinstance(stop, UnitsFailed):
                 left_out = self.fail(stop.errors)
@@ -159,10 +148,7 @@ class Publisher:
         except psycopg.Error as error:
             self._check_running()
             bundles = self._ties.bundles(units)
-            if begun:
-                # The server may have ended a transaction that waited for the source.
-                self._publish(units)
-            elif len(bundles) == 1:
+            if len(bundles) == 1:
                 self.fail({units[0]: _explained(error)})
             else:
                 for half in (bundles[: len(bundles) // 2], bundles[len(bundles) // 2 :]):
@@ -187,26 +173,24 @@ class Publisher:
         return connection
 
     def _transaction(
-        self,
-        units: list[Unit],
-        begun: Load | None = None,
-        first: Callable[[Connection], None] | None = None,
+        self, units: list[Unit], first: Callable[[Connection], None] | None = None
     ) -> None:
         self._check_running()
         gateway, by_table = self.gateway, keys_by_table({unit: self.work[unit] for unit in units})
-        connect = partial(connect_for_loading, gateway)
-        load = begun or Load(gateway, self._borrow(self._idle_targets, connect), self.read_at)
+        target = self._borrow(self._idle_targets, partial(connect_for_loading, gateway))
+        started = time.monotonic()
         # The fence must hold until the target has committed, so its transaction ends last.
-        with ExitStack() as afterwards, load.transaction:
-            afterwards.callback(self._idle_targets.append, load.target)
+        with ExitStack() as afterwards, target.transaction():
+            afterwards.callback(self._idle_targets.append, target)
+            load = Load(gateway, target, self.read_at)
             if first:
-                first(load.target)
-            elif not begun:
-                lock_units(load.target, gateway, units)
+                first(target)
+            else:
+                lock_units(target, gateway, units)
             for _, (sync, keys) in sorted(by_table.items()):
                 load.add(sync, keys)
             entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
-            platform = load.target
+            platform = target
             if gateway.spec.target.url:
                 platform = self._borrow(self._idle_platforms, gateway.project_folder.connect)
                 afterwards.callback(self._idle_platforms.append, platform)
@@ -214,7 +198,7 @@ class Publisher:
             self.attempt.fence(platform)
         self._moves.note_commit(load)
         self.changes.add(load)
-        self._announce(units, by_table, entries, time.monotonic() - load.started)
+        self._announce(units, by_table, entries, time.monotonic() - started)
 
     def _advance(self, rows: int) -> None:
         self._check_running()

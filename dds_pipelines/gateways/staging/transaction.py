@@ -1,19 +1,16 @@
 """One transaction in the target, in which slices are deleted, written again and checked."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from datetime import datetime
-from time import monotonic
 from typing import TypeAlias
 
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.checks import differences
-from dds_pipelines.gateways.refresh.spill_file import Backlog
 from dds_pipelines.gateways.refresh.table_sync import NOTHING, TableSync, Unit
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
-from dds_pipelines.gateways.staging.rows import FEW_GROUPS, Held, Totals
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS, Totals
 from dds_pipelines.gateways.staging.state import Entry, StagingState, StoredSlice
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
@@ -61,49 +58,26 @@ def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> N
 
 
 class Load:
-    """One transaction in the target. Leaving `transaction` commits it or rolls it back."""
+    """What one transaction does in the target. The caller begins and ends that transaction."""
 
     def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
         self.target, self.state, self._read_at = target, gateway.state(target), read_at
-        self.started, self.transaction = monotonic(), ExitStack()
-        self.transaction.enter_context(target.transaction())
         self.parts: list[Replacement] = []
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
         target.execute(OWN_WRITES)
 
-    def add(self, sync: TableSync, keys: Sequence[TenantYear]) -> None:
-        """Delete those of the slices that it does not hold yet."""
-        held: set[TenantYear] = set()
-        for part in self.parts:
-            if part.sync.table.name == sync.table.name:
-                # A part that began during the read must be checked against the latest facts.
-                part.sync = sync
-                held.update(part.asked)
-        if new := [key for key in keys if key not in held]:
-            self.parts.append(Replacement(self.state, sync, new, self._read_at))
-
-    def is_within(self, work: Work) -> bool:
-        """Whether all its rows are still the spill file's, and belong to `work`."""
-        return all(part.backlog.is_intact for part in self.parts) and all(
-            part.sync.table.name in (s.table.name for s in work.get(Unit(part.sync.group, key), ()))
-            for part in self.parts
-            for key in part.asked
-        )
-
-    def close(self) -> None:
-        """The server rolls back what has not been committed."""
-        self.target.close()
-        self.transaction.close()
+    def add(self, sync: TableSync, keys: list[TenantYear]) -> None:
+        """Delete the old rows of these slices of one table."""
+        self.parts.append(Replacement(self.state, sync, keys, self._read_at))
 
     def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> list[Entry]:
-        """Write all that is still in the spill file, check it, and note it in the state.
+        """Write the new rows from the spill file, check them, and note them in the state.
 
         From `last_check` until this transaction ends, no other of the DatenquellenID commits.
         """
         entries = []
         for part in self.parts:
-            part.send(advance)
-            entries += part.check()
+            entries += part.write(advance)
         lock(self.target, *self._commit_lock)
         last_check()
         now = {"committed_at": fetch_value(self.target, "SELECT clock_timestamp()")}
@@ -117,14 +91,12 @@ class Replacement:
     def __init__(
         self, state: StagingState, sync: TableSync, keys: list[TenantYear], read_at: datetime
     ) -> None:
-        self.sync, self.asked, self._target, self._read_at = sync, keys, state.target, read_at
+        self.sync, self._target, self._read_at = sync, state.target, read_at
         # First, so that the state is read after a TRUNCATE that is under way.
         sync.staging.lock(self._target)
         now = state.slices(sync.table.name, {key.tenant for key in keys})
         self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
         self.keys = keys = [key for key in keys if key not in self.overtaken]
-        self.backlog = Backlog(sync.spill, keys)
-        self._held: Held | None = None
         self.rows_before = {key: now[key].loaded_rows or 0 for key in keys if key in now}
         # The slices that someone else had changed, and how.
         self.damage: dict[TenantYear, str] = {}
@@ -142,21 +114,16 @@ class Replacement:
         latest = stored.loaded_at if self.sync.is_forced else stored.refreshed_at
         return latest is not None and latest > self._read_at
 
-    def send(self, advance: Callable[[int], None], most_bytes: int | None = None) -> bool:
-        """Write rows that have reached the spill file. False if there were none."""
-        staging, waiting = self.sync.staging, self.backlog.take(most_bytes)
-        for layout, chunks in waiting.items():
-            self._held = self._held or staging.held(self._target)
-            staging.copy(self._target, layout, chunks, advance, self._held.types)
-        return bool(waiting)
-
-    def check(self) -> list[Entry]:
+    def write(self, advance: Callable[[int], None]) -> list[Entry]:
+        """Copy the slices' rows into staging, and check them. Returns their new state."""
         if not self.keys:
             return []
-        sync, rows = self.sync, self.backlog.rows_taken
-        written = sync.staging.written_totals(
-            self._target, self.keys, sync.table.summed, self._held, rows
-        )
+        sync, target, held = self.sync, self._target, None
+        for layout, chunks in sync.spill.chunks(self.keys).items():
+            held = held or sync.staging.held(target)
+            sync.staging.copy(target, layout, chunks, advance, held.types)
+        rows = sum(sync.spill.slice(key).rows for key in self.keys)
+        written = sync.staging.written_totals(target, self.keys, sync.table.summed, held, rows)
         expected = {key: sync.expected(key) for key in self.keys}
         if failed := differences(sync.table, written, expected):
             raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})

@@ -13,7 +13,7 @@ from sqlalchemy.dialects import mssql
 
 from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
 from dds_pipelines.gateways.refresh.routing import spill_batch
-from dds_pipelines.gateways.refresh.spill_file import Backlog, Layout, SpillFile, TableSpill
+from dds_pipelines.gateways.refresh.spill_file import Layout, SpillFile, TableSpill
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
@@ -104,7 +104,7 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
         assert set(spill.slices) == {row[:2] for row in everything}
         for key in list(spill.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
-            chunks = Backlog(spill, [key]).take()[Layout(("note", "amount"))]
+            chunks = spill.chunks([key])[Layout(("note", "amount"))]
             lines = b"".join(data for data, _ in chunks).decode().split("\n")[:-1]
             fields = [line.replace("\\n", "\n").replace("\\r", "\r").split("\t") for line in lines]
             assert [(row[3], Decimal(row[4])) for row in fields] == own
