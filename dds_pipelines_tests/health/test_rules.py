@@ -7,6 +7,7 @@ from dds_pipelines.health.rules import assess
 from dds_pipelines.project import load_project
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.runs.heartbeats import DAEMON, beat, queue_heartbeat
+from dds_pipelines.runs.launches import store_pauses
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.runs.test_worker import claim, fail, succeed
 
@@ -114,3 +115,12 @@ def test_a_run_that_waits_in_dagsters_queue_becomes_overdue(ledger, health):
     beat(ledger.connection, queue_heartbeat("importer", "flagged"), utc_now())
     late = [dict(levels(health(timedelta(minutes=m))))["flagged"] for m in (20, 70)]
     assert late == [Level.OK, Level.OVERDUE]
+
+
+def test_stopped_sensor_is_a_warning_about_the_platform(ledger, health):
+    assert health().concerns == []
+    store_pauses(ledger, [("", "", "dds_retention")])
+    [concern] = health().concerns
+    assert concern.level is Level.WARNING
+    assert "dds_retention is stopped" in concern.reason
+    assert levels(health()) == [("flagged", Level.OK), ("plain", Level.OK)]
