@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Protocol, Self, TypeVar
 
 from dds_pipelines.core.errors import BadData
@@ -16,6 +16,7 @@ _ROWS_COMPARED = 50
 _ANY_ROW = "*"
 _TOTALS = r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt"
 _TOTAL = re.compile(_TOTALS, re.I)
+_LIKE_A_TOTAL = re.compile(rf"({_TOTALS}|(end)?saldo|balance)\b", re.I)
 _FOOTER_LABEL = re.compile(rf"({_TOTALS}|count|anzahl|antal|records|rows|trailer|eof)\b", re.I)
 _LETTER = re.compile(r"[^\W\d_]")
 
@@ -41,7 +42,7 @@ def without_footer(
     """Leave out the stated footer, and refuse an unstated total, which would double every sum."""
     held: deque[Block] = deque()
     stated = options.footer_rows or int(bool(options.footer_label))
-    needed = stated + _ROWS_COMPARED if stated else 1
+    needed = max(stated, 1) + _ROWS_COMPARED
     for block in blocks:
         if len(block.lines):
             held.append(block)
@@ -78,7 +79,7 @@ def _footer_size(upwards: Iterator[Row], stated: int, file: str, options: FileOp
             "like data, so the file may be cut off. Set `footer_label` to the text that the "
             f'footer starts with, or to "{_ANY_ROW}" to leave the row out unchecked.'
         )
-    if _is_total(last[0]):
+    if _is_total(last[0], islice(chain(last[1:], upwards), _ROWS_COMPARED)):
         remedy = "Set `footer_rows` to 1 to leave it out, or to 0 to read it as data."
         raise BadData(
             f'{file}, line {last[0].line}: the last row, "{_label(last[0])}", looks like a total. '
@@ -95,9 +96,19 @@ def _words(row: Row) -> int:
     return sum(bool(_LETTER.search(cell)) for cell in row.cells)
 
 
-def _is_total(row: Row) -> bool:
-    has_number = any(re.search(r"\d", cell) for cell in row.cells)
-    return bool(_TOTAL.fullmatch(_label(row).strip(" :"))) and _words(row) == 1 and has_number
+def _is_total(row: Row, rows_above: Iterable[Row]) -> bool:
+    """A plain "Total" is one. "Total 2024" or "Saldo" is, if it also differs from the data."""
+    if not any(re.search(r"\d", cell) for cell in row.cells):
+        return False
+    if _TOTAL.fullmatch(_label(row).strip(" :")) and _words(row) == 1:
+        return True
+    if not _LIKE_A_TOTAL.match(_label(row)):
+        return False
+    columns = zip(*(other.cells for other in rows_above), strict=False)
+    return any(
+        all(column) and (not cell or (_LETTER.search(cell) and not _LETTER.search("".join(column))))
+        for cell, column in zip(row.cells, columns, strict=False)
+    )
 
 
 def _is_footer(row: Row, rows_above: Iterable[Row]) -> bool:

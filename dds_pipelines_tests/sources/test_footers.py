@@ -59,3 +59,14 @@ def test_with_a_label_the_footer_may_look_like_data_or_be_absent():
         assert amounts(NAMED + footer, **options) == ["5", "7"]
     with pytest.raises(BadData, match="Correct `footer_label`"):
         amounts(NAMED + "Total;;12", **options)
+
+
+@pytest.mark.parametrize("total", ["Total 2024;;12", "Summe;EUR;12", "Saldo;;12"])
+def test_a_total_with_more_words_is_refused(total):
+    with pytest.raises(BadData, match="looks like a total"):
+        amounts(NUMBERED + total)
+
+
+@pytest.mark.parametrize("row", ["Total Energies;Paris;9", "Saldo;Cy;9"])
+def test_a_row_that_only_starts_like_a_total_is_data(row):
+    assert amounts(NAMED + row) == ["5", "7", "9"]
