@@ -12,7 +12,7 @@ import typer
 
 from dds_pipelines.cli.common import Invocation, command_group, invocation, table
 from dds_pipelines.cli.runs import cancel
-from dds_pipelines.core.calendars import Window, parse_range, spell
+from dds_pipelines.core.calendars import Window, format_time, parse_range
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import UsageError
 
@@ -83,7 +83,7 @@ def backfill(
     planned = [
         {"state": "pending", **_bounds(job.zone, w), "rows": None, "file": None} for w in windows
     ]
-    lines = [window.spelt(job.zone) for window in windows]
+    lines = [window.formatted(job.zone) for window in windows]
     text = "\n".join([*lines, f"Windows that would be exported: {len(windows):,}"])
     call.answer({"runs": planned}, text)
 
@@ -291,7 +291,7 @@ def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: st
         entries.append(
             {**run.summary(), **run.result, **_bounds(zone, window), "rows": count, "file": file}
         )
-        start, end = (spell(moment, zone) for moment in window)
+        start, end = (format_time(moment, zone) for moment in window)
         result = run.error or (
             call.project_folder.label(file) if file else next(iter(run.report[-1:]), None)
         )

@@ -14,7 +14,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways import Gateway, RefreshRequest, Stock
+    from dds_pipelines.gateways import Gateway, InventorySlice, RefreshRequest
 
 app = command_group("Copy ERP systems into staging tables, by tenant and fiscal year.")
 
@@ -59,12 +59,12 @@ def run(
         check_tenants,
         only_failed,
         refuse_upgrade,
-        wish_for,
+        request_for,
     )
     from dds_pipelines.runs.worker import Worker
 
     call, gateway = invocation(context), _gateway(context, name)
-    request = wish_for(gateway, tenant or (), year or (), dataset or (), force)
+    request = request_for(gateway, tenant or (), year or (), dataset or (), force)
     request = replace(request, accept_loss=accept_loss or ())
     if dry_run:
         refuse_upgrade(gateway)
@@ -102,11 +102,11 @@ def inventory(
     cached: Annotated[bool, typer.Option("--cached", help="Do not ask the source.")] = False,
 ) -> None:
     """Tenants, fiscal years and datasets, with their rows in source and staging."""
-    from dds_pipelines.gateways import stock_of, take_inventory
+    from dds_pipelines.gateways import inventory_of, take_inventory
 
     gateway = _gateway(context, name)
     errors = [] if cached else take_inventory(gateway).errors
-    stock = stock_of(gateway, "table" if tables else "dataset")
+    stock = inventory_of(gateway, "table" if tables else "dataset")
     headers = ["TENANT", "NAME", "YEAR", "DATASET", "TABLE" if tables else "TABLES"]
     headers += ["IN SOURCE", "STAGED", "REFRESHED (UTC)", "CHECK"]
     text = table(headers, map(_inventory_line, stock)) if stock else "Nothing has been found yet."
@@ -243,7 +243,7 @@ def _confirm(consequence: str) -> None:
         raise UsageError("Nothing was changed.")
 
 
-def _inventory_line(stock: "Stock") -> list[object]:
+def _inventory_line(stock: "InventorySlice") -> list[object]:
     tenant = stock.tenant or "(none)" if stock.by_tenant else "-"
     year = str(stock.fiscal_year or "(none)") if stock.by_year else "-"
     refreshed = stock.refreshed_at and f"{stock.refreshed_at.astimezone(UTC):%Y-%m-%d %H:%M}"

@@ -40,8 +40,8 @@ class Window(NamedTuple):
     start: datetime
     end: datetime
 
-    def spelt(self, zone: ZoneInfo) -> str:
-        return " to ".join(spell(moment, zone) for moment in self)
+    def formatted(self, zone: ZoneInfo) -> str:
+        return " to ".join(format_time(moment, zone) for moment in self)
 
 
 def subtract(window: Window, others: Iterable[Window]) -> list[Window]:
@@ -197,11 +197,11 @@ def parse_range(start: str, end: str, zone: ZoneInfo) -> Window:
     """Read a range that a user typed, and refuse an empty one."""
     window = Window(parse_time(start, zone), parse_time(end, zone))
     if window.start >= window.end:
-        raise UsageError(f"The range {window.spelt(zone)} is empty. Its end is exclusive.")
+        raise UsageError(f"The range {window.formatted(zone)} is empty. Its end is exclusive.")
     return window
 
 
-def spell(moment: datetime, zone: ZoneInfo) -> str:
+def format_time(moment: datetime, zone: ZoneInfo) -> str:
     """Format a moment in ISO 8601 in a zone, with seconds only if it has any."""
     exact = moment.second or moment.microsecond
     return moment.astimezone(zone).isoformat(timespec="auto" if exact else "minutes")

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def read_ahead(
+def prefetch(
     items: Iterator[T], interrupt: Callable[[], None] = lambda: None, ahead: int = 1
 ) -> Generator[T, None, None]:
     """Yield the items while a thread fetches the next `ahead` of them.

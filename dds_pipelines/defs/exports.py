@@ -11,7 +11,7 @@ from typing import Any
 import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.calendars import Window, parse_range, spell
+from dds_pipelines.core.calendars import Window, format_time, parse_range
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.defs.execution import (
     Context,
@@ -102,7 +102,7 @@ class _Export:
         stretch: list[Run] = []
         for run in sorted(runs, key=window_of):
             if self._partition(window_of(run)) is None:
-                start, end = (spell(moment, self.job.zone) for moment in window_of(run))
+                start, end = (format_time(moment, self.job.zone) for moment in window_of(run))
                 config = {"ops": {self._range_op: {"config": {"start": start, "end": end}}}}
                 yield Launch([run], dg.RunRequest(job_name=self.range_job, run_config=config))
                 continue
@@ -117,7 +117,7 @@ class _Export:
         window, result = window_of(run), run.result
         partition = self._partition(window)
         about: dict[str, Any] = {
-            "range": window.spelt(self.job.zone),
+            "range": window.formatted(self.job.zone),
             "details": dg.MetadataValue.url(run_url(self.job.project_folder, run.id)),
         }
         if run.state is not State.SUCCESS:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.defs.gateway_assets import Partitions
-from dds_pipelines.gateways import Gateway, RefreshRequest, Select, check_years, wish_for
+from dds_pipelines.gateways import Gateway, RefreshRequest, Select, check_years, request_for
 
 
 class RefreshOptions(dg.Config):
@@ -48,7 +48,9 @@ def config_of(gateway: Gateway, request: RefreshRequest) -> dict[str, Any]:
 
 def request_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
     """The request in a run config. The gateway's own `select` fills what that leaves empty."""
-    request = wish_for(gateway, config.tenants, config.fiscal_years, config.datasets, config.force)
+    request = request_for(
+        gateway, config.tenants, config.fiscal_years, config.datasets, config.force
+    )
     known = [table.name for table in gateway.known_tables()]
     for name in set(config.tables) - set(known):
         raise UsageError(f'There is no table "{name}". {suggest(name, known)}')

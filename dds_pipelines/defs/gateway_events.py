@@ -6,7 +6,14 @@ from typing import Any
 import dagster as dg
 
 from dds_pipelines.defs.gateway_assets import CHECK, Partitions, add_partitions, asset_key
-from dds_pipelines.gateways import Gateway, RefreshRequest, SliceResult, Stock, TenantYear, stock_of
+from dds_pipelines.gateways import (
+    Gateway,
+    InventorySlice,
+    RefreshRequest,
+    SliceResult,
+    TenantYear,
+    inventory_of,
+)
 from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.checks import EventLog, with_summary
 from dds_pipelines.runs.model import Run, State
@@ -53,7 +60,7 @@ class Slices:
             elif staged.check == "vanished":
                 yield self._verdict(staged)
 
-    def vanished(self, run: Run, results: Sequence[SliceResult]) -> list[Stock]:
+    def vanished(self, run: Run, results: Sequence[SliceResult]) -> list[InventorySlice]:
         """The picked slices that were not refreshed because their tenant or table is gone."""
         return [s for s in self._unread(run, results).values() if s and s.check == "vanished"]
 
@@ -61,7 +68,7 @@ class Slices:
         self, tables: Collection[str], picked: Collection[TenantYear] | None
     ) -> Iterator[Event]:
         """What the inventory says of each loaded slice. With no pick, also of each whole table."""
-        inventory = [s for s in stock_of(self.gateway, "table") if s.check != "not loaded"]
+        inventory = [s for s in inventory_of(self.gateway, "table") if s.check != "not loaded"]
         for table in tables:
             slices = [
                 s for s in inventory if s.table == table and (picked is None or s.key in picked)
@@ -79,7 +86,7 @@ class Slices:
         shown = log.unpassed(checks.keys() - whole, whole)
         if not (shown or has_errors):
             return
-        inventory = [s for s in stock_of(self.gateway, "table") if s.table in self._tables]
+        inventory = [s for s in inventory_of(self.gateway, "table") if s.table in self._tables]
         for entry in inventory:
             partition = self._partition(entry.table, entry.key)
             state = shown.pop((self._keys[entry.table], partition), "passed")
@@ -96,7 +103,7 @@ class Slices:
 
     def _unread(
         self, run: Run, results: Sequence[SliceResult]
-    ) -> dict[tuple[str, TenantYear], Stock | None]:
+    ) -> dict[tuple[str, TenantYear], InventorySlice | None]:
         """The picked slices that the source lacks, each with what is staged of it.
 
         Dagster expects an answer for each.
@@ -114,7 +121,7 @@ class Slices:
             and selection.has_dataset(table.dataset)
             and selection.has(key, table.by_tenant, table.by_year)
         }
-        inventory = stock_of(self.gateway, "table") if open_pairs else []
+        inventory = inventory_of(self.gateway, "table") if open_pairs else []
         staged = {(s.table, s.key): s for s in inventory}
         return {pair: staged.get(pair) for pair in open_pairs}
 
@@ -127,7 +134,7 @@ class Slices:
         yield dg.AssetMaterialization(self._keys[table], metadata=metadata, partition=partition)
         yield self._check(table, place, details | {"rows": rows})
 
-    def _verdict(self, entry: Stock) -> dg.AssetCheckEvaluation:
+    def _verdict(self, entry: InventorySlice) -> dg.AssetCheckEvaluation:
         details = {"outcome": entry.check, "rows": entry.staged_rows}
         reason = None if entry.check == "passed" else (_ERRORS | _WARNINGS)[entry.check]
         return self._check(entry.table, entry.key, details, reason)
@@ -149,6 +156,6 @@ class Slices:
         return self._partitions[table].key(place)
 
 
-def is_error(entry: Stock) -> bool:
+def is_error(entry: InventorySlice) -> bool:
     """Whether the slice fails its check with an error, rather than a warning."""
     return entry.check in _ERRORS

@@ -31,11 +31,11 @@ from dds_pipelines.defs.gateway_events import Slices, is_error
 from dds_pipelines.defs.wiring import Launch, Wiring, one_at_a_time
 from dds_pipelines.gateways import (
     Gateway,
+    InventorySlice,
     RefreshRequest,
     Select,
-    Stock,
     Table,
-    stock_of,
+    inventory_of,
     stored_events,
 )
 from dds_pipelines.orchestration.bulk_events import Event, report_in_bulk
@@ -85,7 +85,7 @@ def _refresh(
 ) -> Iterator[Event]:
     from dds_pipelines.gateways import Runner
 
-    project_folder, ended, vanished = gateway.project_folder, list[Run](), list[Stock]()
+    project_folder, ended, vanished = gateway.project_folder, list[Run](), list[InventorySlice]()
     with dagster_worker(context, project_folder) as worker:
         runs = launched_runs(context, worker, gateway)
         if runs is None:
@@ -110,7 +110,7 @@ def _refresh(
         raise dg.Failure(_why_not_refreshed(gateway, vanished), allow_retries=False)
 
 
-def _why_not_refreshed(gateway: Gateway, vanished: Sequence[Stock]) -> str:
+def _why_not_refreshed(gateway: Gateway, vanished: Sequence[InventorySlice]) -> str:
     names = sorted({f"{s.table} of tenant {s.tenant}" if s.tenant else s.table for s in vanished})
     listed = ", ".join(names[:_MOST_LISTED]) + (" and others" if names[_MOST_LISTED:] else "")
     return (
@@ -127,7 +127,7 @@ def _take_inventory(
 
     # In a thread of its own, so that Terminate gets through while a source is silent.
     report = in_background(lambda: take_inventory(gateway, request, reads=reads)).result()
-    _add_partitions(context.instance, gateway, stock_of(gateway))
+    _add_partitions(context.instance, gateway, inventory_of(gateway))
     if report.errors:
         raise PermanentError(
             "Not every table could be compared with the source. "
@@ -256,7 +256,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
 
 
 def _follow_inventory(instance: dg.DagsterInstance, gateway: Gateway) -> None:
-    inventory = stock_of(gateway)
+    inventory = inventory_of(gateway)
     _add_partitions(instance, gateway, inventory)
     if isinstance(log := instance.event_log_storage, EventLog):
         has_errors = any(map(is_error, inventory))
@@ -264,6 +264,6 @@ def _follow_inventory(instance: dg.DagsterInstance, gateway: Gateway) -> None:
 
 
 def _add_partitions(
-    instance: dg.DagsterInstance, gateway: Gateway, inventory: Sequence[Stock]
+    instance: dg.DagsterInstance, gateway: Gateway, inventory: Sequence[InventorySlice]
 ) -> None:
     assets.add_partitions(instance, gateway, ((s.key, s.by_tenant, s.by_year) for s in inventory))

@@ -4,12 +4,12 @@ from .flow import FLOW, find_gateway
 from .gateway import Gateway, RefreshRequest
 from .refresh.dry_run import dry_run, refuse_upgrade
 from .refresh.report import Report, SliceResult
-from .requests import only_failed, wish_for
+from .requests import only_failed, request_for
 from .run import Runner, check_tenants, take_inventory
 from .sources.model import Table
 from .sources.presets import read_preset
 from .sources.sql.draft import write_draft
-from .staging.inventory import Grid, GridRow, Stock, grid_of, stock_of
+from .staging.inventory import Grid, GridRow, InventorySlice, grid_of, inventory_of
 from .staging.names import staged_table_name
 from .staging.removal import purge_tenant, refuse_foreign_rows, rows_by_source
 from .staging.setup import script, set_up
@@ -20,13 +20,13 @@ __all__ = [
     "Gateway",
     "Grid",
     "GridRow",
+    "InventorySlice",
     "Names",
     "RefreshRequest",
     "Report",
     "Runner",
     "Select",
     "SliceResult",
-    "Stock",
     "Table",
     "TenantYear",
     "check_tenants",
@@ -35,18 +35,18 @@ __all__ = [
     "find_gateway",
     "fiscal_year_of",
     "grid_of",
+    "inventory_of",
     "only_failed",
     "purge_tenant",
     "read_preset",
     "refuse_foreign_rows",
     "refuse_upgrade",
+    "request_for",
     "rows_by_source",
     "script",
     "set_up",
     "staged_table_name",
-    "stock_of",
     "stored_events",
     "take_inventory",
-    "wish_for",
     "write_draft",
 ]

@@ -10,7 +10,7 @@ from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.staging.state_schema import has_state
 
 
-def wish_for(
+def request_for(
     gateway: Gateway,
     tenants: Iterable[str] = (),
     years: Iterable[int | str] = (),

@@ -95,7 +95,7 @@ def test_days_of_clock_changes_have_92_and_100_quarter_hours():
 def test_hours_follow_the_zones_clock():
     zone = ZoneInfo("Asia/Kathmandu")
     window = Calendar("hourly", zone).containing(parse_time("2024-01-01T10:50", zone))
-    assert window.spelt(zone) == "2024-01-01T10:00+05:45 to 2024-01-01T11:00+05:45"
+    assert window.formatted(zone) == "2024-01-01T10:00+05:45 to 2024-01-01T11:00+05:45"
 
 
 def dues(period, first_run, start, end):

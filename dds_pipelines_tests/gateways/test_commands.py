@@ -8,7 +8,7 @@ from dds_pipelines.cli import main
 from dds_pipelines.demo import DEMO
 from dds_pipelines.demo import erp as demo
 from dds_pipelines.gateways.flow import find_gateway
-from dds_pipelines.gateways.requests import wish_for
+from dds_pipelines.gateways.requests import request_for
 from dds_pipelines.gateways.run import Runner
 from dds_pipelines.gateways.staging.inventory import grid_of
 from dds_pipelines.runs.flow import Level
@@ -80,7 +80,7 @@ def test_the_inventory_counts_before_and_after_a_load(erp):
 
 def test_the_grid_shows_a_refresh_that_was_requested_without_a_worker(erp):
     gateway = find_gateway(erp.project.project_folder, "erp")
-    claim = gateway.claim_of(wish_for(gateway, ["b"], [2024], (), False), requested_by="x@y.z")
+    claim = gateway.claim_of(request_for(gateway, ["b"], [2024], (), False), requested_by="x@y.z")
     with Worker(gateway.project_folder) as worker:
         run = worker.ledger.claim([claim], worker.clock())[0]
         assert Runner(gateway, worker).attempt(*worker.adopt([run])).result["rows"] == 1

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 from uuid import UUID, uuid4
 
-from dds_pipelines.core.calendars import Window, spell
+from dds_pipelines.core.calendars import Window, format_time
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule.coverage import coverage
@@ -27,7 +27,7 @@ def claim_for(job: JobConfig, window: Window, trigger: str, **details: Any) -> C
         flow=job.flow,
         job=job.id,
         trigger=trigger,
-        title=f"{job.name}, {window.spelt(job.zone)}",
+        title=f"{job.name}, {window.formatted(job.zone)}",
         range_start=window.start,
         range_end=window.end,
         retry=job.spec.retry,
@@ -93,16 +93,16 @@ def backfill_windows(job: JobConfig, wanted: Window, now: datetime) -> list[Wind
             del windows[side]
     if not windows:
         raise UsageError(
-            f"{wanted.spelt(zone)} holds no whole {job.spec.period} window that has ended. "
+            f"{wanted.formatted(zone)} holds no whole {job.spec.period} window that has ended. "
             "`dds export run` takes any range."
         )
     if windows[0].start < job.earliest:
         raise UsageError(
-            f'Backfills of "{job.name}" go back to {spell(job.earliest, zone)}. '
+            f'Backfills of "{job.name}" go back to {format_time(job.earliest, zone)}. '
             "Set `backfill_from` in its file to go further."
         )
     if (covered := Window(windows[0].start, windows[-1].end)) != wanted:
-        log.warning("Only whole windows that have ended are exported: %s.", covered.spelt(zone))
+        log.warning("Only whole windows that have ended are exported: %s.", covered.formatted(zone))
     return windows
 
 

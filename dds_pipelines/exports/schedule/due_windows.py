@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
-from dds_pipelines.core.calendars import Window, spell, subtract
+from dds_pipelines.core.calendars import Window, format_time, subtract
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule import watchlist
 from dds_pipelines.exports.schedule.claims import claim_for, lock_claims, runs_within, window_of
@@ -110,7 +110,7 @@ def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]
     elif job.is_periodic and (cursor := _cursor(job, ledger)).active:
         then = now - _GRACE
         if (cursor.waiting_since or then) <= then and (late := advance(job, cursor, then)[0]):
-            since = spell(late[0].start, job.zone)
+            since = format_time(late[0].start, job.zone)
             reason = f"The exports from {since} on are due, but have not started."
             yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the job's schedule on.")
 

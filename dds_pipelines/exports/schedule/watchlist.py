@@ -7,7 +7,7 @@ has skipped is listed too, for the warning alone.
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from dds_pipelines.core.calendars import EPOCH, MICROSECOND, Window, spell
+from dds_pipelines.core.calendars import EPOCH, MICROSECOND, Window, format_time
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.schedule.coverage import lacks_values, window_of
 from dds_pipelines.runs.attempt import Attempt
@@ -134,7 +134,7 @@ def held_back(ledger: Ledger, job: str) -> list[Run]:
 
 
 def _incomplete(job: JobConfig, windows: Sequence[Window], run_ids: Sequence[int]) -> Concern:
-    span = Window(windows[0].start, windows[-1].end).spelt(job.zone)
+    span = Window(windows[0].start, windows[-1].end).formatted(job.zone)
     reason = f"The export from {span} is incomplete."
     if len(windows) > 1:
         reason = f"{len(windows):,} exports from {span} are incomplete."
@@ -161,10 +161,10 @@ def _not_exported(job: JobConfig, connection: Connection, skipped: Window) -> It
             )
         yield Concern(
             Level.WARNING,
-            f"Time from {span.spelt(job.zone)} passed while the job was inactive, "
+            f"Time from {span.formatted(job.zone)} passed while the job was inactive, "
             "and is not exported.",
-            f"Run `dds export backfill {job.name} --from {spell(start, job.zone)} "
-            f"--to {spell(end, job.zone)} --missing`.",
+            f"Run `dds export backfill {job.name} --from {format_time(start, job.zone)} "
+            f"--to {format_time(end, job.zone)} --missing`.",
         )
 
 

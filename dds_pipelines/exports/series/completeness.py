@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from dds_pipelines.core.calendars import in_utc, microseconds, moment_at, spell
+from dds_pipelines.core.calendars import format_time, in_utc, microseconds, moment_at
 from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.series.clocks import Clock, follows_clock
 from dds_pipelines.exports.series.readings import (
@@ -120,7 +120,7 @@ class Tally:
             return None
         totals, gaps = self.totals(), self.listed_gaps()[:3]
         places = "; ".join(
-            f"{gap.series.name} from {spell(gap.start, zone)} to {spell(gap.end, zone)}"
+            f"{gap.series.name} from {format_time(gap.start, zone)} to {format_time(gap.end, zone)}"
             for gap in gaps
         )
         count = counted(totals["gaps"], "gap")

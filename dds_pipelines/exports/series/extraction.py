@@ -169,7 +169,7 @@ class Extract:
     def warnings(self) -> list[str]:
         lines = [*self.remarks, *self._extraction.findings.warnings(self._index)]
         if self.rows == self.tally.empty.sum():
-            lines.append(f"There are no values from {self.window.spelt(self.zone)}.")
+            lines.append(f"There are no values from {self.window.formatted(self.zone)}.")
         elif shortfall := self.tally.shortfall(self.zone):
             lines.append(shortfall)
         return lines

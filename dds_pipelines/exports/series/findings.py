@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from dds_pipelines.core.calendars import moment_at, spell
+from dds_pipelines.core.calendars import format_time, moment_at
 from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.series.readings import GUESSED, Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
@@ -80,7 +80,7 @@ class Findings:
         return lines
 
     def place(self, readings: Readings, row: int) -> str:
-        when = spell(moment_at(readings.times[row]), self.zone)
+        when = format_time(moment_at(readings.times[row]), self.zone)
         origin = 0 if readings.origins is None else int(readings.origins[row]) % GUESSED
         if not origin:
             return f"{self._series[readings.series[row]].name} at {when}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dds_pipelines.core.calendars import spell
+from dds_pipelines.core.calendars import format_time
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError
 from dds_pipelines.exports.series.census import Census
 from dds_pipelines.exports.series.extraction import Extract, Step
@@ -68,14 +68,14 @@ class Candidate(Extract):
         if self._is_wrongly_empty:
             kind = NoValuesYet if run.trigger == "schedule" else NoValues
             raise kind(
-                f"There are no values from {self.window.spelt(self.zone)}, so nothing is "
+                f"There are no values from {self.window.formatted(self.zone)}, so nothing is "
                 "published. Check the source, or set `allow_empty: true` in "
                 f"{self.job.project_folder.label(self.job.files[0])}."
             )
 
     def require_small_loss(self, lost: int, held: int) -> None:
         if 100 * lost > _MOST_LOST_PERCENT * held:
-            start, end = (spell(moment, self.zone) for moment in self.window)
+            start, end = (format_time(moment, self.zone) for moment in self.window)
             setting = "`allow_empty: true` and " if self._is_wrongly_empty else ""
             raise HeldBack(
                 f"This revision is held back, because it has lost {lost:,} of the {held:,} values "

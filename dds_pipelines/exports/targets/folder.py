@@ -10,7 +10,7 @@ from pathlib import Path
 import psycopg
 
 from dds_pipelines.config.project_folder import ProjectFolder, make_folder
-from dds_pipelines.core.calendars import Window, spell
+from dds_pipelines.core.calendars import Window, format_time
 from dds_pipelines.core.errors import PermanentError, Unreachable
 from dds_pipelines.exports.formats.protocol import Format
 from dds_pipelines.exports.schedule import watchlist
@@ -106,6 +106,6 @@ def _outcome(
     report = [
         f"File: {publication.path} ({size:,} bytes)",
         f"Download: {run_url(project_folder, run.id)}/download",
-        f"The link needs a login, and expires on {spell(expires, extract.zone)}.",
+        f"The link needs a login, and expires on {format_time(expires, extract.zone)}.",
     ]
     return success(extract, publication.revision, report, file=publication.path, bytes=size)

@@ -22,7 +22,7 @@ CHECKS: Sequence[Check] = ("passed", "not loaded", "outdated", "vanished", "dama
 
 
 @dataclass(frozen=True)
-class Stock:
+class InventorySlice:
     """The slices of one tenant and year, added up."""
 
     tenant: str | None
@@ -51,7 +51,9 @@ class Stock:
         return TenantYear(self.tenant, self.fiscal_year)
 
 
-def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> list[Stock]:
+def inventory_of(
+    gateway: Gateway, detail: Literal["", "dataset", "table"] = ""
+) -> list[InventorySlice]:
     """In the order of tenants and years. Raises Unreachable if the target is."""
     dataset = "dataset" if detail else "''::text"
     table = "table_name" if detail == "table" else "''::text"
@@ -82,7 +84,9 @@ def stock_of(gateway: Gateway, detail: Literal["", "dataset", "table"] = "") -> 
         with suppress(psycopg.Error), target.transaction():
             target.execute("SET LOCAL lock_timeout = '100ms'")
             locate_writes(target, gateway.schema, tables)
-        rows = target.cursor(row_factory=class_row(Stock)).execute(query, values).fetchall()
+        rows = (
+            target.cursor(row_factory=class_row(InventorySlice)).execute(query, values).fetchall()
+        )
     return sorted(rows, key=lambda s: (s.by_tenant, s.key.order, s.by_year, s.dataset, s.table))
 
 
@@ -94,9 +98,9 @@ class GridRow:
     tenant: str | None
     label: str
     # The tables that have no fiscal year.
-    yearless: Stock | None
+    yearless: InventorySlice | None
     # By fiscal year. None stands for rows without a date.
-    years: dict[int | None, Stock]
+    years: dict[int | None, InventorySlice]
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ class Grid:
 
 def grid_of(gateway: Gateway) -> Grid:
     """The gateway's stored inventory, arranged for its page."""
-    stock = stock_of(gateway)
+    stock = inventory_of(gateway)
     groups = groupby(stock, lambda cell: (cell.by_tenant, cell.tenant))
     years = {cell.fiscal_year for cell in stock if cell.by_year}
     return Grid(
@@ -118,7 +122,7 @@ def grid_of(gateway: Gateway) -> Grid:
     )
 
 
-def _row(gateway: Gateway, cells: Iterable[Stock]) -> GridRow:
+def _row(gateway: Gateway, cells: Iterable[InventorySlice]) -> GridRow:
     cells = list(cells)
     first = cells[0]
     label = " ".join(filter(None, [first.tenant, first.tenant_name])) or "No tenant"

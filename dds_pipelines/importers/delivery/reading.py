@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.importers.delivery.contents import DeliveredFile
 from dds_pipelines.importers.delivery.rows import ParseCounts, RowMaker
@@ -83,7 +83,7 @@ class FileReader:
     def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
         """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
         try:
-            with closing(read_ahead(self._chosen(choose))) as gathered:
+            with closing(prefetch(self._chosen(choose))) as gathered:
                 for block, digests in gathered:
                     yield self._batch(block, digests)
         except BadData as error:

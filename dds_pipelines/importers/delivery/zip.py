@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from isal import igzip_lib, isal_zlib
 
-from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.importers.config.spec import Limits
 from dds_pipelines.importers.delivery.container import shown
 from dds_pipelines.importers.errors import BadDelivery
@@ -133,7 +133,7 @@ class _Stream(io.BufferedIOBase):
     def __init__(self, member: ZipMember) -> None:
         self._member, entry = member, member.entry
         # Unpacking takes as long as cutting the records, so it has a thread of its own.
-        self._piece, self._pieces = io.BytesIO(), read_ahead(self._verified())
+        self._piece, self._pieces = io.BytesIO(), prefetch(self._verified())
         make = _DECOMPRESSORS.get(entry.compress_type)
         self._decompressor = make and make()
         as_stored = copy.copy(entry)

@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from python_calamine import CalamineWorkbook
 
-from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.sources.xlsx.extent import extent_of
 from dds_pipelines.sources.xlsx.parts import MAX_ELEMENT_BYTES, Package, Run, TooLarge, runs
 from dds_pipelines.sources.xlsx.strings import SharedStrings
@@ -57,7 +57,7 @@ def windows(
         strings = SharedStrings(unread or iter(()), file)
         rows = runs(archive, part, b"sheetData", b"row")
         rows = map(_with_marked_formulas, rows) if mark_formulas else rows
-        with closing(read_ahead(_excerpts(package, rows, strings))) as excerpts:
+        with closing(prefetch(_excerpts(package, rows, strings))) as excerpts:
             yield from (window for window in map(_load, excerpts) if window.rows)
         strings.finish()
 

@@ -12,7 +12,7 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.exports import backfill_windows
-from dds_pipelines.gateways import Names, wish_for
+from dds_pipelines.gateways import Names, request_for
 from dds_pipelines.runs.model import Run
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.ownership import export_job, find_job
@@ -81,7 +81,7 @@ def api_start_backfill(context: RequestContext, name: str) -> Response:
 def api_start_refresh(context: RequestContext, name: str) -> Response:
     """Request a refresh of a gateway."""
     gateway, asked = find_job(context, "gateway", name), _body(context, RefreshBody)
-    request = wish_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
+    request = request_for(gateway, asked.tenants, asked.years, asked.datasets, asked.force)
     return _accepted(start_refresh(context, gateway, [request]))
 
 

@@ -9,7 +9,16 @@ import psycopg
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
-from dds_pipelines.gateways import NONE, Gateway, Grid, GridRow, Stock, grid_of, stock_of, wish_for
+from dds_pipelines.gateways import (
+    NONE,
+    Gateway,
+    Grid,
+    GridRow,
+    InventorySlice,
+    grid_of,
+    inventory_of,
+    request_for,
+)
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
 from dds_pipelines.web.toolkit.paging import matches, page_of
@@ -57,7 +66,7 @@ def refresh_gateway(context: RequestContext, name: str) -> Response:
     """Start the refresh that the page's form asks for."""
     gateway: Gateway = find_job(context, "gateway", name)
     force = bool(context.field("force"))
-    request = wish_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
+    request = request_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
     request = replace(request, accept_loss=tuple(context.fields("accept_loss")))
     runs = start_refresh(context, gateway, [request])
     return context.back(link("runs", runs[0].id), started_notice(runs))
@@ -65,7 +74,7 @@ def refresh_gateway(context: RequestContext, name: str) -> Response:
 
 def _losses(gateway: Gateway) -> list[dict[str, object]]:
     """Each table and tenant whose loss waits to be accepted, with the years that wait for it."""
-    failed = [cell for cell in stock_of(gateway, "table") if cell.check == "failed"]
+    failed = [cell for cell in inventory_of(gateway, "table") if cell.check == "failed"]
     rows: Counter[tuple[str, str | None]] = Counter()
     years: defaultdict[str | None, set[str]] = defaultdict(set)
     for cell in failed:
@@ -109,7 +118,7 @@ def _read(gateway: Gateway) -> Grid | str:
         return describe(error)
 
 
-def _cells(row: GridRow) -> list[Stock]:
+def _cells(row: GridRow) -> list[InventorySlice]:
     return [*filter(None, [row.yearless]), *row.years.values()]
 
 

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from dds_pipelines.config.model import ZoneName
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
-from dds_pipelines.core.calendars import Window, moment_at, spell
+from dds_pipelines.core.calendars import Window, format_time, moment_at
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
 from dds_pipelines.exports import (
     Catalogs,
@@ -54,7 +54,7 @@ def preview_job(context: RequestContext, name: str) -> Response:
             form["shown"] = _shown(context, data, window, zone)
     except FormErrors as error:
         return context.page("preview", error.status, errors=error.errors, **form)
-    context.audit("preview", f"export {name}", window.spelt(zone))
+    context.audit("preview", f"export {name}", window.formatted(zone))
     download = link("jobs", name, "preview", "download", **values)
     return context.page("preview", errors={}, download=download, **form)
 
@@ -72,7 +72,7 @@ def download_preview(context: RequestContext, name: str) -> Response:
         file = until_written.enter_context(tempfile.TemporaryFile(dir=job.project_folder.var))
         with _opened(context, job, window, zone) as data:
             (data.write_csv if is_csv else data.write_zip)(file)
-        context.audit("download preview", f"export {name}", window.spelt(zone))
+        context.audit("download preview", f"export {name}", window.formatted(zone))
         until_written.pop_all()
     days = "_".join(f"{moment.astimezone(zone):%Y-%m-%d}" for moment in window)
     file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else 'zip'}")
@@ -146,7 +146,9 @@ def _shown(
         "total": data.rows,
         "series": list(zip(series, samples, strict=True)),
         "charts": _charts(series, samples, window, zone),
-        "rows": [(spell(moment_at(time), zone), cells) for time, cells in first_rows(samples)],
+        "rows": [
+            (format_time(moment_at(time), zone), cells) for time, cells in first_rows(samples)
+        ],
         "warnings": data.warnings,
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from zoneinfo import ZoneInfo
 
-from dds_pipelines.core.calendars import Window, parse_range, parse_time, spell
+from dds_pipelines.core.calendars import Window, format_time, parse_range, parse_time
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.web.toolkit.errors import FormErrors
 
@@ -14,7 +14,7 @@ def range_values(window: Window, zone: ZoneInfo) -> dict[str, str]:
     for name, moment in zip(("from", "to"), window, strict=True):
         local = moment.astimezone(zone)
         is_repeated = local.replace(fold=0).utcoffset() != local.replace(fold=1).utcoffset()
-        values[name] = spell(moment, zone) if is_repeated else f"{local:%Y-%m-%dT%H:%M}"
+        values[name] = format_time(moment, zone) if is_repeated else f"{local:%Y-%m-%dT%H:%M}"
     return values
 
 

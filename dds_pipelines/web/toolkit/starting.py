@@ -30,7 +30,7 @@ def start_export(
         else:
             runs = request_runs(job, ledger, windows, context.now, trigger=trigger, requested_by=by)
         if runs:
-            span = Window(window_of(runs[0]).start, window_of(runs[-1]).end).spelt(job.zone)
+            span = Window(window_of(runs[0]).start, window_of(runs[-1]).end).formatted(job.zone)
             context.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")
             wake_daemon(context.ledger)
     return runs

@@ -60,4 +60,4 @@ def _state_of(run: Run) -> tuple[str, str]:
 
 
 def _cell(job: ExportJob, window: Window, run: Run | None, state: str, text: str) -> Cell:
-    return Cell(state, f"{window.spelt(job.zone)}: {text}", run.id if run else None)
+    return Cell(state, f"{window.formatted(job.zone)}: {text}", run.id if run else None)

@@ -10,7 +10,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
-from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.context import connect_to_target
@@ -88,7 +88,7 @@ class FilesConnector(Connector):
                 if is_instant and not (zone or self.context.chosen_timezone):
                     as_days = [Column(day, "date")]
             batches = source.typed_batches([*columns, *as_days], self.context.warn)
-            for batch in read_ahead(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
+            for batch in prefetch(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
                 data, days = batch.data, batch.data.columns[-1] if as_days else None
                 yield Rows(columns, data.select(range(len(columns))), timezone=zone, days=days)
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
-from dds_pipelines.core.prefetch import read_ahead
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.gateways.refresh.routing import spill_batch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import (
@@ -162,7 +162,7 @@ class Alchemy(Database):
         summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
         summed = [name for name in summed if name in spill.table.summed]
         reading = self.read(query, spill.progress.total)
-        with closing(reading), closing(read_ahead(reading, self.interrupt, ahead=3)) as batches:
+        with closing(reading), closing(prefetch(reading, self.interrupt, ahead=3)) as batches:
             for tenants, years, *values in batches:
                 self.check_cancelled()
                 pairs = zip(query.fields, values, strict=True)
