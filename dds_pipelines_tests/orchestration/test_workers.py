@@ -15,6 +15,7 @@ from dds_pipelines_tests.live import command, eventually, free_port, live_platfo
 
 PASSWORD = "marked-redis-password"
 TERMINATE = "mutation($id: String!) { terminateRun(runId: $id) { __typename } }"
+SUCCEEDED = "{ runsOrError(filter: {statuses: [SUCCESS]}) { ... on Runs { results { id } } } }"
 STATUS = "query($id: ID!) { runOrError(runId: $id) { ... on Run { status } } }"
 
 
@@ -43,7 +44,10 @@ def cluster(server, tmp_path_factory):
             process_group([*redis, "--requirepass", PASSWORD], folder / "redis.log")
         )
         workers = [stack.enter_context(process_group(worker, folder / f"{n}.log")) for n in "ab"]
-        yield scenario, stack.enter_context(live_platform(scenario.root)), workers
+        platform = stack.enter_context(live_platform(scenario.root))
+        # The first inventory would take one of the source's two slots from the held runs.
+        eventually(lambda: platform.graphql(SUCCEEDED)["runsOrError"]["results"])
+        yield scenario, platform, workers
     assert not any(PASSWORD in log.read_text() for log in folder.rglob("*.log"))
 
 
