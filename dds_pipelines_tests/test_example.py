@@ -67,8 +67,10 @@ def test_the_example_gives_the_published_figures(example, samples, empty_databas
         dialog.get_by_role("textbox").fill('["2024-10-26T00:00+0200"..."2024-10-28T00:00+0100"]')
         dialog.get_by_role("textbox").press("Enter")
         launch(page)
-        # Beside those three, the schedule exports yesterday.
-        eventually(lambda: successes(example, "export") >= 4)
+        eventually(lambda: successes(example, "export") == 3)
+        # The schedule also tries yesterday, for which the sample has no values.
+        scheduled = "SELECT state FROM dds.runs WHERE flow = 'export' AND trigger = 'schedule'"
+        eventually(lambda: {("retry",), ("failed",)} & set(example.sql(scheduled)))
         [file] = example.root.glob("var/spool/grid/grid-daily_20241026T220000Z_*.zip")
         assert load_values(file) == (100, Decimal("1096052.00"))
 
