@@ -69,7 +69,7 @@ ABANDONING_RUN = """
 import concurrent.futures, logging, sys, threading, types
 from pathlib import Path
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.orchestration import execution
+from dds_pipelines.defs import execution
 
 execution._EXIT_SECONDS = 1
 run = types.SimpleNamespace(run_id="run", remote_job_origin=True)
