@@ -149,6 +149,8 @@ class ProjectFolder:
                 _open_to_group(path, group_id, mode)
             if group_id is not None and is_under_var and not self.var.stat().st_mode & 0o001:
                 self.var.chmod(0o711)
+            if group_id is None and is_under_var and _was_opened(path, mode):
+                path.chmod(0o700)
         except (KeyError, OSError):
             message = f'Cannot open {written} to the group "{group}"'
             remedy = "Create the group, and make the platform's user a member."
@@ -200,6 +202,13 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise Unreachable(f"Cannot create the folder {path}: {error.strerror}.") from None
     return path
+
+
+def _was_opened(folder: Path, mode: int) -> bool:
+    """Whether the folder still has the rights that `_open_to_group` gave it."""
+    status = folder.lstat()
+    is_inherited = folder.parent.stat().st_mode & 0o2000
+    return (status.st_uid, status.st_mode & 0o7777) == (os.geteuid(), mode) and not is_inherited
 
 
 def _open_to_group(folder: Path, group_id: int, mode: int) -> None:

@@ -53,6 +53,15 @@ def test_a_configured_group_delivers_and_collects_and_nothing_more(root):
     assert not any(may(command, root, STRANGER) for command in allowed)
 
 
+@as_root
+def test_a_group_that_is_taken_out_of_the_settings_loses_its_access(root):
+    group, collect = grp.getgrnam("daemon").gr_gid, "cat var/spool/out/a.zip"
+    for folders, is_open in (("{spool_group: daemon}", True), ("{}", False)) * 2:
+        (root / "config/platform.yaml").write_text(f"folders: {folders}")
+        assert ProjectFolder(root).spool.is_dir()
+        assert may(collect, root, group) == is_open
+
+
 def test_an_unknown_group_is_named(root):
     (root / "config/platform.yaml").write_text("folders: {spool_group: no-such-group}")
     with pytest.raises(InvalidConfig, match='group "no-such-group"'):
