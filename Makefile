@@ -36,5 +36,5 @@ install: $(READY)
 $(READY): setup.py pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,celery]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,celery,mssql,s3,sftp]'
 	touch $@
