@@ -131,8 +131,13 @@ def peer_python() -> Path:
 
 @cache
 def _users_dds() -> Path:
-    """Installed as users install it. Beside our test tools, pandera would load hypothesis too."""
-    pins, package = _ROOT / "constraints.txt", f"{_ROOT}[mariadb]"
+    """Installed as users install it, unless BENCH_DDS names another `dds` command.
+
+    Beside our test tools, pandera would load hypothesis too.
+    """
+    if installed := os.environ.get("BENCH_DDS"):
+        return Path(installed)
+    pins, package = _ROOT / "constraints.txt", f"{_ROOT}[mariadb,s3]"
     wanted = pins.read_text() + (_ROOT / "setup.py").read_text()
     # A folder left by an earlier build would bring modules that are gone.
     shutil.rmtree(_ROOT / "build", ignore_errors=True)
