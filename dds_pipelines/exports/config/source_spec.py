@@ -11,6 +11,9 @@ from dds_pipelines.config.model import SecretUrl, Spec, Text, ZoneName
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.sources.file_options import FileOptions
 
+# Stands for a calendar month. No other interval is longer than a day, and no month than this.
+MONTH = timedelta(days=31)
+
 _UNIT_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _UNIT_SECONDS |= {"d": 86_400, "day": 86_400}
 
@@ -18,14 +21,25 @@ _UNIT_SECONDS |= {"d": 86_400, "day": 86_400}
 @lru_cache
 def read_interval(text: str) -> timedelta:
     """`15min` and its like, or `00:15:00` as databases write it. Raises ValueError."""
-    seconds = 0
-    if clock := re.fullmatch(r"(\d{1,2}):(\d\d):(\d\d)", text.strip()):
+    seconds, plain = 0, text.strip().lower()
+    if re.fullmatch(r"1 ?mo(n|nth)?", plain):
+        return MONTH
+    if clock := re.fullmatch(r"(\d{1,2}):(\d\d):(\d\d)", plain):
         seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
-    elif written := re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(, 0:00:00)?", text.strip().lower()):
+    elif written := re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(, 0:00:00)?", plain):
         seconds = int(written[1]) * _UNIT_SECONDS.get(written[2], 0)
     if not 0 < seconds <= 86_400:
-        raise ValueError(f'"{text}" is not an interval. Write 30s, 15min, 1h or at most 1d.')
+        raise ValueError(f'"{text}" is not an interval. Write 30s, 15min, 1h, up to 1d, or 1mo.')
     return timedelta(seconds=seconds)
+
+
+def format_interval(interval: timedelta) -> str:
+    """The shortest text that `read_interval` reads as this interval."""
+    if interval == MONTH:
+        return "1mo"
+    seconds = int(interval.total_seconds())
+    unit = next(unit for unit in ("d", "h", "min", "s") if seconds % _UNIT_SECONDS[unit] == 0)
+    return f"{seconds // _UNIT_SECONDS[unit]}{unit}"
 
 
 def _interval(text: str) -> str:

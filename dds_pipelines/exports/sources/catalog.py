@@ -31,6 +31,12 @@ class Series:
     retired_on: date | None = None
     # An earlier run has found it in the source's files, which no longer name it.
     has_vanished: bool = False
+    # What finds the flags of its values, such as measured or estimated.
+    quality_column: str | None = None
+
+    @property
+    def has_quality(self) -> bool:
+        return self.quality_column is not None
 
     @property
     def name(self) -> str:
