@@ -30,6 +30,14 @@ class TableSpec(Spec):
     plausible_years: tuple[int, int] = Field(
         (1900, 2099), description="The first and last year that a number or a period may give."
     )
+    key: Names | None = Field(
+        None,
+        description="The columns that tell a tenant's rows apart. Default: the primary key. "
+        "With `[]` the table has no key.",
+    )
+    version_column: Text | None = Field(
+        None, description="A column that every write to a row changes, such as a counter."
+    )
     sums: Names | None = Field(
         None, description="The columns whose sums are compared. Default: all decimal columns."
     )

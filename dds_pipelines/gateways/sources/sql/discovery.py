@@ -95,6 +95,10 @@ class Discovery:
             for field in ("decimals", "as_text", "sums")
             if (names := getattr(spec, field))
         }
+        if not has.issuperset(spec.key or ()):
+            changes["key"] = None
+        if spec.version_column not in has:
+            changes["version_column"] = None
         changes["balance"] = tuple(b for b in spec.balance if {b.debit, b.credit or b.debit} <= has)
         if spec.via:
             return replace(table, spec=spec.model_copy(update=changes))
@@ -161,10 +165,11 @@ class Discovery:
 
 
 def _key(parts: Sequence[Part]) -> tuple[str, ...]:
-    """The primary key that all parts have, if it holds for every row that is read."""
-    keys = {() if part.own[0].has_heirs else tuple(part.own[0].primary_key) for part in parts}
+    """The declared key, else the primary key that all parts have, if it holds for every row."""
+    table, keys = parts[0].table, {tuple(f.column.name for f in part.key) for part in parts}
     key = keys.pop() if len(keys) == 1 else ()
-    return (*key, TENANT) if key and parts[0].tenant else key
+    is_per_tenant = parts[0].tenant or (table.by_tenant and table.spec.key)
+    return (*key, TENANT) if key and is_per_tenant else key
 
 
 def _union(table: Table, parts: Sequence[Part]) -> list[SqlColumn]:

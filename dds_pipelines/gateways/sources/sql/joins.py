@@ -50,6 +50,14 @@ class Joins:
         for via in self._spec.via:
             self._join_parent(via)
 
+    def own(self, name: str, purpose: str) -> Field:
+        """A column of the table itself."""
+        fields = self._levels[0].fields
+        if name not in fields:
+            remedy = suggest(name, fields)
+            raise TableUnfit(f'{self._name} has no column "{name}" for {purpose}. {remedy}')
+        return fields[name]
+
     def find(self, name: str, purpose: str) -> Field:
         """The table's own column, or else the nearest parent's."""
         for level in self._levels:

@@ -35,6 +35,13 @@ class Part:
         self.relations, self.source, self.fields = joins.relations, joins.source, joins.fields
         for name in self.spec.as_text:
             joins.find(name, "`as_text`")
+        version = self.spec.version_column
+        self.version = joins.own(version, "`version_column`") if version else None
+        key = self.spec.key
+        if key is None:
+            key = () if relations[0].has_heirs else tuple(relations[0].primary_key)
+        # Without the tenant, unless the primary key holds it.
+        self.key = [joins.own(name, "`key`") for name in key]
         self.tenant_column: TenantColumn | None = None
         if table.by_tenant and self.tenant is None:
             hint = "the tenant. Add `shared: true`, `tenant_column`, or `via` a table that has it"
