@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text, ZoneName
 from dds_pipelines.core.errors import suggest
-from dds_pipelines.gateways.config.selection import ALL, Select, TenantYear
+from dds_pipelines.gateways.config.closed_years import ClosedYears
+from dds_pipelines.gateways.config.selection import ALL, Names, Select, TenantYear
 from dds_pipelines.gateways.config.table_spec import Index, TableSpec
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.runs.retry import Supervised
@@ -82,6 +83,7 @@ class GatewaySchedule(Spec):
         default_factory=Select, description="Replaces those fields of the gateway's `select`."
     )
     force: bool = Field(False, description="Reload unchanged slices too.")
+    verify: bool = Field(False, description="Compare every value instead of loading.")
     parallel: Parallel | None = Field(None, description="Replaces the gateway's `parallel`.")
 
 
@@ -114,6 +116,16 @@ class GatewaySpec(Supervised):
     select: Select = Field(default_factory=Select, description="What a run covers by default.")
     schedules: dict[Text, GatewaySchedule] = Field(
         default_factory=dict, description="Regular refreshes, by name."
+    )
+    closed_years: dict[Annotated[int, Field(ge=1, le=9999)], Names] = Field(
+        default_factory=dict,
+        description="By fiscal year, the keys of the tenants whose staged rows no run may change, "
+        "or `all`. `dds gateway close` and `reopen` write it.",
+    )
+    may_change_when_closed: dict[Text, Names] = Field(
+        default_factory=dict,
+        description="By table, the columns that may still change in a closed year, or `all` for "
+        "the whole table. Names may hold `*`.",
     )
     active: bool = Field(True, description="Whether schedules and inventories start by themselves.")
     parallel: Parallel = Field(2, description="How many transactions load slices at once.")
@@ -153,6 +165,10 @@ class GatewaySpec(Supervised):
     @property
     def has_tenants(self) -> bool:
         return bool(self.tenants.column or self.tenants.single)
+
+    @property
+    def closed(self) -> ClosedYears:
+        return ClosedYears(self.closed_years, self.may_change_when_closed)
 
     def declared_tables(self) -> list[Table]:
         """The tables as far as config alone tells, without columns."""
