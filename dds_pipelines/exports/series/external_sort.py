@@ -13,11 +13,14 @@ from itertools import pairwise
 from typing import IO, Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from dds_pipelines.exports.series.readings import Numbers, Readings, joined, text_array
 from dds_pipelines.tabular.arrays import bytes_of, offsets_of
 
 Key: TypeAlias = tuple[int, int]
+# Where a text column's offsets and bytes start in the file.
+_TextPlace: TypeAlias = tuple[int, int]
 
 PILE_ROWS = 300_000
 MARK_EVERY = 512
@@ -32,9 +35,9 @@ class _Pile:
     # Where each column starts in the file.
     series: int
     times: int
-    offsets: int
-    text: int
+    values: _TextPlace
     origins: int | None
+    qualities: _TextPlace | None
 
 
 class ExternalSort:
@@ -72,11 +75,11 @@ class ExternalSort:
         marked = np.append(np.arange(0, len(readings), MARK_EVERY), len(readings) - 1)
         major, minor = self._keys(readings.series[marked], readings.times[marked])
         *marks, last = zip(major.tolist(), minor.tolist(), strict=True)
-        offsets = offsets_of(readings.values)
-        columns = readings.series, readings.times, offsets - offsets[0], bytes_of(readings.values)
-        series, times, ends, text = map(self._write, columns)
+        series, times = self._write(readings.series), self._write(readings.times)
+        values = self._write_text(readings.values)
         origins = None if readings.origins is None else self._write(readings.origins)
-        self._piles.append(_Pile(len(readings), marks, last, series, times, ends, text, origins))
+        flags = None if readings.qualities is None else self._write_text(readings.qualities)
+        self._piles.append(_Pile(len(readings), marks, last, series, times, values, origins, flags))
         self._file.flush()
 
     def count(self, window: int) -> int:
@@ -129,14 +132,22 @@ class ExternalSort:
         return int(start + low + minor[low:high].searchsorted(key[1]))
 
     def _slice(self, pile: _Pile, start: int, end: int) -> Readings:
-        offsets = self._read(pile.offsets, np.int32, start, end + 1)
-        text = self._read(pile.text, np.int8, int(offsets[0]), int(offsets[-1]))
         return Readings(
             self._read(pile.series, np.int32, start, end),
             self._read(pile.times, np.int64, start, end),
-            text_array(offsets - offsets[0], text),
+            self._read_text(pile.values, start, end),
             None if pile.origins is None else self._read(pile.origins, np.int64, start, end),
+            None if pile.qualities is None else self._read_text(pile.qualities, start, end),
         )
+
+    def _write_text(self, text: pa.Array) -> _TextPlace:
+        offsets = offsets_of(text)
+        return self._write(offsets - offsets[0]), self._write(bytes_of(text))
+
+    def _read_text(self, place: _TextPlace, start: int, end: int) -> pa.Array:
+        offsets = self._read(place[0], np.int32, start, end + 1)
+        text = self._read(place[1], np.int8, int(offsets[0]), int(offsets[-1]))
+        return text_array(offsets - offsets[0], text)
 
     def _write(self, column: Any) -> int:
         place = self._file.tell()

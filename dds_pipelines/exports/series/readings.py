@@ -1,7 +1,7 @@
 """Values of time series in bulk: what sources deliver and targets take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,25 +32,33 @@ class Readings:
     values: pa.Array
     # File and line, from `Findings.add_files`. Of two values for one time, the higher one wins.
     origins: Numbers | None = None
+    # Flags such as "estimated", as text. Empty where a value has none; never null.
+    qualities: pa.Array | None = None
 
     def __len__(self) -> int:
         return len(self.times)
 
     def take(self, rows: Numbers) -> "Readings":
         origins = None if self.origins is None else self.origins[rows]
-        return Readings(self.series[rows], self.times[rows], self.values.take(rows), origins)
+        qualities = None if self.qualities is None else self.qualities.take(rows)
+        values = self.values.take(rows)
+        return Readings(self.series[rows], self.times[rows], values, origins, qualities)
 
     def where(self, mask: Mask) -> "Readings":
         return self if mask.all() else self.take(np.flatnonzero(mask))
 
     def at(self, times: Numbers) -> "Readings":
-        return Readings(self.series, times, self.values, self.origins)
+        return replace(self, times=times)
 
     def with_guessed_times(self, rows: Mask) -> "Readings":
         if not rows.any():
             return self
         origins = np.zeros(len(self), np.int64) if self.origins is None else self.origins
-        return Readings(self.series, self.times, self.values, origins - rows * GUESSED)
+        return replace(self, origins=origins - rows * GUESSED)
+
+    def flags(self) -> pa.Array:
+        """The qualities, which are all empty if the source has none."""
+        return pa.repeat("", len(self)) if self.qualities is None else self.qualities
 
     def is_missing(self) -> Mask:
         offsets = offsets_of(self.values)
@@ -78,11 +86,13 @@ def joined(parts: Sequence[Readings]) -> Readings:
         origins = np.concatenate(
             [np.zeros(len(p), np.int64) if p.origins is None else p.origins for p in parts]
         )
+    has_qualities = any(part.qualities is not None for part in parts)
     return Readings(
         np.concatenate([part.series for part in parts]),
         np.concatenate([part.times for part in parts]),
         pa.concat_arrays([part.values for part in parts]),
         origins,
+        pa.concat_arrays([part.flags() for part in parts]) if has_qualities else None,
     )
 
 
