@@ -100,6 +100,9 @@ class Search(Spec):
         default_factory=dict, description="Metadata fields, each with the values that it may have."
     )
     text: str = Field("", description="Words that must all occur in the names or the metadata.")
+    exclude: OneOrMore = Field(
+        (), description="Not these series, each as POINT or POINT/VARIETY. * stands for any text."
+    )
 
 
 class BlockSpec(Authored, Search):

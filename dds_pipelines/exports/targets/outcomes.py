@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dds_pipelines.core.wording import counted
-from dds_pipelines.exports.config.spec import Search
+from dds_pipelines.exports.config.spec import BlockSpec
 from dds_pipelines.exports.series.extraction import Extract
 from dds_pipelines.runs.model import Outcome
 
@@ -30,8 +30,11 @@ def fingerprint(extract: Extract) -> tuple[str, str | None]:
 
     The first tells an edit of the job, which repeats no window, from a change in the data.
     """
-    searches = sorted(
-        (block.spec.source, block.spec.model_dump_json(include=set(Search.model_fields)))
-        for block in extract.job.blocks
-    )
+    searches = sorted((block.spec.source, _asked_for(block.spec)) for block in extract.job.blocks)
     return hashlib.sha256(repr(searches).encode()).hexdigest()[:16], extract.tally.digest
+
+
+def _asked_for(block: BlockSpec) -> str:
+    # The hashes are stored, so a further field counts only where it is set.
+    fields = {"points", "varieties", "where", "text", *block.model_dump(exclude_defaults=True)}
+    return block.model_dump_json(include=fields - {"source", "description", "author", "labels"})
