@@ -1,0 +1,1 @@
+"""Copies of the staging tables, in Parquet files or in another database."""
