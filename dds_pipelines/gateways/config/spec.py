@@ -13,6 +13,7 @@ from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.config.closed_years import ClosedYears
 from dds_pipelines.gateways.config.selection import ALL, Names, Select, TenantYear
 from dds_pipelines.gateways.config.table_spec import Index, TableSpec
+from dds_pipelines.gateways.copies.spec import Copy
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.runs.retry import Supervised
 
@@ -116,6 +117,9 @@ class GatewaySpec(Supervised):
     select: Select = Field(default_factory=Select, description="What a run covers by default.")
     schedules: dict[Text, GatewaySchedule] = Field(
         default_factory=dict, description="Regular refreshes, by name."
+    )
+    copies: tuple[Copy, ...] = Field(
+        (), description="Further places that receive each changed slice after its commit."
     )
     closed_years: dict[Annotated[int, Field(ge=1, le=9999)], Names] = Field(
         default_factory=dict,
