@@ -130,3 +130,9 @@ def _paired(rows: Iterator[RowDifference]) -> Iterator[RowDifference]:
         old = row
     if old:
         yield old
+
+
+def row_hash(values: Sequence[str]) -> str:
+    """The SQL for a 64-bit hash of the values' types and bytes, whatever the session's settings."""
+    # Not the types' own hashes, which take 5.10 for -5.10. An array is the way to hash a bytea.
+    return f"hash_array_extended(ARRAY[record_send(ROW({', '.join(values)}))], 0)"
