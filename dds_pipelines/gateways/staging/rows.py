@@ -78,7 +78,7 @@ class StagingTable:
         self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
     ) -> None:
         """`known` are the slices' totals, if no run has written to them since those were taken."""
-        statement = f"DELETE FROM {self.name} WHERE {self._holds(keys)}"
+        statement = f"DELETE FROM {self.name} WHERE {self.holds(keys)}"
         if known is not None:
             places = [place for totals in known for place in totals.places or ()]
             if not places:
@@ -143,7 +143,7 @@ class StagingTable:
             found = self._totals(target, held.new_rows, summed)
             if sum(found[key].rows for key in keys if key in found) == rows:
                 return found
-        return self._totals(target, self._holds(keys), summed)
+        return self._totals(target, self.holds(keys), summed)
 
     def sharing_keys(
         self, target: Connection, ours: Collection[TenantYear], others: Collection[TenantYear]
@@ -153,7 +153,7 @@ class StagingTable:
         parts = [f"key_{n}" for n in range(len(key))]
         fields = ", ".join([*self._slice_fields, *map(quote, key)])
         one, other = (
-            f"(SELECT {fields} FROM {self.name} WHERE {self._holds(keys)}) "
+            f"(SELECT {fields} FROM {self.name} WHERE {self.holds(keys)}) "
             f"AS {alias} (tenant, year, {', '.join(parts)})"
             for alias, keys in (("one", ours), ("other", others))
         )
@@ -171,7 +171,7 @@ class StagingTable:
             FISCAL_YEAR if self.table.by_year else "NULL::integer",
         ]
 
-    def _holds(self, keys: Collection[TenantYear]) -> str:
+    def holds(self, keys: Collection[TenantYear]) -> str:
         def tenants_are(tenants: set[str | None]) -> str:
             return one_of(TENANT, tenants, literal) if self.table.by_tenant else "true"
 

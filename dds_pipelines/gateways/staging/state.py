@@ -11,6 +11,7 @@ from psycopg.types.json import Jsonb
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
 from dds_pipelines.gateways.refresh.report import SliceResult
 from dds_pipelines.gateways.sources.model import Sum, Table, TableUnfit, Tenant, as_sum
+from dds_pipelines.gateways.staging.changes import ChangeLog
 from dds_pipelines.gateways.staging.names import quote, staged_column_name, staged_table_name
 from dds_pipelines.gateways.staging.state_schema import IS_OUTDATED, SLICE_KEY, stored_format
 from dds_pipelines.runs.ledger import storable
@@ -80,6 +81,7 @@ class StagingState:
         # Queries here have parameters, so a percent sign in the name must be doubled.
         self._schema = quote(schema).replace("%", "%%")
         self._mine = {"source_id": source_id, "gateway": gateway}
+        self.changes = ChangeLog(target, schema, source_id, gateway)
 
     def _execute(self, query: str, **values: Any) -> Any:
         return self.target.execute(query, self._mine | values)

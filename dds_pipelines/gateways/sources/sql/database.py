@@ -45,6 +45,8 @@ class Relation:
     number: int = 0
     # Whether other tables inherit from it, whose rows its primary key does not cover.
     has_heirs: bool = False
+    # A column that the database itself changes on every write, such as a rowversion.
+    version_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,17 @@ class Database(ABC):
     def row_version(self, alias: str) -> str:
         """An aggregate that changes whenever a row does. Only for `has_row_versions`."""
         raise NotImplementedError
+
+    def checksum(self, fields: Sequence[Field]) -> str | None:
+        """An aggregate: the exact sum of each row's hash of these fields. None if there is none.
+
+        The hash must tell NULL from empty text, and notice values that have swapped places.
+        """
+        return None
+
+    def quotient(self, value: str, divisor: int) -> str:
+        """Of whole numbers, rounded towards zero."""
+        return f"({value} / {divisor})"
 
     def identity(self, relations: Sequence[Relation]) -> object:
         """What changes when the relations' rows read differently although none was written."""

@@ -44,14 +44,18 @@ class SqlSource(Source):
     def tables(self) -> Sequence[Table]:
         return [located.table for located in self._discovery.tables.values()]
 
+    def parts(self, table: Table) -> Sequence[Part]:
+        """The places where the source keeps the table's rows."""
+        return self._discovery.tables[table.name].parts
+
     def lists_all_tables(self) -> bool:
         return self._discovery.is_complete
 
     def has_snapshot(self, table: Table) -> bool:
-        return all(part.has_snapshot for part in self._discovery.tables[table.name].parts)
+        return all(part.has_snapshot for part in self.parts(table))
 
     def lacks_evidence(self, table: Table) -> bool:
-        return not all(part.has_row_versions for part in self._discovery.tables[table.name].parts)
+        return not all(part.has_row_versions for part in self.parts(table))
 
     def named_tenants(self) -> Sequence[Tenant]:
         located = self._discovery.tables.values()
@@ -152,7 +156,7 @@ class SqlSource(Source):
         by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
         for key in sorted(keys, key=lambda key: key.order):
             by_tenant[key.tenant].append(key)
-        for part in self._discovery.tables[table.name].parts:
+        for part in self.parts(table):
             own = (
                 by_tenant[part.tenant]
                 if part.tenant

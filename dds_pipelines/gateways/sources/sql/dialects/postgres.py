@@ -145,7 +145,7 @@ class Postgres(Database):
         return rf"substring({field.sql}::text FROM '^\s*([1-9]\d{{3}})')::integer"
 
     def exact_sum(self, field: Field) -> str:
-        return f"sum({_value(field, 'numeric' if field.column.kind == 'float' else None)})"
+        return f"sum({staged_value(field, 'numeric' if field.column.kind == 'float' else None)})"
 
     def row_version(self, alias: str) -> str:
         version = f"{alias}.xmin::text::bigint # ({alias}.tableoid::bigint << 32)"
@@ -158,7 +158,9 @@ class Postgres(Database):
 
         own = [f"({query.year})::integer"] if query.year else []
         own += [f"({query.tenant})::text"] if query.tenant else []
-        values = [_value(field, spill.staged_types[field.column.name]) for field in query.fields]
+        values = [
+            staged_value(field, spill.staged_types[field.column.name]) for field in query.fields
+        ]
         fields = ", ".join([*own, f"{spill.source_id}::integer", *values])
         select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
         names = tuple(field.column.name for field in query.fields)
@@ -171,7 +173,7 @@ class Postgres(Database):
                 spill_binary(spill, layout, data, lengths)
 
 
-def _value(field: Field, staged_type: str | None) -> str:
+def staged_value(field: Field, staged_type: str | None) -> str:
     """Binary COPY converts nothing, so each value is sent in its staging column's very type."""
     column = field.column
     if column.reading == "json":
