@@ -1,20 +1,28 @@
 """The entry of one table in a gateway's file."""
 
+import re
 from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
 from dds_pipelines.config.model import Spec, Text
+from dds_pipelines.gateways.config.balance import Balance
 from dds_pipelines.gateways.config.selection import Names
 
 Index: TypeAlias = Literal["none", "slice", "rowkey"]
 
 
-class Balance(Spec):
-    """A rule that two columns have the same sum in each slice."""
+def is_pattern(name: str) -> bool:
+    """Whether a name holds wildcards."""
+    return "*" in name or "?" in name
 
-    debit: Text = Field(description="A column whose sum in each slice must equal that of `credit`.")
-    credit: Text | None = Field(None, description="Without it, `debit` must sum to zero.")
+
+def matches(pattern: str, name: str, *, ignore_case: bool = False) -> bool:
+    """Only * and ? are special, since brackets occur in the names of tables."""
+    if not is_pattern(pattern):
+        return pattern.casefold() == name.casefold() if ignore_case else pattern == name
+    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.fullmatch(expression, name, re.DOTALL | re.IGNORECASE * ignore_case) is not None
 
 
 class TableSpec(Spec):
@@ -37,6 +45,12 @@ class TableSpec(Spec):
     )
     version_column: Text | None = Field(
         None, description="A column that every write to a row changes, such as a counter."
+    )
+    exclude_columns: Names = Field(
+        (), description="Columns that are not staged: names or patterns, in any letter case."
+    )
+    hash_columns: Names = Field(
+        (), description="Columns that are staged as a hash under `hash_key`: names or patterns."
     )
     sums: Names | None = Field(
         None, description="The columns whose sums are compared. Default: all decimal columns."
@@ -68,7 +82,7 @@ class TableSpec(Spec):
 
     @property
     def balanced(self) -> list[str]:
-        return [name for rule in self.balance for name in (rule.debit, rule.credit) if name]
+        return [name for rule in self.balance for name in rule.amounts]
 
     @property
     def exact(self) -> set[str]:

@@ -44,7 +44,7 @@ class SqlDatabase:
         remember_passwords_in(url)
         self.label = redact(url)
         url, silence_seconds = split_silence_timeout(url)
-        self._engine = _engine(url, root)
+        self._engine = engine_of(url, root)
         # MariaDB answers as "mysql", whichever of the two its URL names.
         self.dialect = self._engine.dialect.name.replace("mariadb", "mysql")
         self._cursor: Any = None
@@ -53,7 +53,7 @@ class SqlDatabase:
         try:
             self.connection = within(login_seconds, self._log_in)
         except (SQLAlchemyError, sqlite3.Error, ServerSilent) as error:
-            raise Unreachable(f"Cannot connect to {self.label}: {_reason(error)}") from None
+            raise Unreachable(f"Cannot connect to {self.label}: {reason_of(error)}") from None
         self.driver: Any = self.connection.connection.driver_connection
         is_remote = self.dialect != "sqlite"
         self._calls = WatchedCalls(self.connection, silence_seconds) if is_remote else None
@@ -144,8 +144,8 @@ class SqlDatabase:
     def _translated(self, error: Exception) -> DdsError:
         cause: Any = error.orig if isinstance(error, DBAPIError) else error
         if self.connection.invalidated or self._engine.dialect.is_disconnect(cause, None, None):
-            return Unreachable(f"The connection to {self.label} was lost: {_reason(error)}")
-        return QueryFailed(f"{self.label} answered: {_reason(error)}")
+            return Unreachable(f"The connection to {self.label} was lost: {reason_of(error)}")
+        return QueryFailed(f"{self.label} answered: {reason_of(error)}")
 
     def _execute(
         self, query: str | sa.Executable, values: Mapping[str, Any] | None, *, stream: bool
@@ -199,7 +199,8 @@ def _parsed(url: str) -> sa.URL:
     return parsed.set(drivername=_DEFAULT_DRIVERS.get(parsed.drivername, parsed.drivername))
 
 
-def _engine(url: str, root: Path) -> sa.Engine:
+def engine_of(url: str, root: Path) -> sa.Engine:
+    """An engine without a pool, with our default driver. It opens SQLite for reading only."""
     if path := sqlite_file(url, root):
         return sa.create_engine(
             "sqlite://", creator=lambda: open_sqlite(path), poolclass=sa.NullPool
@@ -225,7 +226,8 @@ def _engine(url: str, root: Path) -> sa.Engine:
         ) from None
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
+    """The driver's own message, on one line and free of secrets."""
     cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
     parts: Sequence[object] = cause.args or (type(cause).__name__,)
     return redact(" ".join(" ".join(map(str, parts)).split()))

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import cast
 
 from dds_pipelines.core.errors import Cancelled, DdsError, suggest
+from dds_pipelines.gateways.config.table_spec import is_pattern, matches
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.sources.sql.apps import BASE_APP, other_apps, with_companions
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Place, Places
-from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable, is_pattern, matches
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
 from dds_pipelines.gateways.staging.names import TENANT
 from dds_pipelines.gateways.staging.widening import common_type
 
@@ -99,7 +100,7 @@ class Discovery:
             changes["key"] = None
         if spec.version_column not in has:
             changes["version_column"] = None
-        changes["balance"] = tuple(b for b in spec.balance if {b.debit, b.credit or b.debit} <= has)
+        changes["balance"] = tuple(b for b in spec.balance if has.issuperset(b.columns))
         if spec.via:
             return replace(table, spec=spec.model_copy(update=changes))
         if spec.year_source not in has:

@@ -15,11 +15,12 @@ from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables, expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError, suggest
 from dds_pipelines.core.secrets import redact, remember_passwords_in
+from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.flow import GatewayFolder
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.sql.database import Relation
 from dds_pipelines.gateways.sources.sql.places import Place, Places
-from dds_pipelines.gateways.sources.sql.spec import SELF, SqlGateway, matches
+from dds_pipelines.gateways.sources.sql.spec import SELF, SqlGateway
 
 log = logging.getLogger(__name__)
 

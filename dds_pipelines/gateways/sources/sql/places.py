@@ -6,11 +6,12 @@ from functools import cached_property
 from pydantic import SecretStr
 
 from dds_pipelines.core.errors import DdsError
+from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.sql.apps import precedence
 from dds_pipelines.gateways.sources.sql.database import Database, Relation
 from dds_pipelines.gateways.sources.sql.prefixes import by_prefix
-from dds_pipelines.gateways.sources.sql.spec import SqlGateway, matches
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway
 from dds_pipelines.storage.connections import is_postgres
 
 

@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable, is_pattern, matches
+from dds_pipelines.gateways.config.table_spec import is_pattern, matches
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
 
 _APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
 # PostgreSQL cuts names at this many bytes, and so may leave any start of the GUID or of `$ext`.

@@ -1,6 +1,5 @@
 """The gateway file of a SQL database."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -10,22 +9,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from dds_pipelines.config.model import SecretUrl, Spec, Text
 from dds_pipelines.gateways.config.selection import Names, as_list
 from dds_pipelines.gateways.config.spec import GatewaySpec, Tenants
-from dds_pipelines.gateways.config.table_spec import TableSpec
+from dds_pipelines.gateways.config.table_spec import TableSpec, is_pattern, matches
 from dds_pipelines.gateways.sources.model import Table
 
 SELF = "self"
 App = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}[0-9a-fA-F-]{0,28}$")]
-
-
-def is_pattern(name: str) -> bool:
-    """Whether a table's name holds wildcards."""
-    return "*" in name or "?" in name
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Only * and ? are special, since brackets occur in the names of tables."""
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return re.fullmatch(expression, name, re.DOTALL) is not None
 
 
 def _same_names(value: Any) -> Any:
