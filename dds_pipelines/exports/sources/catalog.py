@@ -85,6 +85,9 @@ def search(catalog: Iterable[Series], wanted: Search) -> list[Series]:
     """The series that meet all conditions of the search."""
     is_point, is_variety = matcher(wanted.points), matcher(wanted.varieties)
     found = [s for s in catalog if is_point(s.point) and is_variety(s.variety)]
+    if wanted.exclude:
+        is_excluded = matcher(wanted.exclude)
+        found = [s for s in found if not (is_excluded(s.point) or is_excluded(s.name))]
     for field, values in wanted.where.items():
         fits = matcher(values)
         found = [s for s in found if (value := s.metadata.get(field)) is not None and fits(value)]
@@ -135,6 +138,7 @@ def _idle_names(block: Block, found: Sequence[Series], catalog: Sequence[Series]
         ("points", block.spec.points, {series.point for series in found}),
         ("varieties", block.spec.varieties, {series.variety for series in found}),
         ("labels", block.spec.labels, {series.name for series in found}),
+        ("exclude", block.spec.exclude, {name for s in catalog for name in (s.point, s.name)}),
         *(
             (f"where.{name}", values, {series.metadata[name] for series in found})
             for name, values in block.spec.where.items()
@@ -146,7 +150,8 @@ def _idle_names(block: Block, found: Sequence[Series], catalog: Sequence[Series]
                 "the name of a more confidential series" if name in hidden else f'"{name}"'
                 for name in idle[:10]
             )
-            yield f"{block.file}: {field}: none of the block's series goes by {names}."
+            whose = "source" if field == "exclude" else "block"
+            yield f"{block.file}: {field}: none of the {whose}'s series goes by {names}."
 
 
 def _names_above(level: Confidentiality, catalog: Iterable[Series]) -> set[str]:

@@ -14,11 +14,10 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-import psycopg
 from psycopg import sql
 
 from dds_pipelines.core.calendars import moment_at
-from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, TransientError, Unreachable
+from dds_pipelines.core.errors import InvalidConfig, Problem, TransientError, Unreachable
 from dds_pipelines.exports.config.source_spec import SqlSource
 from dds_pipelines.exports.series.parallel import in_order
 from dds_pipelines.exports.series.readings import Readings, text_array
@@ -29,6 +28,7 @@ from dds_pipelines.exports.sources.time_checks import TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import stored_numbers
 from dds_pipelines.storage.connections import Connection, connect, fetch_value
+from dds_pipelines.storage.errors import translated
 
 PACK_ROWS = 200_000
 PACK_BLOCKS = 2000
@@ -185,28 +185,26 @@ class PostgresReader:
             connection = connect(self.spec.url.get_secret_value())
         except Unreachable as error:
             raise Unreachable(f"{failure}: {error}") from None
-        try:
-            with closing(connection), self._watch.on_cancel(connection.cancel_safe):
-                connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-                if shared:
-                    connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(shared))
-                connection.execute(
-                    "SET LOCAL jit = off; SET LOCAL work_mem = '64MB';"
-                    "SET LOCAL max_parallel_workers_per_gather = 0;"
-                    # Rows then come in the table's own order, which settles duplicates.
-                    "SET LOCAL synchronize_seqscans = off"
+        with (
+            translated(failure, self._watch.check_cancelled),
+            closing(connection),
+            self._watch.on_cancel(connection.cancel_safe),
+        ):
+            connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            if shared:
+                connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(shared))
+            connection.execute(
+                "SET LOCAL jit = off; SET LOCAL work_mem = '64MB';"
+                "SET LOCAL max_parallel_workers_per_gather = 0;"
+                # Rows then come in the table's own order, which settles duplicates.
+                "SET LOCAL synchronize_seqscans = off"
+            )
+            yield connection
+            if fetch_value(connection, _IS_OUTDATED):
+                raise TransientError(
+                    f"{failure}: a table was truncated, rewritten or replaced meanwhile."
                 )
-                yield connection
-                if fetch_value(connection, _IS_OUTDATED):
-                    raise TransientError(
-                        f"{failure}: a table was truncated, rewritten or replaced meanwhile."
-                    )
-                connection.execute("COMMIT")
-        except psycopg.Error as error:
-            self._watch.check_cancelled()
-            is_down = isinstance(error, psycopg.OperationalError | psycopg.ProgrammingError)
-            kind = Unreachable if is_down else BadData
-            raise kind(f"{failure}: {error.diag.message_primary or error}") from None
+            connection.execute("COMMIT")
 
 
 class _Query:

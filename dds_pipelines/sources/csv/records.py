@@ -25,6 +25,12 @@ Bytes = npt.NDArray[np.uint8]
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
 QUOTED = r'"(?:[^"]|"")*"'
 _NO_QUOTING = "If quotes are plain text in this file, set `quoting` to false."
+# The mark of UTF-32 starts with that of UTF-16, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
+    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
+}
 
 
 class Dialect(NamedTuple):
@@ -74,8 +80,16 @@ class RecordBlock:
         return list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
 
 
+def marked_encoding(opener: Opener) -> str | None:
+    """The encoding that the file's byte order mark names. It wins over the declared one."""
+    with opener() as stream:
+        start = stream.read(4)
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+
+
 def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator[bytes]:
     """The stream as UTF-8 without a BOM. If it claims to be UTF-8 already, it is not checked."""
+    encoding = marked_encoding(opener) or encoding
     with opener() as stream:
         read: Callable[[int], bytes] = stream.read
         if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
@@ -95,7 +109,7 @@ def utf8_chunks(opener: Opener, size: int, file: str, encoding: str) -> Iterator
 
 def refuse_garbling(opener: Opener, file: str, encoding: str) -> None:
     """Refuse a UTF-8 file under another encoding, which would read "ü" as "Ã¼" unnoticed."""
-    if codecs.lookup(encoding).name.startswith("utf"):
+    if codecs.lookup(encoding).name.startswith("utf") or marked_encoding(opener):
         return
     with io.TextIOWrapper(opener(), "utf-8", newline="") as text, suppress(UnicodeDecodeError):
         if sum(not chunk.isascii() for chunk in iter(lambda: text.read(2**20), "")):

@@ -79,6 +79,11 @@ def test_settings_read_what_cannot_be_found_out():
     assert read(CLEAN + "Total,,5\n", footer_rows=0) == [*ROWS, ("Total", None, "5")]
 
 
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_wins_over_the_declared_encoding(saved_as):
+    assert read(CLEAN.encode(saved_as), encoding="windows-1252") == ROWS
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -103,7 +108,7 @@ def test_settings_read_what_cannot_be_found_out():
         (CLEAN.replace("amount", "amuont"), 'no column "amount". Did you mean "amuont"'),
         (CLEAN.replace("amount", "id"), 'columns 1 and 3 are both headed "id"'),
         (CLEAN.encode("cp1252"), "line 1.*`encoding`"),
-        (CLEAN.encode("utf-16"), "line 1.*`encoding`"),
+        (CLEAN.encode("utf-16-le"), "line 1.*`encoding`"),
         (CLEAN.encode() + b"1,a,1\n" * 20_000 + b"1,\xe6,1\n", "line 20004.*`encoding`"),
         (CLEAN + "1,a,1\n" * 200 + "1," + "x" * 2000 + ",1\n", "line 204.*`max_line_bytes`"),
         ("x" * 200_000, "line 1.*`max_line_bytes`"),
