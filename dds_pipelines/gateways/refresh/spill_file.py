@@ -92,6 +92,8 @@ class TableSpill:
         self.staged_types: Mapping[str, str] = {}
         # Kept from run to run for the source's own use, while the table's config stays the same.
         self.memory: dict[str, Any] = {}
+        # Whether a survey is to give each slice's `digest`, in place of evidence of change.
+        self.wants_digest = False
         self.progress = Progress(f"Reading {table.name}")
         self._declared = {column.name: column for column in table.columns}
         self.columns: dict[str, AnyColumn] = dict(self._declared)

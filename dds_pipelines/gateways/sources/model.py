@@ -119,3 +119,7 @@ class Found:
     # Evidence that cannot miss a change.
     fingerprint: str | None = None
     error: DdsError | None = None
+    # The lowest and the highest value of the column by which the slice has key ranges.
+    span: tuple[int, int] | None = None
+    # The sum of the rows' hashes as staging would compute it, if that was asked for.
+    digest: int | None = None

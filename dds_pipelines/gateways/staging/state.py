@@ -68,6 +68,7 @@ class StoredTable:
     # Those that the source named before its rows were read.
     declared_columns: Sequence[str]
     vanished_columns: Sequence[str]
+    hashed_columns: Sequence[str]
     memory: dict[str, Any]
     error: str | None
     vanished_at: datetime | None

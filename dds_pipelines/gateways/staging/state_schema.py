@@ -83,7 +83,9 @@ def _format_1(schema: str) -> list[str]:
 def _format_2(schema: str) -> list[str]:
     s = quote(schema)
     return [
-        f"ALTER TABLE {s}._dds_tables ADD vanished_at timestamptz",
+        f"""ALTER TABLE {s}._dds_tables
+    ADD vanished_at timestamptz,
+    ADD hashed_columns jsonb NOT NULL DEFAULT '[]'""",
         f"""ALTER TABLE {s}._dds_slices
     ADD source_fingerprint text,
     ADD surveyed_at timestamptz,

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import date
-from typing import Any, Literal, TypeAlias
+from datetime import date, datetime
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Kind: TypeAlias = Literal[
     "integer", "decimal", "float", "text", "date", "timestamp", "instant", "other"
@@ -55,6 +58,9 @@ class Field:
 
     sql: str
     column: SourceColumn
+    # Turns the source's values into the staged ones, for a hash or a declared type. Only `spill`
+    # applies it.
+    convert: "Callable[[pa.Array], pa.Array] | None" = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class Database(ABC):
     forgets_offsets = False
     # Whether `unpadded IN (texts)` finds at least the rows whose `tenant_text` is among them.
     compares_text_loosely = False
+    # Whether config may spell a name in any letter case.
+    ignores_case = False
 
     @abstractmethod
     def close(self) -> None: ...
@@ -166,6 +174,23 @@ class Database(ABC):
 
     def date_literal(self, day: date) -> str:
         return f"'{day:%Y%m%d}'"
+
+    def hides_columns(self, relation: Relation) -> bool:
+        """Whether the catalogue may leave out the columns that this login cannot read."""
+        return False
+
+    def concat(self, texts: Sequence[str]) -> str:
+        return f"({' || '.join(texts)})"
+
+    def substring(self, text: str, start: int, length: int) -> str:
+        return f"SUBSTR({text}, {start}, {length})"
+
+    def is_before(self, field: Field, time: datetime) -> str:
+        return f"{field.sql} < '{time:%Y-%m-%d %H:%M:%S}'"
+
+    def filtered(self, relation: Relation, condition: str) -> str:
+        """For FROM: the rows that fit, as t0. Tables that are joined later do not shadow names."""
+        return f"{self.name_of(relation)} t0 JOIN (SELECT 1 AS dds_one) w0 ON {condition}"
 
     def name_of(self, relation: Relation) -> str:
         return ".".join(self.quote(name) for name in (relation.schema, relation.name) if name)

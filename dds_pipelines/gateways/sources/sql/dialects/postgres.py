@@ -154,23 +154,39 @@ class Postgres(Database):
     # Rows
 
     def spill(self, query: Query, spill: TableSpill) -> None:
+        if any(field.convert for field in query.fields):
+            self._spill_converted(query, spill)
+            return
         from dds_pipelines.gateways.refresh.routing import spill_binary
 
         own = [f"({query.year})::integer"] if query.year else []
         own += [f"({query.tenant})::text"] if query.tenant else []
-        values = [
-            staged_value(field, spill.staged_types[field.column.name]) for field in query.fields
-        ]
-        fields = ", ".join([*own, f"{spill.source_id}::integer", *values])
-        select = f"SELECT {fields} FROM {query.source} WHERE {query.condition}"
         names = tuple(field.column.name for field in query.fields)
-        layout = Layout(names, tuple(spill.staged_types[name] for name in names))
+        types = tuple(spill.staged_types[name] for name in names)
+        values = [*own, f"{spill.source_id}::integer", *map(staged_value, query.fields, types)]
+        with self._copying(query, values) as blocks:
+            for data, lengths in blocks:
+                self.check_cancelled()
+                spill_binary(spill, Layout(names, types), data, lengths)
+
+    def _spill_converted(self, query: Query, spill: TableSpill) -> None:
+        from dds_pipelines.gateways.sources.sql.conversion import spill_fields, text_columns
+
+        values = [query.tenant, query.year, *(staged_value(f, None) for f in query.fields)]
+        with self._copying(query, [f"({value or 'NULL'})::text" for value in values]) as blocks:
+            for data, lengths in blocks:
+                self.check_cancelled()
+                spill_fields(self, query, spill, text_columns(data, lengths))
+
+    @contextmanager
+    def _copying(
+        self, query: Query, values: Sequence[str]
+    ) -> Iterator[Iterator[tuple[bytearray, list[int]]]]:
         with self._statement():
             if not query.in_any_order:
                 self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
-            for data, lengths in binary_rows(self._connection, select):
-                self.check_cancelled()
-                spill_binary(spill, layout, data, lengths)
+            select = f"SELECT {', '.join(values)} FROM {query.source} WHERE {query.condition}"
+            yield binary_rows(self._connection, select)
 
 
 def staged_value(field: Field, staged_type: str | None) -> str:
