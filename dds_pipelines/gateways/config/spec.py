@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, model_validator
 
-from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text, ZoneName
+from dds_pipelines.config.model import PostgresUrl, ResultSchema, Secret, Spec, Text, ZoneName
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.config.closed_years import ClosedYears
 from dds_pipelines.gateways.config.selection import ALL, Names, Select, TenantYear
@@ -114,6 +114,11 @@ class GatewaySpec(Supervised):
     datasets: dict[Text, dict[Text, TableSpec]] = Field(
         default_factory=dict, description="The tables, by dataset and by their name in the source."
     )
+    exclude_columns: Names = Field(
+        (), description="Columns that no table stages: names or patterns, in any letter case."
+    )
+    hash_columns: Names = Field((), description="Columns that every table stages as a hash.")
+    hash_key: Secret | None = Field(None, description="The secret behind `hash_columns`.")
     select: Select = Field(default_factory=Select, description="What a run covers by default.")
     schedules: dict[Text, GatewaySchedule] = Field(
         default_factory=dict, description="Regular refreshes, by name."
@@ -139,6 +144,12 @@ class GatewaySpec(Supervised):
         le=24 * 366 * 10,
         description="When Dagster calls a table stale. Default: after twice the longest pause of "
         "its most frequent schedule, or after a week.",
+    )
+    changes_retention_days: int = Field(
+        90,
+        ge=1,
+        le=36600,
+        description="How long _dds_changes keeps the rows that runs added, changed and removed.",
     )
     inventory_minutes: int = Field(
         360, ge=1, description="How often the platform looks for new tenants and years."
@@ -198,6 +209,10 @@ class GatewaySpec(Supervised):
 
     def faults(self) -> Iterator[tuple[str, str, str]]:
         """Field, message and remedy of each fault that lies between fields."""
+        specs = (spec for tables in self.datasets.values() for spec in tables.values())
+        has_key = self.hash_key and self.hash_key.get_secret_value()
+        if not has_key and any(level.hash_columns for level in (self, *specs)):
+            yield "hash_key", "`hash_columns` needs a key", "Add `hash_key: ${HASH_KEY}`."
         if not self.brings_tables and not any(self.datasets.values()):
             remedy = "List them by dataset, or let `dds gateway draft` write the file."
             yield "datasets", "There are no tables", remedy
