@@ -1,10 +1,13 @@
 """The entries under `copies` in a gateway's file."""
 
+import os
+import re
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
 from dds_pipelines.config.model import Secret, SecretUrl, Spec, Text
+from dds_pipelines.gateways.staging.names import digest
 
 
 class ParquetCopy(Spec):
@@ -22,6 +25,13 @@ class ParquetCopy(Spec):
     @property
     def is_on_s3(self) -> bool:
         return self.path.startswith("s3://")
+
+    @property
+    def place(self) -> str:
+        """Its name in messages and in the state."""
+        if not self.is_on_s3:
+            return os.path.normpath(self.path)
+        return self.path.rstrip("/") + (f" at {self.endpoint_url}" if self.endpoint_url else "")
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -42,6 +52,15 @@ class SqlCopy(Spec):
     schema_name: Text | None = Field(
         None, alias="schema", description="The schema of the tables. Default: that of the login."
     )
+
+    @property
+    def place(self) -> str:
+        """Its name in messages and in the state. Login and options may change without a new one."""
+        url = re.sub(r"(\+\w+)?://(.*@)?", "://", self.url.get_secret_value(), count=1)
+        bare = url.partition("?")[0]
+        # Such as an ODBC string, which is all options.
+        place = f"{bare} {digest(url)[:8]}" if bare.rstrip("/").endswith(":") else bare
+        return place + (f", schema {self.schema_name}" if self.schema_name else "")
 
 
 Copy: TypeAlias = Annotated[ParquetCopy | SqlCopy, Field(discriminator="kind")]
