@@ -15,7 +15,7 @@ from dds_pipelines import __version__
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery import acceptances
-from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files, open_container
+from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files
 from dds_pipelines.importers.delivery.inbox import Delivery, Mode
 from dds_pipelines.importers.delivery.name_dates import has_date
 from dds_pipelines.importers.delivery.reading import FileReader
@@ -26,6 +26,7 @@ from dds_pipelines.importers.history.conversion import adapt, column_types
 from dds_pipelines.importers.history.table import History
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.runs.model import Outcome
+from dds_pipelines.sources.archives.opening import open_archive
 from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.validation import total_failures
 
@@ -93,11 +94,11 @@ class Import:
 
     def _plan(self, now: datetime) -> tuple[datetime, list[Changes]]:
         histories, delivery = self._histories(), self.delivery
-        with open_container(delivery.path, delivery.name, self.importer.layout.limits) as container:
+        with open_archive(delivery.path, delivery.name, self.importer.layout.limits) as archive:
             fixed = {history.name: history.headers for history in histories}
-            files = delivered_files(container, self.importer.files, fixed, self._warn)
+            files = delivered_files(archive, self.importer.files, fixed, self._warn)
             log.info("%s has every file and header that is expected.", delivery.name)
-            content = _digest([(f.member.checksum, f.member.size, self._rules(f)) for f in files])
+            content = _digest([delivery.checksum(), *map(self._rules, files)])
             stamp = _stamp(histories, content, now)
             plans = [self._plan_table(*pair, stamp) for pair in zip(histories, files, strict=True)]
         self._stop_unless_accepted(guards.alarms(self.importer, delivery.name, plans, self._warn))

@@ -13,11 +13,12 @@ from pydantic import BaseModel
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.importers.config.profiling import Profile, profile
-from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, FileSpec, Limits
-from dds_pipelines.importers.delivery.container import Container, Member, shown
-from dds_pipelines.importers.delivery.contents import matching, open_container, open_csv
+from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, FileSpec
+from dds_pipelines.importers.delivery.contents import matching, open_csv
 from dds_pipelines.importers.errors import BadDelivery
 from dds_pipelines.importers.importer import Importer
+from dds_pipelines.sources.archives.member import Archive, Limits, Member, shown
+from dds_pipelines.sources.archives.opening import open_archive
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +30,16 @@ def draft_layout(path: Path, importers: Sequence[Importer], options: Mapping[str
 
     If the delivery fits one of the importers, the draft keeps that layout's tables and settings.
     """
-    with open_container(path, path.name, Limits()) as container:
-        owner = max(importers, key=lambda importer: _fit(container, importer), default=None)
-        owner = owner if owner and _fit(container, owner) else None
+    with open_archive(path, path.name, Limits()) as archive:
+        owner = max(importers, key=lambda importer: _fit(archive, importer), default=None)
+        owner = owner if owner and _fit(archive, owner) else None
         lines = [f"# Drafted from {_yaml(path.name)}. One delivery proves no key: check each."]
         if owner:
             log.info("Building on %s.", owner.project_folder.label(owner.layout_path))
             lines += _settings(_written(owner.layout, "files"), "")
         lines += _settings({} if owner else options, "")
         lines.append("files:")
-        for name, member, spec in _files(container, owner):
+        for name, member, spec in _files(archive, owner):
             own = _written(owner.layout.files[name]) if owner and name in owner.files else {}
             if options:
                 spec = validate(FileSpec, {**_written(spec), **options}, "", lambda name: None)
@@ -49,23 +50,23 @@ def draft_layout(path: Path, importers: Sequence[Importer], options: Mapping[str
     return "\n".join(lines)
 
 
-def _fit(container: Container, importer: Importer) -> int:
+def _fit(archive: Archive, importer: Importer) -> int:
     """The number of its files, if the delivery has them all."""
-    has_all = all(matching(container, name, spec) for name, spec in importer.files.items())
+    has_all = all(matching(archive, name, spec) for name, spec in importer.files.items())
     return len(importer.files) * has_all
 
 
-def _files(container: Container, owner: Importer | None) -> Iterator[tuple[str, Member, FileSpec]]:
-    others = list(container.members)
+def _files(archive: Archive, owner: Importer | None) -> Iterator[tuple[str, Member, FileSpec]]:
+    others = list(archive.members)
     for name, spec in owner.files.items() if owner else ():
-        member = matching(container, name, spec)[0]
+        member = matching(archive, name, spec)[0]
         others.remove(member)
         yield name, member, spec
     tables = [m for m in others if m.name.lower().endswith((".csv", ".tsv"))]
     tables = tables or ([] if owner else [m for m in others if m.name.lower().endswith(".txt")])
     if not tables and not owner:
         held = ", ".join(map(shown, others[:30])) or "no files"
-        raise BadDelivery(f"{container.name} holds no CSV file. It holds {held}.")
+        raise BadDelivery(f"{archive.name} holds no CSV file. It holds {held}.")
     taken = {spec.table for spec in owner.files.values()} if owner else set()
     for member in tables:
         path = PurePosixPath(member.name.replace("\\", "/"))

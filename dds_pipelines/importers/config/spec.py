@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dds_pipelines.config.model import ResultSchema, Spec, Text
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.runs.retry import Recipients
+from dds_pipelines.sources.archives.member import Limits
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.headers import name_key
 
@@ -122,15 +123,6 @@ class FileSpec(_SharedOptions, frozen=True):
 
     def column(self, name: str) -> ColumnSpec:
         return self.columns.get(name) or ColumnSpec()
-
-
-class Limits(Spec):
-    """The size that a delivery may not exceed."""
-
-    unpacked_megabytes: PositiveInt = Field(
-        20_000, description="A delivery that unpacks to more is refused."
-    )
-    members: PositiveInt = Field(1000, description="A ZIP with more entries is refused.")
 
 
 class Layout(_SharedOptions, frozen=True):

@@ -1,16 +1,13 @@
 """Checks a delivery's files and headers against the layout, before anything is written."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.wording import counted
-from dds_pipelines.importers.config.spec import FileSpec, Limits, member_key
-from dds_pipelines.importers.delivery.container import Container, Member, shown
-from dds_pipelines.importers.delivery.zip import open_zip
+from dds_pipelines.importers.config.spec import FileSpec, member_key
 from dds_pipelines.importers.errors import BadDelivery, BadHeaders
+from dds_pipelines.sources.archives.member import Archive, Member, shown
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.tabular.validation import header_failures
 
@@ -32,19 +29,14 @@ class DeliveredFile:
     unexpected_headers: int
 
 
-def open_container(path: Path, name: str, limits: Limits) -> AbstractContextManager[Container]:
-    """Open a delivery. This is the one place that chooses its kind, and so far all are ZIPs."""
-    return open_zip(path, name, limits)
-
-
 def delivered_files(
-    container: Container,
+    archive: Archive,
     files: Mapping[str, FileSpec],
     fixed: Mapping[str, Sequence[str]],
     warn: Warn,
 ) -> list[DeliveredFile]:
     """Find and check each file of the layout. `fixed` has each table's latest headers."""
-    members = _members(container, files, warn)
+    members = _members(archive, files, warn)
     delivered, errors = [], []
     for name, spec in files.items():
         try:
@@ -56,10 +48,10 @@ def delivered_files(
     return delivered
 
 
-def matching(container: Container, name: str, spec: FileSpec) -> list[Member]:
+def matching(archive: Archive, name: str, spec: FileSpec) -> list[Member]:
     """The members that go by this file's name, or by one of its other names."""
     keys = {member_key(other) for other in (name, *spec.also_named)}
-    return [member for member in container.members if member_key(member.name) in keys]
+    return [member for member in archive.members if member_key(member.name) in keys]
 
 
 def open_csv(member: Member, spec: FileSpec, expected: Sequence[str]) -> CsvTable:
@@ -69,24 +61,24 @@ def open_csv(member: Member, spec: FileSpec, expected: Sequence[str]) -> CsvTabl
     return CsvTable(member.open, shown(member), spec, distinct)
 
 
-def _members(container: Container, files: Mapping[str, FileSpec], warn: Warn) -> dict[str, Member]:
-    found = {name: matching(container, name, spec) for name, spec in files.items()}
+def _members(archive: Archive, files: Mapping[str, FileSpec], warn: Warn) -> dict[str, Member]:
+    found = {name: matching(archive, name, spec) for name, spec in files.items()}
     if missing := [name for name, members in found.items() if not members]:
         raise BadDelivery(
-            f"{container.name} lacks {_listed(missing)}. It holds "
-            f"{_listed(map(shown, container.members)) or 'no files'}. Have the sender include "
+            f"{archive.name} lacks {_listed(missing)}. It holds "
+            f"{_listed(map(shown, archive.members)) or 'no files'}. Have the sender include "
             "every file. If one has a new name or is no longer delivered, change the layout."
         )
     for name, members in found.items():
         if len(members) > 1:
             raise BadDelivery(
-                f"{container.name} holds {name} more than once: {_listed(map(shown, members))}. "
+                f"{archive.name} holds {name} more than once: {_listed(map(shown, members))}. "
                 "Have it sent with one of them."
             )
     chosen = {name: members[0] for name, members in found.items()}
-    if unknown := [shown(member) for member in container.members if member not in chosen.values()]:
+    if unknown := [shown(member) for member in archive.members if member not in chosen.values()]:
         warn(
-            f"{container.name}: skipped {counted(len(unknown), 'unknown file')}: "
+            f"{archive.name}: skipped {counted(len(unknown), 'unknown file')}: "
             f"{_listed(unknown)}. Only the files that the layout lists are imported."
         )
     return chosen

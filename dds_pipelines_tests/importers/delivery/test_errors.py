@@ -22,11 +22,13 @@ def test_unreadable_zip_is_hard(register, content):
 
 def test_zip_without_read_permission_is_hard(register, monkeypatch):
     # The tests may run as root, whom no file mode stops.
-    def denied(path):
-        raise PermissionError(13, "Permission denied")
+    def denied(path, *arguments, **options):
+        if path.suffix == ".zip" and arguments == ("rb",):
+            raise PermissionError(13, "Permission denied")
+        return io.open(path, *arguments, **options)  # noqa: UP020
 
-    monkeypatch.setattr("dds_pipelines.importers.delivery.zip.io.FileIO", denied)
-    assert "Permission denied. Give the importer the right" in register.refuse(units("1;a;"))
+    monkeypatch.setattr("pathlib.Path.open", denied)
+    assert "Permission denied. Grant the right" in register.refuse(units("1;a;"))
 
 
 def test_unknown_file_is_soft(register):
@@ -204,7 +206,7 @@ def test_two_members_for_one_file_are_hard(register):
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
 def test_a_wrong_checksum_is_found_at_the_end_of_many_pieces(register, monkeypatch, method):
-    monkeypatch.setattr("dds_pipelines.importers.delivery.zip.PIECE_BYTES", 1000)
+    monkeypatch.setattr("dds_pipelines.sources.archives.zip.PIECE_BYTES", 1000)
     register.load(zipped(many(3000), method))
     content = zipped(many(3000, "other"), method)
     checksum = zipfile.ZipFile(io.BytesIO(content)).infolist()[0].CRC.to_bytes(4, "little")

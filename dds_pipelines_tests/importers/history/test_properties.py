@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dds_pipelines.importers.delivery import reading
-from dds_pipelines.importers.delivery import zip as zips
 from dds_pipelines.importers.history.changes import Changes
+from dds_pipelines.sources.archives import zip as zips
 from dds_pipelines_tests.importers.conftest import zipped
 
 PARTS = st.sampled_from(["", "a", "a|", "|a", "\\"])

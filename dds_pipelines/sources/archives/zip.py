@@ -1,4 +1,4 @@
-"""Reads a ZIP delivery as streams. Nothing is unpacked, so no member name becomes a path."""
+"""Reads a ZIP file as streams. Nothing is unpacked, so no member name becomes a path."""
 
 import bz2
 import copy
@@ -9,19 +9,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 from isal import igzip_lib, isal_zlib
 
 from dds_pipelines.core.prefetch import prefetch
-from dds_pipelines.importers.config.spec import Limits
-from dds_pipelines.importers.delivery.container import shown
-from dds_pipelines.importers.errors import BadDelivery
+from dds_pipelines.sources.archives.member import RESEND, Archive, BadArchive, Limits, shown
 
 PIECE_BYTES = 2**20
 _LEAST_READ_LIMIT = 2**21
 _DIRECTORY_BYTES_PER_MEMBER = 1024
-_RESEND = "Have it transferred or generated again."
 # With isal, inflating and checksumming take a third of zipfile's time.
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: igzip_lib.IgzipDecompressor,
@@ -55,59 +52,38 @@ class ZipMember:
     def open(self) -> IO[bytes]:
         place, method = f"{self.zip_name}: {shown(self)}", self.entry.compress_type
         if self.entry.flag_bits & 1:
-            raise BadDelivery(f"{place} is encrypted. Have it sent without that.")
+            raise BadArchive(f"{place} is encrypted. Have it sent without that.")
         if method not in (zipfile.ZIP_STORED, *_DECOMPRESSORS):
-            raise BadDelivery(
+            raise BadArchive(
                 f"{place} is packed by method {method}, which cannot be read. "
                 "Have it packed with Deflate."
             )
         return cast(IO[bytes], _Stream(self))
 
 
-class Zip(NamedTuple):
-    """A delivery that is a ZIP file."""
-
-    name: str
-    members: list[ZipMember]
-
-
 @contextmanager
-def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Zip]:
+def open_zip(path: Path, name: str, limits: Limits) -> Iterator[Archive]:
     """Open a ZIP file, and refuse one that is unreadable or past the limits."""
-    too_many = BadDelivery(
-        f"{name} has over {limits.members:,} entries. If it is a real delivery, raise "
-        "`limits.members` in the layout."
+    too_many = BadArchive(
+        f"{name} has over {limits.members:,} entries. If that is right, raise `limits.members`."
     )
     with ExitStack() as stack:
-        try:
-            file = stack.enter_context(_BoundedReads(io.FileIO(path)))
-        except OSError as error:
-            denied = isinstance(error, PermissionError)
-            remedy = "Give the importer the right to read it." if denied else "Check the path."
-            raise BadDelivery(
-                f"The ZIP file {name} cannot be read: {error.strerror}. {remedy}"
-            ) from None
+        file = stack.enter_context(_BoundedReads(io.FileIO(path)))
         file.most = _LEAST_READ_LIMIT + limits.members * _DIRECTORY_BYTES_PER_MEMBER
         file.refusal = too_many
         try:
             archive = stack.enter_context(zipfile.ZipFile(file))
         except _DAMAGE as error:
-            raise BadDelivery(
+            raise BadArchive(
                 f"The ZIP file {name} cannot be read: it is corrupt, cut off or no ZIP file "
-                f"({error}). {_RESEND}"
+                f"({error}). {RESEND}"
             ) from error
         if len(archive.infolist()) > limits.members:
             raise too_many
         # No member is read beyond the size that it declares.
-        megabytes = sum(member.file_size for member in archive.infolist()) / 1e6
-        if megabytes > limits.unpacked_megabytes:
-            raise BadDelivery(
-                f"{name} unpacks to {megabytes:,.0f} MB, over the limit of "
-                f"{limits.unpacked_megabytes:,}. If it is a real delivery, raise "
-                "`limits.unpacked_megabytes` in the layout."
-            )
+        limits.check_size(name, sum(member.file_size for member in archive.infolist()))
         entries = filter(_is_content, archive.infolist())
-        yield Zip(name, [ZipMember(archive, entry, name) for entry in entries])
+        yield Archive(name, [ZipMember(archive, entry, name) for entry in entries], is_zip=True)
 
 
 def _is_content(member: zipfile.ZipInfo) -> bool:
@@ -119,7 +95,7 @@ class _BoundedReads(io.BufferedReader):
     """zipfile reads the whole list of entries at once, so this refuses a huge one unparsed."""
 
     most: int
-    refusal: BadDelivery
+    refusal: BadArchive
 
     def read(self, size: int | None = -1, /) -> bytes:
         if (size or 0) > self.most:
@@ -186,8 +162,8 @@ class _Stream(io.BufferedIOBase):
                 return data
         return b""
 
-    def _corrupt(self, cause: object) -> BadDelivery:
-        return BadDelivery(
+    def _corrupt(self, cause: object) -> BadArchive:
+        return BadArchive(
             f"{shown(self._member)} in {self._member.zip_name} cannot be read: it is corrupt "
-            f"({str(cause) or 'cut off'}). {_RESEND}"
+            f"({str(cause) or 'cut off'}). {RESEND}"
         )

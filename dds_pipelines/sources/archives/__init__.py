@@ -1,0 +1,1 @@
+"""Files as they are sent: in a ZIP, in gzip, or bare."""
