@@ -108,10 +108,11 @@ class ProjectFolder:
         return (self.settings.base_url or fallback).rstrip("/")
 
     def _set_variable(self, name: str) -> str | None:
-        return os.environ[name] if name in os.environ else self._dotenv.get(name)
+        return os.environ[name] if name in os.environ else self.dotenv.get(name)
 
     @cached_property
-    def _dotenv(self) -> dict[str, str | None]:
+    def dotenv(self) -> dict[str, str | None]:
+        """The variables of the project's .env file."""
         path = self.root / ".env"
         text = read_text(path, ".env") if path.exists() else ""
         return dotenv_values(stream=StringIO(text), interpolate=False)

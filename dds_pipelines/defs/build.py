@@ -11,7 +11,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem, describe
 from dds_pipelines.defs import exports, gateways, importers
 from dds_pipelines.defs.dispatch import Dispatcher
 from dds_pipelines.defs.late_data import LATE_DATA_JOB, late_data_definitions
-from dds_pipelines.defs.upkeep import Chore, upkeep_sensors
+from dds_pipelines.defs.upkeep import upkeep_sensors
 from dds_pipelines.defs.wiring import Wiring
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.internals import not_in_previews
@@ -25,13 +25,8 @@ _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
 }
 
 
-def build_definitions(
-    project_folder: ProjectFolder, for_job: str = "", chores: Sequence[Chore] = ()
-) -> dg.Definitions:
-    """Build the project's definitions, or at least those that the Dagster job `for_job` needs.
-
-    The sensor `dds_upkeep` calls each of the `chores` on every tick.
-    """
+def build_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
+    """Build the project's definitions, or at least those that the Dagster job `for_job` needs."""
     for category in (dg.BetaWarning, dg.PreviewWarning):
         warnings.filterwarnings("ignore", category=category)
     project = current_project(project_folder.root)
@@ -48,7 +43,7 @@ def build_definitions(
     return dg.Definitions.merge(
         *(wiring.definitions for wiring in wirings),
         dispatcher.definitions(),
-        upkeep_sensors(project_folder.root, dispatcher.wirings, chores),
+        upkeep_sensors(project_folder.root, dispatcher.wirings),
         late_data_definitions(project_folder.root),
         _config_errors([problem.public for problem in problems]),
         # A process per step would double the cost of a small run.

@@ -14,6 +14,7 @@ from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
+from dds_pipelines.defs.data_versions import with_versions
 from dds_pipelines.defs.recovery import launch_of
 from dds_pipelines.orchestration.bulk_events import Event, Origin, report_in_bulk, split_results
 from dds_pipelines.orchestration.checks import with_targets
@@ -78,7 +79,7 @@ def requested_by(context: Context) -> str | None:
 
 def show(context: Context, events: Iterable[Event]) -> Iterator[Event]:
     """Record the events in this step, which has to yield what comes back."""
-    events = list(events)
+    events = with_versions(context.instance, events)
     others, results = split_results(events)
     if len(events) > MOST_EVENTS_YIELDED:
         stored = [*others, *(result for result in results if result.partition)]

@@ -2,17 +2,15 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
+from dds_pipelines.defs.data_versions import with_versions
 from dds_pipelines.defs.wiring import Wiring
 from dds_pipelines.orchestration.bulk_events import EVENTS_AT_ONCE, report_in_bulk
 from dds_pipelines.orchestration.internals import not_in_previews
@@ -22,16 +20,12 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.mail import send_reports
 
-Chore: TypeAlias = Callable[[ProjectFolder, datetime], None]
-
 # Dagster gives a tick a minute.
 _TICK_BUDGET_SECONDS, _MAIL_SECONDS = 15, 10
 
 
-def upkeep_sensors(
-    root: Path, wirings: Mapping[tuple[str, str], Wiring], chores: Sequence[Chore]
-) -> dg.Definitions:
-    """The sensors `dds_history` and `dds_upkeep`. The latter also does the `chores`."""
+def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.Definitions:
+    """The sensors `dds_history` and `dds_upkeep`."""
 
     @dg.sensor(minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
     @not_in_previews
@@ -52,8 +46,6 @@ def upkeep_sensors(
             deadline = time.monotonic() + _TICK_BUDGET_SECONDS
             assets = [key for wiring in wirings.values() for key in wiring.asset_keys]
             apply_retention(project, Ledger(connection), context.instance, assets, now, deadline)
-        for chore in chores:
-            chore(project.project_folder, now)
 
     return dg.Definitions(sensors=[dds_history, dds_upkeep])
 
@@ -73,7 +65,7 @@ def _show_runs(
                 while batch := list(islice(left, EVENTS_AT_ONCE)):
                     if time.monotonic() > deadline:
                         return
-                    report_in_bulk(context.instance, batch)
+                    report_in_bulk(context.instance, with_versions(context.instance, batch))
                     shown[mark] = shown.get(mark, 0) + len(batch)
             except (dg.DagsterError, LookupError, ValueError) as error:
                 context.log.warning(f"Run {run.id} no longer fits its assets: {describe(error)}")

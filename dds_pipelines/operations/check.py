@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dds_pipelines.config.folder import ENDINGS
 from dds_pipelines.config.project_folder import PLATFORM_FILE, ProjectFolder
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, describe, suggest
+from dds_pipelines.operations.workspace import other_locations
 from dds_pipelines.project import FLOWS, config_models, load_project
 from dds_pipelines.runs.mail import mail_server
 
@@ -14,6 +15,7 @@ from dds_pipelines.runs.mail import mail_server
 def check_project(project_folder: ProjectFolder) -> list[Problem]:
     """Return every problem of a project's config, connections and folders."""
     problems = [*_database(project_folder), *load_project(project_folder).problems]
+    problems += other_locations(project_folder)[1]
     named = {problem.file for problem in problems}
     problems += [stray for stray in _stray_files(project_folder) if stray.file not in named]
     probes = [_folders, _mail, *(flow.probe for flow in FLOWS)]

@@ -56,12 +56,12 @@ _KEPT_TAGS = re.compile(
     r"|(solid|step)_selection|is_resume_retry)"
 )
 # Where each button finds the job that it belongs to. Dagster would go by `owners` for these.
-_BUTTONS: Mapping[str, Callable[[Caller, Any], str]] = {
-    "hasLaunchExecutionPermission": lambda caller, job: job._remote_job.name,
-    "hasLaunchReexecutionPermission": lambda caller, job: job._remote_job.name,
-    "hasMaterializePermission": lambda caller, asset: caller.name_of(asset._remote_node.key),
-    "hasStartPermission": lambda caller, state: state._instigator_state.instigator_name,
-    "hasStopPermission": lambda caller, state: state._instigator_state.instigator_name,
+_BUTTONS: Mapping[str, Callable[[Any], Any]] = {
+    "hasLaunchExecutionPermission": lambda job: job._remote_job.handle.to_selector(),
+    "hasLaunchReexecutionPermission": lambda job: job._remote_job.handle.to_selector(),
+    "hasMaterializePermission": lambda asset: asset._remote_node.key,
+    "hasStartPermission": lambda state: state._instigator_state.origin.get_selector(),
+    "hasStopPermission": lambda state: state._instigator_state.origin.get_selector(),
 }
 _CONFIG_QUERIES = ("isPipelineConfigValid", "executionPlanOrError", "isRunConfigValid")
 _GUARDED = {*FOR_AUTHORS, *FOR_ADMINS, *_BUTTONS, *_CONFIG_QUERIES, "permissions"}
@@ -128,7 +128,7 @@ def _require_right(caller: Caller, name: str, touched: set[str]) -> None:
 
 def _make_launches_safe(caller: Caller, arguments: targets.Arguments) -> None:
     for launch in targets.launches_in(arguments):
-        _check_run_config(launch.get("runConfigData"))
+        _check_run_config(launch.get("runConfigData"), targets.is_ours(launch["selector"]))
         launch["executionMetadata"] = dict(launch.get("executionMetadata") or {})
         _retag(caller, launch["executionMetadata"], "tags")
     if backfill := arguments.get("backfillParams"):
@@ -145,12 +145,17 @@ def _retag(caller: Caller, holder: Any, field: str) -> None:
     holder[field] = [{"key": key, "value": value} for key, value in tags.items()]
 
 
-def _check_run_config(given: Any) -> None:
-    """Dagster's config can read variables, load pickles and name folders. Ours needs none of it."""
+def _check_run_config(given: Any, is_ours: bool = True) -> None:
+    """Dagster's config can read variables, load pickles and name folders. Ours needs none of it.
+
+    A job of another location may also set its resources, but not the one that loads pickles.
+    """
     for path in _settings(parse_run_config_input(given or {}, raise_on_error=False)):
         is_of_step = path[:1] == ("ops",) and path[2:3] == ("config",)
         if "env" in path[1:]:
             raise Refused("Run config cannot read environment variables.")
+        if not is_ours and path[:1] == ("resources",) and path[1:2] != ("io_manager",):
+            continue
         if path and not is_of_step and path[0] not in ("execution", "loggers"):
             raise Refused(f"Run config cannot set {'.'.join(path)}, only ops.NAME.config.")
 
@@ -177,7 +182,10 @@ def _config_query(field: GraphQLField, resolve: Resolver) -> Resolver:
 
     def guarded(root: Any, info: Any, **arguments: Any) -> Any:
         try:
-            _check_run_config(_as_in_schema(field, arguments).get("runConfigData"))
+            given = _as_in_schema(field, arguments)
+            # The Launchpad's check of a draft does not say whose job it is.
+            is_ours = "pipeline" in given and targets.is_ours(given["pipeline"])
+            _check_run_config(given.get("runConfigData"), is_ours)
         except Refused as refusal:
             return GraphQLError(str(refusal))
         return resolve(root, info, **arguments)
@@ -201,9 +209,9 @@ def _location_rights(resolve: Resolver) -> Resolver:
     return for_the_ui
 
 
-def _button(name_of: Callable[[Caller, Any], str]) -> Resolver:
+def _button(selector_of: Callable[[Any], Any]) -> Resolver:
     def is_enabled(thing: Any, info: Any) -> bool:
         caller: Caller = info.context.caller
-        return caller.account.is_admin or caller.controls(name_of(caller, thing))
+        return caller.account.is_admin or caller.controls(caller.name_of(selector_of(thing)))
 
     return is_enabled

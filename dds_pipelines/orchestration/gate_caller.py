@@ -7,14 +7,14 @@ import dagster as dg
 from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
-from dds_pipelines.runs.dagster_names import ANY_ASSETS, dagster_name, stem
+from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION, dagster_name, stem
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.gate import client_address
 from dds_pipelines.web.access.model import Account
 from dds_pipelines.web.toolkit import ownership
 from dds_pipelines.web.toolkit.site import Site
 
-# Stands for what is no single job's own, and so is left to admins.
+# Stands for what is no single job's own, or is of another code location. It is left to admins.
 UNKNOWN = "?"
 
 
@@ -48,10 +48,14 @@ class Caller:
         if isinstance(selector, dg.AssetCheckKey):
             selector = selector.asset_key
         if not isinstance(selector, dg.AssetKey):
-            name = getattr(selector, "job_name", None) or getattr(selector, "schedule_name", None)
-            return name or UNKNOWN
+            fields = ("job_name", "schedule_name", "name")
+            name = next(filter(None, (getattr(selector, field, None) for field in fields)), None)
+            return name if name and selector.location_name == LOCATION else UNKNOWN
         graph = self.workspace.asset_graph
-        jobs = graph.get(selector).job_names if graph.has(selector) else ()
+        if not graph.has(selector):
+            return UNKNOWN
+        node = graph.get(selector).resolve_to_singular_repo_scoped_node()
+        jobs = node.job_names if node.repository_handle.location_name == LOCATION else ()
         names = {stem(job) for job in jobs if not job.startswith(ANY_ASSETS)}
         return names.pop() if len(names) == 1 else UNKNOWN
 

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import dagster as dg
 
 from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller
-from dds_pipelines.runs.dagster_names import ANY_ASSETS
+from dds_pipelines.orchestration.own_runs import is_our_run
+from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION
 
 Arguments: TypeAlias = Mapping[str, Any]
 Targets: TypeAlias = Callable[[Caller, Arguments], Iterator[str]]
@@ -39,7 +40,8 @@ def new_backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
     """The jobs that a new backfill would run."""
     backfill = arguments["backfillParams"]
     if selector := backfill.get("selector"):
-        yield _partition_set(caller, selector["partitionSetName"])
+        name = _partition_set(caller, selector["partitionSetName"])
+        yield name if is_ours(selector["repositorySelector"]) else UNKNOWN
     keys = list(backfill.get("assetSelection") or ())
     keys += [entry["assetKey"] for entry in backfill.get("partitionsByAssets") or () if entry]
     yield from (_asset(caller, key) for key in keys)
@@ -52,7 +54,9 @@ def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
         arguments.get("backfillId") or again.get("parentRunId", "")
     )
     if found and found.partition_set_origin:
-        yield _partition_set(caller, found.partition_set_origin.partition_set_name)
+        origin = found.partition_set_origin
+        name = _partition_set(caller, origin.partition_set_name)
+        yield name if origin.selector.location_name == LOCATION else UNKNOWN
     if found:
         yield from map(caller.name_of, found.asset_selection or ())
 
@@ -60,7 +64,7 @@ def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
 def schedule(caller: Caller, arguments: Arguments) -> Iterator[str]:
     """The schedules that a mutation names."""
     if selector := arguments.get("scheduleSelector"):
-        yield selector["scheduleName"]
+        yield selector["scheduleName"] if is_ours(selector) else UNKNOWN
         return
     # Dagster checks the right by one of the two ids, and stops the schedule by the other.
     names: dict[str, str] = {}
@@ -71,10 +75,17 @@ def schedule(caller: Caller, arguments: Arguments) -> Iterator[str]:
         yield from (names.get(part, UNKNOWN) for part in given.split("::"))
 
 
+def is_ours(selector: Arguments) -> bool:
+    """Whether a selector names our code location. Another may use the same names."""
+    return bool(selector["repositoryLocationName"] == LOCATION)
+
+
 def _selected(caller: Caller, selector: Arguments) -> Iterator[str]:
     jobs = {selector.get("jobName"), selector.get("pipelineName")} - {None}
     keys = list(selector.get("assetSelection") or ())
-    if ANY_ASSETS in jobs and (not keys or selector.get("solidSelection")):
+    if not is_ours(selector) or (
+        ANY_ASSETS in jobs and (not keys or selector.get("solidSelection"))
+    ):
         yield UNKNOWN
     keys += [check["assetKey"] for check in selector.get("assetCheckSelection") or ()]
     yield from (str(job) for job in jobs - {ANY_ASSETS})
@@ -83,9 +94,11 @@ def _selected(caller: Caller, selector: Arguments) -> Iterator[str]:
 
 def _run(caller: Caller, run_id: str) -> Iterator[str]:
     run = caller.workspace.instance.get_run_by_id(run_id)
-    if run and run.job_name != ANY_ASSETS:
+    if not run or not is_our_run(run, [LOCATION]):
+        yield UNKNOWN
+    elif run.job_name != ANY_ASSETS:
         yield run.job_name
-    elif run and run.asset_selection:
+    elif run.asset_selection:
         yield from map(caller.name_of, {*run.asset_selection, *(run.asset_check_selection or ())})
     else:
         yield UNKNOWN
@@ -103,5 +116,5 @@ def _partition_set(caller: Caller, name: str) -> str:
 
 
 def _repositories(caller: Caller) -> list[Any]:
-    locations = caller.workspace.code_locations
+    locations = (found for found in caller.workspace.code_locations if found.name == LOCATION)
     return [found for location in locations for found in location.get_repositories().values()]

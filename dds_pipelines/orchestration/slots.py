@@ -20,6 +20,7 @@ from dds_pipelines.orchestration.patches import overrides
 from dds_pipelines.runs.dagster_names import LOCATION
 from dds_pipelines.runs.flow import Job
 
+_OTHER_LOCATIONS = object()
 _DEFAULT_PORTS = {
     "postgres": 5432,
     "postgresql": 5432,
@@ -33,9 +34,10 @@ _DEFAULT_PORTS = {
 
 @overrides(but=["_limits"])
 class SourceLimits(TagConcurrencyLimitsCounter):
-    """Dagster's tag limits and two more, for one pass over the queue.
+    """Dagster's tag limits and three more, for one pass over the queue.
 
     Runs that read the same sources get half of the slots, and those of one server all but one.
+    The runs of the users' own code locations get half of them together.
     """
 
     def __init__(
@@ -59,8 +61,10 @@ class SourceLimits(TagConcurrencyLimitsCounter):
         super().update_counters_with_launched_item(item)
 
     def _limits(self, run: dg.DagsterRun) -> dict[object, int]:
-        if self._slots < 2 or not is_our_run(run, [LOCATION]):
+        if self._slots < 2:
             return {}
+        if not is_our_run(run, [LOCATION]):
+            return {_OTHER_LOCATIONS: self._slots // 2}
         jobs = self._index.jobs_of(run)
         sources = frozenset(source for job in jobs for source in _sources(job))
         # A job that looks at every source, or one whose config is broken, goes by its name.

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import IO
@@ -26,14 +27,24 @@ class _LogFile(RotatingFileHandler):
         """A full disk loses the line. The default prints a traceback for each."""
 
 
+@dataclass(frozen=True)
+class Command:
+    """A Python module with its arguments, and where it runs."""
+
+    line: Sequence[str]
+    environment: Mapping[str, str]
+    folder: Path
+    python: str = sys.executable
+    # Where it listens, if it is a code server.
+    socket: Path | None = None
+    restart_pause_seconds: int = 5
+
+
 class Service:
     """A Python module that runs in a process group of its own, with its output in a log file."""
 
-    def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path
-    ) -> None:
-        self.name, self.log = name, log
-        self._command, self._environment = command, environment
+    def __init__(self, name: str, command: Command, log: Path) -> None:
+        self.name, self.log, self.command = name, log, command
         self._file = _LogFile(log, maxBytes=_LOG_BYTES, backupCount=_LOG_COPIES)
         self._last_lines: deque[str] = deque(maxlen=5)
         self._process: subprocess.Popen[str] | None = None
@@ -41,10 +52,11 @@ class Service:
 
     def start(self) -> None:
         self.started = time.monotonic()
+        self._remove_socket()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.child", *self._command],
-            env=self._environment,
-            cwd=self._environment["DAGSTER_HOME"],
+            [self.command.python, "-P", "-m", f"{__package__}.child", *self.command.line],
+            env=self.command.environment,
+            cwd=self.command.folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -57,12 +69,19 @@ class Service:
     def is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    def has_child(self, word: str) -> bool:
-        """Whether a live child has that word in its command line."""
-        with suppress(psutil.Error):
-            children = psutil.Process(self._process.pid).children() if self._process else []
-            return any(c.status() != psutil.STATUS_ZOMBIE and word in c.cmdline() for c in children)
-        return True
+    @property
+    def is_listening(self) -> bool:
+        return self.command.socket is not None and self.command.socket.exists()
+
+    @property
+    def is_whole(self) -> bool:
+        """A code server is a proxy, and goes on listening when the process behind it has died."""
+        if self._process and self.is_running and self.is_listening:
+            with suppress(psutil.Error):
+                children = psutil.Process(self._process.pid).children()
+                alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
+                return any("grpc" in child.cmdline() for child in alive)
+        return self.is_running
 
     @property
     def last_words(self) -> str:
@@ -81,6 +100,11 @@ class Service:
         if self._process and self._process.stdin:
             self._process.stdin.close()
         self._process = None
+        self._remove_socket()
+
+    def _remove_socket(self) -> None:
+        if self.command.socket:
+            self.command.socket.unlink(missing_ok=True)
 
     def _members(self) -> list[int]:
         if self._process is None:

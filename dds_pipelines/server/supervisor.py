@@ -8,35 +8,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
+from dds_pipelines.operations.workspace import OUR_MODULE, WORKSPACE_FILE, Location, other_locations
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
-from dds_pipelines.runs.dagster_names import LOCATION
+from dds_pipelines.runs.dagster_names import LOCATION, slug
 from dds_pipelines.server.child import GRACE_SECONDS
-from dds_pipelines.server.service import Service
+from dds_pipelines.server.service import Command, Service
 from dds_pipelines.storage.cluster import short_path
 from dds_pipelines.storage.file_locks import try_exclusive
 from dds_pipelines.storage.ports import why_not_listen
 
 log = logging.getLogger(__name__)
 
-_CODE_SERVER = "code-server"
 _DAEMON = "dds_pipelines.orchestration.daemon"
 _START_SECONDS = 300
 _RESTART_PAUSE_SECONDS = 5
 
 
 class Platform:
-    """The code server, the daemon and the web server of one project."""
+    """The code servers, the daemon and the web server of one project."""
 
     def __init__(self, project_folder: ProjectFolder, host: str, port: int) -> None:
         self.project_folder, self.host, self.port = project_folder, host, port
         self._dagster_home = project_folder.private_folder("dagster")
-        self._code_socket = short_path(self._dagster_home)
         self._services: list[Service] = []
         self._stopping = threading.Event()
 
@@ -67,38 +68,47 @@ class Platform:
 
     def _start(self) -> None:
         write_instance_settings(self.project_folder)
-        workspace = self._write_workspace()
         log.info("Starting the code server, the daemon and the web server")
-        code = self._add(
-            _CODE_SERVER,
-            *("dagster", "code-server", "start", "--socket", str(self._code_socket)),
-            *("--module-name", "dds_pipelines.definitions", "--location-name", LOCATION),
-            *("--working-directory", str(self._dagster_home), "--max-workers", "16"),
-        )
-        self._await(code, self._code_socket.exists)
-        web = self._add("web", f"{__package__}.web", self.host, str(self.port), str(workspace))
-        self._add("daemon", _DAEMON, "run", "--workspace", str(workspace))
+        home, environment = self._dagster_home, dagster_environment(self.project_folder)
+        ours = Location(LOCATION, ("--module-name", OUR_MODULE, "--working-directory", str(home)))
+        code = self._add("code-server", _code_server(ours, Command((), environment, home)))
+        servers = [{"socket": str(code.command.socket), "location_name": LOCATION}]
+        servers += self._start_other_locations(environment)
+        workspace = home / WORKSPACE_FILE
+        workspace.write_text(yaml.safe_dump({"load_from": [{"grpc_server": s} for s in servers]}))
+        self._await(code, lambda: code.is_listening)
+        line = (f"{__package__}.web", self.host, str(self.port), str(workspace))
+        web = self._add("web", Command(line, environment, home))
+        line = (_DAEMON, "run", "--workspace", str(workspace))
+        self._add("daemon", Command(line, environment, home))
         self._await(web, self._port_answers)
 
-    def _add(self, name: str, *command: str) -> Service:
+    def _start_other_locations(self, environment: dict[str, str]) -> Iterator[dict[str, Any]]:
+        """Yields where each is served. Nothing waits for them, so none can hold ours up."""
+        project_folder = self.project_folder
+        locations, problems = other_locations(project_folder)
+        for problem in problems:
+            log.error("%s", problem)
+        environment = {n: v for n, v in project_folder.dotenv.items() if v} | environment
+        environment["DDS_DATABASE_URL"] = project_folder.database_url
+        for location in locations:
+            if location.remote:
+                yield location.remote
+                continue
+            base = Command((), environment, project_folder.root, restart_pause_seconds=60)
+            command = _code_server(location, base)
+            self._add(f"code-server-{slug(location.name)}", command)
+            yield {"socket": str(command.socket), "location_name": location.name}
+
+    def _add(self, name: str, command: Command) -> Service:
         try:
             logs = self.project_folder.logs
         except InvalidConfig:
             logs = self.project_folder.private_folder("logs")
-        service = Service(
-            name, command, dagster_environment(self.project_folder), logs / f"{name}.log"
-        )
+        service = Service(name, command, logs / f"{name}.log")
         self._services.append(service)
         service.start()
         return service
-
-    def _write_workspace(self) -> Path:
-        self._code_socket.unlink(missing_ok=True)
-        # A socket in a closed folder, because whoever reaches the code server can run code.
-        server = {"socket": str(self._code_socket), "location_name": LOCATION}
-        workspace = self._dagster_home / "workspace.yaml"
-        workspace.write_text(yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
-        return workspace
 
     def _await(self, service: Service, is_ready: Callable[[], bool]) -> None:
         while not is_ready() and not self._stopping.wait(0.05):
@@ -117,20 +127,13 @@ class Platform:
             log.error("%s", describe(error))
             self._stopping.wait(_RESTART_PAUSE_SECONDS)
         for service in self._services:
-            rested = time.monotonic() - service.started > _RESTART_PAUSE_SECONDS
-            if rested and not self._is_whole(service):
+            rested = time.monotonic() - service.started > service.command.restart_pause_seconds
+            if rested and not service.is_whole:
                 log.warning(
                     "The %s process ended; starting it again (%s)", service.name, service.log
                 )
                 service.finish(deadline=0)
-                if service.name == _CODE_SERVER:
-                    self._code_socket.unlink(missing_ok=True)
                 service.start()
-
-    def _is_whole(self, service: Service) -> bool:
-        # The code server is a proxy, and goes on listening when the process behind it has died.
-        is_proxy = service.name == _CODE_SERVER and self._code_socket.exists()
-        return service.is_running and (not is_proxy or service.has_child("grpc"))
 
     def _stop(self) -> None:
         log.info("Stopping")
@@ -139,7 +142,6 @@ class Platform:
             service.interrupt()
         for service in reversed(self._services):
             service.finish(deadline)
-        self._code_socket.unlink(missing_ok=True)
 
     def _port_answers(self) -> bool:
         with suppress(OSError), socket.create_connection((self.host, self.port), timeout=1):
@@ -156,6 +158,14 @@ class Platform:
             lock.write(f"{self.url}, process {os.getpid()}.")
             lock.flush()
             yield
+
+
+def _code_server(location: Location, base: Command) -> Command:
+    # A socket in a closed folder, because whoever reaches a code server can run code.
+    socket = short_path(Path(base.environment["DAGSTER_HOME"], slug(location.name)))
+    line = ("dagster", "code-server", "start", "--socket", str(socket), "--max-workers", "16")
+    line += ("--location-name", location.name, *location.options)
+    return replace(base, line=line, socket=socket, python=location.python)
 
 
 @contextmanager

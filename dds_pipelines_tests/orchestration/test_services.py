@@ -12,7 +12,7 @@ from dds_pipelines.orchestration.code_server import keep_reaping
 from dds_pipelines.orchestration.daemon import QuietWorkspace
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
 from dds_pipelines.runs.dagster_names import LOCATION
-from dds_pipelines.server.service import Service
+from dds_pipelines.server.service import Command, Service
 from dds_pipelines_tests.stored.small_project import FILES
 
 FETCH_JOB = DagsterGrpcClient.external_job
@@ -20,7 +20,7 @@ FETCH_JOB = DagsterGrpcClient.external_job
 
 def test_a_full_disk_loses_log_lines_quietly(tmp_path, capsys):
     (tmp_path / "web.log").symlink_to("/dev/full")
-    service = Service("web", [], {}, tmp_path / "web.log")
+    service = Service("web", Command([], {}, tmp_path), tmp_path / "web.log")
     service._record(io.StringIO("first\nsecond\n"))
     assert service.last_words == "first\nsecond" and capsys.readouterr().err == ""
 

@@ -52,10 +52,11 @@ def test_one_server_leaves_a_slot_whatever_its_databases(queue, instance):
     assert started(instance) == ["gateway_erp", "gateway_other", "gateway_erp"]
 
 
-def test_runs_of_other_locations_are_not_limited(queue, instance):
+def test_runs_of_other_locations_leave_half_of_the_slots(queue, instance):
     for _ in range(5):
         queue("gateway_erp", location="theirs")
-    assert len(started(instance)) == 4
+    queue("export_daily")
+    assert started(instance) == ["gateway_erp", "gateway_erp", "export_daily"]
 
 
 def test_health_learns_how_long_a_users_run_has_been_queued(queue, project, instance, ledger):

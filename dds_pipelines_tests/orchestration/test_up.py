@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +18,13 @@ SUCCEEDED = "SELECT DISTINCT flow FROM dds.runs WHERE state = 'success' ORDER BY
 ALL_FLOWS = [("export",), ("gateway",), ("importer",)]
 BROKEN = """{ assetNodes(group: {groupName: "broken_config", repositoryName: "__repository__",
     repositoryLocationName: "dds_pipelines"}) { description } }"""
+LOCATIONS = """{ workspaceOrError { ... on Workspace {
+    locationEntries { name locationOrLoadError { __typename } } } } }"""
+TICKS_OF_REPORTS = """SELECT id FROM dagster.job_ticks WHERE timestamp > %s
+    AND strpos(tick_body, '"job_name": "reports"') > 0 AND status <> 'STARTED'"""
+DEBIT = "SELECT sum(debit) FROM demo_erp.journal"
+CORRECTION = """INSERT INTO demo_erp.journal VALUES (100, 'K1', 1, current_date, '2800', 5, 0, ''),
+    (100, 'K1', 2, current_date, '2000', 0, 5, '')"""
 
 
 def is_gone(process):
@@ -106,3 +114,46 @@ def test_plain_dagster_dev_needs_no_step(tmp_path):
         finally:
             dev.terminate()
     eventually(lambda: not demo.project_folder.cluster.is_running(), seconds=60)
+
+
+@pytest.mark.services
+def test_a_later_step_follows_changes_beside_locations_that_are_broken(tmp_path):
+    def balance():
+        is_there = demo.sql("SELECT to_regclass('reports.trial_balance')") != [(None,)]
+        return is_there and demo.sql("SELECT sum(debit) FROM reports.trial_balance")
+
+    def reports():
+        return demo.sql("SELECT status FROM dagster.runs WHERE run_body LIKE '%trial_balance%'")
+
+    def is_evaluated_since_the_last_run():
+        eventually(lambda: demo.sql("SELECT bool_and(shown_in_dagster) FROM dds.runs")[0][0])
+        [(since,)] = demo.sql("SELECT now() AT TIME ZONE 'UTC'")
+        return eventually(lambda: demo.sql(TICKS_OF_REPORTS, [since]))
+
+    demo = new_project(tmp_path / "demo", "--demo")
+    for folder in ("exports", "importers"):
+        shutil.rmtree(demo.root / "config" / folder)
+    (demo.root / "config/gateways/bookkeeping.yaml").unlink()
+    demo.write("broken.py", "import dagster\nraise ValueError('a typo')")
+    demo.write("hanging.py", "import time\ntime.sleep(1000)")
+    with (demo.root / "workspace.yaml").open("a") as file:
+        file.write("  - python_file: broken.py\n  - python_file: hanging.py\n  - python: 1\n")
+    assert '"python" is no kind of location' in command(demo.root, "check").stdout
+
+    with live_platform(demo.root) as platform:
+        eventually(lambda: balance() == demo.sql(DEBIT) and reports()[-1] == ("SUCCESS",))
+        entries = platform.graphql(LOCATIONS)["workspaceOrError"]["locationEntries"]
+        assert {e["name"]: e["locationOrLoadError"]["__typename"] for e in entries} == {
+            "dds_pipelines": "RepositoryLocation",
+            "demo": "RepositoryLocation",
+            "broken.py": "PythonError",
+            "hanging.py": "PythonError",
+        }
+        assert is_evaluated_since_the_last_run()
+        before = len(reports())
+        command(demo.root, "gateway", "run", "erp", check=True)
+        assert is_evaluated_since_the_last_run() and len(reports()) == before
+
+        demo.sql(CORRECTION)
+        command(demo.root, "gateway", "run", "erp", check=True)
+        eventually(lambda: balance() == demo.sql(DEBIT))

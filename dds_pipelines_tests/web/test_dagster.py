@@ -42,6 +42,20 @@ DEFINITIONS = """
     from dds_pipelines.defs.build import build_definitions
     defs = build_definitions(ProjectFolder(Path(__file__).parent))
 """
+# A location of the users' own, whose names happen to be those of the author's export.
+OTHER = """
+    import dagster as dg
+
+    class Warehouse(dg.ConfigurableResource):
+        schema_name: str = "reports"
+
+    @dg.asset
+    def report(warehouse: Warehouse): ...
+
+    job = dg.define_asset_job("export_daily", [report])
+    schedule = dg.ScheduleDefinition("export_daily__schedule", job=job, cron_schedule="0 0 * * *")
+    defs = dg.Definitions([report], [schedule], jobs=[job], resources={"warehouse": Warehouse()})
+"""
 SETTINGS = {
     "run_coordinator": {"module": "dagster.core.run_coordinator", "class": "QueuedRunCoordinator"},
     "telemetry": {"enabled": False},
@@ -97,7 +111,15 @@ def dagster(server, tmp_path_factory):
     code = LoadableTargetOrigin(
         python_file=str(project.write("code.py", DEFINITIONS)), attribute="defs"
     )
-    target = InProcessWorkspaceLoadTarget(InProcessCodeLocationOrigin(code, location_name=LOCATION))
+    other = LoadableTargetOrigin(
+        python_file=str(project.write("other.py", OTHER)), attribute="defs"
+    )
+    target = InProcessWorkspaceLoadTarget(
+        [
+            InProcessCodeLocationOrigin(code, location_name=LOCATION),
+            InProcessCodeLocationOrigin(other, location_name="other"),
+        ]
+    )
     with (
         dg.instance_for_test(overrides=SETTINGS) as instance,
         WorkspaceProcessContext(instance, target) as workspace,
@@ -250,6 +272,24 @@ def test_one_own_job_opens_no_way_to_another(dagster):
     ]
     before = dagster.state
     assert [a for a in attempts if not is_refused(dagster.author, a[0], **a[1])] == []
+    assert dagster.state == before
+
+
+def test_other_code_locations_are_left_to_admins(dagster):
+    other = {"repositoryLocationName": "other"}
+    config = {"resources": {"warehouse": {"config": {"schema_name": "drafts"}}}}
+    launch = launch_of("export_daily", config, tags=(), **other)
+    fields = "... on LaunchRunSuccess { run { id } }"
+    run = mutate(dagster.admin, "launchRun", fields, executionParams=launch)["run"]["id"]
+    before, author = dagster.state, dagster.author
+    assert is_refused(author, "launchRun", executionParams=launch)
+    assert is_refused(author, "terminateRun", runId=run)
+    assert is_refused(author, "startSchedule", scheduleSelector=SCHEDULE | other)
+    report = {"assetSelection": [{"path": ["report"]}], "allPartitions": True}
+    assert is_refused(author, "launchPartitionBackfill", backfillParams=report)
+    pickles = {"resources": {"io_manager": {"config": {"base_dir": "/tmp"}}}}
+    launch = launch_of("export_daily", pickles, tags=(), **other)
+    assert is_refused(dagster.admin, "launchRun", executionParams=launch)
     assert dagster.state == before
 
 

@@ -1,4 +1,4 @@
-# For `dagster dev`. `dds up` serves the same module from one shared code server.
+# The code locations of `dds up` and `dagster dev`. Add your own below ours.
 load_from:
   - python_module:
       module_name: dds_pipelines.definitions
