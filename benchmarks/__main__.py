@@ -10,7 +10,16 @@ import psutil
 from benchmarks.harness import ROUNDS, SCALE, peer_python
 from dds_pipelines import __version__
 
-NAMES = ("gateways", "connectors", "importers", "exports", "platform")
+NAMES = (
+    "gateways",
+    "nightly",
+    "verify",
+    "connectors",
+    "copies",
+    "importers",
+    "exports",
+    "platform",
+)
 
 listing = subprocess.check_output([peer_python(), "-m", "pip", "freeze"], text=True).split()
 peers = [entry for entry in listing if entry.startswith(("dlt=", "duckdb=", "connectorx="))]

@@ -8,7 +8,7 @@ import pytest
 
 from dds_pipelines_tests.conftest import REPOSITORY, SampleProject
 from dds_pipelines_tests.live import eventually, live_platform
-from dds_pipelines_tests.orchestration.test_up import ALL_FLOWS, SUCCEEDED
+from dds_pipelines_tests.server.test_up import ALL_FLOWS, SUCCEEDED
 
 
 def wheel(folder):

@@ -179,5 +179,8 @@ def _status_text(health: "Health") -> str:
     parts = [table(("STATE", "FLOW", "NAME", "OPEN", "FINISHED (UTC)", "LATEST RUN"), rows)]
     notes = [("Platform", concern) for concern in health.concerns]
     notes += [(job.name, concern) for job in health.jobs for concern in job.concerns]
-    parts += [f"{name}: {note.reason}\n  {note.next_step}".rstrip() for name, note in notes]
+    parts += [
+        "\n  ".join(filter(None, (f"{name}: {note.reason}", note.detail, note.next_step)))
+        for name, note in notes
+    ]
     return printable("\n\n".join(parts))

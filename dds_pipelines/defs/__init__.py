@@ -1,5 +1,5 @@
 """Dagster's assets, jobs, schedules and sensors. They import only Dagster's public names."""
 
-from dds_pipelines.defs.data_versions import when_data_changed
+import lazy_loader
 
-__all__ = ["when_data_changed"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,6 @@
 """A project's Dagster definitions. Each job is built on its own, so none can fail the others."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +16,15 @@ from dds_pipelines.defs.upkeep import upkeep_sensors
 from dds_pipelines.defs.wiring import Wiring
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.internals import not_in_previews
-from dds_pipelines.project import current_project
-from dds_pipelines.runs.dagster_names import dagster_name, slug, stem
+from dds_pipelines.project import Project, current_project
+from dds_pipelines.runs.dagster_names import (
+    dagster_name,
+    prefixed,
+    prefixed_key,
+    register_guest,
+    slug,
+    stem,
+)
 
 _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
     "export": exports.wire,
@@ -25,43 +33,77 @@ _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
 }
 
 
-def build_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
-    """Build the project's definitions, or at least those that the Dagster job `for_job` needs."""
+def build_definitions(
+    project: str | os.PathLike[str], key_prefix: str | Sequence[str] | None = None
+) -> dg.Definitions:
+    """A project's definitions, to merge with your own in a deployment of your own.
+
+    `key_prefix` goes before every asset key and every name, and keeps several projects apart.
+    """
+    project_folder = ProjectFolder.find(os.fspath(project))
+    prefix = key_prefix.split("/") if isinstance(key_prefix, str) else key_prefix
+    register_guest(project_folder, prefix or ())
+    return _definitions(project_folder)
+
+
+def own_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
+    """The definitions of our own code location, or at least those that `for_job` needs."""
+    _ignore_previews()
+    # A process per step would double the cost of a small run.
+    executor = dg.Definitions(executor=dg.in_process_executor)
+    return dg.Definitions.merge(_definitions(project_folder, for_job), executor)
+
+
+def _definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
+    with warnings.catch_warnings():
+        _ignore_previews()
+        wirings, problems = _wirings(current_project(project_folder.root), for_job)
+        dispatcher = Dispatcher(project_folder, wirings)
+        upstream = {spec.key: spec for wiring in wirings for spec in wiring.upstream}
+        return dg.Definitions.merge(
+            *(wiring.definitions for wiring in wirings),
+            dg.Definitions(assets=upstream.values()),
+            dispatcher.definitions(),
+            upkeep_sensors(project_folder, dispatcher.wirings),
+            late_data_definitions(project_folder),
+            _config_errors(project_folder, [problem.public for problem in problems]),
+        )
+
+
+def _ignore_previews() -> None:
+    """Dagster is pinned, so its warnings that an API may change are of no use to users."""
     for category in (dg.BetaWarning, dg.PreviewWarning):
-        warnings.filterwarnings("ignore", category=category)
-    project = current_project(project_folder.root)
+        warnings.simplefilter("ignore", category)
+
+
+def _wirings(project: Project, for_job: str) -> tuple[list[Wiring], list[Problem]]:
     wirings, problems = [], list(project.problems)
-    needed = [job for job in project.jobs if dagster_name(job.flow, job.name) == stem(for_job)]
+    needed = [job for job in project.jobs if dagster_name(job) == stem(for_job)]
     for job in () if for_job == LATE_DATA_JOB else needed or project.jobs:
         try:
             wirings.append(_WIRE[job.flow](project.project_folder, job))
         except InvalidConfig as error:
             problems += error.problems
         except Exception as error:
-            problems.append(Problem(dagster_name(job.flow, job.name), "", describe(error)))
-    dispatcher = Dispatcher(project_folder.root, wirings)
-    return dg.Definitions.merge(
-        *(wiring.definitions for wiring in wirings),
-        dispatcher.definitions(),
-        upkeep_sensors(project_folder.root, dispatcher.wirings),
-        late_data_definitions(project_folder.root),
-        _config_errors([problem.public for problem in problems]),
-        # A process per step would double the cost of a small run.
-        dg.Definitions(executor=dg.in_process_executor),
-    )
+            problems.append(Problem(dagster_name(job), "", describe(error)))
+    return wirings, problems
 
 
-def _config_errors(problems: Sequence[Problem]) -> dg.Definitions:
+def _config_errors(project_folder: ProjectFolder, problems: Sequence[Problem]) -> dg.Definitions:
     """One asset with a failing check per broken file, and a sensor that fails too."""
     if not problems:
         return dg.Definitions()
     by_key: dict[dg.AssetKey, list[str]] = {}
     for problem in problems:
-        key = dg.AssetKey(["broken_config", slug(problem.file)])
+        key = dg.AssetKey(prefixed_key(project_folder, "broken_config", slug(problem.file)))
         by_key.setdefault(key, []).append(str(problem))
     everything = "\n".join(map(str, problems))
 
-    @dg.sensor(minimum_interval_seconds=60, default_status=dg.DefaultSensorStatus.RUNNING)
+    @dg.sensor(
+        name=prefixed(project_folder, "dds_config_errors"),
+        minimum_interval_seconds=60,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
     @not_in_previews
     def dds_config_errors(context: dg.SensorEvaluationContext) -> None:
         """Fails for as long as a config file is broken."""

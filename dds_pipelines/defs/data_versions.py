@@ -6,6 +6,7 @@ So each carries a data version, which stays the same for as long as the data doe
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 from uuid import uuid4
 
 import dagster as dg
@@ -14,7 +15,7 @@ from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.internals import DATA_VERSION, latest_data_versions
 
 
-def when_data_changed() -> dg.AutomationCondition[dg.AssetKey]:
+def when_data_changed() -> dg.AutomationCondition[Any]:
     """The condition for an asset that follows ours: run it when their data has changed.
 
     It also runs once if it has never run. `eager()` would run after every refresh, and wait for

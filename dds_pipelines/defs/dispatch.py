@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import Any, TypeAlias
 from uuid import uuid4
 
 import dagster as dg
 
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.defs.recovery import recover
@@ -25,6 +25,7 @@ from dds_pipelines.runs.dagster_names import (
     LAUNCH_TAG,
     PLATFORM_SENSORS,
     dagster_name,
+    prefixed,
 )
 from dds_pipelines.runs.flow import Schedule
 from dds_pipelines.runs.heartbeats import DAEMON, beat, heartbeats, job_heartbeat
@@ -44,8 +45,8 @@ _CATCH_UP_SECONDS = 30
 class Dispatcher:
     """Makes the schedules and sensors that turn due work into Dagster runs."""
 
-    def __init__(self, root: Path, wirings: Sequence[Wiring]) -> None:
-        self.root = root
+    def __init__(self, project_folder: ProjectFolder, wirings: Sequence[Wiring]) -> None:
+        self.project_folder = project_folder
         self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
         self._caught_up: tuple[Project | None, float] = (None, 0.0)
 
@@ -61,7 +62,7 @@ class Dispatcher:
 
     def _main_sensor(self) -> dg.SensorDefinition:
         @dg.sensor(
-            name=DISPATCH_SENSOR,
+            name=prefixed(self.project_folder, DISPATCH_SENSOR),
             description="Starts retries, missed work and runs requested from the pages or the API.",
             jobs=[job for w in self.wirings.values() for job in _jobs(w).values()] or None,
             minimum_interval_seconds=_EVERY_ROUND,
@@ -83,7 +84,7 @@ class Dispatcher:
 
     def _schedule(self, wiring: Wiring, schedule: Schedule) -> dg.ScheduleDefinition:
         return dg.ScheduleDefinition(
-            name=dagster_name(wiring.job.flow, wiring.job.name, schedule.name),
+            name=dagster_name(wiring.job, schedule.name),
             job=_jobs(wiring)[wiring.main_job],
             cron_schedule=schedule.cron,
             execution_timezone=schedule.timezone,
@@ -93,7 +94,7 @@ class Dispatcher:
 
     def _sensor(self, wiring: Wiring, suffix: str) -> dg.SensorDefinition:
         return dg.SensorDefinition(
-            name=dagster_name(wiring.job.flow, wiring.job.name, suffix),
+            name=dagster_name(wiring.job, suffix),
             job=_jobs(wiring)[wiring.main_job],
             minimum_interval_seconds=_EVERY_ROUND,
             default_status=dg.DefaultSensorStatus.RUNNING,
@@ -120,7 +121,7 @@ class Dispatcher:
 
     @contextmanager
     def _tick(self, context: Context) -> Iterator["_Tick"]:
-        project = current_project(self.root)
+        project = current_project(self.project_folder.root)
         with project.project_folder.connect() as connection:
             yield _Tick(context, project, Ledger(connection), list(self.wirings.values()))
 
@@ -138,8 +139,11 @@ class _Tick:
     @cached_property
     def pauses(self) -> set[launches.Pause]:
         """What is stopped in Dagster. A sensor of the whole platform has no flow and no job."""
-        stopped = stopped_instigators(self.context.instance)
-        return {("", "", name) for name in stopped & PLATFORM_SENSORS} | {
+        folder = self.project.project_folder
+        stopped = stopped_instigators(self.context.instance, prefixed(folder, DISPATCH_SENSOR))
+        return {
+            ("", "", name) for name in PLATFORM_SENSORS if prefixed(folder, name) in stopped
+        } | {
             (wiring.job.flow, wiring.job.id, suffix)
             for wiring in (self.wirings if stopped else ())
             for name, suffix in wiring.instigators.items()

@@ -16,7 +16,13 @@ from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.defs.data_versions import with_versions
 from dds_pipelines.defs.recovery import launch_of
-from dds_pipelines.orchestration.bulk_events import Event, Origin, report_in_bulk, split_results
+from dds_pipelines.orchestration.bulk_events import (
+    Event,
+    Origin,
+    report_in_bulk,
+    split_results,
+    stores_in_bulk,
+)
 from dds_pipelines.orchestration.checks import with_targets
 from dds_pipelines.orchestration.own_runs import is_cancelled
 from dds_pipelines.runs.dagster_names import USER_TAG
@@ -81,7 +87,7 @@ def show(context: Context, events: Iterable[Event]) -> Iterator[Event]:
     """Record the events in this step, which has to yield what comes back."""
     events = with_versions(context.instance, events)
     others, results = split_results(events)
-    if len(events) > MOST_EVENTS_YIELDED:
+    if len(events) > MOST_EVENTS_YIELDED and stores_in_bulk(context.instance):
         stored = [*others, *(result for result in results if result.partition)]
         report_in_bulk(context.instance, stored, Origin.of(context))
         others, results = [], [result for result in results if not result.partition]

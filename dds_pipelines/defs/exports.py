@@ -13,6 +13,7 @@ import dagster as dg
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window, format_time, parse_range
 from dds_pipelines.core.errors import UsageError
+from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.execution import (
     Context,
     conclude,
@@ -34,7 +35,14 @@ from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.checks import with_summary
 from dds_pipelines.orchestration.internals import owners
 from dds_pipelines.runs import launches
-from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS, asset_prefix, dagster_name
+from dds_pipelines.runs.dagster_names import (
+    PARTITIONED_CHECKS,
+    asset_prefix,
+    dagster_name,
+    prefixed,
+    prefixed_key,
+    slug,
+)
 from dds_pipelines.runs.mail import run_url
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.runs.worker import Worker
@@ -54,8 +62,23 @@ _RANGE_CONFIG = {
 def wire(project_folder: ProjectFolder, job: ExportJob) -> Wiring:
     """Build the Dagster definitions of an export job."""
     export = _Export(job)
-    main_job = dagster_name(job.flow, job.name)
-    return Wiring(job, export.definitions(), main_job, export.launches, export.events)
+    main_job = dagster_name(job)
+    return Wiring(
+        job, export.definitions(), main_job, export.launches, export.events, upstream=_sources(job)
+    )
+
+
+def _sources(job: ExportJob) -> list[dg.AssetSpec]:
+    folder, kinds = job.project_folder, {b.spec.source: b.source.kind for b in job.blocks}
+    return [
+        dg.AssetSpec(
+            list(prefixed_key(folder, "sources", slug(name))),
+            group_name=prefixed(folder, "exports"),
+            description=f"The time series of the source {name}.",
+            kinds={kind},
+        )
+        for name, kind in kinds.items()
+    ]
 
 
 def partition_key(job: ExportJob, start: datetime) -> str:
@@ -80,9 +103,9 @@ def partitions_of(job: ExportJob) -> dg.TimeWindowPartitionsDefinition:
 class _Export:
     def __init__(self, job: ExportJob) -> None:
         self.job, self.key = job, dg.AssetKey(asset_prefix(job))
-        self.windows_job = dagster_name(job.flow, job.name)
-        self.range_job = dagster_name(job.flow, job.name, "adhoc" if job.is_periodic else "")
-        self._range_op = dagster_name(job.flow, job.name, "range")
+        self.windows_job = dagster_name(job)
+        self.range_job = dagster_name(job, "adhoc" if job.is_periodic else "")
+        self._range_op = dagster_name(job, "range")
         self.partitions = partitions_of(job) if job.is_periodic else None
 
     def definitions(self) -> dg.Definitions:
@@ -132,7 +155,9 @@ class _Export:
             # Only whole windows count towards the partitions.
             yield dg.AssetObservation(self.key, metadata=metadata)
             return
-        yield dg.AssetMaterialization(self.key, partition=partition, metadata=metadata)
+        yield dg.AssetMaterialization(
+            self.key, partition=partition, metadata=metadata, tags=data_version(True)
+        )
         if partition:
             yield self._check(run, partition)
 
@@ -157,7 +182,8 @@ class _Export:
         return dg.AssetSpec(
             self.key,
             description=spec.description or None,
-            group_name="exports",
+            group_name=prefixed(job.project_folder, "exports"),
+            deps=_sources(job),
             owners=owners(self.job.spec.author),
             partitions_def=self.partitions,
             skippable=True,
@@ -176,7 +202,7 @@ class _Export:
         )
 
         @dg.multi_asset(
-            name=dagster_name(self.job.flow, self.job.name, "windows"),
+            name=dagster_name(self.job, "windows"),
             specs=[self._asset_spec()],
             check_specs=[check],
             can_subset=True,

@@ -10,7 +10,13 @@ import dagster as dg
 
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.gateways import NONE, Gateway, Table, TenantYear, staged_table_name
-from dds_pipelines.runs.dagster_names import PARTITIONED_CHECKS, asset_prefix, dagster_name, slug
+from dds_pipelines.runs.dagster_names import (
+    PARTITIONED_CHECKS,
+    asset_prefix,
+    dagster_name,
+    prefixed_key,
+    slug,
+)
 
 CHECK = PARTITIONED_CHECKS["gateways"]
 _CHECKED = "Columns, row count and exact sums equal the source's, and the balance rules hold."
@@ -59,7 +65,7 @@ class Partitions:
 
 
 def _dimension(gateway: Gateway, name: str) -> dg.DynamicPartitionsDefinition:
-    return dg.DynamicPartitionsDefinition(name=dagster_name(gateway.flow, gateway.id, name))
+    return dg.DynamicPartitionsDefinition(name=dagster_name(gateway, name, by_id=True))
 
 
 def _parts(place: TenantYear) -> dict[str, str]:
@@ -80,10 +86,17 @@ def add_partitions(
             if applies:
                 wanted[dimension][part] = None
     for dimension, parts in wanted.items():
-        name = dagster_name(gateway.flow, gateway.id, dimension)
+        name = dagster_name(gateway, dimension, by_id=True)
         known = set(instance.get_dynamic_partitions(name))
-        if new := [part for part in parts if part not in known]:
-            instance.add_dynamic_partitions(name, new if dimension == "tenant" else sorted(new))
+        if not (new := [part for part in parts if part not in known]):
+            continue
+        if dimension == "fiscal_year":
+            # Dagster lists partitions in the order of their adding. Their events stay.
+            later = [year for year in known if year > min(new)]
+            for year in later:
+                instance.delete_dynamic_partition(name, year)
+            new = sorted([*new, *later])
+        instance.add_dynamic_partitions(name, new)
 
 
 def asset_key(gateway: Gateway, table: str) -> dg.AssetKey:
@@ -92,14 +105,27 @@ def asset_key(gateway: Gateway, table: str) -> dg.AssetKey:
     return dg.AssetKey([*asset_prefix(gateway), slug(table.replace("-", "- "))])
 
 
+def source_spec(gateway: Gateway, table: Table) -> dg.AssetSpec:
+    """A table in the source system, which is upstream of its staged copy."""
+    name = asset_key(gateway, table.name).path[-2:]
+    return dg.AssetSpec(
+        list(prefixed_key(gateway.project_folder, "sources", *name)),
+        group_name=dagster_name(gateway),
+        description=f"`{table.name}` in the source of the gateway {gateway.name}.",
+        kinds={gateway.spec.source.kind},
+        metadata={"source_table": table.name},
+    )
+
+
 def asset_spec(gateway: Gateway, table: Table, partitions: Partitions) -> dg.AssetSpec:
     """The asset of a staged table."""
     age = gateway.longest_age(table.dataset)
     return dg.AssetSpec(
         asset_key(gateway, table.name),
-        group_name=dagster_name(gateway.flow, gateway.name),
+        group_name=dagster_name(gateway),
         description=f"The staged copy of `{table.name}`, in the dataset `{table.dataset}`.",
         kinds={"postgres"},
+        deps=[source_spec(gateway, table)],
         partitions_def=partitions.definition,
         freshness_policy=dg.FreshnessPolicy.time_window(max(age, timedelta(minutes=5))),
         metadata={

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import dagster as dg
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from dds_pipelines.core.errors import UsageError, suggest
 from dds_pipelines.defs.gateway_assets import Partitions
@@ -23,15 +23,21 @@ class RefreshOptions(dg.Config):
 class RefreshConfig(RefreshOptions):
     """The selection and the options of any refresh."""
 
-    tenants: list[str] = Field([], description="Keys or names. Default: the gateway's own choice.")
-    fiscal_years: list[str] = Field([], description='Such as "2024" or "current".')
+    tenants: list[Any] = Field([], description="Keys or names. Default: the gateway's own choice.")
+    fiscal_years: list[Any] = Field([], description="Such as 2024 or current.")
     datasets: list[str] = Field([], description="Names of datasets.")
-    exclude_tenants: list[str] = Field([], description="Tenants to leave out.")
-    exclude_fiscal_years: list[str] = Field([], description="Fiscal years to leave out.")
+    exclude_tenants: list[Any] = Field([], description="Tenants to leave out.")
+    exclude_fiscal_years: list[Any] = Field([], description="Fiscal years to leave out.")
     exclude_datasets: list[str] = Field([], description="Datasets to leave out.")
     partitions: list[str] = Field([], description='Only these pairs, such as "2024|100".')
     tables: list[str] = Field([], description="Only these tables.")
     parallel: int | None = Field(None, description="Tenant-years that are loaded at once.")
+
+    @field_validator("tenants", "fiscal_years", "exclude_tenants", "exclude_fiscal_years")
+    @classmethod
+    def _as_text(cls, values: list[Any]) -> list[str]:
+        """The Launchpad reads 2025 as a number."""
+        return list(map(str, values))
 
 
 def config_of(gateway: Gateway, request: RefreshRequest) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """What Dagster shows of a gateway's slices: counts and states, which every login may read."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import dagster as dg
 
+from dds_pipelines.core.errors import DdsError
+from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.gateway_assets import CHECK, Partitions, add_partitions, asset_key
 from dds_pipelines.gateways import (
     Gateway,
@@ -13,10 +16,12 @@ from dds_pipelines.gateways import (
     SliceResult,
     TenantYear,
     inventory_of,
+    staged_table_name,
 )
 from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.orchestration.checks import EventLog, with_summary
 from dds_pipelines.runs.model import Run, State
+from dds_pipelines.storage.connections import column_types
 
 _ERRORS = {
     "failed": "Its last refresh failed, and it keeps its old rows.",
@@ -47,16 +52,22 @@ class Slices:
         results = [result for result in results if result.table in self._tables]
         shapes = {name: (t.by_tenant, t.by_year) for name, t in self._tables.items()}
         add_partitions(instance, self.gateway, ((r.key, *shapes[r.table]) for r in results))
+        # Dagster takes a table's columns and size from its latest materialization.
+        last = {r.table: r for r in results if r.outcome in ("loaded", "unchanged")}
+        described = self._describe(last)
         for result in results:
             details = {"outcome": result.outcome, "run": run.id}
             if result.outcome in ("loaded", "unchanged"):
-                yield from self._refreshed(result.table, result.key, result.rows, details)
+                whole = described.get(result.table, {}) if last[result.table] is result else {}
+                yield from self._refreshed(result.table, result.key, result.rows, details, whole)
             else:
                 reason = f"{_ERRORS['failed']} See `dds runs show {run.id}`."
                 yield self._check(result.table, result.key, details | {"rows": result.rows}, reason)
         for pair, staged in self._unread(run, results).items():
             if staged is None:
-                yield from self._refreshed(*pair, 0, {"outcome": "empty", "run": run.id})
+                yield from self._refreshed(
+                    *pair, 0, {"outcome": "empty", "run": run.id}, described.get(pair[0], {})
+                )
             elif staged.check == "vanished":
                 yield self._verdict(staged)
 
@@ -101,6 +112,27 @@ class Slices:
             if key in tables and state != "under way":
                 yield dg.AssetCheckEvaluation(key, CHECK, True, {"rows": 0}, partition=partition)
 
+    def _describe(self, tables: Collection[str]) -> dict[str, dict[str, Any]]:
+        """The columns and the number of rows that each of these tables has in staging now."""
+        if not tables:
+            return {}
+        rows: Counter[str] = Counter()
+        try:
+            for entry in inventory_of(self.gateway, "table"):
+                rows[entry.table] += entry.staged_rows or 0
+            with self.gateway.connect() as target:
+                schema = self.gateway.schema
+                types = {t: column_types(target, schema, staged_table_name(t)) for t in tables}
+        except DdsError:
+            return {}
+        return {
+            table: {
+                "dagster/column_schema": dg.TableSchema.from_name_type_dict(types[table]),
+                "dagster/row_count": rows[table],
+            }
+            for table in tables
+        }
+
     def _unread(
         self, run: Run, results: Sequence[SliceResult]
     ) -> dict[tuple[str, TenantYear], InventorySlice | None]:
@@ -126,12 +158,18 @@ class Slices:
         return {pair: staged.get(pair) for pair in open_pairs}
 
     def _refreshed(
-        self, table: str, place: TenantYear, rows: int, details: dict[str, Any]
+        self,
+        table: str,
+        place: TenantYear,
+        rows: int,
+        details: dict[str, Any],
+        whole: dict[str, Any],
     ) -> Iterator[Event]:
         partition = self._partition(table, place)
         count = "dagster/partition_row_count" if partition else "dagster/row_count"
-        metadata = details | {count: rows}
-        yield dg.AssetMaterialization(self._keys[table], metadata=metadata, partition=partition)
+        metadata = details | whole | {count: rows}
+        tags = data_version(details["outcome"] == "loaded")
+        yield dg.AssetMaterialization(self._keys[table], None, metadata, partition, tags)
         yield self._check(table, place, details | {"rows": rows})
 
     def _verdict(self, entry: InventorySlice) -> dg.AssetCheckEvaluation:

@@ -70,11 +70,12 @@ def wire(project_folder: ProjectFolder, gateway: Gateway) -> Wiring:
         events=lambda run, instance: Slices(gateway).of_run(
             instance, run, stored_events(project_folder, run)
         ),
+        upstream=[assets.source_spec(gateway, table) for table in gateway.known_tables()],
     )
 
 
 def _refresh_op(gateway: Gateway) -> str:
-    return dagster_name(gateway.flow, gateway.name, "refresh")
+    return dagster_name(gateway, "refresh")
 
 
 def _refresh(
@@ -141,7 +142,7 @@ def _selection_job(gateway: Gateway) -> dg.JobDefinition:
         yield from _refresh(context, gateway, config, lambda: request_of(gateway, config))
 
     @dg.job(
-        name=dagster_name(gateway.flow, gateway.name),
+        name=dagster_name(gateway),
         description="Refreshes the gateway's own selection, or the one given in the Launchpad.",
     )
     def job() -> None:
@@ -157,7 +158,7 @@ def _table_definitions(gateway: Gateway) -> Iterator[dg.Definitions]:
             partitions = assets.Partitions(gateway, *shape)
             definition = _tables(gateway, tables, partitions)
             job = dg.define_asset_job(
-                dagster_name(gateway.flow, gateway.name, partitions.suffix),
+                dagster_name(gateway, partitions.suffix),
                 [definition],
                 description="Refreshes these tables for the partitions that you pick.",
             )
@@ -185,7 +186,7 @@ def _tables(
         return replace(whole, select=Select())
 
     @dg.multi_asset(
-        name=dagster_name(gateway.flow, gateway.name, f"{partitions.suffix}_tables"),
+        name=dagster_name(gateway, f"{partitions.suffix}_tables"),
         specs=specs,
         check_specs=[assets.check_spec(spec) for spec in specs],
         can_subset=True,
@@ -211,13 +212,13 @@ def _check_alone(
 
 
 def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
-    @dg.op(name=dagster_name(gateway.flow, gateway.name, "take_inventory"))
+    @dg.op(name=dagster_name(gateway, "take_inventory"))
     def count(context: dg.OpExecutionContext) -> None:
         with dagster_worker(context, gateway.project_folder):
             _take_inventory(context, gateway, RefreshRequest(), reads=False)
 
     @dg.job(
-        name=dagster_name(gateway.flow, gateway.name, "inventory"),
+        name=dagster_name(gateway, "inventory"),
         description="Looks for new tenants, years and tables. It loads nothing.",
         tags=one_at_a_time(gateway),
     )
@@ -229,7 +230,7 @@ def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
 
 def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.SensorDefinition:
     @dg.sensor(
-        name=dagster_name(gateway.flow, gateway.name, "new_partitions"),
+        name=dagster_name(gateway, "new_partitions"),
         description="Shows the tenants, years and faults that runs and inventories have found.",
         job=inventory,
         minimum_interval_seconds=30,

@@ -6,17 +6,19 @@ from typing import Any
 import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.execution import (
     conclude,
     dagster_worker,
     launched_runs,
     requested_by,
+    show,
 )
 from dds_pipelines.defs.wiring import Launch, Wiring, one_at_a_time
 from dds_pipelines.importers import SENSOR, FileSpec, Importer
 from dds_pipelines.orchestration.bulk_events import Event
 from dds_pipelines.runs import launches
-from dds_pipelines.runs.dagster_names import asset_prefix, dagster_name, slug
+from dds_pipelines.runs.dagster_names import asset_prefix, dagster_name, prefixed_key, slug
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
 
@@ -30,7 +32,7 @@ _SHOWN_COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
 
 def wire(project_folder: ProjectFolder, importer: Importer) -> Wiring:
     """Build the Dagster definitions of an importer."""
-    name = dagster_name(importer.flow, importer.name)
+    name = dagster_name(importer)
     tables = _tables(project_folder, importer)
     job = dg.define_asset_job(
         name,
@@ -45,6 +47,7 @@ def wire(project_folder: ProjectFolder, importer: Importer) -> Wiring:
         launches=lambda runs, instance: [Launch(runs, dg.RunRequest(job_name=name))],
         events=lambda run, instance: _events(importer, run),
         sensor=SENSOR,
+        upstream=[_inbox(importer)],
     )
 
 
@@ -52,7 +55,7 @@ def _tables(project_folder: ProjectFolder, importer: Importer) -> dg.AssetsDefin
     specs = [_asset(importer, name, file) for name, file in importer.files.items()]
 
     @dg.multi_asset(
-        name=dagster_name(importer.flow, importer.name, "deliveries"),
+        name=dagster_name(importer, "deliveries"),
         specs=specs,
         check_specs=[
             dg.AssetCheckSpec(check, asset=spec.key, description=description)
@@ -77,7 +80,7 @@ def _tables(project_folder: ProjectFolder, importer: Importer) -> dg.AssetsDefin
             has_work = launched != [] and context.selected_asset_keys
             for run in import_deliveries(importer, worker, request) if has_work else ():
                 ended.append(run)
-                yield from _events(importer, run)
+                yield from show(context, _events(importer, run))
                 launches.mark_shown(worker.ledger, [run])
             if not ended:
                 context.log.info("Nothing was imported. The checks keep their latest results.")
@@ -101,13 +104,23 @@ def _key(importer: Importer, table: str) -> dg.AssetKey:
     return dg.AssetKey([*asset_prefix(importer), slug(table)])
 
 
+def _inbox(importer: Importer) -> dg.AssetSpec:
+    return dg.AssetSpec(
+        list(prefixed_key(importer.project_folder, "inboxes", slug(importer.name))),
+        group_name=dagster_name(importer),
+        description=f"The folder in which the deliveries of {importer.name} arrive.",
+        kinds={"file"},
+    )
+
+
 def _asset(importer: Importer, name: str, file: FileSpec) -> dg.AssetSpec:
     columns = [dg.TableColumn(header, file.column(header).type) for header in file.listed]
     return dg.AssetSpec(
         _key(importer, file.table),
-        group_name=dagster_name(importer.flow, importer.name),
+        group_name=dagster_name(importer),
         description=f"The history of {name}. {importer.layout.description}".strip(),
-        kinds={"postgres", "csv"},
+        deps=[_inbox(importer)],
+        kinds={"postgres"},
         metadata={
             "dagster/table_name": f"{importer.schema}.{file.table}",
             "dagster/column_schema": dg.TableSchema(columns),
@@ -124,11 +137,14 @@ def _events(importer: Importer, run: Run) -> Iterator[Event]:
         key = _key(importer, counts["table"])
         metadata = {name: counts[name] for name in _SHOWN_COUNTS} | origin
         metadata |= {"dagster/row_count": counts["open_now"], "valid_from": result["valid_from"]}
-        yield dg.AssetMaterialization(key, metadata=metadata)
+        tags = data_version(any(counts[name] for name in ("new", "changed", "closed")))
+        yield dg.AssetMaterialization(key, metadata=metadata, tags=tags)
         yield from _checks(key, counts)
     for table, count in result.get("deleted", {}).items():
         metadata = origin | {"dagster/row_count": 0, "deleted": count}
-        yield dg.AssetMaterialization(_key(importer, table), metadata=metadata)
+        yield dg.AssetMaterialization(
+            _key(importer, table), metadata=metadata, tags=data_version(True)
+        )
     if "failed_check" in result:
         yield dg.AssetCheckEvaluation(
             asset_key=_key(importer, result["failed_table"]),

@@ -4,38 +4,40 @@ A check publishes nothing, so it is no run in the ledger. The revisions that it 
 """
 
 from datetime import datetime
-from pathlib import Path
 
 import dagster as dg
 
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs.execution import dagster_worker
 from dds_pipelines.exports import ExportJob, jobs_due, take_watched
 from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import prefixed
 from dds_pipelines.runs.ledger import Ledger
 
 LATE_DATA_JOB = "dds_late_data"
 _ENDED = {dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED}
 
 
-def late_data_definitions(root: Path) -> dg.Definitions:
+def late_data_definitions(project_folder: ProjectFolder) -> dg.Definitions:
     """The sensor `dds_late_data` and the job that it starts."""
+    root, name = project_folder.root, prefixed(project_folder, LATE_DATA_JOB)
 
-    @dg.op(name=f"{LATE_DATA_JOB}__check")
+    @dg.op(name=f"{name}__check")
     def check(context: dg.OpExecutionContext) -> None:
         project = current_project(root)
         with dagster_worker(context, project.project_folder) as worker:
             claim_revisions(project, worker.ledger, worker.clock())
 
-    @dg.job(name=LATE_DATA_JOB)
+    @dg.job(name=name)
     def check_job() -> None:
         """Reads incomplete export windows again, and asks for revisions where values arrived."""
         check()
 
     @dg.sensor(
-        name=LATE_DATA_JOB,
+        name=name,
         job=check_job,
         minimum_interval_seconds=15,
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -48,7 +50,7 @@ def late_data_definitions(root: Path) -> dg.Definitions:
             if not _jobs_due(project, Ledger(connection), utc_now()):
                 return dg.SkipReason("Nothing is due.")
         # One check at a time, so that a dead source holds one slot at most.
-        latest = context.instance.get_runs(dg.RunsFilter(job_name=LATE_DATA_JOB), limit=1)
+        latest = context.instance.get_runs(dg.RunsFilter(job_name=name), limit=1)
         if latest and latest[0].status not in _ENDED:
             return dg.SkipReason("A check is under way.")
         return dg.RunRequest()

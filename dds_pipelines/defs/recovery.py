@@ -13,7 +13,7 @@ from dds_pipelines.orchestration.own_runs import (
 )
 from dds_pipelines.project import Project
 from dds_pipelines.runs import launches
-from dds_pipelines.runs.dagster_names import LAUNCH_TAG
+from dds_pipelines.runs.dagster_names import LAUNCH_TAG, is_guest
 from dds_pipelines.runs.heartbeats import store_queued
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.server.child import STARTED_VARIABLE
@@ -31,10 +31,12 @@ _UNDER_WAY = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CA
 def recover(project: Project, ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:
     """End dead runs on both sides, launch lost ones again, and note those that are queued."""
     ledger.recover(now)
-    _end_dead_dagster_runs(ledger, instance, now)
+    # Another team's deployment looks after its Dagster runs itself.
+    if not is_guest(project.project_folder):
+        _end_dead_dagster_runs(ledger, instance, now)
+        _note_queued_runs(project, ledger, instance)
     _relaunch_lost_runs(ledger, instance, now)
     _drop_runs_of_removed_jobs(project, ledger, now)
-    _note_queued_runs(project, ledger, instance)
 
 
 def _end_dead_dagster_runs(ledger: Ledger, instance: dg.DagsterInstance, now: datetime) -> None:

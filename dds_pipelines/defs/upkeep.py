@@ -4,10 +4,10 @@ import json
 import time
 from collections.abc import Mapping
 from itertools import islice
-from pathlib import Path
 
 import dagster as dg
 
+from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
 from dds_pipelines.defs.data_versions import with_versions
@@ -17,6 +17,7 @@ from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.retention import apply_retention
 from dds_pipelines.project import current_project
 from dds_pipelines.runs import launches
+from dds_pipelines.runs.dagster_names import prefixed
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.mail import send_reports
 
@@ -24,17 +25,28 @@ from dds_pipelines.runs.mail import send_reports
 _TICK_BUDGET_SECONDS, _MAIL_SECONDS = 15, 10
 
 
-def upkeep_sensors(root: Path, wirings: Mapping[tuple[str, str], Wiring]) -> dg.Definitions:
+def upkeep_sensors(
+    project_folder: ProjectFolder, wirings: Mapping[tuple[str, str], Wiring]
+) -> dg.Definitions:
     """The sensors `dds_history` and `dds_upkeep`."""
+    root, running = project_folder.root, dg.DefaultSensorStatus.RUNNING
 
-    @dg.sensor(minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
+    @dg.sensor(
+        name=prefixed(project_folder, "dds_history"),
+        minimum_interval_seconds=10,
+        default_status=running,
+    )
     @not_in_previews
     def dds_history(context: dg.SensorEvaluationContext) -> None:
         """Shows command-line runs on their assets."""
         with current_project(root).project_folder.connect() as connection:
             _show_runs(context, Ledger(connection), wirings)
 
-    @dg.sensor(minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
+    @dg.sensor(
+        name=prefixed(project_folder, "dds_upkeep"),
+        minimum_interval_seconds=30,
+        default_status=running,
+    )
     @not_in_previews
     def dds_upkeep(context: dg.SensorEvaluationContext) -> None:
         """Sends status reports that are still due, and applies retention."""

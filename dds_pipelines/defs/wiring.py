@@ -35,13 +35,15 @@ class Wiring:
     events: Callable[[Run, dg.DagsterInstance], Iterable[Event]]
     # If set, a sensor with this suffix calls `claim_due` every few seconds.
     sensor: str | None = None
+    # The source tables, files and inboxes that its assets read. Jobs may share them.
+    upstream: Sequence[dg.AssetSpec] = ()
 
     @property
     def instigators(self) -> dict[str, str]:
         """The suffix of each of its schedules and sensors, by their names in Dagster."""
         suffixes = filter(None, [*(schedule.name for schedule in self.job.schedules), self.sensor])
         own = {s.name: s.name.partition("__")[2] for s in self.definitions.sensors or ()}
-        return own | {dagster_name(self.job.flow, self.job.name, s): s for s in suffixes}
+        return own | {dagster_name(self.job, s): s for s in suffixes}
 
     @property
     def asset_keys(self) -> Iterator[dg.AssetKey | dg.AssetCheckKey]:
@@ -55,4 +57,4 @@ class Wiring:
 
 def one_at_a_time(job: Job) -> dict[str, str]:
     """The tags of a Dagster job whose runs must not overlap."""
-    return {SERIAL_TAG: dagster_name(job.flow, job.name)}
+    return {SERIAL_TAG: dagster_name(job)}

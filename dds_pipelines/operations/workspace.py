@@ -76,13 +76,13 @@ def _location(root: Path, entry: object) -> Location | None:
     name, is_file = code, kind == "python_file"
     if is_file:
         name, code = Path(code).name, str(root / code)
-    options = (option, code, "--working-directory", str(root / fields.get("working_directory", "")))
+    options = [option, code, "--working-directory", str(root / fields.get("working_directory", ""))]
     if attribute := fields.get("attribute"):
-        name, options = f"{name}:{attribute}", (*options, "--attribute", attribute)
+        name, options = f"{name}:{attribute}", [*options, "--attribute", attribute]
     python = root / Path(fields.get("executable_path", sys.executable)).expanduser()
     if not python.is_file():
         raise ValueError(f"There is no {python}. Correct `executable_path`.")
-    return Location(fields.get("location_name", name), options, str(python))
+    return Location(fields.get("location_name", name), tuple(options), str(python))
 
 
 def _remote(given: object) -> Location:

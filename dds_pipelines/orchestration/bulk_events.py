@@ -20,7 +20,7 @@ from dagster._core.storage.event_log.schema import (
 from dagster_postgres import PostgresEventLogStorage
 from sqlalchemy import Connection, text
 
-from dds_pipelines.orchestration.checks import with_targets
+from dds_pipelines.orchestration.checks import EventLog, with_targets
 from dds_pipelines.orchestration.patches import require
 
 Event: TypeAlias = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
@@ -54,11 +54,24 @@ class Origin(NamedTuple):
         return cls(context.run.run_id, context.run.job_name, step.key)
 
 
+def stores_in_bulk(instance: dg.DagsterInstance) -> bool:
+    """Whether the storage is ours, so that we may write to its tables."""
+    return isinstance(instance.event_log_storage, EventLog)
+
+
 def report_in_bulk(
     instance: dg.DagsterInstance, events: Sequence[Event], origin: Origin | None = None
 ) -> None:
-    """Store the events, with the check results last so that they can name their targets."""
+    """Store the events, with the check results last so that they can name their targets.
+
+    Any other storage gets them by Dagster's own means, without the check results of partitions.
+    """
     origin = origin or Origin()
+    if not stores_in_bulk(instance):
+        for event in events:
+            if not (isinstance(event, dg.AssetCheckEvaluation) and event.partition):
+                instance.report_runless_asset_event(event)
+        return
     for start in range(0, len(events), EVENTS_AT_ONCE):
         others, results = split_results(events[start : start + EVENTS_AT_ONCE])
         if others:

@@ -62,6 +62,6 @@ class Caller:
     @cached_property
     def _jobs(self) -> dict[str, tuple[str, str | None]]:
         return {
-            dagster_name(job.flow, job.name): (f"{job.flow} {job.name}", ownership.author_of(job))
+            dagster_name(job): (f"{job.flow} {job.name}", ownership.author_of(job))
             for job in self._site.project.jobs
         }

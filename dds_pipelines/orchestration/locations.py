@@ -12,7 +12,6 @@ from dagster._core.remote_representation.external_data import (
     RepositoryErrorSnap,
     RepositorySnap,
 )
-from dagster._core.workspace.workspace import CodeLocationEntry
 from dagster._grpc.client import DagsterGrpcClient
 from dagster._serdes import deserialize_value
 from dagster_shared.error import SerializableErrorInfo
@@ -21,20 +20,12 @@ from dds_pipelines.orchestration.patches import patch
 
 
 def fetch_jobs_on_demand() -> None:
-    """Fetch a job's snapshot when it is needed. Dagster fetches all: 23 MB for 500 exports."""
+    """Fetch a job's snapshot when it is needed. Dagster fetches all at once.
+
+    With 500 exports, that makes `dds up` take 29 s instead of 9 to 14 s.
+    """
     patch(snapshot_repository, "sync_get_external_repositories_data_grpc", _repositories)
     patch(GrpcServerCodeLocation, "_job_ref_to_snap", _job)
-
-
-def is_current(entry: CodeLocationEntry) -> bool:
-    """Whether loading it again would give the same. Each reload gives the server a new id."""
-    location = entry.code_location
-    if not isinstance(location, GrpcServerCodeLocation):
-        return False
-    try:
-        return location.client.get_server_id() == location.server_id
-    except Exception:
-        return False
 
 
 def _repositories(

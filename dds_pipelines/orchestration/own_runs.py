@@ -21,10 +21,10 @@ _NAMES = ("dds_", *(f"{flow.name}_" for flow in FLOWS))
 _ASSETS = ("broken_config", *(f"{flow.name}s" for flow in FLOWS))
 
 
-def our_locations(instance: dg.DagsterInstance) -> set[str]:
+def our_locations(instance: dg.DagsterInstance, dispatch: str = DISPATCH_SENSOR) -> set[str]:
     """The names under which workspace.yaml loads our definitions, or has loaded them."""
     sensors = instance.all_instigator_state(instigator_type=InstigatorType.SENSOR)
-    return {LOCATION, *(_location(s) for s in sensors if s.instigator_name == DISPATCH_SENSOR)}
+    return {LOCATION, *(_location(s) for s in sensors if s.instigator_name == dispatch)}
 
 
 def is_our_run(run: dg.DagsterRun, locations: Iterable[str]) -> bool:
@@ -50,9 +50,7 @@ class JobIndex:
 
     def __init__(self, jobs: Iterable[Job]) -> None:
         self._jobs: Mapping[object, Job] = {
-            name: job
-            for job in jobs
-            for name in (dagster_name(job.flow, job.name), asset_prefix(job))
+            name: job for job in jobs for name in (dagster_name(job), asset_prefix(job))
         }
 
     def jobs_of(self, run: dg.DagsterRun) -> list[Job]:
@@ -78,10 +76,11 @@ def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     return (instance.get_run_by_id(run.run_id) or run).status in stopped
 
 
-def stopped_instigators(instance: dg.DagsterInstance) -> set[str]:
-    """The names of our schedules and sensors that a user has stopped."""
+def stopped_instigators(instance: dg.DagsterInstance, dispatch: str) -> set[str]:
+    """The names of the stopped schedules and sensors in the location of the sensor `dispatch`."""
     states = instance.all_instigator_state(instigator_statuses={InstigatorStatus.STOPPED})
-    return {state.instigator_name for state in our_instigators(instance, states)}
+    locations = our_locations(instance, dispatch) if states else set()
+    return {state.instigator_name for state in states if _location(state) in locations}
 
 
 def _assets(run: dg.DagsterRun) -> set[dg.AssetKey]:

@@ -12,6 +12,7 @@ from dagster._core.storage.tags import REPOSITORY_LABEL_TAG
 from dds_pipelines.core.errors import describe
 from dds_pipelines.orchestration.own_runs import is_our_run, our_instigators, our_locations
 from dds_pipelines.project import Project
+from dds_pipelines.runs.dagster_names import is_guest
 from dds_pipelines.runs.heartbeats import beat, heartbeats
 from dds_pipelines.runs.ledger import Ledger
 
@@ -53,7 +54,7 @@ def apply_retention(
     """Remove old files, logs and Dagster history, about once an hour.
 
     What is left at the deadline waits for the next call. `assets` are our assets and checks, and
-    the history of any others stays.
+    the history of any others stays, as does all history in a deployment that is not ours.
     """
     last = heartbeats(ledger.connection).get(_HEARTBEAT)
     if last and not last.problem and now - last.at <= _EVERY:
@@ -67,8 +68,9 @@ def apply_retention(
     try:
         cutoff = now - timedelta(days=project.project_folder.settings.retention.log_days)
         ledger.trim_logs(cutoff)
-        portions = _trim_dagster(ledger, instance, assets, now, cutoff)
-        finished = all(time.monotonic() < deadline for _ in portions)
+        if not is_guest(project.project_folder):
+            portions = _trim_dagster(ledger, instance, assets, now, cutoff)
+            finished = all(time.monotonic() < deadline for _ in portions)
     except Exception as error:
         problems.append(describe(error))
     if finished or problems:

@@ -33,6 +33,8 @@ class Concern:
     reason: str
     next_step: str = ""
     run_ids: Sequence[int] = ()
+    # What only admins and the command line may read, since it may quote data.
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Schedule:
 
 class Job(Protocol):
     """One export job, gateway or importer whose config is valid."""
+
+    @property
+    def project_folder(self) -> ProjectFolder:
+        """The project that it belongs to."""
 
     @property
     def flow(self) -> str:

@@ -163,7 +163,7 @@ class Platform:
 def _code_server(location: Location, base: Command) -> Command:
     # A socket in a closed folder, because whoever reaches a code server can run code.
     socket = short_path(Path(base.environment["DAGSTER_HOME"], slug(location.name)))
-    line = ("dagster", "code-server", "start", "--socket", str(socket), "--max-workers", "16")
+    line = ["dagster", "code-server", "start", "--socket", str(socket), "--max-workers", "16"]
     line += ("--location-name", location.name, *location.options)
     return replace(base, line=line, socket=socket, python=location.python)
 

@@ -63,6 +63,14 @@ def fetch_value(connection: Connection, query: Any, parameters: Any = None) -> A
     return row[0] if row else None
 
 
+def column_types(connection: Connection, schema: str, table: str) -> dict[str, str]:
+    """A table's columns in their order, each with its type. A missing table has none."""
+    query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
+               WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+               ORDER BY attnum"""
+    return dict(connection.execute(query, [sql.Identifier(schema, table).as_string()]).fetchall())
+
+
 def lock(connection: Connection, *name: object) -> None:
     """Wait for the named lock, and hold it until the current transaction ends."""
     connection.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [repr(name)])

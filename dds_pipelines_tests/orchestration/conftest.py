@@ -6,7 +6,7 @@ from dagster._core.remote_origin import (
     RemoteRepositoryOrigin,
 )
 
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
 from dds_pipelines.runs.dagster_names import LOCATION
 
@@ -36,6 +36,6 @@ def run_of(job="gateway_erp", location=LOCATION, **details):
 
 def evaluate(project, instance, sensor):
     """One tick of the sensor. Returns its run requests."""
-    repository = build_definitions(project.project_folder).get_repository_def()
+    repository = own_definitions(project.project_folder).get_repository_def()
     context = dg.build_sensor_context(instance=instance, repository_def=repository)
     return repository.get_sensor_def(sensor).evaluate_tick(context).run_requests

@@ -16,7 +16,7 @@ from dagster._core.scheduler.instigation import (
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import upkeep
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.defs.recovery import recover
 from dds_pipelines.project import load_project
 from dds_pipelines.runs import launches
@@ -94,7 +94,7 @@ def test_their_stopped_schedule_does_not_pause_ours(project, ledger, instance):
 
 
 def test_each_stopped_sensor_of_ours_is_a_concern(project, instance, dds):
-    sensors = build_definitions(project.project_folder).get_repository_def().sensor_defs
+    sensors = own_definitions(project.project_folder).get_repository_def().sensor_defs
     names = {sensor.name for sensor in sensors} - {"dds_dispatch"}
     assert {"dds_late_data", "gateway_erp__new_partitions"} <= names
     for name in names:

@@ -29,7 +29,6 @@ TARGETS = [
     ("slots", "dagster._utils.tags.TagConcurrencyLimitsCounter.is_blocked"),
     ("webserver", f"{CONTEXT}.WorkspaceRequestContext.permissions_for_owner"),
     ("webserver", "dagster_webserver.webserver.DagsterWebserver.build_graphql_schema"),
-    ("daemon", f"{CONTEXT}.WorkspaceProcessContext.refresh_workspace"),
     ("daemon", f"{CONTROLLER}.SensorDaemon.core_loop"),
     ("daemon", f"{QUEUE}.QueuedRunCoordinatorDaemon._get_runs_to_dequeue"),
     ("daemon", f"{QUEUE}.TagConcurrencyLimitsCounter"),
@@ -37,7 +36,6 @@ TARGETS = [
 ]
 REPLACED_IN_CONTROLLER = [
     "DEFAULT_DAEMON_INTERVAL_SECONDS",
-    "WorkspaceProcessContext",
     "SensorDaemon",
     "QueuedRunCoordinatorDaemon",
 ]

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 from unittest.mock import Mock, create_autospec
 
 import dagster as dg
+from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._core.workspace.load_target import ModuleTarget
 from dagster._grpc.client import DagsterGrpcClient
 from dagster._grpc.server import DagsterApiServer
 
 from dds_pipelines.orchestration.code_server import keep_reaping
-from dds_pipelines.orchestration.daemon import QuietWorkspace
 from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
 from dds_pipelines.runs.dagster_names import LOCATION
 from dds_pipelines.server.service import Command, Service
@@ -25,25 +25,17 @@ def test_a_full_disk_loses_log_lines_quietly(tmp_path, capsys):
     assert service.last_words == "first\nsecond" and capsys.readouterr().err == ""
 
 
-def test_a_job_is_fetched_when_needed_and_a_workspace_refreshed_when_changed(
-    project, instance, monkeypatch
-):
-    def location():
-        workspace.refresh_workspace()
-        return workspace.create_request_context().get_code_location(LOCATION)
-
+def test_a_job_is_fetched_when_needed(project, instance, monkeypatch):
     project.write("config/importers/register/layout.yaml", FILES["importers/register/layout.yaml"])
     fetch_jobs_on_demand()
     fetch = create_autospec(DagsterGrpcClient.external_job, side_effect=FETCH_JOB)
     monkeypatch.setattr(DagsterGrpcClient, "external_job", fetch)
     target = ModuleTarget("dds_pipelines.definitions", None, None, LOCATION)
-    with QuietWorkspace(instance, target) as workspace:
-        first = location()
-        assert location() is first and fetch.call_count == 0
+    with WorkspaceProcessContext(instance, target) as workspace:
+        first = workspace.create_request_context().get_code_location(LOCATION)
+        assert fetch.call_count == 0
         job = first.get_repository("__repository__").get_full_job("importer_register")
         assert job.node_names == ["importer_register__deliveries"] and fetch.call_count == 1
-        monkeypatch.setattr(first.client, "get_server_id", lambda: "reloaded")
-        assert location() is not first
 
 
 def test_the_code_server_clears_up_again_after_a_database_error(monkeypatch):

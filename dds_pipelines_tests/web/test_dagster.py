@@ -39,8 +39,8 @@ MUTATIONS = create_schema().graphql_schema.mutation_type.fields
 DEFINITIONS = """
     from pathlib import Path
     from dds_pipelines.config.project_folder import ProjectFolder
-    from dds_pipelines.defs.build import build_definitions
-    defs = build_definitions(ProjectFolder(Path(__file__).parent))
+    from dds_pipelines.defs.build import own_definitions
+    defs = own_definitions(ProjectFolder(Path(__file__).parent))
 """
 # A location of the users' own, whose names happen to be those of the author's export.
 OTHER = """

@@ -33,4 +33,4 @@ def dagster_link(job: Job) -> str:
     """The path of the job's page in Dagster's UI."""
     if job.flow == "export":
         return f"/assets/exports/{slug(job.name)}"
-    return f"/locations/{LOCATION}/jobs/{dagster_name(job.flow, job.name)}"
+    return f"/locations/{LOCATION}/jobs/{dagster_name(job)}"

@@ -2,7 +2,7 @@ import dagster as dg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.runs.dagster_names import slug
 from dds_pipelines_tests.faults.scenario import Scenario
 
@@ -11,7 +11,7 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
     Scenario(project.root, empty_database, project.url)
     project.write("config/exports/typo.yaml", "period: dayly")
     project.write("config/gateways/Größe.yaml", "source: [")
-    definitions = build_definitions(project.project_folder)
+    definitions = own_definitions(project.project_folder)
     dg.Definitions.validate_loadable(definitions)
     specs = definitions.resolve_all_asset_specs()
     broken = [spec.description for spec in specs if spec.group_name == "broken_config"]
@@ -23,12 +23,12 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
 
 def test_a_run_builds_only_what_its_job_needs(project, empty_database):
     def assets(job):
-        specs = build_definitions(project.project_folder, for_job=job).resolve_all_asset_specs()
+        specs = own_definitions(project.project_folder, for_job=job).resolve_all_asset_specs()
         return {spec.key.path[0] for spec in specs}
 
     Scenario(project.root, empty_database, project.url)
-    assert assets("export_meters") == assets("export_meters__adhoc") == {"exports"}
-    assert assets("__ASSET_JOB") == {"exports", "gateways", "importers"}
+    assert assets("export_meters") == assets("export_meters__adhoc") == {"exports", "sources"}
+    assert assets("__ASSET_JOB") == {"exports", "gateways", "importers", "sources", "inboxes"}
 
 
 @given(st.text(min_size=1), st.text(min_size=1))

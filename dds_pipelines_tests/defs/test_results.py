@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import execution
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.defs.gateway_config import RefreshConfig, config_of, request_of
 from dds_pipelines.exports.schedule.claims import backfill_windows, request_runs
 from dds_pipelines.gateways.config.selection import Select, TenantYear
@@ -47,7 +47,7 @@ class Dagster:
         return requests
 
     def job(self, name):
-        return build_definitions(self.project.project_folder).resolve_job_def(name)
+        return own_definitions(self.project.project_folder).resolve_job_def(name)
 
     def execute(self, job, **arguments):
         return job.execute_in_process(instance=self.instance, raise_on_error=False, **arguments)
@@ -63,7 +63,7 @@ class Dagster:
 
     def shown(self, check):
         """The asset's status and that of each partition, by the calls that the UI makes."""
-        definition = build_definitions(self.project.project_folder).resolve_asset_graph().get(check)
+        definition = own_definitions(self.project.project_folder).resolve_asset_graph().get(check)
         log = self.instance.event_log_storage
         with partition_loading_context(dynamic_partitions_store=self.instance):
             state = log.get_asset_check_state([(check, definition.partitions_def)])[check]

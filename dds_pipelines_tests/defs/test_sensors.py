@@ -8,7 +8,7 @@ import pytest
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import upkeep
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.orchestration import wake_up
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.checks import with_targets
@@ -88,7 +88,7 @@ def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, 
 def test_schedules_start_their_work_themselves_and_only_once(tick, project, instance):
     nightly = "\n        schedules: {nightly: {cron: '0 2 * * *'}}"
     project.write("config/gateways/erp.yaml", FILES["gateways/erp.yaml"] + nightly)
-    repository = build_definitions(project.project_folder).get_repository_def()
+    repository = own_definitions(project.project_folder).get_repository_def()
 
     def requested():
         context = dg.build_schedule_context(instance, utc_now(), repository_def=repository)
@@ -111,7 +111,7 @@ def test_the_inbox_sensor_starts_an_import(tick, project):
 def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance, monkeypatch):
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []
-    job = build_definitions(project.project_folder).resolve_job_def(request.job_name)
+    job = own_definitions(project.project_folder).resolve_job_def(request.job_name)
     run_id = job.execute_in_process(
         instance=instance, partition_key=request.partition_key, tags=request.tags
     ).run_id
