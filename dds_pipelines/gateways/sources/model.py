@@ -47,8 +47,12 @@ class Table:
     error: DdsError | None = None
     # The tables that its rows reach by `via`, nearest first.
     parents: Sequence[str] = ()
-    # Columns that no two of its rows share. `_tenant` is among them if tenants have own tables.
+    # Columns that no two of its rows share. `_tenant` and `_fiscal_year` may be among them.
     key: Sequence[str] = ()
+    # Columns that every write changes, such as a rowversion. They hold no data of the books.
+    version_columns: Sequence[str] = ()
+    # Each name or pattern under `hash_columns`, with a digest of the key.
+    hash_rules: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def summed(self) -> list[str]:

@@ -68,7 +68,6 @@ class StoredTable:
     # Those that the source named before its rows were read.
     declared_columns: Sequence[str]
     vanished_columns: Sequence[str]
-    hashed_columns: Sequence[str]
     memory: dict[str, Any]
     error: str | None
     vanished_at: datetime | None
@@ -107,15 +106,16 @@ class StagingState:
         """A table passes to another gateway only if that reads the same source, as on a rename."""
         query = f"""
             INSERT INTO {self._schema}._dds_tables AS t
-                (source_id, table_name, staged_name, gateway, source, dataset, by_tenant, by_year)
+                (source_id, table_name, staged_name, gateway, source, dataset, by_tenant, by_year,
+                 hash_rules)
             VALUES (%(source_id)s, %(name)s, %(staged)s, %(gateway)s, %(source)s, %(dataset)s,
-                    %(by_tenant)s, %(by_year)s)
+                    %(by_tenant)s, %(by_year)s, %(rules)s)
             ON CONFLICT (source_id, table_name) DO UPDATE
             SET gateway = excluded.gateway, source = excluded.source, dataset = excluded.dataset,
                 vanished_at = NULL
             WHERE t.gateway = excluded.gateway OR t.source = excluded.source"""
-        staged = staged_table_name(table.name)
-        if not self._execute(query, **vars(table), staged=staged, source=source).rowcount:
+        values = {"staged": staged_table_name(table.name), "rules": Jsonb(table.hash_rules)}
+        if not self._execute(query, **vars(table), **values, source=source).rowcount:
             raise self._taken_by(self.tables()[table.name])
 
     def _taken_by(self, owner: StoredTable) -> TableUnfit:

@@ -85,7 +85,8 @@ def _format_2(schema: str) -> list[str]:
     return [
         f"""ALTER TABLE {s}._dds_tables
     ADD vanished_at timestamptz,
-    ADD hashed_columns jsonb NOT NULL DEFAULT '[]'""",
+    ADD hash_rules jsonb NOT NULL DEFAULT '{{}}',
+    ADD hashed_at timestamptz""",
         f"""ALTER TABLE {s}._dds_slices
     ADD source_fingerprint text,
     ADD surveyed_at timestamptz,

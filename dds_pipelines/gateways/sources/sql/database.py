@@ -83,6 +83,8 @@ class Database(ABC):
     check_cancelled: Callable[[], None]
     default_schema: str | None = None
     count = "COUNT(*)"
+    # A table of one row, to join a condition to.
+    one_row = "(SELECT 1 AS dds_one)"
     # Whether its systems write 1753-01-01 for no date.
     has_blank_dates = False
     # Whether an instant loses the offset that it was written with.
@@ -190,7 +192,7 @@ class Database(ABC):
 
     def filtered(self, relation: Relation, condition: str) -> str:
         """For FROM: the rows that fit, as t0. Tables that are joined later do not shadow names."""
-        return f"{self.name_of(relation)} t0 JOIN (SELECT 1 AS dds_one) w0 ON {condition}"
+        return f"{self.name_of(relation)} t0 JOIN {self.one_row} w0 ON {condition}"
 
     def name_of(self, relation: Relation) -> str:
         return ".".join(self.quote(name) for name in (relation.schema, relation.name) if name)
