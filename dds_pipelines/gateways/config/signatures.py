@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
 from dds_pipelines.gateways.staging.names import digest
 from dds_pipelines.gateways.staging.state import StoredSlice
 
 _LISTS_OF_TENANTS = {"names", "databases", "schemas"}
 _YEAR_FIELDS = {"date_column", "year_column", "period_column", "year_from", "via"}
+# After a stored slicing, it has the slice loaded again, whichever years a run chooses.
+STALE = " stale"
 
 
 def signature_of(gateway: Gateway, table: Table) -> str:
@@ -24,6 +27,8 @@ def signature_of(gateway: Gateway, table: Table) -> str:
         gateway.timezone,
         table.spec.model_dump_json(exclude={"index", "join_keys", "may_be_emptied"}),
         [(column.name, column.sql_type) for column in table.columns],
+        sorted(table.hash_rules.items()),
+        _filters(gateway, table),
     )
 
 
@@ -33,18 +38,29 @@ class Slicing:
 
     tenant_rule: str
     year_rule: str
+    # Of the `where` of the table and of its parents. Empty without any.
+    filter_rule: str
     # A tenant's first day of the year, where that matters.
     year_start: Callable[[str | None], str]
 
     def of(self, key: TenantYear) -> str:
-        return f"{self.tenant_rule} {self.year_rule} {self.year_start(key.tenant)}"
+        tenants = f"{self.tenant_rule}/{self.filter_rule}".rstrip("/")
+        return f"{tenants} {self.year_rule} {self.year_start(key.tenant)}"
 
     def has_changed(self, key: TenantYear, stored: StoredSlice) -> bool:
         """Whether the slice holds rows that were placed by other rules."""
-        return bool(stored.loaded_rows) and stored.slicing not in (None, self.of(key))
+        is_other = stored.slicing not in (None, self.of(key))
+        return (bool(stored.loaded_rows) and is_other) or self.has_other_filter(stored)
+
+    def has_other_filter(self, stored: StoredSlice) -> bool:
+        """Whether the slice may hold rows that a new `where` keeps out."""
+        loaded_by = (stored.slicing or "").partition(" ")[0].partition("/")[2]
+        return bool(stored.loaded_rows and self.filter_rule) and loaded_by != self.filter_rule
 
     def has_other_tenants(self, stored: StoredSlice) -> bool:
-        return stored.slicing is not None and stored.slicing.split()[0] != self.tenant_rule
+        """Also under a new `where`, which may keep a whole tenant out."""
+        loaded_by = (stored.slicing or "").partition(" ")[0].partition("/")[0]
+        return loaded_by not in ("", self.tenant_rule) or self.has_other_filter(stored)
 
 
 def slicing_of(gateway: Gateway, table: Table) -> Slicing:
@@ -56,9 +72,26 @@ def slicing_of(gateway: Gateway, table: Table) -> Slicing:
         table.spec.model_dump_json(include={"tenant_column", "via"}, exclude_defaults=True),
     )
     years = table.spec.model_dump_json(include=_YEAR_FIELDS, exclude_defaults=True)
+    declared = [
+        column.model_dump_json(exclude_defaults=True)
+        for entry in _entries(gateway, table)
+        if (column := entry.columns.get(table.spec.date_column or ""))
+    ]
     starts = spec.tenants.fiscal_year_starts
     return Slicing(
         digest(table.by_tenant and tenants)[:12],
-        digest(table.by_year and years, is_dated and gateway.timezone)[:12],
+        digest(table.by_year and years, is_dated and gateway.timezone, *declared)[:12],
+        digest(filters)[:12] if (filters := _filters(gateway, table)) else "",
         lambda tenant: starts.get(tenant or "", spec.fiscal_year_start) if is_dated else "",
     )
+
+
+def _entries(gateway: Gateway, table: Table) -> list[SqlTable]:
+    """Those of a SQL table and of its parents."""
+    if not isinstance(gateway.spec, SqlGateway) or not isinstance(table.spec, SqlTable):
+        return []
+    return [table.spec, *(gateway.spec.entry_of(parent, True) for parent in table.parents)]
+
+
+def _filters(gateway: Gateway, table: Table) -> list[str]:
+    return [entry.where for entry in _entries(gateway, table) if entry.where]

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 import psycopg
 
+from dds_pipelines.config.drafts import as_yaml
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.config.spec import Target
-from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
+from dds_pipelines.gateways.config.table_spec import matches
+from dds_pipelines.gateways.sources.model import AnyColumn, SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.staging.foreign_writes import (
     locate_damage,
     logged_broken_seal,
@@ -29,13 +31,21 @@ from dds_pipelines.gateways.staging.names import (
     staged_table_name,
 )
 from dds_pipelines.gateways.staging.state_schema import stored_format
-from dds_pipelines.gateways.staging.widening import is_float, staged_type
+from dds_pipelines.gateways.staging.widening import fits_text, is_float, staged_type
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.table_locks import TableInUse, lock_tables
 
 log = logging.getLogger(__name__)
 
 MOST_COLUMNS = 1590
+_OWN_TABLE = (
+    "give this gateway a table of its own: rename the entry (a SQL source's name then goes under "
+    "`table`), or choose another `target.schema`."
+)
+# The objects that use a column, given its table and its name.
+_DEPENDANTS = """SELECT objid FROM pg_depend JOIN pg_attribute
+    ON (attrelid, attnum) = (refobjid, refobjsubid)
+    WHERE attrelid = %s::regclass AND attname = %s"""
 _KEY_TYPES = re.compile(
     r"(smallint|integer|bigint|numeric|text|character( varying)?|uuid)(\(.*\))?"
 )
@@ -124,11 +134,6 @@ class _Planner:
         self.wanted = {staged_column_name(c.name): c.sql_type for c in table.columns}
         self.wanted |= {TENANT: "text"} if table.by_tenant else {}
         self.wanted |= {FISCAL_YEAR: "integer"} if table.by_year else {}
-        self.inferred = {
-            staged_column_name(column.name)
-            for column in table.columns
-            if isinstance(column, SqlColumn) and column.is_inferred
-        }
         self.result = ColumnPlan()
 
     def plan(self) -> ColumnPlan:
@@ -168,13 +173,14 @@ class _Planner:
 
     def _change(self) -> None:
         clauses = []
+        sources = {staged_column_name(column.name): column for column in self.table.columns}
         for name, sql_type in self.wanted.items():
-            column = quote(name)
+            column, source = quote(name), sources.get(name, SqlColumn(name, sql_type))
             if name not in self.staged:
                 clauses.append(f"ADD COLUMN {column} {sql_type}")
                 self.result.changes.append(f"added the column {column} {sql_type}")
-            elif (wide := self._widened(name, sql_type)) != (old := self.staged[name].sql_type):
-                self._refuse_blocking_views(name, wide)
+            elif (wide := self._widened(name, source)) != (old := self.staged[name].sql_type):
+                _refuse_blocking_views(self.target, self.place, self.table.name, name, wide)
                 through = "::text" if is_float(old) and not is_float(wide) else ""
                 clauses.append(f"ALTER COLUMN {column} TYPE {wide} USING {column}{through}::{wide}")
                 self.result.changes.append(f"widened the column {column} from {old} to {wide}")
@@ -186,28 +192,35 @@ class _Planner:
                     del self.staged[key]
             self._do(f"ALTER TABLE {self.name} {', '.join(clauses)}")
 
-    def _widened(self, name: str, sql_type: str) -> str:
-        old = self.staged[name].sql_type
-        if (wide := staged_type(old, sql_type, name in self.inferred)) is None:
-            rename = f"ALTER TABLE {self.name} RENAME {quote(name)} TO {quote(name[:59] + '_old')}"
+    def _widened(self, name: str, source: AnyColumn) -> str:
+        old, place = self.staged[name].sql_type, self.place
+        if (wide := _type_for(self.table, source, old)) is None:
             raise TableUnfit(
-                f"The column {quote(name)} of {self.table.name} is {sql_type} in the source but "
-                f"{old} in staging, which is no safe widening. To keep the old values beside the "
-                f"new ones, run in the target: {rename}; then run the gateway again."
+                f"The column {quote(name)} of {self.table.name} is {source.sql_type} in the source "
+                f"but {old} in staging, which is no safe widening. {self._remedy(name, source)}"
             )
+        if wide == "text" and staged_type(old, wide) is None:
+            refuse_text(self.target, place, self.table.name, name, old)
+            self._do(_without_sum(place.schema_name, self.table.name, source.name))
         return wide
 
-    def _refuse_blocking_views(self, name: str, wide: str) -> None:
-        query = """
-            SELECT string_agg(DISTINCT ev_class::regclass::text, ', ')
-            FROM pg_depend JOIN pg_rewrite ON pg_rewrite.oid = objid
-            WHERE classid = 'pg_rewrite'::regclass AND refobjid = %s::regclass
-              AND refobjsubid = %s"""
-        if views := fetch_value(self.target, query, [self.name, self.staged[name].number]):
-            raise TableUnfit(
-                f"The column {quote(name)} of {self.table.name} must become {wide}, but is used "
-                f"by the view {views}. Drop that, run the gateway, and create it again."
+    def _remedy(self, name: str, source: AnyColumn) -> str:
+        if not _is_shared(self.target, self.place, self.table.name):
+            rename = f"ALTER TABLE {self.name} RENAME {quote(name)} TO {quote(old_name(name))}"
+            return (
+                f"To keep the old values beside the new ones, run in the target: {rename}; then "
+                "run the gateway again."
             )
+        fillers = gateways_filling(self.target, self.place, self.table.name, name)
+        remedy = f"Other gateways share the table; it was filled by {', '.join(fillers.values())}. "
+        if fits_text(self.staged[name].sql_type) and source.name not in self.table.summed:
+            remedy += (
+                f"Add `columns: {as_yaml({source.name: 'text'})}` to this one's entry: the column "
+                "then becomes text, and the others go on as before. Or "
+            )
+        else:
+            remedy += "Declare the staged type under `columns` if the values fit it, or "
+        return remedy + _OWN_TABLE
 
     def _join_keys(self) -> None:
         for key, parts in self.table.spec.join_keys.items():
@@ -255,8 +268,99 @@ class _Planner:
 
 
 def source_types(table: Table, staged: Mapping[str, StagedColumn]) -> dict[str, str]:
-    """The staged type of each of the source's columns, or the type that it would be added with."""
-    return {c.name: staged.get(staged_column_name(c.name), c).sql_type for c in table.columns}
+    """The type that each of the source's columns has in staging once `align` has run."""
+    types = {}
+    for column in table.columns:
+        old = staged.get(staged_column_name(column.name), column).sql_type
+        types[column.name] = _type_for(table, column, old) or old
+    return types
+
+
+def _type_for(table: Table, column: AnyColumn, old: str) -> str | None:
+    """What the staged column must be to take the source's values. None if no type can."""
+    is_inferred = isinstance(column, SqlColumn) and column.is_inferred
+    if wide := staged_type(old, column.sql_type, is_inferred):
+        return wide
+    if column.name in table.summed:
+        return None
+    if old == "text" and fits_text(column.sql_type):
+        return old
+    # Text would change what queries on the column mean, so only config can ask for it.
+    declared = (*getattr(table.spec, "as_text", ()), *getattr(table.spec, "columns", ()))
+    is_hashed = any(matches(rule, column.name, ignore_case=True) for rule in table.hash_rules)
+    return "text" if column.sql_type == "text" and (column.name in declared or is_hashed) else None
+
+
+def old_name(column: str) -> str:
+    """The name under which users are told to keep a column whose type has changed."""
+    return f"{column.encode()[:59].decode(errors='ignore')}_old"
+
+
+def gateways_filling(target: Connection, place: Target, table: str, column: str) -> dict[int, str]:
+    """The gateways that have staged a column of this table, by DatenquellenID."""
+    query = f"""SELECT source_id, gateway FROM {quote(place.schema_name)}._dds_tables
+        WHERE table_name = {literal(table)}
+          AND {literal(column)} IN (SELECT value FROM jsonb_each_text(columns)) ORDER BY 1"""
+    return dict(target.execute(query).fetchall())
+
+
+def _is_shared(target: Connection, place: Target, table: str) -> bool:
+    query = f"""SELECT count(*) > 1 FROM {quote(place.schema_name)}._dds_tables
+        WHERE table_name = {literal(table)}"""
+    return bool(stored_format(target, place.schema_name) and fetch_value(target, query))
+
+
+def refuse_text(target: Connection, place: Target, table: str, column: str, old: str) -> None:
+    """Raise if another gateway could not go on once the column is text."""
+    summed = f"""SELECT EXISTS (SELECT FROM {quote(place.schema_name)}._dds_slices
+        WHERE table_name = {literal(table)} AND sums ? {literal(column)})"""
+    if _is_shared(target, place, table) and (not fits_text(old) or fetch_value(target, summed)):
+        raise TableUnfit(
+            f"The column {quote(column)} of {table} would have to become text, but other gateways "
+            f"share the table and may need it as {old}. Exclude the column, or {_OWN_TABLE}"
+        )
+
+
+def _without_sum(schema: str, table: str, column: str) -> str:
+    return f"""UPDATE {quote(schema)}._dds_slices SET sums = sums - {literal(column)}
+WHERE table_name = {literal(table)}"""
+
+
+def _refuse_blocking_views(
+    target: Connection, place: Target, table: str, column: str, sql_type: str
+) -> None:
+    query = f"""SELECT string_agg(DISTINCT ev_class::regclass::text, ', ')
+        FROM pg_rewrite WHERE oid IN ({_DEPENDANTS} AND classid = 'pg_rewrite'::regclass)"""
+    if views := fetch_value(
+        target, query, [quote(place.schema_name, staged_table_name(table)), column]
+    ):
+        raise TableUnfit(
+            f"The column {quote(column)} of {table} must become {sql_type}, but is used "
+            f"by the view {views}. Drop that, run the gateway, and create it again."
+        )
+
+
+def alter_column(
+    target: Connection, place: Target, table: str, column: str, sql_type: str | None
+) -> None:
+    """Within a transaction: give a column another type, or drop it. `align` renews join keys."""
+    schema, name = place.schema_name, staged_table_name(table)
+    if sql_type:
+        _refuse_blocking_views(target, place, table, column, sql_type)
+    lock(target, "gateway table", schema, name)
+    lock_tables(target, [(schema, name)], place.lock_timeout_seconds)
+    query = f"""SELECT attname FROM pg_attrdef JOIN pg_attribute
+            ON (attrelid, attnum) = (adrelid, adnum)
+        WHERE oid IN ({_DEPENDANTS} AND classid = 'pg_attrdef'::regclass) AND attgenerated <> ''"""
+    clauses = [
+        f"DROP {quote(key)}" for (key,) in target.execute(query, [quote(schema, name), column])
+    ]
+    clauses.append(
+        f"ALTER {quote(column)} TYPE {sql_type}" if sql_type else f"DROP {quote(column)}"
+    )
+    changes = [f"ALTER TABLE {quote(schema, name)} {clause}" for clause in clauses]
+    for statement in sealed(target, schema, name, [SOURCE_ID], changes):
+        target.execute(statement)
 
 
 @contextmanager

@@ -46,6 +46,11 @@ def common_type(first: str, second: str, is_inferred: bool) -> str | None:
     return widest(first, second) or ("text" if is_inferred and is_dated else None)
 
 
+def fits_text(sql_type: str) -> bool:
+    """Whether every source writes the type's values alike, so that a text column can take them."""
+    return sql_type in (*_INTEGER_DIGITS, "uuid", "date") or widest(sql_type, "text") == "text"
+
+
 def staged_type(staged: str, source: str, is_inferred: bool = False) -> str | None:
     """What a staged column must be to take the source's values. Floats may become decimals."""
     if is_float(staged) and source == "numeric":

@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
-from dds_pipelines.core.errors import Cancelled, DdsError, suggest
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable, suggest
+from dds_pipelines.gateways.config.privacy import tenant_columns, unmet_rules
 from dds_pipelines.gateways.config.table_spec import is_pattern, matches
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.sources.sql.apps import BASE_APP, other_apps, with_companions
+from dds_pipelines.gateways.sources.sql.database import Relation
 from dds_pipelines.gateways.sources.sql.part import Part
-from dds_pipelines.gateways.sources.sql.places import Place, Places
+from dds_pipelines.gateways.sources.sql.places import Place, Places, spelt
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
 from dds_pipelines.gateways.staging.names import TENANT
 from dds_pipelines.gateways.staging.widening import common_type
@@ -39,18 +41,41 @@ class Discovery:
     def tables(self) -> dict[str, Located]:
         """A table's own entry wins over a pattern, and an earlier pattern over a later one."""
         entries = self.spec.entries()
-        named = {entry.name for entry in entries if not is_pattern(entry.name)}
+        named = [entry for entry in entries if not is_pattern(entry.name)]
         found: dict[str, Located] = {}
         for entry in entries:
             if not is_pattern(entry.name):
-                found[entry.name] = self._locate(entry)
+                found[entry.name] = self._locate(self._respelt(entry))
                 continue
             matched = list(self._matching(entry))
             if not matched:
                 self.context.warn(f'The pattern "{entry.name}" matches no table.')
             for table in matched:
-                if table.name not in named and table.name not in found:
-                    found[table.name] = self._locate(self._adapted(table))
+                if table.name not in found and not self._has_entry(table, named):
+                    found[table.name] = self._locate(self._adapted(self._respelt(table)))
+        return self._without_misspelt_rules(found)
+
+    def _has_entry(self, table: Table, named: Sequence[Table]) -> bool:
+        """Whether an entry has its name, or stages it under another."""
+        schema = self._schema_of(table)
+        names = {entry.name for entry in named}
+        names |= {_source_name(entry) for entry in named if self._schema_of(entry) == schema}
+        return any(spelt(table.name, names, p.database) in names for p in self._readable(table))
+
+    def _schema_of(self, table: Table) -> str | None:
+        return cast(SqlTable, table.spec).schema_name or self.spec.source.schema_name
+
+    def _without_misspelt_rules(self, found: dict[str, Located]) -> dict[str, Located]:
+        """A gateway's rule that covers no column stops the tables that it probably means."""
+        parts = [part for located in found.values() for part in located.parts]
+        columns = {name for part in parts for name in _columns(part.own)}
+        for rule, meant in unmet_rules(self.spec, columns) if parts else ():
+            message = f'No table has a column "{rule}" to exclude or hash.'
+            if meant is None:
+                self.context.warn(message)
+            error = TableUnfit(f'{message} Did you mean "{meant}"? If not, write "{rule}*".')
+            for part in (part for part in parts if meant in _columns(part.own)):
+                found[part.table.name] = Located(replace(part.table, error=error))
         return found
 
     @property
@@ -65,10 +90,11 @@ class Discovery:
             for by_tenant in dict.fromkeys([False, pattern.by_tenant])
             for place in self._readable(replace(pattern, by_tenant=by_tenant))
             for name in place.names
+            if matches(pattern.name, name, ignore_case=place.database.ignores_case)
+            and self.spec.would_take(name, place.database.ignores_case)
         }
         for name in sorted(names):
-            if matches(pattern.name, name) and self.spec.would_take(name):
-                yield replace(pattern, name=name, by_tenant=names[name])
+            yield replace(pattern, name=name, by_tenant=names[name])
 
     def _readable(self, table: Table) -> Iterator[Place]:
         for place in self._places_of(table):
@@ -83,19 +109,34 @@ class Discovery:
             else:
                 yield place
 
-    def _adapted(self, table: Table) -> Table:
-        """What a pattern says of columns holds for the tables that have them."""
-        spec = cast(SqlTable, table.spec)
-        relations = []
+    def _relations(self, table: Table) -> Iterator[tuple[Place, list[Relation]]]:
+        app = cast(SqlTable, table.spec).app
         for place in self._readable(table):
             with suppress(TableUnfit):  # `_locate` reports it
-                relations += with_companions(place.relations(table.name), spec.app)
-        has = {column.name for relation in relations for column in relation.columns}
+                yield place, with_companions(place.relations(_source_name(table)), app)
+
+    def _respelt(self, table: Table) -> Table:
+        """With its columns as the source spells them, where that ignores letter case."""
+        with suppress(Unreachable, BadData):  # `_locate` reports it
+            for place, relations in self._relations(table):
+                if relations:
+                    spell = partial(spelt, names=_columns(relations), db=place.database)
+                    return replace(table, spec=cast(SqlTable, table.spec).respelt(spell))
+        return table
+
+    def _adapted(self, table: Table) -> Table:
+        """What a pattern says of columns holds for the tables that have them."""
+        spec, has, tenants = cast(SqlTable, table.spec), set[str](), set[str]()
+        needed = tenant_columns(self.spec, table)
+        for place, relations in self._relations(table):
+            has |= _columns(relations)
+            tenants |= {name for name in needed if spelt(name, has, place.database) in has}
         changes: dict[str, object] = {
             field: tuple(name for name in names if name in has)
             for field in ("decimals", "as_text", "sums")
             if (names := getattr(spec, field))
         }
+        changes["columns"] = {name: kind for name, kind in spec.columns.items() if name in has}
         if not has.issuperset(spec.key or ()):
             changes["key"] = None
         if spec.version_column not in has:
@@ -105,9 +146,8 @@ class Discovery:
             return replace(table, spec=spec.model_copy(update=changes))
         if spec.year_source not in has:
             changes |= dict.fromkeys(("date_column", "year_column", "period_column"))
-        column = spec.tenant_column or self.spec.tenants.column
         spec = spec.model_copy(update=changes)
-        by_tenant = table.by_tenant and (column is None or column in has)
+        by_tenant = table.by_tenant and tenants.issuperset(needed)
         return replace(table, spec=spec, by_tenant=by_tenant, by_year=bool(spec.year_source))
 
     def _places_of(self, table: Table) -> Sequence[Place]:
@@ -119,7 +159,7 @@ class Discovery:
         places, app = self._places_of(table), cast(SqlTable, table.spec).app
         for place in places:
             try:
-                if relations := with_companions(place.relations(table.name), app):
+                if relations := with_companions(place.relations(_source_name(table)), app):
                     parts.append(Part(table, place, relations, self.context))
             except TableUnfit as error:
                 if len(places) == 1 or place.tenant is None:
@@ -132,7 +172,11 @@ class Discovery:
         try:
             if not parts:
                 raise errors[0][1] if errors else self._missing(table)
-            table = replace(table, columns=_union(table, parts), key=_key(parts))
+            rules, names = parts[0].rules, {name for part in parts for name in _columns(part.own)}
+            rules.check_names(names, are_all=not any(p.db.hides_columns(p.own[0]) for p in parts))
+            rules.check_roles(table.spec, tenant_columns(self.spec, table))
+            columns = _union(table, parts)
+            table = replace(table, columns=columns, key=_key(parts), hash_rules=rules.hash_rules)
             table.check_columns()
         except DdsError as error:
             return Located(replace(table, error=error))
@@ -140,34 +184,44 @@ class Discovery:
         return Located(table, parts, errors)
 
     def _warn(self, table: Table, parts: Sequence[Part]) -> None:
-        others = {app for p in parts for app in other_apps(p.place.relations(table.name), p.own)}
+        name, years = _source_name(table), [part.year_column for part in parts]
+        others = {app for p in parts for app in other_apps(p.place.relations(name), p.own)}
         for app in () if cast(SqlTable, table.spec).app else sorted(others):
             self.context.warn(
                 f"Another app has a table {table.name} too, which is left out. Confirm the base "
                 f"app's with `app: {BASE_APP}`, or choose the other with `app: {app}`."
             )
-        if not self.context.chosen_timezone and any(part.needs_zone for part in parts):
+        if not self.context.chosen_timezone and any(year and year.needs_zone for year in years):
             self.context.warn(
                 f"The dates of {table.name} are instants, and no zone says on which day they "
                 "fall, so the source's own is used. Set `timezone` in the gateway's file."
             )
 
     def _missing(self, table: Table) -> TableUnfit:
-        remedy = suggest(table.name, {name for p in self._readable(table) for name in p.names})
-        if table.by_tenant and any(table.name in place.names for place in self.places.shared(None)):
+        name = _source_name(table)
+        remedy = suggest(name, {other for p in self._readable(table) for other in p.names})
+        if table.by_tenant and any(name in place.names for place in self.places.shared(None)):
             remedy = "It belongs to no tenant, so add `shared: true`."
-        elif any(table.name in place.names for place in self._readable(table)):
+        elif any(name in place.names for place in self._readable(table)):
             remedy = "Only another app has one, so check `app`."
         elif not self._places_of(table):
             remedy = (
                 "No tenant was found either: check `tenants`, and `source.url` for shared tables."
             )
-        return TableUnfit(f'The source has no table "{table.name}". {remedy}')
+        return TableUnfit(f'The source has no table "{name}". {remedy}')
+
+
+def _source_name(table: Table) -> str:
+    return cast(SqlTable, table.spec).table or table.name
+
+
+def _columns(relations: Sequence[Relation]) -> set[str]:
+    return {column.name for relation in relations for column in relation.columns}
 
 
 def _key(parts: Sequence[Part]) -> tuple[str, ...]:
     """The declared key, else the primary key that all parts have, if it holds for every row."""
-    table, keys = parts[0].table, {tuple(f.column.name for f in part.key) for part in parts}
+    table, keys = parts[0].table, {part.key_names for part in parts}
     key = keys.pop() if len(keys) == 1 else ()
     is_per_tenant = parts[0].tenant or (table.by_tenant and table.spec.key)
     return (*key, TENANT) if key and is_per_tenant else key
@@ -176,6 +230,7 @@ def _key(parts: Sequence[Part]) -> tuple[str, ...]:
 def _union(table: Table, parts: Sequence[Part]) -> list[SqlColumn]:
     types: dict[str, str] = {}
     inferred = {f.column.name for part in parts for f in part.fields if f.column.is_inferred}
+    inferred -= cast(SqlTable, table.spec).columns.keys()
     for part in parts:
         for field in part.fields:
             name, own = field.column.name, part.staged_type(field.column)

@@ -1,6 +1,6 @@
 """Where tenants keep their tables: together, or each under a prefix, a schema or a database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from pydantic import SecretStr
@@ -13,6 +13,13 @@ from dds_pipelines.gateways.sources.sql.database import Database, Relation
 from dds_pipelines.gateways.sources.sql.prefixes import by_prefix
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway
 from dds_pipelines.storage.connections import is_postgres
+
+
+def spelt(name: str, names: Collection[str], db: Database) -> str:
+    """The one of `names` that the database takes a name from config for, or else that name."""
+    if name in names or not db.ignores_case:
+        return name
+    return next((other for other in names if other.casefold() == name.casefold()), name)
 
 
 class Place:
@@ -29,6 +36,13 @@ class Place:
         # By table: its names in the source, where they differ.
         self._physical = physical
         self._described: dict[str, list[Relation]] = {}
+        self._others: dict[str | None, Place] = {}
+
+    def in_schema(self, schema: str | None) -> "Place":
+        """The same tenant's tables in another schema."""
+        if schema == self._schema or self._physical is not None:
+            return self
+        return self._others.setdefault(schema, Place(self.tenant, self._connect, schema))
 
     @property
     def database(self) -> Database:
@@ -42,6 +56,7 @@ class Place:
 
     def relations(self, name: str) -> list[Relation]:
         """The tables of that name. In Navision, several apps may each have one."""
+        name = spelt(name, self.names, self.database) if self.database.ignores_case else name
         if name not in self._described:
             physical = [name] if self._physical is None else self._physical.get(name, [])
             schema = self._schema or self.database.default_schema
@@ -91,7 +106,12 @@ class Places:
             return [Place(t, self._connector(u), schema) for t, u in tenants.databases.items()]
         connect = self._connector(url)
         if tenants.schemas:
-            names = [n for n in connect().schemas() if any(matches(p, n) for p in tenants.schemas)]
+            db = connect()
+            names = [
+                name
+                for name in db.schemas()
+                if any(matches(p, name, ignore_case=db.ignores_case) for p in tenants.schemas)
+            ]
             return [
                 Place(name, connect, name) for name in names if name != self.spec.target.schema_name
             ]

@@ -52,9 +52,9 @@ class _Splitter:
         self._excluded = spec.exclude_tables
         entries = spec.entries()
         self._patterns = [entry.name for entry in entries if is_pattern(entry.name)]
-        self._named = {entry.name for entry in entries} | {
-            via.table for e in entries if isinstance(e.spec, SqlTable) for via in e.spec.via
-        }
+        self._named = {entry.name for entry in entries}
+        for table in (entry.spec for entry in entries if isinstance(entry.spec, SqlTable)):
+            self._named |= {*filter(None, [table.table]), *(via.table for via in table.via)}
         firsts = [splits[0] for name in names if (splits := self._splits(name))]
         self._owners = Counter(table for _, table in firsts)
         self._companies = {

@@ -1,19 +1,41 @@
 """The gateway file of a SQL database."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dds_pipelines.config.model import SecretUrl, Spec, Text
 from dds_pipelines.gateways.config.selection import Names, as_list
 from dds_pipelines.gateways.config.spec import GatewaySpec, Tenants
 from dds_pipelines.gateways.config.table_spec import TableSpec, is_pattern, matches
 from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.tabular.columns import ColumnType, Notation
 
 SELF = "self"
 App = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}[0-9a-fA-F-]{0,28}$")]
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""", re.DOTALL)
+
+
+def _condition(written: str) -> str:
+    """It is put in brackets, which it must not leave."""
+    bare, depth = _QUOTED.sub("", written), 0
+    for bracket in re.findall(r"[()]", bare):
+        depth += 1 if bracket == "(" else -1
+        if depth < 0:
+            break
+    if depth or ";" in bare:
+        raise ValueError("This is not one SQL condition. Pair its brackets, and leave out any ;.")
+    return written
+
+
+def _one_or_several(names: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    return names[0] if isinstance(names, tuple) and len(names) == 1 else names
+
+
+TenantColumnNames = Annotated[Text | tuple[Text, ...], AfterValidator(_one_or_several)]
 
 
 def _same_names(value: Any) -> Any:
@@ -36,9 +58,45 @@ class Via(Spec):
     app: App | None = Field(None, description="The parent's app, unless its own entry names it.")
 
 
+class DeclaredColumn(Notation, frozen=True):
+    """The type that a column has in staging, and how the source writes its values."""
+
+    type: ColumnType = Field(description="The type in staging.")
+
+    @property
+    def units_per_second(self) -> int | None:
+        """Of Unix time."""
+        return {"unix": 1, "unix_ms": 1000}.get(self.time_format or "")
+
+    @model_validator(mode="after")
+    def _unix_time_is_an_instant(self) -> Self:
+        if self.units_per_second and self.type != "timestamptz":
+            raise ValueError("Unix time is an instant. Write `type: timestamptz`.")
+        return self
+
+
 class SqlTable(TableSpec):
     """One table or view of a database, or a pattern for several."""
 
+    table: Text | None = Field(
+        None, description="Its name in the source, where staging is to use the entry's name."
+    )
+    tenant_column: TenantColumnNames | None = Field(  # type: ignore[assignment]
+        None, description="Replaces `tenants.column` here."
+    )
+    where: Annotated[Text, AfterValidator(_condition)] | None = Field(
+        None, description="A condition in the source's SQL. Only the rows that meet it are read."
+    )
+    columns: dict[
+        Text,
+        Annotated[
+            DeclaredColumn,
+            BeforeValidator(
+                lambda value: {"type": value} if isinstance(value, str) else value,
+                json_schema_input_type=ColumnType | DeclaredColumn,
+            ),
+        ],
+    ] = Field(default_factory=dict, description="Types by column, in place of the source's own.")
     schema_name: Text | None = Field(
         None, alias="schema", description="Replaces `source.schema` here."
     )
@@ -64,6 +122,23 @@ class SqlTable(TableSpec):
         (), description="Columns to store as text, such as a SQLite column of mixed values."
     )
 
+    def respelt(self, spell: Callable[[str], str]) -> Self:
+        """With the names of its own columns as the source spells them."""
+
+        def respell(value: Any) -> Any:
+            return spell(value) if isinstance(value, str) else value and tuple(map(spell, value))
+
+        fields = ("date_column", "year_column", "period_column", "version_column", "key")
+        changes = {f: respell(getattr(self, f)) for f in (*fields, "sums", "decimals", "as_text")}
+        changes["columns"] = {spell(name): column for name, column in self.columns.items()}
+        changes["join_keys"] = {name: respell(parts) for name, parts in self.join_keys.items()}
+        fields = ("debit", "credit", "amount", "indicator", "per")
+        changes["balance"] = tuple(
+            rule.model_copy(update={f: respell(getattr(rule, f)) for f in fields})
+            for rule in self.balance
+        )
+        return self.model_copy(update=changes)
+
 
 class TenantNames(Spec):
     """The source table that lists the tenants' names."""
@@ -76,6 +151,9 @@ class TenantNames(Spec):
 class SqlTenants(Tenants):
     """How a database's tenants are told apart."""
 
+    column: TenantColumnNames | None = Field(  # type: ignore[assignment]
+        None, description="The column that holds a row's tenant, or a list of several."
+    )
     table_prefix: Text | None = Field(
         None, description="The separator after a tenant's prefix in table names: $ for Navision."
     )
@@ -92,6 +170,10 @@ class SqlTenants(Tenants):
     exact_keys: bool = Field(
         False, description="Spellings that the collation takes as equal are different tenants."
     )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else self.column or ()
 
     @property
     def ways(self) -> list[str]:
@@ -137,6 +219,11 @@ class SqlGateway(GatewaySpec):
         yield from super().faults()
         if not self.source.url and not self.tenants.databases:
             yield "source.url", "This field is required", "Add it."
+        for dataset, tables in self.datasets.items():
+            for name in (name for name, spec in tables.items() if spec.table):
+                if is_pattern(name) or is_pattern(tables[name].table or ""):
+                    field = f"datasets.{dataset}.{name}.table"
+                    yield field, "A pattern cannot be renamed", "Give each table its own entry."
 
     def entries(self) -> list[Table]:
         """Names and patterns. A table inherits from a parent that is in the file too."""
@@ -148,16 +235,19 @@ class SqlGateway(GatewaySpec):
             entries.append(replace(table, spec=spec, by_year=by_year, parents=parents))
         return entries
 
-    def would_take(self, table: str) -> bool:
-        patterns = (name for tables in self.datasets.values() for name in tables)
-        is_excluded = any(matches(excluded, table) for excluded in self.exclude_tables)
-        return not is_excluded and any(matches(pattern, table) for pattern in patterns)
+    def would_take(self, table: str, ignore_case: bool = False) -> bool:
+        def is_among(patterns: Iterable[str]) -> bool:
+            return any(matches(pattern, table, ignore_case=ignore_case) for pattern in patterns)
 
-    def entry_of(self, table: str) -> SqlTable:
+        names = (name for tables in self.datasets.values() for name in tables)
+        return not is_among(self.exclude_tables) and is_among(names)
+
+    def entry_of(self, table: str, ignore_case: bool = False) -> SqlTable:
         """The table's settings as written: its own, else the first pattern's, else none."""
         specs = {name: spec for tables in self.datasets.values() for name, spec in tables.items()}
-        patterns = (spec for name, spec in specs.items() if matches(name, table))
-        return specs.get(table) or next(patterns, SqlTable.model_construct())
+        names = [name for name in specs if matches(name, table, ignore_case=ignore_case)]
+        best = min(names, key=lambda name: (name != table, is_pattern(name)), default=None)
+        return specs[best] if best else SqlTable.model_construct()
 
     def declared_tables(self) -> list[Table]:
         return [table for table in self.entries() if not is_pattern(table.name)]

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import product
+from urllib.parse import unquote
 
 from dds_pipelines.gateways.sources.sql.database import Database, Field
 from dds_pipelines.gateways.sources.sql.spec import SqlTenants
@@ -73,6 +74,38 @@ class TenantColumn:
         parts = [f"SELECT {self._field.sql} AS v, 0 AS n FROM {self._source} WHERE 1 = 0"]
         parts += [f"SELECT {self._collated(key)}, {n}" for n, key in enumerate(keys)]
         return " UNION ALL ".join(parts)
+
+
+class TenantColumns:
+    """The same for a tenant in several columns, such as client and company code."""
+
+    follows_collation = False
+
+    def __init__(self, db: Database, columns: Sequence[TenantColumn]) -> None:
+        self._db, self._columns = db, columns
+        texts = [
+            f"COALESCE(REPLACE(REPLACE({column.key}, '%', '%25'), '/', '%2F'), '')"
+            for column in columns
+        ]
+        joined = db.concat([part for text in texts for part in ("'/'", text)][1:])
+        self.key = self.group = f"NULLIF({joined}, '{'/' * (len(columns) - 1)}')"
+
+    def is_in(self, tenants: Collection[str | None]) -> str:
+        exact = one_of(self.key, tenants, self._db.literal)
+        keys = [(tenant or "").split("/") for tenant in tenants]
+        if not keys or any(len(key) != len(self._columns) for key in keys):
+            return exact
+        # Each column by itself comes first, so that an index can help.
+        narrowed = (
+            column.is_in({unquote(part) or None for part in parts})
+            for column, *parts in zip(self._columns, *keys, strict=True)
+        )
+        return " AND ".join([*narrowed, exact])
+
+    is_like = is_in
+
+    def spellings(self, keys: Collection[str], among: Collection[str]) -> dict[str, set[str]]:
+        return {}
 
 
 def _chunks(keys: Collection[str]) -> list[list[str]]:

@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
 from dds_pipelines.core.prefetch import prefetch
-from dds_pipelines.gateways.refresh.routing import spill_batch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
+from dds_pipelines.gateways.sources.sql.conversion import spill_fields
 from dds_pipelines.gateways.sources.sql.database import (
     Database,
     Field,
@@ -158,17 +158,12 @@ class Alchemy(Database):
     # Rows
 
     def spill(self, query: Query, spill: TableSpill) -> None:
-        names = [field.column.name for field in query.fields]
-        summed = [f.column.name for f in query.fields if not self.exact_sum(f)]
-        summed = [name for name in summed if name in spill.table.summed]
         reading = self.read(query, spill.progress.total)
         with closing(reading), closing(prefetch(reading, self.interrupt, ahead=3)) as batches:
             for tenants, years, *values in batches:
-                self.check_cancelled()
                 pairs = zip(query.fields, values, strict=True)
-                arrays = [as_text(self.storable(f.column, array, spill)) for f, array in pairs]
-                batch = pa.record_batch(arrays, names)
-                spill_batch(spill, batch, as_text(tenants), years.cast(pa.int64()), summed)
+                arrays = [self.storable(field.column, array, spill) for field, array in pairs]
+                spill_fields(self, query, spill, [tenants, years, *arrays])
 
     def read(self, query: Query, rows: int | None) -> Batches:
         """Tenant, year and the fields, in batches."""
