@@ -1,15 +1,26 @@
 """The model of config/platform.yaml."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from dds_pipelines.config.model import MailAddress, Secret, Spec, Text, ZoneName
 from dds_pipelines.core.confidentiality import Confidentiality
 
 # Bounded, so that today plus or minus it is still a date.
 Days = Annotated[PositiveInt, Field(le=100_000)]
+
+
+def _encrypted(address: str) -> str:
+    url = urlsplit(address)
+    local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
+    if url.scheme != "https" and not local:
+        raise ValueError("Logins would cross the network unencrypted. Use an https:// URL.")
+    return address
+
+
+LoginUrl = Annotated[str, AfterValidator(_encrypted)]
 
 
 class Retention(Spec):
@@ -19,6 +30,18 @@ class Retention(Spec):
     delivery_days: Days = Field(90, description="How long archived deliveries are kept.")
     log_days: Days = Field(
         90, description="How long Dagster's runs and the log lines of our runs are kept."
+    )
+
+
+class MailOAuth2(Spec):
+    """A login to the mail server with OAuth 2 client credentials."""
+
+    token_url: LoginUrl = Field(description="Where tokens are issued.")
+    client_id: Text = Field(description="The application's id.")
+    client_secret: Secret = Field(description="The application's secret.")
+    scope: Text = Field(
+        "https://outlook.office365.com/.default",
+        description="The scope to ask for. The default is that of Microsoft 365.",
     )
 
 
@@ -35,7 +58,14 @@ class Mail(Spec):
     ca_file: Text | None = Field(None, description="Certificates to trust, as a PEM file.")
     username: Text | None = Field(None, description="The login, if the server wants one.")
     password: Secret | None = Field(None, description="The login's password.")
+    oauth2: MailOAuth2 | None = Field(None, description="Log in with a token, not a password.")
     sender: MailAddress = Field("dds@localhost", description="The From address.")
+
+    @model_validator(mode="after")
+    def _one_login(self) -> Self:
+        if self.oauth2 and (self.password or not self.username):
+            raise ValueError("With `oauth2`, give the mailbox as `username`, and no `password`.")
+        return self
 
 
 class Folders(Spec):
@@ -70,7 +100,7 @@ class GroupRights(Spec):
 class SingleSignOn(Spec):
     """Login through an OpenID Connect provider."""
 
-    issuer: Text = Field(description="The OpenID Connect provider's issuer URL.")
+    issuer: LoginUrl = Field(description="The OpenID Connect provider's issuer URL.")
     client_id: Text = Field(description="The client registered there for this platform.")
     client_secret: Secret | None = Field(None, description="That client's secret, if it has one.")
     groups: dict[str, GroupRights] = Field(
@@ -83,15 +113,6 @@ class SingleSignOn(Spec):
     )
     label: Text = Field("single sign-on", description="The provider's name on the login page.")
     ca_file: Text | None = Field(None, description="Certificates to trust, as a PEM file.")
-
-    @field_validator("issuer")
-    @classmethod
-    def _encrypted(cls, issuer: str) -> str:
-        url = urlsplit(issuer)
-        local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
-        if url.scheme != "https" and not local:
-            raise ValueError("Logins would cross the network unencrypted. Use an https:// URL.")
-        return issuer
 
 
 class PlatformSpec(Spec):
@@ -106,6 +127,11 @@ class PlatformSpec(Spec):
     timezone: ZoneName = Field("UTC", description="The zone of times that belong to no job.")
     retention: Retention = Field(default_factory=Retention, description="When files are removed.")
     mail: Mail = Field(default_factory=Mail, description="How status reports are sent.")
+    alerts: dict[Text, Secret] = Field(
+        {},
+        description="Channels that hear of failed, overdue and recovered jobs: "
+        "an Apprise URL for each, by a name of your choice.",
+    )
     folders: Folders = Field(default_factory=Folders, description="Other places than var/.")
     sessions: Sessions = Field(default_factory=Sessions, description="How long logins last.")
     single_sign_on: SingleSignOn | None = Field(

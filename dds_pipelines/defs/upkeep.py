@@ -12,6 +12,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import describe
 from dds_pipelines.defs.data_versions import with_versions
 from dds_pipelines.defs.wiring import Wiring
+from dds_pipelines.health.alerts import send_alerts
 from dds_pipelines.orchestration.bulk_events import EVENTS_AT_ONCE, report_in_bulk
 from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.retention import apply_retention
@@ -49,9 +50,10 @@ def upkeep_sensors(
     )
     @not_in_previews
     def dds_upkeep(context: dg.SensorEvaluationContext) -> None:
-        """Sends status reports that are still due, and applies retention."""
+        """Sends alerts and the status reports that are still due, and applies retention."""
         project, now = current_project(root), utc_now()
         with project.project_folder.connect() as connection:
+            send_alerts(project, connection, now)
             send_reports(
                 project.project_folder, Ledger(connection), now, time.monotonic() + _MAIL_SECONDS
             )

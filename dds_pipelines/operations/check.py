@@ -9,7 +9,8 @@ from dds_pipelines.config.project_folder import PLATFORM_FILE, ProjectFolder
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, describe, suggest
 from dds_pipelines.operations.workspace import other_locations
 from dds_pipelines.project import FLOWS, config_models, load_project
-from dds_pipelines.runs.mail import mail_server
+from dds_pipelines.runs.channels import open_channel
+from dds_pipelines.runs.smtp import mail_server
 
 
 def check_project(project_folder: ProjectFolder) -> list[Problem]:
@@ -18,7 +19,7 @@ def check_project(project_folder: ProjectFolder) -> list[Problem]:
     problems += other_locations(project_folder)[1]
     named = {problem.file for problem in problems}
     problems += [stray for stray in _stray_files(project_folder) if stray.file not in named]
-    probes = [_folders, _mail, *(flow.probe for flow in FLOWS)]
+    probes = [_folders, _mail, _alerts, *(flow.probe for flow in FLOWS)]
     # Side by side, since each server that does not answer costs a time-out.
     with ThreadPoolExecutor(len(probes)) as pool:
         for future in [
@@ -62,6 +63,14 @@ def _mail(project_folder: ProjectFolder) -> Iterator[Problem]:
         except OSError as error:
             message = f"Cannot use the mail server: {describe(error)}"
             yield Problem(PLATFORM_FILE, "mail", message, "Check host, port, security and login.")
+
+
+def _alerts(project_folder: ProjectFolder) -> Iterator[Problem]:
+    for name, url in project_folder.settings.alerts.items():
+        try:
+            open_channel(url)
+        except DdsError as error:
+            yield Problem(PLATFORM_FILE, f"alerts.{name}", describe(error))
 
 
 def _stray_files(project_folder: ProjectFolder) -> Iterator[Problem]:

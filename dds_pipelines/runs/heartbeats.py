@@ -1,6 +1,6 @@
 """Signs of life, and the latest trouble, of things that are not runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -45,6 +45,11 @@ def beat(connection: Connection, name: str, now: datetime, problem: str | None =
            ON CONFLICT (name) DO UPDATE SET at = excluded.at, problem = excluded.problem""",
         [name, now, problem and storable(problem)],
     )
+
+
+def forget(connection: Connection, names: Iterable[str]) -> None:
+    """Remove these heartbeats."""
+    connection.execute("DELETE FROM dds.heartbeats WHERE name = ANY(%s)", [list(names)])
 
 
 def heartbeats(connection: Connection) -> dict[str, Heartbeat]:

@@ -7,7 +7,6 @@ import logging
 import math
 import re
 import smtplib
-import ssl
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ from dds_pipelines.runs.heartbeats import MAIL, Heartbeat, beat, heartbeats
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.runs.run_table import select_runs, update_runs
+from dds_pipelines.runs.smtp import Unconfirmed, mail_server
 from dds_pipelines.storage.connections import Connection, try_lock
 from dds_pipelines.storage.durable import put_in_place
 
@@ -33,9 +33,6 @@ log = logging.getLogger(__name__)
 
 _Composer: TypeAlias = Callable[[Sequence[Run]], EmailMessage]
 
-_TIMEOUT_SECONDS = 10
-# A server may scan a message before it confirms it. With retention, this fits a sensor's minute.
-_CONFIRMATION_SECONDS = 30
 _GIVE_UP_AFTER = timedelta(days=5)
 # Servers slow down, and then ban, a client whose mail they keep refusing.
 _MOST_REPEATED_REFUSALS = 5
@@ -46,7 +43,6 @@ _WRONG_RECIPIENT = re.compile(rb"5\.1\.(1|2|3|6|10)\b")
 # Size or content, or a 552 that gives no other reason. Microsoft 365 refuses a wrong sender only
 # after the message, so the moment of a refusal says nothing.
 _WRONG_MESSAGE = re.compile(rb"5\d\d 5\.(2\.3|3\.4|6\.\d+)\b|552 (?!\d\.\d)")
-_SEND_THE_MESSAGE = 354
 # With a run's id, it names the heartbeat that holds the latest failed try of its report.
 _TRIED = f"{MAIL}:"
 _UNREPORTED = """
@@ -54,10 +50,6 @@ _UNREPORTED = """
     AND (batch IS NULL OR batch NOT IN (
         SELECT batch FROM dds.runs WHERE finished_at IS NULL AND batch IS NOT NULL))
     ORDER BY id"""
-
-
-class _Unconfirmed(smtplib.SMTPServerDisconnected):
-    """The server got the whole message, and did not say in time whether it takes it."""
 
 
 def run_url(project_folder: ProjectFolder, run_id: int) -> str:
@@ -160,7 +152,7 @@ def _note_failure(
     now: datetime,
 ) -> str:
     ids = [run.id for run in runs]
-    if isinstance(error, _Unconfirmed):
+    if isinstance(error, Unconfirmed):
         problem = f"The mail server did not confirm the report on run {ids[0]} in time."
         # It has most likely arrived, and would arrive again with each try.
         is_final = earlier is not None and earlier.problem == problem
@@ -258,50 +250,3 @@ def _transport(project_folder: ProjectFolder) -> Iterator[Callable[[EmailMessage
         put_in_place(draft, draft.with_name(f"{name}.eml"))
 
     yield write
-
-
-class _Smtp(smtplib.SMTP):
-    """Waits longer for the reply to a whole message than for any other."""
-
-    _last_code = 0
-
-    def getreply(self) -> tuple[int, bytes]:
-        is_confirmation, self._last_code = self._last_code == _SEND_THE_MESSAGE, 0
-        if self.sock:
-            self.sock.settimeout(_CONFIRMATION_SECONDS if is_confirmation else _TIMEOUT_SECONDS)
-        try:
-            self._last_code, text = super().getreply()
-        except smtplib.SMTPServerDisconnected as error:
-            if is_confirmation and isinstance(error.__context__, TimeoutError):
-                raise _Unconfirmed from error
-            raise
-        return self._last_code, text
-
-
-class _SmtpOverTls(_Smtp, smtplib.SMTP_SSL):
-    pass
-
-
-@contextmanager
-def mail_server(project_folder: ProjectFolder) -> Iterator[smtplib.SMTP]:
-    """The configured server, encrypted and logged in."""
-    mail = project_folder.settings.mail
-    tls = ssl.create_default_context(cafile=mail.ca_file and project_folder.path(mail.ca_file))
-    host = mail.host or ""
-    try:
-        server = (
-            _SmtpOverTls(host, mail.port, timeout=_TIMEOUT_SECONDS, context=tls)
-            if mail.security == "tls"
-            else _Smtp(host, mail.port, timeout=_TIMEOUT_SECONDS)
-        )
-    except UnicodeError:
-        raise smtplib.SMTPException(f'"{host}" is not a host name.') from None
-    with server:
-        if mail.security == "starttls":
-            server.starttls(context=tls)
-        if mail.username:
-            password = mail.password.get_secret_value() if mail.password else ""
-            if not (mail.username + password).isascii():
-                raise smtplib.SMTPException("The mail login may hold ASCII characters only.")
-            server.login(mail.username, password)
-        yield server

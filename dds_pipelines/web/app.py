@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dds_pipelines.web.access.gate import LoginGate, SameOrigin
-from dds_pipelines.web.api import monitoring
+from dds_pipelines.web.api import metrics, monitoring
 from dds_pipelines.web.api import runs as api
 from dds_pipelines.web.pages import (
     account,
@@ -36,7 +36,9 @@ from dds_pipelines.web.toolkit.site import Site
 
 _ACCESS = (login, account, users)
 _FLOWS = (health, runs, jobs, job_form, preview, catalogue, blocks, templates, gateways, importers)
-ROUTES: Sequence[Routes] = [module.routes for module in (*_ACCESS, *_FLOWS, api, monitoring)]
+ROUTES: Sequence[Routes] = [
+    module.routes for module in (*_ACCESS, *_FLOWS, api, metrics, monitoring)
+]
 
 
 def create_app(site: Site, dagster: ASGIApp) -> Starlette:

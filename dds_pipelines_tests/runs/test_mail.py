@@ -1,3 +1,4 @@
+import base64
 import email
 import email.policy
 import math
@@ -19,6 +20,7 @@ from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.live import free_port
 from dds_pipelines_tests.runs.test_worker import QUICK, claim, fail, succeed
+from dds_pipelines_tests.sources.http.web_server import Reply, serve  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Session.login_data")
 
@@ -330,3 +332,25 @@ def test_a_host_that_is_no_name_fails_nothing(project, dds, monkeypatch):
     monkeypatch.setattr("socket.create_connection", encode_only)
     work(project, [claim(notify=TO)])
     assert unreported(project) == 1 and "Cannot use the mail server" in dds("check").out
+
+
+def test_a_login_by_oauth2_sends_the_token_that_the_provider_issued(project, serve, dds):  # noqa: F811
+    class TokenServer(MailServer):
+        async def auth_XOAUTH2(self, _, arguments):
+            wanted = b"user=dds\1auth=Bearer issued-token\1\1"
+            return AuthResult(success=base64.b64decode(arguments[1]) == wanted, handled=False)
+
+    def issue(request):
+        wanted = {"grant_type": "client_credentials", "client_secret": "right-secret"}
+        if wanted.items() <= request.form.items():
+            return {"access_token": "issued-token"}
+        return Reply({"error_description": "The secret has expired."}, 401)
+
+    login = {"token_url": serve(issue).url, "client_id": "platform"}
+    with TokenServer(project) as server:
+        server.configure(password=None, oauth2=login | {"client_secret": "old-secret"})
+        work(project, [claim(notify=TO)])
+        assert server.messages == [] and "The secret has expired" in dds("check").out
+        server.configure(password=None, oauth2=login | {"client_secret": "right-secret"})
+        send_again(project)
+    assert len(server.messages) == 1

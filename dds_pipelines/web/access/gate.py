@@ -49,6 +49,19 @@ def has_token(request: HTTPConnection) -> bool:
     return request.headers.get("authorization", "").lower().startswith("bearer")
 
 
+def identify(site: Site, request: HTTPConnection) -> Account | None:
+    """Return the account whose valid token or session the request carries."""
+    if has_token(request):
+        secret, look_up = request.headers["authorization"][6:].strip(), account_of_token
+    else:
+        secret = request.cookies.get(cookie_name(request, "session"), "")
+        look_up = account_of_session
+    if not secret:
+        return None
+    with site.connection() as connection:
+        return look_up(connection, secret, utc_now())
+
+
 class SameOrigin:
     """Refuses a change or a websocket that another site's page asks a browser for."""
 
@@ -83,7 +96,7 @@ class LoginGate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
         try:
-            account = await run_in_threadpool(self._identify, request)
+            account = await run_in_threadpool(identify, self.site, request)
         except (DdsError, psycopg.OperationalError):
             reason = "The platform's database does not answer. `dds status` says why."
             return await _refusal(request, 503, reason)(scope, receive, send)
@@ -94,24 +107,13 @@ class LoginGate:
             return await self._while_logged_in(request, receive, send)
         return await self.app(scope, receive, send)
 
-    def _identify(self, request: HTTPConnection) -> Account | None:
-        if has_token(request):
-            secret, look_up = request.headers["authorization"][6:].strip(), account_of_token
-        else:
-            secret = request.cookies.get(cookie_name(request, "session"), "")
-            look_up = account_of_session
-        if not secret:
-            return None
-        with self.site.connection() as connection:
-            return look_up(connection, secret, utc_now())
-
     async def _while_logged_in(self, request: HTTPConnection, receive: Receive, send: Send) -> None:
         checked, ended = time.monotonic(), False
 
         async def is_open() -> bool:
             nonlocal checked, ended
             if not ended and time.monotonic() - checked >= RECHECK_SECONDS:
-                account = await run_in_threadpool(self._identify, request)
+                account = await run_in_threadpool(identify, self.site, request)
                 checked = time.monotonic()
                 if account is not None:
                     request.scope["user"] = account

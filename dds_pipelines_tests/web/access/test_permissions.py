@@ -57,6 +57,7 @@ class Action:
 
 ACTIONS = [
     Action("GET /system/health", ANYONE, status=503),
+    Action("GET /system/metrics", ANYONE),
     Action("GET /shops/status", ANYONE),
     Action("GET /dds/login", ANYONE),
     Action("POST /dds/login", ANYONE, {"email": OTHER, "password": "wrong"}, status=401),
