@@ -1,15 +1,15 @@
 """dds gateway ..."""
 
-import os
 import sys
 from dataclasses import asdict, replace
 from datetime import UTC
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dds_pipelines.cli import gateway_verify
 from dds_pipelines.cli.common import command_group, invocation, printable, table
+from dds_pipelines.cli.gateway_common import Datasets, Name, Tenants, Years, gateway_of
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.wording import counted
 
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from dds_pipelines.gateways import Gateway, InventorySlice, RefreshRequest
 
 app = command_group("Copy ERP systems into staging tables, by tenant and fiscal year.")
+app.add_typer(gateway_verify.app)
 
-Name = Annotated[str, typer.Argument(metavar="NAME|FILE", help="A gateway, or a gateway file.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation.")]
 
 
@@ -26,11 +26,9 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation.
 def run(
     context: typer.Context,
     name: Name,
-    tenant: Annotated[list[str] | None, typer.Option(help="A key or name; repeatable.")] = None,
-    year: Annotated[
-        list[str] | None, typer.Option(help="2024, current, previous or 2020..2023; repeatable.")
-    ] = None,
-    dataset: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
+    tenant: Tenants = None,
+    year: Years = None,
+    dataset: Datasets = None,
     force: Annotated[bool, typer.Option("--force", help="Reload unchanged slices too.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only what failed last time.")] = False,
     truncate: Annotated[
@@ -63,7 +61,7 @@ def run(
     )
     from dds_pipelines.runs.worker import Worker
 
-    call, gateway = invocation(context), _gateway(context, name)
+    call, gateway = invocation(context), gateway_of(context, name)
     request = request_for(gateway, tenant or (), year or (), dataset or (), force)
     request = replace(request, accept_loss=accept_loss or ())
     if dry_run:
@@ -104,7 +102,7 @@ def inventory(
     """Tenants, fiscal years and datasets, with their rows in source and staging."""
     from dds_pipelines.gateways import inventory_of, take_inventory
 
-    gateway = _gateway(context, name)
+    gateway = gateway_of(context, name)
     errors = [] if cached else take_inventory(gateway).errors
     stock = inventory_of(gateway, "table" if tables else "dataset")
     headers = ["TENANT", "NAME", "YEAR", "DATASET", "TABLE" if tables else "TABLES"]
@@ -129,7 +127,7 @@ def setup(
     """Prepare the target. A run does this too; loaded rows always stay."""
     from dds_pipelines.gateways import script, set_up
 
-    call, gateway = invocation(context), _gateway(context, name)
+    call, gateway = invocation(context), gateway_of(context, name)
     if sql:
         text = script(gateway, with_tables=not no_tables)
         call.answer({"sql": text}, text)
@@ -148,9 +146,10 @@ def purge(
     yes: Yes = False,
 ) -> None:
     """Remove one tenant's rows from all the gateway's tables."""
-    from dds_pipelines.gateways import purge_tenant
+    from dds_pipelines.gateways import purge_tenant, refuse_purge
 
-    gateway = _gateway(context, name)
+    gateway = gateway_of(context, name)
+    refuse_purge(gateway, tenant)
     if not yes:
         rows = purge_tenant(gateway, tenant, dry_run=True)
         _confirm(f"This removes {sum(rows.values()):,} staged rows of the tenant {tenant}.")
@@ -179,17 +178,6 @@ def draft(
     label = call.project_folder.label(path)
     text = f"Wrote {label}. Review it, then run `dds gateway inventory {name}`."
     call.answer({"file": str(path)}, text)
-
-
-def _gateway(context: typer.Context, name: str) -> "Gateway":
-    from dds_pipelines.config.project_folder import ProjectFolder
-    from dds_pipelines.gateways import find_gateway
-
-    call = invocation(context)
-    # A file and its variables are enough, as in a container: this folder then serves as project.
-    if Path(name).is_file() and not (call.project or os.environ.get("DDS_PROJECT")):
-        call.project_folder = ProjectFolder(Path())
-    return find_gateway(call.project_folder, name)
 
 
 def _print_plan(context: typer.Context, gateway: "Gateway", request: "RefreshRequest") -> None:

@@ -1,3 +1,4 @@
+from .changes import RunChanges, changes_of
 from .config.selection import NONE, Names, Select, TenantYear, check_years, fiscal_year_of
 from .events import stored_events
 from .flow import FLOW, find_gateway
@@ -13,10 +14,13 @@ from .staging.inventory import Grid, GridRow, InventorySlice, grid_of, inventory
 from .staging.names import staged_table_name
 from .staging.removal import purge_tenant, refuse_foreign_rows, rows_by_source
 from .staging.setup import script, set_up
+from .verify.closing import close_years, plan_closing, refuse_purge, reopen_years
+from .verify.findings import Findings
 
 __all__ = [
     "FLOW",
     "NONE",
+    "Findings",
     "Gateway",
     "Grid",
     "GridRow",
@@ -24,23 +28,29 @@ __all__ = [
     "Names",
     "RefreshRequest",
     "Report",
+    "RunChanges",
     "Runner",
     "Select",
     "SliceResult",
     "Table",
     "TenantYear",
+    "changes_of",
     "check_tenants",
     "check_years",
+    "close_years",
     "dry_run",
     "find_gateway",
     "fiscal_year_of",
     "grid_of",
     "inventory_of",
     "only_failed",
+    "plan_closing",
     "purge_tenant",
     "read_preset",
     "refuse_foreign_rows",
+    "refuse_purge",
     "refuse_upgrade",
+    "reopen_years",
     "request_for",
     "rows_by_source",
     "script",

@@ -38,19 +38,19 @@ class RowDifference:
     def __str__(self) -> str:
         """Such as "journal, key 4711, debit 100.00 to 1000.00": from staging to the source."""
         parts = [self.table]
-        parts += [f"key {'/'.join(map(_shown, self.key.values()))}"] if self.key else []
+        parts += [f"key {'/'.join(map(shown, self.key.values()))}"] if self.key else []
         if self.change == "changed":
-            values = [f"{n} {_shown(t)} to {_shown(s)}" for n, (s, t) in self.columns.items()]
+            values = [f"{n} {shown(t)} to {shown(s)}" for n, (s, t) in self.columns.items()]
         else:
             side = int(self.change == "extra")
             parts.append("only in staging" if side else "only in the source")
-            values = [f"{n} {_shown(v[side])}" for n, v in self.columns.items() if not self.key]
+            values = [f"{n} {shown(v[side])}" for n, v in self.columns.items() if not self.key]
         more = [f"and {n} more"] if (n := len(values) - _COLUMNS_SHOWN) > 0 else []
         return ", ".join([*parts, *values[:_COLUMNS_SHOWN], *more])
 
 
-def _shown(value: Value) -> str:
-    """Quoted where bare text would hide something: blanks, line ends, or that it is no NULL."""
+def shown(value: Value) -> str:
+    """A value for a message. It is quoted where bare text would hide something, such as blanks."""
     if value is None:
         return "NULL"
     if len(value) > _LONGEST_SHOWN:
@@ -75,7 +75,7 @@ def row_differences(
     `source` and `staged` are what follows FROM, with any WHERE. Both have the staging table's
     names and types. A key that is NULL or not unique loses no difference.
     """
-    key = [name for name in table.key if name != TENANT]
+    key = [name for name in table.key if name not in (TENANT, FISCAL_YEAR)]
     names = list(dict.fromkeys([*key, *columns]))
     fields = [*slice_fields(table), *(quote(staged_column_name(name)) for name in names)]
     # Rows are compared as text, since `=` takes 1.0 for 1.00 and does not exist for every type.

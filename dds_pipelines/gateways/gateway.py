@@ -18,6 +18,7 @@ from pydantic import SecretStr
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.secrets import redact
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.concerns import Trouble, ask_target, inventory_concerns, read_troubles
 from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
@@ -53,6 +54,8 @@ class RefreshRequest:
     truncate: Sequence[int] | None = None
     # The tables that may lose most of their rows in this run, or `all`.
     accept_loss: Sequence[str] = ()
+    # Compare every value instead of loading.
+    verify: bool = False
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -76,7 +79,8 @@ class RefreshRequest:
 
     def __str__(self) -> str:
         many = self.only is not None and len(self.only) > 1
-        parts = [f"{len(self.only or ())} tenant-years" if many else str(self.select)]
+        what = f"{len(self.only or ())} tenant-years" if many else str(self.select)
+        parts = [f"verify {what}" if self.verify else what]
         parts += [counted(len(self.tables), "table")] if self.tables else []
         parts += [f"accepting losses in {', '.join(self.accept_loss)}"] if self.accept_loss else []
         return "; ".join(
@@ -127,10 +131,19 @@ class Gateway:
     @property
     def source_identity(self) -> str:
         """Where the source is, whatever the login."""
-        source = self.spec.source
-        places = [getattr(source, name, None) for name in ("url", "path", "schema_name")]
+        return digest(self.spec.source.kind, *self._source_places)
+
+    @property
+    def source_label(self) -> str:
+        """Where the source is, for people. A URL's parameters may hold secrets."""
+        places = ", ".join(place.partition("?")[0] for place in self._source_places)
+        return redact(f"{places} ({self.spec.source.kind})")
+
+    @property
+    def _source_places(self) -> list[str]:
+        places = [getattr(self.spec.source, name, None) for name in ("url", "path", "schema_name")]
         places += getattr(self.spec.tenants, "databases", {}).values() if not any(places) else []
-        return digest(source.kind, *(_without_login(place) for place in places if place))
+        return [_without_login(place) for place in places if place]
 
     def connect(self) -> Connection:
         return connect_to_target(self.project_folder, self.spec)
@@ -174,6 +187,35 @@ class Gateway:
     def _tables_file(self) -> Path:
         return self.project_folder.root / "var" / "definitions" / f"gateway-{digest(self.id)}.json"
 
+    # The reports of verifications
+
+    def report_file(self, run_id: int) -> Path:
+        return self._reports / f"{self._report_prefix}{run_id}.html"
+
+    def forget_values(self) -> None:
+        """Remove the values that verifications have quoted, since some have become private."""
+        self._remove_reports(utc_now())
+        with self.project_folder.connect() as platform:
+            platform.execute(
+                """UPDATE dds.runs SET warnings = '{}'
+                   WHERE flow = %s AND job = %s AND (parameters ->> 'verify')::boolean""",
+                [FLOW_NAME, self.id],
+            )
+
+    def _remove_reports(self, before: datetime) -> None:
+        # The pattern also takes in the drafts of killed runs.
+        for path in self._reports.glob(f"*{self._report_prefix}*"):
+            if path.stat().st_mtime <= before.timestamp():
+                path.unlink(missing_ok=True)
+
+    @property
+    def _reports(self) -> Path:
+        return self.project_folder.private_folder("reports")
+
+    @property
+    def _report_prefix(self) -> str:
+        return f"verify-{digest(self.id)[:12]}-"
+
     # Runs
 
     def claim_of(
@@ -185,15 +227,14 @@ class Gateway:
         key: str | None = None,
         retried: bool = True,
     ) -> Claim:
+        scope = [request.select.model_dump(), request.parameters()["only"], list(request.tables)]
         return Claim(
             flow=FLOW_NAME,
             job=self.id,
             trigger=trigger,
             title=f"{self.name}: {request}",
             key=key,
-            scope=digest(
-                request.select.model_dump(), request.parameters()["only"], list(request.tables)
-            ),
+            scope=digest(*scope, *["verify"] * request.verify),
             parameters=request.parameters(),
             retry=self.spec.retry if retried else NO_RETRY,
             notify=self.spec.notify,
@@ -217,16 +258,21 @@ class Gateway:
 
     def _claim_latest(self, ledger: Ledger, now: datetime, names: Sequence[str]) -> None:
         busy = {(run.key or "").rpartition("@")[0] for run in ledger.unfinished(FLOW_NAME, self.id)}
-        for name in names:
+        for name in sorted(names, key=lambda name: self.spec.schedules[name].verify):
             due, entry = self._latest_time(name, now), self.spec.schedules[name]
             last = self._last_claimed(ledger, name)
-            if name not in busy and (last is None or last < due):
+            if name not in busy and (last is None or last < due) and not self._waits(ledger, name):
+                select = self.spec.select_of(name)
                 request = RefreshRequest(
-                    self.spec.select_of(name), entry.force, parallel=entry.parallel
+                    select, entry.force, parallel=entry.parallel, verify=entry.verify
                 )
                 ledger.claim(
                     [self.claim_of(request, "schedule", key=f"{name}@{due.isoformat()}")], now
                 )
+
+    def _waits(self, ledger: Ledger, schedule: str) -> bool:
+        """A verification lets refreshes finish first, or it would find what they are loading."""
+        return self.spec.schedules[schedule].verify and bool(ledger.unfinished(FLOW_NAME, self.id))
 
     def concerns(self, ledger: Ledger, now: datetime) -> Iterator[Concern]:
         if not self.spec.active:
@@ -234,10 +280,8 @@ class Gateway:
             return
         for name in self.spec.schedules:
             due, last = self._latest_time(name, now - _GRACE), self._last_claimed(ledger, name)
-            if last is not None and last < due:
-                reason = (
-                    f'The refresh "{name}" that was due at {due:%Y-%m-%d %H:%M} UTC has not begun.'
-                )
+            if last is not None and last < due and not self._waits(ledger, name):
+                reason = f'The run "{name}" that was due at {due:%Y-%m-%d %H:%M} UTC has not begun.'
                 yield Concern(
                     Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
                 )
@@ -250,7 +294,7 @@ class Gateway:
         with self.connect() if spec.target.url else nullcontext(platform) as target:
             troubles, tenants = read_troubles(self.state(target), self.schema)
         known = {table.name for table in self.known_tables()} if troubles else set()
-        selects = [spec.select, *map(spec.select_of, spec.schedules)]
+        selects = [spec.select, *map(spec.select_of, spec.refresh_schedules)]
         regular = [self.selection(with_keys(select, tenants)) for select in selects]
 
         def is_regular(t: Trouble) -> bool:
@@ -270,12 +314,13 @@ class Gateway:
             return timedelta(hours=hours)
         pauses = [
             _longest_pause(entry.cron)
-            for name, entry in self.spec.schedules.items()
+            for name, entry in self.spec.refresh_schedules.items()
             if self.selection(self.spec.select_of(name)).has_dataset(dataset)
         ]
         return 2 * min(pauses) if pauses else timedelta(weeks=1)
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
+        self._remove_reports(now - timedelta(days=self.project_folder.settings.retention.log_days))
         ledger.connection.execute(
             """DELETE FROM dds.gateway_events USING dds.runs WHERE runs.id = run_id
                AND flow = %s AND job = %s AND shown_in_dagster AND finished_at IS NOT NULL""",

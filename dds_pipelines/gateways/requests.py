@@ -32,7 +32,10 @@ def request_for(
 
 
 def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | None:
-    """The part of the request whose last refresh failed, or None if there is none."""
+    """The part of the request whose last refresh failed, or None if there is none.
+
+    Of a verification, it is the part that was found to differ and has not been loaded since.
+    """
     with gateway.connect() as target:
         state = gateway.state(target)
         tables = state.own_tables() if has_state(target, gateway.schema) else []
@@ -51,7 +54,7 @@ def only_failed(gateway: Gateway, request: RefreshRequest) -> RefreshRequest | N
             key
             for table in tables
             for key, stored in state.slices(table.table_name).items()
-            if stored.error
+            if (stored.error or (request.verify and stored.fingerprint is None))
             and gateway.spec.asks_for(table.table_name, key)
             and any(s.has(key, table.by_tenant, table.by_year) for s in readings)
         }

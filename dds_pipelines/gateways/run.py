@@ -20,6 +20,7 @@ from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging.drift import source_types, staged_columns
 from dds_pipelines.gateways.staging.state_schema import ensure_state
+from dds_pipelines.gateways.verify.findings import Findings, StagingDiffers
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run, State
@@ -36,6 +37,8 @@ class Runner:
         self.gateway, self.worker = gateway, worker
         # Of the latest attempt.
         self.report = Report()
+        # Of the latest attempt, if that was a verification.
+        self.findings: Findings | None = None
 
     def attempt(self, run: Run) -> Run:
         return self._settle(self.worker.attempt(run, self._work, self.gateway.config_hash))
@@ -45,12 +48,24 @@ class Runner:
 
     def _work(self, attempt: Attempt) -> Outcome:
         self.report = Report()
+        if RefreshRequest.of(attempt.run).verify:
+            return self._verify(attempt)
         try:
             refresh(self.gateway, attempt, self.report)
         finally:
             with suppress(DdsError, psycopg.Error):
                 store_events(self.gateway.project_folder, attempt.run, self.report)
         return self.report.outcome()
+
+    def _verify(self, attempt: Attempt) -> Outcome:
+        from dds_pipelines.gateways.verify.report import write_report
+        from dds_pipelines.gateways.verify.run import verify
+
+        gateway, folder = self.gateway, self.gateway.project_folder.private_folder("tmp")
+        findings = self.findings = Findings(self.report, gateway.spec.closed, folder)
+        verify(gateway, attempt, findings)
+        write_report(gateway, attempt.run, findings, self.worker.clock())
+        return findings.outcome()
 
     def _settle(self, run: Run) -> Run:
         """An earlier failure is made good once none of its slices is failed any more."""
@@ -62,16 +77,23 @@ class Runner:
             request.select == self.gateway.spec.select and not request.only and not request.tables
         )
         with suppress(DdsError, psycopg.Error):
-            failures = ledger.earlier_failures(run)
+            failures = [f for f in ledger.earlier_failures(run) if _may_mend(request, f)]
             by_scope = {failure.scope: failure for failure in failures}
             mended = {
                 scope
                 for scope, failure in by_scope.items()
-                if (is_whole or failure.result.get("failed"))
+                if (is_whole or failure.result.get("failed") or failure.result.get("differences"))
                 and only_failed(self.gateway, RefreshRequest.of(failure)) is None
             }
             ledger.settle([f.id for f in failures if f.scope in mended], self.worker.clock())
         return run
+
+
+def _may_mend(request: RefreshRequest, failure: Run) -> bool:
+    """A refresh mends what a verification has found, but not what it could not compare."""
+    if not RefreshRequest.of(failure).verify:
+        return not request.verify
+    return request.verify or failure.error_type == StagingDiffers.__name__
 
 
 def take_inventory(

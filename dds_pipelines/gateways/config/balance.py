@@ -46,6 +46,11 @@ class Balance(Spec):
         return {m.strip().upper() for m in debits}, {m.strip().upper() for m in credits}
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it only stops a slice whose two sums differ, which needs no look at the rows."""
+        return not (self.per or self.indicator) and self.on_failure == "fail"
+
+    @property
     def amounts(self) -> list[str]:
         """The columns that it adds up."""
         return [name for name in (self.debit, self.credit, self.amount) if name]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from dds_pipelines.gateways.config.selection import ALL, NONE, TenantYear
+from dds_pipelines.gateways.config.table_spec import matches
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,4 @@ class ClosedYears:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    # A name may hold brackets, which a pattern would take for a set of characters.
-    return fnmatchcase(name.casefold(), pattern.casefold().replace("[", "[[]"))
+    return matches(pattern, name, ignore_case=True)

@@ -75,7 +75,7 @@ class Target(Spec):
 
 
 class GatewaySchedule(Spec):
-    """A regular refresh."""
+    """A regular refresh or verification."""
 
     cron: Annotated[str, AfterValidator(_cron)] = Field(
         description='When it starts, in the gateway\'s zone, such as "30 2 * * *".'
@@ -121,7 +121,7 @@ class GatewaySpec(Supervised):
     hash_key: Secret | None = Field(None, description="The secret behind `hash_columns`.")
     select: Select = Field(default_factory=Select, description="What a run covers by default.")
     schedules: dict[Text, GatewaySchedule] = Field(
-        default_factory=dict, description="Regular refreshes, by name."
+        default_factory=dict, description="Regular refreshes and verifications, by name."
     )
     copies: tuple[Copy, ...] = Field(
         (), description="Further places that receive each changed slice after its commit."
@@ -185,6 +185,10 @@ class GatewaySpec(Supervised):
     def closed(self) -> ClosedYears:
         return ClosedYears(self.closed_years, self.may_change_when_closed)
 
+    @property
+    def refresh_schedules(self) -> dict[str, GatewaySchedule]:
+        return {name: entry for name, entry in self.schedules.items() if not entry.verify}
+
     def declared_tables(self) -> list[Table]:
         """The tables as far as config alone tells, without columns."""
         return [
@@ -222,6 +226,10 @@ class GatewaySpec(Supervised):
                 if seen.setdefault(name, dataset) != dataset:
                     message = f'The table is in the dataset "{seen[name]}" too'
                     yield f"datasets.{dataset}.{name}", message, "Keep one of them."
+        for name, entry in self.schedules.items():
+            if entry.verify and entry.force:
+                message = "A verification loads nothing, so there is nothing to force"
+                yield f"schedules.{name}", message, "Give each a schedule of its own."
         selects = {f"schedules.{name}.select": s.select for name, s in self.schedules.items()}
         for field, select in ({"select": self.select} | selects).items():
             for name in (*select.datasets, *select.exclude_datasets):

@@ -1,0 +1,90 @@
+"""Closes and reopens tenant-years in a gateway's file."""
+
+from collections.abc import Collection
+
+from dds_pipelines.config.editing import edit_file
+from dds_pipelines.config.variables import escape_variables
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.gateways.config.selection import ALL, NONE, Select, Selection, TenantYear
+from dds_pipelines.gateways.config.tenants import with_keys
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
+from dds_pipelines.gateways.staging.inventory import inventory_of
+
+
+def plan_closing(gateway: Gateway, select: Select) -> tuple[set[TenantYear], RefreshRequest]:
+    """The chosen tenant-years, and the verification that they must pass before they are closed."""
+    selection, inventory = _selection(gateway, select), inventory_of(gateway, "table")
+    dated = [s for s in inventory if s.fiscal_year is not None and s.staged_rows]
+    # A tenant that has no rows in a year must not get any either.
+    tenants = {s.tenant for s in dated} | {s.tenant for s in inventory if s.tenant}
+    keys = {TenantYear(t, year) for t in tenants for year in {s.fiscal_year for s in dated}}
+    keys = {key for key in keys if selection.has(key, by_tenant=True, by_year=True)}
+    if not any(s.key in keys for s in dated):
+        raise UsageError(
+            f"Nothing is staged for {select}, so there is nothing to close. Load it first with "
+            f"`dds gateway run {gateway.name}`."
+        )
+    has_shared, staged = any(key.tenant is None for key in keys), {s.table for s in dated}
+    tables = sorted(
+        table.name
+        for table in gateway.known_tables()
+        if table.by_year
+        and (table.by_tenant or has_shared)
+        and (table.name in staged or selection.has_dataset(table.dataset))
+    )
+    return keys, RefreshRequest(select.overridden(datasets=ALL), tables=tables, verify=True)
+
+
+def close_years(gateway: Gateway, keys: Collection[TenantYear]) -> None:
+    """Record these tenant-years as closed, unless the file has changed since it was read."""
+    years = {year: list(tenants) for year, tenants in gateway.spec.closed_years.items()}
+    for key in sorted(keys, key=lambda key: key.order):
+        if key.year and key not in gateway.spec.closed:
+            years.setdefault(key.year, []).append(key.tenant or NONE)
+            if not gateway.spec.has_tenants:
+                years[key.year] = list(ALL)
+    _record(gateway, years)
+
+
+def reopen_years(gateway: Gateway, select: Select) -> list[TenantYear]:
+    """Take the chosen tenant-years out of the closed ones, and return them."""
+    selection, years, reopened = _selection(gateway, select), {}, []
+    for year, listed in gateway.spec.closed_years.items():
+        tenants = listed
+        if listed == ALL:
+            known = {t.key for t in gateway.known_tenants() if gateway.spec.has_tenants}
+            tenants = (*sorted(known), NONE)
+        keys = [TenantYear(None if tenant == NONE else tenant, year) for tenant in tenants]
+        chosen = [key for key in keys if selection.has(key, by_tenant=True, by_year=True)]
+        reopened += chosen
+        years[year] = [k.tenant or NONE for k in keys if k not in chosen] if chosen else [*listed]
+    if not reopened:
+        raise UsageError(f"Nothing is closed for {select}.")
+    _record(gateway, years)
+    return reopened
+
+
+def refuse_purge(gateway: Gateway, tenant: str) -> None:
+    """Raise if the tenant has closed years, whose rows a purge would remove."""
+    [key] = with_keys(Select(tenants=(tenant,)), gateway.known_tenants()).tenants
+    closed = gateway.spec.closed
+    owner = None if key == NONE else key
+    if years := sorted(year for year in closed.tenants if TenantYear(owner, year) in closed):
+        raise UsageError(
+            f"The tenant {key} has closed years: {', '.join(map(str, years))}. Reopen them first "
+            f"with `dds gateway reopen {gateway.name} --year all --tenant KEY`."
+        )
+
+
+def _selection(gateway: Gateway, select: Select) -> Selection:
+    return gateway.selection(with_keys(select, gateway.known_tenants()))
+
+
+def _record(gateway: Gateway, years: dict[int, list[str]]) -> None:
+    written = {
+        str(year): "all" if tuple(tenants) == ALL else [escape_variables(t) for t in tenants]
+        for year, tenants in sorted(years.items())
+        if tenants
+    }
+    changes = {"closed_years": written or None}
+    edit_file(gateway.project_folder, gateway.path, changes, expected_hash=gateway.config_hash)

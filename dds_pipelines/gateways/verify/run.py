@@ -1,0 +1,108 @@
+"""One attempt at a verification. It trusts no stored evidence, and changes no staged row."""
+
+import logging
+import time
+from contextlib import closing
+
+from dds_pipelines.core.errors import Cancelled, DdsError
+from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
+from dds_pipelines.gateways.refresh.comparison import Comparison
+from dds_pipelines.gateways.refresh.spill_file import SpillFile
+from dds_pipelines.gateways.refresh.table_sync import TableSync
+from dds_pipelines.gateways.sources.opening import open_source
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS
+from dds_pipelines.gateways.staging.state import ReadOnlyState
+from dds_pipelines.gateways.staging.state_schema import has_state
+from dds_pipelines.gateways.verify.findings import Findings
+from dds_pipelines.gateways.verify.table import TableVerifier
+from dds_pipelines.runs.attempt import Attempt
+from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.errors import translated
+
+log = logging.getLogger(__name__)
+
+# The values of differences are shown as text, which must not depend on the login's settings.
+_SESSION = f"""{FEW_GROUPS}; SET TimeZone = UTC; SET IntervalStyle = postgres;
+    SET bytea_output = hex; SET statement_timeout = 0;
+    SET idle_in_transaction_session_timeout = 0"""
+
+
+def verify(gateway: Gateway, attempt: Attempt, findings: Findings) -> None:
+    """Carry out one attempt. Failures go into the findings, unless the run is cancelled."""
+    request = RefreshRequest.of(attempt.run)
+    log.info("Comparing %s with its source: %s.", gateway.name, request.select)
+    try:
+        with (
+            translated("The target failed", attempt.check_cancelled),
+            gateway.connect() as target,
+            attempt.on_cancel(target.cancel_safe),
+        ):
+            target.execute(_SESSION)
+            is_set_up = has_state(target, gateway.schema)
+            try:
+                _compare(gateway, attempt, target, findings)
+            finally:
+                if is_set_up and not target.closed:
+                    _distrust(gateway, target, findings)
+        findings.is_finished = True
+    except Cancelled:
+        raise
+    except DdsError as error:
+        attempt.check_cancelled()
+        findings.report.error("", error)
+
+
+def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: Findings) -> None:
+    report, check_cancelled = findings.report, attempt.check_cancelled
+    request, now = RefreshRequest.of(attempt.run), fetch_value(target, "SELECT clock_timestamp()")
+    state = ReadOnlyState(target, gateway.schema, gateway.spec.source_id, gateway.id)
+
+    def verify_table(sync: TableSync) -> None:
+        name, started, before = sync.table.name, time.monotonic(), len(findings.slices)
+        try:
+            with translated("The target failed"):
+                TableVerifier(comparison, sync, findings, check_cancelled).verify()
+        except DdsError as error:
+            check_cancelled()
+            if target.closed:
+                raise
+            report.error(name, error)
+            return
+        rows = counted(sum(one.source.rows for one in findings.slices[before:]), "row")
+        log.info("%s: compared %s in %.1f s.", name, rows, time.monotonic() - started)
+
+    with (
+        closing(SpillFile(gateway.project_folder.private_folder("tmp"))) as file,
+        open_source(gateway, report.warn, check_cancelled) as source,
+        attempt.on_cancel(source.interrupt),
+    ):
+        comparison = Comparison(gateway, source, state, file, report, request, check_cancelled, now)
+        comparison.choose()
+        comparison.for_each(comparison.keep_shape)
+        for sync in sorted(comparison.syncs, key=lambda sync: sync.table.name):
+            findings.rules += _rules(sync.table.name, sync.table.spec)
+            verify_table(sync)
+    findings.rules += _rules("All tables", gateway.spec)
+    years = {str(one.key.year) for one in findings.slices}
+    for year in request.select.fiscal_years if request.only is None else ():
+        if year.isdigit() and year not in years and not report.errors:
+            report.warn(f"Neither source nor staging has rows of the fiscal year {year}.")
+
+
+def _rules(place: str, spec: object) -> list[str]:
+    rules = {
+        name: getattr(spec, name, None) for name in ("exclude_columns", "hash_columns", "where")
+    }
+    return [
+        f"{place}: {name} {rule if isinstance(rule, str) else ', '.join(rule)}"
+        for name, rule in rules.items()
+        if rule
+    ]
+
+
+def _distrust(gateway: Gateway, target: Connection, findings: Findings) -> None:
+    """Without its evidence, a slice is outdated, and the next run reads all its rows."""
+    state = gateway.state(target)
+    own = {table.table_name for table in state.own_tables()}
+    state.write((name, key, {"fingerprint": None}) for name, key in findings.counts if name in own)
