@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import asdict, replace
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +14,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways import Gateway, InventorySlice, RefreshRequest
+    from dds_pipelines.gateways import CopyStatus, Gateway, InventorySlice, RefreshRequest
 
 app = command_group("Copy ERP systems into staging tables, by tenant and fiscal year.")
 app.add_typer(gateway_verify.app)
@@ -107,8 +107,12 @@ def inventory(
     stock = inventory_of(gateway, "table" if tables else "dataset")
     headers = ["TENANT", "NAME", "YEAR", "DATASET", "TABLE" if tables else "TABLES"]
     headers += ["IN SOURCE", "STAGED", "REFRESHED (UTC)", "CHECK"]
-    text = table(headers, map(_inventory_line, stock)) if stock else "Nothing has been found yet."
-    invocation(context).answer({"errors": len(errors), "inventory": list(map(asdict, stock))}, text)
+    rows = [_inventory_line(s, s.key in gateway.spec.closed) for s in stock]
+    text = table(headers, rows) if stock else "Nothing has been found yet."
+    copies = gateway.copies()
+    lines = [asdict(s) | {"closed": s.key in gateway.spec.closed} for s in stock]
+    data = {"errors": len(errors), "inventory": lines, "copies": _copy_entries(copies)}
+    invocation(context).answer(data, f"{text}\n\n{_copy_table(copies)}" if copies else text)
     if errors:
         raise typer.Exit(1)
 
@@ -146,7 +150,7 @@ def purge(
     yes: Yes = False,
 ) -> None:
     """Remove one tenant's rows from all the gateway's tables."""
-    from dds_pipelines.gateways import purge_tenant, refuse_purge
+    from dds_pipelines.gateways import Report, purge_tenant, refuse_purge, update_copies
 
     gateway = gateway_of(context, name)
     refuse_purge(gateway, tenant)
@@ -156,7 +160,26 @@ def purge(
     rows = purge_tenant(gateway, tenant, dry_run=False)
     removed = counted(sum(rows.values()), "row")
     text = f"Removed {removed} of the tenant {tenant} from {counted(len(rows), 'table')}."
+    update_copies(gateway, report := Report())
     invocation(context).answer({"tenant": tenant, "rows": rows}, printable(text))
+    if report.errors:
+        raise typer.Exit(1)
+
+
+@app.command()
+def copy(context: typer.Context, name: Name) -> None:
+    """Bring the copies in line with staging. A run does this too; the source is not asked."""
+    from dds_pipelines.gateways import Report, update_copies
+
+    gateway = gateway_of(context, name)
+    if not gateway.spec.copies:
+        raise UsageError(f"{gateway.file} lists no `copies`.")
+    update_copies(gateway, report := Report())
+    copies = gateway.copies()
+    counts = {"errors": len(report.errors), "warnings": len(report.warnings)}
+    invocation(context).answer(counts | {"copies": _copy_entries(copies)}, _copy_table(copies))
+    if report.errors:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -231,9 +254,22 @@ def _confirm(consequence: str) -> None:
         raise UsageError("Nothing was changed.")
 
 
-def _inventory_line(stock: "InventorySlice") -> list[object]:
+def _inventory_line(stock: "InventorySlice", is_closed: bool) -> list[object]:
     tenant = stock.tenant or "(none)" if stock.by_tenant else "-"
     year = str(stock.fiscal_year or "(none)") if stock.by_year else "-"
-    refreshed = stock.refreshed_at and f"{stock.refreshed_at.astimezone(UTC):%Y-%m-%d %H:%M}"
+    year += " closed" * is_closed
     place = [tenant, stock.tenant_name, year, stock.dataset, stock.table or stock.tables]
-    return [*place, stock.source_rows, stock.staged_rows, refreshed, stock.check]
+    return [*place, stock.source_rows, stock.staged_rows, _in_utc(stock.refreshed_at), stock.check]
+
+
+def _copy_entries(copies: list["CopyStatus"]) -> list[dict[str, object]]:
+    return [asdict(status) | {"check": status.check} for status in copies]
+
+
+def _copy_table(copies: list["CopyStatus"]) -> str:
+    rows = [[c.place, c.slices, c.behind, _in_utc(c.checked_at), c.check] for c in copies]
+    return table(["COPY", "SLICES", "BEHIND", "CHECKED (UTC)", "CHECK"], rows)
+
+
+def _in_utc(moment: datetime | None) -> str | None:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}" if moment else None

@@ -19,7 +19,10 @@ from dds_pipelines.runs.dagster_names import (
 )
 
 CHECK = PARTITIONED_CHECKS["gateways"]
-_CHECKED = "Columns, row count and exact sums equal the source's, and the balance rules hold."
+_CHECKED = (
+    "Columns, row count and exact sums equal the source's, and the balance rules hold. "
+    "Executed alone, it compares every value."
+)
 # What Dagster forbids in a partition key, or reads as a list or range.
 _SPECIAL = re.compile(r"[%|,\[\]\x00-\x1f]|\.(?=\.)")
 

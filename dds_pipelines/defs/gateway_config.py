@@ -31,6 +31,7 @@ class RefreshConfig(RefreshOptions):
     exclude_datasets: list[str] = Field([], description="Datasets to leave out.")
     partitions: list[str] = Field([], description='Only these pairs, such as "2024|100".')
     tables: list[str] = Field([], description="Only these tables.")
+    verify: bool = Field(False, description="Compare every value instead of loading.")
     parallel: int | None = Field(None, description="Tenant-years that are loaded at once.")
 
     @field_validator("tenants", "fiscal_years", "exclude_tenants", "exclude_fiscal_years")
@@ -47,6 +48,7 @@ def config_of(gateway: Gateway, request: RefreshRequest) -> dict[str, Any]:
         "partitions": sorted(str(pairs.key(place)) for place in request.only or ()),
         "tables": list(request.tables),
         "force": request.force,
+        "verify": request.verify,
         "parallel": request.parallel,
     }
     return {name: value for name, value in config.items() if value}
@@ -69,6 +71,7 @@ def request_of(gateway: Gateway, config: RefreshConfig) -> RefreshRequest:
         only=frozenset(map(pairs.place, config.partitions)) or None,
         tables=config.tables,
         parallel=config.parallel,
+        verify=config.verify,
     )
 
 

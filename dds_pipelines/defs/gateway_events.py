@@ -7,6 +7,7 @@ from typing import Any
 import dagster as dg
 
 from dds_pipelines.core.errors import DdsError
+from dds_pipelines.core.wording import counted
 from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.gateway_assets import CHECK, Partitions, add_partitions, asset_key
 from dds_pipelines.gateways import (
@@ -75,17 +76,28 @@ class Slices:
         """The picked slices that were not refreshed because their tenant or table is gone."""
         return [s for s in self._unread(run, results).values() if s and s.check == "vanished"]
 
-    def of_inventory(
-        self, tables: Collection[str], picked: Collection[TenantYear] | None
+    def of_verification(
+        self,
+        run: Run,
+        slices: Sequence[InventorySlice],
+        differences: Counter[tuple[str, TenantYear]],
+        *,
+        with_summaries: bool,
     ) -> Iterator[Event]:
-        """What the inventory says of each loaded slice. With no pick, also of each whole table."""
-        inventory = [s for s in inventory_of(self.gateway, "table") if s.check != "not loaded"]
-        for table in tables:
-            slices = [
-                s for s in inventory if s.table == table and (picked is None or s.key in picked)
-            ]
-            results = [self._verdict(entry) for entry in slices]
-            yield from with_summary(results) if picked is None else results
+        """A check result for each of the verified slices, and perhaps one for each table."""
+
+        def result(entry: InventorySlice) -> dg.AssetCheckEvaluation:
+            count = differences[entry.table, entry.key]
+            if entry.check == "vanished" or (is_error(entry) and not count):
+                return self._verdict(entry)
+            details = {"outcome": "differs" if count else "equal", "rows": entry.staged_rows}
+            reason = f"It differs from the source in {counted(count, 'row')}. See run {run.id}."
+            details |= {"differences": count, "run": run.id}
+            return self._check(entry.table, entry.key, details, reason if count else None)
+
+        for table in sorted({entry.table for entry in slices}):
+            results = [result(entry) for entry in slices if entry.table == table]
+            yield from with_summary(results) if with_summaries else results
 
     def corrections(self, log: EventLog, has_errors: bool) -> Iterator[Event]:
         """Results for the slices on which Dagster and the inventory disagree.
@@ -141,6 +153,8 @@ class Slices:
         Dagster expects an answer for each.
         """
         request = RefreshRequest.of(run)
+        if request.verify:
+            return {}
         selection = self.gateway.selection(request.select, request.only)
         answered = {(result.table, result.key) for result in results}
         read = {(r.table, r.key.tenant) for r in results if r.outcome != "failed"}

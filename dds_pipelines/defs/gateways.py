@@ -121,13 +121,13 @@ def _why_not_refreshed(gateway: Gateway, vanished: Sequence[InventorySlice]) -> 
     )
 
 
-def _take_inventory(
-    context: Context, gateway: Gateway, request: RefreshRequest, *, reads: bool
-) -> None:
-    from dds_pipelines.gateways import take_inventory
+def _take_inventory(context: Context, gateway: Gateway) -> None:
+    from dds_pipelines.gateways import Report, take_inventory, update_copies
 
-    # In a thread of its own, so that Terminate gets through while a source is silent.
-    report = in_background(lambda: take_inventory(gateway, request, reads=reads)).result()
+    # In threads of their own, so that Terminate gets through while a server is silent. A copy that
+    # has failed catches up here, and says itself in health if it cannot.
+    in_background(lambda: update_copies(gateway, Report())).result()
+    report = in_background(lambda: take_inventory(gateway, reads=False)).result()
     _add_partitions(context.instance, gateway, inventory_of(gateway))
     if report.errors:
         raise PermanentError(
@@ -143,7 +143,7 @@ def _selection_job(gateway: Gateway) -> dg.JobDefinition:
 
     @dg.job(
         name=dagster_name(gateway),
-        description="Refreshes the gateway's own selection, or the one given in the Launchpad.",
+        description="Refreshes or verifies the gateway's own selection, or the one given in the Launchpad.",
     )
     def job() -> None:
         refresh()
@@ -204,18 +204,41 @@ def _tables(
 def _check_alone(
     context: Context, gateway: Gateway, request: Callable[[], RefreshRequest]
 ) -> Iterator[Event]:
-    """Compare source and staging as an inventory does. Nothing is loaded."""
-    with dagster_worker(context, gateway.project_folder):
+    """Verify those of the picked slices that have been loaded. A difference fails its check."""
+    from dds_pipelines.gateways import Runner
+
+    unfinished = []
+    with dagster_worker(context, gateway.project_folder) as worker:
         chosen = request()
-        _take_inventory(context, gateway, chosen, reads=True)
-        yield from show(context, Slices(gateway).of_inventory(chosen.tables, chosen.only))
+        loaded = [
+            entry
+            for entry in inventory_of(gateway, "table")
+            if entry.table in chosen.tables
+            and entry.check != "not loaded"
+            and (chosen.only is None or entry.key in chosen.only)
+        ]
+        if not loaded:
+            return
+        verification = replace(chosen.narrowed({entry.key for entry in loaded}), verify=True)
+        claim = gateway.claim_of(verification, requested_by=requested_by(context), retried=False)
+        runner = Runner(gateway, worker)
+        run = runner.attempt(worker.claim([claim])[0])
+        launches.mark_shown(worker.ledger, [run])
+        if runner.findings and runner.findings.is_complete:
+            results = Slices(gateway).of_verification(
+                run, loaded, runner.findings.counts, with_summaries=chosen.only is None
+            )
+            yield from show(context, results)
+        else:
+            unfinished.append(run)
+    conclude(context, gateway.project_folder, unfinished)
 
 
 def _inventory_job(gateway: Gateway) -> dg.JobDefinition:
     @dg.op(name=dagster_name(gateway, "take_inventory"))
     def count(context: dg.OpExecutionContext) -> None:
         with dagster_worker(context, gateway.project_folder):
-            _take_inventory(context, gateway, RefreshRequest(), reads=False)
+            _take_inventory(context, gateway)
 
     @dg.job(
         name=dagster_name(gateway, "inventory"),
@@ -244,7 +267,7 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
             return dg.SkipReason(describe(error))
         now, config = time.time(), gateway.config_hash
         # A schedule's first run starts at once, and updates the inventory itself.
-        first = (now, config) if gateway.schedules else (0.0, "")
+        first = (now, config) if gateway.spec.refresh_schedules else (0.0, "")
         taken_at, taken_with = json.loads(context.cursor) if context.cursor else first
         is_due = taken_with != config or now - taken_at > gateway.spec.inventory_minutes * 60
         if not is_due or not gateway.spec.active:

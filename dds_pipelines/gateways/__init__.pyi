@@ -1,5 +1,7 @@
 from .changes import RunChanges, changes_of
 from .config.selection import NONE, Names, Select, TenantYear, check_years, fiscal_year_of
+from .copies.state import CopyStatus
+from .copies.sync import update_copies
 from .events import stored_events
 from .flow import FLOW, find_gateway
 from .gateway import Gateway, RefreshRequest
@@ -20,6 +22,7 @@ from .verify.findings import Findings
 __all__ = [
     "FLOW",
     "NONE",
+    "CopyStatus",
     "Findings",
     "Gateway",
     "Grid",
@@ -58,5 +61,6 @@ __all__ = [
     "staged_table_name",
     "stored_events",
     "take_inventory",
+    "update_copies",
     "write_draft",
 ]

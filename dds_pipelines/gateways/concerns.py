@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import psycopg
 
@@ -17,6 +17,11 @@ from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.state_schema import stored_format
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.runs.model import Run, State
+
+if TYPE_CHECKING:
+    from dds_pipelines.gateways.copies.state import CopyStatus
+
+T = TypeVar("T")
 
 _ANSWER_SECONDS, _LEFT_ALONE_SECONDS = 3, 30
 # When each target last gave no answer. Its other gateways then need not wait for it as well.
@@ -32,33 +37,64 @@ class Trouble(NamedTuple):
     by_tenant: bool
     by_year: bool
     key: TenantYear
+    # It may quote data.
+    error: str | None
     # Whether the gateway's own selection or one of its schedules covers it.
     is_regular: bool = False
+    is_closed: bool = False
 
 
 def inventory_concerns(
-    name: str, troubles: list[Trouble] | None, unfinished: Sequence[Run]
+    name: str, troubles: list[Trouble], unfinished: Sequence[Run]
 ) -> Iterator[Concern]:
-    """The concerns of the gateway of that name. `troubles` is None if its target is silent."""
+    """The concerns of the gateway of that name."""
     look = f"See its page, or `dds gateway inventory {name} --cached --tables`."
-    if troubles is None:
-        reason = "Its inventory cannot be read, so nothing is known about its staged rows."
-        yield Concern(Level.WARNING, reason, "Check the target with `dds check`.")
-        return
     if damaged := [t for t in troubles if t.check == "damaged"]:
         step = f"Run `dds gateway run {name}` for them. {look}"
         yield Concern(Level.FAILED, f"Someone else changed staging: {_extent(damaged)}.", step)
-    if failed := [t for t in troubles if t.check == "failed"]:
-        # A run that has failed before and is not over yet may still succeed.
-        is_retried = any(run.attempt > (run.state is State.RUNNING) for run in unfinished)
-        is_final = any(t.is_regular for t in failed) and not is_retried
+    failed = [t for t in troubles if t.check == "failed"]
+    if closed := [t for t in failed if t.is_closed]:
+        years = ", ".join(sorted({str(t.key.year) for t in closed}))
         yield Concern(
-            Level.FAILED if is_final else Level.WARNING,
+            _failure_level(closed, unfinished),
+            f"The last refresh failed for {_extent(closed)}, in closed year {years}.",
+            f"If the source has changed there, correct it, or let the change in with `dds gateway "
+            f"reopen {name} --year {closed[0].key.year}`. {look}",
+            detail=closed[0].error or "",
+        )
+    if failed := [t for t in failed if not t.is_closed]:
+        yield Concern(
+            _failure_level(failed, unfinished),
             f"The last refresh failed for {_extent(failed)}.",
             f"Run `dds gateway run {name} --failed`. {look}",
         )
     if vanished := [t for t in troubles if t.check == "vanished"]:
         yield Concern(Level.WARNING, f"The source no longer has {_extent(vanished)}.", look)
+
+
+def copy_concerns(
+    name: str, copies: Sequence["CopyStatus"], unfinished: Sequence[Run]
+) -> Iterator[Concern]:
+    """The concerns of the copies that have failed, or that no run is about to update."""
+    step = f"Run `dds gateway copy {name}`."
+    for copy in copies:
+        behind = counted(copy.behind, "slice")
+        if copy.error:
+            level = Level.WARNING if _is_retried(unfinished) else Level.FAILED
+            reason = f"The copy {copy.place} has failed, and lacks {behind}."
+            yield Concern(level, reason, step, detail=copy.error)
+        elif copy.behind and not unfinished:
+            yield Concern(Level.WARNING, f"The copy {copy.place} is behind by {behind}.", step)
+
+
+def _failure_level(failed: list[Trouble], unfinished: Sequence[Run]) -> Level:
+    is_final = any(t.is_regular for t in failed) and not _is_retried(unfinished)
+    return Level.FAILED if is_final else Level.WARNING
+
+
+def _is_retried(unfinished: Sequence[Run]) -> bool:
+    """A run that has failed before and is not over yet may still succeed."""
+    return any(run.attempt > (run.state is State.RUNNING) for run in unfinished)
 
 
 def _extent(troubles: list[Trouble]) -> str:
@@ -67,7 +103,7 @@ def _extent(troubles: list[Trouble]) -> str:
     return f"{counted(len(troubles), 'slice')} of {tables[0]}{others}"
 
 
-def ask_target(place: str, ask: Callable[[], list[Trouble]]) -> list[Trouble] | None:
+def ask_target(place: str, ask: Callable[[], T]) -> T | None:
     """The answer of the target at `place`, or None if it does not come at once.
 
     The platform's own database has an empty `place`.
@@ -90,7 +126,7 @@ def read_troubles(state: StagingState, schema: str) -> tuple[list[Trouble], list
     """The gateway's troubles and tenants. It does not upgrade the schema of an earlier release."""
     target, view = state.target, quote(schema, "_dds_inventory").replace("%", "%%")
     query = f"""
-        SELECT check_result, table_name, dataset, by_tenant, by_year, tenant, fiscal_year
+        SELECT check_result, table_name, dataset, by_tenant, by_year, tenant, fiscal_year, error
         FROM {view} WHERE "DatenquellenID" = %s AND gateway = %s
             AND check_result IN ('damaged', 'failed', 'vanished')"""
     with target.transaction(force_rollback=True):
@@ -98,5 +134,5 @@ def read_troubles(state: StagingState, schema: str) -> tuple[list[Trouble], list
         if not stored_format(target, schema):
             return [], []
         rows = target.execute(query, [state.source_id, state.gateway]).fetchall()
-        troubles = [Trouble._make([*row[:5], TenantYear(*row[5:]), False]) for row in rows]
+        troubles = [Trouble._make([*r[:5], TenantYear(*r[5:7]), r[7], False, False]) for r in rows]
         return troubles, state.tenants() if troubles else []

@@ -86,11 +86,13 @@ def load(project_folder: ProjectFolder) -> Loaded:
 
 def probe(project_folder: ProjectFolder) -> Iterator[Problem]:
     """Try each gateway's source and target, for `dds check`."""
+    from dds_pipelines.gateways.copies.sync import copy_problems
     from dds_pipelines.gateways.staging.setup import problems_of
 
     for gateway in GatewayFolder(project_folder).valid()[0]:
         try:
             yield from problems_of(gateway)
+            yield from copy_problems(gateway)
         except InvalidConfig as error:
             yield from error.problems
         except DdsError as error:

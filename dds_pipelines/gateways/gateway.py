@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
@@ -20,7 +20,13 @@ from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.core.wording import counted
-from dds_pipelines.gateways.concerns import Trouble, ask_target, inventory_concerns, read_troubles
+from dds_pipelines.gateways.concerns import (
+    Trouble,
+    ask_target,
+    copy_concerns,
+    inventory_concerns,
+    read_troubles,
+)
 from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.config.tenants import with_keys
@@ -34,6 +40,9 @@ from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
 from dds_pipelines.runs.retry import NO_RETRY
 from dds_pipelines.storage.connections import Connection, lock
+
+if TYPE_CHECKING:
+    from dds_pipelines.gateways.copies.state import CopyStatus
 
 FLOW_NAME = "gateway"
 _GRACE = timedelta(hours=1)
@@ -285,14 +294,31 @@ class Gateway:
                 yield Concern(
                     Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
                 )
-        troubles = ask_target(self.target_identity[0], lambda: self._troubles(ledger.connection))
-        unfinished = ledger.unfinished(FLOW_NAME, self.id) if troubles else []
-        yield from inventory_concerns(self.name, troubles, unfinished)
+        found = ask_target(self.target_identity[0], lambda: self._ask(ledger.connection))
+        if found is None:
+            reason = "Its inventory cannot be read, so nothing is known about its staged rows."
+            yield Concern(Level.WARNING, reason, "Check the target with `dds check`.")
+        elif any(found):
+            unfinished = ledger.unfinished(FLOW_NAME, self.id)
+            yield from inventory_concerns(self.name, found[0], unfinished)
+            yield from copy_concerns(self.name, found[1], unfinished)
 
-    def _troubles(self, platform: Connection) -> list[Trouble]:
+    def _ask(self, platform: Connection) -> tuple[list[Trouble], list["CopyStatus"]]:
+        with self.connect() if self.spec.target.url else nullcontext(platform) as target:
+            return self._troubles(target), self.copies(target)
+
+    def copies(self, target: Connection | None = None) -> list["CopyStatus"]:
+        """How far each of its copies follows staging."""
+        if not self.spec.copies:
+            return []
+        from dds_pipelines.gateways.copies.state import copy_statuses
+
+        with nullcontext(target) if target else self.connect() as connection:
+            return copy_statuses(connection, self.spec, self.id)
+
+    def _troubles(self, target: Connection) -> list[Trouble]:
         spec = self.spec
-        with self.connect() if spec.target.url else nullcontext(platform) as target:
-            troubles, tenants = read_troubles(self.state(target), self.schema)
+        troubles, tenants = read_troubles(self.state(target), self.schema)
         known = {table.name for table in self.known_tables()} if troubles else set()
         selects = [spec.select, *map(spec.select_of, spec.refresh_schedules)]
         regular = [self.selection(with_keys(select, tenants)) for select in selects]
@@ -303,9 +329,9 @@ class Gateway:
             )
 
         return [
-            trouble._replace(is_regular=is_regular(trouble))
-            for trouble in troubles
-            if trouble.table in known or spec.would_take(trouble.table)
+            t._replace(is_regular=is_regular(t), is_closed=spec.closed.guards(t.table, t.key))
+            for t in troubles
+            if t.table in known or spec.would_take(t.table)
         ]
 
     def longest_age(self, dataset: str) -> timedelta:

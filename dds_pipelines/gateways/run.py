@@ -9,6 +9,7 @@ import psycopg
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.gateways.config.selection import ALL, NONE
 from dds_pipelines.gateways.config.tenants import tenant_keys, unknown_tenant
+from dds_pipelines.gateways.copies.sync import update_copies
 from dds_pipelines.gateways.events import store_events
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.apply import refresh
@@ -52,6 +53,7 @@ class Runner:
             return self._verify(attempt)
         try:
             refresh(self.gateway, attempt, self.report)
+            update_copies(self.gateway, self.report, attempt)
         finally:
             with suppress(DdsError, psycopg.Error):
                 store_events(self.gateway.project_folder, attempt.run, self.report)
@@ -96,9 +98,7 @@ def _may_mend(request: RefreshRequest, failure: Run) -> bool:
     return request.verify or failure.error_type == StagingDiffers.__name__
 
 
-def take_inventory(
-    gateway: Gateway, request: RefreshRequest | None = None, *, reads: bool = True
-) -> Report:
+def take_inventory(gateway: Gateway, *, reads: bool = True) -> Report:
     """Compare source and staging with what was loaded, and note the result. Nothing is loaded.
 
     It `reads` the loaded slices of a source that offers no other evidence.
@@ -112,7 +112,7 @@ def take_inventory(
             open_source(gateway, report.warn, lambda: None) as source,
         ):
             comparison = Comparison(
-                gateway, source, state, file, report, request or RefreshRequest(), lambda: None, now
+                gateway, source, state, file, report, RefreshRequest(), lambda: None, now
             )
             comparison.choose()
             comparison.for_each(comparison.keep_shape)

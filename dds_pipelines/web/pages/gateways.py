@@ -51,12 +51,13 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
         "gateway",
         gateway=gateway,
         trouble=found if isinstance(found, str) else "",
-        grid=Grid(grid.years, page.rows),
+        grid=replace(grid, rows=page.rows),
         page=page,
         search=search,
         errors_of=[(row, cell) for row in page.rows for cell in _cells(row) if cell.error],
         losses=_losses(gateway) if any(c.held_loss for r in grid.rows for c in _cells(r)) else [],
         runs=context.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
+        copies=[] if isinstance(found, str) else gateway.copies(),
         in_dagster=dagster_link(gateway),
     )
 
@@ -69,6 +70,15 @@ def refresh_gateway(context: RequestContext, name: str) -> Response:
     request = request_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
     request = replace(request, accept_loss=tuple(context.fields("accept_loss")))
     runs = start_refresh(context, gateway, [request])
+    return context.back(link("runs", runs[0].id), started_notice(runs))
+
+
+@routes.add("POST", "/dds/gateways/{name}/verify", Role.ADMIN)
+def verify_gateway(context: RequestContext, name: str) -> Response:
+    """Start a verification of the gateway's selection, or of one of its years."""
+    gateway: Gateway = find_job(context, "gateway", name)
+    request = request_for(gateway, years=filter(None, context.fields("year")))
+    runs = start_refresh(context, gateway, [replace(request, verify=True)])
     return context.back(link("runs", runs[0].id), started_notice(runs))
 
 
@@ -107,7 +117,7 @@ def _glance(grid: Grid | str) -> dict[str, object]:
     bad = {year for row in rows for year, cell in row.years.items() if cell.check != "passed"}
     kept = sorted(grid.years, key=lambda year: (year in bad, year or 0))[-_GLANCE_YEARS:]
     is_part = len(rows) < len(grid.rows) or len(kept) < len(grid.years)
-    corner = Grid([year for year in grid.years if year in kept], rows)
+    corner = replace(grid, years=[year for year in grid.years if year in kept], rows=rows)
     return {"grid": corner, "whole": grid if is_part else None}
 
 

@@ -1,11 +1,15 @@
 """The list of runs, one run with its live log, and its file."""
 
+from pathlib import Path
+
 from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways import Gateway, changes_of
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.toolkit.errors import NotFound
 from dds_pipelines.web.toolkit.rendering import HEADERS, link
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
@@ -16,6 +20,7 @@ routes = Routes()
 
 _PAGE = 50
 _MOST_LOG_LINES = 1000
+_MOST_CHANGES = 100
 
 
 @routes.add("GET", "/dds/runs", Role.USER)
@@ -45,6 +50,8 @@ def run_detail(context: RequestContext, number: int) -> Response:
         left_out=max(len(log) - _MOST_LOG_LINES, 0),
         download=download,
         obstacle=obstacle,
+        has_report=context.account.is_admin and _report_of(access) is not None,
+        **_changes(context, access),
     )
     if download and "download" in context.query:
         response.headers["Refresh"] = f"0; url={link('runs', number, 'download')}"
@@ -90,6 +97,38 @@ def download_file(context: RequestContext, number: int) -> Response:
     if context.request.method == "GET":
         context.audit("download", access.subject, f"run {number}: {path.name}")
     return FileResponse(path, filename=path.name, headers=HEADERS)
+
+
+@routes.add("GET", "/dds/runs/{number:int}/report", Role.ADMIN)
+def download_report(context: RequestContext, number: int) -> Response:
+    """Send a verification's report."""
+    access = RunAccess(context, number)
+    if access.job is None or (path := _report_of(access)) is None:
+        raise NotFound(f"Run {number} has no report, or no longer.")
+    name = f"verify-{access.job.name}-{number}.html"
+    if context.request.method == "GET":
+        context.audit("download", access.subject, f"run {number}: {name}")
+    return FileResponse(path, filename=name, headers=HEADERS)
+
+
+def _report_of(access: RunAccess) -> Path | None:
+    if not (isinstance(access.job, Gateway) and access.run.parameters.get("verify")):
+        return None
+    path = access.job.report_file(access.run.id)
+    return path if path.exists() else None
+
+
+def _changes(context: RequestContext, access: RunAccess) -> dict[str, object]:
+    """What a refresh has written. Every login may read the counts, and admins the keys."""
+    run, gateway = access.run, access.job
+    if not (isinstance(gateway, Gateway) and run.finished_at) or run.parameters.get("verify"):
+        return {"changes": None}
+    try:
+        changes = changes_of(gateway, run.id)
+        rows = list(changes.rows(_MOST_CHANGES + 1)) if context.account.is_admin else []
+    except DdsError:
+        return {"changes": None, "is_target_silent": True}
+    return {"changes": changes, "changed_rows": rows, "most_changes": _MOST_CHANGES}
 
 
 def _with_earlier_failures(context: RequestContext, run: Run) -> list[Run]:
