@@ -143,7 +143,7 @@ def _selection_job(gateway: Gateway) -> dg.JobDefinition:
 
     @dg.job(
         name=dagster_name(gateway),
-        description="Refreshes or verifies the gateway's own selection, or the one given in the Launchpad.",
+        description="Refreshes or verifies the gateway's selection, or the one in the Launchpad.",
     )
     def job() -> None:
         refresh()

@@ -4,13 +4,14 @@ import logging
 import time
 from contextlib import closing
 
-from dds_pipelines.core.errors import Cancelled, DdsError
+from dds_pipelines.core.errors import Cancelled, DdsError, PermanentError
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.sources.opening import open_source
+from dds_pipelines.gateways.staging.privacy import pending_rules
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS
 from dds_pipelines.gateways.staging.state import ReadOnlyState
 from dds_pipelines.gateways.staging.state_schema import has_state
@@ -62,6 +63,11 @@ def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: F
         name, started, before = sync.table.name, time.monotonic(), len(findings.slices)
         try:
             with translated("The target failed"):
+                if pending_rules(target, gateway, sync.table):
+                    raise PermanentError(
+                        "Staging may still hold what a new rule keeps out, so it is not compared. "
+                        f"Run `dds gateway run {gateway.name}` first."
+                    )
                 TableVerifier(comparison, sync, findings, check_cancelled).verify()
         except DdsError as error:
             check_cancelled()

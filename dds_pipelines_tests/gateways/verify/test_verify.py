@@ -91,16 +91,11 @@ def test_files_are_read_again_and_our_own_conversions_are_no_difference(
     source, verify, monkeypatch
 ):
     monkeypatch.setattr("dds_pipelines.gateways.sources.folders.STILL_SECONDS", 0)
-    lines = "id;day;amount;note\n1;31.12.2023;1.234,50;a\0b\n2;01.01.2024;-0,10;{}\n"
+    lines = "id;day;amount;note\n1;31.12.2023;1234,50;a\0b\n2;01.01.2024;-0,10;{}\n"
     source.project.write("books/postings.csv", lines.format("old"))
     table = {
-        "files": "postings.csv",
-        "format": {"delimiter": ";", "decimal_mark": ",", "thousands_mark": "."},
-        "columns": {
-            "id": "integer",
-            "day": {"type": "date", "format": "%d.%m.%Y"},
-            "amount": "decimal",
-        },
+        "decimal": ",",
+        "columns": {"id": "integer", "day": "date", "amount": "decimal"},
         "date_column": "day",
         "key": ["id"],
     }
