@@ -22,7 +22,7 @@ from dds_pipelines.config.platform import PlatformSpec
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import InvalidConfig, Problem, Unreachable, UsageError
 from dds_pipelines.storage.cluster import Cluster, cluster_in
-from dds_pipelines.storage.connections import Connection, connect, is_postgres
+from dds_pipelines.storage.connections import Connection, connect, is_postgres, require_own_session
 from dds_pipelines.storage.migrations import migrate
 
 PLATFORM_FILE = "config/platform.yaml"
@@ -182,6 +182,7 @@ class ProjectFolder:
         connection = connect(self.database_url)
         if not self._migrated:
             try:
+                require_own_session(connection, self.database_url)
                 migrate(connection, self.database_url)
             except BaseException:
                 connection.close()

@@ -13,6 +13,8 @@ from dagster_postgres import DagsterPostgresStorage
 from dagster_postgres.utils import create_pg_engine, set_pg_statement_timeout
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, Engine, event
+from sqlalchemy.dialects import plugins
+from sqlalchemy.engine import CreateEnginePlugin
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
@@ -22,7 +24,25 @@ from dds_pipelines.orchestration.picks import submit_all_ranges_at_once
 from dds_pipelines.runs.heartbeats import beat
 from dds_pipelines.storage.connections import ensure_schema, fetch_value, lock, with_scheme
 
+_PLUGIN = "dds_session"
 _ready: set[str] = set()
+
+
+class SessionSettings(CreateEnginePlugin):
+    """Sets up each session of Dagster's engines. PgBouncer would refuse `options` in the URL."""
+
+    def update_url(self, url: URL) -> URL:
+        return url
+
+    def engine_created(self, engine: Engine) -> None:
+        @event.listens_for(engine, "connect", insert=True)
+        def set_up(connection: Any, _: object) -> None:
+            # Dagster stores times without a zone, in that of the session, and reads them as UTC.
+            connection.cursor().execute("SET search_path = dagster; SET timezone = 'UTC'")
+            connection.commit()
+
+
+plugins.register(_PLUGIN, __name__, SessionSettings.__name__)
 
 
 @overrides()
@@ -83,9 +103,7 @@ def _create_tables(project_folder: ProjectFolder, url: str) -> None:
 
 def _dagster_url(url: str) -> str:
     settings = {key: str(value) for key, value in conninfo_to_dict(with_scheme(url)).items()}
-    # Dagster stores times without a zone, in that of the session, and reads them as UTC.
-    ours = "-csearch_path=dagster -ctimezone=UTC"
-    settings["options"] = f"{settings.get('options', '')} {ours}".strip()
+    settings["plugin"] = _PLUGIN
     # Without a user, libpq finds one as it does for us. A URL then has no place for the password.
     user = settings.pop("user", None)
     password = settings.pop("password", None) if user else None

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from decimal import Decimal
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -33,9 +33,10 @@ SESSION_IN_WORDS = """
         state || coalesce(to_char(xact_start, '" since "YYYY-MM-DD HH24:MI:SS TZ'), '')) || ')'
     END"""
 _SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
-_IDENTITY = f"SELECT {_SERVER}, pg_backend_pid(), now()"
+# As a number, since the server's DateStyle is not yet set.
+_IDENTITY = f"SELECT {_SERVER}, pg_backend_pid(), extract(epoch FROM now())"
 _TERMINATE = f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                 WHERE {_SERVER} = %s AND pid = %s AND backend_start <= %s"""
+                 WHERE {_SERVER} = %s AND pid = %s AND extract(epoch FROM backend_start) <= %s"""
 # Our own sessions wait for each other for as long as their work takes, and time out themselves.
 _ACTIVITY = f"""
     SELECT {_SERVER}, own.state, own.wait_event_type,
@@ -130,7 +131,7 @@ class _Session:
     settings: dict[str, Any] = field(repr=False)
     server: str
     pid: int | None
-    started_before: datetime
+    started_before: Decimal
 
     def activity(self) -> Activity | str:
         try:
