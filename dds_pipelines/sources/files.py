@@ -19,10 +19,11 @@ def open_table(
     expected: Collection[str] = (),
     *,
     name: str | None = None,
+    tolerant: bool = False,
 ) -> Table:
     """Read the header. `expected` names help to find it, and replace the names that match them.
 
-    `name` stands in messages, and its ending tells the format.
+    `name` stands in messages, and its ending tells the format. For `tolerant`, see `Table`.
     """
     options = options or FileOptions()
     file = name or (str(source) if isinstance(source, Path) else "The file")
@@ -31,14 +32,14 @@ def open_table(
         case "xlsx":
             from dds_pipelines.sources.xlsx.table import XlsxTable
 
-            return XlsxTable(opener, file, options, expected)
+            return XlsxTable(opener, file, options, expected, tolerant=tolerant)
         case "parquet":
             from dds_pipelines.sources.parquet_table import ParquetTable
 
             return ParquetTable(opener, file, options, expected)
         case None if (ending := PurePath(file).suffix.lower()) in (".xls", ".xlsb", ".ods"):
             raise BadData(f"{file}: {ending} workbooks are not read. Save it as .xlsx or CSV.")
-    return CsvTable(opener, file, options, expected)
+    return CsvTable(opener, file, options, expected, tolerant=tolerant)
 
 
 def format_of(name: str, options: FileOptions) -> str | None:

@@ -2,14 +2,16 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, suggest
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.table_shape import Lines
+from dds_pipelines.sources.table_shape import Lines, Row
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text, type_of
 from dds_pipelines.tabular.columns import Column, ColumnType, Notation
@@ -26,12 +28,26 @@ class Batch:
     file: str
     data: pa.RecordBatch  # text from CSV; other formats keep the types that their cells have
     lines: Lines  # where each row starts; in Parquet, its number
+    # By line, what is wrong with a row as a whole. Only a tolerant table passes such rows on.
+    faults: Mapping[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def head(self, count: int) -> "Batch":
-        return Batch(self.file, self.data[:count], self.lines[:count])
+        return Batch(self.file, self.data[:count], self.lines[:count], self.faults)
+
+    def where(self, mask: npt.NDArray[np.bool_]) -> "Batch":
+        if mask.all():
+            return self
+        return Batch(self.file, self.data.filter(mask), self.lines[mask], self.faults)
+
+    def is_faulty(self) -> npt.NDArray[np.bool_]:
+        return np.isin(self.lines, list(self.faults))
+
+    def refuse_faults(self) -> None:
+        if self.faults and (faulty := self.is_faulty()).any():
+            raise BadData(self.faults[int(self.lines[faulty][0])])
 
     def text(self, name: str) -> pa.Array:
         """The cells as written."""
@@ -66,6 +82,9 @@ class Table(ABC):
     file: str
     options: FileOptions
     names: tuple[str, ...]  # in the file's order; written as expected where they match
+    titles: Sequence[Row] = ()  # the rows above the header
+    # Rows may leave out trailing empty fields, and a bad row is the caller's to refuse.
+    tolerant = False
 
     @abstractmethod
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
@@ -112,6 +131,11 @@ class Table(ABC):
     def report_nul(self, parsers: Iterable[ColumnParser], warn: Callable[[str], None]) -> None:
         if changed := sum(parser.nul_values for parser in parsers):
             warn(f"{self.file}: NUL characters were removed from {changed} values.")
+
+    def _note(self, faults: dict[int, str], line: int, message: str) -> None:
+        if not self.tolerant:
+            raise BadData(message)
+        faults.setdefault(int(line), message)
 
     def _chosen(self, names: Sequence[str] | None) -> list[str]:
         self.require(names or ())

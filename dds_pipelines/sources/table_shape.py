@@ -11,7 +11,7 @@ import numpy.typing as npt
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.resemblance import is_data
-from dds_pipelines.tabular.headers import name_key
+from dds_pipelines.tabular.headers import name_key, without_number
 
 SAMPLE_ROWS = 100
 
@@ -20,7 +20,8 @@ Lines = npt.NDArray[np.int64]
 
 @lru_cache(4)
 def _keys(names: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(map(name_key, names))
+    """`Value (2)` may be headed so, or be the second column that is headed `Value`."""
+    return frozenset(map(name_key, (*names, *map(without_number, names))))
 
 
 class Row(NamedTuple):
@@ -40,6 +41,11 @@ class Row(NamedTuple):
         while place and not self.cells[place - 1].strip():
             place -= 1
         return place
+
+    def names(self, expected: Collection[str]) -> Sequence[str]:
+        """As a header: up to its last name, or to an empty cell that is expected as `Column 5`."""
+        unnamed = range(self.reach + 1, len(self.cells) + 1)
+        return self.cells[: max([self.reach, *(n for n in unnamed if f"Column {n}" in expected)])]
 
     def known(self, expected: Collection[str]) -> int:
         keys = name_key("\0".join(self.cells)).split("\0")

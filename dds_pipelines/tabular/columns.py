@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, Field, field_validator
 
-from dds_pipelines.tabular.time_patterns import pattern_of
+from dds_pipelines.tabular.time_patterns import UNIX_FORMATS, pattern_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -66,7 +66,9 @@ class Notation(BaseModel, frozen=True, extra="forbid", defer_build=True):
         None, description="Day or month first. Needed only where 01/02/2024 leaves it open."
     )
     time_format: str | None = Field(
-        None, description='The format of dates and times, such as "%d.%m.%y %H:%M".'
+        None,
+        description='The format of dates and times, such as "%d.%m.%y %H:%M". '
+        "`unix` and `unix_ms` are seconds and milliseconds since 1970.",
     )
     timezone: str | None = Field(None, description="The zone of times that carry no offset.")
     missing: tuple[str, ...] = Field(
@@ -81,7 +83,7 @@ class Notation(BaseModel, frozen=True, extra="forbid", defer_build=True):
     @field_validator("time_format")
     @classmethod
     def _format_is_usable(cls, time_format: str | None) -> str | None:
-        if time_format is not None:
+        if time_format is not None and time_format not in UNIX_FORMATS:
             pattern_of(time_format)
         return time_format
 

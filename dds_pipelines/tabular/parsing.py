@@ -24,6 +24,7 @@ from dds_pipelines.tabular.arrays import (
 from dds_pipelines.tabular.cells import MIXED, as_text, unpacked, widened
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
+from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 from dds_pipelines.tabular.times import LOCAL, PERIOD, UTC, TimeReader, Times, without_offset
 
 _TRUE = ("true", "t", "yes", "y", "1", "ja", "j", "wahr", "sand", "x")
@@ -131,6 +132,9 @@ class ColumnParser:
             hint = " If it is one, state its format as `time_format`."
             if re.fullmatch(r"\d{5}([.,]\d+)?", value):
                 hint = " If it is a spreadsheet's day number, format the cells as dates."
+            elif re.fullmatch(r"(\d{10}|\d{13})([.,]\d+)?", value):
+                unix = "unix" if float(value.replace(",", ".")) < 1e10 else "unix_ms"
+                hint = f" If it counts from 1970, set `time_format: {unix}`."
             elif PERIOD.search(value):
                 hint = " It looks like a period. For an offset, set `time_format` with %z."
             elif notation.time_format:
@@ -140,7 +144,8 @@ class ColumnParser:
     @cached_property
     def _plain(self) -> "ColumnParser":
         """For cells that were typed at their source, and so follow no local notation."""
-        plain = self.notation.model_copy(update={"decimal": ".", "time_format": None})
+        unix = self.notation.time_format if self.notation.time_format in UNIX_FORMATS else None
+        plain = self.notation.model_copy(update={"decimal": ".", "time_format": unix})
         parser = ColumnParser(self.column, plain)
         parser._missing_numbers = self._missing_numbers
         return parser

@@ -40,6 +40,9 @@ RARE = (
     rf"^{_YEAR}-{_MONTH}-{_DAY}[t ](?P<hour>\d\d)(?P<offset>{_OFFSET})?$",
 )
 
+# The formats that count from 1970, with the digits from their unit down to a microsecond.
+UNIX_FORMATS = {"unix": 6, "unix_ms": 3}
+
 _DIRECTIVES = {
     "Y": _YEAR,
     "y": r"(?P<short_year>\d\d)",
@@ -77,5 +80,7 @@ def pattern_of(time_format: str) -> str:
             raise ValueError(f"%{directive} is unknown in a time format. Use {known}.")
     parts = re.findall(r"\?P<(\w+)>", pattern)
     if len(set(parts)) < len(parts) or not {"year", "short_year"} & set(parts):
-        raise ValueError("The format lacks the year, or has a part twice. Use %Y or %y once.")
+        raise ValueError(
+            "The format lacks the year, or has a part twice. Use %Y or %y once, or write unix."
+        )
     return f"^{pattern}$"

@@ -50,7 +50,8 @@ class TimeReader:
 
     def __init__(self, notation: Notation, look_ahead: Callable[[], Iterable[pa.Array]]) -> None:
         self._order = notation.date_order
-        self._format = notation.time_format or ""
+        self._unix_digits = patterns.UNIX_FORMATS.get(notation.time_format or "")
+        self._format = "" if self._unix_digits else notation.time_format or ""
         self._patterns = (
             (patterns.pattern_of(self._format), patterns.YEAR_FIRST)
             if self._format
@@ -62,6 +63,8 @@ class TimeReader:
         self._has_periods = False if "%z" in self._format else None
 
     def read(self, text: pa.Array) -> Times:
+        if self._unix_digits:
+            return _read_unix(text, self._unix_digits)
         times = self._read(text)
         lowest = pc.min(times.offset).as_py()
         if lowest is None or (lowest >= 0 and b"-00" not in bytes_of(text).to_pybytes()):
@@ -135,6 +138,15 @@ def _assemble(parts: TimeParts, month_first: Mask) -> Times:
     if not (has_offset := parts.has("offset")).any():
         return without_offset(local)
     return Times(local, pa.array(seconds, mask=~(real & has_offset)))
+
+
+def _read_unix(text: pa.Array, digits: int) -> Times:
+    """Exactly, and not by way of a float. Eleven digits of seconds reach beyond the year 5000."""
+    pattern = rf"^(?P<whole>\d{{1,{17 - digits}}})(?:[.,](?P<fraction>\d{{1,{digits}}})\d*)?$"
+    whole, fraction = pc.extract_regex(text, pattern).flatten()
+    counted = pc.binary_join_element_wise(whole, pc.ascii_rpad(fraction, digits, "0"), "")
+    local = counted.cast(pa.int64()).view(LOCAL)
+    return Times(local, keep(pa.repeat(0, len(text)), local.is_valid()))
 
 
 def _read_iso(text: pa.Array) -> Times | None:

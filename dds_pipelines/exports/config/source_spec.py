@@ -2,10 +2,10 @@
 
 import re
 from datetime import date, timedelta
-from functools import lru_cache
-from typing import Annotated, Literal, Self, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 from dds_pipelines.config.model import SecretUrl, Spec, Text, ZoneName
 from dds_pipelines.core.confidentiality import Confidentiality
@@ -47,7 +47,12 @@ def _interval(text: str) -> str:
     return text
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else () if value is None else value
+
+
 Interval = Annotated[str, AfterValidator(_interval)]
+OneOrMore = Annotated[tuple[Text, ...], BeforeValidator(_listed, json_schema_input_type=Any)]
 
 
 class Classified(Spec):
@@ -65,6 +70,9 @@ class VarietySpec(Classified):
 
     column: Text | None = Field(
         None, description="The column of its values. Default: `value_column`, else its own name."
+    )
+    quality_column: Text | None = Field(
+        None, description="The column of its flags. Default: the source's `quality_column`."
     )
     interval: Interval | None = Field(
         None, description="The spacing of its values, such as 15min, to check completeness."
@@ -104,15 +112,35 @@ class FileSource(SourceBase, FileOptions, frozen=True):
         description="A file is read once it has not changed for this long, since it may still be "
         "being copied. 0 reads it at once.",
     )
-    time_column: Text = Field(description="The column of the timestamps.")
-    point_column: Text | None = Field(
-        None, description="For series in rows: the column that names each row's point."
+    time_column: OneOrMore = Field(
+        min_length=1,
+        max_length=2,
+        description="The column of the timestamps or time ranges, or [Date, Time] for two. "
+        "In the name of any column, * stands for any text.",
     )
-    variety_column: Text | None = Field(
-        None, description="For series in rows: the column that names each row's variety."
+    end_column: OneOrMore = Field(
+        (),
+        max_length=2,
+        description="Where rows also state their end: its column or columns. A row that is not "
+        "one `interval` long, such as a day's total, is then left out.",
+    )
+    label_rows: NonNegativeInt = Field(
+        0,
+        le=100,
+        description="So many rows below the header are skipped if they have no time. "
+        "Needed only for labels that are numbers.",
+    )
+    point_column: OneOrMore = Field(
+        (), description="For series in rows: the column or columns that name each row's point."
+    )
+    variety_column: OneOrMore = Field(
+        (), description="For series in rows: the column or columns that name each row's variety."
     )
     value_column: Text | None = Field(
         None, description="For series in rows: the column of the values."
+    )
+    quality_column: Text | None = Field(
+        None, description="The column of the values' flags, such as measured or estimated."
     )
     points: dict[Text, PointSpec] = Field(
         default_factory=dict,
@@ -127,8 +155,34 @@ class FileSource(SourceBase, FileOptions, frozen=True):
         "* stands for any text.",
     )
 
+    @property
+    def naming(self) -> tuple[str, ...]:
+        """The columns that name each row's series."""
+        return (*self.point_column, *self.variety_column)
+
+    @cached_property
+    def intervals(self) -> set[str]:
+        """All that it states."""
+        return set(filter(None, [self.interval, *(v.interval for v in self._variety_specs())]))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """All that it names."""
+        names = [*self.time_column, *self.end_column, *self.naming]
+        stated = [self.value_column, self.quality_column]
+        stated += [name for v in self._variety_specs() for name in (v.column, v.quality_column)]
+        return list(dict.fromkeys([*names, *filter(None, stated)]))
+
+    def _variety_specs(self) -> list[VarietySpec]:
+        groups = [self.varieties, *(point.varieties for point in self.points.values())]
+        return [variety for group in groups for variety in group.values() if variety]
+
     @model_validator(mode="after")
     def _names_its_series(self) -> Self:
+        if self.end_column and self.timestamp_marks == "end":
+            raise ValueError(
+                "With `end_column`, `time_column` is the start. Remove `timestamp_marks`."
+            )
         if self.variety_column and not self.value_column:
             raise ValueError("`variety_column` needs a column of values. Add `value_column`.")
         if not self.point_column and not self.points:
@@ -149,7 +203,13 @@ class ValuesTable(Spec):
     query: Text | None = Field(None, description="A SELECT in place of `table`.")
     series_column: Text = Field(description="Holds the catalogue's `series`.")
     time_column: Text = Field(description="Holds the timestamps.")
+    time_format: Literal["unix", "unix_ms"] | None = Field(
+        None, description="For a time column of numbers: seconds or milliseconds since 1970."
+    )
     value_column: Text = Field(description="Holds the numbers.")
+    quality_column: Text | None = Field(
+        None, description="Holds the values' flags, such as measured or estimated."
+    )
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

@@ -14,11 +14,13 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from psycopg import sql
 
 from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem, TransientError, Unreachable
 from dds_pipelines.exports.config.source_spec import SqlSource
+from dds_pipelines.exports.series.clocks import SECOND
 from dds_pipelines.exports.series.parallel import in_order
 from dds_pipelines.exports.series.readings import Readings, text_array
 from dds_pipelines.exports.sources.catalog import Series
@@ -26,9 +28,10 @@ from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
 from dds_pipelines.exports.sources.time_checks import TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
-from dds_pipelines.exports.sources.value_rules import stored_numbers
+from dds_pipelines.exports.sources.value_rules import flag_text, stored_numbers
 from dds_pipelines.storage.connections import Connection, connect, fetch_value
 from dds_pipelines.storage.errors import translated
+from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 
 PACK_ROWS = 200_000
 PACK_BLOCKS = 2000
@@ -47,14 +50,16 @@ _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time 
 # which decides between two values for one time; its sort would shuffle them.
 _SERIES = sql.SQL("""
     SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
-           convert_to(numbers, 'UTF8') AS numbers {pack}
+           convert_to(numbers, 'UTF8') AS numbers, flags {pack}
     FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
-                 string_agg(coalesce({number}, ''), E'\\n') AS numbers
+                 string_agg(coalesce({number}, ''), E'\\n') AS numbers, {flags} AS flags
           FROM ({rows}) AS chosen GROUP BY key {pack}, unsortable) AS grouped
     JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
+_FLAGS = r"convert_to(string_agg(translate(coalesce(flag, ''), E'\n', ' '), E'\n'), 'UTF8')"
 # A stream has a high cost per row, so there the server joins the series of each pack.
 _PACKS = sql.SQL("""
-    SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n')
+    SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n'),
+           string_agg(flags, E'\\n')
     FROM ({series} ORDER BY pack, place) AS ordered GROUP BY pack ORDER BY pack""")
 # A snapshot precedes its first lock, and a table that got new storage in between looks empty to it.
 _IS_OUTDATED = """
@@ -70,6 +75,10 @@ class _Types:
     series: str
     time: str
     value: str
+
+    @property
+    def is_zoned(self) -> bool:
+        return self.time in (_WITH_ZONE, *_NUMBERS)
 
     @property
     def holds_numbers(self) -> bool:
@@ -96,7 +105,7 @@ class PostgresReader:
 
     def probe(self, request: Request) -> None:
         with self._snapshot() as connection:
-            self._query(connection, request)
+            connection.execute(sql.SQL("{} LIMIT 0").format(self._query(connection, request).rows))
 
     def read(self, request: Request) -> Iterator[Readings]:
         with self._snapshot() as connection:
@@ -172,8 +181,11 @@ class PostgresReader:
         codes = [column.type_code for column in connection.execute(empty).description or ()]
         naming = "SELECT format_type(%s, -1), format_type(%s, NULL), format_type(%s, NULL)"
         types = _Types(*connection.execute(naming, codes).fetchall()[0])
-        if types.time not in (_WITH_ZONE, _WITHOUT_ZONE, "date"):
-            message, remedy = f"Its type is {types.time}", "Make it a timestamp in `values.query`."
+        if types.time not in (
+            _NUMBERS if values.time_format else (_WITH_ZONE, _WITHOUT_ZONE, "date")
+        ):
+            message = f"Its type is {types.time}"
+            remedy = "Set `values.time_format` for Unix time only, or convert it in `values.query`."
             raise InvalidConfig(Problem(self.file, "values.time_column", message, remedy))
         return types
 
@@ -217,23 +229,31 @@ class _Query:
         timeline: Timeline,
     ) -> None:
         self._types, self._request = types, request
-        values, zoned = spec.values, types.time == _WITH_ZONE
+        values, zoned = spec.values, types.is_zoned
         self.timeline, self.is_local = timeline, not zoned
         bounds = timeline.bounds(self.is_local)
         keys = sql.Literal([series.key for series in request.series])
         self._keys = sql.SQL("{}::{}[]").format(keys, sql.SQL(types.series))
-        start, end = (m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds))
+        time = sql.Identifier(values.time_column)
+        moment = sql.SQL("{}::{}").format(time, sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE))
+        limits: list[Any] = [m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds)]
+        if values.time_format:
+            unit = 10 ** UNIX_FORMATS[values.time_format]
+            moment = sql.SQL("to_timestamp({}::float8 / {})").format(time, SECOND // unit)
+            limits = [bounds[0] // unit, bounds[1] // unit + 1]
+        self._has_flags = bool(values.quality_column)
         self._in_span = sql.SQL("""
-            SELECT {key} AS key, {time}::{kind} AS moment, {value} AS value,
+            SELECT {key} AS key, {moment} AS moment, {value} AS value, {flag}::text AS flag,
                    '0'::xid AS unsortable
             FROM {relation} WHERE {time} >= {start} AND {time} < {end}""").format(
             key=sql.Identifier(values.series_column),
-            time=sql.Identifier(values.time_column),
-            kind=sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE),
+            time=time,
+            moment=moment,
             value=sql.Identifier(values.value_column),
+            flag=sql.Identifier(values.quality_column) if values.quality_column else sql.NULL,
             relation=relation,
-            start=start,
-            end=end,
+            start=limits[0],
+            end=limits[1],
         )
         key = sql.Identifier(values.series_column)
         self.rows = sql.SQL("{} AND {} = ANY({})").format(self._in_span, key, self._keys)
@@ -251,16 +271,12 @@ class _Query:
         return self._by_series(rows)
 
     def unpack(self, rows: Sequence[Sequence[bytes]]) -> Readings:
-        heads, moments, numbers = zip(*rows, strict=True)
+        heads, moments, numbers, flags = zip(*rows, strict=True)
         places, sizes = np.frombuffer(b"".join(heads), ">i4").reshape(-1, 2).T
-        lines = b"\n".join(numbers)
         series = np.repeat((places + (self._request.first - 1)).astype(np.int32), sizes)
-        ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
-        text = lines.translate(None, b"\n")
-        offsets = np.empty(len(series) + 1, np.int32)
-        offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
         times = np.frombuffer(b"".join(moments), ">i8") + _YEAR_2000
-        readings = Readings(series, times, text_array(offsets, text))
+        qualities = flag_text(_lines(flags)) if self._has_flags else None
+        readings = Readings(series, times, _lines(numbers), qualities=qualities)
         if self._types.holds_numbers:
             return readings
         place: Callable[[int], str] = partial(self._request.findings.place, readings)
@@ -270,6 +286,17 @@ class _Query:
         number = "translate(value::text, E'\\n', ' ')"
         if self._types.holds_numbers:
             number = f"value::{_CONVERTIBLE.get(self._types.value, self._types.value)}::text"
-        send = "timestamptz_send" if self._types.time == _WITH_ZONE else "timestamp_send"
+        send = "timestamptz_send" if self._types.is_zoned else "timestamp_send"
         parts = {"send": sql.SQL(send), "number": sql.SQL(number), "keys": self._keys}
+        parts["flags"] = sql.SQL(_FLAGS if self._has_flags else "NULL::bytea")
         return _SERIES.format(pack=sql.SQL(pack), rows=rows, **parts)
+
+
+def _lines(packs: Sequence[bytes]) -> pa.Array:
+    """The lines of all packs, as one array of text."""
+    lines = b"\n".join(packs)
+    ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+    text = lines.translate(None, b"\n")
+    offsets = np.empty(len(ends) + 2, np.int32)
+    offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
+    return text_array(offsets, text)

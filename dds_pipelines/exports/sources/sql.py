@@ -23,12 +23,13 @@ from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
 from dds_pipelines.exports.sources.time_checks import TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
-from dds_pipelines.exports.sources.value_rules import RowIndex, stored_numbers
+from dds_pipelines.exports.sources.value_rules import RowIndex, flag_text, stored_numbers
 from dds_pipelines.sources.sql.database import QueryFailed, SqlDatabase
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
-from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.parsing import ColumnParser
+from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 from dds_pipelines.tabular.times import Times
 
 # Databases limit a query's parameters. With more series, the unwanted ones are dropped here.
@@ -39,7 +40,7 @@ _MYSQL_FLOAT, _MYSQL_TIMESTAMP = 4, 7
 
 @dataclass(frozen=True)
 class _Plan:
-    query: sa.Select[Any, Any, Any]
+    query: sa.Select[*tuple[Any, ...]]
     timeline: Timeline
     checks: TimeChecks
     is_single_precision: bool
@@ -93,7 +94,10 @@ class SqlReader:
             return bool(database.rows(query))
 
     def _times(self, cells: pa.Array, series: Numbers, plan: _Plan) -> Times:
-        parser = ColumnParser(Column(self.spec.values.time_column, "timestamp"))
+        values = self.spec.values
+        parser = ColumnParser(
+            Column(values.time_column, "timestamp"), Notation(time_format=values.time_format)
+        )
         written, invalid = parser.parse_times(cells)
         if (row := first_row(invalid)) is not None:
             text = as_text(cells)[row].as_py()[:80]
@@ -106,7 +110,8 @@ class SqlReader:
     ) -> Iterator[Readings]:
         for rows, times, local in plan.timeline.wanted(self._times(batch[1], series, plan)):
             cells = batch[2].filter(rows)
-            readings = Readings(series[rows], times, cells)
+            flags = flag_text(batch[3].filter(rows)) if batch.num_columns > 3 else None
+            readings = Readings(series[rows], times, cells, qualities=flags)
             place = partial(request.findings.place, readings)
             values = stored_numbers(
                 cells.cast(pa.float32()) if plan.is_single_precision else cells, place
@@ -115,7 +120,7 @@ class SqlReader:
 
     def _plan(self, database: SqlDatabase, request: Request) -> _Plan | None:
         """None if there are no rows at all. One row tells how the timestamps are stored."""
-        key, time, value = self._columns()
+        key, time, value, *flags = self._columns()
         with database.stream(sa.select(key, time, value).where(time.is_not(None)).limit(1)) as rows:
             codes = [column[1] for column in rows.cursor.description]
             if not (samples := rows.scalars(1).all()):
@@ -131,10 +136,10 @@ class SqlReader:
         timeline = Timeline(self.spec, self.file, request, zone)
         start, end = self._bounds(samples[0], timeline)
         wanted = sa.and_(time >= start, time < end)
-        if isinstance(samples[0], str):
+        if isinstance(samples[0], str) and not self.spec.values.time_format:
             # Any other format sorts elsewhere, and would be lost unseen.
             wanted |= time.not_like("____-__-__%")
-        query = sa.select(key, time, number).where(wanted)
+        query = sa.select(key, time, number, *flags).where(wanted)
         if len(keys := [series.key for series in request.series]) <= _MOST_KEYS_LISTED:
             listed: list[object] = list(keys)
             if database.dialect == "sqlite":
@@ -145,13 +150,17 @@ class SqlReader:
         return _Plan(query, timeline, checks, is_single_precision)
 
     def _bounds(self, sample: object, timeline: Timeline) -> list[object]:
+        if time_format := self.spec.values.time_format:
+            unit = 10 ** UNIX_FORMATS[time_format]
+            first, last = timeline.bounds(local=False)
+            return [first // unit, last // unit + 1]
         if isinstance(sample, str) and re.match(r"\d{4}-\d\d-\d\d", sample):
             # As text, ISO timestamps sort by their day, whatever follows it.
             start, end = (moment.date() for moment in timeline.span)
             return [str(start - timedelta(days=1)), str(end + timedelta(days=2))]
         if not isinstance(sample, date):
             message = "It holds neither timestamps nor ISO 8601 text"
-            remedy = "Convert it in `values.query`."
+            remedy = "For Unix time, set `values.time_format`. Else convert it in `values.query`."
             raise InvalidConfig(Problem(self.file, "values.time_column", message, remedy))
         local = not isinstance(sample, datetime) or sample.tzinfo is None
         moments = map(moment_at, timeline.bounds(local))
@@ -159,7 +168,8 @@ class SqlReader:
 
     def _columns(self) -> list[Any]:
         values = self.spec.values
-        names = (values.series_column, values.time_column, values.value_column)
+        names = [values.series_column, values.time_column, values.value_column]
+        names += [values.quality_column] if values.quality_column else []
         columns: list[Any] = [sa.column(name) for name in names]
         if values.table:
             schema, _, table = values.table.rpartition(".")

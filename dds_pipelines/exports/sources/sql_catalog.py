@@ -51,6 +51,7 @@ def _series(name: str, spec: SqlSource, cells: dict[str, str]) -> Series:
         read_interval(interval) if interval else None,
         {f: cells[f.lower()] for f in spec.catalog.point_fields if f.lower() in cells},
         {f: cells[f.lower()] for f in spec.catalog.variety_fields if f.lower() in cells},
+        quality_column=spec.values.quality_column,
     )
 
 

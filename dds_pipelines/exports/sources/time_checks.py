@@ -1,6 +1,7 @@
 """Stops a source whose timestamps show that they do not mean what its settings say."""
 
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import NoReturn, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from dds_pipelines.exports.config.source_spec import FileSource, Source
 from dds_pipelines.exports.series.clocks import DAY, HOUR
 from dds_pipelines.exports.series.readings import Mask, Numbers
 from dds_pipelines.exports.sources.local_times import Extent
-from dds_pipelines.exports.sources.timeline import Timeline
+from dds_pipelines.exports.sources.timeline import Timeline, is_about
 from dds_pipelines.tabular.arrays import mask_of, matches
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.times import Times
@@ -37,6 +38,19 @@ class TimeChecks:
         self._short_intervals = set(intervals[self._is_under_a_day].tolist())
         self._may_be_ends = spec.timestamp_marks is None and intervals.any()
         self._instants: list[int] = []
+        self._marks_end, self._intervals = spec.timestamp_marks == "end", np.unique(intervals)
+        # Of rows that state their end: the length of one, until any is as long as an interval.
+        self._odd_length, self._has_fitting_row = 0, not intervals.any()
+
+    def ranges(self, lengths: Numbers) -> None:
+        """For rows that state both their start and their end."""
+        self._may_be_ends = False
+        if self._marks_end:
+            message = f"The times of {self._origin} are ranges, which are read by their starts"
+            raise InvalidConfig(Problem(self._file, "timestamp_marks", message, "Remove it."))
+        if not self._has_fitting_row and len(known := lengths[lengths > 0]):
+            self._odd_length = int(known[0])
+            self._has_fitting_row = any(is_about(known, one).any() for one in self._intervals)
 
     def batch(self, cells: pa.Array, written: Times, series: Callable[[], SeriesOfRows]) -> None:
         if not (self._may_be_ends or self._short_intervals):
@@ -56,6 +70,13 @@ class TimeChecks:
                 self._instants += pc.min_max(written.instants().view(pa.int64())).as_py().values()
 
     def whole_file(self, extent: Extent) -> None:
+        if self._odd_length and not self._has_fitting_row:
+            length = timedelta(microseconds=self._odd_length)
+            message = (
+                f"No row of {self._origin} is that long from start to end, but one is {length}"
+            )
+            remedy = "Correct `interval`, or name other time columns."
+            raise InvalidConfig(Problem(self._file, "interval", message, remedy))
         if not self._may_be_ends:
             return
         found = extent.first % DAY in self._short_intervals and extent.last % DAY == 0

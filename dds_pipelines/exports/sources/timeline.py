@@ -6,15 +6,17 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
-from dds_pipelines.core.calendars import Window, microseconds, moment_at
+from dds_pipelines.core.calendars import MICROSECOND, Window, microseconds, moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.source_spec import Source
+from dds_pipelines.exports.config.source_spec import MONTH, Source
 from dds_pipelines.exports.series.clocks import DAY, HOUR, SECOND, Clock, follows_clock
 from dds_pipelines.exports.series.findings import Oddity
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings, intervals_of
 from dds_pipelines.exports.sources.local_times import Extent, Localizer
 from dds_pipelines.exports.sources.request import Request
 from dds_pipelines.tabular.times import Times
+
+_MONTH = MONTH // MICROSECOND
 
 
 class Timeline:
@@ -58,12 +60,29 @@ class Timeline:
                 if (inside := rows & (times >= start) & (times < end)).any():
                     yield inside, times[inside], local
 
-    def in_utc(self, readings: Readings, local: bool) -> Readings:
+    def in_utc(self, readings: Readings, local: bool, lengths: Numbers | None = None) -> Readings:
+        """`lengths` are those of rows that state their end, by the clock."""
+        if lengths is not None:
+            readings = self._of_one_interval(readings, local, lengths)
         return self._at_starts(self._localizer.convert(readings) if local else readings)
 
     def rest(self, file: Extent | None = None) -> Iterator[Readings]:
         """Those of a repeated hour, which `in_utc` has held back. Call it after each file."""
         return map(self._at_starts, self._localizer.release(file))
+
+    def _of_one_interval(self, readings: Readings, local: bool, lengths: Numbers) -> Readings:
+        """Leaves out rows such as a day's total, which would pass for its first quarter-hour."""
+        intervals = self.intervals[readings.series]
+        # An end before its start tells nothing. The repeated hour has those.
+        fits = (intervals == 0) | (lengths <= 0) | is_about(lengths, intervals)
+        if fits.all():
+            return readings
+        clock, starts = self._local_clock, readings.times
+        if local:
+            starts, ends = clock.in_utc(starts), clock.in_utc(starts + lengths)
+            fits |= is_about(ends - starts, intervals)
+        self._findings.add(Oddity.other_intervals, readings.at(starts).where(~fits))
+        return readings.where(fits)
 
     def _report(self, oddity: Oddity, readings: Readings) -> None:
         self._findings.add(oddity, self._at_starts(readings))
@@ -76,7 +95,20 @@ class Timeline:
         if self._follows_clock.any():
             rows = np.flatnonzero(self._follows_clock[readings.series])
             starts[rows] = self._starts_by_clock(readings.times[rows], lengths[rows])
+        if len(rows := np.flatnonzero(lengths == _MONTH)):
+            starts[rows] = self._starts_of_months(readings.times[rows])
         return readings.at(starts)
+
+    def _starts_of_months(self, ends: Numbers) -> Numbers:
+        """Of the months whose ends are nearest. An end may be written as the 1st or the 31st."""
+        starts, is_placed = [], []
+        for clock in (self.clock, self._job_clock):
+            local = ends + clock.offsets(ends - 1)
+            first, following = (_first_of(local - 15 * DAY, later) for later in (0, 1))
+            # A gas month ends at 06:00 on the first, and began at that time too.
+            starts.append(clock.in_utc(first + np.where(local >= following, local % DAY, 0)))
+            is_placed.append(local == following)
+        return np.select(is_placed, starts, starts[0])
 
     def _starts_by_clock(self, ends: Numbers, lengths: Numbers) -> Numbers:
         """By the clock on whose 00:00, 06:00 and so on they end: the source's, else the job's."""
@@ -98,7 +130,21 @@ class Timeline:
             return int(max(changes)) if self._follows_clock.any() else 0
 
         start, end = map(microseconds, request.span)
-        return Window(
-            moment_at(start + lengths.min() - stretch(start)),
-            moment_at(end + lengths.max() + stretch(end)),
-        )
+        firsts, lasts = start + lengths - stretch(start), end + lengths + stretch(end)
+        if (is_monthly := lengths == _MONTH).any():
+            # A month's end may be written as any day from its 16th to the 15th of the next.
+            around = np.array([end - 1])
+            local = around + max(c.offsets(around)[0] for c in (self.clock, self._job_clock))
+            firsts[is_monthly], lasts[is_monthly] = start + 14 * DAY, _first_of(local, 1) + 16 * DAY
+        return Window(moment_at(firsts.min()), moment_at(lasts.max()))
+
+
+def _first_of(local: Numbers, months_later: int) -> Numbers:
+    """The clock reading at which each one's month begins, or a later month."""
+    months = local.astype("datetime64[us]").astype("datetime64[M]") + months_later
+    return np.asarray(months.astype("datetime64[us]").view(np.int64))
+
+
+def is_about(lengths: Numbers, intervals: Numbers | int) -> Mask:
+    """Roughly, since days and months vary, and an end may be written as 00:14 or 00:14:59."""
+    return np.asarray((2 * lengths > intervals) & (2 * lengths < 3 * intervals))

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.exports.series.readings import Mask, Numbers
-from dds_pipelines.tabular.arrays import first_row, matches
+from dds_pipelines.tabular.arrays import first_row, matches, tidy, without_nul
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.parsing import ColumnParser
@@ -46,6 +46,11 @@ def float_text(floats: pa.Array) -> pa.Array:
         for word, replacement in _POSTGRES_WORDS:
             text = pc.replace_substring(text, word, replacement)
     return text.fill_null("")
+
+
+def flag_text(cells: pa.Array) -> pa.Array:
+    """The flags of values as tidy text, which is empty where there is none."""
+    return tidy(without_nul(as_text(cells))[0]).fill_null("")
 
 
 def stored_numbers(cells: pa.Array, place: Callable[[int], str]) -> pa.Array:

@@ -60,6 +60,7 @@ class RecordBlock:
 
     records: pa.BinaryArray  # each with its line end; blank rows are left out
     lines: Lines  # the line on which each record starts
+    unended_line: int = 0  # that of the file's last record, if it lacks a line end
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -68,10 +69,10 @@ class RecordBlock:
         """The records at these places, or where this mask is true."""
         rows = np.asarray(rows)
         places = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows.astype(np.int64)
-        return RecordBlock(self.records.take(places), self.lines[places])
+        return RecordBlock(self.records.take(places), self.lines[places], self.unended_line)
 
     def head(self, count: int) -> "RecordBlock":
-        return RecordBlock(self.records[:count], self.lines[:count])
+        return RecordBlock(self.records[:count], self.lines[:count], self.unended_line)
 
     def raw(self) -> list[bytes]:
         """Each record as a Python object, such as a hash function takes."""
@@ -132,7 +133,7 @@ def split_records(
 ) -> Iterator[RecordBlock]:
     """The records below the first `skip_lines` lines, about one block per chunk."""
     rest, line = b"", 1
-    for chunk in _closed(chunks):
+    for chunk, is_added in _closed(chunks):
         data = rest + chunk
         ends = _line_ends(data)
         if line <= skip_lines and (skipped := min(skip_lines - line + 1, len(ends))):
@@ -150,7 +151,9 @@ def split_records(
             )
         rest, line = data[cuts[-1] :], int(lines[-1])
         if len(closing):
-            block = RecordBlock(from_offsets(data, cuts, pa.binary()), lines[:-1])
+            block = RecordBlock(
+                from_offsets(data, cuts, pa.binary()), lines[:-1], lines[0] * is_added
+            )
             if len(spanning := block.take(np.diff(lines) > 1)):
                 check_quotes(spanning, dialect, file)
                 if options.quoting is None:
@@ -196,12 +199,13 @@ def field_counts(block: RecordBlock, dialect: Dialect) -> Lines:
     return np.asarray(pc.count_substring(bare, dialect.delimiter).to_numpy() + 1)
 
 
-def _closed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _closed(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """The chunks, and a last LF if the file lacks one. The flag marks a line end that was added."""
     chunk = b"\n"
     for chunk in chunks:
-        yield chunk
+        yield chunk, False
     if not chunk.endswith(b"\n"):
-        yield b"\n"
+        yield b"\n", not chunk.endswith(b"\r")
 
 
 def _line_ends(data: bytes) -> Lines:

@@ -53,6 +53,7 @@ class CsvStructure(NamedTuple):
     header: Row
     lines_above_rows: int
     usual_width: int  # of the rows, in fields
+    titles: list[Row]
 
 
 def find_structure(
@@ -79,7 +80,7 @@ def find_structure(
         raise open_quote(file, best.header.line)
     refuse_data_as_header(best.header, best.body, expected, file, options)
     above = max(best.last_lines.get(best.header.line, 0), 1 if hint else 0)
-    return CsvStructure(best.dialect(), best.header, above, best.usual_width())
+    return CsvStructure(best.dialect(), best.header, above, best.usual_width(), best.titles)
 
 
 def refuse_binary(opener: Opener, file: str) -> None:
@@ -123,6 +124,7 @@ class _Reading:
         stated = options.header_line or 0
         rows = list(islice(self._rows(stated), SAMPLE_ROWS))
         self.header = find_header(rows, expected, options)
+        self.titles = [row for row in rows if self.header and row.line < self.header.line]
         self.body = [row for row in rows if self.header and row.line > self.header.line]
 
     def _rows(self, from_line: int) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 import codecs
 import io
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ from dds_pipelines.sources.csv.structure import find_structure, refuse_binary
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.footers import without_footer
 from dds_pipelines.sources.table import Batch, Table
-from dds_pipelines.tabular.arrays import bytes_of, first_row, matches, single
+from dds_pipelines.tabular.arrays import bytes_of, matches, single
 from dds_pipelines.tabular.headers import column_names
 
 BLOCK_BYTES = 4 * 2**20
@@ -47,18 +47,20 @@ class CsvTable(Table):
         expected: Collection[str] = (),
         *,
         pad_short_rows: bool = False,
+        tolerant: bool = False,
     ) -> None:
         self.file, self.options = file, options or FileOptions()
         self._opener, self._pad_short_rows = opener, pad_short_rows
+        self.tolerant = tolerant
         refuse_binary(opener, file)
         refuse_garbling(opener, file, self.options.encoding)
-        self.dialect, header, self._skip_lines, width = find_structure(
+        self.dialect, header, self._skip_lines, width, self.titles = find_structure(
             opener, file, self.options, expected
         )
         self._header, self.header_line = header.cells[: header.reach], header.line
-        self.names = column_names(self._header, expected, file)
+        self.names = column_names(header.names(expected), expected, file)
         # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
-        self._width = max(width, 1 if pad_short_rows else len(self.names))
+        self._width = max(width, 1 if pad_short_rows or tolerant else len(self._header))
         self._header_width = len(header.cells)
 
     def blocks(self, block_bytes: int | None = None) -> Iterator[RecordBlock]:
@@ -76,12 +78,14 @@ class CsvTable(Table):
         check_quotes(block, self.dialect, self.file)
         if self.dialect.padded:
             opening = rf"(^|{self.dialect.escaped}) ?({QUOTED})"
-            block = RecordBlock(
-                pc.replace_substring_regex(block.records, opening, r"\1\2"), block.lines
-            )
-        with suppress(pa.ArrowInvalid):
-            return Batch(self.file, self._fields(block, self._width, chosen), block.lines)
-        return Batch(self.file, self._uneven_fields(block, chosen), block.lines)
+            bare = pc.replace_substring_regex(block.records, opening, r"\1\2")
+            block = replace(block, records=bare)
+        faults: dict[int, str] = {}
+        try:
+            fields = self._fields(block, self._width, chosen, faults)
+        except pa.ArrowInvalid:
+            fields = self._uneven_fields(block, chosen, faults)
+        return Batch(self.file, fields, block.lines, faults)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
@@ -93,7 +97,9 @@ class CsvTable(Table):
         last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
         return list(next(self.dialect.reader(io.StringIO(last, newline=""))))
 
-    def _fields(self, block: RecordBlock, width: int, chosen: list[str]) -> pa.RecordBatch:
+    def _fields(
+        self, block: RecordBlock, width: int, chosen: list[str], faults: dict[int, str]
+    ) -> pa.RecordBatch:
         if not len(block):
             return pa.record_batch([pa.nulls(0, pa.string())] * len(chosen), chosen)
         places = {name: str(place) for place, name in enumerate(self.names)}
@@ -126,20 +132,31 @@ class CsvTable(Table):
         if table.num_rows != len(block):
             raise BadData(f"{self.file}: the quotes from line {block.lines[0]} on do not pair up.")
         for place in unnamed:
-            if (row := first_row(matches(single(table[place]), r"\S"))) is not None:
-                raise self._ragged(block.lines[row], width, int(place) + 1)
+            for line in block.lines[np.asarray(matches(single(table[place]), r"\S"))]:
+                self._note(faults, line, self._ragged(line, width, int(place) + 1))
         return pa.record_batch([single(table[places[name]]) for name in chosen], chosen)
 
-    def _uneven_fields(self, block: RecordBlock, chosen: list[str]) -> pa.RecordBatch:
+    def _uneven_fields(
+        self, block: RecordBlock, chosen: list[str], faults: dict[int, str]
+    ) -> pa.RecordBatch:
         widths = field_counts(block, self.dialect)
-        ragged = np.flatnonzero(~np.isin(widths, [self._width, self._header_width]))
-        if len(ragged) and not self._pad_short_rows:
-            raise self._ragged(block.lines[ragged[0]], widths[ragged[0]])
-        parts = [self._fields(block.take(widths == w), w, chosen) for w in np.unique(widths)]
+        ragged = ~np.isin(widths, [self._width, self._header_width]) & (not self._pad_short_rows)
+        if self.tolerant:
+            # A short row is whole if its line has ended. If not, its last value may lack digits.
+            is_cut = block.lines == block.unended_line
+            if is_cut.any() and not self._last_row(block)[-1]:
+                is_cut[:] = False
+            is_cut &= widths < min(self._width, len(self.names))
+            ragged &= is_cut | (widths > max(self._width, self._header_width))
+        for line, width in zip(block.lines[ragged], widths[ragged], strict=True):
+            self._note(faults, line, self._ragged(line, width))
+        parts = [
+            self._fields(block.take(widths == w), w, chosen, faults) for w in np.unique(widths)
+        ]
         return pa.concat_batches(parts).take(np.argsort(np.argsort(widths, kind="stable")))
 
-    def _ragged(self, line: int, width: int, unnamed_field: int | None = None) -> BadData:
-        """The error for a row of `width` fields that is too short, too long or filled too far."""
+    def _ragged(self, line: int, width: int, unnamed_field: int | None = None) -> str:
+        """The message for a row of `width` fields that is too short, too long or filled too far."""
         mark = "tab" if self.dialect.delimiter == "\t" else f'"{self.dialect.delimiter}"'
         fault = f"the header has {self._header_width}"
         if unnamed_field and unnamed_field <= self._header_width:
@@ -148,7 +165,9 @@ class CsvTable(Table):
             fault += f" and most rows have {self._width}"
         is_short = not unnamed_field and width < max(self._width, self._header_width)
         cause = "It may be cut off." if is_short else f"A value that holds a {mark} needs quotes."
-        return BadData(
+        if unnamed_field and unnamed_field <= self._header_width:
+            cause += f' To read the field, name it "Column {unnamed_field}".'
+        return (
             f"{self.file}, line {line}: the row has {counted(int(width), 'field')}, but {fault}. "
             f"{cause} If the table was misjudged, set `delimiter`, `quoting`, `header_line` or "
             "`footer_rows`."

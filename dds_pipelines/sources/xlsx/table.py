@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, ZipFile
@@ -28,7 +29,6 @@ from dds_pipelines.sources.table_shape import (
 from dds_pipelines.sources.xlsx.cells import mixed
 from dds_pipelines.sources.xlsx.parts import Package, SheetEntry, TooLarge
 from dds_pipelines.sources.xlsx.windows import NO_RESULT, Window, windows
-from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.headers import column_names, name_key
 
@@ -71,30 +71,39 @@ class XlsxTable(Table):
     """A worksheet whose header has been found."""
 
     def __init__(
-        self, opener: Opener, file: str, options: FileOptions, expected: Collection[str]
+        self,
+        opener: Opener,
+        file: str,
+        options: FileOptions,
+        expected: Collection[str],
+        *,
+        tolerant: bool = False,
     ) -> None:
-        self.file, self.options, self._opener = file, options, opener
+        self.file, self.options, self._opener, self.tolerant = file, options, opener, tolerant
         with self._archive() as archive:
             self._package = Package(archive)
         tables = [found for sheet in self._sheets() if (found := self._find(sheet, expected))]
         self._sheet, self._left, self._header, top = self._choose(tables, expected)
+        self.titles = [row for row in top if row.line < self._header.line]
         refuse_data_as_header(self._header, top, expected, file, options)
-        self.names = column_names(self._header.cells[: self._header.reach], expected, file)
+        self.names = column_names(self._header.names(expected), expected, file)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
         whole = without_footer(self._batches(), _last_row, self.file, self.options)
-        return (self._calculated(Batch(self.file, b.data.select(chosen), b.lines)) for b in whole)
+        return (self._calculated(replace(b, data=b.data.select(chosen))) for b in whole)
 
     def _calculated(self, batch: Batch) -> Batch:
+        faults = dict(batch.faults)
         for name, cells in zip(batch.data.schema.names, batch.data.columns, strict=True):
-            if (row := first_row(pc.equal(cells.field(0), NO_RESULT).fill_null(False))) is not None:
-                raise BadData(
-                    f"{batch.place(row, name)}: the formula was saved without its result. Open "
-                    "the workbook in a spreadsheet program and save it again, or list "
+            for row in np.flatnonzero(pc.equal(cells.field(0), NO_RESULT).fill_null(False)):
+                message = (
+                    f"{batch.place(int(row), name)}: the formula was saved without its result. "
+                    "Open the workbook in a spreadsheet program and save it again, or list "
                     f'"{NO_RESULT}" under `missing` to read such cells as empty.'
                 )
-        return batch
+                self._note(faults, batch.lines[row], message)
+        return replace(batch, faults=faults)
 
     @contextmanager
     def _archive(self) -> Iterator[ZipFile]:
@@ -169,18 +178,19 @@ class XlsxTable(Table):
         size = max(_BATCH_CELLS // len(places), 1)
         for whole in map(_grid, self._windows(self._sheet, len(places))):
             grid = self._without_header(whole.where(whole.lines > self._header.line))
+            faults: dict[int, str] = {}
             for place in sorted(grid.columns.keys() - set(places)):
-                if (row := first_row(_filled(grid.columns[place]))) is not None:
-                    side = "left of the first" if place < self._left else "right of the last"
-                    raise BadData(
-                        f"{self.file}, cell {_letters(place)}{grid.lines[row]}: a value stands to "
-                        f"the {side} column name. Give its column a name, "
-                        "or set `header_line`."
+                side = "left of the first" if place < self._left else "right of the last"
+                for line in grid.lines[np.asarray(_filled(grid.columns[place]))]:
+                    message = (
+                        f"{self.file}, cell {_letters(place)}{line}: a value stands to the {side} "
+                        "column name. Give its column a name, or set `header_line`."
                     )
+                    self._note(faults, line, message)
             empty = mixed([None] * len(grid.lines))
             data = pa.record_batch([grid.columns.get(p, empty) for p in places], list(self.names))
             for row in range(0, len(data), size):
-                yield Batch(self.file, data[row : row + size], grid.lines[row : row + size])
+                yield Batch(self.file, data[row : row + size], grid.lines[row : row + size], faults)
 
     def _without_header(self, grid: _Grid) -> _Grid:
         """Tables pasted below one another repeat it. A lone name may well be a value too."""

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dds_pipelines.exports.sources import files as file_source
-from dds_pipelines.exports.sources import still_files
+from dds_pipelines.exports.sources import file_scan, still_files
 from dds_pipelines_tests.exports.conftest import DAY
 
 CUT = "time,load\n2024-05-01 00:00,15"
@@ -52,13 +51,13 @@ def test_a_file_that_never_rests_fails_the_attempt(setup, project, monkeypatch):
 def test_a_copy_that_goes_on_during_the_read_fails_the_attempt(setup, project, monkeypatch):
     setup.csv(CUT, still_seconds=5)
     os.utime(project.root / "data/readings.csv", (1000, 1000))
-    numbers = file_source._numbers
+    numbers = file_scan._numbers
 
     def go_on(*arguments):
         append(project, "98.316\n")
         return numbers(*arguments)
 
-    monkeypatch.setattr(file_source, "_numbers", go_on)
+    monkeypatch.setattr(file_scan, "_numbers", go_on)
     assert "changed while it was being read" in setup.failure()
 
 

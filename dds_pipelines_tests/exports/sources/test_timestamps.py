@@ -132,7 +132,7 @@ def test_many_meters_at_one_midnight_are_not_taken_for_dates(setup):
 
 def test_a_period_is_not_read_as_a_time_with_an_offset(setup):
     setup.csv(table("01.05.2024 09:00-10:00"), interval="1h")
-    assert "It looks like a period" in setup.failure()
+    assert stamps(setup.export()) == ["2024-05-01T09:00:00+02:00"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Drafts the config of an export from a file of meter data."""

@@ -1,0 +1,227 @@
+"""Finds the series of a file: its columns of numbers, what names them, their units and flags."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.exports.draft import vocabulary
+from dds_pipelines.exports.draft.sample import Sample
+from dds_pipelines.exports.draft.times import Timing
+from dds_pipelines.exports.series.readings import Mask, Numbers
+from dds_pipelines.exports.sources.timeline import is_about
+from dds_pipelines.tabular.arrays import matches
+from dds_pipelines.tabular.columns import Column, Notation
+from dds_pipelines.tabular.evidence import Ambiguous
+from dds_pipelines.tabular.headers import without_number
+from dds_pipelines.tabular.parsing import ColumnParser
+
+_NO_VALUE = r"(?i)^(-+|–|\?|null|none|nan|#?n/?a|n/e|n\.v\.|k\.a\.|#nv)$"
+_MOST_VARIETIES_LISTED = 50
+_MOST_FLAGS = 50
+
+
+@dataclass(frozen=True)
+class Variety:
+    """A variety that the file holds, in a column of its own or in some rows."""
+
+    name: str
+    column: str
+    point: str | None  # if its header names one
+    quality_column: str | None
+    unit: str | None
+    # The rows in which it has a number.
+    rows: Mask
+
+
+class Contents:
+    """The roles of a file's columns, as the rows that have a time show them."""
+
+    def __init__(self, sample: Sample, timing: Timing) -> None:
+        self._sample, self._timing, self.rows = sample, timing, timing.start.has_time
+        self._cells = cache(lambda name: sample.text(name).filter(self.rows))
+        names = [name for name in self._own_table() if name not in timing.columns]
+        self._is_number = {name: self._numbers_in(name) for name in names}
+        self.flags = [name for name in names if self._is_flag(name)]
+        self.values = [name for name in names if name not in self.flags and self._is_value(name)]
+        if not self.values:
+            raise BadData(f"{sample.file} has no column of numbers beside its times.")
+        self._others = [name for name in names if name not in (*self.flags, *self.values)]
+        self.point_columns, self.variety_columns = self._naming_columns()
+
+    @property
+    def left_out(self) -> list[str]:
+        """The columns with a name or a value that the draft does not read."""
+        used = {*self.values, *self.point_columns, *self.variety_columns, *self._timing.columns}
+        used |= {self._flags_of(name) or "" for name in self.values}
+        used |= set(filter(vocabulary.UNIT_COLUMN.occur_in, self._others))
+        unused = (name for name in self._sample.names if name not in used)
+        return [name for name in unused if self._filled(name) or not name.startswith("Column ")]
+
+    def missing(self) -> list[str]:
+        """The texts that stand for no value."""
+        texts = (self._cells(name).unique() for name in self.values)
+        return sorted(
+            {text for some in texts for text in some.filter(matches(some, _NO_VALUE)).to_pylist()}
+        )
+
+    def decimal(self) -> str | None:
+        """The decimal mark, if one column leaves it open and the others settle it."""
+        columns = [self._cells(name).unique() for name in self.values]
+        if self._sample.options.decimal or not any(map(_is_in_doubt, columns)):
+            return None
+        misfits = {mark: sum(_parsed(c, mark).null_count for c in columns) for mark in ".,"}
+        return None if misfits["."] == misfits[","] else min(misfits, key=misfits.__getitem__)
+
+    def varieties(self) -> Iterator[Variety]:
+        if self.variety_columns:
+            yield from self._varieties_in_rows()
+            return
+        short = {name: vocabulary.variety_in(without_number(name)) for name in self.values}
+        keys = [(vocabulary.point_in(name), short[name]) for name in self.values]
+        for column, (point, name) in zip(self.values, keys, strict=True):
+            is_unique = keys.count((point, name)) == 1
+            rows = self._is_number[column]
+            yield Variety(
+                name if is_unique else vocabulary.lasting_name(column).replace("*", "").strip(),
+                column,
+                point,
+                self._flags_of(column),
+                self._unit(column, rows),
+                rows,
+            )
+
+    def _varieties_in_rows(self) -> Iterator[Variety]:
+        (column,) = self.values
+        names = self._sample.joined(self.variety_columns)
+        for name in names.filter(self.rows).unique()[:_MOST_VARIETIES_LISTED].to_pylist():
+            rows = np.asarray(pc.equal(names, name).fill_null(False)) & self.rows
+            unit = self._unit(column, rows) or vocabulary.unit_in(name)
+            yield Variety(name, column, None, self._flags_of(column), unit, rows)
+
+    def _own_table(self) -> Sequence[str]:
+        """Where tables stand side by side, each has a time column of the same name."""
+        names, own = self._sample.names, self._timing.start.names[0]
+        starts = [
+            place for place, name in enumerate(names) if without_number(name) == without_number(own)
+        ]
+        if len(starts) == 1:
+            return names
+        width, first = starts[1] - starts[0], names.index(own) - starts[0]
+        return names[first : first + width]
+
+    def _numbers_in(self, name: str) -> Mask:
+        text = self._sample.text(name).dictionary_encode()
+        valid = pc.or_(*(_parsed(text.dictionary, mark).is_valid() for mark in ".,"))
+        return np.asarray(pc.and_(valid.take(text.indices).fill_null(False), self.rows))
+
+    def _filled(self, name: str) -> int:
+        cells = self._cells(name)
+        return int(len(cells) - cells.null_count)
+
+    def _is_numeric(self, name: str) -> bool:
+        stated = self._filled(name) - matches(self._cells(name), _NO_VALUE).true_count
+        numbers = np.count_nonzero(self._is_number[name])
+        return bool(numbers and stated - numbers <= max(stated // 10, 1))
+
+    def _is_flag(self, name: str) -> bool:
+        if vocabulary.FLAG.occur_in(name) and not vocabulary.unit_in(name):
+            return len(self._cells(name).unique()) <= _MOST_FLAGS
+        is_unnamed = name.startswith("Column ") and self._filled(name) > 0
+        return (is_unnamed or vocabulary.ESTIMATE.occur_in(name)) and not self._is_numeric(name)
+
+    def _is_value(self, name: str) -> bool:
+        if not self._is_numeric(name):
+            return False
+        cells = self._cells(name).drop_null()
+        if vocabulary.unit_in(name) or matches(cells, r"^\d+$").true_count < len(cells):
+            return not re.fullmatch("(?i)fa[ck]tor", name)
+        # Whole numbers that repeat may name a meter. A reading changes from row to row.
+        if 2 * len(cells.unique()) > len(cells) > 2:
+            return not vocabulary.IDENTIFIER.occur_in(name) or len(self._is_number) == 1
+        is_named = any(words.occur_in(name) for words in (vocabulary.IDENTIFIER, *vocabulary.POINT))
+        return not is_named and matches(cells, r"^(0\d|\d{10})").true_count < len(cells)
+
+    def _naming_columns(self) -> tuple[list[str], list[str]]:
+        """Those whose headers say so, and as many more as it takes to tell all rows apart."""
+        full = [name for name in self._others if self._filled(name) == self.rows.sum()]
+        points = [name for words in vocabulary.POINT for name in full if words.occur_in(name)][:1]
+        varieties = [n for n in full if vocabulary.VARIETY.occur_in(n) and n not in points][:1]
+        keys = self._keys(self._timing.start.local[self.rows], [*points, *varieties])
+        is_usual = self._is_of_usual_length()[self.rows]
+        while others := [name for name in full if name not in (*points, *varieties)]:
+            counts = {n: len(np.unique(self._keys(keys, [n])[is_usual])) for n in others}
+            best = max(counts, key=counts.__getitem__)
+            # A row's own number tells all rows apart, and a remark may differ in a repeated hour.
+            is_name = 2 * len(self._cells(best).unique()) <= max(len(keys), 4)
+            if not is_name:
+                full.remove(best)
+            elif counts[best] - (before := len(np.unique(keys[is_usual]))) > min(before / 20, 50):
+                (varieties if points or self._reads_like_varieties(best) else points).append(best)
+                keys = self._keys(keys, [best])
+            else:
+                break
+        if self.values[1:]:
+            # The columns are the varieties then. What never changes need not be part of a name.
+            return points + [n for n in varieties if len(self._cells(n).unique()) > 1], []
+        return points, varieties
+
+    def _reads_like_varieties(self, name: str) -> bool:
+        return vocabulary.UNIT_COLUMN.occur_in(name) or without_number(name).lower() in (
+            "type",
+            "typ",
+            "kind",
+        )
+
+    def _keys(self, keys: Numbers, names: Iterable[str]) -> Numbers:
+        """Numbers that differ where the given ones do, or the cells of any of these columns."""
+        for name in names:
+            cells = self._cells(name).dictionary_encode()
+            ranks = np.unique(keys, return_inverse=True)[1]
+            keys = ranks * len(cells.dictionary) + np.asarray(cells.indices)
+        return keys
+
+    def _is_of_usual_length(self) -> Mask:
+        if (lengths := self._timing.lengths) is None:
+            return self.rows
+        return is_about(lengths, int(np.median(lengths[self.rows])))
+
+    def _flags_of(self, column: str) -> str | None:
+        return self._next_to(column, self.flags)
+
+    def _next_to(self, column: str, names: Sequence[str]) -> str | None:
+        """The first of these columns to the right of a value's, or else the only one."""
+        place = self._sample.names.index
+        right = (name for name in names if place(name) > place(column))
+        return next(right, names[0] if len(names) == 1 else None)
+
+    def _unit(self, column: str, rows: Mask) -> str | None:
+        """From the header, a row of units below it, a column of units, or the titles above."""
+        labels = self._sample.text(column)[: int(self.rows.argmax())].drop_null().to_pylist()
+        if unit := next(filter(None, map(vocabulary.unit_in, [column, *labels[::-1]])), None):
+            return unit
+        named = [name for name in self._others if vocabulary.UNIT_COLUMN.occur_in(name)]
+        if units := self._next_to(column, named):
+            found = self._sample.text(units).filter(rows).drop_null().unique().to_pylist()
+            return vocabulary.spelt_unit(found[0]) if len(found) == 1 else None
+        titles = (cell for row in self._sample.titles for cell in row.cells)
+        above = set(filter(None, map(vocabulary.unit_in, titles)))
+        return above.pop() if len(above) == 1 else None
+
+
+def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
+    notation = Notation.model_validate({"decimal": mark})
+    return ColumnParser(Column("value", "decimal"), notation).parse(text).values
+
+
+def _is_in_doubt(text: pa.Array) -> bool:
+    try:
+        _parsed(text, None)
+    except Ambiguous:
+        return True
+    return False

@@ -1,0 +1,165 @@
+"""Reads the values that one request asks for, from one file after another."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dds_pipelines.core.errors import BadData
+from dds_pipelines.exports.config.source_spec import FileSource
+from dds_pipelines.exports.series.readings import Mask, Numbers, Readings
+from dds_pipelines.exports.sources.catalog import Series
+from dds_pipelines.exports.sources.file_rows import FileRows
+from dds_pipelines.exports.sources.local_times import Extent
+from dds_pipelines.exports.sources.request import Request, Watch
+from dds_pipelines.exports.sources.time_checks import SeriesOfRows, TimeChecks
+from dds_pipelines.exports.sources.time_columns import Midnights, lengths_of
+from dds_pipelines.exports.sources.timeline import Timeline
+from dds_pipelines.exports.sources.value_rules import RowIndex, flag_text, float_text
+from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.tabular.arrays import first_row, tidy
+from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.parsing import ColumnParser
+from dds_pipelines.tabular.times import Times
+
+# Joins a row's point and variety. The parsers remove it from all text.
+JOINT = "\0"
+
+
+class _ValueColumns(NamedTuple):
+    numbers: str
+    flags: str | None
+
+
+class _Timed(NamedTuple):
+    batch: Batch
+    times: Times
+    lengths: Numbers | None  # of the rows that state their end
+
+
+def row_names(batch: Batch, table: Table, spec: FileSource) -> pa.Array:
+    """Each row's point, variety or both. Null where one is empty."""
+
+    def name_in(columns: tuple[str, ...]) -> pa.Array:
+        cells = [batch.values(table.parser(Column(column))) for column in columns]
+        return pc.binary_join_element_wise(*cells, " ") if cells[1:] else cells[0]
+
+    names = map(name_in, filter(None, (spec.point_column, spec.variety_column)))
+    return pc.binary_join_element_wise(*names, JOINT)
+
+
+class FileScan:
+    """One request, file after file. Only the rows that it asks for have to be sound."""
+
+    def __init__(self, spec: FileSource, file: str, request: Request, watch: Watch) -> None:
+        self._spec, self._file, self._watch = spec, file, watch
+        self._timeline = Timeline(spec, file, request)
+        self._extent: Extent | None = None
+        self._series: dict[_ValueColumns, list[tuple[int, str]]] = defaultdict(list)
+        for place, series in enumerate(request.series, request.first):
+            columns = _ValueColumns(series.key, series.quality_column)
+            self._series[columns].append((place, self._row_name(series)))
+        self._indexes = {columns: RowIndex(named) for columns, named in self._series.items()}
+        self.columns = [*spec.naming, *(name for both in self._series for name in both if name)]
+
+    def read(self, table: Table, origin: int) -> Iterator[Readings]:
+        """`origin` is the file's number from `Findings.add_files`."""
+        parsers = {name: table.parser(Column(name, "decimal")) for name, _ in self._series}
+        for batch, written, lengths in self._timed_batches(table):
+            for rows, times, local in self._timeline.wanted(written):
+                wanted = batch.where(rows)
+                wanted.refuse_faults()
+                for own, readings in self._readings(table, wanted, times, parsers, origin):
+                    stated = None if lengths is None else lengths[rows][own]
+                    yield self._timeline.in_utc(readings, local, stated)
+        yield from self._timeline.rest(self._extent)
+
+    def try_times(self, table: Table) -> None:
+        for batch, written, _ in self._timed_batches(table):
+            for rows, *_ in self._timeline.wanted(written):
+                batch.where(rows).refuse_faults()
+
+    def _row_name(self, series: Series) -> str:
+        spec = self._spec
+        parts = [(spec.point_column, series.point), (spec.variety_column, series.variety)]
+        return JOINT.join(name for columns, name in parts if columns)
+
+    def _timed_batches(self, table: Table) -> Iterator[_Timed]:
+        """Each batch with its checked timestamps. After the last, `_extent` describes the file."""
+        spec, rows, midnights = self._spec, FileRows(table, self._spec), Midnights()
+        checks = TimeChecks(spec, self._file, self._timeline, table.file)
+        extremes: list[int] = []
+        direction = 0
+        for batch in rows.batches(self.columns):
+            self._watch.check_cancelled()
+            cells, written, ends, _ = rows.stamps(batch)
+            self._refuse_values_in(batch, np.asarray(written.local.is_null()), *spec.time_column)
+            lengths = None if ends is None else lengths_of(written, ends)
+            as_ends = written
+            if lengths is not None:
+                checks.ranges(lengths)
+            elif spec.time_column[1:] and spec.timestamp_marks != "start":
+                as_ends = midnights.moved_to_next_day(written)
+            if len(local := np.asarray(as_ends.local.drop_null().view(pa.int64()))):
+                extremes += [int(local.min()), int(local.max())]
+                direction += np.sign(np.diff(local)).sum()
+                checks.batch(cells, written, partial(self._series_of_rows, batch, table))
+            yield _Timed(batch, as_ends if spec.timestamp_marks == "end" else written, lengths)
+        if extremes:
+            self._extent = Extent(min(extremes), max(extremes), newest_first=direction < 0)
+            checks.whole_file(self._extent)
+
+    def _series_of_rows(self, batch: Batch, table: Table) -> SeriesOfRows:
+        names = pa.repeat("", len(batch))
+        if self._spec.naming:
+            names = row_names(batch, table, self._spec)
+        return (found for index in self._indexes.values() for found in index.find(names))
+
+    def _readings(
+        self,
+        table: Table,
+        batch: Batch,
+        times: Numbers,
+        parsers: Mapping[str, ColumnParser],
+        origin: int,
+    ) -> Iterator[tuple[Mask | slice, Readings]]:
+        """The batch's readings, each with the rows that they come from."""
+        origins = batch.lines.astype(np.int64) + origin
+
+        def of_rows(rows: Mask | slice, series: Numbers, columns: _ValueColumns) -> Readings:
+            own = batch if isinstance(rows, slice) else batch.where(rows)
+            values = _numbers(own, parsers[columns.numbers])
+            flags = flag_text(own.data[columns.flags]) if columns.flags else None
+            return Readings(series, times[rows], values, origins[rows], flags)
+
+        if not self._spec.naming:
+            for columns, named in self._series.items():
+                for place, _ in named:
+                    series = np.full(len(batch), place, np.int32)
+                    yield slice(None), of_rows(slice(None), series, columns)
+            return
+        names = row_names(batch, table, self._spec)
+        self._refuse_values_in(batch, np.asarray(names.is_null()), *self._spec.naming)
+        for columns, index in self._indexes.items():
+            for rows, places in index.find(names):
+                yield rows, of_rows(rows, places, columns)
+
+    def _refuse_values_in(self, batch: Batch, rows: Mask, *lacking: str) -> None:
+        if not rows.any():
+            return
+        batch = batch.where(rows)
+        for column, _ in self._series:
+            if (row := first_row(tidy(batch.text(column)).is_valid())) is not None:
+                names = " or ".join(f'"{name}"' for name in lacking)
+                raise BadData(f"{batch.place(row, column)}: this value's row has no {names}.")
+
+
+def _numbers(batch: Batch, parser: ColumnParser) -> pa.Array:
+    cells = batch.data[parser.column.name]
+    if pa.types.is_floating(cells.type):
+        return float_text(parser.without_missing_numbers(parser.without_missing(cells)))
+    return batch.values(parser).fill_null("")
