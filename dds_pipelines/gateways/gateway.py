@@ -46,6 +46,16 @@ if TYPE_CHECKING:
 
 FLOW_NAME = "gateway"
 _GRACE = timedelta(hours=1)
+_FORGOTTEN = "This text was removed, since it may quote a column that has become private."
+_FORGET = """
+    WITH past AS (
+        UPDATE dds.runs
+        SET warnings = CASE WHEN warnings = '{}' THEN warnings ELSE ARRAY[%(gone)s] END,
+            error = CASE WHEN error_shows_data AND error IS NOT NULL THEN %(gone)s ELSE error END
+        WHERE flow = %(flow)s AND job = %(job)s AND state <> 'running' RETURNING id),
+    attempts AS (
+        UPDATE dds.attempts SET error = %(gone)s WHERE run_id IN (TABLE past) AND error IS NOT NULL)
+    DELETE FROM dds.run_log WHERE run_id IN (TABLE past) AND level <> 'info'"""
 _LOGIN = re.compile(r"(?<=://)[^/]*@|[?&](password|pwd|user)=[^&]*", re.IGNORECASE)
 
 
@@ -202,14 +212,10 @@ class Gateway:
         return self._reports / f"{self._report_prefix}{run_id}.html"
 
     def forget_values(self) -> None:
-        """Remove the values that verifications have quoted, since some have become private."""
+        """Remove the texts of past runs that may quote values, since some have become private."""
         self._remove_reports(utc_now())
         with self.project_folder.connect() as platform:
-            platform.execute(
-                """UPDATE dds.runs SET warnings = '{}'
-                   WHERE flow = %s AND job = %s AND (parameters ->> 'verify')::boolean""",
-                [FLOW_NAME, self.id],
-            )
+            platform.execute(_FORGET, {"flow": FLOW_NAME, "job": self.id, "gone": _FORGOTTEN})
 
     def _remove_reports(self, before: datetime) -> None:
         # The pattern also takes in the drafts of killed runs.

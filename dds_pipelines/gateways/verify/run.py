@@ -63,7 +63,7 @@ def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: F
         name, started, before = sync.table.name, time.monotonic(), len(findings.slices)
         try:
             with translated("The target failed"):
-                if pending_rules(target, gateway, sync.table):
+                if state.tables(name) and pending_rules(target, gateway, sync.table):
                     raise PermanentError(
                         "Staging may still hold what a new rule keeps out, so it is not compared. "
                         f"Run `dds gateway run {gateway.name}` first."
