@@ -12,7 +12,7 @@ import typer
 
 from dds_pipelines.cli.common import Invocation, command_group, invocation, table
 from dds_pipelines.cli.runs import cancel
-from dds_pipelines.core.calendars import Window, format_time, parse_range
+from dds_pipelines.core.calendars import Window, format_time
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import UsageError
 
@@ -74,7 +74,7 @@ def backfill(
     call = invocation(context)
     job = _job(call, name)
     job.require_active()
-    windows = backfill_windows(job, parse_range(start, end, job.zone), utc_now())
+    windows = backfill_windows(job, job.read_range(start, end), utc_now())
     if not dry_run:
         _export(call, job, windows, "backfill", replace, only_missing=missing)
         return
@@ -265,7 +265,7 @@ def _range(
         return job.calendar.last_full(utc_now())
     if start is None or end is None:
         raise UsageError("Give both --from and --to, or neither for the last full period.")
-    return parse_range(start, end, zone or job.zone)
+    return job.read_range(start, end, zone)
 
 
 def _set_active(call: Invocation, name: str, active: bool) -> None:

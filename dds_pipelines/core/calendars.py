@@ -60,6 +60,8 @@ class Calendar:
 
     period: Period
     zone: ZoneInfo
+    # Where days, weeks and months begin on the clock.
+    day_start: time = time()
 
     def containing(self, moment: datetime) -> Window:
         moment = moment.astimezone(UTC)
@@ -72,12 +74,12 @@ class Calendar:
                 end += _QUARTER_HOUR
             return Window(start, end)
         day = self._first_day(moment.astimezone(self.zone).date())
-        # A clock change at midnight can put a moment's date on the other side of the boundary.
-        while self._midnight(day) > moment:
+        # `day_start`, or a clock change at midnight, can put a moment in another date's window.
+        while self._start_of(day) > moment:
             day = self._shifted(day, -1)
-        while self._midnight(self._shifted(day, 1)) <= moment:
+        while self._start_of(self._shifted(day, 1)) <= moment:
             day = self._shifted(day, 1)
-        return Window(self._midnight(day), self._midnight(self._shifted(day, 1)))
+        return Window(self._start_of(day), self._start_of(self._shifted(day, 1)))
 
     def last_full(self, now: datetime) -> Window:
         return self.containing(self.containing(now).start - MICROSECOND)
@@ -102,6 +104,8 @@ class Calendar:
             delay = timedelta(minutes=first_run.minute % minutes, seconds=first_run.second)
             return window.end + delay
         day = self._first_day(window.end.astimezone(self.zone).date())
+        if first_run < datetime.combine(self._first_day(first_run.date()), self.day_start):
+            day = self._shifted(day, 1)
         if months := _MONTHS.get(self.period):
             day = _add_months(day, (first_run.month - 1) % months)
             day = day.replace(day=min(first_run.day, monthrange(day.year, day.month)[1]))
@@ -116,8 +120,11 @@ class Calendar:
             window = self.last_full(window.start)
         return window
 
-    def cron(self, first_run: datetime = datetime(2001, 1, 1)) -> str:
-        """Return a cron expression for the windows' due times. It may tick too often."""
+    def cron(self, first_run: datetime | None = None) -> str:
+        """Return a cron expression for the windows' due times, or starts. It may tick too often."""
+        if first_run is None:
+            start = time() if self.period in _MINUTES else self.day_start
+            first_run = datetime.combine(date(2001, 1, 1), start)
         if minutes := _MINUTES.get(self.period):
             return f"{_every(first_run.minute % minutes, 60, minutes)} * * * *"
         clock = f"{first_run.minute} {first_run.hour}"
@@ -142,8 +149,8 @@ class Calendar:
             return _add_months(day, months * periods)
         return day + timedelta(days=_DAYS[self.period] * periods)
 
-    def _midnight(self, day: date) -> datetime:
-        return datetime.combine(day, time(), self.zone).astimezone(UTC)
+    def _start_of(self, day: date) -> datetime:
+        return datetime.combine(day, self.day_start, self.zone).astimezone(UTC)
 
 
 def _add_months(first: date, months: int) -> date:
@@ -177,13 +184,15 @@ def in_utc(moment: datetime, zone: ZoneInfo) -> datetime:
     return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(UTC)
 
 
-def parse_time(text: str, zone: ZoneInfo) -> datetime:
+def parse_time(text: str, zone: ZoneInfo, day_start: time = time()) -> datetime:
     """Read a time that a user typed. One that a clock change repeats or skips is refused."""
     try:
         moment = read_time(text)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if moment.tzinfo is None and moment.time() != time():
+    if not re.search("[T ]", text.strip().upper()):
+        moment = datetime.combine(moment, day_start)
+    elif moment.tzinfo is None and moment.time() != time():
         first, second = (moment.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
         if first.utcoffset() != second.utcoffset():
             raise UsageError(
@@ -193,9 +202,9 @@ def parse_time(text: str, zone: ZoneInfo) -> datetime:
     return in_utc(moment, zone)
 
 
-def parse_range(start: str, end: str, zone: ZoneInfo) -> Window:
+def parse_range(start: str, end: str, zone: ZoneInfo, day_start: time = time()) -> Window:
     """Read a range that a user typed, and refuse an empty one."""
-    window = Window(parse_time(start, zone), parse_time(end, zone))
+    window = Window(parse_time(start, zone, day_start), parse_time(end, zone, day_start))
     if window.start >= window.end:
         raise UsageError(f"The range {window.formatted(zone)} is empty. Its end is exclusive.")
     return window

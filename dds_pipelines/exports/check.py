@@ -10,6 +10,7 @@ from dds_pipelines.core.calendars import Calendar, microseconds
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, Unreachable, describe
 from dds_pipelines.exports.access.permission import require_clearance, require_exportable
+from dds_pipelines.exports.calculation.plan import plan_export
 from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.series.findings import Findings
 from dds_pipelines.exports.sources.readers import Sources
@@ -68,14 +69,14 @@ class _Probe:
     def block(self, name: str) -> None:
         block = self._loader.block(name)
         if block.spec.source in self._answering:
-            self._sources.select([block])
+            plan_export(self._sources, [block])
             self._matching.add(name)
 
     def job(self, name: str) -> None:
         job = self._loader.job(name)
         if not all(block.name in self._matching for block in job.blocks):
             return
-        series = self._sources.select(job.blocks).series
+        series = plan_export(self._sources, job.blocks).selection.series
         require_exportable(job, series)
         if job.spec.author:
             with suppress(Unreachable), self._project_folder.connect() as connection:

@@ -78,6 +78,11 @@ class Catalogs:
             else:
                 catalog = self._catalog(source)
                 levels |= {(source, s.point, s.variety): s.confidentiality for s in catalog}
+        # A calculated series with a name of its own has the source SOURCE/BLOCK.
+        for origin in {name[0] for name in names}:
+            if (block := origin.partition("/")[2]) in self._loader.blocks.names:
+                level = self.of_blocks([self._loader.block(block)])
+                levels |= {name: level for name in names if name[0] == origin}
         return {name: levels[name] for name in names if name in levels}
 
     def _catalog(self, source: str) -> Sequence[Series]:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 
 from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.core.errors import InvalidConfig, PermanentError, Problem
 from dds_pipelines.core.wording import counted
+from dds_pipelines.exports.calculation.plan import NameClash
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.sources.catalog import Series
 
@@ -30,6 +32,7 @@ def require_exportable(job: JobConfig, series: Sequence[Series]) -> None:
         )
     if not job.target.shape.is_keyed:
         _require_distinct_names(job, series)
+    _require_intervals(job, {one.interval for one in series})
 
 
 def require_clearance(series: Sequence[Series], level: Confidentiality | None, who: str) -> None:
@@ -57,8 +60,16 @@ def _require_distinct_names(job: JobConfig, series: Sequence[Series]) -> None:
         name = names.most_common(1)[0][0]
         remedy = "Give them different labels." if is_wide else "Export their sources separately."
         shown = name if isinstance(name, str) else "/".join(name)
-        raise _Clash(f'Several series would appear as "{shown}" in the file. {remedy}')
+        raise NameClash(f'Several series would appear as "{shown}" in the file. {remedy}')
 
 
-class _Clash(PermanentError):
-    shows_data = True
+def _require_intervals(job: JobConfig, intervals: set[timedelta | None]) -> None:
+    file, shape = job.project_folder.label(job.files[0]), job.target.shape
+    if intervals == {None} and (job.spec.min_completeness_percent or shape.marks_end):
+        field = "min_completeness_percent" if job.spec.min_completeness_percent else "target"
+        message = "No series has an interval, so none has expected values or interval ends"
+        raise InvalidConfig(Problem(file, field, message, "Set `interval` in the source."))
+    if shape.is_wide and shape.marks_end and len(intervals) > 1:
+        message = "Series with different intervals cannot share a column of interval ends"
+        remedy = "Resample them to one interval, or use the long layout."
+        raise InvalidConfig(Problem(file, "target", message, remedy))

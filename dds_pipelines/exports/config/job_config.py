@@ -1,19 +1,21 @@
 """The config of one export job, with everything that its files refer to."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 from zoneinfo import ZoneInfo
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.calendars import Calendar, Window, in_utc
+from dds_pipelines.core.calendars import Calendar, Window, in_utc, microseconds, parse_range
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.files import ConfigFiles
 from dds_pipelines.exports.config.spec import ExportSpec
 from dds_pipelines.exports.config.target_spec import AnyTargetSpec
-from dds_pipelines.exports.sources.catalog import Block
+from dds_pipelines.exports.sources.catalog import Block, Series
 from dds_pipelines.runs.flow import Schedule
 
 
@@ -63,7 +65,7 @@ class JobConfig:
                 f'The job "{self.name}" is ad hoc and has no windows. '
                 f"Name a range: dds export run {self.name} --from TIME --to TIME"
             )
-        return Calendar(self.spec.period, self.zone)
+        return Calendar(self.spec.period, self.zone, self.spec.day_start)
 
     @property
     def starts_at(self) -> datetime:
@@ -85,6 +87,21 @@ class JobConfig:
 
     def due_at(self, window: Window) -> datetime:
         return self.calendar.due_at(window, self.start_on_the_clock)
+
+    def read_range(self, start: str, end: str, zone: ZoneInfo | None = None) -> Window:
+        """Read a range that a user typed. A date alone means the start of that day of the job."""
+        return parse_range(start, end, zone or self.zone, self.spec.day_start)
+
+    def expected_until(self, series: Series, span: Window) -> int:
+        """Up to when within the span the series should have values, in microseconds."""
+        if series.retired_on is None:
+            return microseconds(span.end)
+        retired = in_utc(datetime.combine(series.retired_on, self.spec.day_start), self.zone)
+        return microseconds(min(max(retired, span.start), span.end))
+
+    def sort_file(self) -> IO[bytes]:
+        """A nameless file, which cannot outlast the process."""
+        return tempfile.TemporaryFile(dir=self.project_folder.private_folder("tmp"))
 
     def require_active(self) -> None:
         if self.spec.draft:

@@ -1,5 +1,7 @@
 """Puts a job together from the config files that it refers to."""
 
+from dds_pipelines.core.errors import InvalidConfig, Problem
+from dds_pipelines.exports.config.calculation_spec import PERIOD_LENGTHS, fills
 from dds_pipelines.exports.config.files import ConfigFiles, gather, path_of
 from dds_pipelines.exports.config.spec import ExportSpec
 from dds_pipelines.exports.job import ExportJob
@@ -18,6 +20,7 @@ class ConfigLoader(ConfigFiles):
             lambda: self.targets.referred_to(job.target, label, "target"),
             lambda: self.captions,
         )
+        _require_whole_buckets(job, template, label)
         files = [path, self.templates.path(job.template), self.targets.path(job.target)]
         files += [self.blocks.path(block.name) for block in template]
         files += [self.sources.path(block.spec.source) for block in template]
@@ -27,3 +30,17 @@ class ConfigLoader(ConfigFiles):
     def _template_of(self, job: ExportSpec, label: str) -> list[Block]:
         self.templates.referred_to(job.template, label, "template")
         return self.template(job.template)
+
+
+def _require_whole_buckets(job: ExportSpec, blocks: list[Block], label: str) -> None:
+    for block in blocks:
+        resample = block.spec.resample
+        if (
+            job.period != "adhoc"
+            and resample
+            and not fills(resample.length, PERIOD_LENGTHS[job.period])
+        ):
+            message = (
+                f"{block.file} resamples to {resample.interval}, which such a window cuts apart"
+            )
+            raise InvalidConfig(Problem(label, "period", message, "Choose a longer period."))

@@ -1,6 +1,7 @@
 """The models of config/exports/, templates/, blocks/ and metadata.yaml."""
 
-from datetime import datetime
+import re
+from datetime import datetime, time
 from typing import Annotated, Any, Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
@@ -9,12 +10,19 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from dds_pipelines.config.model import MailAddress, Spec, Text, ZoneName
 from dds_pipelines.core.calendars import Period, clock_changes, in_utc, read_time
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.exports.config.calculation_spec import Calculating
 from dds_pipelines.runs.retry import Supervised
 
 
 def _time(value: Any) -> Any:
     # Left to pydantic, 2024 would be a number of seconds since 1970.
     return value if value is None or isinstance(value, datetime) else read_time(str(value))
+
+
+def _time_of_day(value: Any) -> time:
+    if not (clock := re.fullmatch(r"([01]?\d|2[0-3]):(00|15|30|45)(:00)?", str(value).strip())):
+        raise ValueError(f'"{value}" is not a time on the quarter-hour. Write one like 06:00.')
+    return time(int(clock[1]), int(clock[2]))
 
 
 def _listed(value: Any) -> Any:
@@ -44,6 +52,9 @@ class ExportSpec(Authored, Supervised):
         description="The length of a window, and the spacing of runs. `adhoc` never runs by itself."
     )
     timezone: ZoneName = Field(description="The zone of the windows and the exported timestamps.")
+    day_start: Annotated[time, BeforeValidator(_time_of_day, json_schema_input_type=str)] = Field(
+        time(), description='Where days, weeks and months begin, such as "06:00" for gas days.'
+    )
     start: Time = Field(description="The first run, which exports the last full period before it.")
     backfill_from: Time | None = Field(
         None, description="How far back backfills may go. Default: the first run's window."
@@ -59,6 +70,13 @@ class ExportSpec(Authored, Supervised):
         False,
         description="Publish a window without any value, although its series have an interval.",
     )
+    min_completeness_percent: float = Field(
+        0,
+        ge=0,
+        le=100,
+        description="A window is held back, and retried, until this share of its expected values "
+        "has arrived.",
+    )
     draft: bool = Field(False, description="A draft can be previewed, but not activated.")
     active: bool = Field(False, description="Only an active job runs, on schedule or ad hoc.")
 
@@ -73,6 +91,21 @@ class ExportSpec(Authored, Supervised):
                     "whole. Use quarter_hourly, or another zone."
                 )
         return name
+
+    @field_validator("day_start")
+    @classmethod
+    def _occurs_once_a_day(cls, start: time, info: ValidationInfo) -> time:
+        name = info.data.get("timezone")
+        for change in (
+            clock_changes(ZoneInfo(name), utc_now().year) if name and start != time() else ()
+        ):
+            odd_from = change.at + min(change.before, change.after)
+            seconds = (start.hour * 3600 + start.minute * 60 - odd_from) % 86_400
+            if seconds < abs(change.after - change.before):
+                raise ValueError(
+                    f"A clock change in {name} skips or repeats {start:%H:%M}. Choose another time."
+                )
+        return start
 
     @field_validator("backfill_from")
     @classmethod
@@ -105,8 +138,8 @@ class Search(Spec):
     )
 
 
-class BlockSpec(Authored, Search):
-    """A saved search of one source's catalogue, with labels for its series."""
+class BlockSpec(Calculating, Authored, Search):
+    """A saved search of one source's catalogue, with labels and a calculation for its series."""
 
     source: Text = Field(description="The file in sources/ whose catalogue is searched.")
     labels: dict[Text, Text] = Field(

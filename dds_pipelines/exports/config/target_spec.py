@@ -89,6 +89,8 @@ class Shape(NamedTuple):
     # Rows have the key source, point, variety and time. Series of two sources may then share a
     # name, and no series can have two values for one time.
     is_keyed: bool = False
+    # Each value is written with the end of its interval.
+    marks_end: bool = False
 
 
 class TargetBase(Spec):

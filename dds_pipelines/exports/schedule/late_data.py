@@ -114,6 +114,8 @@ class Recheck:
         window, contents, known = found.window, found.contents, self._known.get(found.window)
         is_same_search = known is None or known.selection == contents.selection
         gained = found.census.since((known and known.census) or [0]).gained
+        if not found.is_complete_enough and not known:
+            return
         if known and not is_same_search:
             # Editing a block causes no revision, so only values that fill gaps count.
             gained *= not any(known.census or ()) or found.counts["missing"] < (known.missing or 0)

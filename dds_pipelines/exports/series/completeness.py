@@ -1,27 +1,26 @@
 """Counts what a window holds against what it should hold.
 
 A series with an interval is expected to have a value in each slot of that length that starts
-within the window. Slots are counted from the zone's midnight, and those such as 6h and 1d
-follow its clock.
+within the window. Slots are counted from where the job's days start.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import datetime, time
+from datetime import datetime
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from dds_pipelines.core.calendars import format_time, in_utc, microseconds, moment_at
+from dds_pipelines.core.calendars import format_time, microseconds, moment_at
 from dds_pipelines.core.wording import counted
-from dds_pipelines.exports.series.clocks import Clock, follows_clock
-from dds_pipelines.exports.series.readings import (
-    Numbers,
-    Readings,
-    intervals_of,
-    starts_of_stretches,
-)
+from dds_pipelines.exports.calculation.qualities import require_few
+from dds_pipelines.exports.config.job_config import JobConfig
+from dds_pipelines.exports.series.clocks import Clock
+from dds_pipelines.exports.series.grid import Grid, Grids
+from dds_pipelines.exports.series.readings import Numbers, Readings, starts_of_stretches
 from dds_pipelines.exports.sources.catalog import Series
 
 MOST_GAPS_LISTED = 1000
@@ -38,25 +37,20 @@ class Gap(NamedTuple):
 class Tally:
     """Counts the expected, delivered and missing values of one window, by series."""
 
-    def __init__(self, series: Sequence[Series], clock: Clock, *, digest: bool) -> None:
-        self._series, self._clock = series, clock
+    def __init__(self, job: JobConfig, series: Sequence[Series], clock: Clock) -> None:
+        self._series, self._grids = series, Grids(series, clock, job.spec.day_start)
         self.rows, self.empty, self.duplicates, self.missing, self.gaps = np.zeros(
             (5, len(series)), np.int64
         )
-        lengths = intervals_of(series)
-        self._is_regular, self._lengths = lengths > 0, np.maximum(lengths, 1)
-        self._distinct_lengths = set(lengths[self._is_regular].tolist())
-        self._follows_clock = follows_clock(lengths)
-        start, places = microseconds(clock.span.start), np.arange(len(series))
-        self._shift = clock.offsets(np.array([start]))[0]
-        ends = np.array([microseconds(_expected_until(s, clock)) for s in series], np.int64)
-        # The first slot is the one after that of the moment before, since a day may lack 00:00.
-        first = self._slots(places, np.full(len(series), start - 1)) + 1
-        self._end = self._slots(places, ends - 1) + 1
-        self.expected = np.where(self._is_regular, self._end - first, 0)
+        self._is_regular, places = self._grids.is_regular, np.arange(len(series))
+        starts = np.full(len(series), microseconds(clock.span.start))
+        ends = np.array([job.expected_until(one, clock.span) for one in series], np.int64)
+        first, self._end = (self._grids.each(Grid.first_from, places, t, 0) for t in (starts, ends))
+        self.expected = self._end - first
         self._filled = first - 1
         self._listed: list[tuple[int, int, int]] = []
-        self._digest = _Digest(series) if digest else None
+        self.qualities: Counter[str] = Counter()
+        self._digest = _Digest(series) if job.spec.look_back_windows else None
 
     def add(self, tile: Readings) -> None:
         starts = starts_of_stretches(tile.series)
@@ -65,7 +59,11 @@ class Tally:
             self.empty += np.bincount(tile.series[is_missing], minlength=len(self.empty))
         if self._digest:
             self._digest.add(tile)
-        if not self._distinct_lengths:
+        if tile.qualities is not None:
+            for entry in tile.qualities.value_counts().to_pylist():
+                self.qualities[entry["values"]] += entry["counts"]
+            require_few(self.qualities)
+        if not self._is_regular.any():
             return
         series, times, is_number = tile.series, tile.times, tile.is_number()
         if not is_number.all() or not self._is_regular[series[starts]].all():
@@ -74,7 +72,7 @@ class Tally:
                 return
             series, times = series[counted], times[counted]
             starts = starts_of_stretches(series)
-        self._fill(series, self._slots(series, times), starts)
+        self._fill(series, self._grids.slots(series, times), starts)
 
     def add_duplicates(self, series: Numbers) -> None:
         self.duplicates += np.bincount(series, minlength=len(self.duplicates))
@@ -110,9 +108,11 @@ class Tally:
             yield entry
 
     def listed_gaps(self) -> list[Gap]:
+        places, *slots = np.array(sorted(self._listed), np.int64).reshape(-1, 3).T
+        starts, ends = (self._grids.each(Grid.starts, places, some, 0) for some in slots)
         return [
-            Gap(self._series[place], *(self._start_of(slot, place) for slot in slots))
-            for place, *slots in sorted(self._listed)
+            Gap(self._series[place], moment_at(start), moment_at(end))
+            for place, start, end in zip(places, starts, ends, strict=True)
         ]
 
     def shortfall(self, zone: ZoneInfo) -> str | None:
@@ -131,14 +131,6 @@ class Tally:
             f"{count}: {places}{'; ...' if totals['gaps'] > len(gaps) else '.'}"
         )
 
-    def _slots(self, series: Numbers, times: Numbers) -> Numbers:
-        # Dividing by one number is several times as fast as by an array.
-        only = next(iter(self._distinct_lengths)) if len(self._distinct_lengths) == 1 else None
-        lengths, shift = only or self._lengths[series], self._shift
-        if self._follows_clock.any():
-            shift = np.where(self._follows_clock[series], self._clock.offsets(times), shift)
-        return np.asarray((times + shift) // lengths)
-
     def _fill(self, series: Numbers, slots: Numbers, starts: Numbers) -> None:
         steps = np.empty_like(slots)
         np.subtract(slots[1:], slots[:-1], out=steps[1:])
@@ -156,18 +148,6 @@ class Tally:
         room = MOST_GAPS_LISTED - len(self._listed)
         self._listed += zip(*(part[:room].tolist() for part in (series, first, end)), strict=True)
 
-    def _start_of(self, slot: int, place: int) -> datetime:
-        local = np.array([slot * self._lengths[place]])
-        start = self._clock.in_utc(local) if self._follows_clock[place] else local - self._shift
-        return moment_at(start[0])
-
-
-def _expected_until(series: Series, clock: Clock) -> datetime:
-    if series.retired_on is None:
-        return clock.span.end
-    retired = in_utc(datetime.combine(series.retired_on, time()), clock.zone)
-    return min(max(retired, clock.span.start), clock.span.end)
-
 
 class _Digest:
     """A sum of one hash per reading, so that neither their order nor the tiles matter."""
@@ -177,10 +157,17 @@ class _Digest:
         self.total = 0
 
     def add(self, tile: Readings) -> None:
-        values = tile.values.dictionary_encode()
-        texts = _hashes(values.dictionary.view("binary").to_pylist())[np.asarray(values.indices)]
+        texts = _text_hashes(tile.values)
+        if tile.qualities is not None:
+            # The hash of no flag is 0, so that the tile which a reading is in does not matter.
+            texts ^= _mixed(_text_hashes(tile.qualities) ^ _hashes([b""]))
         hashes = _mixed(_mixed(self._names[tile.series] ^ tile.times.view(np.uint64)) ^ texts)
         self.total = (self.total + int(hashes.sum())) % 2**64
+
+
+def _text_hashes(texts: pa.Array) -> Any:
+    encoded = texts.dictionary_encode()
+    return _hashes(encoded.dictionary.view("binary").to_pylist())[np.asarray(encoded.indices)]
 
 
 def _hashes(texts: Sequence[bytes]) -> Any:

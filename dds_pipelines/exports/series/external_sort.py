@@ -7,6 +7,7 @@ marks tell where to cut all piles so that the pieces add up to a tile of about t
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -81,6 +82,11 @@ class ExternalSort:
         flags = None if readings.qualities is None else self._write_text(readings.qualities)
         self._piles.append(_Pile(len(readings), marks, last, series, times, values, origins, flags))
         self._file.flush()
+
+    def close(self) -> None:
+        # Closing writes what a full disk has refused before.
+        with suppress(OSError):
+            self._file.close()
 
     def count(self, window: int) -> int:
         low, high = self._bounds(window)

@@ -1,10 +1,10 @@
 """Reads a job's series from all its sources, for one window or several in a row."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import replace
+from datetime import timedelta
 from functools import cached_property, partial
-from itertools import groupby
 from typing import Any, TypeAlias, cast
 from zoneinfo import ZoneInfo
 
@@ -15,14 +15,17 @@ from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.exports.access.permission import require_clearance, require_exportable
+from dds_pipelines.exports.calculation.calculator import Calculator
+from dds_pipelines.exports.calculation.plan import Plan, plan_export
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.series.clocks import Clock
 from dds_pipelines.exports.series.completeness import Tally
 from dds_pipelines.exports.series.duplicates import deduplicate
 from dds_pipelines.exports.series.external_sort import ExternalSort
 from dds_pipelines.exports.series.findings import Findings, Oddity
+from dds_pipelines.exports.series.grid import IntervalEnds
 from dds_pipelines.exports.series.readings import Mask, Readings, intervals_of
-from dds_pipelines.exports.sources.catalog import Selection
+from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.runs.attempt import Attempt
@@ -38,26 +41,37 @@ class Extraction:
     """The values read for some windows, in a nameless file that cannot outlast the process."""
 
     def __init__(
-        self, job: JobConfig, selection: Selection, windows: Sequence[Window], zone: ZoneInfo
+        self, job: JobConfig, plan: Plan, windows: Sequence[Window], zone: ZoneInfo
     ) -> None:
         """Each window starts where the one before it ends."""
-        self.job, self.selection, self.windows, self.zone = job, selection, windows, zone
+        self.job, self.plan, self.windows, self.zone = job, plan, windows, zone
+        self.selection = selection = plan.selection
         self.span = Window(windows[0].start, windows[-1].end)
         edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
-        self.findings = Findings(selection.series, edges, zone)
-        self._file = tempfile.TemporaryFile(dir=job.project_folder.private_folder("tmp"))  # noqa: SIM115
-        self.sort = ExternalSort(self._file, edges, len(selection.series), job.target.shape.is_wide)
+        # The inputs are numbered after the results, so that a finding can name either.
+        numbered = (series for part in plan.parts for series in part.numbered)
+        self.findings = Findings([*selection.series, *numbered], edges, zone)
+        is_wide = job.target.shape.is_wide
+        self.sort = ExternalSort(job.sort_file(), edges, len(selection.series), is_wide)
 
     def read(self, sources: Sources, watch: Watch) -> None:
-        progress, first = Progress("Reading", unit="values"), 0
-        for name, group in groupby(self.selection.series, lambda series: series.source):
-            request = Request(list(group), first, self.span, self.findings)
-            with closing(cast(Any, sources.reader(name).read(request))) as batches:
-                for readings in batches:
-                    watch.check_cancelled()
-                    self.sort.add(readings)
-                    progress.advance(len(readings))
-            first += len(request.series)
+        progress, first = Progress("Reading", unit="values"), len(self.selection.series)
+        clock = Clock(self.zone, self.span)
+
+        def watched(batch: Readings) -> Readings:
+            watch.check_cancelled()
+            progress.advance(len(batch))
+            return batch
+
+        for part, of_results in zip(self.plan.parts, self.plan.places, strict=True):
+            calculator = Calculator(self.job, part, first, clock, self.findings, watch)
+            request = Request(part.inputs, first, calculator.span, self.findings)
+            first += len(part.numbered)
+            places = np.pad(np.array(of_results, np.int32), (first - len(of_results), 0))
+            reader = sources.reader(part.block.spec.source)
+            with closing(cast(Any, reader.read(request))) as batches:
+                for results in calculator.results(map(watched, batches)):
+                    self.sort.add(replace(results, series=places.take(results.series)))
         self.sort.flush()
 
     @cached_property
@@ -73,9 +87,7 @@ class Extraction:
         )
 
     def close(self) -> None:
-        # Closing writes what a full disk has refused before.
-        with suppress(OSError):
-            self._file.close()
+        self.sort.close()
 
 
 def extract_all(
@@ -89,10 +101,10 @@ def extract_all(
 ) -> Extraction:
     """Evaluate the blocks, refuse what may not be exported, and read the rest. Close the result."""
     sources = Sources(job.loader, watch, remember=isinstance(watch, Attempt))
-    selection = sources.select(job.blocks)
-    require_exportable(job, selection.series)
-    require_clearance(selection.series, clearance, who)
-    extraction = Extraction(job, selection, windows, zone or job.zone)
+    plan = plan_export(sources, job.blocks)
+    require_exportable(job, plan.selection.series)
+    require_clearance(plan.inputs, clearance, who)
+    extraction = Extraction(job, plan, windows, zone or job.zone)
     try:
         extraction.read(sources, watch)
     except BaseException as error:
@@ -116,19 +128,39 @@ class Extract:
         self.rows = extraction.sort.count(index)
         self.remarks = list(extraction.selection.warnings)
         self.tally: Tally
+        self._findings: Findings
+
+    @property
+    def inputs(self) -> list[Series]:
+        """The series that were read, before any calculation."""
+        return self._extraction.plan.inputs
+
+    @property
+    def has_quality(self) -> bool:
+        return any(series.has_quality for series in self.series)
 
     def tiles(self) -> Iterator[Readings]:
         """The window's values in sorted batches. Every format, target and preview reads these."""
-        self._extraction.findings.forget(self._index, Oddity.conflicts, Oddity.repeated_times)
-        self.tally = Tally(self.series, self.clock, digest=self.job.spec.look_back_windows > 0)
+        self._findings = self._extraction.findings.copy_of(self._index)
+        self.tally = Tally(self.job, self.series, self.clock)
         tiles = self._sorted_tiles()
         for step in self.steps():
             tiles = step(tiles)
+        if self.job.target.shape.marks_end:
+            return map(IntervalEnds(self.job, self.series, self.clock), tiles)
         return tiles
 
     def steps(self) -> list[Step]:
-        """What is done to the values, in order. A calculation on series belongs in this list."""
+        """What is done to the sorted values, in order."""
         return [partial(map, self._without_duplicates), self._tallied]
+
+    @cached_property
+    def clock_of_stamps(self) -> Clock:
+        """It covers the times of `tiles`, which as ends of intervals may lie after the window."""
+        if not self.job.target.shape.marks_end:
+            return self.clock
+        longest = max(series.interval or timedelta() for series in self.series)
+        return Clock(self.zone, Window(self.window.start, self.window.end + longest))
 
     def _sorted_tiles(self) -> Iterator[Readings]:
         progress = Progress("Writing", self.rows, "values")
@@ -148,7 +180,7 @@ class Extract:
         if not (repeats := tile.repeats()).any():
             return tile
         self.tally.add_duplicates(tile.series[repeats])
-        findings, is_unique = self._extraction.findings, self._extraction.has_one_value_per_time
+        findings, is_unique = self._findings, self._extraction.has_one_value_per_time
         surplus = repeats & is_unique[tile.series]
         kept, conflicts = deduplicate(tile, surplus)
         findings.add(Oddity.conflicts, conflicts)
@@ -162,12 +194,12 @@ class Extract:
     @property
     def counts(self) -> dict[str, int]:
         """The window's counts. They quote no value, so every login may see them."""
-        found = self._extraction.findings.counts(self._index)
+        found = self._findings.counts(self._index)
         return {"rows": self.rows, "series": len(self.series), **self.tally.totals(), **found}
 
     @property
     def warnings(self) -> list[str]:
-        lines = [*self.remarks, *self._extraction.findings.warnings(self._index)]
+        lines = [*self.remarks, *self._findings.warnings(self._index)]
         if self.rows == self.tally.empty.sum():
             lines.append(f"There are no values from {self.window.formatted(self.zone)}.")
         elif shortfall := self.tally.shortfall(self.zone):

@@ -34,6 +34,17 @@ class Oddity(Enum):
     repeated_times = (
         "A series without an `interval` has several values for one time, and all are exported."
     )
+    other_intervals = (
+        "A row whose start and end are not one `interval` apart, such as a day's total among "
+        "quarter-hours, is left out."
+    )
+    incomplete_buckets = "A bucket that lacks one of its inputs is a gap."
+    crowded_buckets = (
+        "A bucket has several values in one slot of its series' `interval`, and is a gap. "
+        "Check the `interval`."
+    )
+    backward_readings = "A meter reading is below the one before it, so its bucket is a gap."
+    incomplete_sums = "A sum that lacks the value of one of its series is a gap."
 
 
 class Findings:
@@ -51,8 +62,10 @@ class Findings:
         self._files += files
         return {file: number << _LINE_BITS for number, file in enumerate(files, first)}
 
-    def add(self, oddity: Oddity, readings: Readings) -> None:
-        windows = np.searchsorted(self._edges, readings.times, "right") - 1
+    def add(self, oddity: Oddity, readings: Readings, counted_at: Numbers | None = None) -> None:
+        """`counted_at` chooses their windows, in place of their times."""
+        times = readings.times if counted_at is None else counted_at
+        windows = np.searchsorted(self._edges, times, "right") - 1
         for window in set(windows.tolist()):
             rows = np.flatnonzero(windows == window)
             self._counts[window, oddity] += len(rows)
@@ -60,10 +73,16 @@ class Findings:
             for row in rows[: _MOST_PLACES + 1 - len(places)]:
                 places[self.place(readings, row)] = None
 
-    def forget(self, window: int, *oddities: Oddity) -> None:
-        for oddity in oddities:
-            self._counts.pop((window, oddity), None)
-            self._places.pop((window, oddity), None)
+    def copy_of(self, window: int) -> "Findings":
+        """One window's findings, to which a pass over its values can add its own."""
+        copy = Findings(self._series, self._edges, self.zone)
+        copy._files = self._files
+        for key in ((window, oddity) for oddity in Oddity):
+            copy._counts[key], copy._places[key] = (
+                self._counts[key],
+                dict(self._places.get(key, ())),
+            )
+        return copy
 
     def counts(self, window: int) -> dict[str, int]:
         return {oddity.name: self._counts[window, oddity] for oddity in Oddity}

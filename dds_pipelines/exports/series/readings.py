@@ -44,6 +44,12 @@ class Readings:
         values = self.values.take(rows)
         return Readings(self.series[rows], self.times[rows], values, origins, qualities)
 
+    def part(self, start: int, end: int | None = None) -> "Readings":
+        rows = slice(start, end)
+        origins = None if self.origins is None else self.origins[rows]
+        qualities = None if self.qualities is None else self.qualities[rows]
+        return Readings(self.series[rows], self.times[rows], self.values[rows], origins, qualities)
+
     def where(self, mask: Mask) -> "Readings":
         return self if mask.all() else self.take(np.flatnonzero(mask))
 

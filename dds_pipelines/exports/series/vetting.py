@@ -1,6 +1,7 @@
 """Decides whether a window's values may be published."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 
 from dds_pipelines.core.calendars import format_time
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError
@@ -16,7 +17,7 @@ _MOST_LOST_PERCENT = 10
 
 
 class EmptyWindow(DdsError):
-    """Values are expected, and there is none."""
+    """Values are expected, and there are none or too few."""
 
 
 class NoValuesYet(EmptyWindow, TransientError):
@@ -25,6 +26,10 @@ class NoValuesYet(EmptyWindow, TransientError):
 
 class NoValues(EmptyWindow, PermanentError):
     """A requested window is empty. It is not retried, so that the user is told at once."""
+
+
+class TooIncomplete(EmptyWindow, TransientError):
+    """Fewer values have arrived than `min_completeness_percent` asks for."""
 
 
 class HeldBack(PermanentError):
@@ -65,13 +70,28 @@ class Candidate(Extract):
                     f"The sources no longer have {lost:,} of the values that were exported "
                     f"before.{sequel}"
                 )
+        if not self.is_complete_enough:
+            raise TooIncomplete(
+                f"Only {self.counts['delivered']:,} of {self.counts['expected']:,} expected values "
+                f"from {self.window.formatted(self.zone)} have arrived. The window is held back "
+                f"until {self.job.spec.min_completeness_percent:g}% have "
+                "(`min_completeness_percent`)."
+            )
         if self._is_wrongly_empty:
+            what = "no values"
+            if any(block.spec.resample or block.spec.sum_as for block in self.job.blocks):
+                what = "no values that have all inputs of their calculation"
             kind = NoValuesYet if run.trigger == "schedule" else NoValues
             raise kind(
-                f"There are no values from {self.window.formatted(self.zone)}, so nothing is "
+                f"There are {what} from {self.window.formatted(self.zone)}, so nothing is "
                 "published. Check the source, or set `allow_empty: true` in "
                 f"{self.job.project_folder.label(self.job.files[0])}."
             )
+
+    @property
+    def is_complete_enough(self) -> bool:
+        least = Fraction(str(self.job.spec.min_completeness_percent)) / 100
+        return self.counts["delivered"] >= least * self.counts["expected"]
 
     def require_small_loss(self, lost: int, held: int) -> None:
         if 100 * lost > _MOST_LOST_PERCENT * held:

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window, microseconds, moment_at
+from dds_pipelines.exports.calculation.plan import plan_export
 from dds_pipelines.exports.formats import csv_layouts as layouts
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.preview import Preview
@@ -51,7 +52,9 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
     setup.csv("", points={"A": {"varieties": varieties}})
     setup.target(csv={"layout": layout})
     job = setup.loaded()
-    found = extraction.Extraction(job, Sources(job.loader).select(job.blocks), WINDOWS, VIENNA)
+    found = extraction.Extraction(
+        job, plan_export(Sources(job.loader), job.blocks), WINDOWS, VIENNA
+    )
     for batch in batches:
         series, times, values = zip(*batch, strict=True)
         stamps = np.array(list(map(microseconds, times)))

@@ -1,0 +1,1 @@
+"""Resamples, scales and adds up the series of a block, in exact decimals."""
