@@ -44,12 +44,8 @@ def copy_batches(
     encoded = (_encoded(batch, sql_types) for batch in chain([first], batches))
     count = 0
     for is_binary, stretch in groupby(encoded, lambda rows: rows.type == pa.binary()):
-        pieces: Iterable[Any] = map(bytes_of, stretch)
-        statement = "COPY {} ({}) FROM STDIN"
-        if is_binary:
-            pieces = chain([BINARY_HEADER], pieces, [BINARY_TRAILER])
-            statement += " (FORMAT binary)"
-        count += _copy(connection, sql.SQL(statement).format(table, names), pieces)
+        place = sql.SQL("{} ({})").format(table, names)
+        count += copy_bytes(connection, place, map(bytes_of, stretch), is_binary)
     return count
 
 
@@ -59,7 +55,13 @@ def _encoded(batch: pa.RecordBatch | pa.Table, sql_types: Sequence[str] | None) 
     return text_rows(arrays) if rows is None else rows
 
 
-def _copy(connection: Connection, statement: sql.Composed, pieces: Iterable[Any]) -> int:
+def copy_bytes(
+    connection: Connection, place: sql.Composable, pieces: Iterable[Any], is_binary: bool
+) -> int:
+    """Append rows in one of COPY's formats to a table and its columns, and return their number."""
+    statement = sql.SQL("COPY {} FROM STDIN" + " (FORMAT binary)" * is_binary).format(place)
+    if is_binary:
+        pieces = chain([BINARY_HEADER], pieces, [BINARY_TRAILER])
     with connection.cursor() as cursor:
         with cursor.copy(statement) as copy, ThreadPoolExecutor(1, "copy") as sender:
             sending: deque[Future[None]] = deque()

@@ -11,12 +11,13 @@ from datetime import datetime
 import psycopg
 
 from dds_pipelines.core.allocation import reuse_freed_memory
-from dds_pipelines.core.errors import Cancelled, DdsError, TransientError, Unreachable
+from dds_pipelines.core.errors import Cancelled, DdsError, TransientError
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
+from dds_pipelines.gateways.refresh.closed_years import ClosedYearGuard
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices, hold_back_losses
 from dds_pipelines.gateways.refresh.moves import Moves, Ties
@@ -34,6 +35,7 @@ from dds_pipelines.gateways.staging.state_schema import ensure_state
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded, storable
 from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.errors import translate
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
                     again = one.run(is_last=reads == MOST_READS)
                 if not again.units:
                     break
+            if not target.closed:
+                gateway.state(target).changes.expire(gateway.spec.changes_retention_days)
     except (DdsError, psycopg.Error) as error:
         _note_failure(attempt, report, error)
     log.info("Finished in %.1f s: %s", time.monotonic() - started, report.sentence())
@@ -66,8 +70,8 @@ def _note_failure(attempt: Attempt, report: Report, error: Exception) -> str:
     attempt.check_cancelled()
     if isinstance(error, Cancelled | Superseded):
         raise error
-    if isinstance(error, psycopg.Error) and not isinstance(error, psycopg.DataError):
-        error = Unreachable(f"The target failed: {error.diag.message_primary or error}")
+    if isinstance(error, psycopg.Error):
+        error = translate(error, "The target failed")
     return report.error("", error)
 
 
@@ -137,11 +141,26 @@ class _Refresh:
             planner = Planner(comparison, run.started_at if run.attempt > 1 else None)
             plan = planner.plan()
             comparison.note()
+            plan = self._align(comparison, plan)
             for table in plan.tables:
                 self._extract(comparison, table, table.actions.keys())
             plan = self._read_until_steady(comparison, planner, plan)
         self._plan = self._apply_findings_from_rows(comparison, planner, plan)
         return comparison, self._plan
+
+    def _align(self, comparison: Comparison, plan: RefreshPlan) -> RefreshPlan:
+        """Create and change the staging tables. Returns the plan without those where that fails."""
+        place = self.gateway.spec.target
+
+        def align(sync: TableSync) -> None:
+            table = sync.table
+            if table.columns or drift.staged_columns(self.target, place.schema_name, table.name):
+                drift.align(self.target, place, table)
+
+        comparison.for_each(align)
+        names = [sync.table.name for sync in comparison.syncs]
+        drift.locate_writes(self.target, place.schema_name, names)
+        return plan.with_tables(table for table in plan.tables if table.name in names)
 
     def _extract(
         self, comparison: Comparison, table: TablePlan, keys: Collection[TenantYear]
@@ -149,12 +168,14 @@ class _Refresh:
         sync, spill = table.sync, table.sync.spill
         if to_read := {key for key in keys if key in table.wanted and key in sync.found}:
             warm_up()
-            counts = [sync.found[key].rows for key in to_read]
+            counts = [sync.rows_to_read(key) for key in to_read]
             if not spill.progress.done:
                 total = None if None in counts else sum(filter(None, counts))
                 spill.progress = Progress(spill.progress.label, total)
             self._progress = spill.progress
-            comparison.source.extract(sync.table, to_read, spill)
+            comparison.source.extract(sync.table, to_read - sync.patches.keys(), spill)
+            if patches := {key: sync.patches[key] for key in to_read & sync.patches.keys()}:
+                comparison.source.extract_ranges(sync.table, patches, spill)
             spill.requested |= to_read
         read = f"; read {spill.progress.summary()}" if spill.progress.done else ""
         slices = f"{len(to_read):,} of {counted(len(keys), 'slice')} to read"
@@ -178,6 +199,7 @@ class _Refresh:
                 if keys:
                     log.info("%s changed while it was read.", name)
                 if keys and reads < MOST_READS:
+                    tables[name] = planner.narrowed(tables[name], keys)
                     self._extract(comparison, tables[name], keys)
             if not changed:
                 break
@@ -233,7 +255,9 @@ class _Refresh:
 
     def _publish(self, comparison: Comparison, plan: RefreshPlan, is_last: bool) -> Ties:
         others, tables = self.request.truncate, [table.sync.table for table in plan.tables]
-        held = hold_back_losses(plan, self.report)
+        guard = ClosedYearGuard(self.gateway, self.state, self.report, self._tick)
+        plan, closed = guard.hold_back(plan)
+        held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)
         work = self._loadable(comparison, plan, held, moves)
         publisher = Publisher(self.gateway, self.attempt, self.report, work, self.read_at, moves)
@@ -333,6 +357,6 @@ def _keeps_changing() -> DdsError:
 
 def _keeps_moving() -> DdsError:
     return TransientError(
-        f"After each of {MOST_READS} reads, some of its rows were staged in another slice, so the "
+        f"After each of {MOST_READS} reads, staging no longer fitted what had been read, so the "
         "old rows stay. Refresh when no other run of this gateway is under way."
     )

@@ -31,8 +31,9 @@ from dds_pipelines.gateways.refresh.table_sync import (
     table_sync_of,
 )
 from dds_pipelines.gateways.sources.base import Source
-from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant
+from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant, is_exact_number
 from dds_pipelines.gateways.staging.drift import located_writes
+from dds_pipelines.gateways.staging.rows import Totals
 from dds_pipelines.gateways.staging.state import ReadOnlyState, StagingState
 from dds_pipelines.gateways.survey_log import log_survey
 
@@ -47,6 +48,14 @@ def _check_names(gateway: Gateway, request: RefreshRequest, tables: Sequence[Tab
     ):
         for name in given - {*ALL, *known}:
             raise UsageError(f'There is no {kind} "{name}". {suggest(name, known)}')
+
+
+def _as_stored(sync: TableSync) -> dict[TenantYear, Totals]:
+    return {
+        key: Totals(stored.staged_rows, stored.loaded_sums)
+        for key, stored in sync.stored.items()
+        if stored.staged_rows and sync.is_chosen(key, sync.reach)
+    }
 
 
 class Comparison:
@@ -86,7 +95,7 @@ class Comparison:
         # Those whose slices may be loaded although the selection leaves them out.
         self._further_tenants = {unit.key.tenant for unit in again}
         # Whether a tenant that no survey has met is surely not in the source.
-        self._covers_all = False
+        self._covers_all = self._trusts_state = False
 
     @property
     def syncs(self) -> list[TableSync]:
@@ -168,8 +177,13 @@ class Comparison:
             for sync in self.syncs
         )
 
-    def compare(self) -> None:
-        """Count and sum the slices on both sides, and choose those that the run covers."""
+    def compare(self, *, trusts_state: bool = False) -> None:
+        """Count and sum the slices on both sides, and choose those that the run covers.
+
+        With `trusts_state`, a table that has key ranges and that nobody else has written to is not
+        counted in staging, which would take as long as all the rest of a night's run.
+        """
+        self._trusts_state = trusts_state
         target, schema = self.state.target, self.gateway.schema
         with located_writes(target, schema, list(self._syncs), undo=self.is_dry_run):
             for name, sync in list(self._syncs.items()):
@@ -189,10 +203,35 @@ class Comparison:
 
     @contextmanager
     def _counting(self, syncs: Sequence[TableSync]) -> Iterator[None]:
-        with counting(self.gateway, self._check_cancelled, syncs) as counts:
+        trusted = {sync.table.name: _as_stored(sync) for sync in syncs if self._is_trusted(sync)}
+        others = [sync for sync in syncs if sync.table.name not in trusted]
+        with counting(self.gateway, self._check_cancelled, others) as counts:
             yield
+        counts |= trusted
         for name in counts.keys() & self._syncs.keys():
             self.update(self._syncs[name], staged=counts[name])
+
+    def _is_trusted(self, sync: TableSync) -> bool:
+        has_ranges = any(stored.has_ranges for stored in sync.stored.values())
+        return self._trusts_state and has_ranges and not sync.damaged
+
+    def find_patches(self, sync: TableSync, keys: Collection[TenantYear]) -> TableSync:
+        """Ask for the key ranges of these slices, and compare them with the stored ones."""
+        table, found = sync.table, {k: sync.found[k] for k in keys if sync.in_source(k).span}
+        # A second read takes all rows, since it may be the stored ranges that did not fit.
+        may_patch = not self._is_again and self.request.truncate is None
+        intact = {k: sync.stored[k] for k in found if may_patch and sync.may_patch(k)}
+        earlier = self.state.key_ranges(table.name, intact) if intact else {}
+        ranges = self.source.key_ranges(table, found, earlier) if found else {}
+        patches = {
+            key: patch
+            for key in ranges.keys() & earlier.keys()
+            if (patch := ranges[key].patch_since(earlier[key]))
+            and is_exact_number(sync.spill.staged_types[patch.column])
+        }
+        ranges |= {key: old for key, old in sync.ranges.items() if key not in keys}
+        patches |= {key: old for key, old in sync.patches.items() if key not in keys}
+        return self.update(sync, ranges=ranges, patches=patches)
 
     def _take_survey(self, sync: TableSync, found: Mapping[TenantYear, Found]) -> TableSync:
         unreadable = frozenset(key.tenant for key, entry in found.items() if entry.error)

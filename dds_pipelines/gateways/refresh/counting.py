@@ -21,6 +21,9 @@ def counting(
 ) -> Iterator[_Counts]:
     """Count in the background. The totals by table and slice are complete after the block."""
     counts: _Counts = {}
+    if not syncs:
+        yield counts
+        return
     with gateway.connect() as target, ThreadPoolExecutor(1, "totals") as pool:
         counted = pool.submit(_count, target, gateway.schema, syncs)
         try:

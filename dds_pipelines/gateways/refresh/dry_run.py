@@ -15,8 +15,8 @@ from dds_pipelines.gateways.refresh.planner import Planner
 from dds_pipelines.gateways.refresh.remarks import unmatched
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
-from dds_pipelines.gateways.refresh.table_sync import NOTHING
 from dds_pipelines.gateways.sources.opening import open_source
+from dds_pipelines.gateways.staging.rows import NOTHING
 from dds_pipelines.gateways.staging.state import ReadOnlyState
 from dds_pipelines.gateways.staging.state_schema import FORMAT, stored_format
 from dds_pipelines.storage.connections import fetch_value
@@ -74,7 +74,7 @@ def dry_run(gateway: Gateway, request: RefreshRequest) -> DryRun:
 
 
 def _slices(plan: RefreshPlan, report: Report) -> list[dict[str, Any]]:
-    held = hold_back_losses(plan, report)
+    held = hold_back_losses(plan, report, {})
     return [
         {
             "table": table.name,
@@ -82,6 +82,7 @@ def _slices(plan: RefreshPlan, report: Report) -> list[dict[str, Any]]:
             "fiscal_year": key.year,
             "action": Action.FAIL if key in held[table.name] else action,
             "source_rows": table.sync.source_rows(key),
+            "rows_to_read": table.sync.rows_to_read(key) if key in table.wanted else 0,
             "staged_rows": table.sync.staged.get(key, NOTHING).rows,
         }
         for table, key, action in plan.slices()

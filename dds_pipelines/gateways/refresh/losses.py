@@ -10,17 +10,18 @@ from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.gateways.config.selection import ALL, Selection, TenantYear
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
-from dds_pipelines.gateways.refresh.table_sync import NOTHING, TableSync
+from dds_pipelines.gateways.refresh.table_sync import TableSync
+from dds_pipelines.gateways.staging.rows import NOTHING
 
 FEWEST_ROWS = 100
 
-# By table: the slices that keep their rows until a loss is accepted.
+# By table: the slices that keep their rows until a loss is accepted or a year is reopened.
 HeldSlices: TypeAlias = Mapping[str, Mapping[TenantYear, SliceResult]]
 
 
-def hold_back_losses(plan: RefreshPlan, report: Report) -> HeldSlices:
-    """Find and report the losses that nobody has accepted. Joined tables wait with them."""
-    held: dict[str, dict[TenantYear, SliceResult]] = {table.name: {} for table in plan.tables}
+def hold_back_losses(plan: RefreshPlan, report: Report, closed: HeldSlices) -> HeldSlices:
+    """Add to `closed` the losses that nobody has accepted. Joined tables wait with them."""
+    held = {table.name: dict(closed.get(table.name, {})) for table in plan.tables}
     if plan.request.truncate is not None:
         return held
     for table in plan.tables:
@@ -28,6 +29,7 @@ def hold_back_losses(plan: RefreshPlan, report: Report) -> HeldSlices:
         if sync.table.spec.may_be_emptied or {name, *ALL} & set(plan.request.accept_loss):
             continue
         for tenant, keys in _by_tenant(table).items():
+            keys = [key for key in keys if key not in closed.get(name, ())]
             if not (loss := _loss(table, keys, plan.selection)):
                 continue
             place = f"{name}, tenant {tenant}" if tenant else name

@@ -19,20 +19,10 @@ from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
-from dds_pipelines.gateways.staging.transaction import Load, Replacement, UnitsFailed
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
+from dds_pipelines.gateways.staging.transaction import Load, ReadAgain, TableWrite, UnitsFailed
 
 log = logging.getLogger(__name__)
-
-# Up to so many old rows, each transaction also searches the slices that the run has yet to replace.
-_FEW_OLD_ROWS = 500_000
-
-
-class RowsMoved(Exception):
-    """A transaction has written rows that a slice outside it still holds."""
-
-    def __init__(self, pairs: Collection[tuple[Unit, Unit]]) -> None:
-        # A unit that was being loaded, and one that still holds some of its rows.
-        self.pairs = pairs
 
 
 class Ties:
@@ -133,8 +123,6 @@ class Moves:
         self._lock = threading.Lock()
         # By table: the slices whose old rows may belong elsewhere by now.
         self._stale: dict[str, set[TenantYear]] = {}
-        # Those of them that this run will replace, where searching them each time costs too much.
-        self._trusted: dict[str, set[TenantYear]] = {}
         self._last_commit: dict[str, datetime | None] = {}
         for table in plan.tables:
             self._learn(table)
@@ -144,62 +132,54 @@ class Moves:
         self._last_commit[name] = max(
             filter(None, (s.committed_at for s in stored.values())), default=None
         )
-        self._stale[name] = stale = {
+        self._stale[name] = {
             key
             for key, known in stored.items()
             if (known.loaded_rows or known.staged_rows)
             and (key in sync.damaged or not sync.is_surveyed(key) or sync.differs(key) is not False)
         }
-        replaced = {k for k in stale & table.wanted if sync.gain(k) >= 0} - self._held[name].keys()
-        is_many = sum(map(sync.loaded_rows, replaced)) > _FEW_OLD_ROWS
-        self._trusted[name] = replaced if is_many else set()
         for keys in _tied_keys(sync, table.actions.keys()):
             self.ties.add(Unit(sync.group, key) for key in keys)
 
     def failures(self, own: Mapping[Unit, str]) -> dict[Unit, str]:
         """Before the load: these units, and those that must not commit without them.
 
-        A held table waits for its whole tenant, so only a tie with another tenant fails its unit.
+        After a loss a table waits for its whole tenant, so only a tie with another tenant fails it.
         """
         held = {
             unit: result.error or ""
             for table in self._plan.tables
             for key, result in self._held[table.name].items()
             if self.ties.has(unit := Unit(table.sync.group, key))
-            and any(tied.key.tenant != key.tenant for tied in self.ties.of(unit))
+            and (
+                table.sync.is_closed(key)
+                or any(tied.key.tenant != key.tenant for tied in self.ties.of(unit))
+            )
         }
-        failed = self.ties.spread(held | dict(own))
-        self.give_up(failed)
-        return failed
-
-    def give_up(self, units: Iterable[Unit]) -> None:
-        """These units keep their old rows."""
-        keys = {unit.key for unit in units}
-        with self._lock:
-            for trusted in self._trusted.values():
-                trusted -= keys
+        return self.ties.spread(held | dict(own))
 
     def put_off(self, pairs: Collection[tuple[Unit, Unit]]) -> set[Unit]:
         """Returns the units that wait for the next read."""
         waiting = {tied for unit, _ in pairs for tied in self.ties.of(unit)}
-        self.give_up(waiting)
         with self._lock:
             self.unfinished |= waiting
             for unit, other in pairs:
                 self.again.add([*self.ties.of(unit), other])
-        log.info("Rows have moved to or from %s, which will be read again.", _listed(waiting))
+        log.info(
+            "Staging does not fit what was read of %s, which will be read again.", _listed(waiting)
+        )
         return waiting
 
     def note_commit(self, load: Load) -> None:
         with self._lock:
-            for part in load.parts:
+            for part in load.writes:
                 self._stale[part.sync.table.name].difference_update(part.keys)
 
     def check(self, load: Load) -> None:
         """Raise if a slice outside the transaction holds rows that the transaction has written."""
         pairs: set[tuple[Unit, Unit]] = set()
         failed: dict[Unit, DdsError] = {}
-        for part in load.parts:
+        for part in load.writes:
             sync = part.sync
             for key, other in self._doubled(load, part):
                 pairs.add((Unit(sync.group, key), Unit(sync.group, other)))
@@ -208,9 +188,9 @@ class Moves:
         if failed:
             raise UnitsFailed(failed)
         if pairs:
-            raise RowsMoved(pairs)
+            raise ReadAgain(pairs)
 
-    def _doubled(self, load: Load, part: Replacement) -> Iterator[tuple[TenantYear, TenantYear]]:
+    def _doubled(self, load: Load, part: TableWrite) -> Iterator[tuple[TenantYear, TenantYear]]:
         sync, name, replaced = part.sync, part.sync.table.name, set(part.keys)
         if not (ours := [key for key in replaced if sync.source_rows(key)]):
             return
@@ -220,15 +200,18 @@ class Moves:
         theirs = {k: s for k, s in theirs.items() if s.loaded_rows and k not in replaced}
         yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_changed(k, s)))
         if sync.table.key:
+            if not part.added:
+                return
             with self._lock:
-                others = (self._stale[name] - self._trusted[name] - replaced) | theirs.keys()
+                others = (self._stale[name] - replaced) | theirs.keys()
             if load.state.has_foreign_writes(name):
                 # Someone may have moved a row into any slice, even since this run was planned.
                 others = sync.staging.slices(load.target) - replaced
-            if not sync.has_tenant_column:
+            if not sync.has_tenant_column or TENANT in sync.table.key:
                 tenants = {key.tenant for key in ours}
                 others = {key for key in others if key.tenant in tenants}
-            yield from sync.staging.sharing_keys(load.target, ours, others) if others else ()
+            if others and FISCAL_YEAR not in sync.table.key:
+                yield from sync.staging.sharing_keys(load.target, part.added, others)
             return
         gainers = [k for k in ours if (sync.source_rows(k) or 0) > part.rows_before.get(k, 0)]
         for other, stored in theirs.items():

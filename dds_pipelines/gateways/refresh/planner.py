@@ -6,11 +6,14 @@ from datetime import datetime
 
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.checks import warm_up
+from dds_pipelines.gateways.refresh.closed_years import refuse_truncate
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.moves import follow_moves
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.staging import drift
+from dds_pipelines.gateways.staging.foreign_writes import logged_broken_seal
+from dds_pipelines.gateways.staging.names import staged_table_name
 
 
 class Planner:
@@ -24,18 +27,21 @@ class Planner:
     def plan(self) -> RefreshPlan:
         comparison, request = self._comparison, self._request
         comparison.choose()
-        if not self._truncates:
+        if self._truncates:
+            refuse_truncate(comparison.gateway.name, comparison.state, comparison.syncs)
+        else:
             comparison.for_each(comparison.keep_shape)
         comparison.for_each(self._prepare)
         if not comparison.is_dry_run and (request.force or comparison.must_read()):
             warm_up()
-        comparison.compare()
+        comparison.compare(trusts_state=not (request.force or self._truncates))
         if not self._truncates:
             follow_moves(comparison)
         tables = tuple(
             self.revised(TablePlan(sync, {}, comparison.joined_to(sync.table.name)), sync)
             for sync in comparison.syncs
         )
+        tables = tuple(self.narrowed(table, table.wanted) for table in tables)
         kept = frozenset(comparison.kept_tenants)
         return RefreshPlan(request, comparison.selection, comparison.read_at, tables, kept)
 
@@ -47,6 +53,10 @@ class Planner:
         kept = {key: action for key, action in table.actions.items() if key not in keys}
         actions = {key: kept.get(key) or self._decide(sync, key) for key in chosen}
         return replace(table, sync=sync, actions=actions)
+
+    def narrowed(self, table: TablePlan, keys: Collection[TenantYear]) -> TablePlan:
+        """The table's plan with the key ranges to read of these slices."""
+        return replace(table, sync=self._comparison.find_patches(table.sync, keys))
 
     def _decide(self, sync: TableSync, key: TenantYear) -> Action:
         if self._comparison.block_on(sync, key.tenant):
@@ -63,15 +73,13 @@ class Planner:
         return self._truncates or (self._request.force and not is_done)
 
     def _prepare(self, sync: TableSync) -> None:
-        """Fit the staging table to the source first, since a survey may already read rows."""
+        """Plan the staging table's columns first, since a survey may already read rows."""
         comparison, table = self._comparison, sync.table
         target, place = comparison.state.target, comparison.gateway.spec.target
         columns = drift.staged_columns(target, place.schema_name, table.name)
-        if not (table.columns or columns):
-            return
-        if comparison.is_dry_run:
+        if not comparison.is_dry_run:
+            target.execute(logged_broken_seal(place.schema_name, staged_table_name(table.name)))
+        if table.columns or columns:
             changes = drift.plan_changes(target, place, table).changes
             comparison.update(sync, column_changes=tuple(changes))
-        else:
-            columns = drift.align(target, place, table)
-        sync.spill.staged_types = drift.source_types(table, columns)
+            sync.spill.staged_types = drift.source_types(table, columns)

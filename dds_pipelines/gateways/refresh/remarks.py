@@ -22,11 +22,14 @@ class Changes:
     def __init__(self) -> None:
         self._mended: list[tuple[str, TenantYear, str]] = []
         self._removed: list[tuple[str, int]] = []
+        self._ambiguous: dict[str, str] = {}
 
     def add(self, load: Load) -> None:
-        for part in load.parts:
+        for part in load.writes:
             sync, name = part.sync, part.sync.table.name
             self._mended.extend([(name, key, cause) for key, cause in part.damage.items()])
+            if part.ambiguous and sync.table.spec.key:
+                self._ambiguous[name] = ", ".join(sync.table.spec.key)
             losses = (rows - sync.expected(key).rows for key, rows in part.rows_before.items())
             self._removed.append((name, sum(loss for loss in losses if loss > 0)))
 
@@ -40,6 +43,11 @@ class Changes:
             report.warn(
                 f"Someone else changed {name} in staging ({cause}). The damaged rows were loaded "
                 f"again: {'; '.join(named)}."
+            )
+        for name, columns in sorted(self._ambiguous.items()):
+            report.warn(
+                f"The key ({columns}) of {name} is NULL or not unique, so its slices are replaced "
+                "whole. Correct `key` in the table's entry."
             )
         removed: Counter[str] = Counter()
         for name, rows in self._removed:

@@ -3,10 +3,10 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError, describe
 from dds_pipelines.core.wording import counted
@@ -16,6 +16,8 @@ from dds_pipelines.runs.model import Outcome
 log = logging.getLogger(__name__)
 
 _MOST_LINES = 30
+CHANGES = ("added", "changed", "removed")
+SliceOutcome: TypeAlias = Literal["loaded", "unchanged", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +28,18 @@ class SliceResult:
     key: TenantYear
     # Those in staging now: after a failure, the old ones.
     rows: int
-    outcome: Literal["loaded", "unchanged", "failed"]
+    outcome: SliceOutcome
     error: str | None = None
     # The rows that it would lose, if that is why it failed.
     held_loss: int | None = None
+    # Numbers of rows by kind of change, if it was written or compared by row.
+    changes: Mapping[str, int] | None = None
 
     def summary(self) -> dict[str, Any]:
         place = {"table": self.table, "tenant": self.key.tenant, "fiscal_year": self.key.year}
+        changes = self.changes if self.changes and self.outcome == "loaded" else {}
         extra = {"error": self.error} if self.error else {}
-        return place | {"rows": self.rows, "outcome": self.outcome} | extra
+        return {**place, "rows": self.rows, "outcome": self.outcome, **changes, **extra}
 
 
 class SlicesFailed(TransientError):

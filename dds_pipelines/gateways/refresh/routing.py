@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from decimal import MAX_PREC, Context, Decimal, InvalidOperation
+from decimal import Decimal, InvalidOperation
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
 from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
-from dds_pipelines.gateways.sources.model import Table, TableUnfit, as_sum
+from dds_pipelines.gateways.sources.model import EXACT, Table, TableUnfit, as_sum
 from dds_pipelines.gateways.staging.rows import own_columns
 from dds_pipelines.storage.binary_rows import binary_array, binary_rows
 from dds_pipelines.storage.copy import text_rows
@@ -22,7 +22,6 @@ from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
 NUL_RULE = "NUL characters were removed"
-_EXACT = Context(prec=MAX_PREC, traps=[])
 
 
 def implausible_year(table: Table, year: int) -> TableUnfit:
@@ -161,7 +160,7 @@ def _add_sums(
         sums = spill.slice(key).sums
         try:
             numbers = [Decimal(value) for value in values if value is not None]
-            sums[name] = as_sum(reduce(_EXACT.add, numbers, Decimal(sums.get(name, 0))))
+            sums[name] = as_sum(reduce(EXACT.add, numbers, Decimal(sums.get(name, 0))))
         except InvalidOperation:
             message = f'The column "{name}" of {spill.table.name} holds text that is no number.'
             spill.fail(key, BadData(f"{message} Correct the source, or list it under `as_text`."))

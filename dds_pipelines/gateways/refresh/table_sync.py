@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.config.signatures import Slicing, signature_of, slicing_of
 from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.refresh.key_ranges import KeyRanges, Patch
 from dds_pipelines.gateways.refresh.report import SliceResult
 from dds_pipelines.gateways.refresh.spill_file import SpillFile, TableSpill
 from dds_pipelines.gateways.sources.model import Found, Table, is_exact_number
 from dds_pipelines.gateways.staging.drift import StagedColumn
 from dds_pipelines.gateways.staging.names import digest, staged_column_name
-from dds_pipelines.gateways.staging.rows import StagingTable, Totals
+from dds_pipelines.gateways.staging.rows import NOTHING, StagingTable, Totals
 from dds_pipelines.gateways.staging.state import StoredSlice, StoredTable
 
-NOTHING = Totals(0, {})
 _EMPTY = Found(0, fingerprint="empty")
 
 
@@ -76,7 +76,9 @@ class TableSync:
     is_forced: bool
     # False for slices that the config keeps from the source, such as years before the first.
     is_asked_for: Callable[[TenantYear], bool]
-    # What a dry run has left undone to the staging table.
+    # Whether the gateway's file closes the slice's year, and does not exempt the table.
+    is_closed: Callable[[TenantYear], bool]
+    # What must be done to the staging table before the load.
     column_changes: tuple[str, ...] = ()
     stored: Mapping[TenantYear, StoredSlice] = field(default_factory=dict)
     damaged: frozenset[TenantYear] = frozenset()
@@ -86,6 +88,11 @@ class TableSync:
     has_answered: bool = False
     unreadable: frozenset[str | None] = frozenset()
     chosen: frozenset[TenantYear] = frozenset()
+    # The source's key ranges of the slices to load, and those that changed where few did.
+    ranges: Mapping[TenantYear, KeyRanges] = field(default_factory=dict)
+    patches: Mapping[TenantYear, Patch] = field(default_factory=dict)
+    # Closed slices that were read whole and are staged just so. Only their state is written.
+    identical: frozenset[TenantYear] = frozenset()
 
     @cached_property
     def group(self) -> Group:
@@ -109,6 +116,19 @@ class TableSync:
 
     def loaded_rows(self, key: TenantYear) -> int:
         return (self.stored[key].loaded_rows or 0) if key in self.stored else 0
+
+    def loaded(self, key: TenantYear) -> Totals:
+        return Totals(self.loaded_rows(key), self.stored[key].loaded_sums)
+
+    def rows_to_read(self, key: TenantYear) -> int | None:
+        return self.patches[key].rows if key in self.patches else self.in_source(key).rows
+
+    def may_patch(self, key: TenantYear) -> bool:
+        """Whether staging is known to hold the rows that the stored key ranges describe."""
+        stored = self.stored.get(key)
+        if not (stored and stored.has_ranges) or self.is_forced or self.is_damaged(key):
+            return False
+        return (stored.fingerprint or "").startswith(self.signature) and self.loaded(key).is_finite
 
     def source_rows(self, key: TenantYear) -> int | None:
         """By the source's count or else by ours, as far as either is known."""
@@ -202,10 +222,10 @@ class TableSync:
         """Whether only its rows can tell if it needs loading."""
         return self.differs(key) is None and not self.is_damaged(key)
 
-    def expected(self, key: TenantYear) -> Totals:
-        """The source's own totals where it has them, else those of the rows that it delivered."""
+    def expected(self, key: TenantYear, unread: Totals = NOTHING) -> Totals:
+        """The source's own totals where it has them, else those of its delivered and other rows."""
         found, spilled = self.in_source(key), self.spill.slice(key)
-        known = spilled.sums | dict(found.sums)
+        known = unread.plus(Totals(0, spilled.sums)).sums | dict(found.sums)
         sums = {name: known.get(name, Decimal(0)) for name in self.table.summed}
         return Totals(spilled.rows if found.rows is None else found.rows, sums)
 
@@ -245,4 +265,5 @@ def table_sync_of(
         reach,
         is_forced,
         partial(spec.asks_for, table.name),
+        partial(spec.closed.guards, table.name),
     )

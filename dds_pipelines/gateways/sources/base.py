@@ -1,9 +1,10 @@
 """The interface between the engine and a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
+from dds_pipelines.gateways.refresh.key_ranges import KeyRanges, Patch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.model import Found, Table, Tenant
 
@@ -39,6 +40,21 @@ class Source(ABC):
     @abstractmethod
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
         """Write these slices to the spill file, and record there each that fails."""
+
+    def key_ranges(
+        self,
+        table: Table,
+        found: Mapping[TenantYear, Found],
+        earlier: Mapping[TenantYear, KeyRanges],
+    ) -> dict[TenantYear, KeyRanges]:
+        """Of those surveyed slices that can have them, and comparable to the `earlier` ones."""
+        return {}
+
+    def extract_ranges(
+        self, table: Table, patches: Mapping[TenantYear, Patch], spill: TableSpill
+    ) -> None:
+        """Like `extract`, for a part of each slice. Only for a source that has `key_ranges`."""
+        raise NotImplementedError
 
     def has_snapshot(self, table: Table) -> bool:
         """Whether survey and read see the same rows. If not, the engine surveys twice."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from typing import Any, TypeAlias
 
 from dds_pipelines.core.errors import DdsError, PermanentError, suggest
@@ -12,6 +12,7 @@ from dds_pipelines.tabular.columns import Column
 
 # NaN and the infinities are text, so that a sum always equals itself.
 Sum: TypeAlias = Decimal | str
+EXACT = Context(prec=MAX_PREC, traps=[])
 
 
 class TableUnfit(PermanentError):

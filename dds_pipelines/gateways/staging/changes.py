@@ -1,13 +1,18 @@
 """The table `_dds_changes`: the rows that each run added, changed and removed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+from psycopg.types.json import Json
 
 from dds_pipelines.gateways.config.selection import TenantYear
-from dds_pipelines.gateways.staging.names import SOURCE_ID, quote
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT, quote
 from dds_pipelines.storage.connections import Connection, fetch_value
+
+# Numbers of rows by slice and kind of change.
+Counts: TypeAlias = Mapping[tuple[TenantYear, str], int]
 
 _ORDER = "table_name, tenant, fiscal_year"
 
@@ -31,7 +36,8 @@ class ChangeLog:
 
     def __init__(self, target: Connection, schema: str, source_id: int, gateway: str) -> None:
         self._target, self._mine = target, {"source_id": source_id, "gateway": gateway}
-        self._rows = f"""FROM {quote(schema).replace("%", "%%")}._dds_changes
+        self._table = quote(schema, "_dds_changes").replace("%", "%%")
+        self._rows = f"""FROM {self._table}
             WHERE gateway = %(gateway)s AND {quote(SOURCE_ID)} = %(source_id)s"""
 
     def latest_run(self) -> int | None:
@@ -54,6 +60,20 @@ class ChangeLog:
             cursor.itersize = 2000
             cursor.execute(query, self._mine | {"run": run_id, "limit": limit})
             yield from map(_change, cursor)
+
+    def record(self, run_id: int, table: str, counts: Counts, differences: str | None) -> None:
+        """Store these counts, and by key the rows of a merge that `differences` gives."""
+        own = "%(run)s, now(), %(gateway)s, %(source_id)s, %(table)s"
+        query = f"""INSERT INTO {self._table} SELECT {own}, tenant, year, change, NULL, NULL, rows
+            FROM json_to_recordset(%(counts)s)
+                AS counts (tenant text, year int, change text, rows int8)"""
+        if differences:
+            query = f"""WITH counted AS ({query}) INSERT INTO {self._table}
+                SELECT {own}, {TENANT}, {FISCAL_YEAR}, change, key, columns, 1
+                FROM {differences.replace("%", "%%")}"""
+        listed = [k._asdict() | {"change": c, "rows": n} for (k, c), n in counts.items() if n]
+        values = {"run": run_id, "table": table, "counts": Json(listed)}
+        self._target.execute(query, self._mine | values)
 
     def expire(self, days: int) -> None:
         self._delete("changed_at < now() - make_interval(days => %(days)s)", days=days)

@@ -1,4 +1,4 @@
-"""Replaces slices in the target. A transaction holds whole units, so none is ever seen half."""
+"""Writes slices in the target. A transaction holds whole units, so none is ever seen half."""
 
 import logging
 import threading
@@ -12,19 +12,18 @@ from functools import partial
 
 import psycopg
 
-from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable
+from dds_pipelines.core.errors import Cancelled, DdsError
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
-from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.moves import Moves, RowsMoved
+from dds_pipelines.gateways.refresh.moves import Moves
 from dds_pipelines.gateways.refresh.remarks import Changes
-from dds_pipelines.gateways.refresh.report import Report, SliceResult
-from dds_pipelines.gateways.refresh.table_sync import Stage, TableSync, Unit
-from dds_pipelines.gateways.staging.state import Entry
+from dds_pipelines.gateways.refresh.report import CHANGES, Report
+from dds_pipelines.gateways.refresh.table_sync import Stage, Unit
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
     Load,
+    ReadAgain,
     UnitsFailed,
     Work,
     connect_for_loading,
@@ -33,6 +32,7 @@ from dds_pipelines.gateways.staging.transaction import (
 )
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.errors import translate
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class Publisher:
         """Load the units in one transaction. If some fail, load the others again without them."""
         try:
             self._transaction(units)
-        except (UnitsFailed, RowsMoved) as stop:
+        except (UnitsFailed, ReadAgain) as stop:
             if isinstance(stop, UnitsFailed):
                 left_out = self.fail(stop.errors)
             else:
@@ -149,7 +149,7 @@ class Publisher:
             self._check_running()
             bundles = self._ties.bundles(units)
             if len(bundles) == 1:
-                self.fail({units[0]: _explained(error)})
+                self.fail({units[0]: translate(error, "The target failed", "The old rows stay.")})
             else:
                 for half in (bundles[: len(bundles) // 2], bundles[len(bundles) // 2 :]):
                     self._publish([unit for bundle in half for unit in bundle])
@@ -158,7 +158,6 @@ class Publisher:
         """Returns those units, and the ones that are tied to them."""
         own = {unit: self.report.error(str(unit), error) for unit, error in errors.items()}
         messages = self._ties.spread(own)
-        self._moves.give_up(messages)
         for unit, message in messages.items():
             self.report.add(sync.failed(unit.key, message) for sync in self.work.get(unit, ()))
         return set(messages)
@@ -182,14 +181,14 @@ class Publisher:
         # The fence must hold until the target has committed, so its transaction ends last.
         with ExitStack() as afterwards, target.transaction():
             afterwards.callback(self._idle_targets.append, target)
-            load = Load(gateway, target, self.read_at)
+            load = Load(gateway, target, self.read_at, self.attempt.run.id)
             if first:
                 first(target)
             else:
                 lock_units(target, gateway, units)
             for _, (sync, keys) in sorted(by_table.items()):
                 load.add(sync, keys)
-            entries = load.finish(self._advance, lambda: None if first else self._moves.check(load))
+            load.finish(self._advance, lambda: None if first else self._moves.check(load))
             platform = target
             if gateway.spec.target.url:
                 platform = self._borrow(self._idle_platforms, gateway.project_folder.connect)
@@ -198,34 +197,27 @@ class Publisher:
             self.attempt.fence(platform)
         self._moves.note_commit(load)
         self.changes.add(load)
-        self._announce(units, by_table, entries, time.monotonic() - started)
+        self._announce(units, load, time.monotonic() - started)
 
     def _advance(self, rows: int) -> None:
         self._check_running()
         with self._counting:
             self.progress.advance(rows)
 
-    def _announce(
-        self,
-        units: list[Unit],
-        by_table: Mapping[str, tuple[TableSync, list[TenantYear]]],
-        entries: list[Entry],
-        seconds: float,
-    ) -> None:
-        self.report.add(m.unchanged(key) for m, keys in by_table.values() for key in keys)
-        self.report.add(SliceResult(t, key, v["loaded_rows"], "loaded") for t, key, v in entries)
-        rows = sum(values["loaded_rows"] for *_, values in entries)
+    def _announce(self, units: list[Unit], load: Load, seconds: float) -> None:
+        results = [result for write in load.writes for result in write.results()]
+        self.report.add(results)
+        for write in load.writes:
+            self.report.mended.update((write.sync.table.name, key) for key in write.mended)
         if units:
             place = f"{units[0]}" + (f" and {len(units) - 1} more" if len(units) > 1 else "")
-            counts = f"{counted(len(entries), 'slice')}, {counted(rows, 'row')} in {seconds:.1f} s"
-            log.info(
-                "Checked and committed %s: %s (%s rows/s).", place, counts, f"{rows / seconds:,.0f}"
+            counts = ", ".join(
+                f"{sum((result.changes or {}).get(change, 0) for result in results):,} {change}"
+                for change in CHANGES
             )
-
-
-def _explained(error: psycopg.Error) -> DdsError:
-    reason = error.diag.message_primary or " ".join(str(error).split())
-    if isinstance(error, psycopg.OperationalError):
-        return Unreachable(f"The target failed: {reason}. The old rows stay.")
-    place = (error.diag.context or "").partition("\n")[0]
-    return BadData(f"The target refused the rows: {reason} ({place}). The old rows stay.")
+            speed = f"{sum(map(self.rows.__getitem__, units)) / seconds:,.0f} rows/s"
+            slices = counted(len(results), "slice")
+            log.info(
+                "Checked and committed %s: %s in %.1f s (%s); rows: %s.",
+                *(place, slices, seconds, speed, counts),
+            )

@@ -100,6 +100,7 @@ def purge_tenant(gateway: Gateway, name: str, *, dry_run: bool) -> dict[str, int
                 rows[table] = target.execute(f"DELETE FROM {staged} WHERE {where}").rowcount
         if not dry_run:
             state.forget_tenant(tenant)
+            state.changes.forget_tenant(tenant, list(rows))
         return rows
 
 

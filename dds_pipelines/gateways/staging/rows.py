@@ -1,12 +1,15 @@
 """The rows of one staging table."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from decimal import Decimal
+
+from psycopg import sql
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
+from dds_pipelines.gateways.differences import slice_fields
 from dds_pipelines.gateways.refresh.spill_file import Layout
-from dds_pipelines.gateways.sources.model import Sum, Table, as_sum
+from dds_pipelines.gateways.sources.model import EXACT, Sum, Table, as_sum
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
     SOURCE_ID,
@@ -18,12 +21,12 @@ from dds_pipelines.gateways.staging.names import (
     staged_column_name,
     staged_table_name,
 )
-from dds_pipelines.storage.binary_rows import BINARY_HEADER, BINARY_TRAILER
 from dds_pipelines.storage.connections import Connection
-from dds_pipelines.storage.copy import send
+from dds_pipelines.storage.copy import copy_bytes
 
 # Other writers extend a table by up to 512 pages at a time, and leave most of them empty.
 _SPARE_PAGES = 1024
+_HASHABLE = ("smallint", "integer", "bigint", "uuid", "date")
 # The planner cannot guess how few groups there are, and would sort every row instead.
 FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.001"
 
@@ -36,6 +39,23 @@ class Totals:
     sums: dict[str, Sum]
     # The first and the last row's place: with them, a table needs no index to find a slice.
     places: tuple[str, str] | None = None
+
+    def plus(self, other: "Totals", sign: int = 1) -> "Totals":
+        sums = {
+            name: as_sum(
+                EXACT.fma(Decimal(other.sums.get(name, 0)), sign, Decimal(self.sums.get(name, 0)))
+            )
+            for name in self.sums | other.sums
+        }
+        return Totals(self.rows + sign * other.rows, sums)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether rows can be subtracted from it. A NaN would stay."""
+        return not any(isinstance(total, str) for total in self.sums.values())
+
+
+NOTHING = Totals(0, {})
 
 
 @dataclass(frozen=True)
@@ -68,21 +88,22 @@ class StagingTable:
             conditions.append(one_of(TENANT, selection.tenants, literal))
         if self.table.by_year and (bounds := selection.year_bounds):
             conditions.append(f"{FISCAL_YEAR} BETWEEN {bounds[0]} AND {bounds[1]}")
-        return self._totals(target, " AND ".join(conditions), summed, with_places=True)
+        return self.totals(target, f"{self.name} WHERE {' AND '.join(conditions)}", summed, True)
 
     def slices(self, target: Connection) -> set[TenantYear]:
         """Those that hold rows. It scans the table."""
-        return set(self._totals(target, f"{quote(SOURCE_ID)} = {self.source_id}", ()))
+        return set(
+            self.totals(target, f"{self.name} WHERE {quote(SOURCE_ID)} = {self.source_id}", ())
+        )
 
     def delete(
         self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
     ) -> None:
         """`known` are the slices' totals, if no run has written to them since those were taken."""
         statement = f"DELETE FROM {self.name} WHERE {self.holds(keys)}"
-        if known is not None:
-            places = [place for totals in known for place in totals.places or ()]
-            if not places:
-                return
+        if known is not None and not any(totals.rows for totals in known):
+            return
+        if known and (places := [place for totals in known for place in totals.places or ()]):
             ordered = sorted(places, key=lambda place: tuple(map(int, place[1:-1].split(","))))
             within = f"ctid BETWEEN '{ordered[0]}' AND '{ordered[-1]}'"
             if target.execute(f"{statement} AND {within}").rowcount == sum(t.rows for t in known):
@@ -110,24 +131,26 @@ class StagingTable:
         chunks: Iterable[tuple[bytes, int]],
         advance: Callable[[int], None],
         staged_types: Mapping[str, str],
+        into: str | None = None,
     ) -> None:
+        """Append spilled rows to the table, or `into` another that has its columns."""
+        into = into or self.name
         own = own_columns(self.table)
         names = [*own, *map(staged_column_name, layout.columns)]
         listed = ", ".join(map(quote, names))
         if layout.types is None:
-            _copy(target, f"{self.name} ({listed})", "text", chunks, advance)
+            _copy(target, f"{into} ({listed})", "text", chunks, advance)
             return
-        chunks = chain([(BINARY_HEADER, 0)], chunks, [(BINARY_TRAILER, 0)])
         sent = dict(zip(names, [*own.values(), *layout.types], strict=True))
         if all(staged_types.get(name, kind) == kind for name, kind in sent.items()):
-            _copy(target, f"{self.name} ({listed})", "binary", chunks, advance)
+            _copy(target, f"{into} ({listed})", "binary", chunks, advance)
             return
         # A column was widened after these rows were read, and binary COPY converts nothing.
         columns = ", ".join(f"{quote(name)} {kind}" for name, kind in sent.items())
         target.execute(f"CREATE TEMP TABLE _dds_narrow ({columns})")
         _copy(target, "_dds_narrow", "binary", chunks, advance)
         values = ", ".join(f"{quote(n)}::text::{staged_types.get(n, 'text')}" for n in names)
-        target.execute(f"""INSERT INTO {self.name} ({listed}) SELECT {values} FROM _dds_narrow;
+        target.execute(f"""INSERT INTO {into} ({listed}) SELECT {values} FROM _dds_narrow;
             DROP TABLE _dds_narrow""")
 
     def written_totals(
@@ -140,36 +163,50 @@ class StagingTable:
     ) -> dict[TenantYear, Totals]:
         """Of these slices, into which this transaction has written `rows`."""
         if held:
-            found = self._totals(target, held.new_rows, summed)
+            found = self.totals(target, f"{self.name} WHERE {held.new_rows}", summed)
             if sum(found[key].rows for key in keys if key in found) == rows:
                 return found
-        return self._totals(target, self.holds(keys), summed)
+        return self.totals(target, self.rows_of(keys), summed)
 
     def sharing_keys(
-        self, target: Connection, ours: Collection[TenantYear], others: Collection[TenantYear]
+        self, target: Connection, added: str, others: Collection[TenantYear]
     ) -> list[tuple[TenantYear, TenantYear]]:
-        """Each pair of one of `ours` and one of the `others` that hold rows with the same key."""
-        key = [TENANT if name == TENANT else staged_column_name(name) for name in self.table.key]
-        parts = [f"key_{n}" for n in range(len(key))]
-        fields = ", ".join([*self._slice_fields, *map(quote, key)])
+        """Pairs of a slice of the `added` rows and one of the `others` that has the same key."""
+        parts = ", ".join(f"key_{n}" for n in range(len(self.key)))
+        fields = ", ".join([*slice_fields(self.table), *self.key])
         one, other = (
-            f"(SELECT {fields} FROM {self.name} WHERE {self.holds(keys)}) "
-            f"AS {alias} (tenant, year, {', '.join(parts)})"
-            for alias, keys in (("one", ours), ("other", others))
+            f"(SELECT {fields} FROM {rows}) AS {alias} (tenant, year, {parts})"
+            for alias, rows in (("one", added), ("other", self.rows_of(others)))
         )
         # The statistics know nothing of the rows that were just written.
         target.execute("SET LOCAL enable_nestloop = off")
         pairs = target.execute(f"""SELECT DISTINCT one.tenant, one.year, other.tenant, other.year
-            FROM {one} JOIN {other} USING ({", ".join(parts)})""").fetchall()
+            FROM {one} JOIN {other} USING ({parts})""").fetchall()
         target.execute("SET LOCAL enable_nestloop = DEFAULT")
         return [(shared_key(*pair[:2]), shared_key(*pair[2:])) for pair in pairs]
 
+    def ambiguous(self, target: Connection, rows: str) -> set[TenantYear]:
+        """The slices in which the key does not tell these rows apart."""
+        fields, key = ", ".join(slice_fields(self.table)), ", ".join(self.key)
+        nulls = " OR ".join(f"{part} IS NULL" for part in self.key)
+        query = f"""SELECT DISTINCT {fields} FROM {rows} GROUP BY 1, 2, {key}
+            HAVING count(*) > 1 OR {nulls}"""
+        return {shared_key(*row) for row in target.execute(query)}
+
     @property
-    def _slice_fields(self) -> list[str]:
+    def key(self) -> list[str]:
+        """The key's expressions. Only text is sure to have an equality that can be hashed."""
+        plain = {c.name for c in self.table.columns if c.sql_type in _HASHABLE}
         return [
-            TENANT if self.table.by_tenant else "NULL::text",
-            FISCAL_YEAR if self.table.by_year else "NULL::integer",
+            f"coalesce({name}::text, '')"
+            if name in (TENANT, FISCAL_YEAR)
+            else quote(staged_column_name(name)) + ("" if name in plain else "::text")
+            for name in self.table.key
         ]
+
+    def rows_of(self, keys: Collection[TenantYear]) -> str:
+        """What follows FROM to give the rows of these slices."""
+        return f"{self.name} WHERE {self.holds(keys)}"
 
     def holds(self, keys: Collection[TenantYear]) -> str:
         def tenants_are(tenants: set[str | None]) -> str:
@@ -182,21 +219,27 @@ class StagingTable:
 
         return f"{any_key(keys, tenants_are, year_is)} AND {quote(SOURCE_ID)} = {self.source_id}"
 
-    def _totals(
-        self, target: Connection, condition: str, summed: Sequence[str], with_places: bool = False
+    def totals(
+        self, target: Connection, rows: str, summed: Sequence[str], with_places: bool = False
     ) -> dict[TenantYear, Totals]:
+        """`rows` is what follows FROM, or a statement that writes rows."""
+        columns = [quote(staged_column_name(name)) for name in summed]
         fields = [
-            *self._slice_fields,
+            *slice_fields(self.table),
             "count(*)",
             "min(ctid)::text, max(ctid)::text" if with_places else "NULL, NULL",
-            *(f"sum({quote(staged_column_name(name))})" for name in summed),
+            *(f"sum({column})" for column in columns),
         ]
-        query = f"SELECT {', '.join(fields)} FROM {self.name} WHERE {condition} GROUP BY 1, 2"
+        start = ""
+        if rows.startswith(("DELETE ", "INSERT ")):
+            returned = ", ".join([*map(quote, own_columns(self.table)), *columns])
+            start, rows = f"WITH written AS ({rows} RETURNING {returned}) ", "written"
+        query = f"{start}SELECT {', '.join(fields)} FROM {rows} GROUP BY 1, 2"
         return {
             shared_key(tenant, year): Totals(
-                rows, dict(zip(summed, map(as_sum, sums), strict=True)), first and (first, last)
+                count, dict(zip(summed, map(as_sum, sums), strict=True)), first and (first, last)
             )
-            for tenant, year, rows, first, last, *sums in target.execute(query)
+            for tenant, year, count, first, last, *sums in target.execute(query)
         }
 
 
@@ -207,10 +250,9 @@ def _copy(
     chunks: Iterable[tuple[bytes, int]],
     advance: Callable[[int], None],
 ) -> None:
-    with (
-        target.cursor() as cursor,
-        cursor.copy(f"COPY {place} FROM STDIN (FORMAT {format})") as copy,
-    ):
+    def pieces() -> Iterator[bytes]:
         for data, rows in chunks:
-            send(copy, data)
+            yield data
             advance(rows)
+
+    copy_bytes(target, sql.SQL(place), pieces(), is_binary=format == "binary")

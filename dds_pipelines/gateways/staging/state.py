@@ -9,6 +9,7 @@ from typing import Any
 from psycopg.types.json import Jsonb
 
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
+from dds_pipelines.gateways.refresh.key_ranges import KeyRanges
 from dds_pipelines.gateways.refresh.report import SliceResult
 from dds_pipelines.gateways.sources.model import Sum, Table, TableUnfit, Tenant, as_sum
 from dds_pipelines.gateways.staging.changes import ChangeLog
@@ -42,6 +43,7 @@ class StoredSlice:
     committed_at: datetime | None
     # The rules by which its rows were given their tenant and year. Format 1 did not record them.
     slicing: str | None
+    has_ranges: bool
     is_outdated: bool
 
     @property
@@ -206,11 +208,27 @@ class StagingState:
     def _slices(self, table: str, condition: str, **values: Any) -> dict[TenantYear, StoredSlice]:
         query = f"""
             SELECT tenant, fiscal_year, source_rows, staged_rows, loaded_rows, sums::text,
-                fingerprint, loaded_at, refreshed_at, error, committed_at, slicing, {IS_OUTDATED}
+                fingerprint, loaded_at, refreshed_at, error, committed_at, slicing,
+                ranges IS NOT NULL, {IS_OUTDATED}
             FROM {self._schema}._dds_slices s
             WHERE source_id = %(source_id)s AND table_name = %(table)s AND ({condition})"""
         rows = self._select(query, table=table, **values)
         return {shared_key(row[0], row[1]): StoredSlice(*row[2:]) for row in rows}
+
+    def key_ranges(
+        self, table: str, slices: Mapping[TenantYear, StoredSlice]
+    ) -> dict[TenantYear, KeyRanges]:
+        """Of those slices that no run has loaded again since."""
+        query = f"""
+            SELECT tenant, fiscal_year, ranges FROM {self._schema}._dds_slices
+            JOIN unnest(%(tenants)s::text[], %(years)s::integer[], %(times)s::timestamptz[])
+                AS k (name, year, at) ON (coalesce(tenant, ''), loaded_at) = (name, at)
+            WHERE source_id = %(source_id)s AND table_name = %(table)s
+              AND fiscal_year IS NOT DISTINCT FROM year AND ranges IS NOT NULL"""
+        tenants, years = [key.tenant or "" for key in slices], [key.year for key in slices]
+        times = [stored.loaded_at for stored in slices.values()]
+        rows = self._select(query, table=table, tenants=tenants, years=years, times=times)
+        return {shared_key(tenant, year): KeyRanges.load(text) for tenant, year, text in rows}
 
     def write(
         self,

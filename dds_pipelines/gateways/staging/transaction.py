@@ -1,17 +1,21 @@
-"""One transaction in the target, in which slices are deleted, written again and checked."""
+"""One transaction in the target, in which slices are written and checked."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import filterfalse
 from typing import TypeAlias
 
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.checks import differences
-from dds_pipelines.gateways.refresh.table_sync import NOTHING, TableSync, Unit
+from dds_pipelines.gateways.refresh.report import CHANGES, SliceOutcome, SliceResult
+from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
-from dds_pipelines.gateways.staging.rows import FEW_GROUPS, Totals
-from dds_pipelines.gateways.staging.state import Entry, StagingState, StoredSlice
+from dds_pipelines.gateways.staging.merge import Merge
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS, NOTHING, Totals
+from dds_pipelines.gateways.staging.state import Entry, StoredSlice
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
 # The tables to load, for each unit.
@@ -20,6 +24,8 @@ Work: TypeAlias = Mapping[Unit, Sequence[TableSync]]
 # Each unit of a transaction is a lock, and locks take the server's shared memory.
 MOST_UNITS = 50
 _MOST_LOCKS = 10 * MOST_UNITS
+# If more rows than these are most of a slice, it is replaced, and they are only counted.
+MANY_CHANGES = 10_000
 
 
 class UnitsFailed(Exception):
@@ -27,6 +33,14 @@ class UnitsFailed(Exception):
 
     def __init__(self, errors: Mapping[Unit, DdsError]) -> None:
         self.errors = errors
+
+
+class ReadAgain(Exception):
+    """What was read of some units does not fit what staging holds by now."""
+
+    def __init__(self, pairs: Collection[tuple[Unit, Unit]]) -> None:
+        # A unit that was being loaded, and one that must commit with it. They may be the same.
+        self.pairs = pairs
 
 
 def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
@@ -41,7 +55,7 @@ def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
 def connect_for_loading(gateway: Gateway) -> Connection:
     """Connect to the target with the planner settings that loading needs."""
     target = gateway.connect()
-    target.execute(FEW_GROUPS)
+    target.execute(f"{FEW_GROUPS}; SET work_mem = '32MB'")
     return target
 
 
@@ -60,85 +74,174 @@ def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> N
 class Load:
     """What one transaction does in the target. The caller begins and ends that transaction."""
 
-    def __init__(self, gateway: Gateway, target: Connection, read_at: datetime) -> None:
-        self.target, self.state, self._read_at = target, gateway.state(target), read_at
-        self.parts: list[Replacement] = []
+    def __init__(
+        self, gateway: Gateway, target: Connection, read_at: datetime, run_id: int
+    ) -> None:
+        self.target, self.state = target, gateway.state(target)
+        self.read_at, self.run_id = read_at, run_id
+        self.writes: list[TableWrite] = []
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
         target.execute(OWN_WRITES)
 
     def add(self, sync: TableSync, keys: list[TenantYear]) -> None:
-        """Delete the old rows of these slices of one table."""
-        self.parts.append(Replacement(self.state, sync, keys, self._read_at))
+        """Take these slices of one table into the transaction."""
+        self.writes.append(TableWrite(self, sync, keys))
 
-    def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> list[Entry]:
+    def finish(self, advance: Callable[[int], None], last_check: Callable[[], None]) -> None:
         """Write the new rows from the spill file, check them, and note them in the state.
 
         From `last_check` until this transaction ends, no other of the DatenquellenID commits.
         """
-        entries = []
-        for part in self.parts:
-            entries += part.write(advance)
+        for write in self.writes:
+            write.carry_out(advance)
         lock(self.target, *self._commit_lock)
         last_check()
-        now = {"committed_at": fetch_value(self.target, "SELECT clock_timestamp()")}
-        self.state.write((table, key, {**values, **now}) for table, key, values in entries)
-        return entries
+        now = fetch_value(self.target, "SELECT clock_timestamp()")
+        self.state.write(entry for write in self.writes for entry in write.entries(now))
 
 
-class Replacement:
-    """The replacement of some slices of one table, within a `Load`."""
+class TableWrite:
+    """The refresh of some slices of one table, within a `Load`."""
 
-    def __init__(
-        self, state: StagingState, sync: TableSync, keys: list[TenantYear], read_at: datetime
-    ) -> None:
-        self.sync, self._target, self._read_at = sync, state.target, read_at
+    def __init__(self, load: Load, sync: TableSync, keys: list[TenantYear]) -> None:
+        self.sync, self._load, self._target = sync, load, load.target
         # First, so that the state is read after a TRUNCATE that is under way.
         sync.staging.lock(self._target)
-        now = state.slices(sync.table.name, {key.tenant for key in keys})
+        now = self._now = load.state.slices(sync.table.name, {key.tenant for key in keys})
         self.overtaken = {k: now[k] for k in keys if k in now and self._is_overtaken(now[k])}
         self.keys = keys = [key for key in keys if key not in self.overtaken]
         self.rows_before = {key: now[key].loaded_rows or 0 for key in keys if key in now}
         # The slices that someone else had changed, and how.
-        self.damage: dict[TenantYear, str] = {}
-        if keys:
-            self.damage = state.clear_damage(sync.table.name, keys)
-            known = None
-            if all(_loaded_at(now, key) == _loaded_at(sync.stored, key) for key in keys):
-                known = None if self.damage else [sync.staged.get(key, NOTHING) for key in keys]
-                for key in filter(sync.is_damaged, keys):
-                    self.damage.setdefault(key, "the count or a sum is not what was loaded")
-            sync.staging.delete(self._target, keys, known)
+        self.damage = load.state.clear_damage(sync.table.name, keys) if keys else {}
+        # The slices that are no longer as the plan found them.
+        self._moved_on = {k for k in keys if _version(now, k) != _version(sync.stored, k)}
+        for key in filter(sync.is_damaged, set(keys) - self._moved_on):
+            self.damage.setdefault(key, "the count or a sum is not what was loaded")
+        self._read_again((self._moved_on | self.damage.keys()) & sync.patches.keys())
+        self._read_again(self._moved_on & sync.identical)
+        # What follows FROM to give the rows whose key is new to their slice, if there are any.
+        self.added: str | None = None
+        self.counts: Counter[tuple[TenantYear, str]] = Counter()
+        # The slices in which rows were written, and those whose key does not tell the rows apart.
+        self.written: set[TenantYear] = set()
+        self.ambiguous: set[TenantYear] = set()
+        self.totals = {key: sync.expected(key) for key in keys}
 
     def _is_overtaken(self, stored: StoredSlice) -> bool:
         """A run that read later has newer rows. Finding them unchanged is not enough for force."""
         latest = stored.loaded_at if self.sync.is_forced else stored.refreshed_at
-        return latest is not None and latest > self._read_at
+        return latest is not None and latest > self._load.read_at
 
-    def write(self, advance: Callable[[int], None]) -> list[Entry]:
-        """Copy the slices' rows into staging, and check them. Returns their new state."""
-        if not self.keys:
-            return []
+    def _read_again(self, keys: Iterable[TenantYear]) -> None:
+        if units := [Unit(self.sync.group, key) for key in keys]:
+            raise ReadAgain([(unit, unit) for unit in units])
+
+    def carry_out(self, advance: Callable[[int], None]) -> None:
+        """Write the slices' rows and check them."""
+        sync, table = self.sync, self.sync.table
+        if not (keys := [key for key in self.keys if key not in sync.identical]):
+            return
+        has_rows = self.damage or any(self.rows_before.get(k) or k in sync.staged for k in keys)
+        is_few = sum(sync.spill.slice(key).rows for key in keys) <= MANY_CHANGES
+        is_first = not any(stored.loaded_at for stored in sync.stored.values())
+        is_merged = table.key and (has_rows or (is_few and not is_first))
+        staged = self._merge(keys, advance) if is_merged else self._replace(keys, advance)
+        expected = {key: self.totals[key] for key in keys}
+        if failed := differences(table, staged, expected):
+            # Key ranges that do not add up rest on something false, which all rows may mend.
+            self._read_again(failed.keys() & sync.patches.keys())
+            raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
+
+    def _replace(
+        self, keys: list[TenantYear], advance: Callable[[int], None]
+    ) -> Mapping[TenantYear, Totals]:
         sync, target, held = self.sync, self._target, None
-        for layout, chunks in sync.spill.chunks(self.keys).items():
+        is_known = not (self.damage or self._moved_on)
+        known = [sync.staged.get(key, NOTHING) for key in keys] if is_known else None
+        sync.staging.delete(target, keys, known)
+        for layout, chunks in sync.spill.chunks(keys).items():
             held = held or sync.staging.held(target)
             sync.staging.copy(target, layout, chunks, advance, held.types)
-        rows = sum(sync.spill.slice(key).rows for key in self.keys)
-        written = sync.staging.written_totals(target, self.keys, sync.table.summed, held, rows)
-        expected = {key: sync.expected(key) for key in self.keys}
-        if failed := differences(sync.table, written, expected):
-            raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
-        return [self._entry(key, totals) for key, totals in expected.items()]
+        for key in keys:
+            self.counts[key, "removed"] = self.rows_before.get(key, 0)
+            self.counts[key, "added"] = sync.spill.slice(key).rows
+        self._load.state.changes.record(self._load.run_id, sync.table.name, self.counts, None)
+        self.written, self.added = set(keys), sync.staging.rows_of(keys)
+        if sync.table.spec.key and held:
+            self.ambiguous = sync.staging.ambiguous(target, f"{self.added} AND {held.new_rows}")
+        rows = sum(sync.spill.slice(key).rows for key in keys)
+        return sync.staging.written_totals(target, keys, sync.table.summed, held, rows)
 
-    def _entry(self, key: TenantYear, totals: Totals) -> Entry:
-        values = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
-        proof: dict[str, object] = {
-            "sums": totals.sums,
-            "fingerprint": self.sync.fingerprint(key),
-        }
-        proof["slicing"] = self.sync.slicing.of(key)
-        times = {"loaded_at": self._read_at, "refreshed_at": self._read_at}
-        return self.sync.table.name, key, {**values, **proof, **times, "error": None}
+    def _merge(
+        self, keys: list[TenantYear], advance: Callable[[int], None]
+    ) -> Mapping[TenantYear, Totals]:
+        sync, staging, target, state = self.sync, self.sync.staging, self._target, self._load.state
+        name, summed = sync.table.name, sync.table.summed
+        merge = Merge(target, sync, keys, state.tables(name)[name].columns, advance)
+        old = staging.totals(target, merge.old, summed)
+        self.ambiguous = staging.ambiguous(target, merge.new)
+        unmatched = self.ambiguous | staging.ambiguous(target, merge.old)
+        self.counts = merge.compare([key for key in keys if key not in unmatched])
+        for key in unmatched:
+            self.counts[key, "removed"] = old.get(key, NOTHING).rows
+            self.counts[key, "added"] = sync.spill.slice(key).rows
+        unlisted = unmatched | set(filter(self._is_mostly_changed, keys))
+        replaced = unlisted | {key for key, totals in old.items() if not totals.is_finite}
+        if sync.is_forced:
+            replaced.update(filterfalse(sync.is_closed, keys))
+        deleted, inserted = merge.write(replaced, summed)
+        self.written = {*deleted, *inserted}
+        if any(rows for (_, change), rows in self.counts.items() if change == "added"):
+            self.added = merge.new if unmatched else merge.added
+        counts = {place: rows for place, rows in self.counts.items() if place[0] in unlisted}
+        listed = f"{merge.differences} AND ({staging.holds(unlisted)}) IS NOT TRUE"
+        state.changes.record(self._load.run_id, name, counts, listed)
+        staged = {}
+        for key in keys:
+            before, gone = old.get(key, NOTHING), deleted.get(key, NOTHING)
+            # The rows outside the key ranges that were read.
+            rest = sync.loaded(key).plus(before, -1) if key in sync.patches else NOTHING
+            kept = NOTHING if before.rows == gone.rows else before.plus(gone, -1)
+            staged[key] = rest.plus(kept).plus(inserted.get(key, NOTHING))
+            self.totals[key] = sync.expected(key, rest)
+        return staged
+
+    def _is_mostly_changed(self, key: TenantYear) -> bool:
+        changes = sum(self.counts[key, change] for change in CHANGES)
+        return changes > max(MANY_CHANGES, self.totals[key].rows // 2)
+
+    def entries(self, now: datetime) -> Iterator[Entry]:
+        """The slices' new state."""
+        sync, read_at = self.sync, self._load.read_at
+        for key, totals in self.totals.items():
+            before = self._now[key].committed_at if key in self._now else None
+            counts = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), totals.rows)
+            values = {
+                "sums": totals.sums,
+                "fingerprint": sync.fingerprint(key),
+                "ranges": sync.ranges[key].dump() if key in sync.ranges else None,
+                "slicing": sync.slicing.of(key),
+                "loaded_at": read_at,
+                "refreshed_at": read_at,
+                "committed_at": before if before and key not in self.written else now,
+                "error": None,
+            }
+            yield sync.table.name, key, counts | values
+
+    @property
+    def mended(self) -> list[TenantYear]:
+        """The slices whose last refresh had failed, and that needed no write."""
+        failed = (key for key in self.keys if key in self._now and self._now[key].error)
+        return [key for key in failed if key not in self.written]
+
+    def results(self) -> Iterator[SliceResult]:
+        yield from map(self.sync.unchanged, self.overtaken)
+        for key, totals in self.totals.items():
+            counts = {change: self.counts[key, change] for change in CHANGES}
+            outcome: SliceOutcome = "loaded" if key in self.written else "unchanged"
+            yield SliceResult(self.sync.table.name, key, totals.rows, outcome, changes=counts)
 
 
-def _loaded_at(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> datetime | None:
-    return slices[key].loaded_at if key in slices else None
+def _version(slices: Mapping[TenantYear, StoredSlice], key: TenantYear) -> object:
+    stored = slices.get(key)
+    return (stored.loaded_at, stored.fingerprint) if stored else (None, None)

@@ -1,7 +1,7 @@
 """What the SQL source needs of a database, whichever its dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -75,6 +75,8 @@ class Query:
     # The table under the alias t0.
     relation: Relation
     in_any_order: bool = False
+    # Whether an index finds its few rows, so that walking the whole table would be slower.
+    is_sparse: bool = False
 
 
 class Database(ABC):
@@ -93,6 +95,10 @@ class Database(ABC):
     compares_text_loosely = False
     # Whether config may spell a name in any letter case.
     ignores_case = False
+    # Whether a checksum of all columns costs less than reading them.
+    hashes_whole_rows = True
+    # Fewer make a night's read smaller, and the evidence larger.
+    rows_per_range = 64
 
     @abstractmethod
     def close(self) -> None: ...
@@ -161,6 +167,10 @@ class Database(ABC):
         The hash must tell NULL from empty text, and notice values that have swapped places.
         """
         return None
+
+    def staged_values(self, fields: Sequence[Field], types: Mapping[str, str]) -> list[str]:
+        """The fields as staging would hold them, if the database is PostgreSQL too."""
+        return []
 
     def quotient(self, value: str, divisor: int) -> str:
         """Of whole numbers, rounded towards zero."""

@@ -1,18 +1,20 @@
 """A SQL database as the engine's source."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
+from dds_pipelines.gateways.refresh.key_ranges import KeyRanges, Patch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.base import Source
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant
-from dds_pipelines.gateways.sources.sql.database import Field
+from dds_pipelines.gateways.sources.sql.database import Field, Query
 from dds_pipelines.gateways.sources.sql.discovery import Discovery
+from dds_pipelines.gateways.sources.sql.evidence import Evidence
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Places
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway
@@ -20,6 +22,10 @@ from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn
 
 # A search for one slice in so many is mostly scanning, which a server's cores can share.
 _FEW_OF_ALL = 8
+# Each slice whose key ranges a query reads is a branch of its condition.
+_PATCHES_AT_ONCE = 32
+
+_Survey = Callable[[Selection], dict[TenantYear, Found]]
 
 
 class SqlSource(Source):
@@ -33,6 +39,7 @@ class SqlSource(Source):
         self._discovery = Discovery(spec, context, self._places)
         # The slices of each part that was surveyed whole. Reading them all needs no condition.
         self._whole: dict[Part, set[TenantYear]] = {}
+        self._evidence = cache(Evidence)
 
     def close(self) -> None:
         self._places.close()
@@ -55,7 +62,7 @@ class SqlSource(Source):
         return all(part.has_snapshot for part in self.parts(table))
 
     def lacks_evidence(self, table: Table) -> bool:
-        return not all(part.has_row_versions for part in self.parts(table))
+        return not all(self._evidence(part).checksums for part in self.parts(table))
 
     def named_tenants(self) -> Sequence[Tenant]:
         located = self._discovery.tables.values()
@@ -94,13 +101,13 @@ class SqlSource(Source):
     ) -> dict[TenantYear, Found]:
         located = self._discovery.tables[table.name]
         found = {TenantYear(tenant, None): Found(error=error) for tenant, error in located.errors}
-        summed = table.summed
         for part in located.parts:
+            survey = partial(self._evidence(part).survey, summed=table.summed, spill=spill)
             self._context.check_cancelled()
             if part.tenant is None:
-                found |= self._without_clashes(part, self._survey_tenants(part, selection, summed))
+                found |= self._without_clashes(part, self._survey_tenants(part, survey, selection))
             elif selection.has_tenant(part.tenant):
-                found |= self._survey_tenant(part, part.tenant, selection, summed)
+                found |= self._survey_tenant(survey, part.tenant, selection)
         return found
 
     def _without_clashes(
@@ -125,10 +132,10 @@ class SqlSource(Source):
         return {tenant.key for tenant in self._context.known_tenants()} | set(self._names)
 
     def _survey_tenants(
-        self, part: Part, selection: Selection, summed: Sequence[str]
+        self, part: Part, survey: _Survey, selection: Selection
     ) -> dict[TenantYear, Found]:
         try:
-            found = part.survey(selection, summed)
+            found = survey(selection)
         except BadData:
             # One tenant's rows may be to blame, as when a view divides by zero.
             tenants = part.tenants()
@@ -136,43 +143,80 @@ class SqlSource(Source):
                 raise
             found = {}
             for tenant in filter(selection.has_tenant, tenants):
-                found |= self._survey_tenant(part, tenant, selection.of_tenant(tenant), summed)
+                found |= self._survey_tenant(survey, tenant, selection.of_tenant(tenant))
             return found
         if selection.tenants is None and selection.year_bounds is None:
             self._whole[part] = set(found)
         return found
 
     def _survey_tenant(
-        self, part: Part, tenant: str | None, selection: Selection, summed: Sequence[str]
+        self, survey: _Survey, tenant: str | None, selection: Selection
     ) -> dict[TenantYear, Found]:
         try:
-            return part.survey(selection, summed)
+            return survey(selection)
         except Cancelled:
             raise
         except DdsError as error:
             return {TenantYear(tenant, None): Found(error=error)}
 
+    def key_ranges(
+        self,
+        table: Table,
+        found: Mapping[TenantYear, Found],
+        earlier: Mapping[TenantYear, KeyRanges],
+    ) -> dict[TenantYear, KeyRanges]:
+        ranges: dict[TenantYear, KeyRanges] = {}
+        for part, keys in self._by_part(table, found):
+            own, is_whole = {key: found[key] for key in keys}, self._whole.get(part) == set(keys)
+            try:
+                ranges |= self._evidence(part).key_ranges(own, earlier, is_whole)
+            except Cancelled:
+                raise
+            except DdsError:
+                # The slices are then read whole, which shows those that the source refuses.
+                self._context.check_cancelled()
+        return ranges
+
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
+        for part, own in self._by_part(table, keys):
+            self._read(part, own, partial(self._query, part), spill)
+
+    def extract_ranges(
+        self, table: Table, patches: Mapping[TenantYear, Patch], spill: TableSpill
+    ) -> None:
+        for part, own in self._by_part(table, [key for key in patches if patches[key].rows]):
+            query = partial(self._evidence(part).patch_query, patches)
+            for start in range(0, len(own), _PATCHES_AT_ONCE):
+                self._read(part, own[start : start + _PATCHES_AT_ONCE], query, spill)
+
+    def _by_part(
+        self, table: Table, keys: Collection[TenantYear]
+    ) -> Iterator[tuple[Part, list[TenantYear]]]:
+        ordered = sorted(keys, key=lambda key: key.order)
         by_tenant: defaultdict[str | None, list[TenantYear]] = defaultdict(list)
-        for key in sorted(keys, key=lambda key: key.order):
+        for key in ordered:
             by_tenant[key.tenant].append(key)
         for part in self.parts(table):
-            own = (
-                by_tenant[part.tenant]
-                if part.tenant
-                else [k for v in by_tenant.values() for k in v]
-            )
-            if own:
-                self._read(part, own, spill)
+            if own := by_tenant[part.tenant] if part.tenant else ordered:
+                yield part, own
 
-    def _read(self, part: Part, keys: list[TenantYear], spill: TableSpill) -> None:
+    def _query(self, part: Part, keys: list[TenantYear]) -> Query:
+        whole = self._whole.get(part, set())
+        query = part.query(None if whole == set(keys) else keys)
+        # Without checksums, the hash of the rows in their order is the evidence.
+        is_few = len(keys) * _FEW_OF_ALL <= len(whole)
+        return replace(query, in_any_order=is_few and bool(self._evidence(part).checksums))
+
+    def _read(
+        self,
+        part: Part,
+        keys: list[TenantYear],
+        query: Callable[[list[TenantYear]], Query],
+        spill: TableSpill,
+    ) -> None:
         """If the source refuses some rows, halving finds the slices that hold them."""
-        is_whole = self._whole.get(part) == set(keys)
-        # Without row versions, the hash of the rows in their order is the evidence.
-        is_few = len(keys) * _FEW_OF_ALL <= len(self._whole.get(part, ()))
-        query = part.query(None if is_whole else keys)
         try:
-            part.db.spill(replace(query, in_any_order=is_few and part.has_row_versions), spill)
+            part.db.spill(query(keys), spill)
         except Cancelled:
             raise
         except DdsError as error:
@@ -180,8 +224,8 @@ class SqlSource(Source):
             for key in keys:
                 spill.discard(key)
             if isinstance(error, BadData) and len(keys) > 1 and not self._fails_anyway(part, spill):
-                self._read(part, keys[: len(keys) // 2], spill)
-                self._read(part, keys[len(keys) // 2 :], spill)
+                self._read(part, keys[: len(keys) // 2], query, spill)
+                self._read(part, keys[len(keys) // 2 :], query, spill)
             else:
                 for key in keys:
                     spill.fail(key, error)

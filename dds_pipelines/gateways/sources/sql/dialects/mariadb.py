@@ -23,6 +23,7 @@ class MariaDb(Packed):
     """A MariaDB or MySQL source."""
 
     compares_text_loosely = True
+    rows_per_range = 32
 
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
         super().__init__(db, check_cancelled)
@@ -86,6 +87,20 @@ class MariaDb(Packed):
 
     def exact_sum(self, field: Field) -> str | None:
         return f"SUM({field.sql})" if field.column.kind in ("decimal", "integer") else None
+
+    def checksum(self, fields: Sequence[Field]) -> str:
+        values = ", ".join(f"IFNULL({self._hashable(field)}, '')" for field in fields)
+        # CRC32 is linear, so two rows that swap a value could keep their sum. Its digits are not.
+        return f"SUM(CRC32(CRC32(CONCAT_WS(',', {values}))))"
+
+    def _hashable(self, field: Field) -> str:
+        """Never empty, without a comma, and short however long the value is."""
+        if field.column.kind in ("integer", "decimal", "date", "timestamp"):
+            return field.sql
+        return f"CRC32({self.value(field)})"
+
+    def quotient(self, value: str, divisor: int) -> str:
+        return f"({value} DIV {divisor})"
 
     def may_narrow_by(self, column: SourceColumn) -> bool:
         return column.kind in ("date", "timestamp")

@@ -54,8 +54,8 @@ class Packed(Alchemy):
         return True
 
     def read(self, query: Query, rows: int | None) -> Batches:
-        key = self.key_of(query.relation) if rows is None or rows > _FEW_ROWS else ()
-        if not key:
+        is_few = query.is_sparse or (rows is not None and rows <= _FEW_ROWS)
+        if is_few or not (key := self.key_of(query.relation)):
             yield from super().read(query, rows)
             return
         size, start, misses = _FIRST_ROWS, None, 0

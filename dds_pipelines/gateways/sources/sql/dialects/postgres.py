@@ -1,6 +1,6 @@
 """PostgreSQL as a source: one snapshot, read by binary COPY."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from psycopg import pq
 
 from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
 from dds_pipelines.core.secrets import redact
+from dds_pipelines.gateways.differences import row_hash
 from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
 from dds_pipelines.gateways.sources.sql.database import Database, Field, Query, Relation
 from dds_pipelines.gateways.sources.sql.dialects import postgres_catalog as catalog
@@ -17,6 +18,7 @@ from dds_pipelines.gateways.sources.sql.dialects.postgres_copy import binary_row
 from dds_pipelines.gateways.staging.names import literal, quote
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS
 from dds_pipelines.storage.connections import RESERVED_SCHEMAS, connect
+from dds_pipelines.storage.errors import reason_of
 
 # Rows are copied in the same order each time, and nothing is cut short by the login's settings.
 _SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeout = 0;
@@ -63,7 +65,7 @@ class Postgres(Database):
                     self._connection.execute("ROLLBACK TO start")
 
     def _explained(self, error: psycopg.Error) -> DdsError:
-        reason = error.diag.message_primary or " ".join(str(error).split())
+        reason = reason_of(error)
         if self._connection.closed or error.sqlstate in (None, "57P01", "57P02"):
             return Unreachable(f"The connection to {self._label} was lost: {reason}")
         return BadData(f"The source answered: {reason}")
@@ -150,6 +152,16 @@ class Postgres(Database):
     def row_version(self, alias: str) -> str:
         version = f"{alias}.xmin::text::bigint # ({alias}.tableoid::bigint << 32)"
         return f"sum(hashtidextended({alias}.ctid, {version}))"
+
+    def checksum(self, fields: Sequence[Field]) -> str | None:
+        if self._connection.info.server_version < 110000:
+            return None
+        return f"sum({row_hash([staged_value(field, None) for field in fields])})"
+
+    def staged_values(self, fields: Sequence[Field], types: Mapping[str, str]) -> list[str]:
+        if any(field.convert for field in fields) or not self.checksum(fields):
+            return []
+        return [staged_value(field, types[field.column.name]) for field in fields]
 
     # Rows
 

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from sqlalchemy import types
+from xxhash import xxh3_64_intdigest
 
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
@@ -31,6 +32,9 @@ _DAYS, _TIMES, _INSTANTS, _OTHER = 1, 2, 3, 4
 class Sqlite(Packed):
     """A SQLite source."""
 
+    # It has no hash of its own, and one in Python is slower than reading the rows.
+    hashes_whole_rows = False
+
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None], folder: Path) -> None:
         # Without a write-ahead log, a reader would lock writers out for as long as it reads.
         if db.rows("PRAGMA journal_mode")[0][0] != "wal":
@@ -38,6 +42,7 @@ class Sqlite(Packed):
         super().__init__(db, check_cancelled)
         # Counting by slice sorts every row, which a second thread shares.
         db.rows("PRAGMA threads = 1")
+        db.driver.create_function("dds_hash", -1, _hash, deterministic=True)
         db.rows("BEGIN")
         db.rows("SELECT count(*) FROM sqlite_master")
 
@@ -105,6 +110,9 @@ class Sqlite(Packed):
     def exact_sum(self, field: Field) -> None:
         """It adds up in floats."""
 
+    def checksum(self, fields: Sequence[Field]) -> str:
+        return f"SUM(dds_hash({', '.join(field.sql for field in fields)}))"
+
     def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
         staged = spill.staged_types[column.name]
         if staged not in ("text", "bytea") and values.type == pa.string():
@@ -162,6 +170,11 @@ class Sqlite(Packed):
         fetched = {row: value for row, value in self.rows(by_row)}  # noqa: C416
         exact = as_text(exact_array([fetched[row] for row in rows]))
         return pc.replace_with_mask(numbers, is_row, exact)
+
+
+def _hash(*values: object) -> int:
+    """Of 36 bits and signed, so that no sum overflows."""
+    return (xxh3_64_intdigest(repr(values)) >> 28) - 2**35
 
 
 def _dated(column: SourceColumn, spellings: set[int | None]) -> SourceColumn:

@@ -1,0 +1,108 @@
+"""Keeps the rows of closed years as they are, and says what the source has changed there."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from dds_pipelines.core.errors import PermanentError, UsageError
+from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.differences import RowDifference, row_differences
+from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.refresh.losses import HeldSlices
+from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
+from dds_pipelines.gateways.refresh.report import Report
+from dds_pipelines.gateways.refresh.table_sync import TableSync
+from dds_pipelines.gateways.staging.merge import Merge
+from dds_pipelines.gateways.staging.state import StagingState
+
+_ROWS_NAMED = 3
+
+
+class ClosedYearChanged(PermanentError):
+    """The source differs from staging in a closed year."""
+
+    shows_data = True
+
+
+def refuse_truncate(gateway: str, state: StagingState, syncs: Iterable[TableSync]) -> None:
+    """Raise if one of the tables holds rows of a closed year."""
+    for sync in syncs:
+        for key, stored in state.slices(sync.table.name).items():
+            if stored.staged_rows and sync.is_closed(key):
+                raise UsageError(
+                    f"TRUNCATE would take the rows of {sync.table.name} in closed year {key.year}. "
+                    f"Reload the open years with --force, or run `dds gateway reopen {gateway} "
+                    f"--year {key.year}` first."
+                )
+
+
+class ClosedYearGuard:
+    """Compares the closed slices that a run has read with staging, before anything is loaded."""
+
+    def __init__(
+        self, gateway: Gateway, state: StagingState, report: Report, tick: Callable[[], None]
+    ) -> None:
+        self._gateway, self._state, self._report, self._tick = gateway, state, report, tick
+
+    def hold_back(self, plan: RefreshPlan) -> tuple[RefreshPlan, HeldSlices]:
+        """The plan with the slices that need no write, and the slices that have changed."""
+        loaded = {k for t in plan.tables for k, s in t.sync.stored.items() if s.loaded_at}
+        tables, held = [], {}
+        for table in plan.tables:
+            keys = sorted(self._guarded(table, loaded), key=lambda key: key.order)
+            differing, errors = self._compare(table.sync, keys) if keys else (set(), {})
+            identical = frozenset(keys) - differing - table.sync.patches.keys()
+            tables.append(replace(table, sync=replace(table.sync, identical=identical)))
+            held[table.name] = {
+                key: table.sync.failed(key, self._report.error("", error))
+                for key, error in errors.items()
+            }
+        return plan.with_tables(tables), held
+
+    def _guarded(self, table: TablePlan, loaded: set[TenantYear]) -> Iterator[TenantYear]:
+        """A table or a tenant-year that was never loaded has no rows to guard."""
+        sync = table.sync
+        if any(stored.loaded_at for stored in sync.stored.values()):
+            for key in (table.wanted & loaded) - sync.spill.errors.keys():
+                # What someone else did to staging is undone, if the source is as it was loaded.
+                if sync.is_closed(key) and not (sync.is_damaged(key) and not sync.differs(key)):
+                    yield key
+
+    def _compare(
+        self, sync: TableSync, keys: Sequence[TenantYear]
+    ) -> tuple[set[TenantYear], dict[TenantYear, ClosedYearChanged]]:
+        """The slices that differ at all, and those that do so where they must not."""
+        table, target = sync.table, self._state.target
+        stored = self._state.tables(table.name)[table.name]
+        columns = [name for name in stored.columns if name not in stored.vanished_columns]
+        exempt = self._gateway.spec.closed.exempt_columns(table.name, columns)
+        exempt.update(table.version_columns, filter(None, [table.spec.version_column]))
+        examples: defaultdict[TenantYear, list[RowDifference]] = defaultdict(list)
+        counts = dict.fromkeys(keys, 0)
+        with target.transaction(force_rollback=True):
+            merge = Merge(target, sync, keys, columns, lambda rows: None)
+            sides = (target, table, merge.new, merge.old)
+            guarded = [name for name in merge.columns if name not in exempt]
+            for difference in row_differences(*sides, guarded):
+                counts[difference.slice] += 1
+                if counts[difference.slice] <= _ROWS_NAMED:
+                    examples[difference.slice].append(difference)
+            differing = set(examples)
+            if exempt and len(differing) < len(keys):
+                differing.update(row.slice for row in row_differences(*sides, merge.columns))
+        self._tick()
+        return differing, {k: self._changed(k, rows, counts[k]) for k, rows in examples.items()}
+
+    def _changed(
+        self, key: TenantYear, examples: Sequence[RowDifference], count: int
+    ) -> ClosedYearChanged:
+        tenant = f" of tenant {key.tenant}" if key.tenant else ""
+        first, *others = map(str, examples)
+        others += [counted(n, "more row")] if (n := count - len(examples)) else []
+        return ClosedYearChanged(
+            f"{first}, in closed year {key.year}{tenant}"
+            f"{''.join(f'; also {other}' for other in others)}. The staged rows stay. Undo the "
+            f"change in the source, or let it in with `dds gateway reopen {self._gateway.name} "
+            f"--year {key.year}`."
+        )

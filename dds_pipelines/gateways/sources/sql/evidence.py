@@ -1,0 +1,178 @@
+"""Lets the server say what has changed: by slice first, and then by key range."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import median_low
+from typing import Any
+
+from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
+from dds_pipelines.gateways.differences import row_hash
+from dds_pipelines.gateways.refresh.key_ranges import Interval, KeyRanges, Patch, within
+from dds_pipelines.gateways.refresh.routing import implausible_year
+from dds_pipelines.gateways.refresh.spill_file import TableSpill
+from dds_pipelines.gateways.sources.model import Found, as_sum
+from dds_pipelines.gateways.sources.sql.database import Field, Query
+from dds_pipelines.gateways.sources.sql.part import Part
+from dds_pipelines.gateways.staging.names import digest
+
+# A smaller slice is read whole.
+FEWEST_ROWS = 500
+# Bounds the memory: the ranges of a very large table hold more rows each.
+_MOST_RANGES = 150_000
+_MOST_SPANS = 20
+
+
+class Evidence:
+    """The evidence of change that the server computes for one part."""
+
+    def __init__(self, part: Part) -> None:
+        self._part, self._db = part, part.db
+        self._identity: object = None
+
+    @cached_property
+    def checksums(self) -> list[str]:
+        """Aggregates that change whenever a row does. Without any, only the rows can tell.
+
+        They cover the rows that are visible now, and no version serves as a watermark. So a
+        transaction that was still open at the last read shows as soon as it has committed.
+        """
+        part, db = self._part, self._db
+        if all(relation.has_row_versions for relation in part.own):
+            return [db.row_version(f"t{number}") for number in range(len(part.own))]
+        versions = [
+            Field(f"t{number}.{db.quote(column.name)}", column)
+            for number, relation in enumerate(part.own)
+            for column in relation.columns
+            if column.name == relation.version_column
+        ]
+        if len(versions) == len(part.own):
+            checksum = db.checksum([*part.key, *versions])
+        elif part.version and part.key:
+            checksum = db.checksum([*part.key, part.version, *part.salt])
+        else:
+            checksum = db.checksum([*part.fields, *part.salt]) if db.hashes_whole_rows else None
+        return [checksum] if checksum else []
+
+    @cached_property
+    def _ranged_by(self) -> Field | None:
+        """The key's first whole number that is not the same throughout a slice."""
+        part = self._part
+        fixed = (part.spec.tenant_column or part.context.spec.tenants.column, part.spec.year_column)
+        numbers = (f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed)
+        return next(numbers, None) if self.checksums and part.table.key else None
+
+    def survey(
+        self, selection: Selection, summed: Sequence[str], spill: TableSpill
+    ) -> dict[TenantYear, Found]:
+        """One scan gives each slice's count, sums and evidence of change."""
+        part, db = self._part, self._db
+        sums = {
+            field.column.name: total
+            for field in part.fields
+            if field.column.name in summed and not field.convert and (total := db.exact_sum(field))
+        }
+        checksums, ends = self.checksums, []
+        if spill.wants_digest:
+            values = db.staged_values(part.fields, spill.staged_types)
+            checksums = [f"sum({row_hash(values)})"] if values else []
+        elif self._ranged_by:
+            ends = [f"{end}({self._ranged_by.sql})" for end in ("MIN", "MAX")]
+        rows = part.totals(selection, [*sums.values(), *checksums, *ends])
+        self._identity = db.identity(part.relations)
+        found = {}
+        for tenant, year, implausible, count, *totals in rows:
+            key = self._key(tenant, year)
+            if implausible is not None:
+                error = implausible_year(part.table, int(implausible))
+                if not part.table.by_tenant:
+                    raise error
+                found[key] = Found(error=error)
+            elif count or not part.table.by_year:
+                entry = Found(count, dict(zip(sums, map(as_sum, totals), strict=False)))
+                evidence = totals[len(sums) :][: len(checksums)]
+                if evidence and spill.wants_digest:
+                    entry = replace(entry, digest=int(evidence[0] or 0))
+                elif evidence:
+                    fingerprint = digest(self._identity, count, evidence)
+                    entry = replace(entry, fingerprint=fingerprint, span=_span(totals, ends))
+                found[key] = entry
+        return found
+
+    def _key(self, tenant: str | None, year: Any) -> TenantYear:
+        return shared_key(self._part.tenant or tenant, None if year is None else int(year))
+
+    def key_ranges(
+        self,
+        found: Mapping[TenantYear, Found],
+        earlier: Mapping[TenantYear, KeyRanges],
+        is_whole: bool,
+    ) -> dict[TenantYear, KeyRanges]:
+        """Of those slices that are large enough. A slice keeps the width that it had `earlier`."""
+        sized = {k: (f.rows, f.span) for k, f in found.items() if f.rows and f.span}
+        large = {key: size for key, size in sized.items() if size[0] >= FEWEST_ROWS}
+        if not (large and self._ranged_by):
+            return {}
+        basis, by_width = digest(self._identity, self.checksums), defaultdict(list)
+        known = {k: old.width for k, old in earlier.items() if k in large and old.basis == basis}
+        # A new slice follows the others, so that one scan serves them all.
+        usual = median_low(known.values()) if known else _width(large, self._db.rows_per_range)
+        for key in large:
+            by_width[known.get(key, usual)].append(key)
+        ranges = {}
+        for width, keys in by_width.items():
+            spans = None if is_whole and len(keys) == len(found) else [large[k][1] for k in keys]
+            for key, entries in self._scan(self._ranged_by, width, keys, spans).items():
+                # Rows whose key is NULL, or that were written meanwhile, leave a slice without.
+                if key in large and sum(entries[1::3]) == large[key][0]:
+                    ranges[key] = KeyRanges(basis, self._ranged_by.column.name, width, entries)
+        return ranges
+
+    def _scan(
+        self, field: Field, width: int, keys: list[TenantYear], spans: list[Interval] | None
+    ) -> dict[TenantYear, "array[int]"]:
+        part, db = self._part, self._db
+        query, number = part.query(keys if spans else None), db.quotient(field.sql, width)
+        tenant = part.tenant_column
+        fields = [tenant.key if tenant else "NULL", query.year or "NULL", number, db.count]
+        groups = [*filter(None, [tenant and tenant.group, query.year]), number]
+        bounds = f"{within(field.sql, spans, _MOST_SPANS)} AND " if spans else ""
+        entries: defaultdict[tuple[Any, Any], array[int]] = defaultdict(lambda: array("q"))
+        for tenant_key, year, place, count, *checksums in db.rows(
+            f"""SELECT {", ".join([*fields, *self.checksums])} FROM {query.source}
+                WHERE {bounds}{query.condition} GROUP BY {", ".join(groups)}"""
+        ):
+            if isinstance(place, int):
+                checksum = sum(map(int, filter(None, checksums))) % 2**63
+                entries[tenant_key, year].extend((place, count, checksum))
+        return {self._key(*key): numbers for key, numbers in entries.items()}
+
+    def patch_query(self, known: Mapping[TenantYear, Patch], keys: list[TenantYear]) -> Query:
+        """Of the rows in the changed ranges of these slices."""
+        assert self._ranged_by
+        column, patches = self._ranged_by.sql, {key: known[key] for key in keys}
+        branches = [
+            f"{self._db.quotient(column, patch.width)} IN ({', '.join(map(str, patch.numbers))}) "
+            f"AND {self._part.query([key]).condition}"
+            for key, patch in patches.items()
+        ]
+        bounds = within(column, (one for patch in patches.values() for one in patch.intervals))
+        condition = f"({' OR '.join(branches)}) AND {bounds}"
+        return replace(self._part.query([]), condition=condition, in_any_order=True, is_sparse=True)
+
+
+def _span(totals: Sequence[Any], ends: Sequence[str]) -> Interval | None:
+    """SQLite's columns of whole numbers may hold anything."""
+    is_known = ends and all(isinstance(end, int) for end in totals[-2:])
+    return (totals[-2], totals[-1]) if is_known else None
+
+
+def _width(slices: Mapping[TenantYear, tuple[int, Interval]], rows_per_range: int) -> int:
+    """So many keys hold about `rows_per_range` rows of a typical slice."""
+    sizes = [(rows, last - first + 1) for rows, (first, last) in slices.values()]
+    width = max(2, median_low(rows_per_range * keys // rows for rows, keys in sizes))
+    while sum(min(rows, keys // width) for rows, keys in sizes) > _MOST_RANGES:
+        width += width // 2
+    return min(width, 2**62)
