@@ -109,6 +109,66 @@ def move_and_replace(world, random):
             world.tell(f"source: {erp.add(random, table, **row)['id']} takes its place")
 
 
+def renumber(world, random):
+    """A row gets another key."""
+    table = _table(world, random, ["postings", "lines", "accounts"])
+    with world.editing() as erp:
+        for row in _rows(world, random, table):
+            del erp.tables[table][row["id"]]
+            erp.last_id += 1
+            erp.change(table, row | {"id": erp.last_id})
+            world.tell(f"source: {table} {row['id']} becomes {erp.last_id}")
+
+
+def restore(world, random):
+    """A table is put back from the backup that was made after the first load."""
+    if (table := _table(world, random)) not in world.erp.dropped:
+        world.tell(f"source: {table} is restored")
+        world.erp.tables[table] = dict(world.backup[table])
+        world.create(table)
+
+
+def compact(world, random):
+    if (table := _table(world, random)) not in world.erp.dropped:
+        world.tell(f"source and staging: {table} gets new storage")
+        world.source.compact(table)
+        world.project.sql(f"VACUUM FULL staging.{table}")
+
+
+def long_transaction(world, random):
+    """It writes before a run reads, and commits after that run has ended."""
+    table = _table(world, random, ["postings", "headers"])
+    with world.editing(before_commit=lambda: world.run()) as erp:
+        for row in _rows(world, random, table):
+            _change(world, table, row, note="late")
+        world.tell(f"source: {erp.add(random, table)['id']} is new, and committed after the run")
+
+
+def toggle_key(world, random):
+    world.unkeyed ^= {_table(world, random)}
+    world.had_keys = False
+    world.tell(f"config: these tables have no key: {world.unkeyed}")
+    world.configure()
+
+
+def close_year(world, random):
+    """Like `dds gateway close`, it takes a tenant-year that is staged as the source has it."""
+    differing, shown = {place[1:] for place in world.differing()}, world.shown()
+    differing |= {place[1:] for place, result in shown.items() if result != "passed"}
+    equal = {place[1:] for place in world.staged() if place.tenant and place.year} - differing
+    if equal and world.is_sound():
+        world.closed.add(key := random.choice(sorted(equal)))
+        world.tell(f"config: {key} is closed")
+        world.configure()
+        world.freeze()
+
+
+def reopen(world, random=None):
+    world.tell("config: all years are open")
+    world.closed, world.frozen = set(), {}
+    world.configure()
+
+
 def undo(world, random):
     """The last edit is taken back, which restores the evidence of the time before it."""
     world.tell("source: the last edit is undone")
@@ -208,6 +268,7 @@ def tamper(world, random):
     statement = random.choice(statements)
     world.tell(f"staging: {statement}  ({place})")
     world.project.sql(statement)
+    world.freeze()
 
 
 def full_run(world, random, **how):
@@ -221,6 +282,11 @@ def narrowed_run(world, random, **how):
 
 def inventory(world, random, **how):
     world.inventory(**how)
+
+
+def verify(world, random):
+    if world.is_sound():
+        world.verify()
 
 
 @contextmanager
@@ -294,9 +360,13 @@ def cut_run(world, random):
 # Steps with their weights.
 EDITS = {insert: 2, edit: 4, delete: 2, undo: 2, empty: 0.5, close_tenant: 0.5}
 EDITS |= {move: 6, swap: 4, move_and_replace: 2}
+EDITS |= {renumber: 2}
 MEDDLING = {reconfigure: 3, tamper: 4}
+# These need a moment at which no command is under way.
+UPKEEP = {restore: 1, compact: 2, toggle_key: 0.5, close_year: 3, reopen: 1.5}
 FAULTS = {unbalance: 1.5, drop: 1, retype: 1, mend: 5}
 COMMANDS = {full_run: 2, narrowed_run: 6, inventory: 2}
+CALM_COMMANDS = {full_run: 4, long_transaction: 2, verify: 2}
 DISTURBED_COMMANDS = {overlap: 6, cancelled_run: 1, cut_run: 1}
 
 
@@ -309,8 +379,8 @@ def plan(seed, rounds):
     """Each round is a few changes and then a command."""
     random, steps = Random(seed), []
     for _ in range(rounds):
-        steps += _draw(random, EDITS | MEDDLING | FAULTS, random.randint(1, 3))
-        steps += _draw(random, COMMANDS | DISTURBED_COMMANDS, 1)
+        steps += _draw(random, EDITS | MEDDLING | FAULTS | UPKEEP, random.randint(1, 3))
+        steps += _draw(random, COMMANDS | DISTURBED_COMMANDS | CALM_COMMANDS, 1)
     return steps
 
 
@@ -325,6 +395,7 @@ def play(world, steps):
 def settle(world):
     """Put the source right, choose everything, and bring back the tenants that have vanished."""
     mend(world)
+    reopen(world)
     with world.editing() as erp:
         for tenant in TENANTS:
             erp.add(Random(0), "accounts", tenant=tenant)

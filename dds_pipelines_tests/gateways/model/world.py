@@ -16,6 +16,7 @@ from dds_pipelines_tests.gateways.model.erp import (
     Slice,
     as_text,
 )
+from dds_pipelines_tests.gateways.model.sources import Files
 
 
 @dataclass
@@ -41,6 +42,11 @@ class World:
         self.readings, self.story, self.before_last_edit = [], [], {}
         # Above zero while a command is interrupted by other steps.
         self.depth = 0
+        # The closed tenant-years, and what each of their slices may hold.
+        self.closed, self.frozen = set(), {}
+        # The tables whose declared key is empty, and whether any ever was.
+        self.unkeyed, self.had_keys = set(), source.has_keys
+        self.backup = {}
 
     def tell(self, line):
         self.story.append("    " * self.depth + line)
@@ -63,17 +69,21 @@ class World:
         self.configure()
         self.run()
         self.check()
+        self.backup = {table: dict(rows) for table, rows in self.erp.tables.items()}
 
     def create(self, table):
         self.source.create(table, self.erp.types(table), self.erp.tables[table])
 
     @contextmanager
-    def editing(self):
+    def editing(self, before_commit=lambda: None):
         """What the block does to the model's rows is then done to the source's."""
         before = {table: dict(rows) for table, rows in self.erp.tables.items()}
         yield self.erp
         after = {t: rows for t, rows in self.erp.tables.items() if t not in self.erp.dropped}
-        self.source.write(before, after)
+        edited, self.erp.tables = self.erp.tables, before
+        with self.source.writing(before, after):
+            before_commit()
+        self.erp.tables = edited
         self.before_last_edit = before
 
     @contextmanager
@@ -97,13 +107,18 @@ class World:
         }
         for table in erp.tables:
             entry = self.source.entry(table, erp.types(table), settings.get(table, {}))
-            datasets[DATASETS[table]] |= entry
+            keyless = {"key": []} if table in self.unkeyed else {}
+            datasets[DATASETS[table]] |= {name: own | keyless for name, own in entry.items()}
+        closed = defaultdict(list)
+        for tenant, year in sorted(self.closed):
+            closed[year].append(tenant)
         document = {
             "source_id": 1,
             "source": self.source.spec(),
             "tenants": {"column": "tenant"},
             "fiscal_year_start": f"{erp.first_month:02}-01",
             "datasets": datasets,
+            "closed_years": dict(closed),
             "select": {kind: values for kind, values in vars(erp.select).items() if values},
         }
         self.project.write("config/gateways/erp.yaml", document)
@@ -133,6 +148,8 @@ class World:
         if asked and not is_disturbed:
             if result.code == 0:
                 self.check_loaded(chosen)
+            elif "in closed year" in result.err:
+                assert self.closed_differences(), "False alarm: no closed year has changed."
             elif self.is_sound():
                 assert "--accept-loss" in result.err, "False alarm: the source is sound."
         return result
@@ -143,6 +160,37 @@ class World:
         if result.code == 0 and not is_disturbed:
             unlisted = (reading.slices.keys() | self.staged().keys()) - self.shown().keys()
             assert not unlisted, f"The inventory leaves out {unlisted}."
+
+    def verify(self):
+        """It finds the very slices in which the model and staging differ."""
+        self.tell("dds gateway verify")
+        everything = ["--tenant", "all", "--year", "all", "--dataset", "all"]
+        result = self.dds("gateway", "verify", "erp", "--json", *everything)
+        found = {
+            Slice(d["table"], d["tenant"], d["fiscal_year"]) for d in result.json["differences"]
+        }
+        self.readings.append(Reading(self.erp.slices()))
+        expected = self.differing()
+        if getattr(self.source, "is_versioned", False):
+            # The model knows no versions, and they may be all that differs.
+            assert found >= expected, f"Verify misses {expected - found}."
+        else:
+            assert found == expected, f"Verify and the model disagree on {found ^ expected}."
+        assert result.code == bool(found), result.err
+        return found
+
+    def differing(self):
+        source, staged = self.erp.slices(), self.staged()
+        return {place for place in {*source, *staged} if source.get(place) != staged.get(place)}
+
+    def closed_differences(self):
+        return {place for place in self.differing() if place[1:] in self.closed}
+
+    def freeze(self):
+        """What the closed slices hold now is what they may hold."""
+        staged = self.staged()
+        for place in (Slice(table, *key) for table in BY_YEAR for key in self.closed):
+            self.frozen.setdefault(place, []).append(staged.get(place, []))
 
     def is_sound(self):
         return self.erp.is_balanced() and not self.erp.retyped and not self.erp.dropped
@@ -183,9 +231,18 @@ class World:
     def check(self):
         """No key is staged twice, and what is shown as passed equals the source as last read."""
         staged = self.staged()
-        keys = Counter((place.table, row[0]) for place, rows in staged.items() for row in rows)
+        for place, states in self.frozen.items():
+            rows = staged.get(place, [])
+            assert rows in states, f"Closed, but {_difference(place, rows, states[0])}"
+        # A declared key, as a file's is, holds within a tenant.
+        is_declared = isinstance(self.source, Files)
+        keys = Counter(
+            (place.table, is_declared and place.tenant, row[0])
+            for place, rows in staged.items()
+            for row in rows
+        )
         twice = [key for key, count in keys.items() if count > 1]
-        assert not (twice and self.source.has_keys), f"Staged twice: {twice[:5]}"
+        assert not (twice and self.had_keys), f"Staged twice: {twice[:5]}"
         shown = [*self.shown().items(), *self.shown_by_command().items()]
         for place in [place for place, result in shown if result == "passed"]:
             rows, states = staged.get(place, []), self.last_read(place)
@@ -211,6 +268,7 @@ class World:
         assert result.code == 0, "The last run failed."
         self.check()
         assert self.staged() == self.erp.slices(), "Staging differs at the end."
+        assert not self.verify()
 
 
 def _difference(place, staged, source):
