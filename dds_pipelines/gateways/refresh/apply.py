@@ -30,6 +30,7 @@ from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of
 from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.privacy import remove_private_data
 from dds_pipelines.gateways.staging.removal import truncate
 from dds_pipelines.gateways.staging.state_schema import ensure_state
 from dds_pipelines.runs.attempt import Attempt
@@ -52,6 +53,7 @@ def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
     try:
         with gateway.connect() as target, attempt.on_cancel(target.cancel_safe):
             ensure_state(target, gateway.schema)
+            remove_private_data(gateway, target, report)
             again = Ties()
             for reads in range(1, MOST_READS + 1):
                 with report.next_read():

@@ -30,6 +30,9 @@ def hold_back_losses(plan: RefreshPlan, report: Report, closed: HeldSlices) -> H
             continue
         for tenant, keys in _by_tenant(table).items():
             keys = [key for key in keys if key not in closed.get(name, ())]
+            # A changed `where` may remove any share of the rows.
+            if any(sync.slicing.has_other_filter(sync.stored[k]) for k in keys if k in sync.stored):
+                continue
             if not (loss := _loss(table, keys, plan.selection)):
                 continue
             place = f"{name}, tenant {tenant}" if tenant else name

@@ -186,7 +186,8 @@ class TableWrite:
             self.counts[key, "removed"] = old.get(key, NOTHING).rows
             self.counts[key, "added"] = sync.spill.slice(key).rows
         unlisted = unmatched | set(filter(self._is_mostly_changed, keys))
-        replaced = unlisted | {key for key, totals in old.items() if not totals.is_finite}
+        replaced = unlisted | self.damage.keys()
+        replaced |= {key for key, totals in old.items() if not totals.is_finite}
         if sync.is_forced:
             replaced.update(filterfalse(sync.is_closed, keys))
         deleted, inserted = merge.write(replaced, summed)

@@ -70,7 +70,7 @@ def test_a_slice_that_gains_a_row_waits_for_the_one_that_loses_it(
     either.run()
     before = places(either)
     trigger(either, "IF NEW.id = 3 THEN RAISE 'no room'; END IF")
-    either.sql(f"{MOVE}; UPDATE postings SET note = 'new' WHERE id = 5")
+    either.sql(f"{MOVE}; UPDATE postings SET note = 'new' WHERE id IN (3, 5)")
     either.run(code=1)
     assert (places(either), either.staged("id, note")[-1]) == (before, (5, "new"))
     assert either.troubles("--cached") == dict.fromkeys([("a", 2023), ("a", 2024)], "failed")

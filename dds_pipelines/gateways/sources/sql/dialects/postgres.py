@@ -17,13 +17,13 @@ from dds_pipelines.gateways.sources.sql.dialects import postgres_catalog as cata
 from dds_pipelines.gateways.sources.sql.dialects.postgres_copy import binary_rows
 from dds_pipelines.gateways.staging.names import literal, quote
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS
-from dds_pipelines.storage.connections import RESERVED_SCHEMAS, connect
+from dds_pipelines.storage.connections import RESERVED_SCHEMAS, open_snapshot
 from dds_pipelines.storage.errors import reason_of
 
 # Rows are copied in the same order each time, and nothing is cut short by the login's settings.
-_SESSION = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeout = 0;
+_SETTINGS = f"""{FEW_GROUPS}; SET synchronize_seqscans = off; SET statement_timeout = 0;
     SET idle_in_transaction_session_timeout = 0; SET IntervalStyle = postgres;
-    SET standard_conforming_strings = on"""
+    SET standard_conforming_strings = on; SET work_mem = '32MB'"""
 
 
 class Postgres(Database):
@@ -33,10 +33,8 @@ class Postgres(Database):
 
     def __init__(self, url: str, check_cancelled: Callable[[], None]) -> None:
         self._label, self.check_cancelled = redact(url), check_cancelled
-        self._connection = connect(url)
-        self._connection.prepare_threshold = None
-        self._connection.execute(_SESSION)
-        self._connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SAVEPOINT start")
+        self._connection = open_snapshot(url)
+        self._connection.execute(f"{_SETTINGS.replace('SET ', 'SET LOCAL ')}; SAVEPOINT start")
         # In the platform's database, a login named dds would come upon our own tables first.
         path = self.rows("SELECT current_schemas(false)::text[]")[0][0]
         self.default_schema = next((name for name in path if name not in RESERVED_SCHEMAS), None)
