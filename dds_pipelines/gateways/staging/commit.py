@@ -181,7 +181,7 @@ class Publisher:
         # The fence must hold until the target has committed, so its transaction ends last.
         with ExitStack() as afterwards, target.transaction():
             afterwards.callback(self._idle_targets.append, target)
-            load = Load(gateway, target, self.read_at, self.attempt.run.id)
+            load = Load(gateway, target, self.read_at, self.attempt.run.id, self.report.warn)
             if first:
                 first(target)
             else:

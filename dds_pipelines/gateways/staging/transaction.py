@@ -9,7 +9,7 @@ from typing import TypeAlias
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.checks import differences
+from dds_pipelines.gateways.refresh.checks import check_balances, differences
 from dds_pipelines.gateways.refresh.report import CHANGES, SliceOutcome, SliceResult
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
@@ -75,10 +75,15 @@ class Load:
     """What one transaction does in the target. The caller begins and ends that transaction."""
 
     def __init__(
-        self, gateway: Gateway, target: Connection, read_at: datetime, run_id: int
+        self,
+        gateway: Gateway,
+        target: Connection,
+        read_at: datetime,
+        run_id: int,
+        warn: Callable[[str], None],
     ) -> None:
         self.target, self.state = target, gateway.state(target)
-        self.read_at, self.run_id = read_at, run_id
+        self.read_at, self.run_id, self.warn = read_at, run_id, warn
         self.writes: list[TableWrite] = []
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
         target.execute(OWN_WRITES)
@@ -147,9 +152,11 @@ class TableWrite:
         is_merged = table.key and (has_rows or (is_few and not is_first))
         staged = self._merge(keys, advance) if is_merged else self._replace(keys, advance)
         expected = {key: self.totals[key] for key in keys}
-        if failed := differences(table, staged, expected):
-            # Key ranges that do not add up rest on something false, which all rows may mend.
-            self._read_again(failed.keys() & sync.patches.keys())
+        failed = differences(table, staged, expected)
+        # Key ranges that do not add up rest on something false, which all rows may mend.
+        self._read_again(failed.keys() & sync.patches.keys())
+        rows = sync.staging.rows_of(keys)
+        if failed := check_balances(self._target, table, rows, self._load.warn) | failed:
             raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
 
     def _replace(
