@@ -174,7 +174,7 @@ class TableWrite:
             self.counts[key, "added"] = sync.spill.slice(key).rows
         self._load.state.changes.record(self._load.run_id, sync.table.name, self.counts, None)
         self.written, self.added = set(keys), sync.staging.rows_of(keys)
-        if sync.table.spec.key and held:
+        if sync.table.spec.key and sync.table.key and held:
             self.ambiguous = sync.staging.ambiguous(target, f"{self.added} AND {held.new_rows}")
         rows = sum(sync.spill.slice(key).rows for key in keys)
         return sync.staging.written_totals(target, keys, sync.table.summed, held, rows)

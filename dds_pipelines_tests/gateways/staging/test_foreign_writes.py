@@ -107,7 +107,8 @@ def test_a_write_during_a_refresh_is_not_forgotten(erp, monkeypatch):
     erp.run()
     plant = "INSERT INTO staging.postings VALUES (1, 9, 'a', NULL, 0, '', 'a', 2024)"
     interleave(monkeypatch, Publisher, "publish", lambda: erp.project.sql(plant))
-    erp.run("--force")
+    erp.sql("UPDATE postings SET note = 'new' WHERE id = 1")
+    erp.run()
     assert erp.troubles("--cached") == dict.fromkeys(ONE, "damaged")
     erp.run()
     assert is_mirrored(erp)
