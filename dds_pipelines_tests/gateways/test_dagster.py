@@ -50,3 +50,19 @@ def test_the_launchpad_takes_a_selection_and_a_single_tenant_is_partitioned_by_y
     by_year = definitions.resolve_job_def("gateway_erp__year")
     by_year.execute_in_process(partition_key="2024", instance=instance)
     assert erp.staged() == [1, 2, 3, 4, 5]
+
+
+def test_the_check_alone_verifies_what_was_loaded_and_quotes_no_value(erp):
+    erp.run("--year", 2024)
+    erp.sql("UPDATE postings SET note = 'secret' WHERE id IN (1, 5)")
+    instance, definitions = dg.DagsterInstance.ephemeral(), wiring(erp).definitions
+    key = dg.AssetCheckKey(dg.AssetKey(["gateways", "erp", "postings"]), "matches_source")
+    job = definitions.resolve_job_def("gateway_erp__tenant_year")
+    job = job.get_subset(asset_selection=set(), asset_check_selection={key})
+    result = job.execute_in_process(instance=instance)
+    results = {str(e.partition): e.passed for e in result.get_asset_check_evaluations()}
+    assert results == {"2024|a": True, "2024|b": False, "None": False}
+    assert "secret" not in str(instance.all_logs(result.run_id))
+    ledger = erp.project.sql("SELECT state, result -> 'differences' FROM dds.runs WHERE id = 2")
+    assert ledger == [("failed", 1)]
+    assert erp.staged("note") == ["five", "three", "two"]

@@ -130,3 +130,44 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
 )
 def test_sql_server_types_have_an_exact_staging_type(kind, staged):
     assert source_column("c", kind, "mssql").sql_type == staged
+
+
+def test_each_document_must_balance_by_its_indicator_and_a_rule_may_only_warn(source):
+    def configure(**rule):
+        rule = {"amount": "amount", "indicator": "side"} | rule
+        source.configure({"postings": {"date_column": "day", "balance": [rule]}})
+
+    source.sql("""CREATE TABLE postings (
+            id serial PRIMARY KEY, tenant text, day date, doc text, side char(2), amount numeric);
+        INSERT INTO postings (tenant, day, doc, side, amount) VALUES
+            ('a', '2024-01-01', 'R1', 'S', 150), ('a', '2024-01-01', 'R1', 'h', 100),
+            ('a', '2024-01-01', 'R2', 'S', 20), ('a', '2024-01-01', 'R2', 'H', 70),
+            ('b', '2024-01-01', 'R1', 'D', 5), ('b', '2024-01-01', 'R1', 'C', 5),
+            ('b', '2024-01-01', 'R1', NULL, 0)""")
+    configure()
+    assert source.loaded() == {("a", 2024), ("b", 2024)}
+
+    fault = "doc R1 does not balance: debit is 150, but credit is 100 (and 1 other document)"
+    configure(per="doc")
+    assert fault in source.run(code=1).err
+    assert source.troubles("--cached") == {("a", 2024): "failed"}
+    configure(per="doc", on_failure="warn")
+    source.sql("UPDATE postings SET side = 'X' WHERE id = 5")
+    result = source.run()
+    assert (result.json["warnings"], fault in result.err) == (2, True)
+    assert '"side" is X in place of S/D or H/C' in result.err
+    assert source.staged("id, side")[4] == (5, "X ")
+
+    # One changed row is judged with the unchanged rows of its document.
+    source.sql("""UPDATE postings SET amount = 100 WHERE id = 1;
+        UPDATE postings SET amount = 70 WHERE id = 3; UPDATE postings SET side = 'S' WHERE id = 5""")
+    configure(per="doc")
+    source.run()
+    source.sql("UPDATE postings SET doc = 'R2' WHERE id = 1")
+    assert "doc R1 does not balance: debit is 0, but" in source.run(code=1).err
+    assert source.staged("id, doc")[0] == (1, "R1")
+
+    configure(per="document")
+    assert 'no column "document" to balance' in source.run(code=1).err
+    configure(debit="amount")
+    assert "or else `amount` with `indicator`" in source.run(code=2).err

@@ -1,0 +1,57 @@
+"""Verifications, changes and closed years on the pages, and who may see their values."""
+
+import pytest
+
+from dds_pipelines.gateways import Runner, find_gateway
+from dds_pipelines.runs.worker import Worker
+from dds_pipelines_tests.gateways.conftest import erp, source  # noqa: F401
+from dds_pipelines_tests.web.plant import ADMIN, STRANGER
+
+
+@pytest.fixture
+def people(web):
+    return web.user(ADMIN, "admin"), web.user(STRANGER)
+
+
+def test_the_page_starts_a_verification_whose_values_only_admins_see(erp, web, people):  # noqa: F811
+    admin, user = people
+    erp.run()
+    erp.sql("UPDATE postings SET note = '<b>secret</b>' WHERE id IN (1, 2)")
+    assert admin.post("/dds/gateways/erp/verify", data={"year": "2023"}).status_code == 303
+    with Worker(erp.project.project_folder) as worker:
+        [run] = worker.adopt([worker.ledger.get(2)])
+        Runner(find_gateway(erp.project.project_folder, "erp"), worker).attempt(run)
+
+    page = admin.get("/dds/runs/2").text
+    assert "postings, key 1, note one to &#34;&lt;b&gt;secret" in page
+    assert "key 2" not in page
+    assert 'href="/dds/runs/2/report"' in page
+    report = admin.get("/dds/runs/2/report")
+    assert f"<dd>{ADMIN}</dd>" in report.text
+    assert "attachment" in report.headers["content-disposition"]
+    assert admin.get("/dds/runs/1/report").status_code == 404
+
+    assert user.get("/dds/runs/2/report").status_code == 403
+    for path in ("/dds/runs/2", "/dds/"):
+        assert "Found 1 difference" in user.get(path).text
+        assert "secret" not in user.get(path).text
+    assert "secret" not in web.script(STRANGER).get("/dds/api/runs/2").text
+
+
+def test_changes_and_closed_years_show_and_only_admins_see_keys_and_values(erp, web, people):  # noqa: F811
+    admin, user = people
+    erp.sql("INSERT INTO postings SELECT n, 'a', '2024-01-01' FROM generate_series(47100, 47119) n")
+    erp.run()
+    assert erp.dds("gateway", "close", "erp", "--year", 2023, "--tenant", "a").code == 0
+    erp.sql("UPDATE postings SET note = 'secret' WHERE id IN (1, 47111)")
+    erp.run(code=1)
+
+    assert admin.get("/dds/gateways/erp").text.count("<b>closed</b>") == 1
+    for path in ("/dds/gateways/erp", "/dds/runs/3", "/dds/"):
+        assert "postings, key 1, note one to secret, in closed year 2023" in admin.get(path).text
+    assert "id <code>47111</code>" in admin.get("/dds/runs/3").text
+    seen = user.get("/dds/runs/3").text + user.get("/dds/").text + user.get("/system/health").text
+    assert "<h2>Changes</h2>" in seen
+    assert "in closed year 2023" in seen
+    assert "secret" not in seen
+    assert "47111" not in seen
