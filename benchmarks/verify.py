@@ -34,7 +34,8 @@ def contenders(stage: Bench, root: Path, source: str, target: str, count: int) -
         assert (answer["equal"], len(answer["differences"])) == (not count, count)
 
     def theirs() -> None:
-        assert len(output.read_text().splitlines()) == 2 * count
+        # It wraps long lines.
+        assert sum(line.startswith("+ ") for line in output.read_text().splitlines()) == count
 
     with connect(source) as connection:
         names = [column.name for column in connection.execute("TABLE entries LIMIT 0").description]

@@ -70,7 +70,7 @@ def close(
         "when both sides are equal."
     )
     if is_closed := run.state == "success":
-        close_years(gateway, keys)
+        close_years(gateway, keys, request.tables)
         _audit(gateway, "close year", f"{_listed(keys)}; verified by run {run.id}")
         text = f"Closed in {gateway.file}: {_listed(keys)}."
     _answer(context, run, findings, {"closed": _places(keys if is_closed else ())}, text)

@@ -57,7 +57,7 @@ class Slices:
         last = {r.table: r for r in results if r.outcome in ("loaded", "unchanged")}
         described = self._describe(last)
         for result in results:
-            details = {"outcome": result.outcome, "run": run.id}
+            details = {"outcome": result.outcome, "run": run.id, **(result.changes or {})}
             if result.outcome in ("loaded", "unchanged"):
                 whole = described.get(result.table, {}) if last[result.table] is result else {}
                 yield from self._refreshed(result.table, result.key, result.rows, details, whole)
@@ -182,7 +182,9 @@ class Slices:
         partition = self._partition(table, place)
         count = "dagster/partition_row_count" if partition else "dagster/row_count"
         metadata = details | whole | {count: rows}
-        tags = data_version(details["outcome"] == "loaded")
+        # A forced run loads a slice although no row of it has changed.
+        counts = [details[kind] for kind in ("added", "changed", "removed") if kind in details]
+        tags = data_version(details["outcome"] == "loaded" and (any(counts) or not counts))
         yield dg.AssetMaterialization(self._keys[table], None, metadata, partition, tags)
         yield self._check(table, place, details | {"rows": rows})
 

@@ -1,4 +1,4 @@
-"""A generated ERP: three companies that invoice and book every working day, for three years."""
+"""A generated ERP: three companies that invoice and book every working day, over years."""
 
 from datetime import date, datetime, timedelta
 
@@ -7,6 +7,8 @@ from dds_pipelines.gateways import fiscal_year_of
 from dds_pipelines.storage.connections import ensure_schema, fetch_value
 
 _SCHEMA = "demo_erp"
+# The one that the gateway's file lists under `closed_years`.
+_CLOSED_YEAR = 2025
 # Number, name, first day of the fiscal year, and invoices on an average day.
 _COMPANIES = (
     (100, "Stadtwerke Netz GmbH", "01-01", 5),
@@ -104,5 +106,6 @@ def top_up(project_folder: ProjectFolder, now: datetime) -> None:
 
 
 def _eve(today: date, start: str) -> date:
-    """The day before the fiscal year before last began."""
-    return date.fromisoformat(f"{fiscal_year_of(today, start) - 2}-{start}") - timedelta(days=1)
+    """The day before the fiscal year before last began, or the closed year if that is earlier."""
+    first = min(fiscal_year_of(today, start) - 2, _CLOSED_YEAR)
+    return date.fromisoformat(f"{first}-{start}") - timedelta(days=1)

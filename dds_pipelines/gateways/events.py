@@ -12,7 +12,7 @@ from dds_pipelines.storage.connections import fetch_value
 
 def store_events(project_folder: ProjectFolder, run: Run, report: Report) -> None:
     """Store a run's slice results until Dagster has shown them."""
-    rows = [[s.table, *s.key, s.rows, s.outcome] for s in _worth_showing(run, report)]
+    rows = [[s.table, *s.key, s.rows, s.outcome, s.changes] for s in _worth_showing(run, report)]
     with project_folder.connect() as platform:
         # Once an attempt has been shown, the next one starts afresh.
         platform.execute(
@@ -30,7 +30,9 @@ def stored_events(project_folder: ProjectFolder, run: Run) -> list[SliceResult]:
         query = "SELECT slices FROM dds.gateway_events WHERE run_id = %s"
         rows = fetch_value(platform, query, [run.id]) or []
     return [
-        SliceResult(table, TenantYear(tenant, year), *how) for table, tenant, year, *how in rows
+        # Earlier releases stored no changes.
+        SliceResult(table, TenantYear(tenant, year), count, outcome, changes=(changes or [None])[0])
+        for table, tenant, year, count, outcome, *changes in rows
     ]
 
 

@@ -37,6 +37,7 @@ def test_tables_that_a_pattern_finds_become_assets_with_names_of_their_own(erp):
     erp.configure({"*": {}})
     assert erp.dds("gateway", "inventory", "erp").code == 0
     specs = wiring(erp).definitions.resolve_all_asset_specs()
+    specs = [spec for spec in specs if spec.key.path[0] == "gateways"]
     assert {spec.metadata["source_table"] for spec in specs} == {"postings", "a-b", "a_b", "Ä $"}
 
 

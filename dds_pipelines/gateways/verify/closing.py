@@ -35,8 +35,9 @@ def plan_closing(gateway: Gateway, select: Select) -> tuple[set[TenantYear], Ref
     return keys, RefreshRequest(select.overridden(datasets=ALL), tables=tables, verify=True)
 
 
-def close_years(gateway: Gateway, keys: Collection[TenantYear]) -> None:
-    """Record these tenant-years as closed, unless the file has changed since it was read."""
+def close_years(gateway: Gateway, keys: Collection[TenantYear], tables: Collection[str]) -> None:
+    """Record these tenant-years as closed, after a verification of those tables."""
+    _note_empty_slices(gateway, keys, tables)
     years = {year: list(tenants) for year, tenants in gateway.spec.closed_years.items()}
     for key in sorted(keys, key=lambda key: key.order):
         if key.year and key not in gateway.spec.closed:
@@ -44,6 +45,24 @@ def close_years(gateway: Gateway, keys: Collection[TenantYear]) -> None:
             if not gateway.spec.has_tenants:
                 years[key.year] = list(ALL)
     _record(gateway, years)
+
+
+def _note_empty_slices(
+    gateway: Gateway, keys: Collection[TenantYear], tables: Collection[str]
+) -> None:
+    """They count as loaded, or a run would take a late posting there for a first load."""
+    empty = dict.fromkeys(("source_rows", "staged_rows", "loaded_rows"), 0)
+    with gateway.connect() as target:
+        state = gateway.state(target)
+        state.write(
+            (
+                (table.table_name, key, {**empty, "fingerprint": "empty", "loaded_at": "now"})
+                for table in state.own_tables()
+                for key in keys
+                if table.table_name in tables and (table.by_tenant or key.tenant is None)
+            ),
+            unless="s.loaded_at IS NOT NULL",
+        )
 
 
 def reopen_years(gateway: Gateway, select: Select) -> list[TenantYear]:

@@ -77,8 +77,6 @@ class TableVerifier:
         spill.wants_digest = server is not None
         with self._meanwhile(lambda: self._staged(columns).contents(columns.summed)) as counting:
             found = self._survey()
-            if any(entry.rows and entry.digest is None for entry in found.values()):
-                server = None
             if not server:
                 self._extract(found)
         staged = counting.result()

@@ -160,7 +160,8 @@ def test_each_document_must_balance_by_its_indicator_and_a_rule_may_only_warn(so
 
     # One changed row is judged with the unchanged rows of its document.
     source.sql("""UPDATE postings SET amount = 100 WHERE id = 1;
-        UPDATE postings SET amount = 70 WHERE id = 3; UPDATE postings SET side = 'S' WHERE id = 5""")
+        UPDATE postings SET amount = 70 WHERE id = 3;
+        UPDATE postings SET side = 'S' WHERE id = 5""")
     configure(per="doc")
     source.run()
     source.sql("UPDATE postings SET doc = 'R2' WHERE id = 1")

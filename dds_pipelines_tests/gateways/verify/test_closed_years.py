@@ -80,7 +80,7 @@ def test_a_year_is_closed_once_it_is_equal_and_then_keeps_its_rows_until_reopene
 
 
 def test_a_json_file_without_tenants_and_a_year_that_was_closed_for_all(erp):
-    path = erp.configure(tenants=None, name="x")
+    path = erp.configure(tenants=None)
     path = path.rename(path.with_name("erp.json"))
     erp.run()
     assert erp.dds("gateway", "close", "erp", "--year", "..2024").code == 0

@@ -10,7 +10,7 @@ datasets:
   accounting:
     journal:
       date_column: posting_date
-      balance: [{debit: debit, credit: credit}]
+      balance: [{debit: debit, credit: credit, per: document}]
     accounts: {shared: true}
     companies: {shared: true}
   sales:
@@ -20,4 +20,7 @@ datasets:
 schedules:
   hourly: {cron: "10 * * * *", select: {fiscal_years: current}}
   nightly: {cron: "30 2 * * *"}
+  proof: {cron: "30 2 * * 0", verify: true, select: {fiscal_years: ..current-2}}
+closed_years:
+  2025: ["100", "200"]
 health_check: true
