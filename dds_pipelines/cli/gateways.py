@@ -215,6 +215,7 @@ def _print_plan(context: typer.Context, gateway: "Gateway", request: "RefreshReq
             s["action"],
             s["source_rows"],
             s["staged_rows"],
+            s["rows_to_read"],
         ]
         for s in plan.slices
         if s["action"] != "skip"
@@ -225,7 +226,8 @@ def _print_plan(context: typer.Context, gateway: "Gateway", request: "RefreshReq
     if request.truncate is not None:
         lines.append("The chosen tables would be emptied first.")
     if rows:
-        lines.append(table(["TABLE", "TENANT", "YEAR", "ACTION", "IN SOURCE", "STAGED"], rows))
+        headers = ["TABLE", "TENANT", "YEAR", "ACTION", "IN SOURCE", "STAGED", "TO READ"]
+        lines.append(table(headers, rows))
     invocation(context).answer(plan.summary(), "\n".join([*lines, plan.sentence()]))
     if plan.report.errors:
         raise typer.Exit(plan.report.exit_code)
