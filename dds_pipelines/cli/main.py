@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from dds_pipelines import __version__
-from dds_pipelines.cli import db, exports, gateways, importers, platform, runs, users
+from dds_pipelines.cli import db, dbt, exports, gateways, importers, platform, runs, users
 from dds_pipelines.cli.common import Invocation, command_group, printable
 from dds_pipelines.core.allocation import collect_garbage_seldom
 from dds_pipelines.core.errors import DdsError, UsageError, describe
@@ -34,6 +34,7 @@ app.add_typer(gateways.app, name="gateway")
 app.add_typer(importers.app, name="import")
 app.add_typer(runs.app, name="runs")
 app.add_typer(db.app, name="db")
+app.add_typer(dbt.app, name="dbt")
 app.add_typer(users.app, name="user")
 
 

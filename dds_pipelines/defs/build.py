@@ -56,8 +56,7 @@ def own_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Defi
 
 def _definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
     with warnings.catch_warnings():
-        _ignore_previews()
-        wirings, problems = _wirings(current_project(project_folder.root), for_job)
+        wirings, problems = wire_project(current_project(project_folder.root), for_job)
         dispatcher = Dispatcher(project_folder, wirings)
         upstream = {spec.key: spec for wiring in wirings for spec in wiring.upstream}
         return dg.Definitions.merge(
@@ -76,7 +75,9 @@ def _ignore_previews() -> None:
         warnings.simplefilter("ignore", category)
 
 
-def _wirings(project: Project, for_job: str) -> tuple[list[Wiring], list[Problem]]:
+def wire_project(project: Project, for_job: str = "") -> tuple[list[Wiring], list[Problem]]:
+    """The definitions of each job that can be built, and the problems of all else."""
+    _ignore_previews()
     wirings, problems = [], list(project.problems)
     needed = [job for job in project.jobs if dagster_name(job) == stem(for_job)]
     for job in () if for_job == LATE_DATA_JOB else needed or project.jobs:
