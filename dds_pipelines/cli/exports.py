@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 import typer
 
 from dds_pipelines.cli.common import Invocation, command_group, invocation, table
+from dds_pipelines.cli.export_draft import draft
 from dds_pipelines.cli.runs import cancel
 from dds_pipelines.core.calendars import Window, format_time
 from dds_pipelines.core.clock import utc_now
@@ -98,7 +99,7 @@ def preview(
         str | None, typer.Option(metavar="ZONE", help="Another zone than the job's.")
     ] = None,
 ) -> None:
-    """Print the data.csv that a run would write. Nothing is stored or recorded."""
+    """Print the values that a run would write, as CSV. Nothing is stored or recorded."""
     from dds_pipelines.exports import prepare_arrow
 
     prepare_arrow()
@@ -140,6 +141,7 @@ def runs(
 
 
 app.command()(cancel)
+app.command()(draft)
 
 
 @app.command()
@@ -295,6 +297,8 @@ def _answer(call: Invocation, zone: ZoneInfo, runs: Sequence["Run"], if_none: st
         result = run.error or (
             call.project_folder.label(file) if file else next(iter(run.report[-1:]), None)
         )
+        if sent := run.result.get("sent_to"):
+            result = f"{result}, sent to {sent}"
         rows.append((run.id, run.state, run.attempt, run.trigger, start, end, count, result))
     headers = ("RUN", "STATE", "ATTEMPTS", "TRIGGER", "FROM", "TO", "VALUES", "RESULT")
     call.answer({"runs": entries}, table(headers, rows) if rows else if_none)

@@ -4,14 +4,14 @@ Run config holds a range and nothing else, so it cannot reach another job's data
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime, time
+from datetime import datetime
 from time import sleep
 from typing import Any
 
 import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.calendars import Window, format_time, parse_range
+from dds_pipelines.core.calendars import Window, format_time
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.execution import (
@@ -84,9 +84,9 @@ def _sources(job: ExportJob) -> list[dg.AssetSpec]:
 def partition_key(job: ExportJob, start: datetime) -> str:
     """The key of the window that begins at `start`."""
     local = start.astimezone(job.zone)
-    if local.hour and job.spec.period not in ("quarter_hourly", "hourly"):
+    if job.spec.period not in ("quarter_hourly", "hourly") and local.time() != job.spec.day_start:
         # Where a clock change skips midnight, Dagster keeps 00:00 and the offset before it.
-        local = datetime.combine(local.date(), time(), job.zone)
+        local = datetime.combine(local.date(), job.spec.day_start, job.zone)
     return local.strftime(KEY_FORMAT)
 
 
@@ -266,7 +266,7 @@ class _Export:
     def _claim(self, context: dg.OpExecutionContext, worker: Worker, job: ExportJob) -> list[Run]:
         job.require_active()
         if context.op_def.name == self._range_op:
-            windows = [parse_range(context.op_config["start"], context.op_config["end"], job.zone)]
+            windows = [job.read_range(context.op_config["start"], context.op_config["end"])]
         else:
             windows = backfill_windows(job, _chosen_span(context, job), worker.clock())
         return request_runs(

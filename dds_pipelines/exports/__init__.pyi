@@ -1,8 +1,10 @@
 from .access.classification import Catalogs, RunClassifier
 from .access.permission import ExportRefused
+from .calculation.plan import NameClash, plan_export
 from .config.activation import set_active
 from .config.loader import ConfigLoader
 from .config.spec import BlockSpec, ExportSpec, Search, TemplateSpec
+from .draft.writing import draft_export
 from .flow import FLOW
 from .job import ExportJob
 from .preview import Preview, preview_export
@@ -37,6 +39,7 @@ __all__ = [
     "ExportSpec",
     "ExportedFile",
     "Exporter",
+    "NameClash",
     "Preview",
     "RunClassifier",
     "Search",
@@ -46,10 +49,12 @@ __all__ = [
     "Unwatched",
     "backfill_windows",
     "coverage",
+    "draft_export",
     "export_in_foreground",
     "exported_file",
     "jobs_due",
     "missing_ranges",
+    "plan_export",
     "prepare_arrow",
     "preview_export",
     "recent_windows",

@@ -11,8 +11,9 @@ from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.exports.config.job_config import JobConfig
-from dds_pipelines.exports.config.target_spec import CsvFormat
+from dds_pipelines.exports.config.target_spec import CsvFormat, FileTarget
 from dds_pipelines.exports.formats.csv_layouts import data_csv
+from dds_pipelines.exports.formats.kinds import open_format
 from dds_pipelines.exports.formats.zip import ZipFormat
 from dds_pipelines.exports.series.extraction import Extract, extract_all
 from dds_pipelines.exports.sources.request import Unwatched
@@ -40,9 +41,11 @@ class Preview(Extract):
         for piece in data_csv(self, self.csv):
             stream.write(piece())
 
-    def write_zip(self, file: IO[bytes]) -> None:
-        """`file` must be seekable."""
-        ZipFormat(self.csv).write(file, self, utc_now(), {"preview": True})
+    def write_file(self, file: IO[bytes]) -> None:
+        """Write what the target would, or a ZIP for a database. `file` must be seekable."""
+        target = self.job.target
+        writer = open_format(target) if isinstance(target, FileTarget) else ZipFormat(self.csv)
+        writer.write(file, self, utc_now(), {"preview": True})
 
 
 @contextmanager

@@ -8,16 +8,20 @@ from typing import Any, Self
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import Window
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, InvalidConfig, TransientError, describe
 from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.access.classification import RunClassifier, record_read
+from dds_pipelines.exports.access.permission import ExportRefused
 from dds_pipelines.exports.config.loader import ConfigLoader
+from dds_pipelines.exports.config.target_spec import FileTarget
 from dds_pipelines.exports.job import ExportJob
 from dds_pipelines.exports.schedule import late_data, watchlist
 from dds_pipelines.exports.schedule.claims import request_runs, window_of
 from dds_pipelines.exports.series.prefetch import Prefetcher, author_clearance
 from dds_pipelines.exports.series.vetting import Candidate, EmptyWindow, HeldBack
 from dds_pipelines.exports.targets import publications
+from dds_pipelines.exports.targets.delivery import deliver
 from dds_pipelines.exports.targets.kinds import open_target
 from dds_pipelines.exports.targets.protocol import PublishContext
 from dds_pipelines.runs.attempt import Attempt
@@ -122,10 +126,10 @@ class Exporter:
         job, run, platform = self.job, attempt.run, self._worker.ledger.connection
         attempt.note_config(platform, job.config_hash)
         publications.remove_unfinished(job.project_folder, platform)
-        if outcome := publications.outcome_of_crashed(job.project_folder, platform, run):
-            with platform.transaction():
-                watchlist.record_success(platform, job, attempt, outcome, self._worker.clock())
-            return outcome
+        if outcome := publications.open_outcome(job.project_folder, platform, run):
+            if isinstance(job.target, FileTarget) and job.target.send_to:
+                self._require_sendable(run, outcome)
+            return deliver(job, outcome, PublishContext(attempt, platform, self._worker.clock, 0))
         record_read(platform, run, job)
         job.require_active()
         try:
@@ -134,6 +138,21 @@ class Exporter:
             if not publications.latest(platform, job.id, [window_of(run)]):
                 watchlist.watch(platform, job, run, self._worker.clock())
             raise
+
+    def _require_sendable(self, run: Run, outcome: Outcome) -> None:
+        """The job, its target or its series' levels may have changed since the file was written."""
+        job, level = self.job, Confidentiality(outcome.result["confidentiality"])
+        job.require_active()
+        # The file does not need its source any more, so one that is down does not hold it up.
+        with suppress(TransientError):
+            classifier = RunClassifier(job.loader, self._worker.ledger.connection, job)
+            level = max(level, classifier.of_results(run))
+        limit = job.target.max_confidentiality
+        if level > min(author_clearance(job, self._worker.ledger) or limit, limit):
+            raise ExportRefused(
+                f"The file holds {level} data, which is now above what the target "
+                f'"{job.spec.target}" or the author may take. It is not sent.'
+            )
 
     def _read_and_publish(self, attempt: Attempt) -> Outcome:
         job = self.job

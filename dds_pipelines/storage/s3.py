@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +55,14 @@ class S3Folder:
         with self._explained("cannot be listed"):
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
-    def upload(self, path: Path, name: str, *, overwrite: bool = True) -> None:
+    def upload(
+        self,
+        path: Path,
+        name: str,
+        *,
+        overwrite: bool = True,
+        on_cancel: Callable[[Callable[[], object]], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         """Store a file whole or not at all, and confirm its checksum.
 
         Without `overwrite`, another file of that name raises FileExistsError. An equal one is fine.
@@ -63,7 +70,11 @@ class S3Folder:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise PermanentError(f"{name} has {size:,} bytes, and S3 takes up to 5 GiB at once.")
         place = {"Bucket": self._bucket, "Key": self._prefix + name}
-        with path.open("rb") as file, self._explained(f"did not take {name}"):
+        with (
+            path.open("rb") as file,
+            on_cancel(file.close),
+            self._explained(f"did not take {name}"),
+        ):
             md5 = hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False))
             file.seek(0)
             try:

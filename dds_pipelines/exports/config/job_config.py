@@ -14,7 +14,7 @@ from dds_pipelines.core.calendars import Calendar, Window, in_utc, microseconds,
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.files import ConfigFiles
 from dds_pipelines.exports.config.spec import ExportSpec
-from dds_pipelines.exports.config.target_spec import AnyTargetSpec
+from dds_pipelines.exports.config.target_spec import AnyTargetSpec, FileFormat, FileTarget
 from dds_pipelines.exports.sources.catalog import Block, Series
 from dds_pipelines.runs.flow import Schedule
 
@@ -53,6 +53,11 @@ class JobConfig:
     @property
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.spec.timezone)
+
+    @property
+    def file_format(self) -> FileFormat:
+        """The format of its files, or of its previews if it writes to a database."""
+        return self.target.format if isinstance(self.target, FileTarget) else "zip"
 
     @property
     def is_periodic(self) -> bool:

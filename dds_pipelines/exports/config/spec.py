@@ -11,6 +11,7 @@ from dds_pipelines.config.model import MailAddress, Spec, Text, ZoneName
 from dds_pipelines.core.calendars import Period, clock_changes, in_utc, read_time
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.exports.config.calculation_spec import Calculating
+from dds_pipelines.exports.config.source_spec import OneOrMore
 from dds_pipelines.runs.retry import Supervised
 
 
@@ -25,12 +26,7 @@ def _time_of_day(value: Any) -> time:
     return time(int(clock[1]), int(clock[2]))
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 Time = Annotated[datetime, BeforeValidator(_time)]
-OneOrMore = Annotated[tuple[Text, ...], BeforeValidator(_listed, json_schema_input_type=Any)]
 
 
 class Authored(Spec):

@@ -4,14 +4,18 @@ import codecs
 import re
 from abc import abstractmethod
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Literal, NamedTuple, Self, TypeAlias, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from dds_pipelines.config.model import PostgresUrl, ResultSchema, Spec, Text
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.exports.config.destination_spec import SendTo
+from dds_pipelines.exports.config.file_names import check_template
 
+FileFormat: TypeAlias = Literal["zip", "csv", "xlsx", "parquet"]
+MOST_PRECISION = 76
 DAY_CODES, CLOCK_CODES = "YymdjaAbBGVuF", "HMSIpTR"
 TIME_CODE = re.compile(r"(%:z|%.?)", re.DOTALL)
 _KNOWN_CODES = {f"%{code}" for code in (*DAY_CODES, *CLOCK_CODES, "f", "z", ":z", "%")}
@@ -37,6 +41,11 @@ class CsvFormat(Spec):
     encoding: str = Field("utf-8", description="Such as windows-1252 or utf-16.")
     bom: bool = Field(
         False, description="Start with a byte order mark, by which Excel knows UTF-8."
+    )
+    escape_formulas: bool = Field(
+        True,
+        description="Put ' before a text that a spreadsheet would evaluate, such as +A. "
+        "Switch it off for files that only programs read.",
     )
     line_ending: Literal["crlf", "lf"] = Field("crlf", description="What ends a row.")
 
@@ -78,6 +87,19 @@ class CsvFormat(Spec):
     def _mark_fits_encoding(self) -> Self:
         if self.bom and not self.encoding.startswith("utf"):
             raise ValueError(f"{self.encoding} has no byte order mark. Remove `bom`, or use utf-8.")
+        return self
+
+
+class DecimalType(Spec):
+    """The type of a Parquet file's values."""
+
+    precision: int = Field(38, ge=1, le=MOST_PRECISION, description="Digits in all.")
+    scale: int = Field(ge=0, description="Digits after the point.")
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.scale > self.precision:
+            raise ValueError("`scale` is a part of `precision`, and cannot be larger.")
         return self
 
 
@@ -126,17 +148,48 @@ class TargetBase(Spec):
 class FileTarget(TargetBase):
     """A target that writes files into a folder."""
 
-    kind: Literal["files"] = Field(description="One ZIP per run.")
+    kind: Literal["files"] = Field(description="One file per run.")
     directory: Text = Field(description="A folder under the spool folder.")
+    format: FileFormat = Field("zip", description="`csv` is the ZIP's data.csv alone.")
+    layout: Literal["long", "wide"] | None = Field(
+        None, description="Like `csv.layout`, which is its default, for every format."
+    )
+    timestamp_marks: Literal["start", "end"] = Field(
+        "start", description="Which end of its interval a value is written with."
+    )
+    file_name: Annotated[Text, AfterValidator(check_template)] | None = Field(
+        None,
+        description='A template such as "LP_{start:%Y%m%d}_{revision}.csv", with {job}, {start}, '
+        "{end} and {revision}. Times are in the job's zone.",
+    )
+    send_to: SendTo | None = Field(None, description="Where the finished file is delivered.")
     csv: CsvFormat = Field(default_factory=CsvFormat, description="How the CSV files are written.")
+    parquet: DecimalType | None = Field(
+        None, description="Default: decimal(38, 18), or a wider type where the values need one."
+    )
 
     @property
     def shape(self) -> Shape:
-        return Shape(is_wide=self.csv.layout == "wide")
+        is_wide = (self.layout or self.csv.layout) == "wide"
+        return Shape(is_wide=is_wide, marks_end=self.timestamp_marks == "end")
 
     @property
     def preview_format(self) -> CsvFormat:
-        return self.csv
+        return self.csv.model_copy(update={"layout": self.layout or self.csv.layout})
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if "layout" in self.csv.model_fields_set and self.layout not in (None, self.csv.layout):
+            raise ValueError("`layout` and `csv.layout` differ. Remove one of them.")
+        if self.parquet and self.format != "parquet":
+            raise ValueError(f"`parquet` has no meaning for {self.format}. Set `format: parquet`.")
+        ending = (self.file_name or "").rpartition(".")[2].lower()
+        if ending in get_args(FileFormat) and ending != self.format:
+            raise ValueError(
+                f"`file_name` ends in .{ending}, but the format is {self.format}. "
+                f"Set `format: {ending}`, or change the name."
+            )
+        return self
 
     @field_validator("directory")
     @classmethod

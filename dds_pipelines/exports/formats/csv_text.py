@@ -8,20 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.exports.config.target_spec import CsvFormat
+from dds_pipelines.exports.formats.protocol import DoesNotFit
 from dds_pipelines.exports.series.readings import text_array
-from dds_pipelines.tabular.arrays import bytes_of, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, map_distinct, offsets_of
 
 # What a spreadsheet would evaluate. A plain negative number is harmless.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+([.,]\d+)?")
-
-
-class Unencodable(PermanentError):
-    """A text has a character that the target's encoding lacks."""
-
-    shows_data = True
 
 
 class CsvText:
@@ -36,7 +30,7 @@ class CsvText:
 
     def field(self, text: str) -> str:
         """Users' text, which a spreadsheet must show rather than evaluate."""
-        if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        if self.csv.escape_formulas and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
             text = f"'{text}"
         return self._quoted(text, self.csv.quoting != "minimal")
 
@@ -58,7 +52,7 @@ class CsvText:
             return str(utf8, "utf-8").encode(self.csv.codec)
         except UnicodeEncodeError as error:
             sign = error.object[error.start]
-            raise Unencodable(
+            raise DoesNotFit(
                 f'The target\'s encoding, {self.csv.encoding}, has no "{sign}". '
                 "Use utf-8, or change the name or label that holds it."
             ) from None
@@ -68,6 +62,9 @@ class CsvText:
         if self.csv.quoting == "minimal" and not self._special.search(sample):
             return stamps
         return _in_quotes(pc.replace_substring(stamps, '"', '""') if '"' in sample else stamps)
+
+    def flags(self, flags: pa.Array) -> pa.Array:
+        return map_distinct(flags, self.field)
 
     def numbers(self, values: pa.Array) -> pa.Array:
         text, offsets = values, offsets_of(values)

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
+from dds_pipelines.exports.config.calculation_spec import Calculating
 from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_text import CsvText
 from dds_pipelines.exports.series.extraction import Extract
@@ -25,11 +27,11 @@ class Described:
         flagged = {field: value for field, value in metadata.items() if field in self._captions}
         self.entries[key] = flagged | self.entries.get(key, {})
 
-    def as_csv(self, text: CsvText) -> bytes:
+    def rows(self) -> list[tuple[str, ...]]:
         used = {field for metadata in self.entries.values() for field in metadata}
         fields = [field for field in self._captions if field in used]
         rows = [(*key, *(m.get(f, "") for f in fields)) for key, m in self.entries.items()]
-        return text.document([(*self.names, *(self._captions[f] for f in fields)), *rows])
+        return [(*self.names, *(self._captions[f] for f in fields)), *rows]
 
     def as_yaml(self) -> bytes:
         """JSON's strings are YAML's too. PyYAML would take a second for 10,000 series."""
@@ -58,30 +60,48 @@ def metadata_files(extract: Extract, csv: CsvFormat) -> dict[str, bytes]:
     text = CsvText(csv)
     files: dict[str, bytes] = {}
     for name, described in describe_series(extract).items():
-        files |= {f"{name}.csv": described.as_csv(text), f"{name}.yaml": described.as_yaml()}
+        files |= {
+            f"{name}.csv": text.document(described.rows()),
+            f"{name}.yaml": described.as_yaml(),
+        }
     return files
 
 
-def manifest(
-    extract: Extract, csv: CsvFormat, about: Mapping[str, Any], files: Mapping[str, Any]
-) -> bytes:
-    """The content of manifest.json. `files` holds the other files' sizes and checksums."""
+def metadata_of(extract: Extract) -> dict[str, bytes]:
+    """The exported metadata as YAML, under the keys "points" and "varieties"."""
+    return {name: described.as_yaml() for name, described in describe_series(extract).items()}
 
-    def local(moment: Any) -> str:
-        return str(moment.astimezone(extract.zone).isoformat())
 
-    head = {
+def summary(extract: Extract, now: datetime, about: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file says of itself: its run, range, calculations, counts and warnings."""
+    fields = set(Calculating.model_fields)
+    calculations = {
+        block.name: block.spec.model_dump(mode="json", include=fields, exclude_none=True)
+        for block in extract.job.blocks
+    }
+    return {
         "job": extract.job.name,
         **about,
-        "from": local(extract.window.start),
-        "to": local(extract.window.end),
+        "created_at": now.astimezone(extract.zone).isoformat(timespec="seconds"),
+        "from": extract.window.start.astimezone(extract.zone).isoformat(),
+        "to": extract.window.end.astimezone(extract.zone).isoformat(),
         "timezone": extract.zone.key,
+        "timestamp_marks": "end" if extract.job.target.shape.marks_end else "start",
         "confidentiality": str(extract.selection.confidentiality),
-        "csv": csv.model_dump(),
+        "calculations": {name: settings for name, settings in calculations.items() if settings},
         "counts": extract.counts,
+        "qualities": extract.qualities,
         "warnings": extract.warnings,
-        "files": files,
     }
+
+
+def manifest(extract: Extract, now: datetime, about: Mapping[str, Any], **more: Any) -> bytes:
+    """The manifest as JSON, with the format's own fields in `more`."""
+
+    def local(moment: datetime) -> str:
+        return moment.astimezone(extract.zone).isoformat()
+
+    head = summary(extract, now, about) | more
     gaps = (
         {"point": series.point, "variety": series.variety, "from": local(start), "to": local(end)}
         for series, start, end in extract.tally.listed_gaps()

@@ -17,10 +17,10 @@ from isal import isal_zlib
 from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_layouts import Task, data_csv
 from dds_pipelines.exports.formats.manifest import manifest, metadata_files
+from dds_pipelines.exports.formats.protocol import THREADS
 from dds_pipelines.exports.series.extraction import Extract
 from dds_pipelines.exports.series.parallel import in_order
 
-_THREADS = min(os.cpu_count() or 1, 3)
 _EMPTY_LAST_BLOCK = b"\x03\x00"
 # An extra field that readers skip. It holds the place of the ZIP64 sizes until those are known.
 _PADDING = struct.pack("<HH16x", 0xD935, 16)
@@ -36,14 +36,14 @@ class ZipFormat:
     def write(
         self, file: IO[bytes], extract: Extract, now: datetime, about: Mapping[str, Any]
     ) -> None:
-        created = now.astimezone(extract.zone)
-        about = {**about, "created_at": created.isoformat(timespec="seconds")}
-        with ThreadPoolExecutor(_THREADS, "deflate") as pool:
-            members = Members(file, pool, created)
+        with ThreadPoolExecutor(THREADS, "deflate") as pool:
+            members = Members(file, pool, now.astimezone(extract.zone))
             members.add("data.csv", data_csv(extract, self.csv))
             for name, content in metadata_files(extract, self.csv).items():
                 members.add(name, [partial(bytes, content)])
-            content = manifest(extract, self.csv, about, members.checksums)
+            content = manifest(
+                extract, now, about, csv=self.csv.model_dump(), files=members.checksums
+            )
             members.add("manifest.json", [partial(bytes, content)])
         members.close()
 
@@ -63,7 +63,7 @@ class Members:
         entry.header_offset, entry.CRC = file.tell(), 0
         file.write(_local_header(entry))
         tasks = (partial(_deflated, piece) for piece in pieces)
-        with closing(in_order(self._pool, tasks, _THREADS + 1)) as results:
+        with closing(in_order(self._pool, tasks, THREADS + 1)) as results:
             for plain, deflated in results:
                 digest.update(plain)
                 entry.CRC = isal_zlib.crc32(plain, entry.CRC)

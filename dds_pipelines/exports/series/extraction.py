@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from dds_pipelines.core.calendars import Window, microseconds
+from dds_pipelines.core.calendars import MICROSECOND, Window, microseconds
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.core.progress import Progress
@@ -160,7 +160,7 @@ class Extract:
         if not self.job.target.shape.marks_end:
             return self.clock
         longest = max(series.interval or timedelta() for series in self.series)
-        return Clock(self.zone, Window(self.window.start, self.window.end + longest))
+        return Clock(self.zone, Window(self.window.start, self.window.end + longest + MICROSECOND))
 
     def _sorted_tiles(self) -> Iterator[Readings]:
         progress = Progress("Writing", self.rows, "values")
@@ -196,6 +196,11 @@ class Extract:
         """The window's counts. They quote no value, so every login may see them."""
         found = self._findings.counts(self._index)
         return {"rows": self.rows, "series": len(self.series), **self.tally.totals(), **found}
+
+    @property
+    def qualities(self) -> dict[str, int]:
+        """How many values have each quality flag."""
+        return {flag: count for flag, count in self.tally.qualities.most_common() if flag}
 
     @property
     def warnings(self) -> list[str]:

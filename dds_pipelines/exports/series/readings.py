@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.calendars import MICROSECOND
 from dds_pipelines.exports.sources.catalog import Series
-from dds_pipelines.tabular.arrays import bytes_of, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, keep, offsets_of
 
 Numbers: TypeAlias = npt.NDArray[np.signedinteger[Any]]
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -65,6 +65,9 @@ class Readings:
     def flags(self) -> pa.Array:
         """The qualities, which are all empty if the source has none."""
         return pa.repeat("", len(self)) if self.qualities is None else self.qualities
+
+    def flags_or_null(self) -> pa.Array:
+        return keep(flags := self.flags(), pc.not_equal(flags, ""))
 
     def is_missing(self) -> Mask:
         offsets = offsets_of(self.values)

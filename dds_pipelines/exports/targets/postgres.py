@@ -6,12 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-import psycopg
 import pyarrow as pa
 from psycopg import sql
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.exports.config.target_spec import DatabaseTarget
 from dds_pipelines.exports.formats.manifest import describe_series
 from dds_pipelines.exports.formats.timestamps import Stamps
@@ -22,8 +21,17 @@ from dds_pipelines.exports.targets.outcomes import success
 from dds_pipelines.exports.targets.protocol import PublishContext
 from dds_pipelines.exports.targets.row_security import secure_export
 from dds_pipelines.runs.model import Outcome
-from dds_pipelines.storage.connections import Connection, connect, ensure_schema, fetch_value, lock
+from dds_pipelines.storage.connections import (
+    Connection,
+    column_types,
+    connect,
+    ensure_schema,
+    fetch_value,
+    lock,
+)
 from dds_pipelines.storage.copy import copy_batches
+from dds_pipelines.storage.errors import translated
+from dds_pipelines.storage.table_locks import lock_tables
 from dds_pipelines.tabular.arrays import keep
 
 _TABLES = {
@@ -34,11 +42,11 @@ _TABLES = {
     "export_varieties": """job text, source text, point text, variety text, label text,
         metadata jsonb NOT NULL, PRIMARY KEY (job, source, point, variety)""",
 }
-_COLUMNS = ("job", "source", "point", "variety", "timestamp", "value")
+_KEY = ("job", "source", "point", "variety", "timestamp")
 _COPY_ROWS = 40_000
 _SERIES = """unnest(%(source)b::text[], %(point)b::text[], %(variety)b::text[])
     WITH ORDINALITY AS s (source, point, variety, number)"""
-_HELD = """SELECT "timestamp", value FROM {table} v
+_HELD = """SELECT "timestamp", {held} FROM {table} v
     WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
       AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
 # Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
@@ -46,22 +54,23 @@ _HELD = """SELECT "timestamp", value FROM {table} v
 _MERGE = f"""
     WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
     differing AS (
-        SELECT %(job)s::text AS job, source, point, variety, "timestamp", a.value,
+        SELECT %(job)s::text AS job, source, point, variety, "timestamp", {{arrived}},
             held.number IS NULL AS is_new
         FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
         JOIN {_SERIES} USING (number)
         WHERE held.number IS NULL
-           OR held.value::text IS DISTINCT FROM a.value::text AND a.value::text <> 'NaN'),
+           OR ({{differs}}) AND a.value::text <> 'NaN'),
     added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
     changed AS (
         INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
-        ON CONFLICT (job, source, point, variety, "timestamp") DO UPDATE SET value = excluded.value)
+        ON CONFLICT (job, source, point, variety, "timestamp")
+        DO UPDATE SET ({{held}}) = ROW({{excluded}}))
     SELECT count(*) FROM differing"""
 # The job's rows in the window that a revision lacks, or has empty. It goes by export_varieties,
 # because a series may have left the catalogue, and the key of the values starts with the series.
 _FIND_WITHDRAWN = f"""
     WITH held AS (
-        SELECT source, point, variety, v.* FROM {{varieties}} s, LATERAL ({_HELD}) v
+        SELECT source, point, variety, "timestamp", value FROM {{varieties}} s, LATERAL ({_HELD}) v
         WHERE s.job = %(job)s),
     arrived AS (SELECT * FROM pg_temp.arriving JOIN {_SERIES} USING (number)),
     noted AS (
@@ -100,15 +109,13 @@ class PostgresTarget:
                 raise Unreachable(f'The login may not write to the schema "{schema}".')
 
     def publish(self, extract: Candidate, context: PublishContext) -> Outcome:
+        failure = f'The target "{extract.job.spec.target}" cannot be written'
         try:
-            with closing(self._connect()) as connection:
-                return self._publish(connection, extract, context)
-        except (psycopg.Error, Unreachable) as error:
-            context.attempt.check_cancelled()
-            reason = isinstance(error, psycopg.Error) and error.diag.message_primary
-            kind = BadData if isinstance(error, psycopg.DataError) else Unreachable
-            name = extract.job.spec.target
-            raise kind(f'The target "{name}" cannot be written: {reason or error}') from None
+            connection = self._connect()
+        except Unreachable as error:
+            raise Unreachable(f"{failure}: {error}") from None
+        with closing(connection), translated(failure, context.attempt.check_cancelled):
+            return self._publish(connection, extract, context)
 
     def _connect(self) -> Connection:
         url = self.spec.url
@@ -179,6 +186,17 @@ class _Tables:
                 create = sql.SQL("CREATE TABLE IF NOT EXISTS {} ({})")
                 table = sql.Identifier(self._schema, name)
                 connection.execute(create.format(table, sql.SQL(_TABLES[name])))
+        if self._extract.has_quality and "quality" not in self._held_columns():
+            with connection.transaction():
+                lock_tables(connection, [(self._schema, "export_values")])
+                add = sql.SQL("ALTER TABLE {} ADD IF NOT EXISTS quality text")
+                connection.execute(add.format(self._values))
+        self._held = self._held_columns()
+
+    def _held_columns(self) -> list[str]:
+        """What a row holds beside its key. The first job with flags adds `quality`."""
+        present = column_types(self._connection, self._schema, "export_values")
+        return ["value", *["quality"] * ("quality" in present)]
 
     def write(self, *, replace: bool, revise: bool) -> dict[str, int]:
         """How many rows were deleted, and how many inserted or changed."""
@@ -190,7 +208,7 @@ class _Tables:
             self._join_only_by("mergejoin")
             changes["written"] = self._ask(_MERGE)
         else:
-            changes["written"] = self._copy(self._values, _COLUMNS)
+            changes["written"] = self._copy(self._schema, "export_values", _KEY)
         self._describe()
         return changes
 
@@ -204,7 +222,16 @@ class _Tables:
         job, (start, end) = self._extract.job.id, self._extract.window
         varieties = sql.Identifier(self._schema, "export_varieties")
         composed = sql.SQL(query).format(
-            table=self._values, varieties=varieties, columns=_listed(_COLUMNS)
+            table=self._values,
+            varieties=varieties,
+            columns=_listed([*_KEY, *self._held]),
+            held=_listed(self._held),
+            arrived=_listed(self._held, "a"),
+            excluded=_listed(self._held, "excluded"),
+            differs=sql.SQL(" OR ").join(
+                sql.SQL("held.{0}::text IS DISTINCT FROM a.{0}::text").format(sql.Identifier(name))
+                for name in self._held
+            ),
         )
         values = {**self._names, "job": job, "start": start, "end": end}
         return fetch_value(self._connection, composed, values)
@@ -215,10 +242,10 @@ class _Tables:
     def _receive(self) -> None:
         prepare = """
             CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS
-                SELECT 0::bigint AS number, "timestamp", value FROM {} LIMIT 0;
+                SELECT 0::bigint AS number, "timestamp", {} FROM {} LIMIT 0;
             SET LOCAL jit = off"""
-        self._connection.execute(sql.SQL(prepare).format(self._values))
-        self._copy(sql.Identifier("pg_temp", "arriving"), ("number", "timestamp", "value"))
+        self._connection.execute(sql.SQL(prepare).format(_listed(self._held), self._values))
+        self._copy("pg_temp", "arriving", ("number", "timestamp"))
 
     def _withdraw(self) -> int:
         """Delete what the revision lacks, unless that is too much. Returns the number of rows."""
@@ -237,26 +264,27 @@ class _Tables:
             setting = [f"enable_{other}", str(other == method)]
             self._connection.execute("SELECT set_config(%s, %s, true)", setting)
 
-    def _copy(self, table: sql.Identifier, columns: Sequence[str]) -> int:
-        query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
-                   WHERE attrelid = %s::regclass"""
-        found: dict[str, str] = dict(self._connection.execute(query, [table.as_string()]))
+    def _copy(self, schema: str, table: str, key: Sequence[str]) -> int:
+        found, columns = column_types(self._connection, schema, table), [*key, *self._held]
         types = [found.get(name, "") for name in columns]
-        return copy_batches(self._connection, table, self._batches(columns), sql_types=types)
+        name, batches = sql.Identifier(schema, table), self._batches(key)
+        return copy_batches(self._connection, name, batches, sql_types=types)
 
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """The last two columns are timestamp and value. Those before tell the series."""
+    def _batches(self, key: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The key's last column is the timestamp. Those before tell the series."""
         extract, stamps = self._extract, Stamps(None, self._extract.clock)
         count = len(extract.series)
         by_series = {**self._names, "job": [extract.job.id] * count, "number": range(1, count + 1)}
-        keys = [pa.array(by_series[name]) for name in columns[:-2]]
+        names = [pa.array(by_series[name]) for name in key[:-1]]
         for tile in extract.tiles():
             arrays = [
-                *(key.take(tile.series) for key in keys),
+                *(column.take(tile.series) for column in names),
                 stamps.format(tile.times),
                 keep(tile.values, pa.array(~tile.is_missing())),
             ]
-            yield from pa.table(arrays, columns).to_batches(_COPY_ROWS)
+            if "quality" in self._held:
+                arrays.append(tile.flags_or_null())
+            yield from pa.table(arrays, [*key, *self._held]).to_batches(_COPY_ROWS)
 
     def _describe(self) -> None:
         for name, described in describe_series(self._extract).items():

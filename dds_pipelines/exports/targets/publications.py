@@ -38,6 +38,7 @@ class Publication:
     id: int
     range_start: datetime
     range_end: datetime
+    # Negative for a file that was set aside, undelivered.
     revision: int
     # Its file under the spool folder, if the target leaves one there.
     path: str | None
@@ -120,7 +121,7 @@ def take_turn(
 
 def next_revision(connection: Connection, run: Run) -> int:
     """The number of the next revision of the run's range."""
-    query = """SELECT coalesce(max(revision), 0) + 1 FROM dds.export_publications
+    query = """SELECT greatest(max(revision), 0) + 1 FROM dds.export_publications
                WHERE job = %s AND range_start = %s AND range_end = %s"""
     return int(fetch_value(connection, query, [run.job, run.range_start, run.range_end]))
 
@@ -143,7 +144,7 @@ def describe(
     size: int | None = None,
     outcome: Outcome | None = None,
 ) -> None:
-    """Record what it holds. Commit this before a file appears, for `outcome_of_crashed`."""
+    """Record what it holds. Commit this before a file appears, for `open_outcome`."""
     stored = outcome and Jsonb(
         {"result": outcome.result}
         | {name: list(map(storable, getattr(outcome, name))) for name in ("report", "warnings")}
@@ -156,25 +157,58 @@ def describe(
 
 def confirm(connection: Connection, publication: Publication, now: datetime) -> None:
     """Mark the revision as published."""
-    query = "UPDATE dds.export_publications SET published_at = %s, outcome = NULL WHERE id = %s"
+    query = "UPDATE dds.export_publications SET published_at = %s WHERE id = %s"
     connection.execute(query, [now, publication.id])
 
 
-def outcome_of_crashed(
-    project_folder: ProjectFolder, connection: Connection, run: Run
-) -> Outcome | None:
-    """What an earlier attempt achieved, if its file appeared but its success was not recorded."""
-    query = """SELECT path, outcome FROM dds.export_publications
+def close(connection: Connection, run: Run) -> None:
+    """Record that the run has nothing more to do with its files."""
+    query = "UPDATE dds.export_publications SET outcome = NULL WHERE run_id = %s"
+    connection.execute(query, [run.id])
+
+
+def open_outcome(project_folder: ProjectFolder, connection: Connection, run: Run) -> Outcome | None:
+    """What an earlier attempt achieved, if it crashed or failed after its file had appeared."""
+    query = """SELECT path, bytes, outcome FROM dds.export_publications
         WHERE run_id = %s AND published_at IS NOT NULL AND outcome IS NOT NULL ORDER BY id DESC"""
     row = connection.execute(query, [run.id]).fetchone()
-    return Outcome(**row[1]) if row and (project_folder.spool / row[0]).is_file() else None
+    return Outcome(**row[2]) if row and _is_ours(project_folder.spool / row[0], row[1]) else None
+
+
+def is_used(connection: Connection, path: str) -> bool:
+    """Whether a file has had this path, even if it is gone."""
+    query = "SELECT true FROM dds.export_publications WHERE path = %s LIMIT 1"
+    return bool(fetch_value(connection, query, [path]))
+
+
+def set_undelivered_aside(project_folder: ProjectFolder, connection: Connection, run: Run) -> None:
+    """Free the names and revisions of the range's files whose runs ended before they were sent.
+
+    The receiver then gets the name that it expects. Such a file keeps its download link.
+    """
+    condition = """(job, range_start, range_end) = (%s, %s, %s) AND revision > 0
+        AND published_at IS NOT NULL AND outcome IS NOT NULL AND EXISTS (
+            SELECT FROM dds.runs r WHERE r.id = run_id AND r.state IN ('failed', 'cancelled'))"""
+    for found in _select(connection, condition, [run.job, run.range_start, run.range_end]):
+        file = found.file(project_folder)
+        aside = file.with_stem(f"{file.stem}.undelivered-{found.id}")
+        if _is_ours(file, found.bytes):
+            file.rename(aside)
+        query = "UPDATE dds.export_publications SET revision = -id, path = %s WHERE id = %s"
+        connection.execute(query, [str(aside.relative_to(project_folder.spool)), found.id])
+
+
+def _is_ours(path: Path, size: int | None) -> bool:
+    """A file of another size is not the one that we wrote."""
+    return path.is_file() and not path.is_symlink() and path.stat().st_size == size
 
 
 def latest(
     connection: Connection, job: str, ranges: Collection[Window]
 ) -> dict[Window, Publication]:
     """The latest revision of each range that has one."""
-    condition = """job = %s AND published_at IS NOT NULL AND (range_start, range_end) IN (
+    condition = """job = %s AND published_at IS NOT NULL AND revision > 0
+        AND (range_start, range_end) IN (
         SELECT * FROM unnest(%s::timestamptz[], %s::timestamptz[])) ORDER BY revision"""
     bounds = [[window[side] for window in ranges] for side in (0, 1)]
     return {
@@ -221,8 +255,7 @@ def remove_expired(project_folder: ProjectFolder, connection: Connection, now: d
     for found in _select(connection, condition, [cutoff]):
         path = found.file(project_folder)
         try:
-            # A file of another size is not the one that we wrote.
-            if path.is_file() and not path.is_symlink() and path.stat().st_size == found.bytes:
+            if _is_ours(path, found.bytes):
                 path.unlink(missing_ok=True)
         except OSError as error:
             refusal = refusal or error

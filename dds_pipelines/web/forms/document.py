@@ -167,6 +167,8 @@ class Document:
         errors: dict[str, str] = {}
         for problem in error.problems:
             places = [n for n in ("name", *self.kind.fields) if _is_within(problem.field, n)]
+            # A problem of a whole group is shown at its first field.
+            places += [n for n in self.kind.fields if n.startswith(f"{problem.field}.")]
             if problem.file == label and places:
                 text = f"{problem.message.rstrip('.')}. {problem.remedy}"
                 errors.setdefault(places[0], text.replace(" Add it.", "").strip())
@@ -214,15 +216,16 @@ def _at(document: Any, place: str) -> Any:
 
 
 def _put(document: dict[str, Any], place: str, value: Any) -> None:
-    *groups, last = place.split(".")
-    for key in groups:
-        if not isinstance(document.get(key), dict):
-            document[key] = {}
-        document = document[key]
+    """None removes the field, and its group with the last of them."""
+    key, _, rest = place.partition(".")
+    if rest:
+        group = document[key] if isinstance(document.get(key), dict) else {}
+        _put(group, rest, value)
+        value = group or None
     if value is None:
-        document.pop(last, None)
+        document.pop(key, None)
     else:
-        document[last] = value
+        document[key] = value
 
 
 def _escaped(value: Any) -> Any:

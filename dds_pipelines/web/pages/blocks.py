@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import DdsError, InvalidConfig
-from dds_pipelines.exports import BlockSpec, ConfigLoader, Series, Sources, search
+from dds_pipelines.exports import BlockSpec, ConfigLoader, Series, Sources, plan_export, search
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.forms import fields
 from dds_pipelines.web.forms.document import Document, Kind
@@ -32,9 +32,22 @@ BLOCK = Kind(
         "points": fields.LIST,
         "varieties": fields.LIST,
         "where": fields.CONDITIONS,
+        "exclude": fields.LIST,
         "labels": fields.LABELS,
+        "resample.interval": fields.LINE,
+        "resample.function": fields.LINE,
+        **dict.fromkeys(("factor", "unit", "sum_as", "variety_suffix"), fields.LINE),
     },
 )
+_FUNCTIONS = {
+    "": "None: keep the interval",
+    "sum": "Sum",
+    "mean": "Mean",
+    "min": "Minimum",
+    "max": "Maximum",
+    "last": "Last value",
+    "difference": "Difference of meter readings",
+}
 
 
 @routes.add("GET POST", "/dds/new/block", Role.USER)
@@ -103,7 +116,7 @@ def delete_block(context: RequestContext, name: str) -> Response:
 
 
 def _check(context: RequestContext, document: Document, spec: BlockSpec) -> None:
-    document.loader.block(document.name, spec)
+    block = document.loader.block(document.name, spec)
     try:
         series = _matches(document.loader, spec)
     except DdsError as error:
@@ -114,6 +127,7 @@ def _check(context: RequestContext, document: Document, spec: BlockSpec) -> None
     if not all(cleared):
         reason = "This search also matches series above your clearance."
         raise FormErrors({"": f"{reason} Narrow it, or name the points."})
+    plan_export(Sources(document.loader), [block])
 
 
 def _names_hidden_series(
@@ -125,7 +139,7 @@ def _names_hidden_series(
     for one in catalog:
         words = visible if context.account.is_cleared_for(one.confidentiality) else hidden
         words.update((one.point, one.variety, one.name, *one.metadata.values()))
-    written = {*spec.points, *spec.varieties, *spec.labels, *spec.text.split()}
+    written = {*spec.points, *spec.varieties, *spec.exclude, *spec.labels, *spec.text.split()}
     return not (hidden - visible).isdisjoint(written.union(*spec.where.values()))
 
 
@@ -143,7 +157,8 @@ def _templates_with(loader: ConfigLoader, block: str) -> list[str]:
 
 
 def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:
-    return {"sources": {name: name for name in document.loader.sources.names}}
+    sources = {name: name for name in document.loader.sources.names}
+    return {"sources": sources, "functions": _FUNCTIONS}
 
 
 _EDITOR = Editor(BLOCK, "block", _check, _choices)

@@ -40,6 +40,11 @@ routes = Routes()
 _DEFAULT_DAYS = 14
 # As many as there are colours.
 _SERIES_PER_PAGE = 8
+_MEDIA_TYPES = {
+    "zip": "application/zip",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    "parquet": "application/vnd.apache.parquet",
+}
 
 
 @routes.add("GET", "/dds/jobs/{name}/preview", Role.USER)
@@ -51,7 +56,7 @@ def preview_job(context: RequestContext, name: str) -> Response:
     try:
         window, zone = _read(values)
         with _opened(context, job, window, zone) as data:
-            form["shown"] = _shown(context, data, window, zone)
+            form["shown"] = _shown(context, data, zone)
     except FormErrors as error:
         return context.page("preview", error.status, errors=error.errors, **form)
     context.audit("preview", f"export {name}", window.formatted(zone))
@@ -65,20 +70,20 @@ def download_preview(context: RequestContext, name: str) -> Response:
     context.account.require_download_right()
     job = export_job(context, name)
     window, zone = _read(_asked(context, job))
-    is_csv = context.query.get("format") == "csv"
+    is_csv = context.query.get("format") == "csv" or job.file_format == "csv"
     with ExitStack() as until_written:
         # Whole before the first byte is sent, so that a failure cannot pass for a short file.
         # It has no name, and is gone once it is closed.
         file = until_written.enter_context(tempfile.TemporaryFile(dir=job.project_folder.var))
         with _opened(context, job, window, zone) as data:
-            (data.write_csv if is_csv else data.write_zip)(file)
+            (data.write_csv if is_csv else data.write_file)(file)
         context.audit("download preview", f"export {name}", window.formatted(zone))
         until_written.pop_all()
     days = "_".join(f"{moment.astimezone(zone):%Y-%m-%d}" for moment in window)
-    file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else 'zip'}")
+    file_name = quote(f"{name}_preview_{days}.{'csv' if is_csv else job.file_format}")
     headers = HEADERS | {"Content-Disposition": f"attachment; filename*=utf-8''{file_name}"}
     headers["Content-Length"] = str(file.seek(0, 2))
-    kind = f"text/csv; charset={data.csv.encoding}" if is_csv else "application/zip"
+    kind = f"text/csv; charset={data.csv.encoding}" if is_csv else _MEDIA_TYPES[job.file_format]
     return StreamingResponse(_chunks(file), headers=headers, media_type=kind)
 
 
@@ -134,18 +139,18 @@ def _reason(context: RequestContext, job: ExportJob, error: DdsError) -> str:
     return describe(error)
 
 
-def _shown(
-    context: RequestContext, data: Preview, window: Window, zone: ZoneInfo
-) -> dict[str, Any]:
+def _shown(context: RequestContext, data: Preview, zone: ZoneInfo) -> dict[str, Any]:
     by_variety = sorted(range(len(data.series)), key=lambda number: data.series[number].variety)
     page = page_of(context, by_variety, _SERIES_PER_PAGE)
     series = [data.series[number] for number in page.rows]
-    samples = sample(data.batches(), page.rows, window)
+    # The ends of intervals reach to the end of the range, and may lie beyond it.
+    shown = data.clock_of_stamps.span
+    samples = sample(data.batches(), page.rows, shown)
     return {
         "page": page,
         "total": data.rows,
         "series": list(zip(series, samples, strict=True)),
-        "charts": _charts(series, samples, window, zone),
+        "charts": _charts(series, samples, shown, zone),
         "rows": [
             (format_time(moment_at(time), zone), cells) for time, cells in first_rows(samples)
         ],

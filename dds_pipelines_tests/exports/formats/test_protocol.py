@@ -12,7 +12,7 @@ class Lines:
 
 
 def test_another_format_gets_deduplicated_values_and_revisions(setup, monkeypatch):
-    monkeypatch.setattr(kinds, "ZipFormat", lambda csv: Lines())
+    monkeypatch.setattr(kinds, "open_format", lambda spec: Lines())
     rows = "2024-05-01 01:00,3\n2024-05-01 00:00,1\n2024-05-01 00:00,2\n"
     setup.csv(f"time,load\n{rows}", interval="1h")
     for ending in ("_r001.txt", "_r002.txt"):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window, microseconds, moment_at
 from dds_pipelines.exports.calculation.plan import plan_export
-from dds_pipelines.exports.formats import csv_layouts as layouts
+from dds_pipelines.exports.formats import csv_layouts, layouts
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.preview import Preview
 from dds_pipelines.exports.series import external_sort, extraction
@@ -45,7 +45,7 @@ def test_any_arrival_order_gives_the_sorted_file_and_true_counts(
         (external_sort, "MARK_EVERY", 2),
         (extraction, "TILE_ROWS", 6),
         (layouts, "MOST_CELLS_AT_ONCE", 8),
-        (layouts, "MOST_STAMPS_KEPT", 6),
+        (csv_layouts, "MOST_STAMPS_KEPT", 6),
     ):
         monkeypatch.setattr(module, name, size)
     varieties = {"0": {"interval": "15min"}, "1": {}, "2": {"interval": "30min"}}
