@@ -53,11 +53,11 @@ class SqlDatabase:
         columns = [f"{column} {kind}" for column, kind in sql_types.items()]
         columns += ["version integer"] * self.is_versioned + ["PRIMARY KEY (id)"] * self.has_keys
         self.drop(table)
-        self.execute([(f"CREATE TABLE {table} ({', '.join(columns)})", None)])
+        self.execute([(f'CREATE TABLE "{table}" ({", ".join(columns)})', None)])
         self.write({table: {}}, {table: rows})
 
     def drop(self, table):
-        self.execute([(f"DROP TABLE IF EXISTS {table}", None)])
+        self.execute([(f'DROP TABLE IF EXISTS "{table}"', None)])
 
     def compact(self, table):
         self.execute([(self.compaction.format(table), None)])
@@ -74,16 +74,17 @@ class SqlDatabase:
 
     def _statements(self, table, before, after):
         mark, names = self.placeholder, [*COLUMNS[table], *["version"] * self.is_versioned]
+        name = f'"{table}"'
         for key in before.keys() - after.keys():
-            yield f"DELETE FROM {table} WHERE id = {mark}", [key]
+            yield f"DELETE FROM {name} WHERE id = {mark}", [key]
         for key, row in after.items():
             values = [None if row[c] is None else str(row[c]) for c in COLUMNS[table]]
             values += [next(self._versions)] * self.is_versioned
             if key not in before:
-                yield f"INSERT INTO {table} VALUES ({', '.join([mark] * len(values))})", values
+                yield f"INSERT INTO {name} VALUES ({', '.join([mark] * len(values))})", values
             elif row != before[key]:
                 columns = ", ".join(f"{column} = {mark}" for column in names)
-                yield f"UPDATE {table} SET {columns} WHERE id = {mark}", [*values, key]
+                yield f"UPDATE {name} SET {columns} WHERE id = {mark}", [*values, key]
 
 
 class Postgres(SqlDatabase):
@@ -101,7 +102,7 @@ class Postgres(SqlDatabase):
 
 
 class MariaDb(SqlDatabase):
-    compaction = "OPTIMIZE TABLE {}"
+    compaction = 'OPTIMIZE TABLE "{}"'
 
     def open(self, request):
         self.url = request.getfixturevalue("mariadb")()
@@ -110,6 +111,7 @@ class MariaDb(SqlDatabase):
     @contextmanager
     def cursor(self):
         with self._engine.begin() as connection:
+            connection.exec_driver_sql("SET sql_mode = 'ANSI_QUOTES'")
             yield connection.connection.cursor()
 
 

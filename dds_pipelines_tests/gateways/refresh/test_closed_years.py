@@ -1,0 +1,63 @@
+"""No run changes a closed year, and everything else is loaded."""
+
+import pytest
+
+from dds_pipelines_tests.gateways.refresh.test_moves import either, places  # noqa: F401
+from dds_pipelines_tests.gateways.refresh.test_rows import MORE, is_mirrored
+
+CLOSED = {2024: ["a"]}
+VERSIONS = "id, xmin::text"
+
+
+def test_a_change_fails_by_key_and_column_until_the_year_is_reopened(erp):
+    erp.sql(MORE)
+    erp.run()
+    erp.configure(closed_years=CLOSED)
+    before = erp.staged(VERSIONS)
+    erp.sql("UPDATE postings SET amount = 1000 WHERE id IN (2, 5)")
+    for options in ([], ["--force"], ["--accept-loss", "all"]):
+        error = erp.run(*options, code=1).err
+        assert "postings, key 2, amount 20.50 to 1000.00, in closed year 2024 of tenant a." in error
+    assert "reopen erp --year 2024" in erp.run("--truncate", "--yes", code=2).err
+    assert {row for row, _ in set(erp.staged(VERSIONS)) - set(before)} == {1, 4, 5}
+    assert erp.troubles("--cached") == {("a", 2024): "failed"}
+    erp.configure()
+    assert erp.loaded() == {("a", 2024)} and is_mirrored(erp)
+
+
+def test_what_leaves_the_values_alone_writes_nothing_and_raises_no_alarm(either):  # noqa: F811
+    either.run()
+    either.configure(closed_years={2023: "all", 2024: "all"})
+    before = either.staged(VERSIONS)
+    either.sql("UPDATE postings SET amount = amount + 1")
+    either.run(code=1)
+    either.sql("UPDATE postings SET amount = amount - 1")
+    assert (either.loaded(), either.loaded("--force"), either.troubles()) == (set(), set(), {})
+    assert either.staged(VERSIONS) == before
+    either.project.sql("UPDATE staging.postings SET note = 'tampered' WHERE id = 2")
+    assert either.loaded() == {("a", 2024)} and is_mirrored(either)
+
+
+def test_exempt_columns_tables_and_new_tables_are_loaded(either):  # noqa: F811
+    either.sql("CREATE TABLE open AS TABLE postings; CREATE TABLE later AS TABLE postings")
+    tables = {name: {"date_column": "day"} for name in ("postings", "open", "later")}
+    either.configure({name: tables[name] for name in ("postings", "open")})
+    either.run()
+    exempt = {"postings": ["note"], "open": "all"}
+    either.configure(tables, closed_years=CLOSED, may_change_when_closed=exempt)
+    either.sql("UPDATE postings SET note = 'paid' WHERE id = 2")
+    assert either.loaded(table="postings") == {("a", 2024)} and is_mirrored(either)
+    either.sql("DELETE FROM open WHERE id = 2; UPDATE postings SET amount = 0 WHERE id = 2")
+    either.run(code=1)
+    assert (either.staged(table="open"), len(either.staged(table="later"))) == ([1, 3, 4, 5], 5)
+
+
+@pytest.mark.parametrize("options", [[], ["--year", "2025"]], ids=["whole", "narrowed"])
+def test_a_row_that_leaves_a_closed_year_is_not_staged_twice(either, options):  # noqa: F811
+    either.run()
+    either.configure(closed_years=CLOSED)
+    before = places(either)
+    either.sql("""UPDATE postings SET day = '2025-01-01' WHERE id = 2;
+        INSERT INTO postings VALUES (6, 'b', '2025-01-01')""")
+    assert "in closed year 2024" in either.run(*options, code=1).err
+    assert places(either) == [*before, (6, "b", 2025)]
