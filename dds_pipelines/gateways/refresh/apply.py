@@ -17,7 +17,7 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
-from dds_pipelines.gateways.refresh.closed_years import ClosedYearGuard
+from dds_pipelines.gateways.refresh.closed_years import ClosedYearGuard, refuse_truncate
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices, hold_back_losses
 from dds_pipelines.gateways.refresh.moves import Moves, Ties
@@ -53,6 +53,7 @@ def refresh(gateway: Gateway, attempt: Attempt, report: Report) -> None:
     try:
         with gateway.connect() as target, attempt.on_cancel(target.cancel_safe):
             ensure_state(target, gateway.schema)
+            refuse_truncate(gateway, request, target)
             remove_private_data(gateway, target, report)
             again = Ties()
             for reads in range(1, MOST_READS + 1):

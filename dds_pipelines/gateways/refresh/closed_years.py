@@ -1,20 +1,23 @@
 """Keeps the rows of closed years as they are, and says what the source has changed there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from dds_pipelines.core.errors import PermanentError, UsageError
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.differences import RowDifference, row_differences
-from dds_pipelines.gateways.gateway import Gateway
+from dds_pipelines.gateways.flow import GatewayFolder
+from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.staging.merge import Merge
 from dds_pipelines.gateways.staging.state import StagingState
+from dds_pipelines.storage.connections import Connection
 
 _ROWS_NAMED = 3
 
@@ -25,14 +28,26 @@ class ClosedYearChanged(PermanentError):
     shows_data = True
 
 
-def refuse_truncate(gateway: str, state: StagingState, syncs: Iterable[TableSync]) -> None:
-    """Raise if one of the tables holds rows of a closed year."""
-    for sync in syncs:
-        for key, stored in state.slices(sync.table.name).items():
-            if stored.staged_rows and sync.is_closed(key):
+def refuse_truncate(gateway: Gateway, request: RefreshRequest, target: Connection) -> None:
+    """Raise if the request would truncate a table that holds any gateway's closed year."""
+    if request.truncate is None:
+        return
+    selection = gateway.selection(request.select)
+    datasets = {table.table_name: table.dataset for table in gateway.state(target).own_tables()}
+    datasets |= {table.name: table.dataset for table in gateway.known_tables()}
+    chosen = [name for name, dataset in datasets.items() if selection.has_dataset(dataset)]
+    others = [
+        other
+        for other in GatewayFolder(gateway.project_folder).valid()[0]
+        if other.target_identity == gateway.target_identity
+        and other.spec.source_id in request.truncate
+    ]
+    for owner, name in product([gateway, *others], request.tables or chosen):
+        for key, stored in owner.state(target).slices(name).items():
+            if stored.staged_rows and owner.spec.closed.guards(name, key):
                 raise UsageError(
-                    f"TRUNCATE would take the rows of {sync.table.name} in closed year {key.year}. "
-                    f"Reload the open years with --force, or run `dds gateway reopen {gateway} "
+                    f"TRUNCATE would take the rows of {name} in closed year {key.year}. Reload "
+                    f"the open years with --force, or run `dds gateway reopen {owner.name} "
                     f"--year {key.year}` first."
                 )
 

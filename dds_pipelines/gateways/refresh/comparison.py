@@ -222,7 +222,7 @@ class Comparison:
         may_patch = not self._is_again and self.request.truncate is None
         intact = {k: sync.stored[k] for k in found if may_patch and sync.may_patch(k)}
         earlier = self.state.key_ranges(table.name, intact) if intact else {}
-        ranges = self.source.key_ranges(table, found, earlier) if found else {}
+        ranges = self.source.key_ranges(table, found, earlier) if found and table.key else {}
         patches = {
             key: patch
             for key in ranges.keys() & earlier.keys()

@@ -6,7 +6,6 @@ from datetime import datetime
 
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.checks import warm_up
-from dds_pipelines.gateways.refresh.closed_years import refuse_truncate
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.moves import follow_moves
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan, TablePlan
@@ -27,9 +26,7 @@ class Planner:
     def plan(self) -> RefreshPlan:
         comparison, request = self._comparison, self._request
         comparison.choose()
-        if self._truncates:
-            refuse_truncate(comparison.gateway.name, comparison.state, comparison.syncs)
-        else:
+        if not self._truncates:
             comparison.for_each(comparison.keep_shape)
         comparison.for_each(self._prepare)
         if not comparison.is_dry_run and (request.force or comparison.must_read()):

@@ -40,7 +40,8 @@ class Merge:
         """Call it once the table is locked. `columns` are the source's, past and present."""
         self._target, self._sync, self._staging = target, sync, sync.staging
         self._types = sync.staging.held(target).types
-        self.columns = [name for name in columns if staged_column_name(name) in self._types]
+        by_staged_name = {staged_column_name(name): name for name in columns}
+        self.columns = [by_staged_name[name] for name in self._types if name in by_staged_name]
         staged = [*own_columns(sync.table), *map(staged_column_name, self.columns)]
         self._listed = ", ".join(map(quote, staged))
         self._number = next(_numbers)

@@ -119,7 +119,8 @@ class StagingTable:
         table = f"{literal(self.name)}::regclass"
         [(pages, transaction, types)] = target.execute(f"""
             SELECT pg_relation_size({table}) / current_setting('block_size')::integer,
-                txid_current() % {2**32}, json_object_agg(attname, format_type(atttypid, atttypmod))
+                txid_current() % {2**32},
+                json_object_agg(attname, format_type(atttypid, atttypmod) ORDER BY attnum)
             FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
         page = max(pages - _SPARE_PAGES, 0)
         return Held(types, f"ctid >= '({page},0)' AND xmin = '{transaction}'")

@@ -58,6 +58,6 @@ def test_a_row_that_leaves_a_closed_year_is_not_staged_twice(either, options):  
     either.configure(closed_years=CLOSED)
     before = places(either)
     either.sql("""UPDATE postings SET day = '2025-01-01' WHERE id = 2;
-        INSERT INTO postings VALUES (6, 'b', '2025-01-01')""")
+        INSERT INTO postings VALUES (6, 'b', '2025-01-01'), (7, 'b', '2025-01-01')""")
     assert "in closed year 2024" in either.run(*options, code=1).err
-    assert places(either) == [*before, (6, "b", 2025)]
+    assert places(either) == [*before, (6, "b", 2025), (7, "b", 2025)]

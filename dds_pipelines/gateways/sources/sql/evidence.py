@@ -62,7 +62,7 @@ class Evidence:
         part = self._part
         fixed = (part.spec.tenant_column or part.context.spec.tenants.column, part.spec.year_column)
         numbers = (f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed)
-        return next(numbers, None) if self.checksums and part.table.key else None
+        return next(numbers, None) if self.checksums else None
 
     def survey(
         self, selection: Selection, summed: Sequence[str], spill: TableSpill

@@ -89,15 +89,20 @@ class MariaDb(Packed):
         return f"SUM({field.sql})" if field.column.kind in ("decimal", "integer") else None
 
     def checksum(self, fields: Sequence[Field]) -> str:
-        values = ", ".join(f"IFNULL({self._hashable(field)}, '')" for field in fields)
-        # CRC32 is linear, so two rows that swap a value could keep their sum. Its digits are not.
+        """CRC32, since MD5 takes twice as long.
+
+        It is linear in its input's bits, so some edits and swapped values would cancel out.
+        Writing texts in hex, and the row's CRC in digits, takes that pattern away.
+        """
+        values = ", ".join(map(self._hashable, fields))
         return f"SUM(CRC32(CRC32(CONCAT_WS(',', {values}))))"
 
     def _hashable(self, field: Field) -> str:
-        """Never empty, without a comma, and short however long the value is."""
+        """Empty only for NULL, without a comma, and short however long the value is."""
         if field.column.kind in ("integer", "decimal", "date", "timestamp"):
-            return field.sql
-        return f"CRC32({self.value(field)})"
+            return f"IFNULL({field.sql}, '')"
+        # HEX gives NULL if its result outgrows max_allowed_packet.
+        return f"COALESCE(CRC32(HEX({self.value(field)})), CRC32({self.value(field)}), '')"
 
     def quotient(self, value: str, divisor: int) -> str:
         return f"({value} DIV {divisor})"

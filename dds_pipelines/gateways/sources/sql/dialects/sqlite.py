@@ -174,7 +174,7 @@ class Sqlite(Packed):
 
 def _hash(*values: object) -> int:
     """Of 36 bits and signed, so that no sum overflows."""
-    return (xxh3_64_intdigest(repr(values)) >> 28) - 2**35
+    return (xxh3_64_intdigest(repr(values).encode()) >> 28) - 2**35
 
 
 def _dated(column: SourceColumn, spellings: set[int | None]) -> SourceColumn:
