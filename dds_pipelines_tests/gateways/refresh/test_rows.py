@@ -38,8 +38,8 @@ def rows_read(result):
 
 
 def changes(erp):
-    return erp.project.sql("""SELECT fiscal_year, change, key, columns, rows FROM staging._dds_changes
-        WHERE run_id = (SELECT max(id) FROM dds.runs) ORDER BY 1, 2, 3""")
+    return erp.project.sql("""SELECT fiscal_year, change, key, columns, rows
+        FROM staging._dds_changes WHERE run_id = (SELECT max(id) FROM dds.runs) ORDER BY 1, 2, 3""")
 
 
 def test_a_night_reads_a_few_ranges_and_writes_and_records_only_what_differs(ledger):

@@ -77,7 +77,7 @@ class Evidence:
         checksums, ends = self.checksums, []
         if spill.wants_digest:
             values = db.staged_values(part.fields, spill.staged_types)
-            checksums = [f"sum({row_hash(values)})"] if values else []
+            checksums = [f"sum({row_hash(values, spill.staged_types.values())})"] if values else []
         elif self._ranged_by:
             ends = [f"{end}({self._ranged_by.sql})" for end in ("MIN", "MAX")]
         rows = part.totals(selection, [*sums.values(), *checksums, *ends])
