@@ -59,7 +59,7 @@ class Decimals:
         if not (shifts := scales - self.scales).any():
             return self.units
         powers = _POWERS[shifts] if shifts.max() <= _INT64_DIGITS else 10 ** shifts.astype(object)
-        return _with_room(self.units, 10 ** int(shifts.max())) * powers
+        return np.asarray(_with_room(self.units, 10 ** int(shifts.max())) * powers)
 
     def reduced(self, function: np.ufunc, starts: Numbers) -> "Decimals":
         """The sum, minimum or maximum of each stretch, at the largest scale in it."""

@@ -68,7 +68,7 @@ def deliver(job: JobConfig, outcome: Outcome, context: PublishContext) -> Outcom
                 "exports the window under the name of its next revision."
             ) from None
         sent = f"{place}/{name}"
-        result, report = outcome.result | {"sent_to": sent}, [*outcome.report, f"Sent to: {sent}"]
+        result, report = {**outcome.result, "sent_to": sent}, [*outcome.report, f"Sent to: {sent}"]
         outcome = replace(outcome, result=result, report=report)
     with platform.transaction():
         watchlist.record_success(platform, job, attempt, outcome, context.clock())

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 import paramiko
+from paramiko.pkey import UnknownKeyType
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import Unreachable
@@ -112,7 +114,7 @@ class SftpFolder:
             return paramiko.PKey.from_type_string(
                 words[words.index(data) - 1], base64.b64decode(data)
             )
-        except (ValueError, paramiko.SSHException, paramiko.UnknownKeyType):
+        except (ValueError, paramiko.SSHException, UnknownKeyType):
             raise Unreachable(
                 f"The `host_key` of {self.spec.place} is cut off or damaged."
             ) from None
@@ -120,14 +122,17 @@ class SftpFolder:
     def _private_key(self) -> paramiko.PKey | None:
         if not (file := self.spec.private_key_file):
             return None
-        phrase = self.spec.passphrase.get_secret_value().encode() if self.spec.passphrase else None
+        # It takes bytes, although its type hints say text.
+        phrase: Any = (
+            self.spec.passphrase.get_secret_value().encode() if self.spec.passphrase else None
+        )
         try:
             return paramiko.PKey.from_path(
                 self.project_folder.root / Path(file).expanduser(), phrase
             )
         except OSError as error:
             raise Unreachable(f"The private key {file} cannot be read: {error.strerror}.") from None
-        except (TypeError, ValueError, paramiko.SSHException, paramiko.UnknownKeyType):
+        except (TypeError, ValueError, paramiko.SSHException, UnknownKeyType):
             raise Unreachable(
                 f"{file} is no private key in OpenSSH's or PEM's format, or its `passphrase` is "
                 "missing or wrong."

@@ -221,3 +221,25 @@ def test_what_is_in_use_cannot_be_deleted(web, plant):
 @given(st.lists(st.text(' ,"a=*ä').map(str.strip).filter(bool), min_size=1))
 def test_a_list_reads_back_as_it_is_shown(entries):
     assert fields.LIST.read(fields.LIST.show(entries)) == entries
+
+
+def test_a_block_gets_a_calculation_which_the_preview_shows(web, plant):
+    browser, edit = web.user(AUTHOR), "/dds/blocks/works/edit"
+    interval, function = "resample.interval", "resample.function"
+    daily = {interval: "1d", function: "sum"}
+    assert problems_on(submit(browser, edit, **{interval: "1d"})).keys() == {function}
+    assert (
+        "do not add up"
+        in problems_on(submit(browser, edit, **daily | {interval: "5min"}))[interval]
+    )
+    assert "different units" in problems_on(submit(browser, edit, sum_as="a/b"))["sum_as"]
+    assert submit(browser, edit, **daily, factor="0.5", exclude="mill").status_code == 303
+    assert (
+        submit(browser, EDIT, day_start="6:00", min_completeness_percent="99.5").status_code == 303
+    )
+    assert spec_of(plant).min_completeness_percent == 99.5
+    plant.write("config/targets/files.yaml", {"kind": "files", "directory": "out", "format": "csv"})
+    file = browser.get("/dds/jobs/daily/preview/download?from=2024-05-01&to=2024-05-02")
+    assert file.text.splitlines()[1:] == ["river,level,2024-05-01T06:00:00+00:00,144.000"]
+    assert submit(browser, edit, **dict.fromkeys(daily, "")).status_code == 303
+    assert "resample" not in (plant.root / "config/blocks/works.yaml").read_text()
