@@ -48,6 +48,12 @@ class Columns:
             f"{self._staged_value(n, kind)} AS {quote(n)}" for n, kind in types.items()
         )
 
+    @property
+    def staged_types(self) -> list[str]:
+        """The types of `staged_fields`, without the gateway's own columns."""
+        kinds = self.by_staged_name.items()
+        return [self._staged[name] if name in self._unrelated else kind for name, kind in kinds]
+
     def _staged_value(self, name: str, kind: str) -> str:
         staged = self._staged.get(name)
         if staged is None:

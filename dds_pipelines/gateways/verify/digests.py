@@ -42,10 +42,14 @@ class HashedRows:
     # The expressions for a row's tenant and year, and for its values.
     place: tuple[str, str]
     values: Sequence[str]
+    types: Sequence[str]
 
     def contents(self, summed: Mapping[str, str]) -> dict[TenantYear, Content]:
         """By slice. `summed` has the expression of each column that is added up."""
-        totals = ["count(*)", *(f"sum({v})" for v in (row_hash(self.values), *summed.values()))]
+        totals = [
+            "count(*)",
+            *(f"sum({v})" for v in (row_hash(self.values, self.types), *summed.values())),
+        ]
         query = f"""SELECT {", ".join([*self.place, *totals])}
             FROM {self.relation} WHERE {self.condition} GROUP BY 1, 2"""
         return {
@@ -73,7 +77,7 @@ class HashedRows:
 
     @property
     def _hash(self) -> str:
-        return row_hash([*self.place, *self.values])
+        return row_hash([*self.place, *self.values], ["text", "integer", *self.types])
 
 
 def differing_buckets(source: Iterable[Buckets], staged: Buckets) -> set[int]:

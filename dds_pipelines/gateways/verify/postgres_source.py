@@ -8,7 +8,6 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.base import Source
 from dds_pipelines.gateways.sources.sql.database import Query
-from dds_pipelines.gateways.sources.sql.dialects.postgres import Postgres, staged_value
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.source import SqlSource
 from dds_pipelines.gateways.verify.digests import Buckets, HashedRows
@@ -21,13 +20,12 @@ class PostgresTable:
         self._parts, self._spill = parts, spill
 
     @classmethod
-    def of(cls, source: Source, spill: TableSpill, columns: list[str]) -> Self | None:
-        """None unless each part can hash these very columns as staging does."""
+    def of(cls, source: Source, spill: TableSpill) -> Self | None:
+        """None unless each part can hash the staged columns as staging does."""
         parts = source.parts(spill.table) if isinstance(source, SqlSource) else ()
         can_hash = all(
-            isinstance(part.db, Postgres)
-            and [field.column.name for field in part.fields] == columns
-            and not any(field.convert for field in part.fields)
+            [field.column.name for field in part.fields] == list(spill.staged_types)
+            and part.db.staged_values(part.fields, spill.staged_types)
             for part in parts
         )
         return cls(parts, spill) if parts and can_hash else None
@@ -52,5 +50,7 @@ class PostgresTable:
     def _rows(self, part: Part, query: Query) -> HashedRows:
         types = self._spill.staged_types
         place = f"({query.tenant or 'NULL'})::text", f"({query.year or 'NULL'})::integer"
-        values = [staged_value(field, types[field.column.name]) for field in query.fields]
-        return HashedRows(part.db.rows, query.source, query.condition, place, values)
+        values = part.db.staged_values(query.fields, types)
+        return HashedRows(
+            part.db.rows, query.source, query.condition, place, values, [*types.values()]
+        )

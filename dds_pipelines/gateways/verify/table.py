@@ -73,7 +73,7 @@ class TableVerifier:
     def _compare(self) -> None:
         spill, columns = self._spill, self._columns()
         spill.memory, spill.staged_types = {}, columns.types
-        server = PostgresTable.of(self._source, spill, list(columns.types))
+        server = PostgresTable.of(self._source, spill)
         spill.wants_digest = server is not None
         with self._meanwhile(lambda: self._staged(columns).contents(columns.summed)) as counting:
             found = self._survey()
@@ -178,19 +178,22 @@ class TableVerifier:
 
     def _staged(self, columns: Columns) -> HashedRows:
         table, selection = columns.table, self._selection
-        rows = f"FROM {self._sync.staging.name}" if self._staged_types else "WHERE false"
+        source = f"FROM {self._sync.staging.name}" if self._staged_types else "WHERE false"
         conditions = [f"{quote(SOURCE_ID)} = {self._spill.source_id}"]
         if table.by_tenant and selection.tenants is not None:
             conditions.append(one_of(TENANT, selection.tenants, literal))
         if table.by_year and (bounds := selection.year_bounds):
             conditions.append(f"{FISCAL_YEAR} BETWEEN {bounds[0]} AND {bounds[1]}")
-        relation = f"(SELECT {columns.staged_fields} {rows}) AS staged"
-        return self._rows(columns, relation, " AND ".join(conditions))
+        relation = f"(SELECT {columns.staged_fields} {source}) AS staged"
+        rows = self._rows(columns, relation, " AND ".join(conditions))
+        return replace(rows, types=columns.staged_types)
 
     def _rows(self, columns: Columns, relation: str, condition: str) -> HashedRows:
         values = list(map(quote, columns.by_staged_name))
         place = slice_fields(columns.table)
-        return HashedRows(self._target.execute, relation, condition, place, values)
+        return HashedRows(
+            self._target.execute, relation, condition, place, values, [*columns.types.values()]
+        )
 
     @contextmanager
     def _meanwhile(self, query: Callable[[], T]) -> Iterator[Future[T]]:

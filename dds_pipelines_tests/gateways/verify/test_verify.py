@@ -43,6 +43,16 @@ def test_it_names_each_row_that_differs_and_the_next_run_mends_those_slices(erp,
     assert verify() == []
 
 
+def test_values_that_swap_their_rows_are_found(erp, verify):
+    erp.run()
+    erp.sql("""UPDATE postings SET amount = 15.40 - amount WHERE id IN (2, 3);
+        UPDATE postings SET note = CASE id WHEN 2 THEN 'three' ELSE 'two' END WHERE id IN (2, 3)""")
+    assert [(key, list(columns)) for *_, key, _, columns in verify()] == [
+        ({"id": "2"}, ["amount", "note"]),
+        ({"id": "3"}, ["amount", "note"]),
+    ]
+
+
 def test_without_a_key_it_lists_the_rows_that_only_one_side_has(source, verify):
     source.sql("""CREATE TABLE postings (a text, b text);
         INSERT INTO postings VALUES ('x', 'y'), ('x', 'y'), ('p', NULL)""")
