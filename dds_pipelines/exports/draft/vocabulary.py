@@ -23,7 +23,7 @@ END = Words(
 )
 # A meter is read when its interval is over.
 READ_AT = Words("messzeitpunkt ablesezeit* settlementdate horodate")
-TIME = Words("*time* *zeit* *stamp* date *datum ts epoch unix moment created")
+TIME = Words("*time* *zeit* *stamp* *date *datum ts epoch unix moment created")
 UTC = Words("utc gmt")
 # From the surest sign of a point of measurement to the weakest.
 POINT = (
@@ -39,7 +39,8 @@ ESTIMATE = Words("ersatzwert geschat estimated gemessen missing validat*")
 UNIT_COLUMN = Words("unit units *einheit eenheid enhed uom")
 
 _UNIT = re.compile(
-    r"(?<![^\W_])(?:(?i:[kmg]?(?:wh|varh?|vah)|[kmg]w|kva|n?m[3³]|[mg]j|hz|°c)|W|%)(?![^\W_])"
+    r"(?<![^\W_])(?:(?:[A-Z]{3}|[€$£]|ct|p)/)?"
+    r"(?:(?i:[kmg]?(?:wh|varh?|vah)|[kmg]w|kva|n?m[3³]|[mg]j|hz|°c)|W|%)(?:/(?:h|s|m²))?(?![^\W_])"
     r"|(?<=[(\[])(?:[VAl]|bar)(?=[)\]])|(?<=[a-z])[KM]wh$"
 )
 _SPELLINGS = {unit.lower(): unit for unit in ("kWh", "kW", "Wh", "kvarh", "kvar")} | {"m3": "m³"}

@@ -29,7 +29,7 @@ from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
 from dds_pipelines.exports.sources.time_checks import TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import flag_text, stored_numbers
-from dds_pipelines.storage.connections import Connection, connect, fetch_value
+from dds_pipelines.storage.connections import Connection, fetch_value, open_snapshot
 from dds_pipelines.storage.errors import translated
 from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 
@@ -194,7 +194,7 @@ class PostgresReader:
         """A read-only transaction that a cancel interrupts."""
         failure = f'The source "{self.name}" cannot be read'
         try:
-            connection = connect(self.spec.url.get_secret_value())
+            connection = open_snapshot(self.spec.url.get_secret_value(), shared)
         except Unreachable as error:
             raise Unreachable(f"{failure}: {error}") from None
         with (
@@ -202,9 +202,6 @@ class PostgresReader:
             closing(connection),
             self._watch.on_cancel(connection.cancel_safe),
         ):
-            connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            if shared:
-                connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(shared))
             connection.execute(
                 "SET LOCAL jit = off; SET LOCAL work_mem = '64MB';"
                 "SET LOCAL max_parallel_workers_per_gather = 0;"
