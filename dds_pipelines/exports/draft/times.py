@@ -216,7 +216,11 @@ def _count(stamps: Stamps) -> int:
 
 def _is_end_of(end: Candidate, start: Candidate) -> bool:
     """The same time in another zone may also lie an hour later, so the names count too."""
-    if end is start or start.is_called(vocabulary.END) or start.stamps.ends is not None:
+    if end is start or start.stamps.ends is not None:
+        return False
+    if start.is_called(vocabulary.END) or (
+        end.is_called(vocabulary.START) and not end.is_called(vocabulary.END)
+    ):
         return False
     lengths = lengths_of(start.stamps.times, end.stamps.times)
     if 2 * np.count_nonzero(lengths > 0) <= np.count_nonzero(start.has_time):

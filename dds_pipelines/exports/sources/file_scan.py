@@ -1,7 +1,7 @@
 """Reads the values that one request asks for, from one file after another."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.core.calendars import microseconds
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.exports.config.source_spec import FileSource
+from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.file_rows import FileRows
@@ -59,12 +61,29 @@ class FileScan:
         self._spec, self._file, self._watch = spec, file, watch
         self._timeline = Timeline(spec, file, request)
         self._extent: Extent | None = None
+        # No clock is further from UTC than a day, and 00:00 may stand for 24:00.
+        start, end = map(microseconds, self._timeline.span)
+        self._near = start - DAY, end + 2 * DAY
         self._series: dict[_ValueColumns, list[tuple[int, str]]] = defaultdict(list)
         for place, series in enumerate(request.series, request.first):
             columns = _ValueColumns(series.key, series.quality_column)
             self._series[columns].append((place, self._row_name(series)))
         self._indexes = {columns: RowIndex(named) for columns, named in self._series.items()}
         self.columns = [*spec.naming, *(name for both in self._series for name in both if name)]
+        # All but the span that decides whether a file passes the checks of a reading.
+        intervals = sorted(set(self._timeline.intervals.tolist()) - {0})
+        self.demands = repr((sorted(self.columns), intervals, self._timeline.clock.zone.key))
+
+    @property
+    def extremes(self) -> list[int]:
+        """The earliest and latest clock reading of the file that was read last, if it has rows."""
+        return [self._extent.first, self._extent.last] if self._extent else []
+
+    def may_need(self, extremes: Sequence[int] | None) -> bool:
+        """Whether a file with these extremes may hold wanted values. None stands for unknown."""
+        if not extremes:
+            return extremes is None
+        return extremes[0] < self._near[1] and extremes[1] >= self._near[0]
 
     def read(self, table: Table, origin: int) -> Iterator[Readings]:
         """`origin` is the file's number from `Findings.add_files`."""
@@ -93,7 +112,7 @@ class FileScan:
         spec, rows, midnights = self._spec, FileRows(table, self._spec), Midnights()
         checks = TimeChecks(spec, self._file, self._timeline, table.file)
         extremes: list[int] = []
-        direction = 0
+        direction, self._extent = 0, None
         for batch in rows.batches(self.columns):
             self._watch.check_cancelled()
             cells, written, ends, _ = rows.stamps(batch)

@@ -1,8 +1,8 @@
 """Reads series from CSV, xlsx and Parquet files, where they stand in columns or in rows."""
 
-import glob
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -19,12 +19,14 @@ from dds_pipelines.exports.config.source_spec import (
 )
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.sources.catalog import Series, level_of, matcher
+from dds_pipelines.exports.sources.file_index import FileIndex, open_index
 from dds_pipelines.exports.sources.file_rows import FileRows
 from dds_pipelines.exports.sources.file_scan import JOINT, FileScan, row_names
 from dds_pipelines.exports.sources.known_series import RowName, known_names, remember_names
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.still_files import state_of, while_still
 from dds_pipelines.sources.files import open_table
+from dds_pipelines.sources.folders import find_files
 from dds_pipelines.sources.table import Table
 from dds_pipelines.tabular.headers import Wildcard
 
@@ -78,26 +80,44 @@ class FileReader:
 
     def probe(self, request: Request) -> None:
         scan = FileScan(self.spec, self.file, request, self.watch)
-        for table in self._tables(self._paths(), scan.columns):
-            scan.try_times(table)
+        for path in self._paths():
+            with self._table(path, scan.columns) as table:
+                scan.try_times(table)
 
     def read(self, request: Request) -> Iterator[Readings]:
-        scan, paths = FileScan(self.spec, self.file, request, self.watch), self._paths()
-        by_age = sorted(paths, key=lambda path: state_of(path).modified_ns)
-        origins = request.findings.add_files(list(map(self.project_folder.label, by_age)))
-        for table in self._tables(paths, scan.columns):
-            yield from scan.read(table, origins[table.file])
+        scan = FileScan(self.spec, self.file, request, self.watch)
+        states = {path: state_of(path) for path in self._paths()}
+        with self._index(scan.demands) as index:
+            paths = [p for p, state in states.items() if scan.may_need(index.recall(p, state))]
+            by_age = sorted(paths, key=lambda path: states[path].modified_ns)
+            origins = request.findings.add_files(list(map(self.project_folder.label, by_age)))
+            for path in paths:
+                with index.learning(path) as extremes, self._table(path, scan.columns) as table:
+                    yield from scan.read(table, origins[table.file])
+                    extremes += scan.extremes
 
     def _names_in_files(self) -> set[RowName]:
-        found: set[str] = set()
-        spec = self.spec
-        for table in self._tables(self._paths(), spec.naming):
-            for batch in FileRows(table, spec).batches(spec.naming):
-                self.watch.check_cancelled()
-                # The fields of a bad row may have shifted, so it names no series.
-                names = row_names(batch.where(~batch.is_faulty()), table, spec)
-                found.update(names.unique().drop_null().to_pylist())
+        with self._index("names") as index:
+            known = {path: index.recall(path, state_of(path)) for path in self._paths()}
+            # Files with the same names share one list.
+            found = set[str]().union(*{id(names): names or () for names in known.values()}.values())
+            for path in (path for path, names in known.items() if names is None):
+                with index.learning(path) as names, self._table(path, self.spec.naming) as table:
+                    names += self._names_in(table)
+                found.update(names)
         return {tuple(name.split(JOINT)) for name in found}
+
+    def _names_in(self, table: Table) -> list[str]:
+        found: set[str] = set()
+        for batch in FileRows(table, self.spec).batches(self.spec.naming):
+            self.watch.check_cancelled()
+            # The fields of a bad row may have shifted, so it names no series.
+            names = row_names(batch.where(~batch.is_faulty()), table, self.spec)
+            found.update(names.unique().drop_null().to_pylist())
+        return sorted(found)
+
+    def _index(self, question: str) -> AbstractContextManager[FileIndex]:
+        return open_index(self.project_folder, self.name, question, self.spec.model_dump_json())
 
     def _catalog_of(self, names: Iterable[RowName]) -> list[Series]:
         spec = self.spec
@@ -139,26 +159,20 @@ class FileReader:
                 quality_column=own.quality_column or shared.quality_column or spec.quality_column,
             )
 
-    def _tables(self, paths: Iterable[Path], columns: Sequence[str]) -> Iterator[Table]:
-        """Each file's table, which must have these columns and those of the times."""
-        spec = self.spec
+    @contextmanager
+    def _table(self, path: Path, columns: Sequence[str]) -> Iterator[Table]:
+        """The file's table, which must have these columns and those of the times."""
+        spec, name = self.spec, self.project_folder.label(path)
         needed = dict.fromkeys([*spec.time_column, *spec.end_column, *columns])
         named = dict.fromkeys([*needed, *spec.columns])
-        expected = [Wildcard(name) if "*" in name else name for name in named]
-        for path in paths:
-            name = self.project_folder.label(path)
-            with while_still(path, name, self.spec.still_seconds, self.watch):
-                table = open_table(path, spec, expected, name=name, tolerant=True)
-                table.require(needed)
-                yield table
+        expected = [Wildcard(column) if "*" in column else column for column in named]
+        with while_still(path, name, spec.still_seconds, self.watch):
+            table = open_table(path, spec, expected, name=name, tolerant=True)
+            table.require(needed)
+            yield table
 
     def _paths(self) -> list[Path]:
-        # Only * is special, since names such as "load [MWh].csv" are common.
-        pattern = "*".join(map(glob.escape, self.spec.path.split("*")))
-        names = glob.glob(pattern, root_dir=self.project_folder.root, recursive=True)  # noqa: PTH207
-        paths = [self.project_folder.path(name) for name in sorted(names)]
-        # Excel keeps a ~$ file beside each open workbook.
-        if files := [path for path in paths if not path.is_dir() and path.name[:2] != "~$"]:
+        if files := find_files(self.project_folder.root, self.spec.path):
             return files
         raise Unreachable(f'The source "{self.name}" finds no file at {self.spec.path}.')
 

@@ -2,6 +2,9 @@
 
 calamine holds a sheet and all shared strings in memory, with every empty cell. So each run of rows
 is handed to it as a small workbook of its own, with just the strings that those rows use.
+
+That buys memory, and costs time. An export from a sheet of five million cells took 173 MB and
+6.9 CPU seconds this way, and 447 MB and 5.0 seconds with the whole sheet in calamine.
 """
 
 import re

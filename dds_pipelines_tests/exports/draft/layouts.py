@@ -90,8 +90,10 @@ LAYOUTS = {
         "VALUE 00:00 0.097; VALUE 00:15 0.101; VALUE 00:30 0.1",
     ),
     "daily totals among the rows, and flags for each column": Layout(
-        "BeginDate;EndDate;In;Status;Out;Status;Unit\n2023-01-02 00:00;2023-01-03 00:00;72;a;9;a;kWh\n"
-        "2023-01-02 00:00;2023-01-02 00:15;1;a;3;b;kWh\n2023-01-02 00:15;2023-01-02 00:30;2;c;4;d;kWh\n",
+        "BeginDate;EndDate;In;Status;Out;Status;Unit\n"
+        "2023-01-02 00:00;2023-01-03 00:00;72;a;9;a;kWh\n"
+        "2023-01-02 00:00;2023-01-02 00:15;1;a;3;b;kWh\n"
+        "2023-01-02 00:15;2023-01-02 00:30;2;c;4;d;kWh\n",
         "In 00:00 1 a; In 00:15 2 c; Out 00:00 3 b; Out 00:15 4 d",
     ),
     "a label below the header, registers in rows": Layout(
@@ -104,8 +106,9 @@ LAYOUTS = {
         "1.8.0 00:00 0.00; 1.8.0 00:15 0.15; 2.8.0 00:00 0.00; 2.8.0 00:15 0.15",
     ),
     "rows of labels and units, and NaN": Layout(
-        ",Inverter\n,3007654321\nDD.MM.YYYY hh:mm:ss,[Wh]\n"
-        "02.01.2023 00:00:00,10805\n03.01.2023 00:00:00,NaN\n04.01.2023 00:00:00,10900\n",
+        ",Inverter,Grid\n,3007654321,3007654322\nDD.MM.YYYY hh:mm:ss,[Wh],[Wh]\n"
+        "02.01.2023 00:00:00,10805,NaN\n03.01.2023 00:00:00,NaN,NaN\n"
+        "04.01.2023 00:00:00,10900,NaN\n",
         "Inverter 00:00 10805; Inverter 01-03T00:00; Inverter 01-04T00:00 10900",
         "Wh",
         "1d",

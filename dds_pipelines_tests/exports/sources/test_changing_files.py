@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dds_pipelines.exports.sources import file_scan, still_files
+from dds_pipelines.exports.sources import file_index, file_scan, files, still_files
 from dds_pipelines_tests.exports.conftest import DAY
 
 CUT = "time,load\n2024-05-01 00:00,15"
@@ -104,3 +104,39 @@ def test_only_runs_add_meters_to_those_that_are_expected(setup, meters, dds):
     assert dds("check").code == dds("export", "preview", "meters", *DAY).code == 0
     meters({"A": [1]})
     assert completeness(setup) == (1, 1)
+
+
+@pytest.mark.parametrize("in_rows", [False, True])
+def test_a_run_opens_only_new_files_changed_ones_and_those_near_its_window(
+    setup, project, monkeypatch, in_rows
+):
+    fields = {"point_column": "meter", "value_column": "load", "points": {}} if in_rows else {}
+    setup.csv("time,meter,load\n2024-05-01 10:00,A,1\n", **fields)
+    old = project.write("data/old.csv", "time,meter,load\n2024-01-05 11:00,A,2\n")
+    opened, open_table = [], files.open_table
+
+    def open_and_note(path, *arguments, **options):
+        opened.append(path.name)
+        return open_table(path, *arguments, **options)
+
+    def export():
+        opened.clear()
+        return setup.export("--from", "2024-05-01", "--to", "2024-05-02", "--replace").values
+
+    monkeypatch.setattr(files, "open_table", open_and_note)
+    assert export() == export() == ["1"] and "old.csv" in opened  # too fresh to be remembered
+    monkeypatch.setattr(file_index, "SETTLED_SECONDS", 0)
+    assert export() == export() == ["1"] and opened == ["readings.csv"]
+    # Other settings put the same bytes into the window.
+    setup.csv("time,meter,load\n2024-01-05 10:00,A,1\n", time_format="%Y-%d-%m %H:%M", **fields)
+    assert export() == ["1", "2"]
+    setup.csv("time,meter,load\n2024-05-01 10:00,A,1\n", **fields)
+    assert export() == ["1"]
+    # An edit that keeps the file's size and its time of modification.
+    before = old.stat()
+    old.write_text(old.read_text().replace("01-05", "05-01"))
+    os.utime(old, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert export() == ["1", "2"]
+    for path in (project.root / "var/file_index").iterdir():
+        path.write_text(path.read_text()[:-9])
+    assert export() == ["1", "2"]
