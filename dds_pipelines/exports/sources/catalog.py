@@ -144,7 +144,8 @@ def _idle_names(block: Block, found: Sequence[Series], catalog: Sequence[Series]
             for name, values in block.spec.where.items()
         ),
     ):
-        if idle := [name for name in listed if name not in present and "*" not in name]:
+        known = present | {name.rstrip(" ") for name in present}
+        if idle := [name for name in listed if name not in known and "*" not in name]:
             hidden = _names_above(max(series.confidentiality for series in found), catalog)
             names = ", ".join(
                 "the name of a more confidential series" if name in hidden else f'"{name}"'
@@ -172,4 +173,11 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
         for first, *middle, last in wild
     )
     compiled = re.compile(regex or "(?!)", re.DOTALL)
-    return lambda name: not exact or name in exact or compiled.fullmatch(name) is not None
+
+    def fits(name: str) -> bool:
+        if not exact or name in exact or compiled.fullmatch(name):
+            return True
+        # A database pads a char(n) with blanks.
+        return name.endswith(" ") and fits(name.rstrip(" "))
+
+    return fits

@@ -11,6 +11,7 @@ from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.config.spec import Search
 from dds_pipelines.exports.sources.catalog import Block, Selection, Series, search, select
 from dds_pipelines.exports.sources.request import Request, Unwatched, Watch
+from dds_pipelines.exports.sources.slow_catalogs import catalog_in_time
 from dds_pipelines.storage.connections import is_postgres
 
 if TYPE_CHECKING:
@@ -60,7 +61,8 @@ class Sources:
     def catalog(self, name: str) -> list[Series]:
         """The source's series, sorted by point and variety."""
         if name not in self._catalogs:
-            found = self.reader(name).catalog()
+            root, spec = self._loader.project_folder.root, self._loader.sources.get(name)
+            found = catalog_in_time(root, name, spec, self.reader(name).catalog)
             self._require_intervals(name, found)
             self._catalogs[name] = sorted(found, key=lambda series: (series.point, series.variety))
         return self._catalogs[name]

@@ -49,10 +49,15 @@ def _series(name: str, spec: SqlSource, cells: dict[str, str]) -> Series:
         cells["series"],
         level_of(spec.confidentiality, _level(level) if level else None),
         read_interval(interval) if interval else None,
-        {f: cells[f.lower()] for f in spec.catalog.point_fields if f.lower() in cells},
-        {f: cells[f.lower()] for f in spec.catalog.variety_fields if f.lower() in cells},
+        _metadata(cells, spec.catalog.point_fields),
+        _metadata(cells, spec.catalog.variety_fields),
         quality_column=spec.values.quality_column,
     )
+
+
+def _metadata(cells: dict[str, str], fields: Iterable[str]) -> dict[str, str]:
+    """Without the blanks that pad a char(n). Names keep theirs, as keys of published rows."""
+    return {field: cells[field.lower()].rstrip(" ") for field in fields if field.lower() in cells}
 
 
 @cache
