@@ -1,6 +1,6 @@
 """Exports against `psql | zip -1` and DuckDB, and on shapes that nothing was tuned to.
 
-`python -m benchmarks.exports [PART...]`: files, database, shapes, year, ten_times.
+`python -m benchmarks.exports [PART...]`: files, parquet, database, shapes, year, ten_times.
 """
 
 import json
@@ -17,6 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet
 
 from benchmarks.harness import Bench, Contender, bench, dds, peer_python, scaled
 from dds_pipelines.storage.connections import connect
@@ -55,7 +56,8 @@ AWKWARD = (
 class Workload:
     def __init__(self, stage: Bench, shape: Shape, name: str = "meters") -> None:
         self.stage, self.shape, self.url = stage, shape, stage.new_database(name)
-        steps = max(scaled(shape.values) // shape.series, 1)
+        # Whole hours.
+        steps = max(scaled(shape.values) // shape.series // 4, 1) * 4
         loops = [f"generate_series(0, {shape.series - 1}) AS series_id"]
         loops.append(f"generate_series(0, {steps - 1}) AS step")
         outer, inner = reversed(loops) if shape.in_time_order else loops
@@ -104,6 +106,22 @@ class Workload:
             self._zipping("psql \\| zip -1", f"psql -qX {self.url} -f {script} {into_zip}", layout),
             self._zipping("DuckDB \\| zip -1", duckdb, layout),
         ]
+
+    def to_parquet(self, job: str, rows: int) -> list[Contender]:
+        """Both write decimal(38, 18), sorted by series and time."""
+
+        def verify() -> str:
+            (path,) = self.output.glob("*.parquet")
+            table = pyarrow.parquet.read_table(path)
+            found = [len(table), pc.sum(table["value"]).as_py(), table.column_names]
+            assert found == [rows, self.totals[1], ["point", "variety", "timestamp", "value"]], (
+                found
+            )
+            return f"{path.stat().st_size / 1e6:.0f} MB"
+
+        ours = dds(self.project, "export", "run", job, *RANGE)
+        peer = [peer_python(), DUCKDB, self.url, job, self.output / "peer.parquet"]
+        return [Contender(n, c, self.clear, verify) for n, c in (("dds", ours), ("DuckDB", peer))]
 
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
@@ -158,6 +176,11 @@ def _config(url: str) -> dict[str, str]:
         },
         "blocks/all": {"source": "meters"},
         "blocks/file": {"source": "file"},
+        "blocks/hours": {"source": "meters", "resample": {"interval": "1h", "function": "sum"}},
+        "templates/hours": {"blocks": ["hours"]},
+        "targets/parquet": {"kind": "files", "directory": "out", "format": "parquet"},
+        "exports/parquet": job | {"target": "parquet"},
+        "exports/hours": job | {"target": "parquet", "template": "hours"},
         "templates/all": {"blocks": ["all"]},
         "templates/file": {"blocks": ["file"]},
         "targets/long": {"kind": "files", "directory": "out"},
@@ -174,6 +197,13 @@ def files(stage: Bench) -> None:
     for layout in ("long", "wide"):
         title = f"Export, {work.rows:,} values of 200 series, {layout}"
         stage.compare(title, [work.ours(layout), *work.peers(layout)])
+
+
+def parquet(stage: Bench) -> None:
+    work = Workload(stage, STANDARD)
+    title = f"Export, {work.rows:,} values of 200 series"
+    stage.compare(f"{title}, to Parquet", work.to_parquet("parquet", work.rows))
+    stage.compare(f"{title}, as hourly sums to Parquet", work.to_parquet("hours", work.rows // 4))
 
 
 def database(stage: Bench) -> None:
@@ -207,6 +237,12 @@ def _to_database(stage: Bench, work: Workload) -> None:
     title = f"Export, {work.rows:,} values to a database"
     stage.compare(title, contenders)
     stage.compare(f"{title} that has them", [Contender("dds", ours, verify=verify)], rounds=1)
+    with connect(work.url) as source:
+        source.execute("UPDATE readings SET value = value + 1")
+        source.execute("VACUUM FULL ANALYZE readings")
+        work.totals[1] += work.totals[0]
+    changed = [Contender("dds", ours, verify=verify)]
+    stage.compare(f"{title} in which each has changed", changed, rounds=1)
 
 
 def shapes(stage: Bench) -> None:
@@ -252,7 +288,7 @@ def ten_times(stage: Bench) -> None:
 
 
 def main(*names: str) -> None:
-    parts = {part.__name__: part for part in (files, database, shapes, year, ten_times)}
+    parts = {part.__name__: part for part in (files, parquet, database, shapes, year, ten_times)}
     for name in names or parts:
         with bench() as stage:
             parts[name](stage)

@@ -1,11 +1,14 @@
-"""DuckDB writes a readings table as CSV to standard output: URL long|wide"""
+"""DuckDB exports a readings table.
+
+URL long|wide writes CSV to standard output, and URL parquet|hours FILE writes Parquet.
+"""
 
 import sys
 
 import duckdb
 from duckdb_extensions import import_extension
 
-url, layout = sys.argv[1:]
+url, layout, *file = sys.argv[1:]
 import_extension("postgres_scanner")
 database = duckdb.connect()
 database.execute(f"ATTACH '{url}' AS source (TYPE postgres, READ_ONLY)")
@@ -20,10 +23,22 @@ if layout == "long":
         SELECT station AS point, code AS variety, timestamp, value
         FROM readings JOIN source.series ON id = series_id JOIN stamps USING (ts)
         ORDER BY series_id, ts"""
+elif file:
+    rows = "source.readings"
+    if layout == "hours":
+        # Vienna's hours are those of UTC, which spares the slow conversion of zones.
+        rows = """(
+            SELECT series_id, make_timestamptz(hour * 3600000000) AS ts, sum(value) AS value
+            FROM (SELECT *, epoch_us(ts) // 3600000000 AS hour FROM source.readings)
+            GROUP BY series_id, hour HAVING count(value) = 4)"""
+    query = f"""
+        SELECT station AS point, code AS variety, ts AS timestamp, value::DECIMAL(38, 18) AS value
+        FROM {rows} JOIN source.series ON id = series_id ORDER BY series_id, ts"""
 else:
     columns = ", ".join(f'{number} AS "{point}/{variety}"' for number, point, variety in names)
     query = f"""
         SELECT strftime(ts, '%Y-%m-%dT%H:%M:%S%z') || ':00' AS timestamp, * EXCLUDE (ts)
         FROM (PIVOT source.readings ON series_id IN ({columns}) USING first(value) GROUP BY ts)
         ORDER BY ts"""
-database.execute(f"COPY ({query}) TO '/dev/stdout' (FORMAT csv)")
+into = f"'{file[0]}' (FORMAT parquet)" if file else "'/dev/stdout' (FORMAT csv)"
+database.execute(f"COPY ({query}) TO {into}")

@@ -13,6 +13,7 @@ from dds_pipelines.exports.access.permission import require_clearance, require_e
 from dds_pipelines.exports.calculation.plan import plan_export
 from dds_pipelines.exports.config.loader import ConfigLoader
 from dds_pipelines.exports.series.findings import Findings
+from dds_pipelines.exports.series.prefetch import author_in_words
 from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.exports.sources.request import Request
 from dds_pipelines.exports.targets.kinds import open_target
@@ -81,4 +82,4 @@ class _Probe:
         if job.spec.author:
             with suppress(Unreachable), self._project_folder.connect() as connection:
                 level = clearance_of(connection, job.spec.author)
-                require_clearance(series, level, "The job's author")
+                require_clearance(series, level, author_in_words(job, connection))

@@ -1,7 +1,9 @@
 """A job's query and formatting, with nothing stored and nothing in the ledger."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from time import monotonic
 from typing import IO
 from zoneinfo import ZoneInfo
 
@@ -10,6 +12,8 @@ import pyarrow as pa
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.waiting import in_background
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.config.target_spec import CsvFormat, FileTarget
 from dds_pipelines.exports.formats.csv_layouts import data_csv
@@ -18,6 +22,8 @@ from dds_pipelines.exports.formats.zip import ZipFormat
 from dds_pipelines.exports.series.extraction import Extract, extract_all
 from dds_pipelines.exports.sources.request import Unwatched
 from dds_pipelines.tabular.arrays import keep
+
+_INSIST_SECONDS = 0.25
 
 
 class Preview(Extract):
@@ -48,15 +54,45 @@ class Preview(Extract):
         writer.write(file, self, utc_now(), {"preview": True})
 
 
+class _Deadline:
+    """A `Watch` that gives a source up after some seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._end = seconds, monotonic() + seconds
+
+    def check_cancelled(self) -> None:
+        if monotonic() >= self._end:
+            raise Unreachable(f"The source has not answered within {self._seconds:g} s.")
+
+    @contextmanager
+    def on_cancel(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        is_left = threading.Event()
+
+        def insist() -> None:
+            while not is_left.wait(max(self._end - monotonic(), _INSIST_SECONDS)):
+                with suppress(Exception):
+                    interrupt()
+
+        in_background(insist)
+        try:
+            yield
+        finally:
+            is_left.set()
+
+
 @contextmanager
 def preview_export(
     job: JobConfig,
     window: Window,
     zone: ZoneInfo | None = None,
     clearance: Confidentiality | None = None,
+    seconds: float | None = None,
 ) -> Iterator[Preview]:
-    """Read a window as a run would, with the same refusals, also for an inactive job."""
-    watch = Unwatched()
+    """Read a window as a run would, with the same refusals, also for an inactive job.
+
+    Sources that take longer than `seconds` in all are cancelled.
+    """
+    watch = Unwatched() if seconds is None else _Deadline(seconds)
     extraction = extract_all(job, [window], watch, clearance=clearance, who="You", zone=zone)
     with closing(extraction):
-        yield Preview(extraction, 0, watch)
+        yield Preview(extraction, 0, Unwatched())

@@ -7,6 +7,8 @@ import pytest
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.exports import preview_export
 from dds_pipelines.exports.run import Exporter, export_in_foreground
 from dds_pipelines.exports.schedule.claims import request_runs
 from dds_pipelines.runs.worker import Worker
@@ -215,3 +217,13 @@ def test_settings_under_another_ending_are_not_passed_over(setup, project, name)
     project.write(f"config/{name}.yml", "{}")
     result = setup.run()
     assert result.code != 0 and f"Rename it to {name}.yaml" in result.out + result.err
+
+
+def test_a_preview_gives_up_on_a_locked_table(setup, project):
+    setup.postgres((1, "2024-05-01 12:00Z", 1))
+    job = setup.loaded()
+    with project.project_folder.connect() as other, other.transaction():
+        other.execute("LOCK readings")
+        preview = preview_export(job, job.read_range("2024-05-01", "2024-05-02"), seconds=0.3)
+        with pytest.raises(Unreachable, match=r"not answered within 0\.3 s"), preview:
+            pass

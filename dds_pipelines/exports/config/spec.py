@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from dds_pipelines.config.model import MailAddress, Spec, Text, ZoneName
 from dds_pipelines.core.calendars import Period, clock_changes, in_utc, read_time
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.exports.config.calculation_spec import Calculating
 from dds_pipelines.exports.config.source_spec import OneOrMore
 from dds_pipelines.runs.retry import Supervised
@@ -131,6 +132,11 @@ class Search(Spec):
     text: str = Field("", description="Words that must all occur in the names or the metadata.")
     exclude: OneOrMore = Field(
         (), description="Not these series, each as POINT or POINT/VARIETY. * stands for any text."
+    )
+    max_confidentiality: Confidentiality | None = Field(
+        None,
+        description="Only series up to this level. The pages set it to what the block's author "
+        "may see.",
     )
 
 

@@ -16,6 +16,7 @@ from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
+from dds_pipelines.storage.connections import Connection, fetch_value
 
 MOST_WINDOWS_READ_AT_ONCE = 3000
 
@@ -25,12 +26,23 @@ def author_clearance(job: JobConfig, ledger: Ledger) -> Confidentiality | None:
     return clearance_of(ledger.connection, job.spec.author) if job.spec.author else None
 
 
+def author_in_words(job: JobConfig, connection: Connection) -> str:
+    """The author as the subject of a refusal."""
+    query = "SELECT true FROM dds.accounts WHERE email = %s AND removed_at IS NOT NULL"
+    if job.spec.author and fetch_value(connection, query, [job.spec.author]):
+        removed = f"The job's author, {job.spec.author}, has been removed."
+        return f"{removed} Until an admin names a new one, the job"
+    return "The job's author"
+
+
 def read_as_author(
     job: JobConfig, ledger: Ledger, windows: Sequence[Window], watch: Watch
 ) -> Extraction:
     """Read the windows, unless a series is above the clearance of the job's author."""
     clearance = author_clearance(job, ledger)
-    return extract_all(job, windows, watch, clearance=clearance, who="The job's author")
+    return extract_all(
+        job, windows, watch, clearance=clearance, who=author_in_words(job, ledger.connection)
+    )
 
 
 class Prefetcher:
