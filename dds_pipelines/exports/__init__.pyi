@@ -23,6 +23,7 @@ from .series.arrow_setup import prepare_arrow
 from .sources.catalog import Block, EmptyBlock, Series, search
 from .sources.readers import Sources
 from .sources.request import Unwatched
+from .sources.slow_catalogs import catalog_wait_seconds
 from .targets.publications import ExportedFile, exported_file
 from .targets.row_security import reclassify, secure_tables
 
@@ -48,6 +49,7 @@ __all__ = [
     "TemplateSpec",
     "Unwatched",
     "backfill_windows",
+    "catalog_wait_seconds",
     "coverage",
     "draft_export",
     "export_in_foreground",

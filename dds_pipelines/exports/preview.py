@@ -62,7 +62,10 @@ class _Deadline:
 
     def check_cancelled(self) -> None:
         if monotonic() >= self._end:
-            raise Unreachable(f"The source has not answered within {self._seconds:g} s.")
+            raise Unreachable(
+                f"The source has not answered within {self._seconds:g} s. It is slow, or a table "
+                "is locked. Try again shortly, or choose a shorter range."
+            )
 
     @contextmanager
     def on_cancel(self, interrupt: Callable[[], object]) -> Iterator[None]:
