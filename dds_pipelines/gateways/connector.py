@@ -82,6 +82,9 @@ class Rows:
 class Connector(ABC):
     """A kind of source. It is open for one run or inventory, and called from one thread."""
 
+    # Above 1, so many threads call `read` at once, each for the pieces of other slices.
+    threads = 1
+
     def __init__(self, context: Context) -> None:
         self.context = context
 

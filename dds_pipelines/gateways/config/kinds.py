@@ -18,6 +18,7 @@ BUILT_IN = {
     "sql": ("sql.spec:SqlGateway", "sql.source:SqlSource"),
     "files": ("files.spec:FilesGateway", "files.connector:FilesConnector"),
     "datev_extf": ("datev_extf.spec:ExtfGateway", "datev_extf.connector:ExtfConnector"),
+    "gdpdu": ("gdpdu.spec:GdpduGateway", "gdpdu.connector:GdpduConnector"),
     "http": ("http.spec:HttpGateway", "http.connector:HttpConnector"),
     "datevconnect": ("datevconnect.spec:DatevGateway", "datevconnect.connector:DatevConnector"),
     "odata": ("odata.spec:ODataGateway", "odata.connector:open_connector"),

@@ -1,5 +1,6 @@
 """Makes a `Connector` the source that the engine works with."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, suggest
+from dds_pipelines.gateways.config.privacy import tenant_columns
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
-from dds_pipelines.gateways.connector import IN_ROWS, Connector, InRows, Piece, Rows
-from dds_pipelines.gateways.refresh.routing import implausible_year, spill_batch
+from dds_pipelines.gateways.connector import IN_ROWS, Connector, Piece, Rows
+from dds_pipelines.gateways.refresh.routing import spill_batch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.base import Source
 from dds_pipelines.gateways.sources.model import (
@@ -24,22 +26,23 @@ from dds_pipelines.gateways.sources.model import (
     Tenant,
     is_exact_number,
 )
-from dds_pipelines.gateways.staging.names import digest
+from dds_pipelines.gateways.sources.placement import Placement, known_key, named
+from dds_pipelines.gateways.sources.threads import side_by_side
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT, digest
 from dds_pipelines.gateways.staging.widening import is_float, widest
-from dds_pipelines.tabular.arrays import keep, matches
-from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
 
 _ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20
-_LEADING_YEAR, _WRITTEN_DATE = r"^(?P<n>[1-9]\d{3})", r"^\d{4}[-/.]\d\d?[-/.]\d"
-_DOTTED = r"^(\d\d?)\.(\d\d?)\.(\d{4})"
 
 
 class ConnectorSource(Source):
     """Adapts a `Connector` to the engine's `Source` interface."""
 
-    def __init__(self, connector: Connector) -> None:
-        self._connector, self._context = connector, connector.context
+    def __init__(self, connector: Connector, threads: int = 1) -> None:
+        """With several `threads` it reads slices side by side."""
+        self._connector, self._context, self._threads = connector, connector.context, threads
+        self._placements: dict[str, Placement] = {}
+        self._spilling = threading.Lock()
         self._pieces: dict[str, dict[TenantYear, list[Piece]]] = {}
         self._in_rows: set[str] = set()
         # By table, once it is surveyed: what kept its rows from telling their tenants.
@@ -51,10 +54,16 @@ class ConnectorSource(Source):
     @cached_property
     def _tables(self) -> Sequence[Table]:
         with _in_words():
-            return [
-                replace(table, columns=[_exact(table, column) for column in table.columns])
-                for table in self._connector.tables()
-            ]
+            found = {table.name: _described(table) for table in self._connector.tables()}
+        for table in sorted(found.values(), key=lambda table: len(table.parents)):
+            parent = self._placements.get(table.parents[0]) if table.parents else None
+            placement = Placement(self._connector, table, parent, lambda: self._listed)
+            try:
+                placement.check_join()
+            except TableUnfit as error:
+                placement.table = replace(table, error=error)
+            self._placements[table.name] = placement
+        return [self._placements[name].table for name in found]
 
     @cached_property
     def _listed(self) -> Sequence[Tenant]:
@@ -68,7 +77,7 @@ class ConnectorSource(Source):
         listed = {tenant.key for tenant in self._listed}
         # Before a run, a list without any tenants is understood to leave them to the rows.
         for table in self._tables if listed or self._surveyed else ():
-            if table.by_tenant and self._tenant_column(table):
+            if tenant_columns(self._context.spec, table):
                 self._learn_tenants(table)
         return [*self._listed, *map(Tenant, sorted(self._in_rows - listed))]
 
@@ -82,12 +91,9 @@ class ConnectorSource(Source):
             for piece in self._connector.pieces(table, self._listed):
                 for rows in self._connector.read(table, piece) if piece.tenant is IN_ROWS else ():
                     self._context.check_cancelled()
-                    tenants = self._tenants_of(table, piece, _named(rows))
+                    tenants, _ = self._placements[table.name].place(piece, rows, named(rows))
                     self._in_rows.update(tenants.drop_null().unique().to_pylist())
         self._surveyed[table.name] = None
-
-    def _tenant_column(self, table: Table) -> str | None:
-        return table.spec.tenant_column or self._context.spec.tenants.column
 
     def close(self) -> None:
         self._connector.close()
@@ -112,7 +118,7 @@ class ConnectorSource(Source):
         if any(IN_ROWS in (piece.tenant, piece.year) for piece in pieces):
             return self._survey_by_reading(table, pieces, selection, spill)
         for piece in pieces:
-            by_slice[_known_key(table, piece)].append(piece)
+            by_slice[known_key(table, piece)].append(piece)
         found = {}
         for key, group in by_slice.items():
             # It may hide any of the tenant's years, so a failure must be known beforehand.
@@ -123,14 +129,13 @@ class ConnectorSource(Source):
 
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
         # Pieces that hold several slices may have been read by the survey.
-        for key in sorted(keys, key=lambda key: key.order):
-            if key in spill.slices or key in spill.errors:
-                continue
-            pieces = self._pieces[table.name][key]
-            if error := self._read_all(table, pieces, spill):
-                for other, same in self._pieces[table.name].items():
-                    if same is pieces:
-                        spill.fail(other, error)
+        by_slice = self._pieces[table.name]
+        unread = (k for k in keys if k not in spill.slices and k not in spill.errors)
+        groups = {id(by_slice[k]): by_slice[k] for k in sorted(unread, key=lambda key: key.order)}
+        errors = dict(zip(groups, self._read_each(table, groups.values(), spill), strict=True))
+        for key, pieces in by_slice.items():
+            if error := errors.get(id(pieces)):
+                spill.fail(key, error)
 
     def _survey_by_reading(
         self, table: Table, pieces: list[Piece], selection: Selection, spill: TableSpill
@@ -139,27 +144,44 @@ class ConnectorSource(Source):
         per_tenant = table.by_tenant and all(piece.tenant is not IN_ROWS for piece in pieces)
         groups: defaultdict[str | None, list[Piece]] = defaultdict(list)
         for piece in pieces:
-            groups[_known_key(table, piece).tenant if per_tenant else None].append(piece)
+            groups[known_key(table, piece).tenant if per_tenant else None].append(piece)
+        chosen = {t: g for t, g in groups.items() if not per_tenant or selection.has_tenant(t)}
+        placement = self._placements[table.name]
+        evidence = {t: _fingerprint(placement.evidence(group)) for t, group in chosen.items()}
+        unread = {
+            tenant: group
+            for tenant, group in chosen.items()
+            if not evidence[tenant] or spill.memory.get(tenant or "", [None])[0] != evidence[tenant]
+        }
+        before = set(spill.slices)
+        errors = dict(zip(unread, self._read_each(table, unread.values(), spill), strict=True))
+        read = defaultdict(list)
+        for key, spilled in spill.slices.items():
+            if key not in before:
+                listed = [*key, spilled.rows, spill.content_hash(key)]
+                read[key.tenant if per_tenant else None].append(listed)
         found = {}
-        for tenant, group in groups.items():
-            if per_tenant and not selection.has_tenant(tenant):
+        for tenant, group in chosen.items():
+            if error := errors.get(tenant):
+                if not per_tenant:
+                    raise error
+                found[TenantYear(tenant, None)] = Found(error=error)
                 continue
-            evidence, remembered = _fingerprint(group), spill.memory.get(tenant or "")
-            if evidence is None or remembered is None or remembered[0] != evidence:
-                before = set(spill.slices)
-                if error := self._read_all(table, group, spill):
-                    if not per_tenant:
-                        raise error
-                    found[TenantYear(tenant, None)] = Found(error=error)
-                    continue
-                read = [(key, s) for key, s in spill.slices.items() if key not in before]
-                listing = [[*key, s.rows, spill.content_hash(key)] for key, s in read]
-                remembered = spill.memory[tenant or ""] = [evidence, listing]
-            for *key, rows, content in remembered[1]:
-                found[TenantYear(*key)] = Found(rows, fingerprint=content)
-                self._pieces[table.name][TenantYear(*key)] = group
+            if tenant in unread:
+                spill.memory[tenant or ""] = [evidence[tenant], read[tenant]]
+            for *place, rows, content in spill.memory[tenant or ""][1]:
+                found[TenantYear(*place)] = Found(rows, fingerprint=content)
+                self._pieces[table.name][TenantYear(*place)] = group
         self._in_rows |= {key.tenant for key in found if key.tenant}
         return found
+
+    def _read_each(
+        self, table: Table, groups: Iterable[list[Piece]], spill: TableSpill
+    ) -> list[DdsError | None]:
+        """Each group holds slices of its own, so the order of their rows does not vary."""
+        return side_by_side(
+            lambda group: self._read_all(table, group, spill), groups, self._threads
+        )
 
     def _read_all(self, table: Table, pieces: list[Piece], spill: TableSpill) -> DdsError | None:
         try:
@@ -167,7 +189,8 @@ class ConnectorSource(Source):
                 batches = (batch for piece in pieces for batch in self._read(table, piece, spill))
                 for batch in _gathered(batches):
                     values = batch.select(range(2, batch.num_columns))
-                    spill_batch(spill, values, batch[0], batch[1], _summed(table, spill))
+                    with self._spilling:
+                        spill_batch(spill, values, batch[0], batch[1], _summed(table, spill))
         except Cancelled:
             raise
         except DdsError as error:
@@ -181,36 +204,13 @@ class ConnectorSource(Source):
             self._context.check_cancelled()
             count += rows.data.num_rows
             expected = expected if rows.expected_rows is None else rows.expected_rows
-            batch = _noted(table, rows, spill)
+            with self._spilling:
+                batch = _noted(table, rows, spill)
             if batch.num_rows:
-                tenants = self._tenants_of(table, piece, batch)
-                years = self._years_of(table, piece, batch, tenants, rows)
+                tenants, years = self._placements[table.name].place(piece, rows, batch)
                 yield batch.add_column(0, "", years).add_column(0, "", tenants)
         if expected not in (None, count):
             raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
-
-    def _tenants_of(self, table: Table, piece: Piece, batch: pa.RecordBatch) -> pa.Array:
-        if not table.by_tenant or piece.tenant is not IN_ROWS:
-            return pa.repeat(pa.scalar(_known_key(table, piece).tenant, pa.string()), len(batch))
-        text = as_text(_column(table, batch, self._tenant_column(table)))
-        return keep(text, pc.not_equal(text, ""))
-
-    def _years_of(
-        self, table: Table, piece: Piece, batch: pa.RecordBatch, tenants: pa.Array, rows: Rows
-    ) -> pa.Array:
-        if not table.by_year or piece.year is not IN_ROWS:
-            return pa.repeat(pa.scalar(_known_key(table, piece).year, pa.int64()), len(batch))
-        values = _column(table, batch, table.spec.year_source)
-        if not pa.types.is_temporal(values.type):
-            _refuse_implausible_years(table, as_text(values))
-        if not table.spec.date_column:
-            return _number_in(as_text(values), _LEADING_YEAR)
-        encoded = pc.dictionary_encode(tenants, null_encoding="encode")
-        starts = [self._context.year_start(tenant) for tenant in encoded.dictionary.to_pylist()]
-        start = pa.array([int(start.replace("-", "")) for start in starts]).take(encoded.indices)
-        zone = self._context.chosen_timezone or rows.timezone
-        days = _day_numbers(values if zone or rows.days is None else rows.days, zone or "UTC")
-        return pc.divide(pc.subtract(days, start), 10_000)
 
 
 @contextmanager
@@ -222,6 +222,20 @@ def _in_words() -> Iterator[None]:
         raise
     except Exception as error:
         raise BadData(f"The connector failed: {describe(error)}") from error
+
+
+def _described(table: Table) -> Table:
+    """The connector's table, with the types and the key that the gateway's file decides."""
+    columns, declared = [_exact(table, column) for column in table.columns], table.spec.key
+    key = list(table.key if declared is None else declared)
+    names = [*(column.name for column in columns), TENANT, *[FISCAL_YEAR] * table.by_year]
+    if columns and not table.error and (absent := [n for n in key if n not in names]):
+        remedy = suggest(absent[0], names)
+        error = TableUnfit(f'{table.name} has no column "{absent[0]}" for its `key`. {remedy}')
+        error.shows_data = True  # the names may be the first row of a file that has no header
+        return replace(table, columns=columns, error=error)
+    key = [name for name in key if name != TENANT]
+    return replace(table, columns=columns, key=key and key + [TENANT] * table.by_tenant)
 
 
 def _summed(table: Table, spill: TableSpill) -> list[str]:
@@ -249,42 +263,6 @@ def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches(batches) if len(batches) > 1 else batches[0]
 
 
-def _refuse_implausible_years(table: Table, values: pa.Array) -> None:
-    values, (first, last) = values.unique(), table.spec.plausible_years
-    if table.spec.date_column:
-        values = keep(values, pc.invert(matches(values, _WRITTEN_DATE)))
-    for year in pc.min_max(_number_in(values, _LEADING_YEAR)).as_py().values():
-        if year is not None and not first <= year <= last:
-            raise implausible_year(table, year)
-
-
-def _day_numbers(values: pa.Array, zone: str) -> pa.Array:
-    """20240630 for 30 June 2024."""
-    if not pa.types.is_temporal(values.type):
-        text = pc.replace_substring_regex(as_text(values), _DOTTED, r"\3-0\2-0\1")
-        digits = pc.replace_substring_regex(text, r"-0?(\d\d)", r"\1")
-        return _number_in(digits, r"^(?P<n>\d{4}(?:0[1-9]|1[0-2])[0-3]\d)")
-    if getattr(values.type, "tz", None):
-        values = values.cast(pa.timestamp("us", zone))
-    month_and_day = pc.add(pc.multiply(pc.month(values), 100), pc.day(values))
-    return pc.add(pc.multiply(pc.year(values), 10_000), month_and_day)
-
-
-def _number_in(text: pa.Array, pattern: str) -> pa.Array:
-    return pc.extract_regex(text, pattern).flatten()[0].cast(pa.int64())
-
-
-def _column(table: Table, batch: pa.RecordBatch, name: str | None) -> pa.Array:
-    if name in batch.schema.names:
-        return batch[name]
-    if any(column.name == name for column in table.columns):
-        return pa.nulls(len(batch), pa.string())
-    remedy = suggest(name or "", batch.schema.names)
-    error = TableUnfit(f'{table.name} has no column "{name}". {remedy}')
-    error.shows_data = True  # the names may be the first row of a file that has no header
-    raise error
-
-
 def _noted(table: Table, rows: Rows, spill: TableSpill) -> pa.RecordBatch:
     """The batch under its columns' names, once the spill file knows those columns."""
     for given, values in zip(rows.columns, rows.data.columns, strict=True):
@@ -302,11 +280,7 @@ def _noted(table: Table, rows: Rows, spill: TableSpill) -> pa.RecordBatch:
                     f"and {column.sql_type} in another. Declare its type."
                 )
             spill.columns[column.name] = SqlColumn(column.name, wide)
-    return _named(rows)
-
-
-def _named(rows: Rows) -> pa.RecordBatch:
-    return rows.data.rename_columns([column.name for column in rows.columns])
+    return named(rows)
 
 
 def _fits_float(known: str, other: str, values: pa.Array) -> bool:
@@ -320,12 +294,6 @@ def _fits_float(known: str, other: str, values: pa.Array) -> bool:
 def _exact(table: Table, column: Column | SqlColumn) -> Column | SqlColumn:
     is_money = is_float(column.sql_type) and column.name in table.spec.exact
     return Column(column.name, "decimal") if is_money else column
-
-
-def _known_key(table: Table, piece: Piece) -> TenantYear:
-    tenant = None if not table.by_tenant or isinstance(piece.tenant, InRows) else piece.tenant
-    year = None if not table.by_year or isinstance(piece.year, InRows) else piece.year
-    return TenantYear(tenant or None, year)
 
 
 def _total_rows(pieces: list[Piece]) -> int | None:

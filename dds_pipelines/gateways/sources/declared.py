@@ -2,24 +2,23 @@
 
 from collections.abc import Mapping
 
+from dds_pipelines.gateways.config.privacy import tenant_columns
 from dds_pipelines.gateways.connector import IN_ROWS, GatewaySpec, Piece, Table
 from dds_pipelines.tabular.columns import Column, ColumnType
 
 
-def tenant_column(table: Table, gateway: GatewaySpec) -> str | None:
-    """The column that holds the table's tenants, if there is one."""
-    return table.spec.tenant_column or gateway.tenants.column
-
-
 def has_declared_tenant(table: Table, gateway: GatewaySpec) -> bool:
     """Whether the gateway's file gives the table's rows a tenant."""
-    return not table.spec.shared and bool(tenant_column(table, gateway) or gateway.tenants.single)
+    tenants = gateway.tenants
+    return not table.spec.shared and bool(
+        table.spec.tenant_column or tenants.column or tenants.single
+    )
 
 
 def whole_piece(table: Table, gateway: GatewaySpec) -> Piece:
     """For reading a table in one go, so that its rows tell their slices."""
-    tenant = IN_ROWS if tenant_column(table, gateway) else gateway.tenants.single
-    return Piece(tenant if table.by_tenant else None, IN_ROWS if table.by_year else None)
+    single = None if tenant_columns(gateway, table) else gateway.tenants.single
+    return Piece(single or IN_ROWS if table.by_tenant else None, IN_ROWS if table.by_year else None)
 
 
 def declared_columns(
@@ -28,7 +27,8 @@ def declared_columns(
     """The columns that the file gives a type, and those whose role implies one."""
     spec = table.spec
     implied: dict[str | None, ColumnType] = {
-        tenant_column(table, gateway) if table.by_tenant else None: "text",
+        # A table with a parent may lack the gateway's tenant column.
+        **dict.fromkeys(() if _may_inherit(table) else tenant_columns(gateway, table), "text"),
         spec.date_column: "timestamp",  # unlike a date, it loses nothing
         spec.year_column or spec.period_column: "integer",
         **dict.fromkeys(sorted(spec.exact), "decimal"),
@@ -39,5 +39,11 @@ def declared_columns(
 
 def needed_columns(table: Table, piece: Piece, gateway: GatewaySpec) -> list[str]:
     """Without these, rows would land in the wrong slice or sums would prove nothing."""
-    tenant = tenant_column(table, gateway) if piece.tenant is IN_ROWS else None
-    return [name for name in (tenant, table.spec.year_source, *sorted(table.spec.exact)) if name]
+    tenant = tenant_columns(gateway, table) if piece.tenant is IN_ROWS else ()
+    if _may_inherit(table) and not {c.name for c in table.columns}.issuperset(tenant):
+        tenant = ()
+    return [name for name in (*tenant, table.spec.year_source, *sorted(table.spec.exact)) if name]
+
+
+def _may_inherit(table: Table) -> bool:
+    return bool(table.parents) and not table.spec.tenant_column

@@ -11,7 +11,8 @@ import pytest
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.sources import folders
-from dds_pipelines.gateways.sources.folders import list_files, path_pattern
+from dds_pipelines.gateways.sources.folders import unchanged
+from dds_pipelines.sources.folders import list_files, path_pattern
 
 SOURCE = {"kind": "files", "path": "data"}
 BY_PATH = {"files": "{tenant}/{year}/*", "columns": {"Amount": "decimal", "Day": "date"}}
@@ -156,7 +157,7 @@ def test_path_patterns(pattern, name, found):
 def test_a_file_that_grows_while_it_is_read_fails(tmp_path):
     (tmp_path / "a.csv").write_text("a\n1\n")
     (file,) = list_files(tmp_path)
-    with pytest.raises(BadData, match="changed while it was read"), file.unchanged():
+    with pytest.raises(BadData, match="changed while it was read"), unchanged(file):
         file.path.write_text("a\n1\n2\n")
 
 

@@ -4,19 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-import pyarrow as pa
-
 from dds_pipelines.core.errors import Unreachable
-from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.datev_extf.file import ExtfFile, damaged, open_extf
 from dds_pipelines.gateways.sources.datev_extf.spec import POSTINGS, ExtfGateway
-from dds_pipelines.gateways.sources.folders import File, list_files, tenants_of
+from dds_pipelines.gateways.sources.folders import (
+    FILE_AND_LINE,
+    tenants_of,
+    unchanged,
+    warn_of_unused_encodings,
+    with_file_and_line,
+)
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import SOURCE_ID, quote, staged_table_name
-
-# Rows have no key, so this is how one is traced.
-_ORIGIN = [Column("_file"), Column("_line", "integer")]
+from dds_pipelines.sources.folders import PACKED, File, Folder
 
 
 class ExtfConnector(Connector):
@@ -34,7 +36,7 @@ class ExtfConnector(Connector):
             kinds = {extf.titles: extf for _, extf in self._files if extf.table == table.name}
             columns = {c.name: c for extf in kinds.values() for c in extf.columns()}
             if columns:
-                tables.append(replace(table, columns=[*columns.values(), *_ORIGIN]))
+                tables.append(replace(table, columns=[*columns.values(), *FILE_AND_LINE]))
             elif self._spec.datasets or table.name == POSTINGS:
                 error = Unreachable(f"No file in {self._spec.source.path} holds {table.name}.")
                 tables.append(replace(table, error=error))
@@ -44,10 +46,12 @@ class ExtfConnector(Connector):
         tenants = tenants_of((extf.tenant, extf.year_begins.year) for _, extf in self._files)
         by_age = sorted((extf.year_begins, extf.tenant) for _, extf in self._files)
         starts = {key: f"{begins:%m-%d}" for begins, key in by_age}
-        return [
+        tenants = [
             replace(tenant, aliases=[tenant.key.partition("-")[2]], year_start=starts[tenant.key])
             for tenant in tenants
         ]
+        warn_of_unused_encodings(self.context, tenants)
+        return tenants
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         chosen, originals = {tenant.key for tenant in tenants}, dict[str, str]()
@@ -66,20 +70,23 @@ class ExtfConnector(Connector):
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         file, extf = piece.place
-        with file.unchanged():
-            columns = [*extf.columns(), *_ORIGIN]
+        with unchanged(file):
+            columns = extf.columns()
             for batch in extf.batches(self.context.warn):
-                data = batch.data.append_column("_file", pa.repeat(file.name, len(batch)))
-                yield Rows(columns, data.append_column("_line", pa.array(batch.lines)))
+                # Rows have no key, so this is how one is traced.
+                yield Rows(*with_file_and_line(columns, batch))
 
     @cached_property
     def _files(self) -> list[tuple[File, ExtfFile]]:
         source, found, others = self._spec.source, [], []
         known = {table.name for table in self._spec.preset()}
-        for file in list_files(self.context.home.path(source.path)):
-            if not file.name.lower().endswith((".csv", ".txt")):
+        folder = Folder(self.context.home.path(source.path), source.limits)
+        for file in (f for f, _ in folder.matching(source.files)) if source.files else folder.files:
+            # An archive is among the matches only if it is damaged, and then it fails to open.
+            is_damaged = file.unpack and not file.size and file.name.lower().endswith(PACKED)
+            if not (file.name.lower().endswith((".csv", ".txt")) or is_damaged):
                 continue
-            extf = open_extf(file.path, file.name, source.encoding)
+            extf = open_extf(file, source.encoding, source.encodings)
             if extf and extf.table in known:
                 found.append((file, extf))
                 continue

@@ -3,11 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,10 +14,10 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.sources.datev_extf.spec import EXTF_TABLES, POSTINGS
 from dds_pipelines.gateways.sources.presets import read_preset
-from dds_pipelines.sources.csv.records import utf8_chunks
+from dds_pipelines.sources.csv.records import Opener, utf8_chunks
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.files import opener_of
+from dds_pipelines.sources.folders import File
 from dds_pipelines.sources.table import Batch
 from dds_pipelines.sources.table_shape import Row
 from dds_pipelines.tabular.arrays import amend, first_row, matches, tidy
@@ -45,7 +44,7 @@ def _posting_columns() -> list[Column]:
 class ExtfFile:
     """One file in the DATEV format, with its header."""
 
-    path: Path
+    opener: Opener
     label: str
     options: FileOptions
     table: str
@@ -59,7 +58,7 @@ class ExtfFile:
         known = _posting_columns() if self.table == POSTINGS else []
         names = (*(column.name for column in known), *self.titles[len(known) :])
         options = self.options.model_copy(update={"names": names})
-        table = CsvTable(opener_of(self.path), self.label, options, pad_short_rows=True)
+        table = CsvTable(self.opener, self.label, options, pad_short_rows=True)
         return table, known + [Column(name) for name in table.names[len(known) :]]
 
     def columns(self) -> list[Column]:
@@ -118,12 +117,17 @@ def with_year(days: pa.Array, year_begins: date | None) -> pa.Array:
     return pc.replace_substring_regex(days, r"^(\d\d?)(\d\d)(\d{4})$", r"\1.\2.\3")
 
 
-def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
-    """None for a file of another kind."""
-    top = next(utf8_chunks(opener_of(path), 2**15, label, encoding), b"").decode(errors="replace")
+def open_extf(file: File, encoding: str, by_tenant: Mapping[str, str]) -> ExtfFile | None:
+    """None for a file of another kind. `by_tenant` holds the encodings of some tenants."""
+    # Line 1 names the tenant in ASCII, and Latin-1 takes any bytes.
+    if by_tenant and (first := open_extf(file, "latin-1", {})):
+        client = first.tenant.partition("-")[2]
+        encoding = by_tenant.get(first.tenant) or by_tenant.get(client) or encoding
+    label = file.name
+    top = next(utf8_chunks(file.open, 2**15, label, encoding), b"").decode(errors="replace")
     if not (mark := _MARK.match(top)):
         # Passing over a damaged batch would replace its year without its postings.
-        if path.name.upper().startswith(("EXTF", "DTVF")) or _POSTINGS.search(top):
+        if label.rpartition("/")[2].upper().startswith(("EXTF", "DTVF")) or _POSTINGS.search(top):
             raise damaged(label)
         return None
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
@@ -134,7 +138,7 @@ def open_extf(path: Path, label: str, encoding: str) -> ExtfFile | None:
     table = EXTF_TABLES.get(_number(field, 3, "Formatkategorie", label), "")
     about = {name: field.get(place) or None for name, place in _BATCH_FIELDS.items()}
     return ExtfFile(
-        path,
+        file.open,
         label,
         FileOptions(encoding=encoding, delimiter=mark[1], header_line=reader.line_num, decimal=","),
         table,

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from dds_pipelines.config.model import Spec, Text
 from dds_pipelines.gateways.connector import Table
+from dds_pipelines.gateways.sources.folder_spec import FolderSource, Pattern
 from dds_pipelines.gateways.sources.presets import PresetGateway
 from dds_pipelines.sources.file_options import Encoding
 
@@ -20,11 +20,15 @@ EXTF_TABLES = {  # by format category
 }
 
 
-class ExtfSource(Spec):
+class ExtfSource(FolderSource):
     """A folder of files in the DATEV format."""
 
     kind: Literal["datev_extf"] = Field(description="Files in the DATEV format (EXTF or DTVF).")
-    path: Text = Field(description="The folder, which is searched with its subfolders.")
+    files: Pattern | None = Field(
+        None,
+        description="A pattern below the folder, such as `**/*.zip` for the files in all ZIPs. "
+        "Default: all .csv and .txt files that are not packed.",
+    )
     encoding: Encoding = Field("windows-1252", description="Some programs write utf-8 instead.")
 
 

@@ -6,22 +6,33 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import pyarrow as pa
 
 from dds_pipelines.core.errors import BadData, DdsError, Unreachable
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways.config.privacy import ColumnRules
 from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.declared import declared_columns, needed_columns, whole_piece
 from dds_pipelines.gateways.sources.files.spec import FilesGateway
-from dds_pipelines.gateways.sources.folders import File, list_files, path_pattern, tenants_of
+from dds_pipelines.gateways.sources.folders import (
+    FILE_AND_LINE,
+    tenants_of,
+    unchanged,
+    warn_of_unused_encodings,
+    with_file_and_line,
+)
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT
+from dds_pipelines.sources.archives.member import BadArchive
+from dds_pipelines.sources.archives.opening import open_member
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
+from dds_pipelines.sources.folders import PACKED, File, Folder, path_pattern
 from dds_pipelines.sources.table import Table as FileTable
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.headers import name_key
@@ -36,6 +47,7 @@ class FilesConnector(Connector):
     def __init__(self, spec: FilesGateway, context: Context) -> None:
         super().__init__(context)
         self._spec = spec
+        self._folder = Folder(context.home.path(spec.source.path), spec.source.limits)
         self._columns: dict[str, dict[str, Column]] = {}  # by table, as far as files have shown
         self._types: defaultdict[tuple[str, str], set[ColumnType]] = defaultdict(set)
         self._headers: dict[tuple[str, str], tuple[int, CsvTable]] = {}
@@ -45,20 +57,26 @@ class FilesConnector(Connector):
         return list(map(self._described, self._spec.declared_tables()))
 
     def tenants(self) -> list[Tenant]:
-        pieces = (piece for table in self._spec.declared_tables() for piece in self._matches(table))
-        return tenants_of((piece.tenant, piece.year) for piece in pieces)
+        pieces: list[Piece] = []
+        for table in self._spec.declared_tables():
+            with suppress(BadArchive):  # the table fails
+                pieces += self._matches(table)
+        tenants = tenants_of((piece.tenant, piece.year) for piece in pieces)
+        warn_of_unused_encodings(self.context, tenants)
+        return tenants
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         chosen = {tenant.key for tenant in tenants}
         originals: dict[tuple[object, ...], File] = {}
         taken: set[tuple[object, ...]] = set()
         # The engine's digest of the config cannot tell a default from a setting taken back.
-        settings = f"{self._options(table).model_dump_json()} {self.context.chosen_timezone}"
+        settings = f"{self._options(table, None).model_dump_json()} {self.context.chosen_timezone}"
         for piece in self._matches(table):
-            if self._spec.table_spec(table).in_path("tenant") and piece.tenant not in chosen:
+            if self._spec.in_path(table.spec, "tenant") and piece.tenant not in chosen:
                 continue
             file: File = piece.place
-            if (place := (piece.tenant, piece.year, os.path.realpath(file.path))) in taken:
+            member = file.unpack and file.name.rpartition(f"{file.path.name}/")[2]
+            if (place := (piece.tenant, piece.year, os.path.realpath(file.path), member)) in taken:
                 continue  # reached through a link as well
             taken.add(place)
             if fingerprint := file.fingerprint():
@@ -69,8 +87,8 @@ class FilesConnector(Connector):
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         file: File = piece.place
-        with file.unchanged():
-            source = self._open(table, file)
+        with unchanged(file):
+            source = self._open(table, piece)
             if (original := self._originals.get((table.name, file.name))) and any(source.batches()):
                 raise BadData(
                     f"{original} and {file.name} are equal, so their rows would be staged twice. "
@@ -80,7 +98,10 @@ class FilesConnector(Connector):
             declared = self._spec.table_spec(table).columns
             if absent := [name for name in declared if name not in source.names]:
                 self.context.warn(f"{file.name} lacks {', '.join(absent)}, so they are NULL there.")
-            columns = [self._columns[table.name][name] for name in source.names]
+            # A value that nobody may see must not fail its file, nor be quoted in an error.
+            rules = ColumnRules.of(self._spec, table.name)
+            names = [name for name in source.names if not rules.excludes(name)] or source.names
+            columns = [self._columns[table.name][name] for name in names]
             zone, day, as_days = source.options.timezone, table.spec.date_column, []
             if day:
                 zone = zone or getattr(source.arrow_type(day), "tz", None)
@@ -90,12 +111,19 @@ class FilesConnector(Connector):
             batches = source.typed_batches([*columns, *as_days], self.context.warn)
             for batch in prefetch(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
                 data, days = batch.data, batch.data.columns[-1] if as_days else None
-                yield Rows(columns, data.select(range(len(columns))), timezone=zone, days=days)
+                shown, data = columns, data.select(range(len(columns)))
+                if self._has_file_and_line(table):
+                    shown, data = with_file_and_line(columns, replace(batch, data=data))
+                yield Rows(shown, data, timezone=zone, days=days)
+
+    def _has_file_and_line(self, table: Table) -> bool:
+        own = self._spec.table_spec(table)
+        return (own if "file_and_line" in own.model_fields_set else self._spec.source).file_and_line
 
     @cached_property
     def _staged(self) -> dict[str, list[str]]:
         """A staged column keeps its spelling, whichever file is now the first."""
-        target, own = self._spec.target, (SOURCE_ID, TENANT, FISCAL_YEAR)
+        target, own = self._spec.target, (SOURCE_ID, TENANT, FISCAL_YEAR, "_file", "_line")
         with connect_to_target(self.context.home, self._spec) as connection:
             return {
                 table.name: [
@@ -106,25 +134,39 @@ class FilesConnector(Connector):
                 for table in self._spec.declared_tables()
             }
 
-    @cached_property
-    def _files(self) -> list[File]:
-        return list_files(self.context.home.path(self._spec.source.path))
-
-    def _matches(self, table: Table) -> Iterator[Piece]:
-        spec = self._spec.table_spec(table)
-        pattern = path_pattern(spec.files or f"{table.name}.*")
+    def _matches(self, table: Table) -> list[Piece]:
         whole = whole_piece(table, self._spec)
-        for file in self._files:
-            if not (match := pattern.fullmatch(file.name)):
-                continue
-            if spec.files or file.name[len(table.name) :].lower() in _ENDINGS:
-                found = match.groupdict()
-                year = int(found["year"]) if "year" in found else whole.year
-                yield Piece(found.get("tenant", whole.tenant), year, place=file)
+        if pattern := self._spec.table_spec(table).files:
+            found = list(self._folder.matching(pattern))
+        else:
+            found = [(file, {}) for file in self._named_after(table)]
+        return [
+            Piece(
+                parts.get("tenant", whole.tenant),
+                int(parts["year"]) if "year" in parts else whole.year,
+                place=file,
+            )
+            for file, parts in found
+        ]
+
+    def _named_after(self, table: Table) -> list[File]:
+        """The files with the table's name and a known ending. A packed one is the second choice."""
+        pattern = path_pattern(f"{table.name}.*")
+        named = [file for file in self._folder.files if pattern.fullmatch(file.name)]
+
+        def ending_in(endings: Collection[str]) -> list[File]:
+            return [file for file in named if file.name[len(table.name) :].lower() in endings]
+
+        packed = [*PACKED, *(ending + more for ending in _ENDINGS for more in PACKED)]
+        return ending_in(_ENDINGS) or [m for f in ending_in(packed) for m in self._folder.inside(f)]
 
     def _described(self, table: Table) -> Table:
-        files = [piece.place for piece in self._matches(table)]
-        self._warn_of_unread_years(table, {file.name for file in files})
+        try:
+            pieces = self._matches(table)
+        except BadArchive as damage:
+            return replace(table, error=damage)
+        files = [piece.place for piece in pieces]
+        self._warn_of_unread_years(table, {file.path for file in files})
         if not files:
             # More likely a wrong pattern or a share that is not mounted than ledgers that are gone.
             pattern = self._spec.table_spec(table).files or f"{table.name}.*"
@@ -133,19 +175,20 @@ class FilesConnector(Connector):
         if len(files) > 1 and not self._spec.table_spec(table).files:
             names = " and ".join(file.name for file in files)
             return replace(table, error=BadData(f"There are {names}. Name one under `files`."))
-        for file in files:
+        for piece in pieces:
             with suppress(DdsError, OSError):  # reading it will fail its own slices
-                self._open(table, file)
+                self._open(table, piece)
         found = self._columns.get(table.name, {})
         absent = [column for name, column in self._declared(table).items() if name not in found]
-        return replace(table, columns=[*found.values(), *absent])
+        added = FILE_AND_LINE if self._has_file_and_line(table) else ()
+        return replace(table, columns=[*found.values(), *absent, *added])
 
-    def _warn_of_unread_years(self, table: Table, matched: set[str]) -> None:
+    def _warn_of_unread_years(self, table: Table, matched: set[Path]) -> None:
         written = self._spec.table_spec(table).files or ""
         if "{year}" not in written:
             return
         loose = path_pattern(written.replace("{year}", "?*").replace("?**", "?*"))
-        names = (file.name for file in self._files if file.name not in matched)
+        names = (file.name for file in self._folder.files if file.path not in matched)
         if unread := list(filter(loose.fullmatch, names)):
             self.context.warn(
                 f"{table.name}: the pattern leaves out {counted(len(unread), 'file')}, such as "
@@ -153,15 +196,15 @@ class FilesConnector(Connector):
                 '{year} takes four digits. To read FY2022 or 2023-24, write "*{year}*" in `files`.'
             )
 
-    def _open(self, table: Table, file: File) -> FileTable:
-        declared = self._declared(table)
+    def _open(self, table: Table, piece: Piece) -> FileTable:
+        file, declared = piece.place, self._declared(table)
         keys = set(map(name_key, declared))
         usual = [
             *declared,
             *(name for name in self._staged[table.name] if name_key(name) not in keys),
         ]
         source = self._header(
-            table, file, dict.fromkeys([*usual, *self._columns.get(table.name, {})])
+            table, piece, dict.fromkeys([*usual, *self._columns.get(table.name, {})])
         )
         # Such as an error page saved in its place: it would pass for a table without rows.
         if usual and not set(usual) & set(source.names):
@@ -179,11 +222,16 @@ class FilesConnector(Connector):
             known[name] = Column(name, _common_type(types) or usual_type)
         return source
 
-    def _header(self, table: Table, file: File, expected: Collection[str]) -> FileTable:
+    def _header(self, table: Table, piece: Piece, expected: Collection[str]) -> FileTable:
         """That of a CSV file is slow to find, so it is kept until more names are expected."""
+        file: File = piece.place
         if (kept := self._headers.get((table.name, file.name))) and kept[0] == len(expected):
             return kept[1]
-        source = open_table(file.path, self._options(table), expected, name=file.name)
+        options = self._options(table, piece.tenant)
+        if file.unpack:
+            source = open_member(file, options, expected, self.context.home.private_folder("tmp"))
+        else:
+            source = open_table(file.path, options, expected, name=file.name)
         if isinstance(source, CsvTable):
             self._headers[table.name, file.name] = len(expected), source
         return source
@@ -191,12 +239,14 @@ class FilesConnector(Connector):
     def _declared(self, table: Table) -> dict[str, Column]:
         return declared_columns(table, self._spec.table_spec(table).columns, self._spec)
 
-    def _options(self, table: Table) -> FileOptions:
+    def _options(self, table: Table, tenant: object) -> FileOptions:
         settings = {
             name: getattr(level, name)
             for level in (self._spec.source, self._spec.table_spec(table))
             for name in level.model_fields_set & FileOptions.model_fields.keys()
         }
+        if encoding := self._spec.source.encodings.get(str(tenant)):
+            settings["encoding"] = encoding
         return FileOptions.model_construct(**settings)
 
 

@@ -1,41 +1,32 @@
 """The gateway file of a folder of plain files."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from dds_pipelines.config.model import Spec, Text
-from dds_pipelines.gateways.connector import GatewaySpec, Table, TableSpec
-from dds_pipelines.gateways.sources.declared import has_declared_tenant
+from dds_pipelines.config.model import Text
+from dds_pipelines.gateways.connector import Table, TableSpec
+from dds_pipelines.gateways.sources.folder_spec import (
+    FolderGateway,
+    FolderSource,
+    FolderTable,
+    Pattern,
+)
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.columns import ColumnType
 
 
-def _pattern(written: str) -> str:
-    pattern = written.replace("\\", "/").removeprefix("./")
-    if pattern.startswith("/") or ".." in pattern.split("/"):
-        raise ValueError("The pattern leaves the folder. Start it at `source.path`.")
-    if unknown := set(re.findall(r"\{(.*?)\}", pattern)) - {"tenant", "year"}:
-        raise ValueError(f"{{{unknown.pop()}}} is unknown. Use {{tenant}} or {{year}}.")
-    if 0 < pattern.count("{tenant}*") == pattern.count("{tenant}"):
-        raise ValueError('"{tenant}*" leaves open where the tenant ends. Put a separator between.')
-    return pattern
-
-
-class FilesSource(FileOptions, Spec, frozen=True):
-    """A folder of CSV, xlsx or Parquet files."""
+class FilesSource(FileOptions, FolderSource, frozen=True):
+    """A folder of CSV, xlsx or Parquet files. Its settings hold for all tables."""
 
     kind: Literal["files"] = Field(description="CSV, xlsx and Parquet files in a folder.")
-    path: Text = Field(description="The folder. The other settings here hold for all tables.")
+    file_and_line: bool = Field(False, description="The default of the tables' `file_and_line`.")
 
 
-class FilesTable(FileOptions, TableSpec, frozen=True):
+class FilesTable(FileOptions, FolderTable, frozen=True):
     """One table, and the files that hold it."""
 
-    files: Annotated[Text, AfterValidator(_pattern)] | None = Field(
+    files: Pattern | None = Field(
         None,
         description="A pattern below the folder, with *, **, ?, {tenant} and {year}, in any letter "
         "case. Default: the table's name with any ending.",
@@ -48,11 +39,8 @@ class FilesTable(FileOptions, TableSpec, frozen=True):
         False, description="Load all files of equal content in one slice, instead of failing it."
     )
 
-    def in_path(self, placeholder: str) -> bool:
-        return f"{{{placeholder}}}" in (self.files or "")
 
-
-class FilesGateway(GatewaySpec):
+class FilesGateway(FolderGateway):
     """A gateway that reads files."""
 
     source: FilesSource = Field(description="The folder to read.")
@@ -66,22 +54,7 @@ class FilesGateway(GatewaySpec):
     @property
     def has_tenants(self) -> bool:
         specs = (spec for tables in self.datasets.values() for spec in tables.values())
-        return super().has_tenants or any(spec.in_path("tenant") for spec in specs)
+        return super().has_tenants or any(self.in_path(spec, "tenant") for spec in specs)
 
-    def declared_tables(self) -> list[Table]:
-        tables = []
-        for table in super().declared_tables():
-            spec = self.table_spec(table)
-            by_tenant = spec.in_path("tenant") or has_declared_tenant(table, self)
-            by_year = spec.in_path("year") or table.by_year
-            tables.append(replace(table, by_tenant=by_tenant, by_year=by_year))
-        return tables
-
-    def faults(self) -> Iterator[tuple[str, str, str]]:
-        yield from super().faults()
-        for table in self.declared_tables():
-            spec, field = self.table_spec(table), f"datasets.{table.dataset}.{table.name}"
-            if spec.in_path("year") and spec.year_source:
-                yield field, "The fiscal year is given by the path and by a column", "Keep one."
-            if spec.in_path("tenant") and (spec.shared or spec.tenant_column):
-                yield field, "The path gives the tenant", "Remove `shared` and `tenant_column`."
+    def pattern_of(self, spec: TableSpec) -> str:
+        return getattr(spec, "files", None) or ""

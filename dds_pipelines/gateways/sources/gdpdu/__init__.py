@@ -1,0 +1,1 @@
+"""Audit exports in the GDPdU (GoBD) description standard as sources."""
