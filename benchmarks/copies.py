@@ -50,7 +50,8 @@ def main() -> None:
             return f"{size:.0f} MB" + ("" if found == expected else ", loses digits")
 
         def verify() -> str:
-            assert "loses" not in (text := remark())
+            text = remark()
+            assert "loses" not in text
             return text
 
         def lose_one() -> None:

@@ -38,9 +38,13 @@ class File:
     size: int = 0
     # Of a packed file: opens its unpacked bytes.
     unpack: Callable[[], IO[bytes]] | None = None
+    # Of an archive that stands for its files, since they cannot be listed.
+    damage: BadArchive | None = None
     modified_at = None
 
     def open(self) -> IO[bytes]:
+        if self.damage:
+            raise self.damage
         return (self.unpack or opener_of(self.path))()
 
     @cached_property
@@ -93,9 +97,10 @@ class Folder:
                 yield from [(file, match.groupdict())] if match else ()
             elif opened := match or start.fullmatch(file.name):
                 for member in self.inside(file):
-                    if match or member.name == file.name:
-                        if opened.re.groups < whole.groups:
-                            member.open()  # Raises, and nothing tells which slices it held.
+                    if member.damage and opened.re.groups < whole.groups:
+                        # Nothing tells which slices it held.
+                        raise member.damage
+                    if match or member.damage:
                         yield member, opened.groupdict()
                     elif inner and (found := whole.fullmatch(member.name)):
                         yield member, found.groupdict()
@@ -106,7 +111,7 @@ class Folder:
             try:
                 self._members[archive.name] = self._unpacked(archive, f"{archive.name}/")
             except BadArchive as error:
-                self._members[archive.name] = [replace(archive, unpack=_raising(error))]
+                self._members[archive.name] = [replace(archive, damage=error)]
         return self._members[archive.name]
 
     def beside(self, file: File) -> list[File]:
@@ -141,42 +146,14 @@ class _OpenArchive:
         return stream  # type: ignore[no-any-return]
 
 
-def _raising(error: DdsError) -> Callable[[], IO[bytes]]:
-    def unpack() -> IO[bytes]:
-        raise error
-
-    return unpack
-
-
-def list_files(folder: Path, wanted: Callable[[str], object] = bool) -> list[File]:
-    """The files below a folder. A subfolder that cannot be read is an error.
-
-    It passes over files and folders whose path below the folder is not `wanted`.
-    """
-
-    def refuse(error: OSError) -> None:
-        # Passed over, its files would seem deleted, and their rows would be missing.
-        raise Unreachable(f"Cannot read the folder {error.filename}: {error.strerror}.")
-
-    def takes(path: Path) -> bool:
-        return not _NO_DATA.search(path.name) and bool(wanted(path.relative_to(folder).as_posix()))
-
+def list_files(folder: Path) -> list[File]:
+    """The files below a folder. A subfolder that cannot be read is an error."""
     found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        # A link to a folder on the way here would never end.
-        way = {(folder / up).resolve() for up in Path(parent, "_").relative_to(folder).parents}
-        paths = (Path(parent, name) for name in folders)
-        folders[:] = sorted(p.name for p in paths if takes(p) and p.resolve() not in way)
-        for path in filter(takes, (Path(parent, name) for name in names)):
-            if (
-                not (state := state_of(path))
-                and path.is_symlink()
-                and not path.suffix[1:].isalpha()
-            ):
-                # Such as a link to a share that is not mounted. It may stand for a folder.
-                raise Unreachable(f"Cannot follow {path}. Mount what it leads to, or remove it.")
-            name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="replace")
-            found.append(File(path, unicodedata.normalize("NFC", name), state, *state[1:2]))
+    for name in _walk(folder, bool):
+        state, text = state_of(path := folder / name), os.fsencode(name).decode(errors="replace")
+        found.append(
+            File(path, unicodedata.normalize("NFC", text), state, state[1] if state else 0)
+        )
     return sorted(found, key=lambda file: file.name)
 
 
@@ -188,13 +165,39 @@ def find_files(root: Path, pattern: str) -> list[Path]:
         return [path] if path.is_file() else []
     steps = path.relative_to(fixed).parts
 
-    def expression(count: int) -> re.Pattern[str]:
+    def expression(count: int) -> str:
         parts = re.split(r"(\*\*/?|\*)", "/".join(steps[:count]))
-        return re.compile("".join(_WILDCARDS[p] if "*" in p else re.escape(p) for p in parts))
+        return "".join(_WILDCARDS[part] if "*" in part else re.escape(part) for part in parts)
 
     ways = [expression(count + 1) for count in range(len(steps))]
-    files = list_files(fixed, lambda name: any(way.fullmatch(name) for way in ways))
-    return [f.path for f in files if ways[-1].fullmatch(f.path.relative_to(fixed).as_posix())]
+    names = _walk(fixed, re.compile("|".join(ways)).fullmatch)
+    return [fixed / name for name in sorted(filter(re.compile(ways[-1]).fullmatch, names))]
+
+
+def _walk(
+    folder: Path, wanted: Callable[[str], object], prefix: str = "", way: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """The paths below the folder. It passes over files and subfolders that are not `wanted`."""
+    # A link to a folder on the way here would never end.
+    if (real := folder.resolve()) in way:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = [
+                e for e in listing if not _NO_DATA.search(e.name) and wanted(prefix + e.name)
+            ]
+    except OSError as error:
+        # Passed over, its files would seem deleted, and their rows would be missing.
+        raise Unreachable(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    for entry in entries:
+        is_broken = entry.is_symlink() and not state_of(Path(entry))
+        if is_broken and not Path(entry).suffix[1:].isalpha():
+            # Such as a link to a share that is not mounted. It may stand for a folder.
+            raise Unreachable(f"Cannot follow {entry.path}. Mount what it leads to, or remove it.")
+        if not is_broken and entry.is_dir():
+            yield from _walk(Path(entry), wanted, f"{prefix}{entry.name}/", (*way, real))
+        else:
+            yield prefix + entry.name
 
 
 def state_of(path: Path) -> tuple[int, ...]:

@@ -21,10 +21,10 @@ BUILT_IN = {
     "gdpdu": ("gdpdu.spec:GdpduGateway", "gdpdu.connector:GdpduConnector"),
     "http": ("http.spec:HttpGateway", "http.connector:HttpConnector"),
     "datevconnect": ("datevconnect.spec:DatevGateway", "datevconnect.connector:DatevConnector"),
-    "odata": ("odata.spec:ODataGateway", "odata.connector:open_connector"),
+    "odata": ("odata.spec:ODataGateway", "odata.connector:ODataConnector"),
     "business_central": (
         "odata.spec:BusinessCentralGateway",
-        "odata.business_central:open_connector",
+        "odata.business_central:BusinessCentralConnector",
     ),
 }
 

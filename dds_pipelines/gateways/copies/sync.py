@@ -7,7 +7,6 @@ carries purges over, and makes up for a copy that failed or was lost.
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
@@ -31,6 +30,7 @@ from dds_pipelines.gateways.copies.state import CopyState, Slice
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.sources.model import is_exact_number
+from dds_pipelines.gateways.sources.threads import side_by_side
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import literal, quote
 from dds_pipelines.gateways.staging.rows import Totals
@@ -286,9 +286,7 @@ class _Update:
             self._check_cancelled()
             task()
 
-        with ThreadPoolExecutor(threads, "copy") as pool:
-            # The first error cancels the tasks that have not begun.
-            list(pool.map(carry_out, tasks))
+        side_by_side(carry_out, tasks, threads)
 
     def _watched(self, items: Iterable[T]) -> Iterator[T]:
         for item in items:

@@ -48,6 +48,7 @@ class ApiConnector(Connector):
     ) -> None:
         super().__init__(context)
         self.api = Api(server, context.home.root, headers, context.check_cancelled)
+        self.threads = server.parallel_requests
         # Tenants whose years could not be listed. They fail, and the others go on.
         self.unreadable: dict[str, DdsError] = {}
         self._said: set[str] = set()

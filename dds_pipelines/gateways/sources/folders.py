@@ -42,7 +42,12 @@ def unchanged(file: File) -> Iterator[None]:
 def _await_rest(file: File) -> None:
     """A new text file that ends within a line may be a copy that pauses, so it gets time."""
     age = time.time() - file.state[2] / 1e9 if file.state else STILL_SECONDS
-    if abs(age) >= STILL_SECONDS or file.unpack or format_of(file.name, FileOptions()):
+    if (
+        abs(age) >= STILL_SECONDS
+        or file.unpack
+        or file.damage
+        or format_of(file.name, FileOptions())
+    ):
         return
     with file.open() as stream:
         stream.seek(max(file.size - 2, 0))  # a line end has two bytes in UTF-16

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import ssl
 import threading
 import time
@@ -73,6 +74,8 @@ class Api:
         # Once a request has used up its attempts, hundreds of slices must not each wait as long.
         self._is_down = False
         self._has_answered = False
+        # When one request is told to wait, all threads do.
+        self._paused_until = 0.0
         # The paging parameters that have been seen to count from 1.
         self.counts_from_one: set[str] = set()
         self._token_lock = threading.Lock()
@@ -135,7 +138,7 @@ class Api:
 
     def _send(self, build: Callable[[], httpx.Request]) -> httpx.Response:
         for attempt in count(1):
-            self.check_cancelled()
+            self._wait()
             request, asked = build(), None
             try:
                 response = self._client.send(request, stream=True)
@@ -164,12 +167,15 @@ class Api:
             )
             pause = backoff * random.uniform(0.5, 1) if asked is None else asked
             log.info("Attempt %d at %s failed; waiting %.1f s.", attempt, request.url.host, pause)
-            self._wait(pause)
+            self._pause(pause)
         raise failure
 
-    def _wait(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > 0:
+    def _pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    def _wait(self) -> None:
+        self.check_cancelled()
+        while (left := self._paused_until - time.monotonic()) > 0:
             time.sleep(min(left, 0.5))
             self.check_cancelled()
 
@@ -236,9 +242,21 @@ def _refusal(response: httpx.Response) -> Refused:
     with suppress(httpx.RequestError, ValueError):
         detail = error_text(loads(b"".join(islice(response.iter_bytes(4096), 4))))
     remedy = "Check `auth` and the account's rights." if response.status_code in (401, 403) else ""
+    if response.status_code == 401 and _needs_windows_login(response):
+        remedy = (
+            "The server asks for a Windows login (Negotiate or NTLM), which is not supported. Have "
+            "it accept one of the logins that `auth.kind` offers: basic, bearer or oauth2."
+        )
     status = f"{shown(response.url)} answered {response.status_code} {response.reason_phrase}"
     message = f"{': '.join(filter(None, (status, detail))).rstrip('. ')}. {remedy}"
     return Refused(message.rstrip(), response.status_code, bool(detail))
+
+
+def _needs_windows_login(response: httpx.Response) -> bool:
+    """Whether the server offers that login, and none of ours."""
+    offers = response.headers.get("WWW-Authenticate", "").lower()
+    schemes = set(re.findall(r"(?:^|,) *(negotiate|ntlm|basic|bearer)(?= |,|$)", offers))
+    return bool(schemes) and schemes <= {"negotiate", "ntlm"}
 
 
 def _reason(error: Exception) -> str:

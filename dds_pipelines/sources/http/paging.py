@@ -49,18 +49,20 @@ class _Page:
 class _Keys:
     """Those seen so far, in a temporary database: a set would grow with the list."""
 
-    def __init__(self, name: str | None) -> None:
-        self._name, self._store = name, sqlite3.connect("", check_same_thread=False)
-        if name is not None:
+    def __init__(self, names: str | tuple[str, ...] | None) -> None:
+        self._names = [names] if isinstance(names, str) else names or ()
+        self._store = sqlite3.connect("", check_same_thread=False)
+        if self._names:
             self._store.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
 
     def close(self) -> None:
         self._store.close()
 
     def unseen(self, rows: Records) -> Records:
-        if self._name is None:
+        if not self._names:
             return rows
-        keys = list(map(text_of, rows.values(self._name)))
+        parts = [map(text_of, rows.values(name)) for name in self._names]
+        keys = [repr(key) if all(key) else None for key in zip(*parts, strict=True)]
         keyless = map(json_of, rows.where([not key for key in keys]))
         return rows.where([self._is_new(key or next(keyless)) for key in keys])
 
@@ -79,8 +81,13 @@ class Pages:
         *,
         error_is_a_field: bool = False,
         on_notice: Callable[[str], None] | None = None,
+        start: httpx.URL | None = None,
     ) -> None:
-        """With `on_notice`, an error object among the rows is reported there and left out."""
+        """With `on_notice`, an error object among the rows is reported there and left out.
+
+        `start` is a link that continues the list, in place of its first page.
+        """
+        self._start = start
         self._api, self._listing = api, listing
         self._error_is_a_field, self._on_notice = error_is_a_field, on_notice
         self._cutter = Cutter()
@@ -93,7 +100,7 @@ class Pages:
             yield from self._pages(keys)
 
     def _pages(self, keys: _Keys) -> Iterator[Records]:
-        url: httpx.URL | None = self._address()
+        url: httpx.URL | None = self._start or self._address()
         visited, previous, total = set(), None, None
         while url is not None:
             visited.add(url)

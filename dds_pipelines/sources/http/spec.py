@@ -67,6 +67,9 @@ class Server(Spec):
         LOGIN_SECONDS, description="To open a connection."
     )
     timeout_seconds: PositiveFloat = Field(600, description="The longest silence of the server.")
+    parallel_requests: int = Field(
+        4, ge=1, le=32, description="How many slices are requested side by side."
+    )
     max_attempts: PositiveInt = Field(
         6, description="Per request, on time-outs, lost connections, 408, 429 and 5xx."
     )
@@ -168,6 +171,6 @@ class Listing(Spec):
     total: str | None = Field(
         None, description="Where a response states the number of rows, to be checked."
     )
-    key: str | None = Field(
-        None, description="A unique field. Where pages overlap, each row is then taken once."
+    key: str | tuple[str, ...] | None = Field(
+        None, description="The unique fields. Where pages overlap, each row is then taken once."
     )

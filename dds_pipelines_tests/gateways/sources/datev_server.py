@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections import defaultdict
+from datetime import datetime
 from decimal import Decimal
 
 from dds_pipelines_tests.sources.http.web_server import Reply
@@ -71,9 +72,9 @@ def passes(row, conditions):
         field, operator, literal = condition.split()
         if field not in row:
             return False
-        mine, given = (
-            (row[field][:10], literal[:10]) if field == "date" else (row[field], int(literal))
-        )
+        # A day without a time and an offset cannot be compared with DATEV's own.
+        read = datetime.fromisoformat if field == "date" else int
+        mine, given = read(row[field]), read(literal)
         if not {"ge": mine >= given, "le": mine <= given, "eq": mine == given}[operator]:
             return False
     return True

@@ -1,3 +1,5 @@
+import threading
+import time
 from datetime import date
 from decimal import Decimal
 
@@ -213,3 +215,22 @@ def test_years_before_a_raised_first_year_keep_their_rows(gateway, api):
     assert gateway.rows("postings", "id") == [(1,), (2,), (3,)]
     api.faults["/firms"] = Reply(b"", 403)
     assert {year for *_, year in gateway.run(code=1)} == {2024}
+
+
+def test_slices_are_read_side_by_side_and_wait_together(gateway, serve):
+    all_four, times = threading.Barrier(4, timeout=20), []
+
+    def answer(request):
+        times.append(time.monotonic())
+        if len(times) <= 4:
+            if all_four.wait() == 0:
+                return Reply(b"", 429, {"Retry-After": "1"})
+            time.sleep(0.5)
+        return [{"id": 1, "firm": request.path[1:]}]
+
+    table = {"path": "{tenant}", "key": "id", "columns": {"firm": "text"}}
+    source = {"kind": "http", "url": serve(answer).url}
+    gateway.write(source, tenants={"keys": list("abcdef")}, datasets={"d": {"t": table}})
+    gateway.run()
+    assert gateway.rows("t", "_tenant, firm") == [(key, key) for key in "abcdef"]
+    assert min(times[4:]) - times[3] >= 1

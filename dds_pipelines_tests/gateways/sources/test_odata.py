@@ -155,6 +155,83 @@ def test_any_service_is_read_by_entity_set_and_split_by_its_rows(gateway, servic
     assert gateway.rows(ENTRIES, "_tenant, _fiscal_year") == [("A", 2023), ("A", 2024)]
 
 
+def invoice(name, day, *amounts):
+    tags = [{"id": "area", "code": name}]
+    lines = [
+        {"id": f"{name}{n}", "netAmount": amount, "dimensionSetLines": tags}
+        for n, amount in enumerate(amounts)
+    ]
+    return {"id": name, "postingDate": day, "salesInvoiceLines": lines, "dimensionSetLines": tags}
+
+
+def test_lines_come_through_their_parents_and_take_their_year(gateway, service):
+    invoices = [invoice("a", "2024-03-31", 1, 2, 3, 4, 5), invoice("b", "2024-04-01", 6)]
+    service.sets[f"{service.north}/salesInvoices"] = [*invoices, invoice("c", "2024-04-02")]
+    tables = {"salesInvoices": {"date_column": "postingDate"}, "salesInvoiceLines": {}}
+    gateway.write(service.source, datasets={"sales": tables})
+    gateway.run(code=1)
+    assert "name those under `parent`" in gateway.log
+    tables["salesInvoiceLines"] = {"parent": "salesInvoices"}
+    tables["dimensionSetLines"] = {"parent": "salesInvoices"}
+    tables["lineDimensions"] = {"parent": "salesInvoiceLines", "table": "dimensionSetLines"}
+    gateway.write(service.source, datasets={"sales": tables})
+    gateway.run()
+    figures = '_parent_id, _fiscal_year, sum("netAmount")'
+    assert gateway.rows("salesInvoiceLines", figures, "GROUP BY 1, 2") == [
+        ("a", 2023, 15),
+        ("b", 2024, 6),
+    ]
+    assert gateway.rows("dimensionSetLines", "_parent_id") == [("a",), ("b",), ("c",)]
+    assert gateway.rows("lineDimensions", "_parent_id, _fiscal_year")[4:] == [
+        ("a4", 2023),
+        ("b0", 2024),
+    ]
+    invoices[0]["salesInvoiceLines"][4]["netAmount"] = 50
+    gateway.run()
+    assert "0 added, 1 changed, 0 removed" in gateway.log
+    service.ignores_filters = True
+    gateway.write(
+        service.source, datasets={"a": {"salesInvoices": tables.pop("salesInvoices")}, "b": tables}
+    )
+    gateway.run("--dataset", "b", code=1)
+    assert "outside the fiscal year" in gateway.log
+
+
+def test_without_accounting_periods_the_configured_start_gives_the_years(gateway, service):
+    service.metadata = service.metadata.replace(b'"accountingPeriods"', b'"other"')
+    service.sets[f"{service.south}/{ENTRIES}"].append(entry(10, "0001-01-01"))
+    service.sets[f"{service.south}/accountingPeriods"] = None
+    gateway.write(
+        service.source,
+        fiscal_year_start="07-01",
+        tenants={"fiscal_year_starts": {"Nord, Inc.": "04-01"}},
+    )
+    gateway.run()
+    assert gateway.rows(ENTRIES, "_tenant, _fiscal_year, count(*)", "GROUP BY 1, 2") == [
+        ("Nord, Inc.", 2023, 1),
+        ("Nord, Inc.", 2024, 5),
+        ("Süd", 2024, 1),
+        ("Süd", None, 1),
+    ]
+
+
+def test_count_of_dataverse_is_a_lower_bound_only_at_its_cap(gateway, service, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.sources.odata.connector._DATAVERSE_CAPS", (3,))
+    service.metadata = service.metadata.replace(b"Microsoft.NAV", b"Microsoft.Dynamics.CRM")
+    service.sets[f"/{ENTRIES}"] = [entry(number, "2024-01-01") for number in range(5)]
+    source = service.source | {"kind": "odata", "auth": {"kind": "bearer", "token": "granted"}}
+    table = {"table": ENTRIES, "exclude_columns": ["debitAmount"]}
+    gateway.write(source, datasets={"d": {"entries": table}})
+    service.most_counted = 3
+    gateway.run()
+    assert len(gateway.rows("entries", '"entryNumber"')) == 5
+    selects = {request.query.get("$select") for request in service.server.requests} - {None}
+    assert selects == {"entryNumber,postingDate,documentType,creditAmount,lastModifiedDateTime"}
+    service.most_counted = 4
+    gateway.run(code=1)
+    assert "5 rows arrived, but $count gave 4" in gateway.log
+
+
 @given(st.lists(st.dates(date(2015, 1, 1), date(2025, 1, 1)), min_size=1, max_size=6))
 def test_fiscal_years_tile_time_and_each_start_lies_in_the_year_named_after_it(starts):
     years = fiscal_years(starts)

@@ -229,7 +229,7 @@ def test_a_token_is_renewed_in_mid_paging(serve, lifetime, refusals):
 
 def test_passing_failures_are_retried_after_the_pause_asked_for(serve, monkeypatch):
     pauses = []
-    monkeypatch.setattr(Api, "_wait", lambda _, seconds: pauses.append(seconds))
+    monkeypatch.setattr(Api, "_pause", lambda _, seconds: pauses.append(seconds))
     busy = [Reply(b"", 503, {"Retry-After": "42"}), Reply(b"", 429), Reply(b"", 408)]
     assert ids(serve(in_turn(*busy, ROWS[:1])), backoff_seconds=1) == [0]
     assert pauses[0] == 42
@@ -239,6 +239,18 @@ def test_passing_failures_are_retried_after_the_pause_asked_for(serve, monkeypat
 def test_retry_after_may_be_a_date():
     response = httpx.Response(503, headers={"Retry-After": formatdate(1030, usegmt=True)})
     assert retry_after(response, now=1000) == 30
+
+
+@pytest.mark.parametrize(
+    ("offers", "message"),
+    [
+        ("Negotiate, NTLM", "Windows login .* basic, bearer or oauth2"),
+        ('Negotiate, Basic realm="x"', "Check `auth`"),
+    ],
+)
+def test_a_server_that_takes_only_a_windows_login_is_named(serve, offers, message):
+    with pytest.raises(Unreachable, match=message):
+        ids(serve(lambda _: Reply(b"", 401, {"WWW-Authenticate": offers})))
 
 
 def test_a_wait_can_be_cancelled(serve):

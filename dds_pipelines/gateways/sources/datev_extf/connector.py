@@ -18,7 +18,7 @@ from dds_pipelines.gateways.sources.folders import (
 )
 from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.names import SOURCE_ID, quote, staged_table_name
-from dds_pipelines.sources.folders import PACKED, File, Folder
+from dds_pipelines.sources.folders import File, Folder
 
 
 class ExtfConnector(Connector):
@@ -82,9 +82,7 @@ class ExtfConnector(Connector):
         known = {table.name for table in self._spec.preset()}
         folder = Folder(self.context.home.path(source.path), source.limits)
         for file in (f for f, _ in folder.matching(source.files)) if source.files else folder.files:
-            # An archive is among the matches only if it is damaged, and then it fails to open.
-            is_damaged = file.unpack and not file.size and file.name.lower().endswith(PACKED)
-            if not (file.name.lower().endswith((".csv", ".txt")) or is_damaged):
+            if not (file.name.lower().endswith((".csv", ".txt")) or file.damage):
                 continue
             extf = open_extf(file, source.encoding, source.encodings)
             if extf and extf.table in known:

@@ -21,6 +21,7 @@ from dds_pipelines.gateways.sources.datevconnect.spec import (
     DatevGateway,
     endpoints,
 )
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR
 from dds_pipelines.sources.http.paging import Pages
 from dds_pipelines.sources.http.spec import Listing, NoPaging, OffsetPaging
 from dds_pipelines.sources.json.records import Records
@@ -71,7 +72,9 @@ class DatevConnector(ApiConnector):
             types = endpoint.columns | getattr(table.spec, "columns", {})
             added = [_PARENT_ID] * bool(endpoint.parent) + [_YEAR_ID] * table.by_year
             columns = [*(Column(*entry) for entry in types.items()), *map(Column, added)]
-            tables.append(replace(table, columns=columns))
+            # Each fiscal year numbers its rows anew.
+            key = ["id", *added, *[FISCAL_YEAR] * table.by_year] if "id" in types else []
+            tables.append(replace(table, columns=columns, key=key))
         return tables
 
     def tenants(self) -> list[Tenant]:

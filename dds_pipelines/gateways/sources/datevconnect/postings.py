@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import date, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal, InvalidOperation
 from itertools import pairwise
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,10 +25,15 @@ def ranges(begins: date, length: int) -> list[Days]:
 
 
 def date_filter(days: Days) -> dict[str, str]:
-    """A day too wide on each side: it is not documented how a day compares with local midnight."""
-    sides = [f"date ge {days.start - _DAY}"] if days.start else []
-    sides += [f"date le {days.end}"] if days.end else []
+    """A day too wide on each side, in case the server's zone is not the German one."""
+    sides = [f"date ge {_midnight(days.start - _DAY)}"] if days.start else []
+    sides += [f"date le {_midnight(days.end + _DAY)}"] if days.end else []
     return {"filter": " and ".join(sides)} if sides else {}
+
+
+def _midnight(day: date) -> str:
+    """DATEV declares the field as a date with a time, and writes its own days like this."""
+    return datetime.combine(day, time(), ZoneInfo("Europe/Berlin")).isoformat()
 
 
 def within(postings: pa.RecordBatch, days: Days) -> pa.RecordBatch:

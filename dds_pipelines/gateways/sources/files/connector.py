@@ -228,7 +228,7 @@ class FilesConnector(Connector):
         if (kept := self._headers.get((table.name, file.name))) and kept[0] == len(expected):
             return kept[1]
         options = self._options(table, piece.tenant)
-        if file.unpack:
+        if file.unpack or file.damage:
             source = open_member(file, options, expected, self.context.home.private_folder("tmp"))
         else:
             source = open_table(file.path, options, expected, name=file.name)

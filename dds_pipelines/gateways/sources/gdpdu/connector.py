@@ -114,7 +114,7 @@ class GdpduConnector(Connector):
                 '`files` to "*.zip/**/index.xml".'
             )
         for index, found in indexes:
-            if not index.name.lower().endswith(".xml") and index.size:
+            if not index.name.lower().endswith(".xml") and not index.damage:
                 raise BadData(f"`files` matches {index.name}. Let the pattern end in index.xml.")
             year = int(found["year"]) if "year" in found else None
             # Media may repeat a table's entry, or continue the table in a further file.

@@ -19,6 +19,7 @@ from dds_pipelines.gateways.sources.http.spec import (
     HttpTable,
     placeholders,
 )
+from dds_pipelines.gateways.sources.threads import side_by_side
 from dds_pipelines.sources.http.paging import Pages
 from dds_pipelines.sources.http.spec import Listing
 from dds_pipelines.sources.json.records import Records
@@ -43,21 +44,28 @@ class HttpConnector(ApiConnector):
                     replace(table, by_tenant=False), spec.columns, self._spec
                 )
             links = {name: Column(name) for name in _links(spec).values() if name not in columns}
-            tables.append(replace(table, columns=list((columns | links).values())))
+            columns |= links | {
+                name: Column(name) for name in spec.key or () if name not in columns
+            }
+            # A child's key holds within its parent.
+            own = spec.key and (*spec.key, *(n for n in _links(spec).values() if n not in spec.key))
+            keyed = spec.model_copy(update={"key": own})
+            tables.append(replace(table, columns=list(columns.values()), spec=keyed))
         return tables
 
     def tenants(self) -> list[Tenant]:
-        request, tenants = self._spec.tenants.request, []
-        for key, record in self._tenants.items():
-            name = text_of(find(record, request.name)) if request and request.name else None
-            try:
-                tenants.append(Tenant(key, name or "", self._years_of(key)))
-            except Cancelled:
-                raise
-            except DdsError as error:
-                self.unreadable[key] = error
-                tenants.append(Tenant(key, name or ""))
-        return tenants
+        return side_by_side(self._tenant, self._tenants, self.threads)
+
+    def _tenant(self, key: str) -> Tenant:
+        request = self._spec.tenants.request
+        name = text_of(find(self._tenants[key], request.name)) if request and request.name else None
+        try:
+            return Tenant(key, name or "", self._years_of(key))
+        except Cancelled:
+            raise
+        except DdsError as error:
+            self.unreadable[key] = error
+            return Tenant(key, name or "")
 
     def pieces(self, table: Table, tenants: Sequence[Tenant]) -> Iterator[Piece]:
         asks_by = self._spec.asks_by(table.name)

@@ -74,6 +74,11 @@ class HttpTable(Listing, TableSpec):
         description="Below the base address. It and `query` may hold {tenant}, {tenant.FIELD}, "
         "{year}, {year_start}, {year_end}, {next_year_start} and {parent.FIELD}."
     )
+    key: Names | None = Field(
+        None,
+        description="The fields that tell the rows of a request apart. Where pages overlap, each "
+        "row is then taken once, and a refresh writes only the rows that changed.",
+    )
     parent: str | None = Field(
         None, description="A table: one request is made for each of its rows."
     )

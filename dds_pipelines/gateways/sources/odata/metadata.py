@@ -1,6 +1,8 @@
 """The columns of entity sets, from an OData v4 service's $metadata."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, XMLParser
 
 from dds_pipelines.core.errors import BadData, suggest
@@ -17,6 +19,13 @@ _TYPES: dict[str, ColumnType] = {
     "Date": "date",
     "DateTimeOffset": "timestamptz",
 }
+
+
+class Entity(NamedTuple):
+    """The columns of a type of entity, and those of its key."""
+
+    columns: list[Column]
+    key: list[str]
 
 
 class Metadata:
@@ -39,22 +48,39 @@ class Metadata:
             entry.get("Name", ""): entry.get("EntityType", "")
             for entry in root.iterfind(".//{*}EntitySet")
         }
+        self.is_dataverse = any(name.startswith("Microsoft.Dynamics.CRM.") for name in self._types)
 
-    def columns(self, entity_set: str) -> list[Column]:
-        if self._sets.get(entity_set) not in self._types:
-            remedy = suggest(entity_set, self._sets)
-            raise BadData(f'The service has no entity set "{entity_set}". {remedy}')
-        return [
+    def __contains__(self, entity_set: str) -> bool:
+        return self._sets.get(entity_set) in self._types
+
+    def entity(self, path: Sequence[str]) -> Entity:
+        """The rows of an entity set, or of the lists that these links lead to from it."""
+        if path[0] not in self:
+            remedy = suggest(path[0], self._sets)
+            raise BadData(f'The service has no entity set "{path[0]}". {remedy}')
+        type_name = self._sets[path[0]]
+        for parent, name in pairwise(path):
+            links = {
+                link.get("Name", ""): link.get("Type", "")[len("Collection(") : -1]
+                for link in self._members(type_name, "{*}NavigationProperty")
+                if link.get("Type", "").startswith("Collection(")
+            }
+            if (type_name := links.get(name, "")) not in self._types:
+                raise BadData(f'{parent} has no list "{name}". {suggest(name, links)}')
+        columns = [
             Column(field.get("Name", ""), self._column_type(field.get("Type", "")))
-            for field in self._properties(self._sets[entity_set], set())
+            for field in self._members(type_name, "{*}Property")
             if field.get("Type") != "Edm.Stream"  # not part of a row
         ]
+        key = [part.get("Name", "") for part in self._members(type_name, "{*}Key/{*}PropertyRef")]
+        return Entity(columns, key if {column.name for column in columns} >= set(key) else [])
 
-    def _properties(self, type_name: str, seen: set[str]) -> Iterator[Element]:
+    def _members(self, type_name: str, path: str, seen: Sequence[str] = ()) -> Iterator[Element]:
+        """Those of its base types come first."""
         if type_name in self._types and type_name not in seen:
             declared = self._types[type_name]
-            yield from self._properties(declared.get("BaseType", ""), seen | {type_name})
-            yield from declared.iterfind("{*}Property")
+            yield from self._members(declared.get("BaseType", ""), path, [*seen, type_name])
+            yield from declared.iterfind(path)
 
     def _column_type(self, type_name: str) -> ColumnType:
         declared = self._types.get(type_name, Element(""))
