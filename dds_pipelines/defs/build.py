@@ -25,6 +25,7 @@ from dds_pipelines.runs.dagster_names import (
     slug,
     stem,
 )
+from dds_pipelines.runs.flow import Job
 
 _WIRE: dict[str, Callable[[ProjectFolder, Any], Wiring]] = {
     "export": exports.wire,
@@ -56,8 +57,9 @@ def own_definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Defi
 
 def _definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definitions:
     with warnings.catch_warnings():
-        wirings, problems = wire_project(current_project(project_folder.root), for_job)
-        dispatcher = Dispatcher(project_folder, wirings)
+        project = current_project(project_folder.root)
+        wirings, unwired = wire_project(project, for_job)
+        dispatcher = Dispatcher(project_folder, wirings, unwired)
         upstream = {spec.key: spec for wiring in wirings for spec in wiring.upstream}
         return dg.Definitions.merge(
             *(wiring.definitions for wiring in wirings),
@@ -65,7 +67,7 @@ def _definitions(project_folder: ProjectFolder, for_job: str = "") -> dg.Definit
             dispatcher.definitions(),
             upkeep_sensors(project_folder, dispatcher.wirings),
             late_data_definitions(project_folder),
-            _config_errors(project_folder, [problem.public for problem in problems]),
+            _config_errors(project_folder, _problems(project, unwired)),
         )
 
 
@@ -75,19 +77,27 @@ def _ignore_previews() -> None:
         warnings.simplefilter("ignore", category)
 
 
-def wire_project(project: Project, for_job: str = "") -> tuple[list[Wiring], list[Problem]]:
-    """The definitions of each job that can be built, and the problems of all else."""
+def wire_project(
+    project: Project, for_job: str = ""
+) -> tuple[list[Wiring], list[tuple[Job, Exception]]]:
+    """The definitions of each job that can be built, and the other jobs with their errors."""
     _ignore_previews()
-    wirings, problems = [], list(project.problems)
+    wirings, unwired = [], []
     needed = [job for job in project.jobs if dagster_name(job) == stem(for_job)]
     for job in () if for_job == LATE_DATA_JOB else needed or project.jobs:
         try:
             wirings.append(_WIRE[job.flow](project.project_folder, job))
-        except InvalidConfig as error:
-            problems += error.problems
         except Exception as error:
-            problems.append(Problem(dagster_name(job), "", describe(error)))
-    return wirings, problems
+            unwired.append((job, error))
+    return wirings, unwired
+
+
+def _problems(project: Project, unwired: Sequence[tuple[Job, Exception]]) -> list[Problem]:
+    problems = list(project.problems)
+    for job, error in unwired:
+        own = [Problem(dagster_name(job), "", describe(error))]
+        problems += error.problems if isinstance(error, InvalidConfig) else own
+    return [problem.public for problem in problems]
 
 
 def _config_errors(project_folder: ProjectFolder, problems: Sequence[Problem]) -> dg.Definitions:

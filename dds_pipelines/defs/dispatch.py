@@ -17,7 +17,7 @@ from dds_pipelines.core.errors import describe_publicly
 from dds_pipelines.defs.recovery import recover
 from dds_pipelines.defs.wiring import Launch, Wiring
 from dds_pipelines.orchestration.internals import not_in_previews
-from dds_pipelines.orchestration.own_runs import stopped_instigators
+from dds_pipelines.orchestration.own_runs import note_pauses
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.runs import launches
 from dds_pipelines.runs.dagster_names import (
@@ -27,7 +27,7 @@ from dds_pipelines.runs.dagster_names import (
     dagster_name,
     prefixed,
 )
-from dds_pipelines.runs.flow import Schedule
+from dds_pipelines.runs.flow import Job, Schedule
 from dds_pipelines.runs.heartbeats import DAEMON, beat, heartbeats, job_heartbeat
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run
@@ -45,8 +45,9 @@ _CATCH_UP_SECONDS = 30
 class Dispatcher:
     """Makes the schedules and sensors that turn due work into Dagster runs."""
 
-    def __init__(self, project_folder: ProjectFolder, wirings: Sequence[Wiring]) -> None:
+    def __init__(self, project_folder: ProjectFolder, wirings: Sequence[Wiring], unwired: Sequence[tuple[Job, Exception]]) -> None:
         self.project_folder = project_folder
+        self._unwired = {job_heartbeat(job.flow, job.id): describe_publicly(e) for job, e in unwired}
         self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
         self._caught_up: tuple[Project | None, float] = (None, 0.0)
 
@@ -73,7 +74,8 @@ class Dispatcher:
             with self._tick(context) as tick:
                 beat(tick.ledger.connection, DAEMON, tick.now)
                 recover(tick.project, tick.ledger, context.instance, tick.now)
-                launches.store_pauses(tick.ledger, tick.pauses)
+                for name, problem in self._unwired.items():
+                    beat(tick.ledger.connection, name, tick.now, problem)
                 if self._should_catch_up(tick.project):
                     for wiring in self.wirings.values():
                         if not wiring.sensor:
@@ -123,32 +125,17 @@ class Dispatcher:
     def _tick(self, context: Context) -> Iterator["_Tick"]:
         project = current_project(self.project_folder.root)
         with project.project_folder.connect() as connection:
-            yield _Tick(context, project, Ledger(connection), list(self.wirings.values()))
+            yield _Tick(context, project, Ledger(connection))
 
 
 class _Tick:
     """One evaluation of a schedule or sensor. A job's error goes to health, and fails no other."""
 
-    def __init__(
-        self, context: Context, project: Project, ledger: Ledger, wirings: Sequence[Wiring]
-    ) -> None:
-        self.context, self.project, self.ledger, self.wirings = context, project, ledger, wirings
+    def __init__(self, context: Context, project: Project, ledger: Ledger) -> None:
+        self.context, self.project, self.ledger = context, project, ledger
+        self.pauses = note_pauses(context.instance, project, ledger)
         self.now = utc_now()
         self._troubled = {n for n, b in heartbeats(ledger.connection).items() if b.problem}
-
-    @cached_property
-    def pauses(self) -> set[launches.Pause]:
-        """What is stopped in Dagster. A sensor of the whole platform has no flow and no job."""
-        folder = self.project.project_folder
-        stopped = stopped_instigators(self.context.instance, prefixed(folder, DISPATCH_SENSOR))
-        return {
-            ("", "", name) for name in PLATFORM_SENSORS if prefixed(folder, name) in stopped
-        } | {
-            (wiring.job.flow, wiring.job.id, suffix)
-            for wiring in (self.wirings if stopped else ())
-            for name, suffix in wiring.instigators.items()
-            if name in stopped
-        }
 
     @cached_property
     def _current_jobs(self) -> dict[tuple[str, str], Any]:

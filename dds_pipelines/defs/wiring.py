@@ -39,13 +39,6 @@ class Wiring:
     upstream: Sequence[dg.AssetSpec] = ()
 
     @property
-    def instigators(self) -> dict[str, str]:
-        """The suffix of each of its schedules and sensors, by their names in Dagster."""
-        suffixes = filter(None, [*(schedule.name for schedule in self.job.schedules), self.sensor])
-        own = {s.name: s.name.partition("__")[2] for s in self.definitions.sensors or ()}
-        return own | {dagster_name(self.job, s): s for s in suffixes}
-
-    @property
     def asset_keys(self) -> Iterator[dg.AssetKey | dg.AssetCheckKey]:
         """The keys of its assets and their checks."""
         for asset in self.definitions.assets or ():

@@ -8,7 +8,8 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -40,6 +41,8 @@ _VERSION = "DDS.postgresql"
 _VARIABLE = "DDS_DATABASE_URL"
 _TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
 _MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
+# Runs only add files to these folders of var/, so they can be copied while runs go on.
+_NEVER_CHANGED = ("spool", "archive")
 # The longest time for which new runs are held back while others are still under way.
 HOLD_SECONDS = 60
 
@@ -62,13 +65,19 @@ def back_up(project_folder: ProjectFolder, file: Path, wait_seconds: float) -> N
         with (
             project_folder.connect() as held,
             tarfile.open(draft, "w", pax_headers={_VERSION: str(_major(held))}) as archive,
+            ThreadPoolExecutor(1) as background,
         ):
-            # Files and tables must show the same moment, at which no run was half-way. A snapshot
-            # would not do for the tables: a later TRUNCATE empties them in it too.
+            archive.dereference = True
+            # Files and tables must show the same moment, at which no run was half-way.
             with _no_runs(Ledger(held), wait_seconds):
                 _archive_imported(project_folder, held)
-                _dump(project_folder, held, dump)
-                _add_files(archive, project_folder)
+                dumping = _start_dump(project_folder, dump, background)
+                files = list(_files(project_folder))
+                finished = [project_folder.var / name for name in _NEVER_CHANGED]
+                later = {path for path in files if any(map(path.is_relative_to, finished))}
+                _add(archive, project_folder.root, (path for path in files if path not in later))
+            _add(archive, project_folder.root, sorted(later))
+            dumping.result()
             # Last, so that a backup which is cut off lacks it.
             archive.add(dump, _DUMP)
         put_in_place(draft, file)
@@ -142,13 +151,26 @@ def _await_end(ledger: Ledger, runs: list[Run], deadline: float) -> list[Run]:
         time.sleep(0.2)
 
 
-def _dump(project_folder: ProjectFolder, connection: Connection, file: Path) -> None:
+def _start_dump(project_folder: ProjectFolder, file: Path, background: Executor) -> Future[None]:
+    """Return once the dump has its snapshot and its locks, which is before it writes anything.
+
+    A snapshot alone would not do: a later TRUNCATE empties a table in it too.
+    """
+    file.touch()
+    dumping = background.submit(_dump, project_folder, file)
+    while not file.stat().st_size and not wait([dumping], timeout=0.05).done:
+        pass
+    return dumping
+
+
+def _dump(project_folder: ProjectFolder, file: Path) -> None:
     patience = f"--lock-wait-timeout={LOCK_WAIT_SECONDS}s"
     try:
         _postgres_tool(project_folder, "pg_dump", "-Fc", "-Z1", patience, "-f", file)
     except PermanentError:
-        if not (holders := exclusive_holders(connection)):
-            raise
+        with project_folder.connect() as connection:
+            if not (holders := exclusive_holders(connection)):
+                raise
         raise TransientError(
             f"No backup was made, because a table has been locked for {LOCK_WAIT_SECONDS} s by "
             f"{holders}. End that transaction, and try again."
@@ -168,11 +190,10 @@ def _archive_imported(project_folder: ProjectFolder, connection: Connection) -> 
             importer.archive_leftovers(connection, utc_now())
 
 
-def _add_files(archive: tarfile.TarFile, project_folder: ProjectFolder) -> None:
+def _files(project_folder: ProjectFolder) -> Iterator[Path]:
     in_var = [path for path in sorted(project_folder.var.iterdir()) if path.name not in _MADE_ANEW]
-    archive.dereference = True
     for path in (*(project_folder.root / name for name in _TOP_LEVEL), *in_var):
-        _add_tree(archive, path, project_folder.root)
+        yield from _tree(path)
     with suppress(InvalidConfig):
         for folder in map(
             project_folder.path,
@@ -182,17 +203,23 @@ def _add_files(archive: tarfile.TarFile, project_folder: ProjectFolder) -> None:
                 log.warning("%s lies outside var/, so it is not in the backup.", folder)
 
 
-def _add_tree(archive: tarfile.TarFile, path: Path, root: Path) -> None:
-    """Add a folder, or raise if it cannot be read. Pipes and devices are left out."""
-    # Retention may remove a file meanwhile.
+def _tree(path: Path) -> Iterator[Path]:
+    """A folder and all in it, apart from pipes and devices. Raises if it cannot be read."""
     with suppress(FileNotFoundError):
         mode = path.stat().st_mode
         if stat.S_ISREG(mode):
-            archive.add(path, f"{_PROJECT}/{path.relative_to(root)}")
+            yield path
         elif stat.S_ISDIR(mode) and path.name != "lost+found":
-            archive.add(path, f"{_PROJECT}/{path.relative_to(root)}", recursive=False)
+            yield path
             for child in sorted(path.iterdir()):
-                _add_tree(archive, child, root)
+                yield from _tree(child)
+
+
+def _add(archive: tarfile.TarFile, root: Path, paths: Iterable[Path]) -> None:
+    for path in paths:
+        # Retention may remove a file meanwhile.
+        with suppress(FileNotFoundError):
+            archive.add(path, f"{_PROJECT}/{path.relative_to(root)}", recursive=False)
 
 
 def _unpack(file: Path, folder: Path) -> int:
@@ -238,8 +265,13 @@ def _load(project_folder: ProjectFolder, dump: Path, version: int) -> None:
                 f"The database {connection.info.dbname} holds a project already. Set "
                 "DDS_DATABASE_URL to an empty database, or to nothing for a private one."
             )
-    options = ("--no-owner", "--no-privileges", "--single-transaction")
-    _postgres_tool(project_folder, "pg_restore", *options, dump)
+    # One transaction could not hold the locks of some thousand tables on a default server.
+    options = ("--no-owner", "--no-privileges", "--exit-on-error", "--jobs=2")
+    try:
+        _postgres_tool(project_folder, "pg_restore", *options, dump)
+    except PermanentError as error:
+        remedy = "" if cluster else "\nThe database is partly loaded. Drop it and create it again."
+        raise PermanentError(f"{error}{remedy}") from None
 
 
 def _empty(project_folder: ProjectFolder) -> None:

@@ -35,9 +35,9 @@ FOR_AUTHORS: Mapping[str, targets.Targets] = {
     "cancelPartitionBackfill": targets.backfill,
     "resumePartitionBackfill": targets.backfill,
     "reexecutePartitionBackfill": targets.backfill,
-    "startSchedule": targets.schedule,
-    "stopRunningSchedule": targets.schedule,
-    "resetSchedule": targets.schedule,
+    "startSchedule": targets.instigator,
+    "stopRunningSchedule": targets.instigator,
+    "resetSchedule": targets.instigator,
 }
 FOR_ADMINS = frozenset(
     """startSensor stopSensor resetSensor setSensorCursor sensorDryRun scheduleDryRun deleteRun
@@ -46,6 +46,13 @@ FOR_ADMINS = frozenset(
     deleteConcurrencyLimit freeConcurrencySlots freeConcurrencySlotsForRun
     setAutoMaterializePaused""".split()  # noqa: SIM905
 )
+# What the audit trail names for some of those.
+_SUBJECTS: Mapping[str, targets.Targets] = {
+    **dict.fromkeys(("startSensor", "stopSensor", "resetSensor"), targets.instigator),
+    "setSensorCursor": targets.instigator,
+    **dict.fromkeys(("deleteRun", "deletePipelineRun"), targets.runs),
+    **FOR_AUTHORS,
+}
 # The UI sends these by itself. One hides a welcome dialog, and telemetry is off.
 FOR_EVERYONE = frozenset({"setNuxSeen", "logTelemetry"})
 
@@ -97,10 +104,10 @@ def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:
             return resolve(root, info, **given)
         caller: Caller = info.context.caller
         arguments = _as_in_schema(field, given)
-        touched = set(FOR_AUTHORS[name](caller, arguments)) if name in FOR_AUTHORS else set()
+        touched = set(_SUBJECTS[name](caller, arguments)) if name in _SUBJECTS else set()
         subject = ", ".join(sorted(set(map(caller.title_of, touched - {UNKNOWN}))))
         try:
-            _require_right(caller, name, touched)
+            _require_right(caller, name, touched if name in FOR_AUTHORS else set())
             _make_launches_safe(caller, arguments)
         except Refused as refusal:
             caller.audit(f"{name} refused", subject, str(refusal))
@@ -108,7 +115,10 @@ def _mutation(name: str, field: GraphQLField, resolve: Resolver) -> Resolver:
                 return GrapheneUnauthorizedError(message=str(refusal))  # type: ignore[no-untyped-call]
             return GraphQLError(str(refusal))
         caller.audit(name, subject, json.dumps(arguments, default=str, ensure_ascii=False))
-        return resolve(root, info, **given)
+        answer = resolve(root, info, **given)
+        if _SUBJECTS.get(name) is targets.instigator:
+            caller.note_pauses()
+        return answer
 
     return guarded
 

@@ -8,6 +8,8 @@ from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
 from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION, dagster_name, stem
+from dds_pipelines.orchestration.own_runs import note_pauses
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.gate import client_address
 from dds_pipelines.web.access.model import Account
@@ -34,11 +36,17 @@ class Caller:
                 connection, self.account.email, address, f"Dagster: {action}", subject, detail
             )
 
+    def note_pauses(self) -> None:
+        """No sensor may be left running to tell the health view what has been stopped."""
+        with self._site.connection() as connection:
+            note_pauses(self.workspace.instance, self._site.project, Ledger(connection))
+
     def author_of(self, name: str) -> str | None:
         return self._jobs.get(stem(name), ("", None))[1]
 
     def title_of(self, name: str) -> str:
-        return self._jobs.get(stem(name), (name, None))[0]
+        title, suffix = self._jobs.get(stem(name), ("", None))[0], name.partition("__")[2]
+        return f"{title} ({suffix})" if title and suffix else title or name
 
     def controls(self, name: str) -> bool:
         return self.account.controls(self.author_of(name))

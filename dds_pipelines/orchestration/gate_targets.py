@@ -61,15 +61,16 @@ def backfill(caller: Caller, arguments: Arguments) -> Iterator[str]:
         yield from map(caller.name_of, found.asset_selection or ())
 
 
-def schedule(caller: Caller, arguments: Arguments) -> Iterator[str]:
-    """The schedules that a mutation names."""
-    if selector := arguments.get("scheduleSelector"):
-        yield selector["scheduleName"] if is_ours(selector) else UNKNOWN
+def instigator(caller: Caller, arguments: Arguments) -> Iterator[str]:
+    """The schedules and sensors that a mutation names."""
+    if selector := arguments.get("scheduleSelector") or arguments.get("sensorSelector"):
+        name = selector.get("scheduleName") or selector["sensorName"]
+        yield name if is_ours(selector) else UNKNOWN
         return
     # Dagster checks the right by one of the two ids, and stops the schedule by the other.
     names: dict[str, str] = {}
     for repository in _repositories(caller):
-        for entry in repository.get_schedules():
+        for entry in (*repository.get_schedules(), *repository.get_sensors()):
             names[entry.get_remote_origin_id()] = names[entry.selector_id] = entry.name
     for given in filter(None, arguments.values()):
         yield from (names.get(part, UNKNOWN) for part in given.split("::"))

@@ -6,18 +6,24 @@ import dagster as dg
 from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus
 
-from dds_pipelines.project import FLOWS
+from dds_pipelines.project import FLOWS, Project
 from dds_pipelines.runs.dagster_names import (
     ANY_ASSETS,
     DISPATCH_SENSOR,
     LOCATION,
+    PLATFORM_SENSORS,
+    prefixed,
     asset_prefix,
     dagster_name,
     stem,
 )
 from dds_pipelines.runs.flow import Job
+from dds_pipelines.runs.launches import Pause, store_pauses
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.importers import SENSOR
 
 _NAMES = ("dds_", *(f"{flow.name}_" for flow in FLOWS))
+_SENSORS = {"gateway": ["new_partitions"], "importer": [SENSOR]}
 _ASSETS = ("broken_config", *(f"{flow.name}s" for flow in FLOWS))
 
 
@@ -76,11 +82,21 @@ def is_cancelled(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     return (instance.get_run_by_id(run.run_id) or run).status in stopped
 
 
-def stopped_instigators(instance: dg.DagsterInstance, dispatch: str) -> set[str]:
-    """The names of the stopped schedules and sensors in the location of the sensor `dispatch`."""
+def note_pauses(instance: dg.DagsterInstance, project: Project, ledger: Ledger) -> set[Pause]:
+    """Store and return which of the project's schedules and sensors are stopped in Dagster.
+
+    A sensor of the whole platform has no flow and no job.
+    """
+    folder = project.project_folder
     states = instance.all_instigator_state(instigator_statuses={InstigatorStatus.STOPPED})
-    locations = our_locations(instance, dispatch) if states else set()
-    return {state.instigator_name for state in states if _location(state) in locations}
+    locations = our_locations(instance, prefixed(folder, DISPATCH_SENSOR)) if states else set()
+    stopped = {state.instigator_name for state in states if _location(state) in locations}
+    pauses = {("", "", name) for name in PLATFORM_SENSORS if prefixed(folder, name) in stopped}
+    for job in project.jobs if stopped else ():
+        suffixes = (*(schedule.name for schedule in job.schedules), *_SENSORS.get(job.flow, ()))
+        pauses |= {(job.flow, job.id, s) for s in suffixes if dagster_name(job, s) in stopped}
+    store_pauses(ledger, pauses)
+    return pauses
 
 
 def _assets(run: dg.DagsterRun) -> set[dg.AssetKey]:

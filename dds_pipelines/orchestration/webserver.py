@@ -40,7 +40,8 @@ _DROPPED = ("/notebook", "/dagit/notebook", "/logs/{path:path}")
 # In the free part of Dagster's side bar, and narrow enough for when that is collapsed.
 _WAY_BACK = """<a href="/dds/" title="Health, jobs and logout of {email}" style="position: fixed;
 left: 8px; bottom: 196px; z-index: 10; padding: 6px 8px; border-radius: 8px; color: #fff;
-background: #1f5f8b; font: 600 13px Arial, sans-serif; text-decoration: none">← dds</a></body>"""
+background: #1f5f8b; font: 600 13px Arial, sans-serif; text-decoration: none">← dds</a>
+<script src="/dds/static/session.js" nonce="{nonce}"></script></body>"""
 
 
 @contextmanager
@@ -133,7 +134,8 @@ class GuardedWebserver(DagsterWebserver[WorkspaceProcessContext, CallerContext])
 
     def index_html_endpoint(self, request: Request) -> Response:
         page = super().index_html_endpoint(request)
-        link = _WAY_BACK.format(email=escape(request.user.email))
+        nonce = page.headers["content-security-policy"].partition("'nonce-")[2].partition("'")[0]
+        link = _WAY_BACK.format(email=escape(request.user.email), nonce=nonce)
         headers = {key: value for key, value in page.headers.items() if key != "content-length"}
         headers["X-Frame-Options"] = "DENY"
         return HTMLResponse(page.body.replace(b"</body>", link.encode()), headers=headers)

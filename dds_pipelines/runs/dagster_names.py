@@ -13,8 +13,8 @@ from dds_pipelines.runs.flow import Job
 
 LOCATION = "dds_pipelines"
 DISPATCH_SENSOR = "dds_dispatch"
-# The other sensors without which the platform leaves work undone.
-PLATFORM_SENSORS = {"dds_history", "dds_late_data", "dds_upkeep"}
+# The sensors without which the platform leaves work undone.
+PLATFORM_SENSORS = {DISPATCH_SENSOR, "dds_history", "dds_late_data", "dds_upkeep"}
 # Runs that start from an asset's page all have this job, whatever they select.
 ANY_ASSETS = "__ASSET_JOB"
 

@@ -8,6 +8,7 @@ import pytest
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import upkeep
+from dds_pipelines.defs import build
 from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.orchestration import wake_up
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
@@ -132,3 +133,12 @@ def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance
     assert not any(project.sql(f"TABLE {table}") for table in history)
     assert tick("dds_dispatch") == []
     assert project.sql("SELECT state FROM dds.runs WHERE flow = 'export'") == [("success",)]
+
+
+def test_a_job_that_dagster_cannot_load_fails_in_health_until_it_can(tick, dds, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(build._WIRE, "importer", lambda *_: 1 / 0)
+        tick("dds_dispatch")
+    assert "register: It cannot be started: ZeroDivisionError" in dds("status").out
+    tick("importer_register__inbox")
+    assert "cannot be started" not in dds("status").out

@@ -18,6 +18,7 @@ from dds_pipelines.runs.model import Outcome
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.interleaving import interleave
+from dds_pipelines_tests.live import command
 from dds_pipelines_tests.runs.test_worker import claim
 from dds_pipelines_tests.stored import small_project
 from dds_pipelines_tests.stored.small_project import WINDOW, deliver, fill
@@ -227,3 +228,20 @@ def test_a_failed_restore_leaves_the_given_folder_itself_alone(dds, tmp_path):
     (tmp_path / "copy").mkdir(0o700)
     assert "not a whole backup" in dds("restore", tmp_path / "other.tar", tmp_path / "copy").err
     assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o700
+
+
+def test_runs_go_on_during_the_dump_and_stay_out_of_the_backup(
+    project, dds, tmp_path, empty_database, monkeypatch
+):
+    def dump_slowly(*call):
+        real(*call)
+        assert command(project.root, "export", "run", "daily", *WINDOW, timeout=60).returncode == 0
+
+    fill(project)
+    real = backups._dump
+    monkeypatch.setattr(backups, "_dump", dump_slowly)
+    assert dds("backup", tmp_path / "backup.tar").code == 0
+    assert len(list(project.root.glob("var/spool/out/*.zip"))) == 2
+    check_it_is_whole_and_goes_on(
+        restored(tmp_path / "backup.tar", tmp_path / "copy", empty_database)
+    )

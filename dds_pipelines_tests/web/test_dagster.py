@@ -16,6 +16,8 @@ from dds_pipelines.orchestration import gate as guard
 from dds_pipelines.orchestration.webserver import GuardedWebserver, guarded_app
 from dds_pipelines.runs.dagster_names import LOCATION, USER_TAG
 from dds_pipelines.web.access import gate
+from dds_pipelines.runs.launches import pauses
+from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.web.conftest import Web
 from dds_pipelines_tests.web.plant import (
@@ -291,6 +293,18 @@ def test_other_code_locations_are_left_to_admins(dagster):
     launch = launch_of("export_daily", pickles, tags=(), **other)
     assert is_refused(dagster.admin, "launchRun", executionParams=launch)
     assert dagster.state == before
+
+
+def test_a_stopped_sensor_is_named_in_health_and_in_the_audit_trail(dagster):
+    selector = REPOSITORY | {"sensorName": "dds_dispatch"}
+    fields = "... on Sensor { sensorState { id } }"
+    started = mutate(dagster.admin, "startSensor", fields, sensorSelector=selector)
+    assert is_refused(dagster.author, "stopSensor", id=started["sensorState"]["id"])
+    mutate(dagster.admin, "stopSensor", id=started["sensorState"]["id"])
+    assert dagster.audit()[-1] == (ADMIN, "Dagster: stopSensor", "dds_dispatch")
+    assert ("", "", "dds_dispatch") in pauses(Ledger(dagster.connection))
+    mutate(dagster.admin, "startSensor", sensorSelector=selector)
+    assert ("", "", "dds_dispatch") not in pauses(Ledger(dagster.connection))
 
 
 def test_aliases_fragments_and_several_operations_change_nothing(dagster):
