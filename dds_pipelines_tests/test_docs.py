@@ -23,7 +23,9 @@ BLOCK = re.compile(r"^```(\w+)(?: (\S.*))?\n((?s:.*?))^```$", re.MULTILINE)
 GETTING_STARTED = re.compile(r"^## Getting started\n(.*?)^## ", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["exports", "gateways", "gateway-verify", "importers", "connectors"])
+@pytest.mark.parametrize(
+    "name", ["exports", "gateways", "gateway-verify", "importers", "connectors"]
+)
 def test_getting_started_runs_from_top_to_bottom(name, project, dds, empty_database):
     assert dds("init", project.root).code == 0
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -23,7 +23,6 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.dagster_names import (
     DISPATCH_SENSOR,
     LAUNCH_TAG,
-    PLATFORM_SENSORS,
     dagster_name,
     prefixed,
 )
@@ -45,9 +44,16 @@ _CATCH_UP_SECONDS = 30
 class Dispatcher:
     """Makes the schedules and sensors that turn due work into Dagster runs."""
 
-    def __init__(self, project_folder: ProjectFolder, wirings: Sequence[Wiring], unwired: Sequence[tuple[Job, Exception]]) -> None:
+    def __init__(
+        self,
+        project_folder: ProjectFolder,
+        wirings: Sequence[Wiring],
+        unwired: Sequence[tuple[Job, Exception]],
+    ) -> None:
         self.project_folder = project_folder
-        self._unwired = {job_heartbeat(job.flow, job.id): describe_publicly(e) for job, e in unwired}
+        self._unwired = {
+            job_heartbeat(job.flow, job.id): describe_publicly(e) for job, e in unwired
+        }
         self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
         self._caught_up: tuple[Project | None, float] = (None, 0.0)
 

@@ -7,8 +7,8 @@ import dagster as dg
 from dagster._core.workspace.context import WorkspaceRequestContext
 from starlette.requests import HTTPConnection
 
-from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION, dagster_name, stem
 from dds_pipelines.orchestration.own_runs import note_pauses
+from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION, dagster_name, stem
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.web.access import audit
 from dds_pipelines.web.access.gate import client_address

@@ -6,21 +6,21 @@ import dagster as dg
 from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus
 
+from dds_pipelines.importers import SENSOR
 from dds_pipelines.project import FLOWS, Project
 from dds_pipelines.runs.dagster_names import (
     ANY_ASSETS,
     DISPATCH_SENSOR,
     LOCATION,
     PLATFORM_SENSORS,
-    prefixed,
     asset_prefix,
     dagster_name,
+    prefixed,
     stem,
 )
 from dds_pipelines.runs.flow import Job
 from dds_pipelines.runs.launches import Pause, store_pauses
 from dds_pipelines.runs.ledger import Ledger
-from dds_pipelines.importers import SENSOR
 
 _NAMES = ("dds_", *(f"{flow.name}_" for flow in FLOWS))
 _SENSORS = {"gateway": ["new_partitions"], "importer": [SENSOR]}

@@ -7,8 +7,7 @@ import dagster as dg
 import pytest
 
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.defs import upkeep
-from dds_pipelines.defs import build
+from dds_pipelines.defs import build, upkeep
 from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.orchestration import wake_up
 from dds_pipelines.orchestration.bulk_events import report_in_bulk

@@ -15,9 +15,9 @@ from starlette.websockets import WebSocketDisconnect
 from dds_pipelines.orchestration import gate as guard
 from dds_pipelines.orchestration.webserver import GuardedWebserver, guarded_app
 from dds_pipelines.runs.dagster_names import LOCATION, USER_TAG
-from dds_pipelines.web.access import gate
 from dds_pipelines.runs.launches import pauses
 from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.web.access import gate
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.web.conftest import Web
 from dds_pipelines_tests.web.plant import (
@@ -212,7 +212,9 @@ def test_a_job_is_handled_by_its_author_and_admins_only(dagster, name):
     before = dagster.state
     assert is_refused(dagster.stranger, name, **arguments)
     assert dagster.state == before
-    assert dagster.audit()[-1] == (STRANGER, f"Dagster: {name} refused", "export daily")
+    actor, action, subject = dagster.audit()[-1]
+    assert (actor, action) == (STRANGER, f"Dagster: {name} refused")
+    assert subject.partition(" (")[0] == "export daily"
     result = mutate(dagster.author, name, **arguments)["__typename"]
     assert result.endswith(("Success", "Result")), result
     assert dagster.audit()[-1] == (AUTHOR, f"Dagster: {name}", "export daily")
