@@ -31,9 +31,11 @@ from dds_pipelines.gateways.staging.names import (
     staged_table_name,
 )
 from dds_pipelines.gateways.staging.state_schema import stored_format
-from dds_pipelines.gateways.staging.widening import fits_text, is_float, staged_type
+from dds_pipelines.gateways.staging.widening import fits_text, staged_type
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
+from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 from dds_pipelines.storage.table_locks import TableInUse, lock_tables
+from dds_pipelines.storage.widening import is_float
 
 log = logging.getLogger(__name__)
 
@@ -293,7 +295,7 @@ def _type_for(table: Table, column: AnyColumn, old: str) -> str | None:
 
 def old_name(column: str) -> str:
     """The name under which users are told to keep a column whose type has changed."""
-    return f"{column.encode()[:59].decode(errors='ignore')}_old"
+    return f"{column.encode()[: LONGEST_NAME_BYTES - 4].decode(errors='ignore')}_old"
 
 
 def gateways_filling(target: Connection, place: Target, table: str, column: str) -> dict[int, str]:

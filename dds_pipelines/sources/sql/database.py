@@ -3,32 +3,35 @@
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pyarrow as pa
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 
 from dds_pipelines.core.errors import BadData, DdsError, PermanentError, Unreachable
 from dds_pipelines.core.secrets import redact, remember_passwords_in
-from dds_pipelines.core.waiting import CANCEL_SECONDS, LOGIN_SECONDS, split_silence_timeout
+from dds_pipelines.core.waiting import CANCEL_SECONDS, split_silence_timeout
 from dds_pipelines.sources.sql.timeouts import ServerSilent, WatchedCalls, within
-from dds_pipelines.sources.sql.values import exact_batch
+from dds_pipelines.sources.sql.urls import parse_url
+from dds_pipelines.sources.sql.values import exact_batch, plain_batch
 
 _BATCH_BYTES = 2 * 2**20
 _FIRST_BATCH_ROWS, _MOST_BATCH_ROWS = 64, 20_000
-_DEFAULT_DRIVERS = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "postgresql+psycopg2": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mariadb": "mariadb+pymysql",
+_EXTRAS = {"mssql_python": "dds-pipelines[mssql]", "pymysql": "dds-pipelines[mariadb]"}
+# SQL Server's errors that are not about the query or its rows, with what to do.
+_INTERRUPTIONS = {
+    1205: "The query was chosen to end a deadlock.",
+    1222: "Another session has held a lock for longer than the URL's `lock_timeout`.",
+    3961: "A table was altered or its index rebuilt after the snapshot began. If that happens at "
+    "every run, add `snapshot=off` to the URL.",
 }
-_SESSION_SETUP = {
-    "postgresql": ["SET default_transaction_read_only = on", "SET extra_float_digits = 3"],
-    # The server hangs up on a reader that pauses for longer than net_write_timeout.
-    "mysql": ["SET SESSION TRANSACTION READ ONLY", "SET SESSION net_write_timeout = 3600"],
+_CONNECTION_HINTS = {
+    "Failed to load the driver": "On Debian, install libltdl7 and libgssapi-krb5-2.",
+    "certificate verify failed": "Add `ServerCertificate=/path/of/server.pem` to the URL, or "
+    "`TrustServerCertificate=yes` to encrypt without checking who answers.",
 }
 
 
@@ -37,31 +40,46 @@ class QueryFailed(BadData):
 
 
 class SqlDatabase:
-    """One connection. It never commits, and where the database can, it refuses writes."""
+    """One connection. It never commits, and unless `writable` it refuses writes where it can."""
 
-    def __init__(self, url: str, root: Path) -> None:
+    def __init__(self, url: str, root: Path, *, writable: bool = False) -> None:
         """A relative SQLite path starts at `root`."""
         remember_passwords_in(url)
         self.label = redact(url)
         url, silence_seconds = split_silence_timeout(url)
-        self._engine = engine_of(url, root)
+        parsed, self.options = parse_url(url)
+        self._engine, self._is_writable = _engine(parsed, root, writable), writable
         # MariaDB answers as "mysql", whichever of the two its URL names.
         self.dialect = self._engine.dialect.name.replace("mariadb", "mysql")
         self._cursor: Any = None
-        written = str(self._engine.url.query.get("connect_timeout", ""))
-        login_seconds = int(written) if written.isdecimal() else LOGIN_SECONDS
         try:
-            self.connection = within(login_seconds, self._log_in)
-        except (SQLAlchemyError, sqlite3.Error, ServerSilent) as error:
-            raise Unreachable(f"Cannot connect to {self.label}: {reason_of(error)}") from None
+            self.connection = within(self.options.login_seconds, self._log_in)
+        except (SQLAlchemyError, sqlite3.Error, ServerSilent, *self._driver_errors) as error:
+            reason = reason_of(error)
+            hints = (hint for mark, hint in _CONNECTION_HINTS.items() if mark in reason)
+            raise Unreachable(
+                " ".join([f"Cannot connect to {self.label}: {reason}", *hints])
+            ) from None
         self.driver: Any = self.connection.connection.driver_connection
         is_remote = self.dialect != "sqlite"
         self._calls = WatchedCalls(self.connection, silence_seconds) if is_remote else None
         sa.event.listen(self.connection, "before_cursor_execute", self._note_cursor)
 
+    @property
+    def _driver_errors(self) -> tuple[type[Exception], ...]:
+        driver = self._engine.dialect.loaded_dbapi
+        return driver.Error, getattr(driver, "ConnectionStringParseError", driver.Error)
+
     def _log_in(self) -> sa.Connection:
-        connection = self._engine.connect()
-        for statement in _SESSION_SETUP.get(self.dialect, ()):
+        connection, statements = self._engine.connect(), []
+        if self.dialect == "mssql":
+            statements = [f"SET LOCK_TIMEOUT {self.options.lock_seconds * 1000}"]
+        elif self.dialect == "mysql" and not self._is_writable:
+            # The server hangs up on a reader that pauses for longer than net_write_timeout.
+            statements = ["SET SESSION TRANSACTION READ ONLY", "SET net_write_timeout = 3600"]
+        elif self.dialect == "postgresql" and not self._is_writable:
+            sa.event.listen(connection, "begin", _begin_postgres)
+        for statement in statements:
             connection.exec_driver_sql(statement)
         connection.commit()
         return connection
@@ -89,10 +107,19 @@ class SqlDatabase:
         """The result in batches of a few megabytes, typed as `exact_batch` describes."""
         with self.stream(query, values) as result:
             names, size = list(result.keys()), _FIRST_BATCH_ROWS
-            while rows := result.fetchmany(size):
-                batch = exact_batch(names, rows)
-                size = next_batch_rows(len(rows), batch.nbytes)
+            while batch := self._fetch(result, names, size):
+                size = next_batch_rows(len(batch), batch.nbytes)
                 yield batch
+
+    def _fetch(
+        self, result: sa.CursorResult[Any], names: list[str], size: int
+    ) -> pa.RecordBatch | None:
+        if self._engine.driver != "mssqlpython":
+            return exact_batch(names, rows) if (rows := result.fetchmany(size)) else None
+        try:
+            return plain_batch(cast(Any, result.cursor).arrow_batch(size))
+        except RuntimeError as error:  # such as for a sql_variant
+            raise self._translated(error) from None
 
     @contextmanager
     def stream(
@@ -138,13 +165,18 @@ class SqlDatabase:
             yield
         except ServerSilent as error:
             raise Unreachable(f"The connection to {self.label} was lost: {error}") from None
-        except (SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error) as error:
+        except UnicodeError:
+            # Its own message would quote the value.
+            raise QueryFailed(f"{self.label} holds text that is not valid Unicode.") from None
+        except (SQLAlchemyError, *self._driver_errors) as error:
             raise self._translated(error) from None
 
     def _translated(self, error: Exception) -> DdsError:
         cause: Any = error.orig if isinstance(error, DBAPIError) else error
         if self.connection.invalidated or self._engine.dialect.is_disconnect(cause, None, None):
             return Unreachable(f"The connection to {self.label} was lost: {reason_of(error)}")
+        if remedy := _INTERRUPTIONS.get(getattr(cause, "native_error", 0)):
+            return Unreachable(f"The read from {self.label} was cut short. {remedy}")
         return QueryFailed(f"{self.label} answered: {reason_of(error)}")
 
     def _execute(
@@ -166,7 +198,10 @@ def next_batch_rows(rows: int, size_bytes: int) -> int:
 
 def sqlite_file(url: str, root: Path) -> Path | None:
     """The file that a SQLite URL names, or None for another database."""
-    parsed = _parsed(url)
+    return _sqlite_file(parse_url(url)[0], root)
+
+
+def _sqlite_file(parsed: sa.URL, root: Path) -> Path | None:
     return root / (parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
 
 
@@ -189,30 +224,22 @@ def open_sqlite(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def _parsed(url: str) -> sa.URL:
+def _begin_postgres(connection: sa.Connection) -> None:
+    """For each transaction, since behind a pooler a session's settings would reach others."""
+    cursor = connection.connection.cursor()
+    cursor.execute("SET TRANSACTION READ ONLY; SET LOCAL extra_float_digits = 3")
+
+
+def _engine(parsed: sa.URL, root: Path, writable: bool) -> sa.Engine:
+    if path := _sqlite_file(parsed, root):
+        create = partial(sqlite3.connect, path, 30, isolation_level=None, check_same_thread=False)
+        creator = create if writable else partial(open_sqlite, path)
+        return sa.create_engine("sqlite://", creator=creator, poolclass=sa.NullPool)
+    settings = {"prepare_threshold": None} if parsed.drivername == "postgresql+psycopg" else {}
     try:
-        parsed = sa.make_url(url)
-    except (ArgumentError, ValueError):
-        raise PermanentError(
-            f"{redact(url)} is not a database URL. Write it like mysql://user:password@host/name."
-        ) from None
-    return parsed.set(drivername=_DEFAULT_DRIVERS.get(parsed.drivername, parsed.drivername))
-
-
-def engine_of(url: str, root: Path) -> sa.Engine:
-    """An engine without a pool, with our default driver. It opens SQLite for reading only."""
-    if path := sqlite_file(url, root):
         return sa.create_engine(
-            "sqlite://", creator=lambda: open_sqlite(path), poolclass=sa.NullPool
+            parsed, poolclass=sa.NullPool, pool_reset_on_return=None, connect_args=settings
         )
-    parsed = _parsed(url)
-    if parsed.drivername.endswith(("+pymysql", "+mysqldb")):
-        # The server sends "?" for each character that the connection's set lacks.
-        parsed = parsed.update_query_dict({"charset": "utf8mb4"})
-        if "connect_timeout" not in parsed.query:
-            parsed = parsed.update_query_dict({"connect_timeout": str(LOGIN_SECONDS)})
-    try:
-        return sa.create_engine(parsed, poolclass=sa.NullPool, pool_reset_on_return=None)
     except NoSuchModuleError:
         raise PermanentError(
             f'SQLAlchemy knows no database "{parsed.drivername}". '
@@ -222,7 +249,7 @@ def engine_of(url: str, root: Path) -> sa.Engine:
         package = error.name or parsed.get_driver_name()
         raise PermanentError(
             f"The driver for {parsed.drivername} cannot be loaded ({error}). "
-            f"Install it with `pip install {package}`."
+            f"Install it with `pip install '{_EXTRAS.get(package, package)}'`."
         ) from None
 
 
@@ -230,4 +257,5 @@ def reason_of(error: Exception) -> str:
     """The driver's own message, on one line and free of secrets."""
     cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
     parts: Sequence[object] = cause.args or (type(cause).__name__,)
-    return redact(" ".join(" ".join(map(str, parts)).split()))
+    text = getattr(cause, "ddbc_error", "") or " ".join(map(str, parts))
+    return redact(" ".join(text.split()))

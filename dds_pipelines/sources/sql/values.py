@@ -7,7 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from dds_pipelines.tabular.arrays import amend, map_distinct
 from dds_pipelines.tabular.cells import to_json
 
 _TYPES = {
@@ -27,6 +29,31 @@ def exact_batch(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pa.Recor
     Times with an offset become instants in UTC.
     """
     return pa.record_batch([exact_array(values) for values in zip(*rows, strict=True)], names)
+
+
+def plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Give a driver's own Arrow batch the types that `exact_batch` would have given its rows."""
+    return pa.record_batch(list(map(_plain, batch.columns)), batch.schema.names)
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    kind = values.type
+    if pa.types.is_decimal(kind):
+        # Arrow writes the zero of a decimal(38,20) as 0E-20.
+        text = values.cast(pa.string())
+        has_exponent = pc.match_substring(text, "E").fill_null(False)
+        return amend(text, has_exponent, lambda some: map_distinct(some, _without_exponent))
+    if pa.types.is_large_string(kind) or pa.types.is_time(kind):
+        return values.cast(pa.string())
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return values.cast(pa.timestamp("us", "UTC"))
+    if pa.types.is_integer(kind):
+        return values.cast(pa.int64())
+    return values.cast(pa.binary()) if pa.types.is_large_binary(kind) else values
+
+
+def _without_exponent(number: str) -> str:
+    return f"{Decimal(number):f}"
 
 
 def exact_array(values: Sequence[Any]) -> pa.Array:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from dds_pipelines.gateways.sources.model import TableUnfit
 from dds_pipelines.gateways.sources.sql.database import Relation
-from dds_pipelines.gateways.sources.sql.prefixes import LONGEST_NAME, app_of
+from dds_pipelines.gateways.sources.sql.prefixes import app_of
+from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 
 BASE_APP = "437dbf0e-84ff-417a-965d-ed2bb9650972"
 # Every table has this column, and no companion.
@@ -76,7 +77,7 @@ def _is_base(relation: Relation) -> bool:
 def _is_of(relation: Relation, app: str) -> bool:
     if guid := guid_of(relation):
         return guid.startswith(app) or app.startswith(guid)
-    return len(relation.name.encode()) == LONGEST_NAME
+    return len(relation.name.encode()) == LONGEST_NAME_BYTES
 
 
 def _columns(relation: Relation) -> set[str]:

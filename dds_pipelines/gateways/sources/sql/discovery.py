@@ -176,7 +176,14 @@ class Discovery:
             rules.check_names(names, are_all=not any(p.db.hides_columns(p.own[0]) for p in parts))
             rules.check_roles(table.spec, tenant_columns(self.spec, table))
             columns = _union(table, parts)
-            table = replace(table, columns=columns, key=_key(parts), hash_rules=rules.hash_rules)
+            versions = {relation.version_column for part in parts for relation in part.own}
+            table = replace(
+                table,
+                columns=columns,
+                key=_key(parts),
+                version_columns=[column.name for column in columns if column.name in versions],
+                hash_rules=rules.hash_rules,
+            )
             table.check_columns()
         except DdsError as error:
             return Located(replace(table, error=error))

@@ -1,6 +1,5 @@
 """Drafts a gateway file from what a source's catalogue says."""
 
-import json
 import logging
 import re
 from collections import Counter
@@ -9,15 +8,16 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from dds_pipelines.config.folder import ENDINGS
+from dds_pipelines.config.drafts import WithVariables, as_yaml, new_file, settings, write_lines
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.validation import validate
-from dds_pipelines.config.variables import escape_variables, expand
+from dds_pipelines.config.variables import expand
 from dds_pipelines.core.errors import InvalidConfig, UsageError, suggest
 from dds_pipelines.core.secrets import redact, remember_passwords_in
 from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.flow import GatewayFolder
 from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import TableUnfit
 from dds_pipelines.gateways.sources.sql.database import Relation
 from dds_pipelines.gateways.sources.sql.places import Place, Places
 from dds_pipelines.gateways.sources.sql.spec import SELF, SqlGateway
@@ -35,6 +35,13 @@ _POSTING_DATE = re.compile(
 _YEAR = re.compile(r"(fiscal|financial|geschaefts|geschäfts|wirtschafts|g)?_?(year|jahr)", re.I)
 _PERIOD = re.compile(r"periode", re.I)
 _MONEY = re.compile(r"amount|betrag|price|preis|total|debit|credit|soll|haben|cost|saldo", re.I)
+# Of a name whose words are set apart by "_".
+_PRIVATE = re.compile(
+    r"pass_?(word|wort|wd|phrase|hash)|kennwort|adgangskode|secret|(api|private|access)_?key|iban"
+    r"|(^|_)(pwd?|pass|pin|salt|token|bic|swift|blz|cvv|cvc|ssn|bankn|bankl)(_|$)"
+    r"|bank_?(acc|acct|account|konto|code|branch|leitzahl|verbindung)(?!.*(group|type|name))"
+    r"|routing_?number|card_?(no|nr|number)(_|$)"
+)
 
 
 def write_draft(
@@ -46,11 +53,7 @@ def write_draft(
     tenant_column: str | None,
 ) -> Path:
     """Write a gateway file from the tables of a SQL source, and return its path."""
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise UsageError(f'"{name}" cannot name a file. Use letters, digits, - and _.')
-    folder = project_folder.config / "gateways"
-    if any((folder / f"{name}{ending}").exists() for ending in ENDINGS):
-        raise UsageError(f'There is a gateway "{name}" already. Choose another name.')
+    path = new_file(project_folder.config / "gateways", name)
     # Asked first, since reading config makes the variables' passwords known too.
     has_password = _contains_password(url)
     document: dict[str, Any] = {
@@ -58,11 +61,8 @@ def write_draft(
         "source": {"kind": "sql", "url": url} | ({"schema": schema} if schema else {}),
     }
     tenants, datasets = _read(project_folder, document, patterns, tenant_column)
-    if has_password:
-        document["source"]["url"] = _url_variable(name)
-    folder.mkdir(exist_ok=True)
-    path = folder / f"{name}.yaml"
-    path.write_text("\n".join(_lines(project_folder, document, tenants, datasets)) + "\n", "utf-8")
+    document["source"]["url"] = WithVariables(_url_variable(name) if has_password else url)
+    write_lines(path, _lines(document, tenants, datasets))
     return path
 
 
@@ -108,13 +108,21 @@ def _read(
         own = {n: r for p in prefixed.of_tenants(None) for n, r in _relations(p, patterns).items()}
         shared = _relations(prefixed.shared(None)[0], patterns)
     tables = {name: _entry(relation) for name, relation in sorted(own.items())}
-    tables |= {name: {"shared": True} for name in shared if name not in own}
+    tables |= {
+        name: {"shared": True} | _private(r) for name, r in shared.items() if name not in own
+    }
     return tenants, _grouped(tables)
 
 
 def _relations(place: Place, patterns: Sequence[str]) -> dict[str, Relation]:
     names = [name for name in place.names if any(matches(pattern, name) for pattern in patterns)]
-    return {name: relation for name in names for relation in place.relations(name)[:1]}
+    relations = {}
+    for name in names:
+        try:
+            relations |= {name: relation for relation in place.relations(name)[:1]}
+        except TableUnfit as error:
+            log.warning("%s It is left out.", error)
+    return relations
 
 
 def _by_column(
@@ -180,7 +188,19 @@ def _entry(relation: Relation) -> dict[str, Any]:
     guesses += [("period_column", name) for name in numbers if _PERIOD.fullmatch(name)]
     guesses += [("date_column", name) for name in dates if _POSTING_DATE.search(name)]
     money = [c.name for c in relation.columns if c.kind == "float" and _MONEY.search(c.name)]
-    return dict(guesses[:1]) | ({"decimals": money} if money else {})
+    return dict(guesses[:1]) | ({"decimals": money} if money else {}) | _private(relation)
+
+
+def _private(relation: Relation) -> dict[str, list[str]]:
+    """The setting that keeps out what looks like a password or bank details."""
+    names = [
+        column.name
+        for column in relation.columns
+        if _PRIVATE.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", column.name).lower())
+        and column.name not in relation.primary_key
+        and column.kind not in ("date", "timestamp", "instant")
+    ]
+    return {"exclude_columns": names} if names else {}
 
 
 def _year_source(entry: dict[str, Any]) -> str | None:
@@ -202,30 +222,21 @@ def _grouped(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def _lines(
-    project_folder: ProjectFolder,
-    document: dict[str, Any],
-    tenants: dict[str, str],
-    datasets: dict[str, dict[str, Any]],
+    document: dict[str, Any], tenants: dict[str, str], datasets: dict[str, dict[str, Any]]
 ) -> Iterator[str]:
-    def flow(value: Any) -> str:
-        return re.sub(r'(?<=[{ ])"([a-z_]+)":', r"\1:", json.dumps(value, ensure_ascii=False))
-
     yield "# A draft: the tenant and date columns are guesses from their names."
-    yield f"source_id: {document['source_id']}"
-    yield f"source: {flow(document['source'])}"
-    yield "target: {schema: staging}"
-    yield (
-        f"tenants: {flow(tenants)}"
-        if tenants
-        else "# tenants: {column: ...}    # unless there is only one"
-    )
+    yield from settings(document | {"target": {"schema": "staging"}})
+    no_tenants = "# tenants: {column: ...}    # unless there is only one"
+    yield f"tenants: {as_yaml(tenants)}" if tenants else no_tenants
     yield 'fiscal_year_start: "01-01"'
     yield "datasets:"
     for dataset, tables in datasets.items():
         yield f"  {dataset}:"
         for name, entry in tables.items():
-            key = name if re.fullmatch(r"(?!(?i:null)$)[A-Za-z]\w*", name) else flow(name)
-            yield f"    {key}: {escape_variables(flow(entry))}"
+            if private := entry.get("exclude_columns"):
+                yield "    # Excluded, since they look like passwords or bank details:"
+                log.warning("%s: excluded as possibly private: %s.", name, ", ".join(private))
+            yield from settings({name: entry}, "    ")
     yield "# schedules:"
     yield '#   nightly: {cron: "30 2 * * *", select: {fiscal_years: [current, previous]}}'
     yield '#   monthly: {cron: "0 4 1 * *"}'

@@ -1,13 +1,13 @@
 """The queries on one table in one place: each row's slice, and the slices' totals."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from dds_pipelines.gateways.config.privacy import ColumnRules, tenant_columns
-from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
-from dds_pipelines.gateways.refresh.routing import implausible_year
+from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.sources.context import Context
-from dds_pipelines.gateways.sources.model import Found, Table, as_sum
+from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.conversion import hashed, parsed
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.joins import Joins
@@ -15,7 +15,7 @@ from dds_pipelines.gateways.sources.sql.places import Place
 from dds_pipelines.gateways.sources.sql.spec import DeclaredColumn, SqlGateway, SqlTable
 from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn, TenantColumns
 from dds_pipelines.gateways.sources.sql.years import YearColumn
-from dds_pipelines.gateways.staging.names import any_key, digest
+from dds_pipelines.gateways.staging.names import any_key
 from dds_pipelines.tabular.columns import SQL_TYPES
 
 
@@ -71,10 +71,6 @@ class Part:
         return all(relation.has_snapshot for relation in self.relations)
 
     @property
-    def has_row_versions(self) -> bool:
-        return all(relation.has_row_versions for relation in self.own)
-
-    @property
     def salt(self) -> list[Field]:
         """For checksums, from which a hashed column's values could otherwise be guessed."""
         if not any(self.rules.hashes(field.column.name) for field in self.fields):
@@ -119,35 +115,6 @@ class Part:
         self._joins.refuse_doubled_rows(None if conditions else sum(row[3] for row in rows))
         return rows
 
-    def survey(self, selection: Selection, summed: Sequence[str]) -> dict[TenantYear, Found]:
-        """One scan gives each slice's count, sums and evidence of change."""
-        sums = {
-            field.column.name: total
-            for field in self.fields
-            if field.column.name in summed
-            and not field.convert
-            and (total := self.db.exact_sum(field))
-        }
-        is_provable = self.has_row_versions
-        versions = [self.db.row_version(f"t{n}") for n in range(len(self.own) * is_provable)]
-        rows = self.totals(selection, [*sums.values(), *versions])
-        identity = self.db.identity(self.relations)
-        found = {}
-        for tenant, year, implausible, count, *totals in rows:
-            key = shared_key(self.tenant or tenant, None if year is None else int(year))
-            if implausible is not None:
-                error = implausible_year(self.table, int(implausible))
-                if not self.table.by_tenant:
-                    raise error
-                found[key] = Found(error=error)
-            elif count or not self.table.by_year:
-                found[key] = Found(
-                    count,
-                    dict(zip(sums, map(as_sum, totals), strict=False)),
-                    digest(identity, count, totals[len(sums) :]) if is_provable else None,
-                )
-        return found
-
     def _conditions(self, selection: Selection) -> list[str]:
         """They also let through the rows that may belong to the selection but for a fault."""
         conditions = []
@@ -173,7 +140,11 @@ class Part:
         """Of these slices, or of all."""
         condition = "1 = 1" if keys is None else any_key(keys, self._tenants_are, self._year_is)
         tenant = self.db.literal(self.tenant) if self.tenant else self._tenant_sql
-        return Query(tenant, self._year_sql, self.fields, self.source, condition, self.own[0])
+        relation = self.own[0]
+        if any(map(self.rules.covers, relation.primary_key)):
+            # A dialect may walk the table by its key, and would select those values.
+            relation = replace(relation, primary_key=())
+        return Query(tenant, self._year_sql, self.fields, self.source, condition, relation)
 
     def _tenants_are(self, tenants: Collection[str | None]) -> str:
         return self.tenant_column.is_in(tenants) if self.tenant_column else "1 = 1"

@@ -5,9 +5,10 @@ from functools import cached_property
 
 from pydantic import SecretStr
 
-from dds_pipelines.core.errors import DdsError
+from dds_pipelines.core.errors import BadData, DdsError
 from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.sources.context import Context
+from dds_pipelines.gateways.sources.model import TableUnfit
 from dds_pipelines.gateways.sources.sql.apps import precedence
 from dds_pipelines.gateways.sources.sql.database import Database, Relation
 from dds_pipelines.gateways.sources.sql.prefixes import by_prefix
@@ -60,7 +61,10 @@ class Place:
         if name not in self._described:
             physical = [name] if self._physical is None else self._physical.get(name, [])
             schema = self._schema or self.database.default_schema
-            found = [r for one in physical if (r := self.database.describe(schema, one))]
+            try:
+                found = [r for one in physical if (r := self.database.describe(schema, one))]
+            except BadData as error:  # such as a view whose table is gone
+                raise TableUnfit(f"The columns of {name} cannot be read. {error}") from None
             self._described[name] = sorted(found, key=precedence)
         return self._described[name]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 
 from dds_pipelines.gateways.config.table_spec import is_pattern, matches
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
+from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 
 _APP = re.compile(r"\$[0-9a-f]{8}(-[0-9a-f-]{0,27})?(\$ext)?$", re.IGNORECASE)
-# PostgreSQL cuts names at this many bytes, and so may leave any start of the GUID or of `$ext`.
-LONGEST_NAME = 63
+# PostgreSQL cuts long names, and so may leave any start of the GUID or of `$ext`.
 _CUT_APP = re.compile(r"\$([0-9a-f-]{36}\$(e|ex)?|[0-9a-f]{0,7})$", re.IGNORECASE)
 _SUM_INDEX = "$VSIFT$"
 
@@ -18,7 +18,7 @@ def app_of(name: str) -> str:
     """The end of a name that tells its app, such as `$<GUID>$ext`, or what is left of it."""
     if whole := _APP.search(name):
         return whole[0]
-    cut = _CUT_APP.search(name) if len(name.encode()) == LONGEST_NAME else None
+    cut = _CUT_APP.search(name) if len(name.encode()) == LONGEST_NAME_BYTES else None
     # After the only "$", "Fee" is a table and no GUID.
     return cut[0] if cut and "$" in name[: cut.start()] else ""
 
@@ -35,7 +35,7 @@ def by_prefix(
         company, table = splitter.split(name)
         found[company].setdefault(table, []).append(physical)
         # A cut never splits a character, so it may leave a byte or two less.
-        if company and LONGEST_NAME - 2 <= len(name.encode()) <= LONGEST_NAME:
+        if company and LONGEST_NAME_BYTES - 2 <= len(name.encode()) <= LONGEST_NAME_BYTES:
             at_the_limit[physical] = table
         else:
             whole.add(table)
@@ -93,7 +93,7 @@ class _Splitter:
         wanted = (one for one in known if one in self._named or self._is_matched(one))
         if longer := [one for one in wanted if one.startswith(table)]:
             self._warn(
-                f'The table in "{name}" may be "{min(longer)}", cut at {LONGEST_NAME} bytes, and '
+                f'The table in "{name}" may be "{min(longer)}", cut at {LONGEST_NAME_BYTES} bytes, and '
                 f'is not loaded as that. Shorten the prefix, or add "{table}" to `exclude_tables`.'
             )
 

@@ -4,6 +4,9 @@ import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from datetime import datetime
+from functools import partial, reduce
+from operator import add
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -38,6 +41,9 @@ class Alchemy(Database):
         self._dialect = db.connection.dialect
         with db.explained():
             self._inspector = sa.inspect(db.connection)
+        # Such a database folds names to upper case, and SQLAlchemy reflects those in lower case.
+        self.ignores_case = self._folds_names = self._dialect.requires_name_normalize
+        self.one_row = f"({self._compiled(sa.select(sa.literal_column('1').label('dds_one')))})"
 
     def close(self) -> None:
         self.db.close()
@@ -51,27 +57,40 @@ class Alchemy(Database):
 
     # The catalogue
 
+    def _real(self, reflected: str) -> str:
+        """The name as the database has it."""
+        return str(self._dialect.denormalize_name(reflected)) if self._folds_names else reflected
+
+    def _reflected(self, name: str | None) -> Any:
+        return self._dialect.normalize_name(name) if self._folds_names and name else name
+
     def schemas(self) -> Sequence[str]:
         with self.db.explained():
-            return self._inspector.get_schema_names()
+            return list(map(self._real, self._inspector.get_schema_names()))
 
     def table_names(self, schema: str | None) -> Sequence[str]:
+        inspector, place = self._inspector, self._reflected(self._schema(schema))
         with self.db.explained():
-            return [
-                *self._inspector.get_table_names(schema),
-                *self._inspector.get_view_names(schema),
-            ]
+            names = [*inspector.get_table_names(place), *inspector.get_view_names(place)]
+        return list(map(self._real, names))
+
+    def _schema(self, written: str | None) -> str | None:
+        is_exact = not (self._folds_names and written) or written in self.schemas()
+        return written if is_exact else written and written.upper()
 
     def describe(self, schema: str | None, name: str) -> Relation | None:
         if name not in self.table_names(schema):
             return None
+        schema = self._schema(schema)
+        place = self._reflected(name), self._reflected(schema)
         with self.db.explained(), warnings.catch_warnings(action="ignore", category=SAWarning):
             try:
-                columns = self._inspector.get_columns(name, schema)
-                key = self._inspector.get_pk_constraint(name, schema)["constrained_columns"]
+                columns = self._inspector.get_columns(*place)
+                key = self._inspector.get_pk_constraint(*place)["constrained_columns"]
             except NoSuchTableError:
                 return None
-        described = [self.column(column["name"], column["type"]) for column in columns]
+        described = [self.column(self._real(c["name"]), c["type"]) for c in columns]
+        key = list(map(self._real, key))
         return Relation(schema, name, described, key, self.has_snapshot(schema, name))
 
     def column(self, name: str, kind: sa.types.TypeEngine[Any]) -> SourceColumn:
@@ -82,17 +101,23 @@ class Alchemy(Database):
 
     def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
         with self.db.explained():
-            keys = self._inspector.get_foreign_keys(relation.name, relation.schema)
+            place = self._reflected(relation.name), self._reflected(relation.schema)
+            keys = self._inspector.get_foreign_keys(*place)
         return [
             (
-                key["referred_table"],
-                dict(zip(key["constrained_columns"], key["referred_columns"], strict=False)),
+                self._real(key["referred_table"]),
+                {
+                    self._real(own): self._real(other)
+                    for own, other in zip(
+                        key["constrained_columns"], key["referred_columns"], strict=False
+                    )
+                },
             )
             for key in keys
-            if key["referred_schema"] in (None, relation.schema)
+            if key["referred_schema"] in (None, place[1])
         ]
 
-    # Expressions
+    # Expressions. SQLAlchemy writes those in which databases differ.
 
     def quote(self, name: str) -> str:
         return self._undoubled(self._dialect.identifier_preparer.quote_identifier(name), name)
@@ -104,16 +129,35 @@ class Alchemy(Database):
         # Our queries have no parameters, so a driver would not undo SQLAlchemy's doubling.
         return formatted.replace("%%", "%") if formatted.count("%") > text.count("%") else formatted
 
-    def _compiled(self, expression: sa.ColumnElement[Any]) -> str:
+    def _compiled(self, expression: sa.ClauseElement) -> str:
         return str(
             expression.compile(dialect=self._dialect, compile_kwargs={"literal_binds": True})
         )
 
+    def _written(self, build: Callable[..., sa.ClauseElement], *values: str) -> str:
+        """The SQL that SQLAlchemy writes around these pieces of SQL, which it does not escape."""
+        marks = [sa.literal_column(f"\0{n}\0", sa.Unicode()) for n in range(len(values))]
+        return re.sub(r"\0(\d+)\0", lambda n: values[int(n[1])], self._compiled(build(*marks)))
+
     def text(self, value: str) -> str:
-        return f"CAST({value} AS VARCHAR(255))"
+        return self._written(lambda value: sa.cast(value, sa.Unicode(255)), value)
+
+    def concat(self, texts: Sequence[str]) -> str:
+        return f"({self._written(lambda *parts: reduce(add, parts), *texts)})"
+
+    def substring(self, text: str, start: int, length: int) -> str:
+        # SQLAlchemy leaves this one function as it is for Oracle.
+        function = sa.func.substr if self.db.dialect == "oracle" else sa.func.substring
+        return self._written(lambda text: function(text, start, length), text)
+
+    def is_before(self, field: Field, time: datetime) -> str:
+        return f"{field.sql} < {self._compiled(sa.literal(time.replace(tzinfo=None)))}"
 
     def tenant_text(self, field: Field) -> str:
-        return f"NULLIF(RTRIM({self.text(field.sql)}), '')"
+        return f"NULLIF({self.trimmed(self.text(field.sql))}, '')"
+
+    def trimmed(self, text: str) -> str:
+        return f"TRIM(TRAILING ' ' FROM {text})"
 
     def fiscal_year(self, field: Field, start: str, zone: str | None) -> str:
         year, month, day = self.date_parts(field)
@@ -126,7 +170,7 @@ class Alchemy(Database):
         """Year, month and day as numbers. The year is NULL where the value is no date."""
         if field.column.kind in ("date", "timestamp", "instant"):
             year, month, day = (
-                self._compiled(sa.extract(part, sa.literal_column("?"))).replace("?", field.sql)
+                self._written(partial(sa.extract, part), field.sql)
                 for part in ("year", "month", "day")
             )
             return year, month, day
@@ -143,7 +187,8 @@ class Alchemy(Database):
 
     def number(self, text: str, start: int, length: int) -> str:
         """The digits at that place, or NULL."""
-        return f"CAST(SUBSTRING({text}, {start}, {length}) AS INTEGER)"
+        digits = f"NULLIF({self.trimmed(self.substring(text, start, length))}, '')"
+        return self._written(lambda digits: sa.cast(digits, sa.Integer()), digits)
 
     def leading_year(self, field: Field) -> str:
         year = self.number(self.text(field.sql), 1, 4)
