@@ -2,10 +2,12 @@
 
 import os
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import sqlalchemy as sa
+
+from dds_pipelines_tests.live import eventually
 
 VARIABLE = "DDS_TEST_SQL_SERVER_URL"
 needs_sql_server = pytest.mark.skipif(VARIABLE not in os.environ, reason=f"{VARIABLE} is not set")
@@ -32,4 +34,10 @@ def sql_server_database():
         try:
             yield server.set(database=name).render_as_string(hide_password=False)
         finally:
-            connection.exec_driver_sql(f"DROP DATABASE {name}")
+            # The server takes a moment to notice that a session has ended.
+            eventually(lambda: _drop(connection, name))
+
+
+def _drop(connection, name):
+    with suppress(sa.exc.DBAPIError):
+        return connection.exec_driver_sql(f"DROP DATABASE {name}")

@@ -35,7 +35,7 @@ def hashes_of(values: pa.Array, sql_type: str, key: bytes) -> pa.Array:
 
 
 def _number(text: str) -> str:
-    return f"{Decimal(text).normalize(_EXACT) or 0:f}"
+    return f"{Decimal(text).normalize(_EXACT) or Decimal(0):f}"
 
 
 def _timestamp(text: str) -> str:

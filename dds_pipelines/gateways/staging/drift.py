@@ -35,6 +35,7 @@ from dds_pipelines.gateways.staging.widening import fits_text, staged_type
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 from dds_pipelines.storage.table_locks import TableInUse, lock_tables
+from dds_pipelines.storage.views import views_on
 from dds_pipelines.storage.widening import is_float
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,6 @@ _OWN_TABLE = (
     "give this gateway a table of its own: rename the entry (a SQL source's name then goes under "
     "`table`), or choose another `target.schema`."
 )
-# The objects that use a column, given its table and its name.
-_DEPENDANTS = """SELECT objid FROM pg_depend JOIN pg_attribute
-    ON (attrelid, attnum) = (refobjid, refobjsubid)
-    WHERE attrelid = %s::regclass AND attname = %s"""
 _KEY_TYPES = re.compile(
     r"(smallint|integer|bigint|numeric|text|character( varying)?|uuid)(\(.*\))?"
 )
@@ -137,6 +134,8 @@ class _Planner:
         self.wanted |= {TENANT: "text"} if table.by_tenant else {}
         self.wanted |= {FISCAL_YEAR: "integer"} if table.by_year else {}
         self.result = ColumnPlan()
+        # What creates the views again that a change had to drop.
+        self._after: list[str] = []
 
     def plan(self) -> ColumnPlan:
         if len(self.wanted) > MOST_COLUMNS:
@@ -155,6 +154,7 @@ class _Planner:
         if self.table.columns:
             self._join_keys()
             self._index()
+        self.result.statements += self._after
         name = staged_table_name(self.table.name)
         columns = [SOURCE_ID, *(self.wanted if self.table.columns else ())]
         self.result.statements = sealed(
@@ -174,7 +174,7 @@ class _Planner:
         self._do(f"CREATE TABLE {self.name} (\n    {body}\n)", f"created as {self.name}")
 
     def _change(self) -> None:
-        clauses = []
+        clauses, retyped = [], []
         sources = {staged_column_name(column.name): column for column in self.table.columns}
         for name, sql_type in self.wanted.items():
             column, source = quote(name), sources.get(name, SqlColumn(name, sql_type))
@@ -182,16 +182,21 @@ class _Planner:
                 clauses.append(f"ADD COLUMN {column} {sql_type}")
                 self.result.changes.append(f"added the column {column} {sql_type}")
             elif (wide := self._widened(name, source)) != (old := self.staged[name].sql_type):
-                _refuse_blocking_views(self.target, self.place, self.table.name, name, wide)
+                retyped.append(name)
                 through = "::text" if is_float(old) and not is_float(wide) else ""
                 clauses.append(f"ALTER COLUMN {column} TYPE {wide} USING {column}{through}::{wide}")
                 self.result.changes.append(f"widened the column {column} from {old} to {wide}")
         if clauses:
-            # A join key would block the change of a column that it is made from.
-            if any(clause.startswith("ALTER") for clause in clauses):
-                for key in set(self.table.spec.join_keys) & set(self.staged) - set(self.wanted):
-                    self._do(f"ALTER TABLE {self.name} DROP COLUMN {quote(key)}")
-                    del self.staged[key]
+            staged_name = staged_table_name(self.table.name)
+            # Views and join keys would block the change of a column that they are made from.
+            keys = set(self.table.spec.join_keys) & set(self.staged) - set(self.wanted)
+            keys = keys if retyped else set()
+            views = views_on(self.target, self.place.schema_name, staged_name, [*retyped, *keys])
+            self.result.statements += views.drop
+            self._after = views.create
+            for key in keys:
+                self._do(f"ALTER TABLE {self.name} DROP COLUMN {quote(key)}")
+                del self.staged[key]
             self._do(f"ALTER TABLE {self.name} {', '.join(clauses)}")
 
     def _widened(self, name: str, source: AnyColumn) -> str:
@@ -234,9 +239,9 @@ class _Planner:
                 if self.staged[key].comment == comment:
                     continue
                 self._do(f"ALTER TABLE {self.name} DROP COLUMN {quote(key)}")
-            column = f"{quote(key)} text GENERATED ALWAYS AS ({expression}) STORED"
-            self._do(f"ALTER TABLE {self.name} ADD {column}", f"added the join key {quote(key)}")
-            self._do(f"COMMENT ON COLUMN {self.name}.{quote(key)} IS {literal(comment)}")
+            for statement in _added_join_key(self.name, key, expression, comment):
+                self._do(statement)
+            self.result.changes.append(f"added the join key {quote(key)}")
 
     def _key_part(self, name: str) -> str:
         staged = name if name in (SOURCE_ID, TENANT, FISCAL_YEAR) else staged_column_name(name)
@@ -328,41 +333,40 @@ def _without_sum(schema: str, table: str, column: str) -> str:
 WHERE table_name = {literal(table)}"""
 
 
-def _refuse_blocking_views(
-    target: Connection, place: Target, table: str, column: str, sql_type: str
-) -> None:
-    query = f"""SELECT string_agg(DISTINCT ev_class::regclass::text, ', ')
-        FROM pg_rewrite WHERE oid IN ({_DEPENDANTS} AND classid = 'pg_rewrite'::regclass)"""
-    if views := fetch_value(
-        target, query, [quote(place.schema_name, staged_table_name(table)), column]
-    ):
-        raise TableUnfit(
-            f"The column {quote(column)} of {table} must become {sql_type}, but is used "
-            f"by the view {views}. Drop that, run the gateway, and create it again."
-        )
-
-
 def alter_column(
     target: Connection, place: Target, table: str, column: str, sql_type: str | None
 ) -> None:
-    """Within a transaction: give a column another type, or drop it. `align` renews join keys."""
+    """Within a transaction: give a column another type, or drop it with its join keys."""
     schema, name = place.schema_name, staged_table_name(table)
-    if sql_type:
-        _refuse_blocking_views(target, place, table, column, sql_type)
     lock(target, "gateway table", schema, name)
     lock_tables(target, [(schema, name)], place.lock_timeout_seconds)
-    query = f"""SELECT attname FROM pg_attrdef JOIN pg_attribute
-            ON (attrelid, attnum) = (adrelid, adnum)
-        WHERE oid IN ({_DEPENDANTS} AND classid = 'pg_attrdef'::regclass) AND attgenerated <> ''"""
-    clauses = [
-        f"DROP {quote(key)}" for (key,) in target.execute(query, [quote(schema, name), column])
-    ]
-    clauses.append(
-        f"ALTER {quote(column)} TYPE {sql_type}" if sql_type else f"DROP {quote(column)}"
-    )
-    changes = [f"ALTER TABLE {quote(schema, name)} {clause}" for clause in clauses]
+    query = """SELECT key.attname, pg_get_expr(adbin, adrelid), col_description(adrelid, adnum)
+        FROM pg_attribute part
+        JOIN pg_depend ON (refobjid, refobjsubid) = (part.attrelid, part.attnum)
+        JOIN pg_attrdef ON (classid, objid) = ('pg_attrdef'::regclass, pg_attrdef.oid)
+        JOIN pg_attribute key ON (key.attrelid, key.attnum) = (adrelid, adnum)
+        WHERE part.attrelid = %s::regclass AND part.attname = %s AND key.attnum <> part.attnum"""
+    staged = quote(schema, name)
+    keys = target.execute(query, [staged, column]).fetchall()
+    changes = [f"ALTER TABLE {staged} DROP {quote(key)}" for key, *_ in keys]
+    if sql_type is None:
+        changes.append(f"ALTER TABLE {staged} DROP {quote(column)}")
+    else:
+        views = views_on(target, schema, name, [column, *(key for key, *_ in keys)])
+        retyped = f"ALTER TABLE {staged} ALTER {quote(column)} TYPE {sql_type}"
+        changes = [*views.drop, *changes, retyped]
+        for key, expression, comment in keys:
+            changes += _added_join_key(staged, key, expression, comment or "")
+        changes += views.create
     for statement in sealed(target, schema, name, [SOURCE_ID], changes):
         target.execute(statement)
+
+
+def _added_join_key(table: str, key: str, expression: str, comment: str) -> list[str]:
+    return [
+        f"ALTER TABLE {table} ADD {quote(key)} text GENERATED ALWAYS AS ({expression}) STORED",
+        f"COMMENT ON COLUMN {table}.{quote(key)} IS {literal(comment)}",
+    ]
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from dds_pipelines.gateways.staging.state import StoredTable
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.errors import reason_of
 from dds_pipelines.storage.table_locks import TableInUse
+from dds_pipelines.storage.views import views_on
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ class _PrivateColumns:
         for names, what in ((self.to_clear, "removed"), (self.to_hash, "hashed")):
             for name in names:
                 log.info('%s: %s the column "%s" in every year.', self._name, what, name)
+        self._refill_views(report)
         self._rewrite(report)
 
     def _store(self, **values: Any) -> None:
@@ -186,10 +188,26 @@ class _PrivateColumns:
         changes = ChangeLog(self._target, gateway.schema, gateway.spec.source_id, gateway.id)
         changes.forget_table(self._name)
 
+    def _refill_views(self, report: Report) -> None:
+        """A materialized view has its own copy of the values."""
+        target, schema = self._target, self._gateway.schema
+        columns = [self._stored.columns[name] for name in (*self.to_clear, *self.to_hash)]
+        try:
+            with target.transaction():
+                target.execute(f"SET LOCAL {self._lock_timeout}")
+                views = views_on(target, schema, staged_table_name(self._name), columns)
+                if any(statement.startswith("DROP MATERIALIZED") for statement in views.drop):
+                    target.execute("; ".join([*views.drop, *views.create]))
+        except (DdsError, psycopg.Error):
+            report.warn(f"Refresh any materialized view on {self._name}: it holds private values.")
+
+    @property
+    def _lock_timeout(self) -> str:
+        return f"lock_timeout = '{self._gateway.spec.target.lock_timeout_seconds}s'"
+
     def _rewrite(self, report: Report) -> None:
         """Old versions of the rows stay in the table's files, and values in its statistics."""
-        seconds = self._gateway.spec.target.lock_timeout_seconds
-        self._target.execute(f"SET lock_timeout = '{seconds}s'")
+        self._target.execute(f"SET {self._lock_timeout}")
         try:
             self._target.execute(f"ANALYZE {self._table}")
             self._target.execute(f"VACUUM FULL {self._table}")

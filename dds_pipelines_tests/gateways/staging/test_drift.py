@@ -35,11 +35,33 @@ def test_another_change_stops_that_table_with_a_remedy_that_works(erp):
     assert erp.staged() == list("12345")
 
 
-def test_a_view_that_blocks_a_widening_is_named(erp):
+def test_a_view_survives_the_widening_of_its_column(erp):
     erp.run()
     erp.project.sql("CREATE VIEW by_number AS SELECT id FROM staging.postings")
-    erp.sql("ALTER TABLE postings ALTER id TYPE bigint")
-    assert "used by the view by_number" in erp.run(code=1).err
+    erp.sql("ALTER TABLE postings ALTER id TYPE bigint; UPDATE postings SET id = id + 2 ^ 40")
+    erp.run()
+    assert erp.project.sql("SELECT min(id) FROM by_number") == [(2**40 + 1,)]
+
+
+def test_the_remedy_for_two_gateways_that_disagree_on_a_type_breaks_neither(erp):
+    erp.run()
+    erp.sql("""CREATE SCHEMA other; CREATE TABLE other.postings AS
+        SELECT 'X' || id AS id, tenant, day, amount::text FROM postings""")
+
+    def run_other(code, name="postings", **columns):
+        entry = {"schema": "other", "table": "postings", "date_column": "day", "columns": columns}
+        erp.configure({name: entry}, name="other", source_id=2)
+        return erp.run(name="other", code=code).err
+
+    message = run_other(1)
+    assert "filled by erp" in message and "`columns: {id: text}`" in message
+    assert "RENAME" not in message + run_other(1, id="text")
+    assert "may need it as numeric(12,2)" in run_other(1, id="text", amount="text")
+    run_other(0, id="text", amount="decimal")
+    run_other(0, "other_postings")
+    erp.sql("UPDATE postings SET id = 6 WHERE id = 5")
+    assert erp.loaded() == {("b", 2024)} and erp.dds("gateway", "verify", "erp").code == 0
+    assert erp.staged() == [*"12346", "X1", "X2", "X3", "X4", "X5"]
 
 
 def test_a_long_reader_delays_a_change_of_columns_but_never_a_load(erp):

@@ -119,7 +119,8 @@ def _relations(place: Place, patterns: Sequence[str]) -> dict[str, Relation]:
     relations = {}
     for name in names:
         try:
-            relations |= {name: relation for relation in place.relations(name)[:1]}
+            for relation in place.relations(name)[:1]:
+                relations[name] = relation
         except TableUnfit as error:
             log.warning("%s It is left out.", error)
     return relations

@@ -93,8 +93,9 @@ class _Splitter:
         wanted = (one for one in known if one in self._named or self._is_matched(one))
         if longer := [one for one in wanted if one.startswith(table)]:
             self._warn(
-                f'The table in "{name}" may be "{min(longer)}", cut at {LONGEST_NAME_BYTES} bytes, and '
-                f'is not loaded as that. Shorten the prefix, or add "{table}" to `exclude_tables`.'
+                f'The table in "{name}" may be "{min(longer)}", cut at {LONGEST_NAME_BYTES} bytes, '
+                "and is not loaded as that. "
+                f'Shorten the prefix, or add "{table}" to `exclude_tables`.'
             )
 
     def _is_known(self, table: str, instead_of: str) -> bool:

@@ -69,7 +69,7 @@ class SqlServer(Alchemy):
         relation = Relation(schema, name, (), has_snapshot=self._has_snapshots)
         found = self.rows(f"""
             SELECT COLUMN_NAME, DATA_TYPE, COALESCE(CHARACTER_MAXIMUM_LENGTH, NUMERIC_PRECISION),
-                NUMERIC_SCALE, COLLATION_NAME, c.is_computed, k.key_ordinal
+                NUMERIC_SCALE, c.collation_name, c.is_computed, k.key_ordinal
             FROM INFORMATION_SCHEMA.COLUMNS
             JOIN sys.columns c ON c.object_id = {self._number(relation)} AND c.name = COLUMN_NAME
             LEFT JOIN sys.indexes i ON i.object_id = c.object_id AND i.is_primary_key = 1
@@ -92,7 +92,8 @@ class SqlServer(Alchemy):
     def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
         keys: dict[tuple[int, str], dict[str, str]] = {}
         for number, parent, own, other in self.rows(f"""
-            SELECT constraint_object_id, t.TABLE_NAME, COL_NAME(k.parent_object_id, parent_column_id),
+            SELECT constraint_object_id, t.TABLE_NAME,
+                COL_NAME(k.parent_object_id, parent_column_id),
                 COL_NAME(referenced_object_id, referenced_column_id)
             FROM sys.foreign_key_columns k JOIN sys.objects o ON o.object_id = referenced_object_id
             JOIN INFORMATION_SCHEMA.TABLES t
@@ -197,9 +198,8 @@ class SqlServer(Alchemy):
 
     def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
         if values.type == pa.string() and "\ufffd".encode() in bytes_of(values).to_pybytes():
-            spill.amended[column.name, BROKEN_RULE] += pc.match_substring(
-                values, "\ufffd"
-            ).true_count
+            is_broken = pc.match_substring(values, "\ufffd")
+            spill.amended[column.name, BROKEN_RULE] += is_broken.true_count
         return super().storable(column, values, spill)
 
 
