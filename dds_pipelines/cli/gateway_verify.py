@@ -4,7 +4,7 @@ import getpass
 import json
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -59,7 +59,13 @@ def close(
     report: ReportFile = None,
 ) -> None:
     """Verify a fiscal year, and record it as closed. No run changes it from then on."""
-    from dds_pipelines.gateways import check_tenants, close_years, plan_closing, request_for
+    from dds_pipelines.gateways import (
+        check_tenants,
+        close_years,
+        describe_years,
+        plan_closing,
+        request_for,
+    )
 
     gateway = gateway_of(context, name)
     check_tenants(gateway, tenant or ())
@@ -70,22 +76,24 @@ def close(
         "when both sides are equal."
     )
     if is_closed := run.state == "success":
-        close_years(gateway, keys, request.tables)
-        _audit(gateway, "close year", f"{_listed(keys)}; verified by run {run.id}")
-        text = f"Closed in {gateway.file}: {_listed(keys)}."
+        close_years(gateway, keys, run)
+        _audit(gateway, "close year", f"{describe_years(keys)}; verified by run {run.id}")
+        text = f"Closed in {gateway.file}: {describe_years(keys)}."
     _answer(context, run, findings, {"closed": _places(keys if is_closed else ())}, text)
 
 
 @app.command()
 def reopen(context: typer.Context, name: Name, year: ChosenYears, tenant: Tenants = None) -> None:
     """Take a fiscal year out of the closed ones, so that the next run loads its changes."""
-    from dds_pipelines.gateways import Select, reopen_years
+    from dds_pipelines.gateways import Select, describe_years, reopen_years
 
     gateway = gateway_of(context, name)
     select = Select().overridden(tenants=tenant or (), fiscal_years=year)
     keys = reopen_years(gateway, select)
-    _audit(gateway, "reopen year", _listed(keys))
-    text = f"Reopened in {gateway.file}: {_listed(keys)}. The next run loads what has changed."
+    _audit(gateway, "reopen year", describe_years(keys))
+    text = (
+        f"Reopened in {gateway.file}: {describe_years(keys)}. The next run loads what has changed."
+    )
     invocation(context).answer({"reopened": _places(keys)}, printable(text))
 
 
@@ -199,17 +207,6 @@ def _user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # A container may run under an id that has no name.
         return "unknown"
-
-
-def _listed(keys: Collection["TenantYear"]) -> str:
-    """Such as "2023 of the tenants 1, 2; 2024 of the tenant 1"."""
-    parts = []
-    for year in sorted({key.year or 0 for key in keys}):
-        ordered = sorted((key for key in keys if key.year == year), key=lambda key: key.order)
-        tenants = [key.tenant for key in ordered if key.tenant]
-        noun = "tenants" if tenants[1:] else "tenant"
-        parts.append(f"{year} of the {noun} {', '.join(tenants)}" if tenants else str(year))
-    return "; ".join(parts)
 
 
 def _places(keys: Iterable["TenantYear"]) -> list[dict[str, Any]]:

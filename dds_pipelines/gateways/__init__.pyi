@@ -16,7 +16,7 @@ from .staging.inventory import Grid, GridRow, InventorySlice, grid_of, inventory
 from .staging.names import staged_table_name
 from .staging.removal import purge_tenant, refuse_foreign_rows, rows_by_source
 from .staging.setup import script, set_up
-from .verify.closing import close_years, plan_closing, refuse_purge, reopen_years
+from .verify.closing import close_years, describe_years, plan_closing, refuse_purge, reopen_years
 from .verify.findings import Findings
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "check_tenants",
     "check_years",
     "close_years",
+    "describe_years",
     "dry_run",
     "find_gateway",
     "fiscal_year_of",

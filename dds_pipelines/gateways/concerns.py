@@ -58,8 +58,7 @@ def inventory_concerns(
         yield Concern(
             _failure_level(closed, unfinished),
             f"The last refresh failed for {_extent(closed)}, in closed year {years}.",
-            f"If the source has changed there, correct it, or let the change in with `dds gateway "
-            f"reopen {name} --year {closed[0].key.year}`. {look}",
+            f"If the source has changed there, undo that or reopen the year. {look}",
             detail=closed[0].error or "",
         )
     if failed := [t for t in failed if not t.is_closed]:

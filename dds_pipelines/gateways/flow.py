@@ -88,11 +88,13 @@ def probe(project_folder: ProjectFolder) -> Iterator[Problem]:
     """Try each gateway's source and target, for `dds check`."""
     from dds_pipelines.gateways.copies.sync import copy_problems
     from dds_pipelines.gateways.staging.setup import problems_of
+    from dds_pipelines.gateways.verify.closing import closed_year_problems
 
     for gateway in GatewayFolder(project_folder).valid()[0]:
         try:
             yield from problems_of(gateway)
             yield from copy_problems(gateway)
+            yield from closed_year_problems(gateway)
         except InvalidConfig as error:
             yield from error.problems
         except DdsError as error:

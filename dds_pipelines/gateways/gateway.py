@@ -27,7 +27,7 @@ from dds_pipelines.gateways.concerns import (
     inventory_concerns,
     read_troubles,
 )
-from dds_pipelines.gateways.config.selection import NONE, Select, Selection, TenantYear
+from dds_pipelines.gateways.config.selection import ALL, NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.sources.context import connect_to_target
@@ -87,6 +87,21 @@ class RefreshRequest:
     def parameters(self) -> dict[str, Any]:
         only = self.only and sorted(self.only, key=lambda key: key.order)
         return vars(self) | {"select": self.select.model_dump(), "only": only}
+
+    def covers(self, other: "RefreshRequest") -> bool:
+        """Whether it surely chooses all that the other does."""
+        has_tables = not self.tables or {*self.tables} >= {*(other.tables or ALL)}
+        has_keys = self.only is None or (other.only is not None and self.only >= other.only)
+        ours, theirs = dict(self.select), dict(other.select)
+        return (
+            has_tables
+            and has_keys
+            and all(
+                (ours[kind] == ALL or {*ours[kind]} >= {*theirs[kind]})
+                and {*ours[f"exclude_{kind}"]} <= {*theirs[f"exclude_{kind}"]}
+                for kind in ("tenants", "fiscal_years", "datasets")
+            )
+        )
 
     def narrowed(self, keys: Collection[TenantYear]) -> "RefreshRequest":
         tenants = sorted({key.tenant or NONE for key in keys})
@@ -296,10 +311,11 @@ class Gateway:
         for name in self.spec.schedules:
             due, last = self._latest_time(name, now - _GRACE), self._last_claimed(ledger, name)
             if last is not None and last < due and not self._waits(ledger, name):
-                reason = f'The run "{name}" that was due at {due:%Y-%m-%d %H:%M} UTC has not begun.'
-                yield Concern(
-                    Level.OVERDUE, reason, "See that `dds up` and the schedule are running."
+                local = due.astimezone(self.project_folder.zone)
+                reason = (
+                    f'The run "{name}" that was due at {local:%Y-%m-%d %H:%M %Z} has not begun.'
                 )
+                yield Concern(Level.OVERDUE, reason, "See in Dagster that its schedule is on.")
         found = ask_target(self.target_identity[0], lambda: self._ask(ledger.connection))
         if found is None:
             reason = "Its inventory cannot be read, so nothing is known about its staged rows."

@@ -84,7 +84,12 @@ class Runner:
             mended = {
                 scope
                 for scope, failure in by_scope.items()
-                if (is_whole or failure.result.get("failed") or failure.result.get("differences"))
+                if (
+                    is_whole
+                    or request.covers(RefreshRequest.of(failure))
+                    or failure.result.get("failed")
+                    or failure.result.get("differences")
+                )
                 and only_failed(self.gateway, RefreshRequest.of(failure)) is None
             }
             ledger.settle([f.id for f in failures if f.scope in mended], self.worker.clock())

@@ -190,3 +190,13 @@ def test_a_gateway_runs_alone_from_its_file_and_variables(erp, tmp_path, monkeyp
     monkeypatch.setenv("DDS_DATABASE_URL", erp.project.url)
     assert main.run(["gateway", "run", "alone.yaml"]) == 0
     assert erp.staged() == [1, 2, 3, 4, 5]
+
+
+def test_a_wider_refresh_settles_a_failure_that_never_reached_a_slice(erp):
+    erp.configure(source={"kind": "sql", "url": "sqlite:///missing.db"})
+    erp.run("--tenant", "a", "--year", 2023, code=1)
+    erp.configure()
+    erp.run("--year", 2024)
+    assert erp.health()["state"] == "failed"
+    erp.run("--year", 2023)
+    assert erp.health()["state"] == "ok"

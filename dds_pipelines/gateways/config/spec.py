@@ -215,7 +215,7 @@ class GatewaySpec(Supervised):
         """Field, message and remedy of each fault that lies between fields."""
         specs = (spec for tables in self.datasets.values() for spec in tables.values())
         has_key = self.hash_key and self.hash_key.get_secret_value()
-        if not has_key and any(level.hash_columns for level in (self, *specs)):
+        if not has_key and (self.hash_columns or any(spec.hash_columns for spec in specs)):
             yield "hash_key", "`hash_columns` needs a key", "Add `hash_key: ${HASH_KEY}`."
         if not self.brings_tables and not any(self.datasets.values()):
             remedy = "List them by dataset, or let `dds gateway draft` write the file."

@@ -1,14 +1,18 @@
 """Closes and reopens tenant-years in a gateway's file."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from dds_pipelines.config.editing import edit_file
 from dds_pipelines.config.variables import escape_variables
-from dds_pipelines.core.errors import UsageError
+from dds_pipelines.core.errors import PermanentError, Problem, UsageError, suggest
 from dds_pipelines.gateways.config.selection import ALL, NONE, Select, Selection, TenantYear
 from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.staging.inventory import inventory_of
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.runs.model import Run
+
+_RUNS_SEARCHED = 200
 
 
 def plan_closing(gateway: Gateway, select: Select) -> tuple[set[TenantYear], RefreshRequest]:
@@ -35,16 +39,33 @@ def plan_closing(gateway: Gateway, select: Select) -> tuple[set[TenantYear], Ref
     return keys, RefreshRequest(select.overridden(datasets=ALL), tables=tables, verify=True)
 
 
-def close_years(gateway: Gateway, keys: Collection[TenantYear], tables: Collection[str]) -> None:
-    """Record these tenant-years as closed, after a verification of those tables."""
-    _note_empty_slices(gateway, keys, tables)
+def close_years(gateway: Gateway, keys: Collection[TenantYear], verified: Run) -> None:
+    """Record these tenant-years as closed, after that verification has passed."""
+    _refuse_overlap(gateway, keys, verified)
+    _note_empty_slices(gateway, keys, RefreshRequest.of(verified).tables)
     years = {year: list(tenants) for year, tenants in gateway.spec.closed_years.items()}
     for key in sorted(keys, key=lambda key: key.order):
         if key.year and key not in gateway.spec.closed:
             years.setdefault(key.year, []).append(key.tenant or NONE)
-            if not gateway.spec.has_tenants:
+            if not (gateway.spec.has_tenants or any(other.tenant for other in keys)):
                 years[key.year] = list(ALL)
     _record(gateway, years)
+
+
+def _refuse_overlap(gateway: Gateway, keys: Collection[TenantYear], verified: Run) -> None:
+    """A refresh that began before the file was saved does not know that the year is closed."""
+    with gateway.project_folder.connect() as platform:
+        runs = Ledger(platform).find(gateway.flow, gateway.id, newest=_RUNS_SEARCHED)
+    for run in runs:
+        request = RefreshRequest.of(run)
+        has_ended = run.finished_at and run.finished_at < verified.created_at
+        if run.started_at and not (has_ended or request.verify):
+            selection = _selection(gateway, request.select)
+            if any(selection.has(key, by_tenant=True, by_year=True) for key in keys):
+                raise PermanentError(
+                    f"Nothing was closed, since run {run.id} may have changed the year while it "
+                    "was verified. Close it again when that run has ended."
+                )
 
 
 def _note_empty_slices(
@@ -71,7 +92,7 @@ def reopen_years(gateway: Gateway, select: Select) -> list[TenantYear]:
     for year, listed in gateway.spec.closed_years.items():
         tenants = listed
         if listed == ALL:
-            known = {t.key for t in gateway.known_tenants() if gateway.spec.has_tenants}
+            known = {t.key for t in gateway.known_tenants()}
             tenants = (*sorted(known), NONE)
         keys = [TenantYear(None if tenant == NONE else tenant, year) for tenant in tenants]
         chosen = [key for key in keys if selection.has(key, by_tenant=True, by_year=True)]
@@ -93,6 +114,28 @@ def refuse_purge(gateway: Gateway, tenant: str) -> None:
             f"The tenant {key} has closed years: {', '.join(map(str, years))}. Reopen them first "
             f"with `dds gateway reopen {gateway.name} --year all --tenant KEY`."
         )
+
+
+def describe_years(keys: Collection[TenantYear]) -> str:
+    """The tenant-years in words: "2023 of the tenants 1, 2; 2024 of the tenant 1"."""
+    parts = []
+    for year in sorted({key.year or 0 for key in keys}):
+        ordered = sorted((key for key in keys if key.year == year), key=lambda key: key.order)
+        tenants = [key.tenant for key in ordered if key.tenant]
+        noun = "tenants" if tenants[1:] else "tenant"
+        parts.append(f"{year} of the {noun} {', '.join(tenants)}" if tenants else str(year))
+    return "; ".join(parts)
+
+
+def closed_year_problems(gateway: Gateway) -> Iterator[Problem]:
+    """A tenant's name or a misspelt key under `closed_years` would guard nothing."""
+    known = gateway.known_tenants() if gateway.spec.closed_years else []
+    for year, tenants in gateway.spec.closed_years.items() if known else ():
+        for name in sorted(set(tenants) - {*ALL, NONE, *(tenant.key for tenant in known)}):
+            meant = [tenant.key for tenant in known if tenant.is_meant_by(name)]
+            remedy = f'Write "{meant[0]}".' if meant else suggest(name, [t.key for t in known])
+            message = f'"{name}" is not the key of a tenant, so it closes nothing'
+            yield Problem(gateway.file, f"closed_years.{year}", message, remedy, not meant)
 
 
 def _selection(gateway: Gateway, select: Select) -> Selection:

@@ -92,3 +92,20 @@ def test_a_json_file_without_tenants_and_a_year_that_was_closed_for_all(erp):
     answer = erp.dds("gateway", "reopen", "erp", "--year", 2023, "--tenant", "a", "--json").json
     assert answer == {"reopened": [{"tenant": "a", "fiscal_year": 2023}]}
     assert closed(erp) == {2023: ("b", "(none)")}
+
+
+def test_nothing_is_closed_beside_a_running_refresh_or_under_a_misspelt_key(erp, ledger):
+    erp.run()
+    erp.run("--year", 2024)
+    worker = ledger.register_worker(None)
+    erp.project.sql(
+        "UPDATE dds.runs SET state = 'running', finished_at = NULL, worker = %s WHERE id = 2",
+        [worker],
+    )
+    assert "run 2 may have changed" in erp.dds("gateway", "close", "erp", "--year", 2024).err
+    assert erp.dds("gateway", "close", "erp", "--year", 2023).code == 0
+    assert closed(erp) == {2023: ("a", "b")}
+
+    erp.configure(closed_years={2023: ["A"]})
+    result = erp.dds("check")
+    assert (result.code, 'closes nothing. Write "a".' in result.out + result.err) == (2, True)
