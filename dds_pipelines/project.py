@@ -1,13 +1,16 @@
 """config/ read into one Project. A broken file takes down only what depends on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dds_pipelines.config.folder import config_version
+from dds_pipelines.config.documents import parse_document, read_text
+from dds_pipelines.config.folder import ENDINGS, config_version
 from dds_pipelines.config.platform import PlatformSpec
 from dds_pipelines.config.project_folder import PLATFORM_FILE, ProjectFolder
+from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import InvalidConfig, Problem, UsageError, suggest
 from dds_pipelines.exports import FLOW as EXPORTS
 from dds_pipelines.gateways import FLOW as GATEWAYS
@@ -24,6 +27,10 @@ class BrokenJob:
     flow: str
     name: str
     problems: Sequence[Problem]
+    # As far as its file still tells them.
+    id: str
+    author: str | None
+    health_check: bool
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,35 @@ def load_project(project_folder: ProjectFolder) -> Project:
         distinct, clashing = _without_clashes(loaded.jobs)
         jobs += distinct
         broken += clashing
-        broken += [BrokenJob(flow.name, *entry) for entry in loaded.broken.items()]
+        broken += [_broken(project_folder, flow.name, *entry) for entry in loaded.broken.items()]
         problems += loaded.problems
     problems += [problem for job in broken for problem in job.problems]
     return Project(project_folder, jobs, broken, list(dict.fromkeys(problems)))
+
+
+def salvage(project_folder: ProjectFolder, path: Path, field: str, kind: Any = str) -> Any:
+    """A top-level field of a file that may be broken, or None if it cannot be made out."""
+    with suppress(InvalidConfig):
+        text = read_text(path, "")
+        # If the whole does not parse, the field's own line still may.
+        for part in (text, *(line for line in text.splitlines() if line.startswith(f"{field}:"))):
+            with suppress(InvalidConfig):
+                document = parse_document(part, path, "")
+                written = document.get(field) if isinstance(document, dict) else None
+                return validate(kind | None, written, "", project_folder.variable)
+    return None
+
+
+def _broken(
+    project_folder: ProjectFolder, flow: str, name: str, problems: Sequence[Problem]
+) -> BrokenJob:
+    [pattern] = (p for p in config_models() if p.startswith(f"{flow}s/*"))
+    paths = [project_folder.config / (pattern.replace("*", name) + end) for end in ENDINGS]
+    path = next(filter(Path.exists, paths), paths[0])
+    author = salvage(project_folder, path, "author") if flow == "export" else None
+    job_id = salvage(project_folder, path, "id") or name
+    is_flagged = bool(salvage(project_folder, path, "health_check", bool))
+    return BrokenJob(flow, name, problems, job_id, author and author.strip().lower(), is_flagged)
 
 
 _latest: dict[Path, tuple[int, Project]] = {}
@@ -90,7 +122,9 @@ def _without_clashes(jobs: Sequence[Job]) -> tuple[list[Job], list[BrokenJob]]:
         if clash := next((key for key in keys if key in taken), None):
             message = f'Its {clash[0]} clashes with that of the {job.flow} "{taken[clash].name}"'
             problem = Problem(f"config/{job.flow}s/{job.name}", clash[0], message, "Change one.")
-            clashing.append(BrokenJob(job.flow, job.name, [problem]))
+            broken = _broken(job.project_folder, job.flow, job.name, [problem])
+            # The history under a clashing id is the other job's.
+            clashing.append(replace(broken, id=job.name) if clash[0] == "id" else broken)
         else:
             taken |= dict.fromkeys(keys, job)
             distinct.append(job)

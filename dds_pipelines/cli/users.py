@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -121,14 +122,38 @@ def password(context: typer.Context, email: Email, password_stdin: FromStdin = F
 
 
 @app.command()
-def remove(context: typer.Context, email: Email) -> None:
+def remove(
+    context: typer.Context,
+    email: Email,
+    successor: Annotated[
+        str | None,
+        typer.Option(
+            metavar="EMAIL",
+            help="The new author of its jobs, templates and blocks, or `none` for the admins. "
+            "It can also be given later, for an account that is removed already.",
+        ),
+    ] = None,
+) -> None:
     """Remove an account, with its sessions and tokens."""
+    from dds_pipelines.web.access.succession import by_author, hand_over
+
+    project_folder, email = invocation(context).project_folder, email.strip().lower()
     with _accounts(context) as accounts:
-        account = accounts.get(email)
-        accounts.remove(account.email, utc_now())
-        _audit(accounts, "remove user", account.email)
-    text = f"Removed {account.email}. Its jobs export only public data until they get a new author."
-    invocation(context).answer({"removed": account.email}, text)
+        if not (successor and email in accounts.removed()):
+            accounts.remove(accounts.get(email).email, utc_now())
+            _audit(accounts, "remove user", email)
+        files, text = by_author(project_folder)[email], f"Removed {email}."
+        listed = ", ".join(names := [f"{one.noun} {one.name}" for one in files])
+        if successor:
+            heir = None if successor == "none" else accounts.get(successor)
+            hand_over(project_folder, email, heir, partial(_audit, accounts))
+            text += f" Handed to {heir.email if heir else 'the admins'}: {listed or 'nothing'}."
+        elif files:
+            text += (
+                f" It is the author of: {listed}.\nIts jobs export only public data until you run "
+                f"`dds user remove {email} --successor EMAIL`, or `--successor none`."
+            )
+    invocation(context).answer({"removed": email, "authored": names, "successor": successor}, text)
 
 
 @app.command()

@@ -3,19 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta, tzinfo
+from itertools import islice
 from typing import TypeAlias
+from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
 
 import psycopg
+from cronsim import CronSim
 
-from dds_pipelines.config.documents import read_document
-from dds_pipelines.config.folder import ENDINGS
-from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.config.validation import validate
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
 from dds_pipelines.core.wording import counted
-from dds_pipelines.project import BrokenJob, Project, config_models
+from dds_pipelines.exports import ExportJob
+from dds_pipelines.project import BrokenJob, Project
+from dds_pipelines.runs.dagster_names import DISPATCH_SENSOR
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Job, Level
 from dds_pipelines.runs.heartbeats import DAEMON, heartbeats, job_heartbeat, queue_heartbeat
 from dds_pipelines.runs.launches import pauses
@@ -31,6 +33,8 @@ LONGEST_ATTEMPT = timedelta(hours=6)
 LONGEST_STANDSTILL = timedelta(minutes=15)
 _MOST_LISTED = 4
 _CHECK = "Correct the file; `dds check` lists every problem."
+_LOOK = "Look for the cause with `dds check`."
+_AUTOMATIONS = "/automation"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,10 @@ class JobHealth:
     concerns: Sequence[Concern]
     latest: Run | None = None
     unfinished: Sequence[Run] = ()
+    author: str | None = None
+    zone: tzinfo | None = None
+    # None if it has no schedule, or one that is stopped.
+    next_due: datetime | None = None
 
     @property
     def level(self) -> Level:
@@ -79,8 +87,13 @@ def assess(project: Project, now: datetime) -> Health:
             return _Assessment(project, ledger, now).health()
     except (DdsError, psycopg.OperationalError) as error:
         down = Concern(Level.FAILED, describe(error), "Check the database and DDS_DATABASE_URL.")
-        broken = _broken_jobs(project, set())
+        broken = [_broken_health(job, job.health_check) for job in project.broken]
         return Health(False, False, [down, *_file_concerns(project)], broken)
+
+
+def assess_job(project: Project, ledger: Ledger, now: datetime, flow: str, name: str) -> Health:
+    """Judge the platform and one job, without asking any other job's target."""
+    return _Assessment(project, ledger, now).health(only=(flow, name))
 
 
 class _Assessment:
@@ -94,30 +107,35 @@ class _Assessment:
         self.unfinished = _by_job(ledger.find(unfinished=True))
         self.queued, self.running = _by_job(ledger.queued()), ledger.running()
         self.is_queue_still = now - (ledger.latest_start() or now) > LONGEST_STANDSTILL
-        self.latest = _by_job(ledger.latest_finished([(j.flow, j.id) for j in project.jobs]))
+        keys = [(j.flow, j.id) for j in project.jobs] + [(j.flow, j.id) for j in project.broken]
+        self.latest = _by_job(ledger.latest_finished(keys))
+        removed = "SELECT email FROM dds.accounts WHERE removed_at IS NOT NULL"
+        self.removed = {email for (email,) in ledger.connection.execute(removed)}
 
-    def health(self) -> Health:
+    def health(self, only: JobKey | None = None) -> Health:
         daemon = self.beats.get(DAEMON)
         daemon_up = daemon is not None and self.now - daemon.at < DAEMON_SILENCE
-        concerns = _file_concerns(self.project)
-        if not daemon_up:
-            reason = "The daemon is not running, so nothing starts by itself."
-            step = "Run `dds up`, and leave the sensor dds_dispatch switched on."
-            concerns.append(Concern(Level.WARNING, reason, step))
-        concerns += [
-            Concern(Level.WARNING, beat.problem, "Run `dds check`.")
-            for name, beat in self.beats.items()
-            if beat.problem and ":" not in name
-        ]
-        concerns += [
-            Concern(Level.WARNING, f"The sensor {name} is stopped in Dagster.", "Start it there.")
-            for flow, _, name in sorted(self.pauses)
-            if not flow
-        ]
-        jobs = _broken_jobs(self.project, self._flagged_names())
-        jobs += map(self._job, self.project.jobs)
+        concerns = [*([] if only else _file_concerns(self.project)), *self._platform(daemon_up)]
+        flagged = self._flagged_names()
+        jobs = [self._broken(j, flagged) for j in self.project.broken if _is_among(j, only)]
+        jobs += [self._job(job) for job in self.project.jobs if _is_among(job, only)]
         jobs.sort(key=lambda job: (-job.level, job.flow, job.name))
         return Health(True, daemon_up, concerns, jobs)
+
+    def _platform(self, daemon_up: bool) -> Iterator[Concern]:
+        stopped = sorted(name for flow, _, name in self.pauses if not flow)
+        # The heartbeat is that sensor's, so without it nothing is known about the daemon.
+        if not daemon_up and DISPATCH_SENSOR not in stopped:
+            reason = "The daemon is not running, so nothing starts by itself."
+            step = "Whoever operates the server has to start the platform again."
+            yield Concern(Level.WARNING, reason, step)
+        for name in stopped:
+            effect = ", so requested runs and retries do not start" * (name == DISPATCH_SENSOR)
+            reason = f"The sensor {name} is stopped in Dagster{effect}."
+            yield Concern(Level.WARNING, reason, "An admin can start it there.", page=_AUTOMATIONS)
+        for name, beat in self.beats.items():
+            if beat.problem and ":" not in name:
+                yield Concern(Level.WARNING, beat.problem, _LOOK)
 
     def _flagged_names(self) -> set[JobKey]:
         """Return the jobs with `health_check`. A broken file keeps its last valid flag."""
@@ -125,6 +143,7 @@ class _Assessment:
         stored = set(connection.execute("SELECT flow, name FROM dds.flagged_jobs"))
         broken = {(job.flow, job.name) for job in self.project.broken}
         flagged = {(job.flow, job.name) for job in self.project.jobs if job.health_check}
+        flagged |= {(job.flow, job.name) for job in self.project.broken if job.health_check}
         flagged |= stored & broken
         if flagged != stored:
             with connection.transaction():
@@ -133,36 +152,57 @@ class _Assessment:
                 connection.cursor().executemany(insert, flagged)
         return flagged
 
+    def _broken(self, job: BrokenJob, flagged: set[JobKey]) -> JobHealth:
+        key, health = (job.flow, job.id), _broken_health(job, (job.flow, job.name) in flagged)
+        latest = next(iter(self.latest[key]), None)
+        return replace(health, latest=latest, unfinished=self.unfinished[key])
+
     def _job(self, job: Job) -> JobHealth:
-        key = (job.flow, job.id)
+        key, zone = (job.flow, job.id), _zone(job)
+        author = job.spec.author if isinstance(job, ExportJob) else None
         latest = next(iter(self.latest[key]), None)
         own = self._own_concerns(job)
         explained = {run_id for concern in own for run_id in concern.run_ids}
         failed = [run for run in self.failed[key] if run.id not in explained]
         # An incomplete export has a concern of its own, for as long as that matters.
         is_explained = latest and (latest.id in explained or latest.result.get("incomplete"))
-        concerns = [*own, *self._run_concerns(key, failed, None if is_explained else latest)]
-        concerns += [
-            Concern(Level.WARNING, f"Paused: {name} is stopped in Dagster.", "Start it there.")
-            for flow, job_id, name in sorted(self.pauses)
-            if (flow, job_id) == key
-        ]
-        if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
-            reason = f"It cannot be started: {beat.problem}"
-            concerns.append(Concern(Level.FAILED, reason, "Run `dds check`."))
+        stopped = sorted(name for flow, job_id, name in self.pauses if (flow, job_id) == key)
+        concerns = [*self._obstacles(key, author, stopped), *own]
+        concerns += self._run_concerns(key, failed, None if is_explained else latest, zone)
         concerns.sort(key=lambda concern: -concern.level)
+        is_paused = any(schedule.name in stopped for schedule in job.schedules)
         return JobHealth(
-            job.flow, job.name, job, job.health_check, concerns, latest, self.unfinished[key]
+            *(job.flow, job.name, job, job.health_check, concerns, latest, self.unfinished[key]),
+            author=author,
+            zone=zone,
+            next_due=None if is_paused else _next_due(job, self.now),
         )
+
+    def _obstacles(
+        self, key: JobKey, author: str | None, stopped: Sequence[str]
+    ) -> Iterator[Concern]:
+        """Report what will keep the job's next run from starting or succeeding."""
+        if author in self.removed:
+            yield Concern(
+                Level.WARNING,
+                f"Its author, {author}, has been removed, so it may export only public data.",
+                "An admin can give it a new author, or none.",
+                page=f"/dds/user?{urlencode({'email': author})}",
+            )
+        for name in stopped:
+            reason = f'Paused: "{name}" is stopped in Dagster.'
+            yield Concern(Level.WARNING, reason, "Start it there.", page=_AUTOMATIONS)
+        if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
+            yield Concern(Level.FAILED, f"It cannot be started: {beat.problem}", _LOOK)
 
     def _own_concerns(self, job: Job) -> list[Concern]:
         try:
             return list(job.concerns(self.ledger, self.now))
         except (DdsError, OSError) as error:
-            return [Concern(Level.FAILED, describe(error), "Run `dds check`.")]
+            return [Concern(Level.FAILED, describe(error), _LOOK)]
 
     def _run_concerns(
-        self, key: JobKey, failed: Sequence[Run], latest: Run | None
+        self, key: JobKey, failed: Sequence[Run], latest: Run | None, zone: tzinfo
     ) -> Iterator[Concern]:
         if failed:
             last = failed[-1]
@@ -170,7 +210,8 @@ class _Assessment:
             yield Concern(
                 Level.FAILED,
                 f"{last.title} failed: {last.public_error}{others}",
-                f"Run it again, or accept the failure with `dds runs acknowledge {last.id}`.",
+                f"{last.advice} Run it again, or accept the failure with "
+                f"`dds runs acknowledge {last.id}`.".lstrip(),
                 [run.id for run in failed],
             )
         waiting = [run for run in self.unfinished[key] if run.is_waiting]
@@ -179,7 +220,8 @@ class _Assessment:
         if retrying := [run for run in waiting if run.state is State.RETRY]:
             run = retrying[-1]
             reason = f"{run.title}, attempt {run.attempt} failed: {run.public_error}"
-            step = f"The next attempt is due at {run.due_at:%Y-%m-%d %H:%M:%S} UTC."
+            due = f"{run.due_at.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
+            step = f"{run.advice} The next attempt is due at {due}.".lstrip()
             yield Concern(Level.WARNING, reason, step, [run.id for run in retrying])
         if latest and latest.state is State.SUCCESS and latest.warnings:
             reason = f"{latest.title} succeeded with {counted(len(latest.warnings), 'warning')}."
@@ -204,15 +246,19 @@ class _Assessment:
             step = f"It waits behind {listed}. Cancel what hangs, or raise max_concurrent_runs."
         if (waited := self.now - since) > limit:
             reason = f"{title} has waited {waited // timedelta(minutes=1)} minutes for its start."
-            yield Concern(Level.OVERDUE, reason, step, run_ids)
+            yield Concern(Level.OVERDUE, reason, step, run_ids, page="/runs")
 
     def _hung(self, unfinished: Sequence[Run]) -> Iterator[Concern]:
         for run in (run for run in unfinished if run.state is State.RUNNING):
             took = self.now - self.ledger.attempts(run.id)[-1].started_at
             if took > max(LONGEST_ATTEMPT, timedelta(seconds=run.retry.max_duration_seconds)):
                 reason = f"{run.title} has been running for {took // timedelta(hours=1)} hours."
-                step = f"Read `dds runs show {run.id}`. If it hangs, cancel it and run it again."
+                step = f"Read its log with `dds runs show {run.id}`. If it hangs, cancel it."
                 yield Concern(Level.OVERDUE, reason, step, [run.id])
+
+
+def _is_among(job: Job | BrokenJob, only: JobKey | None) -> bool:
+    return only in (None, (job.flow, job.name))
 
 
 def _by_job(runs: Iterable[Run]) -> defaultdict[JobKey, list[Run]]:
@@ -222,30 +268,28 @@ def _by_job(runs: Iterable[Run]) -> defaultdict[JobKey, list[Run]]:
     return grouped
 
 
-def _broken_jobs(project: Project, flagged: set[JobKey]) -> list[JobHealth]:
-    return [
-        JobHealth(
-            broken.flow,
-            broken.name,
-            None,
-            (broken.flow, broken.name) in flagged or _has_flag(project.project_folder, broken),
-            [Concern(Level.FAILED, str(problem.public), _CHECK) for problem in broken.problems],
-        )
-        for broken in project.broken
-    ]
+def _broken_health(job: BrokenJob, is_flagged: bool) -> JobHealth:
+    concerns = [Concern(Level.FAILED, str(problem.public), _CHECK) for problem in job.problems]
+    return JobHealth(job.flow, job.name, None, is_flagged, concerns, author=job.author)
 
 
-def _has_flag(project_folder: ProjectFolder, job: BrokenJob) -> bool:
-    """Whether a broken job's file can still be read, and sets `health_check`."""
-    [pattern] = (p for p in config_models() if p.startswith(f"{job.flow}s/*"))
-    for ending in ENDINGS:
-        with suppress(InvalidConfig):
-            document = read_document(
-                project_folder.config / (pattern.replace("*", job.name) + ending), ""
-            )
-            written = document.get("health_check") if isinstance(document, dict) else None
-            return bool(validate(bool, written, "", project_folder.variable))
-    return False
+def _zone(job: Job) -> tzinfo:
+    """The zone in which a job's times are shown."""
+    with suppress(InvalidConfig):
+        return job.zone if isinstance(job, ExportJob) else job.project_folder.zone
+    return UTC
+
+
+def _next_due(job: Job, now: datetime) -> datetime | None:
+    """When the schedules start the job next."""
+    if isinstance(job, ExportJob) and job.schedules:
+        # Its cron expression may tick too often, and knows nothing of the first run.
+        first = job.calendar.last_full(job.starts_at)
+        windows = (first, job.calendar.last_full(now), job.calendar.containing(now))
+        dues = (due for due in map(job.due_at, windows) if due > now and due >= job.starts_at)
+        return min(dues, default=None)
+    times = (CronSim(one.cron, now.astimezone(ZoneInfo(one.timezone))) for one in job.schedules)
+    return min((due for ticks in times for due in islice(ticks, 1)), default=None)
 
 
 def _file_concerns(project: Project) -> list[Concern]:

@@ -35,6 +35,8 @@ class Concern:
     run_ids: Sequence[int] = ()
     # What only admins and the command line may read, since it may quote data.
     detail: str = ""
+    # The path of the page on which the next step is taken, unless that is the job's own.
+    page: str = ""
 
 
 @dataclass(frozen=True)

@@ -79,10 +79,22 @@ class Run(Claim):
         """The error for readers who may not be allowed to see the data."""
         if self.error and self.error_shows_data:
             return (
-                "The message may quote data. Those who are cleared for it can read it on the page "
-                f"of run {self.id}, or with `dds runs show {self.id}`."
+                "The message may quote data. Those who are cleared for it can read it "
+                f"with `dds runs show {self.id}`."
             )
         return self.error
+
+    @property
+    def advice(self) -> str:
+        """What to do about an error whose message is a driver's or a reader's, and says nothing."""
+        if self.error_type in ("Unreachable", "ServerSilent", "Refused"):
+            return (
+                "A source or target does not answer, or denies access. An admin can test "
+                "the connections with `dds check`."
+            )
+        if self.error_type in ("BadData", "QueryFailed", "Ambiguous"):
+            return "The source's data, or the config that describes it, has to be corrected."
+        return ""
 
     def summary(self) -> dict[str, Any]:
         """For scripts: the fields that mean the same in every flow."""

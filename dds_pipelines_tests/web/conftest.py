@@ -22,7 +22,8 @@ with warnings.catch_warnings(action="ignore"):  # It would rather run on httpx2.
 PASSWORD = "correct horse"
 
 
-def secret_on(page):
+def secret_after(browser, url, form):
+    page = browser.post(url, data=form, follow_redirects=True)
     return re.search(r'class="secret">(.*?)<', page.text)[1]
 
 

@@ -61,6 +61,15 @@ class Accounts:
             return account
         raise UsageError(f'There is no account "{email}". `dds user list` shows them all.')
 
+    def removed(self) -> dict[str, Rights]:
+        """The removed accounts, with the rights that they last had."""
+        query = """SELECT email, role, clearance, may_download FROM dds.accounts
+                   WHERE removed_at IS NOT NULL ORDER BY email"""
+        return {
+            email: Rights(Role(role), Confidentiality(level), download)
+            for email, role, level, download in self.connection.execute(query)
+        }
+
     def add(self, email: str, rights: Rights, password: str | None) -> Account:
         """Create an account, or bring a removed one back without its former ways to log in."""
         query = """

@@ -1,5 +1,6 @@
 """Who changed, started or downloaded what."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -44,7 +45,15 @@ def entries(
     query = """
         SELECT id, at, actor, address, action, subject, detail FROM dds.audit
         WHERE id < %s
-          AND strpos(lower(concat_ws(' ', actor, action, subject, detail)), lower(%s)) > 0
+          AND concat_ws(' ', actor, action, subject, detail) ~* %s
         ORDER BY id DESC LIMIT %s"""
     cursor = connection.cursor(row_factory=class_row(Entry))
-    return cursor.execute(query, [before or 2**63 - 1, text, limit]).fetchall()
+    return cursor.execute(query, [before or 2**63 - 1, _pattern(text), limit]).fetchall()
+
+
+def _pattern(text: str) -> str:
+    """A search for the text. An address is found only whole, so that ann@ is not joann@."""
+    literal = re.sub(r"([!-/:-@[-`{-~])", r"\\\1", text)
+    if not re.fullmatch(r"\S+@\S*", text):
+        return literal
+    return rf"(?<![\w.+'-]){literal}" + (r"(?![\w-]|\.\w)" if re.search(r"@.*\.\w", text) else "")

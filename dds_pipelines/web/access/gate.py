@@ -2,11 +2,12 @@
 
 import time
 from contextlib import suppress
-from urllib.parse import quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 import psycopg
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import HTTPConnection
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
@@ -15,7 +16,7 @@ from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig
 from dds_pipelines.web.access.credentials import account_of_session, account_of_token
 from dds_pipelines.web.access.model import Account
-from dds_pipelines.web.toolkit.rendering import error_response, wants_json
+from dds_pipelines.web.toolkit.rendering import error_response, html_response, wants_json
 from dds_pipelines.web.toolkit.site import Site
 
 LOGIN = "/dds/login"
@@ -23,6 +24,7 @@ READING = ("GET", "HEAD")
 # How long an open websocket may outlast its session.
 RECHECK_SECONDS = 2.0
 _POLICY_VIOLATION = 1008
+LARGEST_BODY_BYTES = 2**20
 
 
 def cookie_name(request: HTTPConnection, purpose: str) -> str:
@@ -98,9 +100,11 @@ class LoginGate:
         try:
             account = await run_in_threadpool(identify, self.site, request)
         except (DdsError, psycopg.OperationalError):
-            reason = "The platform's database does not answer. `dds status` says why."
+            reason = "The platform's database does not answer. Try again shortly."
             return await _refusal(request, 503, reason)(scope, receive, send)
         if account is None:
+            if _is_form_of_ours(request):
+                return await (await _hold_form(Request(scope, receive)))(scope, receive, send)
             return await _ask_for_login(request)(scope, receive, send)
         scope["user"] = account
         if scope["type"] == "websocket":
@@ -140,6 +144,31 @@ def local_path(text: str, fallback: str = "/dds/") -> str:
     is_plain = text.isascii() and text.isprintable() and "\\" not in text
     is_local = is_plain and text.startswith("/") and not text.startswith("//")
     return text if is_local and not urlsplit(text).netloc else fallback
+
+
+async def read_body(request: Request) -> bytes:
+    """Read a request's body, or refuse one that is too large."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_BODY_BYTES:
+            raise HTTPException(413, "A request may hold at most 1 MB.")
+    return bytes(body)
+
+
+def _is_form_of_ours(request: HTTPConnection) -> bool:
+    is_page = request.scope["path"].startswith("/dds/") and not wants_json(request)
+    return is_page and request.scope.get("method") == "POST" and not has_token(request)
+
+
+async def _hold_form(request: Request) -> Response:
+    """Ask for a login on a page that keeps what the form held, and can send it again."""
+    path, body = quote(request.scope["path"], safe="/@"), await read_body(request)
+    if path in ("/dds/logout", "/dds/account/password"):
+        # Nothing to keep, or passwords, which do not belong in a page.
+        return error_response(request, 401, "Your session has ended.")
+    fields = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
+    return html_response(request, "held_form", 401, path=path, fields=fields)
 
 
 def _ask_for_login(request: HTTPConnection) -> ASGIApp:

@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 from dds_pipelines.config.model import Spec
 from dds_pipelines.config.validation import validate
-from dds_pipelines.core.calendars import parse_range
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.exports import backfill_windows
 from dds_pipelines.gateways import Names, request_for
@@ -59,7 +58,7 @@ def api_start_export(context: RequestContext, name: str) -> Response:
     context.account.require_control(job.spec.author)
     asked = _body(context, ExportRequest)
     if asked.start is not None and asked.end is not None:
-        window = parse_range(asked.start, asked.end, job.zone)
+        window = job.read_range(asked.start, asked.end)
     elif asked.start is None and asked.end is None and job.is_periodic:
         window = job.calendar.last_full(context.now)
     else:
@@ -73,7 +72,7 @@ def api_start_backfill(context: RequestContext, name: str) -> Response:
     job = export_job(context, name)
     context.account.require_control(job.spec.author)
     asked = _body(context, BackfillRequest)
-    windows = backfill_windows(job, parse_range(asked.start, asked.end, job.zone), context.now)
+    windows = backfill_windows(job, job.read_range(asked.start, asked.end), context.now)
     return _accepted(start_export(context, job, windows, "backfill", only_missing=asked.missing))
 
 

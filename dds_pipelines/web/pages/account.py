@@ -57,7 +57,7 @@ def create_token(context: RequestContext) -> Response:
     except UsageError as error:
         return _page(context, {"label": str(error)})
     context.audit("create token", email, f"token {number}")
-    return _page(context, secret=secret)
+    return context.reveal(link("account"), secret)
 
 
 @routes.add("POST", "/dds/account/tokens/{number:int}/revoke", Role.USER)
@@ -68,16 +68,15 @@ def revoke_token(context: RequestContext, number: int) -> Response:
     return context.redirect(link("account"), "The token is revoked.")
 
 
-def _page(
-    context: RequestContext, errors: dict[str, str] | None = None, secret: str = ""
-) -> Response:
+def _page(context: RequestContext, errors: dict[str, str] | None = None) -> Response:
     return context.page(
         "account",
         400 if errors else 200,
         tokens=credentials.tokens_of(context.connection, context.account.email),
         lifetimes=_LIFETIMES,
         shortest=SHORTEST,
-        secret=secret,
+        secret=context.revealed,
+        admins=[one.email for one in Accounts(context.connection).select("role <> 'user'")],
         values={"days": "90"},
         errors=errors or {},
     )

@@ -19,6 +19,7 @@ routes = Routes()
 # A field with more values than this is found by words instead.
 _MOST_CHOICES = 60
 _WHERE = "where."
+_NOTHING_TO_SAVE = "This search matches nothing there, so there is nothing to save."
 
 
 @routes.add("GET", "/dds/catalogue", Role.USER)
@@ -31,8 +32,15 @@ def catalogue(context: RequestContext) -> Response:
     wanted = _search(values)
     found = search(visible, wanted)
     page = page_of(context, found)
-    as_block = {name: values.get(name) for name in ("text", "points", "varieties")}
-    as_block["where"] = fields.CONDITIONS.show(wanted.where)
+    found_in, errors = list(dict.fromkeys(series.source for series in found)), {}
+    # The button sends the search as it is typed, which need not be the one that was shown.
+    if "save" in values:
+        chosen = [name for name in found_in if values["save"] in ("", name)]
+        if len(chosen) == 1:
+            as_block = {name: values.get(name) for name in ("text", "points", "varieties")}
+            as_block["where"] = fields.CONDITIONS.show(wanted.where)
+            return context.redirect(link("new", "block", source=chosen[0], **as_block))
+        errors[""] = "A block searches one source. Choose one." if chosen else _NOTHING_TO_SAVE
     return context.page(
         "catalogue",
         page=page,
@@ -40,12 +48,9 @@ def catalogue(context: RequestContext) -> Response:
         sources={"": "All sources"} | {name: name for name in loader.sources.names},
         choices=_choices(visible),
         trouble=trouble,
-        block_links={
-            source: link("new", "block", source=source, **as_block)
-            for source in dict.fromkeys(series.source for series in found)
-        },
+        found_in=found_in,
         values=values,
-        errors={},
+        errors=errors,
     )
 
 

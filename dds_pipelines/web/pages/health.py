@@ -1,22 +1,28 @@
-"""The health view: every export, gateway and importer, worst first."""
+"""The health view, with every job, worst first, and the check of config and connections."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from starlette.responses import Response
 
-from dds_pipelines.core.errors import DdsError
+from dds_pipelines.core.confidentiality import Confidentiality
+from dds_pipelines.core.errors import DdsError, Problem
+from dds_pipelines.core.waiting import in_background
 from dds_pipelines.exports import ExportJob
 from dds_pipelines.gateways import Gateway
 from dds_pipelines.health.rules import JobHealth, assess
 from dds_pipelines.importers import inbox_state
-from dds_pipelines.runs.flow import Concern, Level
+from dds_pipelines.operations.check import check_project
+from dds_pipelines.runs.flow import Level
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.pages.gateways import glances
-from dds_pipelines.web.toolkit.ownership import author_of
+from dds_pipelines.web.toolkit.concerns import concerns_of
 from dds_pipelines.web.toolkit.paging import matches, page_of
+from dds_pipelines.web.toolkit.recent import Recent
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.strips import strip_of
@@ -24,6 +30,9 @@ from dds_pipelines.web.widgets.strips import strip_of
 routes = Routes()
 
 _JOBS_PER_PAGE = 50
+_CHECK_WAIT_SECONDS = 3
+# The check that is under way, which all who ask meanwhile share.
+_checks: Recent[Future[list[Problem]]] = Recent(seconds=300)
 
 
 @routes.add("GET", "/dds/", Role.USER)
@@ -37,7 +46,7 @@ def health_view(context: RequestContext) -> Response:
         job
         for job in jobs
         if filters["state"] in ("", job.level.name.lower())
-        and matches(filters["q"], job.flow, job.name, author_of(job.job))
+        and matches(filters["q"], job.flow, job.name, job.author)
     ]
     page = page_of(context, chosen, _JOBS_PER_PAGE)
     gateways = [job.job for job in page.rows if isinstance(job.job, Gateway)]
@@ -57,8 +66,7 @@ def _picture(
     context: RequestContext, health: JobHealth, grids: Mapping[str, Any]
 ) -> dict[str, Any]:
     job, account = health.job, context.account
-    picture: dict[str, Any] = {"may_control": account.controls(author_of(job))}
-    picture["concerns"] = list(_worth_showing(health.concerns))
+    picture: dict[str, Any] = {"concerns": concerns_of(context, health)}
     # What cannot be read is among the job's concerns already.
     with suppress(DdsError, OSError):
         if isinstance(job, ExportJob):
@@ -70,11 +78,25 @@ def _picture(
     return picture
 
 
-def _worth_showing(concerns: Sequence[Concern]) -> Iterator[Concern]:
-    """Leave out concerns that only repeat the badge or another concern."""
-    told: set[int] = set()
-    for concern in concerns:
-        is_repeat = concern.run_ids and told.issuperset(concern.run_ids)
-        if concern.level is not Level.INACTIVE and not is_repeat:
-            yield concern
-        told.update(concern.run_ids)
+@routes.add("GET", "/dds/check", Role.ADMIN)
+def check_view(context: RequestContext) -> Response:
+    """Show what `dds check` finds. The page asks again until a slow check has ended."""
+    site = context.site
+    check = _checks.get_or_add(
+        site.root, lambda: in_background(lambda: check_project(site.project_folder))
+    )
+    if not wait([check], _CHECK_WAIT_SECONDS).done:
+        return context.page("check", problems=None)
+    _checks.forget(site.root)
+    return context.page("check", problems=[_readable(context, one) for one in check.result()])
+
+
+def _readable(context: RequestContext, problem: Problem) -> Problem:
+    """What a source or its series give rise to may quote data of any level."""
+    may_quote = problem.file.startswith(("config/sources/", "config/blocks/", "config/exports/"))
+    if not may_quote or context.account.is_cleared_for(max(Confidentiality)):
+        return problem
+    if problem in context.project.problems and problem.public == problem:
+        return problem
+    remedy = "A system admin can read it here. `dds export catalog` says if a source is down."
+    return replace(problem.public, message="It has a problem that may quote data", remedy=remedy)

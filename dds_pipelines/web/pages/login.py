@@ -86,6 +86,12 @@ def return_from_provider(context: RequestContext) -> Response:
     return response
 
 
+@routes.add("GET", f"{LOGIN}/done", Role.USER)
+def logged_in_again(context: RequestContext) -> Response:
+    """End a login that was made in a new tab, for the sake of a form in another."""
+    return context.redirect("/dds/", "You are logged in. What you entered waits in the other tab.")
+
+
 @routes.add("POST", "/dds/logout", Role.USER)
 def log_out(context: RequestContext) -> Response:
     """End the user's session."""

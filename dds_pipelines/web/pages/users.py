@@ -10,6 +10,7 @@ from dds_pipelines.web.access import audit, credentials
 from dds_pipelines.web.access.accounts import Accounts, RightsChanged
 from dds_pipelines.web.access.model import Account, Refused, Rights, Role, spoken
 from dds_pipelines.web.access.passwords import random_password
+from dds_pipelines.web.access.succession import by_author, hand_over
 from dds_pipelines.web.toolkit.errors import NotFound
 from dds_pipelines.web.toolkit.rendering import link
 from dds_pipelines.web.toolkit.request_context import RequestContext
@@ -18,6 +19,7 @@ from dds_pipelines.web.toolkit.routing import Routes
 routes = Routes()
 
 _AUDIT_PAGE = 100
+_NOBODY = "none"
 
 
 @routes.add("GET", "/dds/users", Role.ADMIN)
@@ -36,13 +38,17 @@ def add_user(context: RequestContext) -> Response:
     except UsageError as error:
         return _list(context, {"email": str(error)})
     context.audit("add user", user.email, str(rights))
-    return _detail(context, user, password)
+    page = link("user", email=user.email)
+    return context.reveal(page, password) if password else context.redirect(page, "It is added.")
 
 
 @routes.add("GET", "/dds/user", Role.ADMIN)
 def user_detail(context: RequestContext) -> Response:
-    """Show one account."""
-    return _detail(context, _named(context, context.query.get("email", "")))
+    """Show one account, or what a removed one has left behind."""
+    email = context.query.get("email", "")
+    if rights := Accounts(context.connection).removed().get(email):
+        return _detail(context, Account(email, rights), is_removed=True)
+    return _detail(context, _named(context, email))
 
 
 @routes.add("POST", "/dds/user/rights", Role.ADMIN)
@@ -67,7 +73,7 @@ def reset_password(context: RequestContext) -> Response:
     user, password = _managed(context), random_password()
     Accounts(context.connection).set_password(user, password)
     context.audit("set password", user.email)
-    return _detail(context, user, password)
+    return context.reveal(link("user", email=user.email), password)
 
 
 @routes.add("POST", "/dds/user/revoke", Role.ADMIN)
@@ -81,11 +87,43 @@ def revoke_credentials(context: RequestContext) -> Response:
 
 @routes.add("POST", "/dds/user/remove", Role.ADMIN)
 def remove_user(context: RequestContext) -> Response:
-    """Remove an account."""
+    """Remove an account, and hand its jobs, templates and blocks over if the form says to whom."""
     user = _managed(context)
+    handed = _hand_over(context, user) if context.field("successor") else ""
     Accounts(context.connection).remove(user.email, context.now)
     context.audit("remove user", user.email)
-    return context.redirect(link("users"), f"{user.email} is removed.")
+    return context.redirect(link("users"), f"{user.email} is removed. {handed}")
+
+
+@routes.add("POST", "/dds/user/successor", Role.ADMIN)
+def name_successor(context: RequestContext) -> Response:
+    """Hand over what a removed account has left behind."""
+    email = context.field("email")
+    if not (rights := Accounts(context.connection).removed().get(email)):
+        raise NotFound("There is no such removed account.")
+    if obstacle := _obstacle(context.account, Account(email, rights)):
+        raise Refused(obstacle)
+    return context.redirect(link("users"), _hand_over(context, Account(email, rights)))
+
+
+def _hand_over(context: RequestContext, user: Account) -> str:
+    chosen = context.field("successor")
+    if chosen not in _successors(context, user):
+        raise UsageError("Choose a new author from the list.")
+    successor = None if chosen == _NOBODY else _named(context, chosen)
+    files = hand_over(context.site.project_folder, user.email, successor, context.audit)
+    heir = successor.email if successor else "the admins"
+    return f"Its jobs, templates and blocks ({len(files):,}) now belong to {heir}."
+
+
+def _successors(context: RequestContext, user: Account) -> dict[str, str]:
+    """The accounts that may take over. One with a lower clearance may be unable to run the jobs."""
+    choices = {_NOBODY: "None: they belong to the admins"}
+    for other in Accounts(context.connection).select("email <> %s", [user.email]):
+        level = other.rights.clearance
+        caveat = f" (cleared only up to {spoken(level)})" if level < user.rights.clearance else ""
+        choices[other.email] = other.email + caveat
+    return choices
 
 
 @routes.add("GET", "/dds/audit", Role.ADMIN)
@@ -107,7 +145,7 @@ def _named(context: RequestContext, email: str) -> Account:
 def _obstacle(admin: Account, user: Account) -> str:
     if user.email == admin.email:
         # This also keeps the last system admin from locking everyone out.
-        return "Your own account is changed by another admin, or with `dds user`."
+        return "Your own account is changed by another admin."
     return "" if admin.rights.cover(user.rights) else "This account has rights that you lack."
 
 
@@ -120,7 +158,9 @@ def _managed(context: RequestContext) -> Account:
 
 def _chosen_rights(context: RequestContext) -> Rights:
     try:
-        role, clearance = Role(context.field("role")), Confidentiality(context.field("clearance"))
+        role = Role(context.field("role"))
+        usual = min(Rights.of(role).clearance, context.account.rights.clearance)
+        clearance = Confidentiality(context.field("clearance") or usual)
     except ValueError:
         raise UsageError("Choose a role and a clearance from the lists.") from None
     rights = Rights(role, clearance, bool(context.field("may_download")))
@@ -142,25 +182,31 @@ def _form_values(rights: Rights) -> dict[str, Any]:
 
 
 def _list(context: RequestContext, errors: dict[str, str] | None = None) -> Response:
+    accounts, authored = Accounts(context.connection), by_author(context.site.project_folder)
+    usual = _form_values(Rights.of(Role.USER)) | {"clearance": ""}
     return context.page(
         "users",
         400 if errors else 200,
-        users=Accounts(context.connection).select(),
-        values=dict(context.form) if errors else _form_values(Rights.of(Role.USER)),
+        users=accounts.select(),
+        orphans={email: authored[email] for email in accounts.removed() if authored[email]},
+        values=dict(context.form) if errors else usual,
         errors=errors or {},
         **_choices(context.account),
     )
 
 
 def _detail(
-    context: RequestContext, user: Account, password: str | None = None, conflict: str = ""
+    context: RequestContext, user: Account, conflict: str = "", is_removed: bool = False
 ) -> Response:
     return context.page(
         "user",
         409 if conflict else 200,
         conflict=conflict,
         user=user,
-        password=password,
+        is_removed=is_removed,
+        password=context.revealed,
+        authored=by_author(context.site.project_folder)[user.email],
+        successors=_successors(context, user),
         obstacle=_obstacle(context.account, user),
         tokens=credentials.tokens_of(context.connection, user.email),
         values=_form_values(user.rights),

@@ -1,10 +1,29 @@
 // The pages work without this file. It keeps live ones current, and asks before a deletion.
 "use strict";
 
+let sentAt = -Infinity;
+
 document.addEventListener("submit", (event) => {
+  // The second click of a double click would cancel the answer to the first.
+  if (event.timeStamp - sentAt < 1000) return event.preventDefault();
   const question = event.submitter?.dataset.confirm;
-  if (question && !window.confirm(question)) event.preventDefault();
+  if (question && !window.confirm(question)) return event.preventDefault();
+  if (event.target.method === "post") sentAt = event.timeStamp;
 });
+
+// What a control does, which stays the same when the page is updated around it.
+function purpose(control) {
+  const form = control.form ? [control.form.getAttribute("action"), ...new FormData(control.form)] : [];
+  return [control.tagName, control.getAttribute("href") ?? control.className, ...form].join();
+}
+
+function replaceKeepingFocus(region, fresh) {
+  const focused = region.contains(document.activeElement) && document.activeElement;
+  const alike = (root) => [...root.querySelectorAll(focused.tagName)].filter((one) => purpose(one) === purpose(focused));
+  const place = focused && alike(region).indexOf(focused);
+  region.replaceWith(fresh);
+  if (focused) alike(fresh)[place]?.focus({ preventScroll: true });
+}
 
 function followLog(distanceFromEnd, position) {
   const log = document.querySelector(".log");
@@ -19,8 +38,9 @@ function isBusy(region) {
 // An element with data-live="SECONDS" is replaced by the server's next version of it.
 async function refresh(region) {
   if (isBusy(region)) return;
-  const answer = await fetch(region.dataset.source || location.href);
-  if (answer.redirected) return location.reload();
+  const answer = await fetch(region.dataset.source || location.href, { headers: { "X-Live-Update": "1" } });
+  document.getElementById("ended").hidden = !answer.redirected;
+  if (answer.redirected) return;
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
   const fresh = page.getElementById(region.id);
   if (!fresh) throw new Error(`The server answered ${answer.status}.`);
@@ -31,7 +51,7 @@ async function refresh(region) {
   if (fresh.isEqualNode(region)) return;
   const log = region.querySelector(".log");
   const place = log ? [log.scrollHeight - log.scrollTop - log.clientHeight, log.scrollTop] : [0, 0];
-  region.replaceWith(fresh);
+  replaceKeepingFocus(region, fresh);
   followLog(...place);
 }
 

@@ -17,6 +17,7 @@ from starlette.responses import HTMLResponse, Response
 
 from dds_pipelines.config.folder import hash_files
 from dds_pipelines.core.clock import utc_now
+from dds_pipelines.web.toolkit.next_steps import on_pages
 
 STATIC = Path(__file__).parent.parent / "static"
 HEADERS = {
@@ -105,10 +106,9 @@ def _words(value: object) -> str:
     return special.get(str(value), str(value).replace("_", " "))
 
 
-def _with_code(text: str) -> Markup:
-    """Show the parts of a message that are in backticks as code."""
-    parts = enumerate(text.split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in parts)
+@jinja2.pass_context
+def _with_code(page: jinja2.runtime.Context, text: str) -> Markup:
+    return on_pages(text, page.get("account"))
 
 
 def _is_plain_time(text: str) -> bool:

@@ -1,12 +1,13 @@
 """What a handler gets: one request, its sender, and the ways to answer it."""
 
+import secrets
 from contextlib import ExitStack, suppress
 from datetime import UTC, tzinfo
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
-from starlette.datastructures import FormData
+from starlette.datastructures import URL, FormData
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
@@ -96,7 +97,20 @@ class RequestContext:
         response = html_response(self.request, template, status, **values)
         if notice:
             self.set_cookie(response, "notice", "", seconds=0)
+        if "x-live-update" not in self.request.headers:
+            self.set_cookie(response, "view", secrets.token_urlsafe(16), seconds=None)
         return response
+
+    def reveal(self, url: str, secret: str) -> Response:
+        """Redirect to a page that shows a new password or token, so that a reload makes none."""
+        key = secrets.token_urlsafe(12)
+        self.site.secrets.get_or_add((self.cookie("session"), key), lambda: secret)
+        return self.redirect(str(URL(url).include_query_params(secret=key)))
+
+    @property
+    def revealed(self) -> str | None:
+        """The secret that this session was redirected here to see, for a few minutes."""
+        return self.site.secrets.get((self.cookie("session"), self.query.get("secret")))
 
     def redirect(self, url: str, notice: str = "") -> Response:
         response = RedirectResponse(url, 303)
@@ -111,7 +125,7 @@ class RequestContext:
     def cookie(self, purpose: str) -> str:
         return self.request.cookies.get(cookie_name(self.request, purpose), "")
 
-    def set_cookie(self, response: Response, purpose: str, value: str, seconds: int) -> None:
+    def set_cookie(self, response: Response, purpose: str, value: str, seconds: int | None) -> None:
         # A proxy that ends TLS may not say so, but then base_url does.
         through_proxy = configured_url(self.site) == f"https://{self.request.url.netloc}"
         secure = through_proxy or self.request.url.scheme == "https"

@@ -1,31 +1,26 @@
 """Turns plain functions into routes. Each route states the least role that may call it."""
 
+import hashlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import TypeAlias
 
 import psycopg
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
-from dds_pipelines.web.access.gate import (
-    READING,
-    has_token,
-)
+from dds_pipelines.web.access.gate import READING, has_token, read_body
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.toolkit.errors import Gone, NotFound, page_text
 from dds_pipelines.web.toolkit.rendering import error_response, wants_json
 from dds_pipelines.web.toolkit.request_context import RequestContext
 
 log = logging.getLogger(__name__)
-
-LARGEST_BODY_BYTES = 2**20
-
 
 _STATUS = ((Refused, 403), (NotFound, 404), (Gone, 410), (Unreachable, 503), (InvalidConfig, 409))
 
@@ -48,7 +43,7 @@ class Routes:
 
         def register(handler: Handler) -> Handler:
             async def endpoint(request: Request) -> Response:
-                body = await _read_body(request)
+                body = await read_body(request)
                 return await run_in_threadpool(_answer, request, body, handler, least)
 
             route = Route(path, endpoint, methods=methods.split(), name=handler.__name__)
@@ -56,15 +51,6 @@ class Routes:
             return handler
 
         return register
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > LARGEST_BODY_BYTES:
-            raise HTTPException(413, "A request may hold at most 1 MB.")
-    return bytes(body)
 
 
 def _answer(request: Request, body: bytes, handler: Handler, least: Role | None) -> Response:
@@ -76,13 +62,44 @@ def _answer(request: Request, body: bytes, handler: Handler, least: Role | None)
             sent = (request.scope["path"].encode(), request.scope["query_string"], body)
             if any(b"\0" in part or b"%00" in part for part in sent):
                 raise UsageError("The request holds a NUL character.")
-            return handler(context, **request.path_params)
+            return _once(context, lambda: _handle(context, handler))
     except DdsError as error:
         status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
         return error_response(request, status, page_text(error))
     except psycopg.OperationalError as error:
         log.warning("%s", describe(error))
         return error_response(request, 503, "The database does not answer. Try again shortly.")
+
+
+def _once(context: RequestContext, handle: Callable[[], Response]) -> Response:
+    """Carry a form out once, however often it is sent. Each sending gets the same answer.
+
+    Every page sets the cookie `view` anew, so what comes twice with one value is a double click.
+    """
+    view = context.cookie("view")
+    if not (view and context.is_post) or wants_json(context.request):
+        return handle()
+    sent = (context.request.url.path, hashlib.sha256(context.body).digest())
+    key, own = (context.cookie("session"), view, *sent), Future[Response]()
+    answer = context.site.answers.get_or_add(key, lambda: own)
+    if answer is own:
+        try:
+            own.set_result(handle())
+        except BaseException as error:
+            own.set_exception(error)
+        if own.exception() or own.result().status_code >= 400:
+            # It has changed nothing, and may work at the next try.
+            context.site.answers.forget(key)
+    return answer.result()
+
+
+def _handle(context: RequestContext, handler: Handler) -> Response:
+    try:
+        return handler(context, **context.request.path_params)
+    except Refused as refusal:
+        if (path := context.request.url.path).endswith("/download"):
+            context.audit("download refused", path, str(refusal))
+        raise
 
 
 def _admit(context: RequestContext, least: Role) -> None:

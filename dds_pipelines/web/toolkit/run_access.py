@@ -1,5 +1,6 @@
 """Runs as one account may see and handle them. The pages and the API both go through here."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from dds_pipelines.core.confidentiality import Confidentiality
@@ -40,6 +41,21 @@ def has_file(run: Run) -> bool:
     return run.flow == "export" and "file" in run.result
 
 
+def download_check(context: RequestContext) -> Callable[[Run], bool]:
+    """A test of whether a run's file would be sent to this account, for a list of runs."""
+    account, project_folder = context.account, context.site.project_folder
+    classifier = RunClassifier(ConfigLoader(project_folder), context.connection, None)
+
+    def is_offered(run: Run) -> bool:
+        if not (has_file(run) and account.rights.may_download):
+            return False
+        found = exported_file(project_folder, context.connection, run, context.now)
+        is_there = found is not None and found.available
+        return is_there and account.audience().may_read(lambda: classifier.of_results(run))
+
+    return is_offered
+
+
 class RunAccess:
     """One run, as far as the request's account may see and control it."""
 
@@ -62,7 +78,9 @@ class RunAccess:
 
     @cached_property
     def _author(self) -> str | None:
-        return author_of(self.job)
+        key = (self.run.flow, self.run.job)
+        broken = (job.author for job in self._context.project.broken if (job.flow, job.id) == key)
+        return author_of(self.job) if self.job else next(broken, None)
 
     @property
     def may_control(self) -> bool:

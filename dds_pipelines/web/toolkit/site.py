@@ -2,18 +2,22 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, Full, LifoQueue
 
 import psycopg
 from psycopg.pq import TransactionStatus
+from starlette.responses import Response
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.project import Project, current_project
 from dds_pipelines.storage.connections import Connection
+from dds_pipelines.web.toolkit.recent import Recent
 
 _IDLE_CONNECTIONS = 4
+_ANSWER_SECONDS, _SECRET_SECONDS = 60, 120
 
 
 class Site:
@@ -24,6 +28,8 @@ class Site:
         self.root = self._database.root
         self._idle: LifoQueue[Connection] = LifoQueue(_IDLE_CONNECTIONS)
         self._loading = threading.Lock()
+        self.answers: Recent[Future[Response]] = Recent(_ANSWER_SECONDS)
+        self.secrets: Recent[str] = Recent(_SECRET_SECONDS)
 
     @property
     def project_folder(self) -> ProjectFolder:

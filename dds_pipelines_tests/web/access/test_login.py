@@ -9,7 +9,7 @@ from dds_pipelines.cli.users import first_login
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.runs.clearance import clearance_of
 from dds_pipelines.web.access.gate import local_path
-from dds_pipelines_tests.web.conftest import PASSWORD, secret_on
+from dds_pipelines_tests.web.conftest import PASSWORD, secret_after
 
 CLERK, ADMIN = "clerk@example.org", "admin@example.org"
 
@@ -136,7 +136,7 @@ def test_a_token_works_until_it_is_revoked_or_expires(web, dds, project):
 
 def test_a_token_is_revoked_on_its_owners_page_only(web):
     browser = web.user(CLERK)
-    script = web.with_token(secret_on(browser.post("/dds/account/tokens", data={"days": "30"})))
+    script = web.with_token(secret_after(browser, "/dds/account/tokens", {"days": "30"}))
     web.user(ADMIN, "admin").post("/dds/account/tokens/1/revoke")
     assert script.get("/dds/api/runs").status_code == 200
     browser.post("/dds/account/tokens/1/revoke")
@@ -155,7 +155,7 @@ def test_no_secret_is_stored_as_it_is(web, project, dds):
 
 def test_an_admin_adds_a_user_who_can_log_in(web):
     form = {"email": CLERK, "role": "user", "clearance": "public"}
-    password = secret_on(web.user(ADMIN, "admin").post("/dds/users", data=form))
+    password = secret_after(web.user(ADMIN, "admin"), "/dds/users", form)
     assert log_in(web.anonymous(), password=password).status_code == 303
     assert web.rights(CLERK) == "user, public, no download"
 

@@ -1,0 +1,54 @@
+"""What an account has written, and handing that over when the account is removed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dds_pipelines.config.documents import read_document
+from dds_pipelines.config.editing import edit_file
+from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.config.variables import escape_variables
+from dds_pipelines.exports import ConfigLoader
+from dds_pipelines.project import salvage
+from dds_pipelines.web.access.model import Account
+
+
+class Authored(NamedTuple):
+    """A job, template or block that has an author."""
+
+    noun: str
+    name: str
+    path: Path
+
+
+def by_author(project_folder: ProjectFolder) -> defaultdict[str, list[Authored]]:
+    """Each author's jobs, templates and blocks, the broken ones included."""
+    loader, found = ConfigLoader(project_folder), defaultdict[str, list[Authored]](list)
+    for noun, folder in (
+        ("job", loader.exports),
+        ("template", loader.templates),
+        ("block", loader.blocks),
+    ):
+        for name in folder.names:
+            if author := salvage(project_folder, folder.path(name), "author"):
+                found[author.strip().lower()].append(Authored(noun, name, folder.path(name)))
+    return found
+
+
+def hand_over(
+    project_folder: ProjectFolder,
+    email: str,
+    successor: Account | None,
+    audit: Callable[[str, str, str], None],
+) -> Sequence[Authored]:
+    """Give all that `email` has written to the successor or, without one, to the admins."""
+    files, heir = by_author(project_folder)[email], successor and successor.email
+    for one in files:
+        # A file that does not parse cannot be edited, and then none is.
+        read_document(one.path, project_folder.label(one.path))
+    for one in files:
+        edit_file(project_folder, one.path, {"author": heir and escape_variables(heir)})
+        subject = f"{'export' if one.noun == 'job' else one.noun} {one.name}"
+        audit("edit", subject, f"author: {email} -> {heir or '(nothing)'}")
+    return files

@@ -1,0 +1,46 @@
+"""A job's concerns as one account sees them, on the health view and on the job's own page."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dds_pipelines.health.rules import JobHealth, assess_job
+from dds_pipelines.runs.clearance import Disclosure
+from dds_pipelines.runs.flow import Concern, Level
+from dds_pipelines.web.toolkit.request_context import RequestContext
+
+_MOST_SHOWN = 5
+
+
+def health_of(context: RequestContext, flow: str, name: str) -> dict[str, Any]:
+    """What `concerns.html` needs on the page of one job."""
+    health = assess_job(context.project, context.ledger, context.now, flow, name)
+    job = next(iter(health.jobs), None) or JobHealth(flow, name, None, False, ())
+    return {"platform": health.concerns, "job": job, "concerns": concerns_of(context, job)}
+
+
+def concerns_of(context: RequestContext, job: JobHealth) -> list[Concern]:
+    """The concerns that are worth showing. Each one's `detail` is fit for this account."""
+    shown = list(_without_repeats(job))[:_MOST_SHOWN]
+    return [replace(concern, detail=_detail(context, job, concern)) for concern in shown]
+
+
+def _without_repeats(job: JobHealth) -> Iterator[Concern]:
+    """Leave out concerns that only repeat the badge or another concern."""
+    told: set[int] = set()
+    for concern in job.concerns:
+        is_repeat = concern.run_ids and told.issuperset(concern.run_ids)
+        if concern.level is not Level.INACTIVE and not is_repeat:
+            yield concern
+        told.update(concern.run_ids)
+
+
+def _detail(context: RequestContext, job: JobHealth, concern: Concern) -> str:
+    """The error that the reason withholds, as far as that can be granted without a source."""
+    if concern.detail or not concern.run_ids:
+        return concern.detail if context.account.is_admin else ""
+    for run in context.ledger.find(ids=concern.run_ids[-1:]):
+        shown = Disclosure(run, context.account.audience(job.author, *run.notify), None).error
+        if shown and shown != run.public_error:
+            return shown
+    return ""

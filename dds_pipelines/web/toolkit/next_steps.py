@@ -1,0 +1,72 @@
+"""Messages name their next step as a command. A page shows the way to that step instead."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
+
+from markupsafe import Markup
+
+from dds_pipelines.web.access.model import Account
+
+
+class Step(NamedTuple):
+    """Where on the pages a command's work is done. {} stands for the command's argument."""
+
+    label: str
+    path: str
+    is_for_admins: bool = False
+
+
+_GATEWAY, _JOB = "/dds/gateways/{}", "/dds/jobs/{}"
+_STEPS: Mapping[str, Step] = {
+    "check": Step("the Check page", "/dds/check", True),
+    "export activate": Step("Activate on the job's page", _JOB),
+    "export backfill": Step("Backfill on the job's page", _JOB),
+    "export catalog": Step("the catalogue", "/dds/catalogue"),
+    "export run": Step("Start export on the job's page", _JOB),
+    "gateway copy": Step("Refresh on the gateway's page", _GATEWAY, True),
+    "gateway inventory": Step("the gateway's inventory", _GATEWAY, True),
+    "gateway reopen": Step("Reopen on the gateway's page", _GATEWAY, True),
+    "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True),
+    "import unlock": Step("the buttons on the importer's page", "/dds/importers/{}", True),
+    "runs acknowledge": Step("Acknowledge on the page of run {}", "/dds/runs/{}"),
+    "runs list": Step("the list of runs", "/dds/runs"),
+    "runs show": Step("the page of run {}", "/dds/runs/{}"),
+    "user list": Step("the list of users", "/dds/users", True),
+}
+_CODE = re.compile(r"(?:\b([Rr]un|with) )?`([^`]*)`")
+_COMMAND = re.compile(rf"dds ({'|'.join(_STEPS)})(?: (\w[\w.-]*))?( --.*)?")
+# The options that fill in the form on the page.
+_OPTION = re.compile(r" --(from|to|source) (\S+)| --(replace)")
+_VERBS = {"Run": "Use", "run": "use"}
+
+
+def on_pages(message: str, account: Account | None) -> Markup:
+    """A message as HTML. What is in backticks is code, or a link if a page does its work."""
+    html, rest = Markup(), 0
+    for found in _CODE.finditer(message):
+        html += message[rest : found.start()]
+        starts_sentence = html.rstrip()[-1:] in ("", ".")
+        html += _shown(found[1] or "", found[2], account, starts_sentence)
+        rest = found.end()
+    return html + message[rest:]
+
+
+def _shown(word: str, code: str, account: Account | None, starts_sentence: bool) -> Markup:
+    command = _COMMAND.fullmatch(code)
+    if command is None:
+        return Markup("{}<code>{}</code>").format(word and f"{word} ", code)
+    step, argument = _STEPS[command[1]], command[2] or ""
+    label = step.label.format(argument)
+    if not word and starts_sentence:
+        label = label[0].upper() + label[1:]
+    word = "on" if word == "with" and label.endswith(("Check page", f"of run {argument}")) else word
+    word = "with" if word == "on" and label[0].isupper() else _VERBS.get(word, word)
+    lead = word and f"{word} "
+    is_closed = step.is_for_admins and not (account and account.is_admin)
+    if is_closed or ("{}" in step.path and not argument):
+        return Markup("{}{}").format(lead, label)
+    options = {name or flag: value or "on" for name, value, flag in _OPTION.findall(code)}
+    url = step.path.format(quote(argument)) + (f"?{urlencode(options)}" if options else "")
+    return Markup('{}<a href="{}">{}</a>').format(lead, url, label)
