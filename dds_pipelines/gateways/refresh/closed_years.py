@@ -78,7 +78,7 @@ class ClosedYearGuard:
     def _guarded(self, table: TablePlan, loaded: set[TenantYear]) -> Iterator[TenantYear]:
         """A table or a tenant-year that was never loaded has no rows to guard."""
         sync = table.sync
-        if any(stored.loaded_at for stored in sync.stored.values()):
+        if not sync.spill.is_first:
             for key in (table.wanted & loaded) - sync.spill.errors.keys():
                 # What someone else did to staging is undone, if the source is as it was loaded.
                 if sync.is_closed(key) and not (sync.is_damaged(key) and not sync.differs(key)):

@@ -20,6 +20,7 @@ from dds_pipelines.core.errors import (
 from dds_pipelines.gateways.config.selection import ALL, TenantYear
 from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
+from dds_pipelines.gateways.refresh.checks import warm_up
 from dds_pipelines.gateways.refresh.counting import counting
 from dds_pipelines.gateways.refresh.report import Report, SliceResult
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
@@ -188,7 +189,10 @@ class Comparison:
         with located_writes(target, schema, list(self._syncs), undo=self.is_dry_run):
             for name, sync in list(self._syncs.items()):
                 damaged = frozenset(self.state.damaged(name))
-                self.update(sync, stored=self.state.slices(name), damaged=damaged)
+                stored = self.update(sync, stored=self.state.slices(name), damaged=damaged).stored
+                sync.spill.is_first = not any(known.loaded_at for known in stored.values())
+        if trusts_state and not self.is_dry_run and any(map(self._is_trusted, self.syncs)):
+            warm_up()
         vanished = self.state.vanished_tenants()
         self._set_reach(vanished)
         with self._counting(self.syncs):

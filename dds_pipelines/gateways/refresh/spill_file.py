@@ -94,6 +94,8 @@ class TableSpill:
         self.memory: dict[str, Any] = {}
         # Whether a survey is to give each slice's `digest`, in place of evidence of change.
         self.wants_digest = False
+        # Whether no run has loaded the table, so that there is no evidence to compare with.
+        self.is_first = False
         self.progress = Progress(f"Reading {table.name}")
         self._declared = {column.name: column for column in table.columns}
         self.columns: dict[str, AnyColumn] = dict(self._declared)

@@ -148,7 +148,7 @@ class TableWrite:
             return
         has_rows = self.damage or any(self.rows_before.get(k) or k in sync.staged for k in keys)
         is_few = sum(sync.spill.slice(key).rows for key in keys) <= MANY_CHANGES
-        is_first = not any(stored.loaded_at for stored in sync.stored.values())
+        is_first = sync.spill.is_first or not sync.stored
         is_merged = table.key and (has_rows or (is_few and not is_first))
         staged = self._merge(keys, advance) if is_merged else self._replace(keys, advance)
         expected = {key: self.totals[key] for key in keys}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import median_low
@@ -31,6 +31,8 @@ class Evidence:
     def __init__(self, part: Part) -> None:
         self._part, self._db = part, part.db
         self._identity: object = None
+        # The key ranges that the survey of a first load has brought.
+        self._first: dict[TenantYear, KeyRanges] = {}
 
     @cached_property
     def checksums(self) -> list[str]:
@@ -67,39 +69,55 @@ class Evidence:
     def survey(
         self, selection: Selection, summed: Sequence[str], spill: TableSpill
     ) -> dict[TenantYear, Found]:
-        """One scan gives each slice's count, sums and evidence of change."""
+        """Each slice's count, sums and evidence of change."""
+        if spill.wants_digest:
+            values = self._db.staged_values(self._part.fields, spill.staged_types)
+            digests = [f"sum({row_hash(values, spill.staged_types.values())})"] if values else []
+            return {
+                key: replace(entry, digest=int(more[0] or 0)) if more else entry
+                for key, entry, more in self._totals(selection, summed, digests)
+            }
+        ends = [f"{end}({self._ranged_by.sql})" for end in ("MIN", "MAX") if self._ranged_by]
+        # A first load needs the key ranges of all slices, whose checksums add up to theirs.
+        checksums = [] if spill.is_first and ends else self.checksums
+        found = {}
+        for key, entry, more in self._totals(selection, summed, [*ends, *checksums]):
+            is_proven = (checksums and more) or (ends and entry.rows == 0)
+            # SQLite's columns of whole numbers may hold anything.
+            if ends and more and isinstance(more[0], int) and isinstance(more[1], int):
+                entry = replace(entry, span=(more[0], more[1]))
+            found[key] = self._proven(entry, more[len(ends) :]) if is_proven else entry
+        if checksums != self.checksums:
+            is_whole = selection.tenants is None and selection.year_bounds is None
+            self._first = self._ranges(found, {}, is_whole)
+            found |= {k: self._proven(found[k], r.entries[2::3]) for k, r in self._first.items()}
+        return found
+
+    def _totals(
+        self, selection: Selection, summed: Sequence[str], aggregates: Sequence[str]
+    ) -> Iterator[tuple[TenantYear, Found, Sequence[Any]]]:
+        """One scan gives each slice's count and sums, and then the `aggregates`."""
         part, db = self._part, self._db
         sums = {
             field.column.name: total
             for field in part.fields
             if field.column.name in summed and not field.convert and (total := db.exact_sum(field))
         }
-        checksums, ends = self.checksums, []
-        if spill.wants_digest:
-            values = db.staged_values(part.fields, spill.staged_types)
-            checksums = [f"sum({row_hash(values, spill.staged_types.values())})"] if values else []
-        elif self._ranged_by:
-            ends = [f"{end}({self._ranged_by.sql})" for end in ("MIN", "MAX")]
-        rows = part.totals(selection, [*sums.values(), *checksums, *ends])
+        rows = part.totals(selection, [*sums.values(), *aggregates])
         self._identity = db.identity(part.relations)
-        found = {}
         for tenant, year, implausible, count, *totals in rows:
             key = self._key(tenant, year)
             if implausible is not None:
                 error = implausible_year(part.table, int(implausible))
                 if not part.table.by_tenant:
                     raise error
-                found[key] = Found(error=error)
+                yield key, Found(error=error), ()
             elif count or not part.table.by_year:
                 entry = Found(count, dict(zip(sums, map(as_sum, totals), strict=False)))
-                evidence = totals[len(sums) :][: len(checksums)]
-                if evidence and spill.wants_digest:
-                    entry = replace(entry, digest=int(evidence[0] or 0))
-                elif evidence:
-                    fingerprint = digest(self._identity, count, evidence)
-                    entry = replace(entry, fingerprint=fingerprint, span=_span(totals, ends))
-                found[key] = entry
-        return found
+                yield key, entry, totals[len(sums) :]
+
+    def _proven(self, entry: Found, checksums: Iterable[Any]) -> Found:
+        return replace(entry, fingerprint=digest(self._identity, entry.rows, _added(checksums)))
 
     def _key(self, tenant: str | None, year: Any) -> TenantYear:
         return shared_key(self._part.tenant or tenant, None if year is None else int(year))
@@ -110,23 +128,36 @@ class Evidence:
         earlier: Mapping[TenantYear, KeyRanges],
         is_whole: bool,
     ) -> dict[TenantYear, KeyRanges]:
-        """Of those slices that are large enough. A slice keeps the width that it had `earlier`."""
-        sized = {k: (f.rows, f.span) for k, f in found.items() if f.rows and f.span}
-        large = {key: size for key, size in sized.items() if size[0] >= FEWEST_ROWS}
-        if not (large and self._ranged_by):
+        """Of those slices that are large enough."""
+        large = {key: entry for key, entry in found.items() if (entry.rows or 0) >= FEWEST_ROWS}
+        if large.keys() <= self._first.keys():
+            return {key: self._first[key] for key in large}
+        return self._ranges(large, earlier, is_whole and len(large) == len(found))
+
+    def _ranges(
+        self,
+        found: Mapping[TenantYear, Found],
+        earlier: Mapping[TenantYear, KeyRanges],
+        is_whole: bool,
+    ) -> dict[TenantYear, KeyRanges]:
+        """A slice keeps the width that it had `earlier`."""
+        sizes = {
+            k: (entry.rows, entry.span) for k, entry in found.items() if entry.rows and entry.span
+        }
+        if not (sizes and self._ranged_by):
             return {}
         basis, by_width = digest(self._identity, self.checksums), defaultdict(list)
-        known = {k: old.width for k, old in earlier.items() if k in large and old.basis == basis}
+        known = {k: old.width for k, old in earlier.items() if k in sizes and old.basis == basis}
         # A new slice follows the others, so that one scan serves them all.
-        usual = median_low(known.values()) if known else _width(large, self._db.rows_per_range)
-        for key in large:
+        usual = median_low(known.values()) if known else _width(sizes, self._db.rows_per_range)
+        for key in sizes:
             by_width[known.get(key, usual)].append(key)
         ranges = {}
         for width, keys in by_width.items():
-            spans = None if is_whole and len(keys) == len(found) else [large[k][1] for k in keys]
+            spans = None if is_whole and len(keys) == len(found) else [sizes[k][1] for k in keys]
             for key, entries in self._scan(self._ranged_by, width, keys, spans).items():
                 # Rows whose key is NULL, or that were written meanwhile, leave a slice without.
-                if key in large and sum(entries[1::3]) == large[key][0]:
+                if key in sizes and sum(entries[1::3]) == sizes[key][0]:
                     ranges[key] = KeyRanges(basis, self._ranged_by.column.name, width, entries)
         return ranges
 
@@ -145,8 +176,7 @@ class Evidence:
                 WHERE {bounds}{query.condition} GROUP BY {", ".join(groups)}"""
         ):
             if isinstance(place, int):
-                checksum = sum(map(int, filter(None, checksums))) % 2**63
-                entries[tenant_key, year].extend((place, count, checksum))
+                entries[tenant_key, year].extend((place, count, _added(checksums)))
         return {self._key(*key): numbers for key, numbers in entries.items()}
 
     def patch_query(self, known: Mapping[TenantYear, Patch], keys: list[TenantYear]) -> Query:
@@ -163,16 +193,15 @@ class Evidence:
         return replace(self._part.query([]), condition=condition, in_any_order=True, is_sparse=True)
 
 
-def _span(totals: Sequence[Any], ends: Sequence[str]) -> Interval | None:
-    """SQLite's columns of whole numbers may hold anything."""
-    is_known = ends and all(isinstance(end, int) for end in totals[-2:])
-    return (totals[-2], totals[-1]) if is_known else None
+def _added(checksums: Iterable[Any]) -> int:
+    return sum(map(int, filter(None, checksums))) % 2**63
 
 
 def _width(slices: Mapping[TenantYear, tuple[int, Interval]], rows_per_range: int) -> int:
     """So many keys hold about `rows_per_range` rows of a typical slice."""
-    sizes = [(rows, last - first + 1) for rows, (first, last) in slices.values()]
-    width = max(2, median_low(rows_per_range * keys // rows for rows, keys in sizes))
+    sizes = sorted((rows, last - first + 1) for rows, (first, last) in slices.values())
+    large = [size for size in sizes if size[0] >= FEWEST_ROWS] or sizes[-1:]
+    width = max(2, median_low(rows_per_range * keys // rows for rows, keys in large))
     while sum(min(rows, keys // width) for rows, keys in sizes) > _MOST_RANGES:
         width += width // 2
     return min(width, 2**62)

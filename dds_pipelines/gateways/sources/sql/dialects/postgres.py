@@ -137,7 +137,13 @@ class Postgres(Database):
         # Days first: a month's length must not decide on which side of the start a date lies.
         value += f" - interval '{day - 1} days'" if day > 1 else ""
         value += f" - interval '{month - 1} months'" if month > 1 else ""
-        return f"(CASE WHEN isfinite({field.sql}) THEN date_part('year', {value})::integer END)"
+        cases = f"WHEN isfinite({field.sql}) THEN date_part('year', {value})::integer"
+        if field.column.sql_type == "date":
+            # In these years each fourth has a leap day, and counting days is quicker.
+            first = 1900 + (month < 3)
+            year = f"{first} + (4 * ({field.sql} - date '{first}-{start}') + 3) / 1461"
+            cases = f"WHEN {field.sql} BETWEEN '1902-01-01' AND '2098-12-31' THEN {year} {cases}"
+        return f"(CASE {cases} END)"
 
     def leading_year(self, field: Field) -> str:
         if field.column.kind == "integer":
@@ -148,7 +154,8 @@ class Postgres(Database):
         return f"sum({staged_value(field, 'numeric' if field.column.kind == 'float' else None)})"
 
     def row_version(self, alias: str) -> str:
-        version = f"{alias}.xmin::text::bigint # ({alias}.tableoid::bigint << 32)"
+        # Hashing an array is the quickest way to turn a transaction's id into a number.
+        version = f"hash_array_extended(ARRAY[{alias}.xmin], {alias}.tableoid::bigint)"
         return f"sum(hashtidextended({alias}.ctid, {version}))"
 
     def checksum(self, fields: Sequence[Field]) -> str | None:
