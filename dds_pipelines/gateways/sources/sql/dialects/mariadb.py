@@ -1,13 +1,13 @@
 """MariaDB and MySQL. InnoDB's tables are read from one snapshot."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Relation, SourceColumn
+from dds_pipelines.gateways.sources.sql.dialects import mysql_catalog
 from dds_pipelines.gateways.sources.sql.dialects.packed import BLOCK_BYTES, NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql.database import SqlDatabase
 from dds_pipelines.tabular.arrays import keep, matches
@@ -34,19 +34,15 @@ class MariaDb(Packed):
         db.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
 
     def describe(self, schema: str | None, name: str) -> Relation | None:
-        """SQLAlchemy leaves a name's backticks doubled, and skips a name with a line break."""
-        if (relation := super().describe(schema, name)) is None:
+        if name not in self.table_names(schema):
             return None
-        reflected, columns = {c.name.replace("``", "`"): c for c in relation.columns}, []
-        for own, kind, collation, *_ in self.rows(
-            f"SHOW FULL COLUMNS FROM {self.name_of(relation)}"
-        ):
-            is_known = own in reflected and kind not in ("inet4", "inet6")
-            column = reflected[own] if is_known else SourceColumn(own, "text", "other")
-            collation = (collation or "") if column.kind == "text" else ""
-            columns.append(replace(column, name=own, collation=collation))
-        key = [part.replace("``", "`") for part in relation.primary_key]
-        return replace(relation, columns=columns, primary_key=key)
+        return mysql_catalog.describe(self, schema, name, self.has_snapshot(schema, name))
+
+    def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
+        return mysql_catalog.foreign_keys(self, relation)
+
+    def hides_columns(self, relation: Relation) -> bool:
+        return mysql_catalog.hides_columns(self, relation)
 
     def has_snapshot(self, schema: str | None, name: str) -> bool:
         if schema not in self._innodb:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -77,7 +78,13 @@ class Postgres(Database):
         return [name for (name,) in self.rows(catalog.table_names(schema or ""))]
 
     def describe(self, schema: str | None, name: str) -> Relation | None:
-        return catalog.describe(self.rows, schema or "", name)
+        relation = catalog.describe(self.rows, schema or "", name)
+        if relation and relation.has_row_versions and relation.has_heirs:
+            try:
+                self.rows(f"EXPLAIN SELECT xmin, ctid FROM {self.name_of(relation)}")
+            except BadData:  # TimescaleDB's compressed chunks have neither
+                return replace(relation, has_row_versions=False)
+        return relation
 
     def foreign_keys(self, relation: Relation) -> list[tuple[str, dict[str, str]]]:
         return [(parent, key) for parent, key in self.rows(catalog.foreign_keys(relation))]

@@ -87,6 +87,14 @@ class Sqlite(Packed):
             WHEN rtrim({zone}, '0123456789:') IN ('+', '-', 'Z') THEN {_INSTANTS}
             ELSE {_OTHER} END"""
 
+    def filtered(self, relation: Relation, condition: str) -> str:
+        """SQLite looks for the names of an ON clause in the tables that follow it too."""
+        rowid = "".join(f", {key} AS {key}" for key in self.key_of(relation))
+        return f"(SELECT *{rowid} FROM {self.name_of(relation)} WHERE {condition}) t0"
+
+    def substring(self, text: str, start: int, length: int) -> str:
+        return f"substr({text}, {start}, {length})"
+
     def text(self, value: str) -> str:
         return f"CAST({value} AS TEXT)"
 
