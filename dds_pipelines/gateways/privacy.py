@@ -1,6 +1,7 @@
 """Applies `exclude_columns` and `hash_columns` to rows, before they reach the spill file."""
 
 import hmac
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +11,8 @@ from decimal import MAX_PREC, Context, Decimal
 import numpy as np
 import pyarrow as pa
 
-from dds_pipelines.core.errors import DdsError
-from dds_pipelines.gateways.config.privacy import ColumnRules, tenant_columns
+from dds_pipelines.core.errors import BadData, DdsError
+from dds_pipelines.gateways.config.privacy import ColumnRules, misspelt_rules, tenant_columns
 from dds_pipelines.gateways.connector import Column, Connector, Piece, Rows, Table, Tenant
 from dds_pipelines.tabular.arrays import map_distinct, without_nul
 from dds_pipelines.tabular.cells import as_text
@@ -74,7 +75,10 @@ class _PrivateConnector(Connector):
     def tables(self) -> Sequence[Table]:
         self._originals = {table.name: table for table in self._inner.tables()}
         self._rules = {name: ColumnRules.of(self.context.spec, name) for name in self._originals}
-        return list(map(self._visible, self._originals.values()))
+        columns = {n: [c.name for c in table.columns] for n, table in self._originals.items()}
+        errors = misspelt_rules(self.context.spec, columns, self.context.warn)
+        tables = map(self._visible, self._originals.values())
+        return [replace(table, error=table.error or errors.get(table.name)) for table in tables]
 
     def _visible(self, table: Table) -> Table:
         rules, names = self._rules[table.name], [column.name for column in table.columns]
@@ -102,14 +106,26 @@ class _PrivateConnector(Connector):
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
         rules, met = self._rules[table.name], set[str]()
-        for rows in self._inner.read(self._originals[table.name], piece):
-            if not met.issuperset(names := [column.name for column in rows.columns]):
-                met.update(names, (column.name for column in self._originals[table.name].columns))
-                rules.check_names(met, are_all=False)
-            yield _ruled(rows, rules)
+        try:
+            for rows in self._inner.read(self._originals[table.name], piece):
+                if not met.issuperset(names := [column.name for column in rows.columns]):
+                    met.update(names, (c.name for c in self._originals[table.name].columns))
+                    rules.check_names(met, are_all=False)
+                yield _ruled(rows, rules)
+        except BadData as error:
+            raise _without_private_values(error, rules) from None
 
     def close(self) -> None:
         self._inner.close()
+
+
+def _without_private_values(error: BadData, rules: ColumnRules) -> BadData:
+    """A reader names the column first, and then quotes the value that it could not read."""
+    for place in re.finditer(r'(?:column|field) "(.*?)": ', str(error)):
+        if rules.covers(place[1]):
+            reason = "a private value, which is not shown, does not fit the column's type."
+            return BadData(f"{str(error)[: place.end()]}{reason}")
+    return error
 
 
 def _ruled(rows: Rows, rules: ColumnRules) -> Rows:

@@ -1,7 +1,7 @@
 """The rules that keep columns out of staging, or stage only their hashes."""
 
 import hmac
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -100,13 +100,21 @@ def tenant_columns(gateway: GatewaySpec, table: Table) -> tuple[str, ...]:
     return (written,) if isinstance(written, str) else tuple(written or ())
 
 
-def unmet_rules(gateway: GatewaySpec, columns: Collection[str]) -> Iterator[tuple[str, str | None]]:
-    """Each of the gateway's own rules that covers no column, with the one that it may mean."""
-    rules = (*gateway.exclude_columns, *gateway.hash_columns)
-    for rule in rules:
-        if not any(_covers([rule], column) for column in columns):
-            clear = (column for column in columns if not _covers(rules, column))
-            yield rule, None if is_pattern(rule) else closest(rule, clear)
+def misspelt_rules(
+    gateway: GatewaySpec, tables: Mapping[str, Collection[str]], warn: Callable[[str], None]
+) -> dict[str, TableUnfit]:
+    """A gateway's rule that covers no column stops the tables that it probably means."""
+    rules, errors = (*gateway.exclude_columns, *gateway.hash_columns), {}
+    columns = {column for names in tables.values() for column in names}
+    for rule in (rule for rule in rules if not is_pattern(rule)):
+        if columns and not any(_covers([rule], column) for column in columns):
+            message = f'No table has a column "{rule}" to exclude or hash.'
+            if meant := closest(rule, (name for name in columns if not _covers(rules, name))):
+                error = TableUnfit(f'{message} Did you mean "{meant}"? If not, write "{rule}*".')
+                errors |= {table: error for table, names in tables.items() if meant in names}
+            else:
+                warn(message)
+    return errors
 
 
 def _covers(rules: Iterable[str], column: str) -> bool:

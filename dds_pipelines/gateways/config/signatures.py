@@ -1,5 +1,6 @@
 """Digests of the config under which a slice was loaded."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ _LISTS_OF_TENANTS = {"names", "databases", "schemas"}
 _YEAR_FIELDS = {"date_column", "year_column", "period_column", "year_from", "via"}
 # After a stored slicing, it has the slice loaded again, whichever years a run chooses.
 STALE = " stale"
+_FILTER_OR_STALE = re.compile(rf"/\w+|{STALE}")
 
 
 def signature_of(gateway: Gateway, table: Table) -> str:
@@ -48,9 +50,15 @@ class Slicing:
         return f"{tenants} {self.year_rule} {self.year_start(key.tenant)}"
 
     def has_changed(self, key: TenantYear, stored: StoredSlice) -> bool:
-        """Whether the slice holds rows that were placed by other rules."""
+        """Whether the slice must be loaded again, whichever years a run chooses."""
         is_other = stored.slicing not in (None, self.of(key))
         return (bool(stored.loaded_rows) and is_other) or self.has_other_filter(stored)
+
+    def has_moved(self, key: TenantYear, stored: StoredSlice) -> bool:
+        """Whether the slice holds rows that were placed by other rules."""
+        placed_by = _FILTER_OR_STALE.sub("", stored.slicing or "")
+        is_other = placed_by not in ("", _FILTER_OR_STALE.sub("", self.of(key)))
+        return bool(stored.loaded_rows) and is_other
 
     def has_other_filter(self, stored: StoredSlice) -> bool:
         """Whether the slice may hold rows that a new `where` keeps out."""
@@ -58,9 +66,8 @@ class Slicing:
         return bool(stored.loaded_rows and self.filter_rule) and loaded_by != self.filter_rule
 
     def has_other_tenants(self, stored: StoredSlice) -> bool:
-        """Also under a new `where`, which may keep a whole tenant out."""
         loaded_by = (stored.slicing or "").partition(" ")[0].partition("/")[0]
-        return loaded_by not in ("", self.tenant_rule) or self.has_other_filter(stored)
+        return loaded_by not in ("", self.tenant_rule)
 
 
 def slicing_of(gateway: Gateway, table: Table) -> Slicing:

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 from dds_pipelines.core.errors import BadData, DdsError, PermanentError, Unreachable
 from dds_pipelines.core.secrets import redact, remember_passwords_in
 from dds_pipelines.core.waiting import CANCEL_SECONDS, split_silence_timeout
+from dds_pipelines.sources.sql.t_sql import with_leading_ctes
 from dds_pipelines.sources.sql.timeouts import ServerSilent, WatchedCalls, within
 from dds_pipelines.sources.sql.urls import parse_url
 from dds_pipelines.sources.sql.values import exact_batch, plain_batch
@@ -63,7 +64,7 @@ class SqlDatabase:
         self.driver: Any = self.connection.connection.driver_connection
         is_remote = self.dialect != "sqlite"
         self._calls = WatchedCalls(self.connection, silence_seconds) if is_remote else None
-        sa.event.listen(self.connection, "before_cursor_execute", self._note_cursor)
+        sa.event.listen(self.connection, "before_cursor_execute", self._before, retval=True)
 
     @property
     def _driver_errors(self) -> tuple[type[Exception], ...]:
@@ -187,8 +188,11 @@ class SqlDatabase:
             return self.connection.exec_driver_sql(query, execution_options=options)
         return self.connection.execute(query, values, execution_options=options)
 
-    def _note_cursor(self, connection: object, cursor: Any, *_: object) -> None:
+    def _before(
+        self, connection: object, cursor: Any, statement: str, values: object, *_: object
+    ) -> tuple[str, object]:
         self._cursor = cursor
+        return with_leading_ctes(statement) if self.dialect == "mssql" else statement, values
 
 
 def next_batch_rows(rows: int, size_bytes: int) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import cast
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable, suggest
-from dds_pipelines.gateways.config.privacy import tenant_columns, unmet_rules
+from dds_pipelines.gateways.config.privacy import misspelt_rules, tenant_columns
 from dds_pipelines.gateways.config.table_spec import is_pattern, matches
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
@@ -53,7 +53,10 @@ class Discovery:
             for table in matched:
                 if table.name not in found and not self._has_entry(table, named):
                     found[table.name] = self._locate(self._adapted(self._respelt(table)))
-        return self._without_misspelt_rules(found)
+        columns = {n: _columns([r for p in one.parts for r in p.own]) for n, one in found.items()}
+        for name, error in misspelt_rules(self.spec, columns, self.context.warn).items():
+            found[name] = Located(replace(found[name].table, error=error))
+        return found
 
     def _has_entry(self, table: Table, named: Sequence[Table]) -> bool:
         """Whether an entry has its name, or stages it under another."""
@@ -64,19 +67,6 @@ class Discovery:
 
     def _schema_of(self, table: Table) -> str | None:
         return cast(SqlTable, table.spec).schema_name or self.spec.source.schema_name
-
-    def _without_misspelt_rules(self, found: dict[str, Located]) -> dict[str, Located]:
-        """A gateway's rule that covers no column stops the tables that it probably means."""
-        parts = [part for located in found.values() for part in located.parts]
-        columns = {name for part in parts for name in _columns(part.own)}
-        for rule, meant in unmet_rules(self.spec, columns) if parts else ():
-            message = f'No table has a column "{rule}" to exclude or hash.'
-            if meant is None:
-                self.context.warn(message)
-            error = TableUnfit(f'{message} Did you mean "{meant}"? If not, write "{rule}*".')
-            for part in (part for part in parts if meant in _columns(part.own)):
-                found[part.table.name] = Located(replace(part.table, error=error))
-        return found
 
     @property
     def is_complete(self) -> bool:
