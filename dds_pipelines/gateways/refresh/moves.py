@@ -198,7 +198,7 @@ class Moves:
         theirs = load.state.loaded_by_others(name, self._last_commit[name], self._read_at)
         theirs |= part.overtaken
         theirs = {k: s for k, s in theirs.items() if s.loaded_rows and k not in replaced}
-        yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_changed(k, s)))
+        yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_moved(k, s)))
         if sync.table.key:
             if not part.added:
                 return
@@ -237,7 +237,8 @@ def _tied_keys(sync: TableSync, keys: Collection[TenantYear]) -> Iterator[Iterab
         by_tenant[key.tenant].append(key)
     if any(map(sync.has_new_tenant_rule, keys)):
         yield keys
-    yield from (by_tenant[tenant] for tenant in {key.tenant for key in sync.resliced()})
+    moved = {k.tenant for k, stored in sync.stored.items() if sync.slicing.has_moved(k, stored)}
+    yield from (by_tenant[tenant] for tenant in moved)
     if not sync.table.key:
         gains = {key: sync.gain(key) for key in keys}
         by_size: defaultdict[int, list[TenantYear]] = defaultdict(list)

@@ -149,7 +149,9 @@ class TableSync:
         return bool(self.loaded_rows(key)) and self.slicing.has_other_tenants(self.stored[key])
 
     def holds_no_tenant(self, key: TenantYear) -> bool:
-        """Whether its tenant comes from an earlier rule, or from someone else's write."""
+        """Whether its tenant comes from an earlier rule or `where`, or from someone's write."""
+        if key in self.stored and self.slicing.has_other_filter(self.stored[key]):
+            return True
         return self.has_new_tenant_rule(key) or (key in self.damaged and not self.loaded_rows(key))
 
     def summed_before(self, columns: Mapping[str, StagedColumn]) -> list[str]:
