@@ -44,7 +44,7 @@ def main() -> None:
 
         def remark() -> str:
             files = f"read_parquet('{lake}/**/*.parquet')"
-            found = duckdb.sql(TOTALS.replace("::numeric", "").format(files)).fetchone()
+            [found] = duckdb.sql(TOTALS.replace("::numeric", "").format(files)).fetchall()
             assert found[0] == expected[0], found
             size = sum(path.stat().st_size for path in lake.rglob("*.parquet")) / 2**20
             return f"{size:.0f} MB" + ("" if found == expected else ", loses digits")
