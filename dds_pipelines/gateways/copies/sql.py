@@ -105,7 +105,12 @@ class SqlDestination(Destination):
                         alter.add_column(sa.Column(column.name, kind))
                     elif column in changed:
                         using = sa.cast(sa.column(column.name), kind).compile(self._connection)
-                        alter.alter_column(column.name, type_=kind, postgresql_using=str(using))
+                        alter.alter_column(
+                            column.name,
+                            type_=kind,
+                            existing_nullable=True,
+                            postgresql_using=str(using),
+                        )
 
     def address(self, table: CopiedTable, key: TenantYear) -> str:
         return str(key)
@@ -222,7 +227,13 @@ class SqlDestination(Destination):
         columns = list(map(self._values, table.columns, batch.columns))
         keys = stored.c.keys()
         rows = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
-        self._connection.execute(stored.insert(), rows)
+        # SQL Server's driver guesses a parameter's type from its values, and from NULL too.
+        casts = {
+            key: sa.cast(sa.bindparam(key, type_=stored.c[key].type), stored.c[key].type)
+            for key, column in zip(keys, table.columns, strict=True)
+            if self._dialect == "mssql" and column.kind != TEXT
+        }
+        self._connection.execute(stored.insert().values(casts), rows)
 
     def _values(self, column: CopiedColumn, array: "pa.Array") -> list[Any]:
         if column.kind == INSTANT:

@@ -29,7 +29,7 @@ from dds_pipelines.gateways.sources.model import (
 from dds_pipelines.gateways.sources.placement import Placement, known_key, named
 from dds_pipelines.gateways.sources.threads import side_by_side
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT, digest
-from dds_pipelines.gateways.staging.widening import is_float, widest
+from dds_pipelines.storage.widening import is_float, widest
 from dds_pipelines.tabular.columns import Column
 
 _ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20

@@ -1,13 +1,13 @@
-import os
 from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import pytest
 import sqlalchemy as sa
 
 from dds_pipelines.sources.sql.database import SqlDatabase
 from dds_pipelines_tests.gateways.copies.conftest import copy
+from dds_pipelines_tests.sql_server import needs_sql_server, sql_server_database
 
 SERVICE = pytest.mark.services
 
@@ -35,17 +35,23 @@ class Place:
 
 
 @pytest.fixture(
-    params=["sqlite", "postgres", *(pytest.param(n, marks=SERVICE) for n in ("mariadb", "mssql"))]
+    params=[
+        "sqlite",
+        "postgres",
+        pytest.param("mariadb", marks=SERVICE),
+        pytest.param("mssql", marks=[SERVICE, needs_sql_server]),
+    ]
 )
 def place(request, project):
     if request.param == "mssql":
-        url = os.environ.get("DDS_TEST_SQL_SERVER_URL") or pytest.skip("no SQL Server is given")
-        return Place(url, project.root, f"copy_{uuid4().hex[:8]}")
-    if request.param == "mariadb":
-        return Place(request.getfixturevalue("mariadb")(), project.root)
-    if request.param == "postgres":
-        return Place(project.url, project.root, "mart")
-    return Place("sqlite:///copy.db", project.root)
+        with sql_server_database() as url:
+            yield Place(url, project.root, "mart")
+    elif request.param == "mariadb":
+        yield Place(request.getfixturevalue("mariadb")(), project.root)
+    elif request.param == "postgres":
+        yield Place(project.url, project.root, "mart")
+    else:
+        yield Place("sqlite:///copy.db", project.root)
 
 
 def like(found, staged):
