@@ -11,6 +11,7 @@ from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.sources.opening import open_source
+from dds_pipelines.gateways.staging.drift import locate_writes
 from dds_pipelines.gateways.staging.privacy import pending_rules
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS
 from dds_pipelines.gateways.staging.state import ReadOnlyState
@@ -110,5 +111,12 @@ def _rules(place: str, spec: object) -> list[str]:
 def _distrust(gateway: Gateway, target: Connection, findings: Findings) -> None:
     """Without its evidence, a slice is outdated, and the next run reads all its rows."""
     state = gateway.state(target)
-    own = {table.table_name for table in state.own_tables()}
-    state.write((name, key, {"fingerprint": None}) for name, key in findings.counts if name in own)
+    names = {table.table_name for table in state.own_tables()} & {n for n, _ in findings.counts}
+    locate_writes(target, gateway.schema, names)
+    # Those are loaded anyway, and in a closed year their evidence shows the source unchanged.
+    damaged = {name: state.damaged(name) for name in names}
+    state.write(
+        (name, key, {"fingerprint": None})
+        for name, key in findings.counts
+        if name in names and key not in damaged[name]
+    )

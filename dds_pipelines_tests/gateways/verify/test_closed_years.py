@@ -109,3 +109,12 @@ def test_nothing_is_closed_beside_a_running_refresh_or_under_a_misspelt_key(erp,
     erp.configure(closed_years={2023: ["A"]})
     result = erp.dds("check")
     assert (result.code, 'closes nothing. Write "a".' in result.out + result.err) == (2, True)
+
+
+def test_an_edit_of_a_closed_year_in_staging_is_found_and_undone(erp, verify):
+    erp.run()
+    assert erp.dds("gateway", "close", "erp", "--year", 2023).code == 0
+    erp.project.sql("UPDATE staging.postings SET note = 'forged' WHERE id = 1")
+    assert verify() == [("a", 2023, {"id": "1"}, "changed", {"note": ("one", "forged")})]
+    assert erp.loaded() == {("a", 2023)}
+    assert verify() == []

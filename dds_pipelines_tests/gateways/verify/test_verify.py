@@ -183,3 +183,43 @@ def test_a_schedule_verifies_after_the_refresh_and_mails_values_only_to_admins(
     assert gateway.report_file(2).exists()
     gateway.tidy(ledger, now + timedelta(days=91))
     assert not gateway.report_file(2).exists()
+
+
+def test_it_follows_the_rules_for_private_data_and_what_it_has_quoted_is_removed(erp, verify):
+    def traces():
+        texts = "SELECT r::text FROM dds.runs r UNION ALL SELECT message FROM dds.run_log"
+        reports = (erp.project.root / "var" / "reports").iterdir()
+        return str(erp.project.sql(texts)) + "".join(path.read_text() for path in reports)
+
+    erp.run()
+    erp.sql("UPDATE postings SET note = 'secret' WHERE id = 1")
+    verify()
+    assert "secret" in traces()
+    rules = {"hash_columns": ["note"], "exclude_columns": ["amount"], "where": "id <> 5"}
+    erp.configure({"postings": {"date_column": "day"} | rules}, hash_key="k" * 32)
+    early = erp.dds("gateway", "verify", "erp", "--json")
+    assert (early.code, early.json["differences"]) == (1, [])
+    assert "Run `dds gateway run erp` first" in early.err
+    erp.run()
+    erp.sql("UPDATE postings SET amount = 0; UPDATE postings SET note = 'secret' WHERE id > 3")
+    [(*_, key, _, columns)] = verify()
+    assert (key, list(columns), len(columns["note"][0])) == ({"id": "4"}, ["note"], 64)
+    assert "secret" not in traces()
+    assert "postings: where id &lt;&gt; 5" in traces()
+
+
+def test_the_next_run_loads_a_change_that_a_version_column_has_hidden(source, verify, tmp_path):
+    def erp(statement):
+        with closing(sqlite3.connect(tmp_path / "erp.db")) as database, database:
+            database.executescript(statement)
+
+    erp("""CREATE TABLE postings (id integer PRIMARY KEY, version integer, note text);
+        WITH RECURSIVE ids (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM ids WHERE n < 20000)
+        INSERT INTO postings SELECT n, n, 'old' FROM ids""")
+    place = {"kind": "sql", "url": f"sqlite:///{tmp_path}/erp.db"}
+    source.configure({"postings": {"version_column": "version"}}, source=place, tenants=None)
+    source.run()
+    erp("UPDATE postings SET note = 'new' WHERE id = 12345")
+    assert verify() == [(None, None, {"id": "12345"}, "changed", {"note": ("new", "old")})]
+    source.run()
+    assert verify() == []
