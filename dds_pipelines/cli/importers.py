@@ -1,26 +1,26 @@
 """`dds import`"""
 
-import logging
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dds_pipelines.cli.common import command_group, invocation, printable, table
-from dds_pipelines.core.errors import BadData, UsageError, describe
+from dds_pipelines.cli.import_changes import ChangeOutput, Limit, Name, diff, history, undo
+from dds_pipelines.cli.import_setup import adopt, layout
+from dds_pipelines.core.errors import UsageError, describe
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
     from dds_pipelines.importers import Delivery, Importer
     from dds_pipelines.runs.model import Run
 
-log = logging.getLogger(__name__)
-
 app = command_group("Import snapshots into SCD2 history tables.")
+for command in (diff, history, undo, adopt, layout):
+    app.command()(command)
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The folder under config/importers/.")]
+_PERIOD = ("valid_from", "valid_to", "replaces")
 _COUNTS = ("rows", "new", "changed", "closed", "unchanged", "unreliable")
 
 
@@ -31,25 +31,40 @@ def run(
     files: Annotated[
         list[str] | None, typer.Argument(metavar="[FILE]...", help="Default: the inbox.")
     ] = None,
+    valid_from: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The date of the one delivery.")
+    ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Report the changes, and keep none.")
+        bool, typer.Option("--dry-run", help="Show the changes, and keep none.")
     ] = False,
+    limit: Limit = None,
 ) -> None:
-    """Import the given deliveries in that order, or else the inbox in name order."""
-    from dds_pipelines.importers import load_importer
+    """Import the given deliveries in that order, or else the inbox by date or by name."""
+    from dds_pipelines.core.calendars import parse_time
+    from dds_pipelines.importers import load_importer, unlock_advice
 
     call = invocation(context)
     importer = load_importer(call.project_folder, name)
     given = [importer.inbox.given(file) for file in files or ()]
-    results = _try_out(importer, given) if dry_run else _import(importer, given)
-    text = "\n\n".join(map(_result_text, results)) or f"{importer.inbox.folder} holds no delivery."
+    if valid_from is not None:
+        if len(given := given or importer.deliveries()) != 1:
+            raise UsageError(
+                "--valid-from dates one delivery, so name exactly one FILE. For several, set "
+                "`delivery_date` in the layout."
+            )
+        given = [given[0].with_date(parse_time(valid_from, importer.zone))]
+    empty = f"{importer.inbox.folder} holds no delivery."
     if dry_run:
-        text += "\n\nThis was a dry run: nothing was changed."
-    elif lock := importer.inbox.current_lock():
-        from dds_pipelines.importers import unlock_advice
-
-        text += f"\n\nThe inbox is locked. {unlock_advice(name, lock)}"
-    call.answer({"dry_run": dry_run, "deliveries": results}, printable(text))
+        with ChangeOutput(call, limit) as output:
+            results = _try_out(importer, given, output)
+            output.say("This was a dry run: nothing was changed." if results else empty)
+            output.answer({"dry_run": True, "deliveries": results})
+    else:
+        results = _import(importer, given)
+        text = "\n\n".join(map(_result_text, results)) or empty
+        if lock := importer.inbox.current_lock():
+            text += f"\n\nThe inbox is locked. {unlock_advice(name, lock)}"
+        call.answer({"dry_run": False, "deliveries": results}, printable(text))
     if any(result["state"] != "success" for result in results):
         raise typer.Exit(1)
 
@@ -108,69 +123,33 @@ def runs(
     name: Name,
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 30,
 ) -> None:
-    """The latest deliveries, each with the time as of which it can be read back."""
-    from dds_pipelines.importers import load_importer
+    """The latest runs, each with the time as of which its delivery can be read back."""
+    from dds_pipelines.importers import load_importer, read_history
     from dds_pipelines.runs.ledger import Ledger
 
     call = invocation(context)
     importer = load_importer(call.project_folder, name)
-    with call.project_folder.connect() as connection:
+    with call.project_folder.connect() as connection, read_history(connection, importer) as reader:
         results = list(map(_of_run, Ledger(connection).history(importer.flow, importer.id, limit)))
+        imported = {one.load.run_id: one for one in reader.deliveries()}
+    for result in results:
+        one = imported.get(result["run"])
+        result["since"] = one.state if one and not one.stands else None
+        result["undone_by"] = one and one.load.undone_by
     rows = [
         [r["run"], r["state"], r["delivery"], r["valid_from"]]
         + [sum(counts[count] for counts in r["tables"]) for count in _COUNTS]
+        + [_remark(r)]
         for r in results
     ]
-    headers = ["RUN", "STATE", "DELIVERY", "VALID FROM", *map(str.upper, _COUNTS)]
+    headers = ["RUN", "STATE", "DELIVERY", "VALID FROM", *map(str.upper, _COUNTS), "REMARK"]
     call.answer({"deliveries": results}, table(headers, rows))
 
 
-@app.command()
-def layout(
-    context: typer.Context,
-    delivery: Annotated[Path, typer.Argument(metavar="ZIP", help="A delivery.")],
-    encoding: Annotated[str | None, typer.Option(help="The files' encoding, if not UTF-8.")] = None,
-    delimiter: Annotated[str | None, typer.Option(help="The mark between fields.")] = None,
-    quoting: Annotated[
-        bool | None, typer.Option(help="Whether quotes enclose fields, or are plain text.")
-    ] = None,
-    header_line: Annotated[int | None, typer.Option(help="The line of the column names.")] = None,
-    names: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="The columns of a file without a header.")
-    ] = None,
-    footer_rows: Annotated[int | None, typer.Option(help="Rows to leave out at the end.")] = None,
-) -> None:
-    """Draft a complete layout.yaml, with types and keys, from a delivery."""
-    from dds_pipelines.importers import draft_layout, load_importers
-
-    call = invocation(context)
-    try:
-        importers, broken = load_importers(call.project_folder)
-    except UsageError:
-        importers, broken = {}, {}
-    for name in broken:
-        # As after `dds import layout ZIP > layout.yaml`, which empties the file first.
-        log.warning(
-            "The config of %s is empty or broken, so the draft cannot keep its table names. "
-            "If it has a history, compare them before you import.",
-            name,
-        )
-    options = {
-        "encoding": encoding,
-        "delimiter": delimiter,
-        "quoting": quoting,
-        "header_line": header_line,
-        "names": names and [name.strip() for name in names.split(",")],
-        "footer_rows": footer_rows,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
-    try:
-        text = draft_layout(delivery, list(importers.values()), given)
-    except BadData as error:
-        raise BadData(
-            f"{error} This command takes such settings as options: see `dds import layout --help`."
-        ) from error
-    call.answer({"layout": text}, text)
+def _remark(result: Mapping[str, Any]) -> str:
+    if result["mode"] in ("undo", "adopt"):
+        return f"{result['mode']} by {result['requested_by']}"
+    return f"undone by {result['undone_by']}" if result["undone_by"] else result["since"] or ""
 
 
 def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
@@ -184,22 +163,28 @@ def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str,
         return list(map(_of_run, import_deliveries(importer, worker, request)))
 
 
-def _try_out(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
+def _try_out(
+    importer: "Importer", given: Sequence["Delivery"], output: ChangeOutput
+) -> list[dict[str, Any]]:
     from dds_pipelines.importers import dry_run
 
-    return [
-        {
+    results = []
+    for delivery, outcome, diffs in dry_run(importer, given):
+        result = {
             "run": None,
             "state": "failed" if outcome.failure else "success",
             "delivery": delivery.name,
-            "valid_from": None,
+            **{name: outcome.result.get(name) for name in _PERIOD},
+            "valid_from": delivery.valid_from and delivery.valid_from.isoformat(),
             "tables": outcome.result.get("tables", []),
             "report": outcome.report,
             "warnings": outcome.warnings,
             "error": outcome.failure and describe(outcome.failure),
         }
-        for delivery, outcome in dry_run(importer, given)
-    ]
+        results.append(result)
+        output.say(_result_text(result))
+        output.add(diffs, delivery=delivery.name)
+    return results
 
 
 def _of_run(run: "Run") -> dict[str, Any]:
@@ -207,7 +192,9 @@ def _of_run(run: "Run") -> dict[str, Any]:
         "run": run.id,
         "state": run.state,
         "delivery": run.parameters["delivery"],
-        "valid_from": run.result.get("valid_from"),
+        "mode": run.parameters.get("mode"),
+        "requested_by": run.requested_by,
+        **{name: run.result.get(name) for name in _PERIOD},
         "tables": run.result.get("tables", []),
         "report": run.report,
         "warnings": run.warnings,
@@ -218,6 +205,8 @@ def _of_run(run: "Run") -> dict[str, Any]:
 def _result_text(result: Mapping[str, Any]) -> str:
     facts = [result["state"]]
     facts += [f"valid from {result['valid_from']}"] if result["valid_from"] else []
+    facts += [f"slotted in up to {result['valid_to']}"] if result["valid_to"] else []
+    facts += [f"in place of {result['replaces']}"] if result["replaces"] else []
     facts += [counted(len(result["warnings"]), "warning")] if result["warnings"] else []
     rows = [[counts["table"], *(counts[name] for name in _COUNTS)] for counts in result["tables"]]
     details = [table(["TABLE", *map(str.upper, _COUNTS)], rows)] if rows else result["report"]

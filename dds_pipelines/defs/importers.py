@@ -136,12 +136,20 @@ def _events(importer: Importer, run: Run) -> Iterator[Event]:
     for counts in result.get("tables", ()):
         key = _key(importer, counts["table"])
         metadata = {name: counts[name] for name in _SHOWN_COUNTS} | origin
-        metadata |= {"dagster/row_count": counts["open_now"], "valid_from": result["valid_from"]}
+        metadata["valid_from"] = result["valid_from"]
+        # An older delivery leaves the open rows as they are.
+        if not result.get("valid_to"):
+            metadata["dagster/row_count"] = counts["open_now"]
         tags = data_version(any(counts[name] for name in ("new", "changed", "closed")))
         yield dg.AssetMaterialization(key, metadata=metadata, tags=tags)
         yield from _checks(key, counts)
     for table, count in result.get("deleted", {}).items():
         metadata = origin | {"dagster/row_count": 0, "deleted": count}
+        yield dg.AssetMaterialization(
+            _key(importer, table), metadata=metadata, tags=data_version(True)
+        )
+    for table in result.get("rewritten", ()):
+        metadata = origin | {"action": run.parameters["mode"]}
         yield dg.AssetMaterialization(
             _key(importer, table), metadata=metadata, tags=data_version(True)
         )

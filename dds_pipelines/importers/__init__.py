@@ -1,4 +1,4 @@
-"""Full snapshots, delivered as ZIPs of CSV files, kept as SCD2 history tables."""
+"""Full snapshots, delivered as files, kept as SCD2 history tables."""
 
 import lazy_loader
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 from typing import Protocol
 
 import psycopg
@@ -17,24 +18,30 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery import acceptances
 from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files
 from dds_pipelines.importers.delivery.inbox import Delivery, Mode
-from dds_pipelines.importers.delivery.name_dates import has_date
 from dds_pipelines.importers.delivery.reading import FileReader
 from dds_pipelines.importers.errors import HardError, SqlFailed, Stopped
-from dds_pipelines.importers.history import fingerprints, guards
-from dds_pipelines.importers.history.changes import STEP, Changes, Counts
-from dds_pipelines.importers.history.conversion import adapt, column_types
+from dds_pipelines.importers.history import fingerprints, guards, stops
+from dds_pipelines.importers.history.changes import Changes, Counts
+from dds_pipelines.importers.history.conversion import fit_table
+from dds_pipelines.importers.history.deliveries import Deliveries, Load
+from dds_pipelines.importers.history.diff import TICK, Diff
+from dds_pipelines.importers.history.splice import STEP, Splice
 from dds_pipelines.importers.history.table import History
+from dds_pipelines.importers.history.undo import against_replaced
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.sources.archives.opening import open_archive
+from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.errors import reason_of
 from dds_pipelines.tabular.validation import total_failures
 
 log = logging.getLogger(__name__)
 
 # Work tables have no statistics, and a wrong guess must not make a join quadratic.
 _SESSION = """SET enable_nestloop = off; SET jit = off; SET work_mem = '64MB';
-              SET maintenance_work_mem = '256MB'; SET TimeZone = 'UTC'; DISCARD TEMP"""
+              SET maintenance_work_mem = '256MB'; SET temp_buffers = '48MB';
+              SET TimeZone = 'UTC'; DISCARD TEMP"""
 
 
 class Publisher(Protocol):
@@ -62,85 +69,112 @@ class Import:
     """The import of one delivery. The caller holds the writer lock on `connection`."""
 
     def __init__(
-        self, importer: Importer, delivery: Delivery, connection: Connection, publisher: Publisher
+        self,
+        importer: Importer,
+        delivery: Delivery,
+        connection: Connection,
+        publisher: Publisher,
+        run_id: int = 0,
     ) -> None:
-        self.importer, self.delivery = importer, delivery
+        self.importer, self.delivery, self.run_id = importer, delivery, run_id
         self.connection, self.publisher = connection, publisher
+        self.is_dry_run = isinstance(publisher, DryRun)
         self.warnings: list[str] = []
+        self._plans: list[Changes] = []
+        self._stop: Stopped | None = None
+        self._missing_keys: list[list[str]] = []
 
     def run(self, now: datetime) -> Outcome:
-        with self._sql_errors_explained():
-            self.connection.execute(_SESSION)
-            if self.delivery.mode is Mode.CLEAN:
-                return self._clean()
-            with self.connection.transaction():
-                stamp, plans = self._plan(now)
-                if self.delivery.mode is Mode.WHOLE:
-                    self._write(plans, STEP)
-                    return self._finish(plans, stamp)
-                self.publisher.fence(self.connection)
-            self._write(plans, self.importer.properties.chunk_size)
-            with self.connection.transaction():
-                return self._finish(plans, stamp)
+        with sql_errors_explained(self.delivery.name, self.publisher):
+            set_up_session(self.connection)
+            try:
+                return self._clean() if self.delivery.mode is Mode.CLEAN else self._import(now)
+            except Stopped:
+                self._record_stop()
+                raise
+
+    def diffs(self) -> list[Diff]:
+        """What the delivery has changed at its date. Ask before anything else is written."""
+        return [
+            against_replaced(s.history, s.start, s.loaded_at)
+            if s.replaces
+            else Diff.at(s.history, s.start)
+            for s in (plan.splice for plan in self._plans)
+        ]
+
+    def _import(self, now: datetime) -> Outcome:
+        with self.connection.transaction():
+            self._plan(now)
+            if self.delivery.mode is Mode.WHOLE:
+                self._write(STEP)
+                return self._finish()
+            self.publisher.fence(self.connection)
+        self._write(self.importer.properties.chunk_size)
+        with self.connection.transaction():
+            return self._finish()
 
     def _warn(self, message: str) -> None:
         log.warning("%s", message)
         self.warnings.append(message)
 
     def _histories(self) -> list[History]:
-        schema, is_dry_run = self.importer.schema, isinstance(self.publisher, DryRun)
-        tables = [file.table for file in self.importer.files.values()]
-        return [History.find(self.connection, schema, table, is_dry_run) for table in tables]
+        schema, tables = self.importer.schema, [file.table for file in self.importer.files.values()]
+        return [History.find(self.connection, schema, table, self.is_dry_run) for table in tables]
 
-    def _plan(self, now: datetime) -> tuple[datetime, list[Changes]]:
-        histories, delivery = self._histories(), self.delivery
-        with open_archive(delivery.path, delivery.name, self.importer.layout.limits) as archive:
+    def _plan(self, now: datetime) -> None:
+        histories, delivery, layout = self._histories(), self.delivery, self.importer.layout
+        self.importer.require_date(delivery)
+        options = next(iter(self.importer.files.values()))
+        with open_archive(delivery.path, delivery.name, layout.limits, options) as archive:
             fixed = {history.name: history.headers for history in histories}
-            files = delivered_files(archive, self.importer.files, fixed, self._warn)
+            scratch = self.importer.scratch_folder
+            files = delivered_files(archive, self.importer.files, fixed, scratch, self._warn)
             log.info("%s has every file and header that is expected.", delivery.name)
-            content = _digest([delivery.checksum(), *map(self._rules, files)])
-            stamp = _stamp(histories, content, now)
-            plans = [self._plan_table(*pair, stamp) for pair in zip(histories, files, strict=True)]
-        self._stop_unless_accepted(guards.alarms(self.importer, delivery.name, plans, self._warn))
-        for plan, file in zip(plans, files, strict=True):
-            history = plan.history
-            history.record(
-                headers=list(file.headers),
-                key=list(file.spec.key),
-                latest_stamp=stamp,
-                unfinished=content,
-                rules=None,
-                dated_delivery=delivery.name if has_date(delivery.name) else history.dated_delivery,
-                member_time=file.member.modified_at,
-                notations=Jsonb(plan.reader.notations()),
-            )
-        return stamp, plans
+            content = None
+            if delivery.mode is Mode.TRANSACTIONAL or histories[0].unfinished:
+                date = delivery.valid_from and delivery.valid_from.timestamp()
+                content = _digest([delivery.checksum(), date, *map(self._rules, files)])
+            loaded_at = load_time(histories, now, content)
+            for history, file in zip(histories, files, strict=True):
+                self._plans.append(self._plan_table(history, file, loaded_at))
+        self._stop_unless_accepted(guards.alarms(self.importer, delivery, self._plans, self._warn))
+        for plan, file in zip(self._plans, files, strict=True):
+            state = {"headers": file.headers, "key": list(file.spec.key), "rules": None}
+            plan.history.record(latest_stamp=loaded_at, unfinished=content, **state)
 
-    def _plan_table(self, history: History, file: DeliveredFile, stamp: datetime) -> Changes:
-        scratch = self.importer.project_folder.private_folder("imports")
+    def _plan_table(self, history: History, file: DeliveredFile, loaded_at: datetime) -> Changes:
+        delivery, scratch = self.delivery, self.importer.scratch_folder
+        start, deliveries = delivery.valid_from or loaded_at, Deliveries(history)
+        adopt = f"dds import adopt {self.importer.name} {shlex.quote(history.name)}"
+        if history.columns() and not history.is_ours:
+            raise HardError(f"No import has created {history.name}. Take it over with `{adopt}`.")
+        is_new = fit_table(history, file.spec, file.headers, scratch, self._warn)
+        deliveries.refuse_misfits(start, loaded_at, adopt)
+        time = file.member.modified_at
+        deliveries.add(Load(loaded_at, start, delivery.name, self.run_id, file.headers, time))
+        replaces = deliveries.replaced_by(loaded_at) is not None
+        splice = Splice(history, start, deliveries.end_of(start), loaded_at, replaces)
         defaults = self.importer.defaults_of(file.spec)
         reader = FileReader(file, defaults, self.publisher.check_cancelled)
-        changes, loaded = Changes(history, reader, stamp, self._warn), False
-        if history.columns():
-            adapt(history, file, scratch, self._warn)
-        else:
-            history.create(column_types(file))
-            if self.delivery.mode is Mode.WHOLE:
-                loaded = changes.load_new(scratch)
-            else:
-                history.create_index()
-        if not loaded:
+        changes, is_whole = Changes(splice, reader, self._warn), delivery.mode is Mode.WHOLE
+        if is_new and not is_whole:
+            history.create_indexes()
+        if not (is_new and is_whole and changes.load_new(scratch)):
             rules = self._fingerprint_rules(history, file)
-            changes.plan(trust_fingerprints=rules is not None and rules == history.rules)
+            is_trusted = rules is not None and rules == history.rules
+            changes.plan(trust_fingerprints=is_trusted, may_write=is_whole)
         for warning in reader.warnings():
             self._warn(warning)
         return changes
 
     def _rules(self, file: DeliveredFile) -> str:
         """All that decides which values a raw record stands for."""
-        csv, defaults = file.csv, self.importer.defaults_of(file.spec)
+        table, defaults = file.table, self.importer.defaults_of(file.spec)
         layout = [sorted(file.headers), file.spec.model_dump(), defaults]
-        return _digest([__version__, csv.names, csv.dialect, *layout])
+        form = (
+            table.dialect if isinstance(table, CsvTable) else [*map(table.arrow_type, file.names)]
+        )
+        return _digest([__version__, table.names, form, *layout])
 
     def _fingerprint_rules(self, history: History, file: DeliveredFile) -> str | None:
         identity = history.identity()
@@ -151,19 +185,32 @@ class Import:
             return
         name, delivery = self.importer.name, self.delivery
         facts = " ".join(alarm.message for alarm in alarms)
-        if not acceptances.is_accepted(self.connection, name, delivery):
-            raise Stopped(
-                f"{delivery.name} was stopped, and nothing was changed. {facts} If it is right, "
-                f"accept it with `dds import unlock {name} --accept FILE`.",
-                alarms[0].table,
-                alarms[0].check,
-            )
-        self._warn(f"An operator has accepted {delivery.name}. {facts}")
+        if acceptances.is_accepted(self.connection, name, delivery):
+            self._warn(f"An operator has accepted {delivery.name}. {facts}")
+            return
+        self._stop = Stopped(
+            f"{delivery.name} was stopped, and nothing was changed. {facts} If it is right, "
+            f"accept it with `dds import unlock {name} --accept FILE`.",
+            alarms[0].table,
+            alarms[0].check,
+        )
+        # A dry run goes on, to show what the delivery would change.
+        if not self.is_dry_run:
+            self._missing_keys = [plan.missing_keys(stops.MOST_KEYS) for plan in self._plans]
+            raise self._stop
 
-    def _write(self, plans: Sequence[Changes], chunk_size: int) -> None:
+    def _record_stop(self) -> None:
+        with self.connection.transaction():
+            for plan, keys in zip(self._plans, self._missing_keys, strict=True):
+                stops.forget_stop(plan.history)
+                if keys:
+                    date, closed = plan.splice.start, plan.counts.closed
+                    stops.record_stop(plan.history, self.delivery.name, date, closed, keys)
+
+    def _write(self, chunk_size: int) -> None:
         """Outside a transaction, each chunk is a commit."""
         commits = self.delivery.mode is Mode.TRANSACTIONAL
-        for plan in plans:
+        for plan in self._plans:
             chunks = plan.chunks(chunk_size)
             progress = Progress(f"{plan.counts.table} written", sum(map(len, chunks)))
             for chunk in chunks:
@@ -174,19 +221,48 @@ class Import:
                         self.publisher.fence(self.connection)
                 progress.advance(len(chunk))
 
-    def _finish(self, plans: Sequence[Changes], stamp: datetime) -> Outcome:
+    def _finish(self) -> Outcome:
         """Missing rows are closed only here, when every other change is in."""
-        for plan in plans:
+        for plan in self._plans:
             plan.close_missing()
-            rules = self._fingerprint_rules(plan.history, plan.reader.file)
-            if plan.counts.keys > fingerprints.MOST_FINGERPRINTS:
-                rules = None
-            plan.history.record(unfinished=None, rules=rules, open_rows=plan.counts.open_now)
-        tables = [plan.counts for plan in plans]
+            self._record_state(plan)
+        tables = [plan.counts for plan in self._plans]
         _reconcile(tables)
         acceptances.withdraw_all(self.connection, self.importer.name)
-        result = {"valid_from": stamp.isoformat(), "tables": list(map(asdict, tables))}
+        splice = self._plans[0].splice
+        replaced = Deliveries(splice.history).replaced_by(splice.loaded_at)
+        ends = [plan.splice.end for plan in self._plans if not plan.splice.is_latest]
+        result = {
+            "valid_from": splice.start.isoformat(),
+            "valid_to": min(ends).astimezone(UTC).isoformat() if ends else None,
+            "replaces": replaced and replaced.name,
+            "tables": list(map(asdict, tables)),
+        }
         return self._succeed(result, list(map(_report_line, tables)))
+
+    def _record_state(self, plan: Changes) -> None:
+        history, splice, counts = plan.history, plan.splice, plan.counts
+        stops.forget_stop(history)
+        if splice.appends:
+            Deliveries(history).set_counts(splice.start, counts.new, counts.changed, counts.closed)
+        else:
+            Deliveries(history).recount(splice.start, splice.end)
+        if splice.is_latest:
+            rules = self._fingerprint_rules(history, plan.reader.file)
+            history.record(
+                unfinished=None,
+                rules=rules if counts.keys <= fingerprints.MOST_FINGERPRINTS else None,
+                open_rows=counts.open_now,
+                notations=Jsonb(plan.reader.notations()),
+            )
+            return
+        # The open rows have kept their values, so their fingerprints still hold.
+        history.record(unfinished=None, rules=history.rules)
+        if all(load.valid_from != splice.end for load in Deliveries(history).standing()):
+            self._warn(
+                f"{history.name} has a change at {splice.end.isoformat()} that no delivery made, "
+                f"so {self.delivery.name} holds only until then."
+            )
 
     def _clean(self) -> Outcome:
         with self.connection.transaction():
@@ -203,36 +279,44 @@ class Import:
 
     def _succeed(self, result: Mapping[str, object], report: list[str]) -> Outcome:
         result = {"delivery": self.delivery.name, "valid_from": None, "tables": [], **result}
-        outcome = Outcome(result=result, report=report, warnings=self.warnings)
+        outcome = Outcome(result=result, report=report, warnings=self.warnings, failure=self._stop)
         self.publisher.succeed(self.connection, outcome)
         return outcome
 
-    @contextmanager
-    def _sql_errors_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except psycopg.Error as error:
-            self.publisher.check_cancelled()
-            raise SqlFailed(
-                f"An SQL query for {self.delivery.name} could not be carried out: "
-                f"{' '.join(str(error).split())[:1000].rstrip('.')}. Check that the database is "
-                "reachable and working, then import again."
-            ) from error
+
+def set_up_session(connection: Connection) -> None:
+    """Prepare a connection for writing history tables, and drop its work tables."""
+    connection.execute(_SESSION)
+
+
+@contextmanager
+def sql_errors_explained(subject: str, publisher: Publisher) -> Iterator[None]:
+    """Raise a hard error in place of psycopg's, unless the run was cancelled."""
+    try:
+        yield
+    except psycopg.Error as error:
+        publisher.check_cancelled()
+        remedy = "Check that the database is reachable and working, then import again."
+        if isinstance(error, psycopg.errors.ProgramLimitExceeded):
+            remedy = "The file's rows are too wide for PostgreSQL. Leave columns out of the layout."
+        raise SqlFailed(
+            f"An SQL query for {subject} could not be carried out: {reason_of(error)}. {remedy}"
+        ) from error
 
 
 def _digest(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _stamp(histories: Sequence[History], content: str, now: datetime) -> datetime:
-    """Later than every stamp before it, even if the clock stands still or goes back."""
+def load_time(histories: Sequence[History], now: datetime, content: str | None = None) -> datetime:
+    """Later than every load time before it, even if the clock stands still or goes back."""
     latest = max(filter(None, (history.latest_stamp for history in histories)), default=None)
     if latest is None:
         return now
     # A transactional delivery that died half-way is completed under its own timestamp.
-    if all(history.unfinished == content for history in histories):
-        return latest
-    return max(now, latest + timedelta(microseconds=1))
+    if content and all(history.unfinished == content for history in histories):
+        return latest.astimezone(UTC)
+    return max(now, latest + TICK).astimezone(UTC)
 
 
 def _reconcile(tables: Sequence[Counts]) -> None:

@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.core.calendars import in_utc
 from dds_pipelines.importers.config.properties import DEFAULT_PREFIX, Properties
 from dds_pipelines.importers.config.spec import FileSpec, Layout
 from dds_pipelines.importers.delivery.inbox import Delivery, Inbox, Lock, Mode
+from dds_pipelines.importers.delivery.name_format import date_in
+from dds_pipelines.importers.errors import BadDelivery
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State
@@ -24,6 +28,7 @@ SENSOR = "inbox"
 MOST_DEATHS = 3
 # The SOR2 specification makes an unparseable optional field a soft error, however many there are.
 SOR2_IMPORTER = "sor2importer"
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 class SortedInbox(NamedTuple):
@@ -86,6 +91,44 @@ class Importer:
         """By schema, which unlike the importer's name cannot change under a running import."""
         return FLOW_NAME, self.schema
 
+    @property
+    def scratch_folder(self) -> Path:
+        return self.project_folder.private_folder("imports")
+
+    @property
+    def zone(self) -> ZoneInfo:
+        """The zone of dates that carry no offset."""
+        return ZoneInfo(self.layout.timezone) if self.layout.timezone else self.project_folder.zone
+
+    def deliveries(self) -> list[Delivery]:
+        """Those in the inbox, in the order of their import."""
+        found = self.inbox.deliveries()
+        if not self.layout.delivery_date:
+            return found
+        # Of two for one date, the later to arrive wins. A name that does not fit locks the inbox.
+        return sorted(
+            map(self.dated, found),
+            key=lambda d: (d.mode is not Mode.CLEAN, d.valid_from or _NEVER, d.changed_at),
+        )
+
+    def dated(self, delivery: Delivery) -> Delivery:
+        """The delivery with the date in its name, if the layout asks for that."""
+        if delivery.valid_from or not (rule := self.layout.delivery_date):
+            return delivery
+        name = delivery.name if delivery.in_inbox else delivery.path.as_posix()
+        date = date_in(name, rule.name_format)
+        return replace(delivery, valid_from=date and in_utc(date, self.zone))
+
+    def require_date(self, delivery: Delivery) -> None:
+        """Refuse a delivery without a date where the layout expects one."""
+        if (rule := self.layout.delivery_date) and not delivery.valid_from:
+            example = datetime(2024, 5, 31, 8, tzinfo=UTC).strftime(rule.name_format)
+            raise BadDelivery(
+                f'{delivery.name} has no date in the format "{rule.name_format}", as in '
+                f'"{example}". Rename it, give its date with `--valid-from`, or change '
+                "`delivery_date` in the layout."
+            )
+
     def defaults_of(self, file: FileSpec) -> dict[str, str]:
         keys = {name: default_key(file, name) for name in file.columns}
         return {name: self.defaults[key] for name, key in keys.items() if key in self.defaults}
@@ -103,16 +146,25 @@ class Importer:
                 "delivery": delivery.name,
                 "identity": delivery.identity,
                 "mode": delivery.mode.value,
+                "given_date": delivery.valid_from.isoformat()
+                if delivery.valid_from and delivery.has_given_date
+                else None,
             },
             notify=self.layout.notify,
             requested_by=requested_by,
         )
 
     def sorted_inbox(self, connection: Connection) -> SortedInbox:
-        found = self.inbox.deliveries()
+        found = self.deliveries()
         identities = ("identity", [delivery.identity for delivery in found])
-        runs = Ledger(connection).find(FLOW_NAME, self.id, state="success", parameter=identities)
-        imported = {run.parameters["identity"] for run in runs}
+        runs = Ledger(connection).find(FLOW_NAME, self.id, parameter=identities)
+        imported = {run.parameters["identity"] for run in runs if run.state is State.SUCCESS}
+        # A delivery keeps the date that it was given, when it is taken up again after a stop.
+        dates = {run.parameters["identity"]: run.parameters.get("given_date") for run in runs}
+        found = [
+            d.with_date(datetime.fromisoformat(date)) if (date := dates.get(d.identity)) else d
+            for d in found
+        ]
         return SortedInbox(
             [delivery for delivery in found if delivery.identity in imported],
             [delivery for delivery in found if delivery.identity not in imported],
@@ -185,7 +237,7 @@ class Importer:
             yield Concern(Level.OVERDUE, reason, "Ask the sender why none has reached the inbox.")
 
     def _first_delivery_left(self, now: datetime) -> Delivery | None:
-        first = next(iter(self.inbox.deliveries()), None)
+        first = next(iter(self.deliveries()), None)
         return first if first and now - self.ready_at(first) > LONGEST_WAIT else None
 
     def is_overdue(self, ledger: Ledger, now: datetime) -> bool:
@@ -215,8 +267,9 @@ def is_run_of(run: Run, delivery: Delivery) -> bool:
 
 
 def latest_started(ledger: Ledger, job_id: str) -> Run | None:
-    """The importer's latest run that has started."""
-    return next(iter(ledger.find(FLOW_NAME, job_id, started=True, newest=1)), None)
+    """The importer's latest run of a delivery that has started."""
+    modes = ("mode", [mode.value for mode in Mode])
+    return next(iter(ledger.find(FLOW_NAME, job_id, parameter=modes, started=True, newest=1)), None)
 
 
 def has_died(run: Run) -> bool:

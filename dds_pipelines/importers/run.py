@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import psycopg
 
@@ -14,6 +15,7 @@ from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.importers.delivery.inbox import Delivery, Lock
 from dds_pipelines.importers.engine import DryRun, Import
 from dds_pipelines.importers.errors import HardError, InboxLocked, Stopped
+from dds_pipelines.importers.history.diff import Diff
 from dds_pipelines.importers.history.retyping import pending_retypings
 from dds_pipelines.importers.importer import (
     FLOW_NAME,
@@ -48,7 +50,7 @@ class Request:
 
 def import_deliveries(importer: Importer, worker: Worker, request: Request) -> Iterator[Run]:
     """Import deliveries in order, yield each ended run, and stop at the first that fails."""
-    with _sole_writer(importer) as connection, open_logs(importer) as logs:
+    with sole_writer(importer) as connection, open_logs(importer) as logs:
         session = _Session(importer, worker, request, connection, logs)
         try:
             for delivery in session.deliveries():
@@ -61,14 +63,21 @@ def import_deliveries(importer: Importer, worker: Worker, request: Request) -> I
             session.drop_unused_claims()
 
 
-def dry_run(
-    importer: Importer, deliveries: Sequence[Delivery]
-) -> Iterator[tuple[Delivery, Outcome]]:
+class Trial(NamedTuple):
+    """The dry run of one delivery."""
+
+    delivery: Delivery
+    outcome: Outcome
+    # They can be read until the next trial is asked for.
+    diffs: Sequence[Diff]
+
+
+def dry_run(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Trial]:
     """The real import, each delivery on top of the one before, in a transaction that is undone.
 
     Without any deliveries, those of the inbox are tried.
     """
-    with _sole_writer(importer) as connection, connection.transaction(force_rollback=True):
+    with sole_writer(importer) as connection, connection.transaction(force_rollback=True):
         chosen = deliveries or importer.sorted_inbox(connection).waiting
         if not chosen:
             for change in pending_retypings(connection, importer):
@@ -76,9 +85,11 @@ def dry_run(
         for delivery in _still_there(importer, chosen):
             work = Import(importer, delivery, connection, DryRun())
             try:
-                yield delivery, work.run(utc_now())
+                trial = Trial(delivery, work.run(utc_now()), work.diffs())
             except DdsError as error:
-                yield delivery, Outcome(failure=error, warnings=work.warnings)
+                trial = Trial(delivery, Outcome(failure=error, warnings=work.warnings), ())
+            yield trial
+            if trial.outcome.failure:
                 return
 
 
@@ -91,12 +102,12 @@ def _still_there(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator
                 "%s has changed or left the inbox meanwhile, and is left out.", delivery.name
             )
         else:
-            yield delivery
+            yield importer.dated(delivery)
 
 
 @contextmanager
-def _sole_writer(importer: Importer) -> Iterator[Connection]:
-    """The lock lasts over all commits, and ends with the very connection that writes."""
+def sole_writer(importer: Importer) -> Iterator[Connection]:
+    """A connection with the writer lock, which lasts over all commits, and ends with it."""
     with importer.project_folder.connect() as connection:
         if not try_lock(connection, *importer.writer_lock):
             log.info("Waiting for another import into the schema %s to end.", importer.schema)
@@ -192,7 +203,7 @@ class _Session:
     def _work(self, delivery: Delivery, attempt: Attempt) -> Outcome:
         log.info("Importing %s (%s bytes).", delivery.name, f"{delivery.size:,}")
         self.inbox.make_durable(delivery)
-        work = Import(self.importer, delivery, self.connection, attempt)
+        work = Import(self.importer, delivery, self.connection, attempt, attempt.run.id)
         try:
             with attempt.on_cancel(self.connection.cancel_safe):
                 outcome = work.run(self.worker.clock())
@@ -200,7 +211,9 @@ class _Session:
             raise
         except Exception as error:
             self.logs.trace(error)
-            self.inbox.lock(_lock_for(delivery, attempt.run, error))
+            # Whoever gives a file from elsewhere sees the error, and nothing waits behind it.
+            if delivery.in_inbox:
+                self.inbox.lock(_lock_for(delivery, attempt.run, error))
             result = {"delivery": delivery.name}
             if isinstance(error, HardError) and error.check and error.table:
                 result |= {"failed_check": error.check, "failed_table": error.table}

@@ -17,7 +17,9 @@ from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
 from dds_pipelines.importers.config.loader import load_importers, require_importer
 from dds_pipelines.importers.delivery import acceptances
 from dds_pipelines.importers.delivery.inbox import Delivery, Inbox, Lock
+from dds_pipelines.importers.history.stops import forget_stop
 from dds_pipelines.importers.importer import Importer, latest_started, settle_failures
+from dds_pipelines.importers.queries import histories
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import try_lock
@@ -86,7 +88,8 @@ def inbox_state(project_folder: ProjectFolder, name: str) -> InboxState:
     """Look at an importer's inbox, even if its config is broken."""
     require_importer(project_folder, name)
     inbox = Inbox(project_folder, name)
-    return InboxState(inbox.folder, inbox.current_lock(), inbox.deliveries())
+    waiting = (_if_valid(project_folder, name) or inbox).deliveries()
+    return InboxState(inbox.folder, inbox.current_lock(), waiting)
 
 
 def unlock(
@@ -152,6 +155,8 @@ def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
         job_id = importer.id if importer else inbox.importer
         settle_failures(Ledger(connection), job_id, delivery, now)
         acceptances.withdraw_all(connection, inbox.importer)
+        for history in histories(connection, importer) if importer else ():
+            forget_stop(history)
         if not delivery.in_inbox:
             return f"{delivery.name} is not in the inbox, and stays where it is. "
         return f"{delivery.name} is set aside as {inbox.set_aside(delivery, now)}. "

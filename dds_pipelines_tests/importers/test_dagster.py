@@ -2,7 +2,7 @@ import dagster as dg
 import httpx
 import pytest
 
-from dds_pipelines.defs.build import build_definitions
+from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.operations.scaffold import create_project
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.importers.conftest import Register, units, zipped
@@ -12,7 +12,7 @@ UNITS = dg.AssetKey(["importers", "register", "Units"])
 
 
 def execute(register):
-    job = build_definitions(register.project.project_folder).resolve_job_def("importer_register")
+    job = own_definitions(register.project.project_folder).resolve_job_def("importer_register")
     result = job.execute_in_process(raise_on_error=False)
     checks = [(check.check_name, check.passed) for check in result.get_asset_check_evaluations()]
     return result, checks
@@ -34,7 +34,7 @@ def test_each_delivery_shows_its_counts_and_checks(register):
 
 def test_executing_the_checks_imports_nothing(register):
     register.deliver(units("1;a;"))
-    job = build_definitions(register.project.project_folder).resolve_job_def("importer_register")
+    job = own_definitions(register.project.project_folder).resolve_job_def("importer_register")
     checks = {dg.AssetCheckKey(UNITS, "fields")}
     assert (
         job.get_subset(asset_selection=set(), asset_check_selection=checks)

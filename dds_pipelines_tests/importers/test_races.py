@@ -17,7 +17,7 @@ def test_the_command_leaves_it_out(register, monkeypatch, options, next_upload_b
         if next_upload_begins:
             register.deliver(zipped(units("1;b;"))[:60])
 
-    interleave(monkeypatch, run, "_sole_writer", overtake)
+    interleave(monkeypatch, run, "sole_writer", overtake)
     result = register.run(path, *options)
     assert (result.code, register.is_locked, path.exists()) == (0, False, next_upload_begins)
     assert "has changed or left the inbox" in result.err

@@ -1,6 +1,5 @@
 """`dds import layout`: a complete layout, drafted from one delivery."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from dds_pipelines.config.drafts import as_yaml, settings
 from dds_pipelines.config.validation import validate
-from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.importers.config.profiling import Profile, profile
-from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, FileSpec
-from dds_pipelines.importers.delivery.contents import matching, open_csv
+from dds_pipelines.importers.config.spec import LONGEST_TABLE_NAME, ColumnSpec, FileSpec
+from dds_pipelines.importers.delivery.contents import matching, open_file, source_of
+from dds_pipelines.importers.delivery.name_format import guess_format
 from dds_pipelines.importers.errors import BadDelivery
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.sources.archives.member import Archive, Limits, Member, shown
@@ -22,102 +22,142 @@ from dds_pipelines.sources.archives.opening import open_archive
 
 log = logging.getLogger(__name__)
 
-_PLAIN = re.compile(r"(?!null$)[^\W\d]([\w .-]*\w)?", re.IGNORECASE)
+_TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".pq")
 
 
-def draft_layout(path: Path, importers: Sequence[Importer], options: Mapping[str, Any]) -> str:
+def draft_layout(
+    path: Path,
+    importers: Sequence[Importer],
+    options: Mapping[str, Any],
+    *,
+    owner: Importer | None = None,
+    is_dated: bool = False,
+) -> str:
     """Draft a layout as YAML, reading every file with the given file options.
 
-    If the delivery fits one of the importers, the draft keeps that layout's tables and settings.
+    The draft keeps the tables and settings of `owner`, or else of the importer that fits best.
     """
     with open_archive(path, path.name, Limits()) as archive:
-        owner = max(importers, key=lambda importer: _fit(archive, importer), default=None)
-        owner = owner if owner and _fit(archive, owner) else None
-        lines = [f"# Drafted from {_yaml(path.name)}. One delivery proves no key: check each."]
+        fitting = [importer for importer in importers if _fits(archive, importer)]
+        owner = owner or max(fitting, key=lambda importer: len(importer.files), default=None)
+        lines = [f"# Drafted from {as_yaml(path.name)}. One delivery proves no key: check each."]
         if owner:
             log.info("Building on %s.", owner.project_folder.label(owner.layout_path))
-            lines += _settings(_written(owner.layout, "files"), "")
-        lines += _settings({} if owner else options, "")
-        lines.append("files:")
+            lines += settings(_written(owner.layout, "files"))
+        if not (owner and owner.layout.delivery_date):
+            lines += _date_lines(path.name, is_dated)
+        lines += [*settings({} if owner else options), "files:"]
         for name, member, spec in _files(archive, owner):
             own = _written(owner.layout.files[name]) if owner and name in owner.files else {}
             if options:
                 spec = validate(FileSpec, {**_written(spec), **options}, "", lambda name: None)
                 own |= options if owner else {}
-            csv = open_csv(member, spec, spec.listed)
-            found = profile(csv, [header for header in csv.names if header not in spec.retired])
+            table = open_file(member, spec, spec.listed)
+            found = profile(table, [header for header in table.names if header not in spec.retired])
             lines += _file_lines(name, spec, own, found)
     return "\n".join(lines)
 
 
-def _fit(archive: Archive, importer: Importer) -> int:
-    """The number of its files, if the delivery has them all."""
-    has_all = all(matching(archive, name, spec) for name, spec in importer.files.items())
-    return len(importer.files) * has_all
+def _date_lines(name: str, is_dated: bool) -> list[str]:
+    name_format = guess_format(_stem(name))
+    if is_dated and not name_format:
+        raise BadDelivery(
+            f"{name} holds no date that can be read in just one way. Leave --dated out, and write "
+            "`delivery_date` into the layout yourself."
+        )
+    lines = settings({"delivery_date": {"name_format": name_format}}) if name_format else []
+    if is_dated or not lines:
+        return lines
+    log.info("The name holds a date. To make that the ValidFrom of its rows, add --dated.")
+    return ["# Without the next line, rows are valid from their load time.", f"# {lines[0]}"]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(?i)(\.[a-z][a-z0-9]{1,6})?(\.gz)?$", "", name, count=1)
+
+
+def _fits(archive: Archive, importer: Importer) -> bool:
+    return all(matching(archive, importer.files).values())
 
 
 def _files(archive: Archive, owner: Importer | None) -> Iterator[tuple[str, Member, FileSpec]]:
     others = list(archive.members)
-    for name, spec in owner.files.items() if owner else ():
-        member = matching(archive, name, spec)[0]
-        others.remove(member)
-        yield name, member, spec
-    tables = [m for m in others if m.name.lower().endswith((".csv", ".tsv"))]
+    for name, members in matching(archive, owner.files, alone=True).items() if owner else ():
+        if not (owner and members):
+            raise BadDelivery(f"{archive.name} lacks {name}, which the present layout lists.")
+        others = [member for member in others if member is not members[0]]
+        yield name, members[0], owner.files[name]
+    tables = [m for m in others if not archive.is_zip or m.name.lower().endswith(_TABLE_ENDINGS)]
     tables = tables or ([] if owner else [m for m in others if m.name.lower().endswith(".txt")])
     if not tables and not owner:
         held = ", ".join(map(shown, others[:30])) or "no files"
-        raise BadDelivery(f"{archive.name} holds no CSV file. It holds {held}.")
+        raise BadDelivery(f"{archive.name} holds no CSV, xlsx or Parquet file. It holds {held}.")
     taken = {spec.table for spec in owner.files.values()} if owner else set()
-    for member in tables:
-        path = PurePosixPath(member.name.replace("\\", "/"))
-        table = next(name for name in _table_names(path.stem) if name not in taken)
+    names = [PurePosixPath(member.name.replace("\\", "/")).name for member in tables]
+    patterns = list(map(_pattern, names))
+    for member, name, pattern in zip(tables, names, patterns, strict=True):
+        name = pattern if patterns.count(pattern) == 1 else name
+        table = next(table for table in _table_names(_stem(name)) if table not in taken)
         taken.add(table)
-        yield path.name, member, FileSpec(table=table, incomplete=True)
+        yield name, member, FileSpec(table=table, incomplete=True)
+
+
+def _pattern(name: str) -> str:
+    """The name with `*` for its date, which will be another in the next delivery."""
+    stem = _stem(name)
+    dated = guess_format(stem, even_if_ambiguous=True)
+    if not dated:
+        return name
+    return re.sub(r"%[^%].*%[^%]", "*", dated).replace("%%", "%") + name.removeprefix(stem)
 
 
 def _table_names(stem: str) -> Iterator[str]:
-    name = re.sub(r"\W+", "_", stem).encode()
+    name = re.sub(r"\W+", "_", re.sub(r"^\*[\W_]*|[\W_]*\*", "", stem)).encode() or b"rows"
     for number in count(1):
         suffix = f"_{number}" if number > 1 else ""
         yield name[: LONGEST_TABLE_NAME - len(suffix)].decode(errors="ignore") + suffix
 
 
+def _headers(spec: FileSpec, names: Sequence[str]) -> dict[str, tuple[str, ColumnSpec | None]]:
+    """For each of the file's columns, its header in the draft and what the layout says of it."""
+    known = {name: h for h in spec.columns if (name := source_of(h, spec, names))}
+    headers = {n: (known[n], spec.columns[known[n]]) if n in known else (n, None) for n in names}
+    for place, (former, column) in enumerate(spec.columns.items()):
+        # A new name in the very place of one that is gone.
+        name = names[place] if place < len(names) and not spec.incomplete else None
+        if name and name not in known and not column.optional and former not in known.values():
+            log.warning('"%s" is taken for the new name of "%s". Check that.', name, former)
+            renamed = column.model_copy(update={"also_named": (former, *column.also_named)})
+            headers[name] = (name, renamed)
+    return headers
+
+
 def _file_lines(name: str, spec: FileSpec, own: dict[str, Any], found: Profile) -> Iterator[str]:
-    key = spec.key or next(iter(found.keys), ())
-    yield f"  {_yaml(name, is_key=True)}:  # {found.rows:,} rows"
-    yield f"    table: {_yaml(spec.table)}"
+    headers = _headers(spec, list(found.types))
+    renamed = {old: new for new, column in headers.values() if column for old in column.also_named}
+    keys = [[headers[part][0] for part in key] for key in found.keys]
+    key = [renamed.get(part, part) for part in spec.key] or next(iter(keys), [])
+    yield f"  {as_yaml(name, is_key=True)}:  # {found.rows:,} rows"
+    yield f"    table: {as_yaml(spec.table)}"
     settled = ("table", "key", "columns", "incomplete")
-    yield from _settings({k: v for k, v in own.items() if k not in settled}, "    ")
-    others = [_yaml(other) for other in found.keys if set(other) != set(key)][:3]
+    yield from settings({k: v for k, v in own.items() if k not in settled}, "    ")
+    others = [as_yaml(other) for other in keys if set(other) != set(key)][:3]
     remark = f"  # also unique: {', '.join(others)}" if others else ""
     remark = remark if key else "  # none was found, so the whole row is the key"
-    yield f"    key: {_yaml(key)}{remark}"
+    yield f"    key: {as_yaml(key)}{remark}"
     yield "    columns:"
-    for header, kind in found.types.items():
+    columns: dict[str, Any] = {}
+    for source, kind in found.types.items():
+        header, listed = headers[source]
         # As decimals, the keys 1.1 and 1.10 would be one.
-        column: dict[str, Any] = {"type": "text" if kind == "decimal" and header in key else kind}
-        if header in spec.columns:
-            column |= _written(spec.columns[header])
-        elif header in key and header in found.never_empty:
-            column["on_error"] = "fail"
-        yield f"      {_yaml(header, is_key=True)}: {_yaml(column)}"
+        columns[header] = {"type": "text" if kind == "decimal" and header in key else kind}
+        if listed:
+            columns[header] |= _written(listed)
+        elif header in key and source in found.never_empty:
+            columns[header]["on_error"] = "fail"
+    absent = {h: _written(c) for h, c in spec.columns.items() if c.optional and h not in columns}
+    yield from settings(columns | absent, "      ")
 
 
 def _written(model: BaseModel, *without: str) -> dict[str, Any]:
     return model.model_dump(by_alias=True, exclude_unset=True, exclude=set(without))
-
-
-def _settings(values: Mapping[str, Any], indent: str) -> list[str]:
-    return [f"{indent}{name}: {_yaml(value)}" for name, value in values.items()]
-
-
-def _yaml(value: Any, is_key: bool = False) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(_settings(value, "")) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_yaml, value))}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    # Variables are expanded in values only.
-    text = value if is_key else escape_variables(value)
-    return text if _PLAIN.fullmatch(text) else json.dumps(text, ensure_ascii=not text.isprintable())

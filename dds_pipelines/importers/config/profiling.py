@@ -1,17 +1,16 @@
 """Finds the column types and the candidate keys that hold for every row of a file."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations, islice
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.importers.history.keys import key_of_parts
-from dds_pipelines.sources.csv.table import CsvTable
-from dds_pipelines.sources.table import Batch
+from dds_pipelines.importers.history.keys import key_of_row
+from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.evidence import Ambiguous
@@ -31,10 +30,12 @@ _LOSSES: dict[ColumnType, str] = {
 _CODE = re.compile(
     r"((?<![A-Za-z])(?i:id|nr|no|key|zip)|Id|ID|Nr|Key|(?i:code|kode|number|nummer|phone))\.?$"
 )
-_KEY_COLUMNS_TRIED = 12
-_KEYS_TRIED = 8
+_AS_DECLARED: dict[ColumnType, ColumnType] = {"float": "decimal", "json": "text"}
+_KEY_COLUMNS_TRIED = 16
+_MIXER = 6364136223846793005
 
 Key = tuple[str, ...]
+Hashes = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -48,40 +49,45 @@ class Profile:
     keys: list[Key]
 
 
-def profile(csv: CsvTable, names: Sequence[str]) -> Profile:
+def profile(table: Table, names: Sequence[str]) -> Profile:
     """Read a whole file, and find the narrowest lossless type of each column and the keys."""
-    cleaners = {name: csv.parser(Column(name)) for name in names}
-    guesses = {name: _TypeGuess(csv, name) for name in names}
+    cleaners = {name: table.parser(Column(name)) for name in names}
+    guesses = {name: _TypeGuess(table, name) for name in names}
     filled, rows = dict.fromkeys(names, 0), 0
-    hashes: dict[Key, list[np.ndarray]] = {}
-    for batch in csv.batches(names):
-        text = {name: batch.parse(cleaner).values for name, cleaner in cleaners.items()}
-        if not rows:
-            hashes = {key: [] for key in islice(_unique_within(text), _KEYS_TRIED)}
-        rows += len(batch)
-        for name, values in text.items():
-            filled[name] += len(values) - values.null_count
-            guesses[name].narrow(batch, values)
-        for key, seen in hashes.items():
-            joined = key_of_parts([text[name] for name in key]).to_pylist()
-            seen.append(np.fromiter(map(hash, joined), np.int64))
-    return Profile(
-        rows,
-        {name: guess.best if filled[name] else "text" for name, guess in guesses.items()},
-        {name for name in names if rows and filled[name] == rows},
-        [key for key, seen in hashes.items() if np.diff(np.sort(np.concatenate(seen))).all()],
-    )
+    hashes: dict[str, list[Hashes]] = {name: [] for name in _likely(names)[:_KEY_COLUMNS_TRIED]}
+    whole: list[Hashes] = []
+    for batch in table.batches(names):
+        rows, texts = rows + len(batch), []
+        for name, cleaner in cleaners.items():
+            text = batch.parse(cleaner).values
+            filled[name] += len(text) - text.null_count
+            guesses[name].narrow(batch, text)
+            if name in hashes:
+                hashes[name].append(_hashed(text))
+            texts.append(text)
+        whole.append(_hashed(key_of_row(dict(zip(names, texts, strict=True)))))
+    types = {name: guess.best if filled[name] else "text" for name, guess in guesses.items()}
+    never_empty = {name for name in names if rows and filled[name] == rows}
+    # A column with gaps, or an amount, is part of a key only if nothing else helps.
+    order = sorted(hashes, key=lambda name: (name not in never_empty, types[name] == "decimal"))
+    columns = {name: np.concatenate(hashes.pop(name)) for name in order if rows}
+    keys = _keys(columns, np.concatenate(whole)) if columns else []
+    return Profile(rows, types, never_empty, [tuple(sorted(k, key=names.index)) for k in keys])
 
 
 class _TypeGuess:
-    def __init__(self, csv: CsvTable, name: str) -> None:
+    def __init__(self, table: Table, name: str) -> None:
         kinds = () if _CODE.search(name) else _LOSSES
-        self._parsers = {kind: csv.parser(Column(name, kind)) for kind in kinds}
-        self._moments = csv.parser(Column(name, "timestamp"))
+        # Parquet declares its types.
+        self._declared = _AS_DECLARED.get(table.stored_type(name), table.stored_type(name))
+        if self._declared != "text":
+            kinds = ()
+        self._parsers = {kind: table.parser(Column(name, kind)) for kind in kinds}
+        self._moments = table.parser(Column(name, "timestamp"))
 
     @property
     def best(self) -> ColumnType:
-        return next(iter(self._parsers), "text")
+        return next(iter(self._parsers), self._declared)
 
     def narrow(self, batch: Batch, text: pa.Array) -> None:
         for kind, parser in list(self._parsers.items()):
@@ -100,18 +106,37 @@ class _TypeGuess:
         return bool(days.cast(moments.type).equals(moments))
 
 
-def _unique_within(text: dict[str, pa.Array]) -> Iterator[Key]:
-    """Up to three columns. Keys tend to be named like codes, and to stand on the left."""
-    varied = [name for name, values in text.items() if len(pc.unique(values)) > 1]
-    filled = [name for name in varied if not text[name].null_count] or varied or list(text)
-    likely = list(dict.fromkeys([*filled[:2], *filter(_CODE.search, filled), *filled]))
-    dates = [name for name in filled if re.search("(?i)from|date|dato|datum", name)][:2]
-    likely = list(dict.fromkeys([*likely[:1], *dates, *likely[1:]]))[:_KEY_COLUMNS_TRIED]
-    subsets = (key for size in (1, 2, 3) for key in combinations(likely, size))
-    found: list[Key] = []
-    for key in sorted(subsets, key=lambda key: (max(map(likely.index, key)), len(key))):
-        if not any(set(smaller) <= set(key) for smaller in found):
-            joined = key_of_parts([text[name] for name in key])
-            if len(pc.unique(joined)) == len(joined):
-                found.append(key)
-                yield key
+def _hashed(text: pa.Array) -> Hashes:
+    encoded = pc.dictionary_encode(text, null_encoding="encode")
+    distinct = np.fromiter(map(hash, encoded.dictionary.to_pylist()), np.int64)
+    return np.asarray(distinct[encoded.indices.to_numpy()])
+
+
+def _likely(names: Sequence[str]) -> list[str]:
+    """Keys tend to stand on the left, and to be named like codes or like the start of a period."""
+    dates = [name for name in names if re.search("(?i)from|date|dato|datum", name)][:2]
+    return list(
+        dict.fromkeys([*names[:1], *dates, *names[1:2], *filter(_CODE.search, names), *names])
+    )
+
+
+def _keys(hashes: dict[str, Hashes], whole: Hashes) -> list[Key]:
+    """The likeliest columns that tell all rows apart, and then each that does so by itself."""
+
+    def distinct(columns: Sequence[str]) -> int:
+        mixed = np.zeros(rows, np.int64)
+        for name in columns:
+            mixed = mixed * _MIXER + hashes[name]
+        return 1 + np.count_nonzero(np.diff(np.sort(mixed)))
+
+    names, rows = list(hashes), len(whole)
+    # A row that is there twice is stored once, whatever the key.
+    most = 1 + np.count_nonzero(np.diff(np.sort(whole)))
+    if distinct(names) < most:
+        return []
+    key = next(names[:size] for size in range(1, len(names) + 1) if distinct(names[:size]) == most)
+    for name in key[-2::-1]:
+        if distinct(fewer := [other for other in key if other != name]) == most:
+            key = fewer
+    singles = [(name,) for name in names if distinct([name]) == most]
+    return list(dict.fromkeys([tuple(key), *singles]))

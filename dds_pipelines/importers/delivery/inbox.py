@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
@@ -44,6 +44,13 @@ class Delivery:
     # When it, or any file of its subfolder, last changed.
     changed_at: datetime
     in_inbox: bool
+    # Its date, from its name or from the command line. Without one, it gets the load time.
+    valid_from: datetime | None = None
+    has_given_date: bool = False
+
+    def with_date(self, valid_from: datetime) -> "Delivery":
+        """The delivery with a date that someone has given it."""
+        return replace(self, valid_from=valid_from, has_given_date=True)
 
     @property
     def mode(self) -> Mode:
@@ -101,7 +108,7 @@ class Inbox:
     # Deliveries
 
     def deliveries(self) -> list[Delivery]:
-        """In the order of their import."""
+        """In the order of their paths."""
         folder = self.folder
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             # It could be neither emptied nor locked, so its first delivery would repeat for ever.

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.progress import Progress
-from dds_pipelines.importers.delivery.contents import DeliveredFile
+from dds_pipelines.importers.delivery.contents import DeliveredFile, by_header
 from dds_pipelines.importers.delivery.rows import ParseCounts, RowMaker
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.history.fingerprints import (
@@ -23,7 +25,11 @@ from dds_pipelines.importers.history.fingerprints import (
 )
 from dds_pipelines.importers.history.table import HASH, KEY, LINE, UNRELIABLE, stored_name
 from dds_pipelines.sources.csv.records import RecordBlock
-from dds_pipelines.tabular.arrays import bytes_of
+from dds_pipelines.sources.csv.table import CsvTable
+from dds_pipelines.sources.table import Batch
+from dds_pipelines.sources.table_shape import Lines
+from dds_pipelines.storage.copy import text_rows
+from dds_pipelines.tabular.cells import MIXED, unpacked
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.parsing import ColumnParser
 
@@ -33,6 +39,13 @@ BATCH_ROWS = 100_000
 BLOCK_BYTES = 2**20
 # Values with two readings. How a parser reads them shows which notation it has settled on.
 _DOUBTFUL_NUMBER, _DOUBTFUL_DATE = "1.234", "01/02/2024"
+
+
+class _Part(NamedTuple):
+    # Unparsed records of a CSV file, or the cells of another format.
+    records: pa.Array | pa.RecordBatch
+    lines: Lines
+    digests: Digests
 
 
 class FileReader:
@@ -61,7 +74,9 @@ class FileReader:
 
     def _look_ahead(self, header: str) -> Iterator[pa.Array]:
         self._doubtful.add(header)
-        return (batch.data[header] for batch in self.file.csv.batches([header]))
+        if (name := self.file.sources[header]) is None:
+            return iter(())
+        return (batch.data[name] for batch in self.file.table.batches([name]))
 
     def notation(self, header: str) -> str:
         """How the column's values with two readings are read. Raises BadData if that is open."""
@@ -78,51 +93,62 @@ class FileReader:
         return self._maker.parse_counts
 
     def warnings(self) -> Iterator[str]:
-        return self._maker.warnings(self.file.csv.file)
+        return self._maker.warnings(self.file.table.file)
 
     def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
         """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
         try:
             with closing(prefetch(self._chosen(choose))) as gathered:
-                for block, digests in gathered:
-                    yield self._batch(block, digests)
+                for parts in gathered:
+                    yield self._batch(parts)
         except BadData as error:
             raise BadRows(str(error), self.file.spec.table) from error
 
-    def _chosen(
-        self, choose: Callable[[Digests], Mask] | None
-    ) -> Iterator[tuple[RecordBlock, Digests]]:
-        member = self.file.member
-        held: list[tuple[RecordBlock, Digests]] = []
+    def _chosen(self, choose: Callable[[Digests], Mask] | None) -> Iterator[list[_Part]]:
+        held: list[_Part] = []
         self.records = size = count = read = 0
-        progress = Progress(self.file.spec.table, member.size >> 20, "MB")
-        for block in self.file.csv.blocks(BLOCK_BYTES):
+        is_csv = isinstance(self.file.table, CsvTable)
+        progress = Progress(self.file.spec.table, (self.file.member.size >> 20) * is_csv, "MB")
+        for part in self._parts():
             self._check_cancelled()
-            self.records += len(block)
-            read += len(bytes_of(block.records))
+            self.records += len(part.lines)
+            read += part.records.nbytes
             progress.advance((read >> 20) - progress.done)
-            digests = digests_of(block)
-            if choose and not (chosen := choose(digests)).all():
-                block, digests = block.take(chosen), digests[chosen]
-            if len(block):
-                held.append((block, digests))
-            size, count = size + len(bytes_of(block.records)), count + len(block)
+            if choose and not (chosen := choose(part.digests)).all():
+                places = np.flatnonzero(chosen)
+                part = _Part(part.records.take(places), part.lines[places], part.digests[places])
+            if len(part.lines):
+                held.append(part)
+            size, count = size + part.records.nbytes, count + len(part.lines)
             if size >= BATCH_BYTES or count >= BATCH_ROWS:
-                yield _joined(held)
+                yield held
                 held, size, count = [], 0, 0
         if held:
-            yield _joined(held)
+            yield held
 
-    def _batch(self, block: RecordBlock, digests: Digests) -> pa.RecordBatch:
-        rows = self._maker.rows(self.file.csv.parse(block, self.file.headers))
-        hashes = pc.if_else(rows.unreliable.is_valid(), NEVER_MATCHES, as_hex(digests))
+    def _parts(self) -> Iterator[_Part]:
+        table = self.file.table
+        if isinstance(table, CsvTable):
+            for block in table.blocks(BLOCK_BYTES):
+                yield _Part(block.records, block.lines, digests_of(block.records))
+            return
+        for batch in table.batches(self.file.names):
+            data = pa.record_batch(list(map(unpacked, batch.data.columns)), batch.data.schema.names)
+            # A worksheet's column has two halves: the cells with text, and those with numbers.
+            halves = [c.flatten() if c.type == MIXED else [c] for c in data.columns]
+            yield _Part(data, batch.lines, digests_of(text_rows(list(chain(*halves)))))
+
+    def _batch(self, parts: list[_Part]) -> pa.RecordBatch:
+        table, records = self.file.table, [part.records for part in parts]
+        lines = np.concatenate([part.lines for part in parts])
+        if isinstance(table, CsvTable):
+            cells = table.parse(RecordBlock(pa.concat_arrays(records), lines), self.file.names)
+        else:
+            cells = Batch(table.file, pa.concat_batches(records), lines)
+        rows = self._maker.rows(by_header(cells, self.file.sources))
+        digests = as_hex(np.concatenate([part.digests for part in parts]))
+        hashes = pc.if_else(rows.unreliable.is_valid(), NEVER_MATCHES, digests)
         return pa.record_batch(
-            [*rows.values, rows.unreliable, rows.key, hashes, pa.array(block.lines)],
+            [*rows.values, rows.unreliable, rows.key, hashes, pa.array(lines)],
             [*self.columns, UNRELIABLE, KEY, HASH, LINE],
         )
-
-
-def _joined(parts: list[tuple[RecordBlock, Digests]]) -> tuple[RecordBlock, Digests]:
-    records = pa.concat_arrays([block.records for block, _ in parts])
-    lines = np.concatenate([block.lines for block, _ in parts])
-    return RecordBlock(records, lines), np.concatenate([digests for _, digests in parts])

@@ -9,11 +9,12 @@ from psycopg import sql
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.wording import counted
-from dds_pipelines.importers.config.spec import ColumnSpec
-from dds_pipelines.importers.delivery.contents import DeliveredFile, Warn
+from dds_pipelines.importers.config.spec import ColumnSpec, FileSpec
+from dds_pipelines.importers.delivery.contents import Warn
 from dds_pipelines.importers.delivery.rows import RowMaker
 from dds_pipelines.importers.errors import BadRows, HardError
-from dds_pipelines.importers.history.retyping import Retyping, retypings
+from dds_pipelines.importers.history.diff import create_function, has_function
+from dds_pipelines.importers.history.retyping import Retyping, renamings, retypings
 from dds_pipelines.importers.history.table import (
     KEY,
     OWN_COLUMNS,
@@ -26,8 +27,8 @@ from dds_pipelines.importers.history.table import (
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.storage.copy import copy_batches
+from dds_pipelines.storage.views import views_on
 from dds_pipelines.tabular.columns import SQL_TYPES, Column, Notation
-from dds_pipelines.tabular.headers import name_key
 from dds_pipelines.tabular.parsing import ColumnParser
 
 log = logging.getLogger(__name__)
@@ -38,43 +39,69 @@ _NEW_KEY, _NEW_MARKS = " key", " marks"
 FORMER_KEY_PREFIX = "\\former:"
 
 
-def column_types(file: DeliveredFile) -> dict[str, str]:
+def column_types(spec: FileSpec, headers: Sequence[str]) -> dict[str, str]:
     """The stored name and the SQL type of each column that the file fills."""
-    return {stored_name(h): SQL_TYPES[file.spec.column(h).type] for h in file.headers}
+    return {stored_name(header): SQL_TYPES[spec.column(header).type] for header in headers}
 
 
-def adapt(history: History, file: DeliveredFile, scratch: Path, warn: Warn) -> None:
+def fit_table(
+    history: History, spec: FileSpec, headers: Sequence[str], scratch: Path, warn: Warn
+) -> bool:
+    """Create the table, or adapt it to the layout. True if it is new, and still lacks indexes."""
+    before = history.columns()
+    if before:
+        history.create_indexes()
+        _adapt(history, spec, headers, scratch, warn)
+    else:
+        history.create(column_types(spec, headers))
+    history.key = spec.key
+    if history.columns() != before or not has_function(history):
+        create_function(history)
+    return not before
+
+
+def _adapt(
+    history: History, spec: FileSpec, headers: Sequence[str], scratch: Path, warn: Warn
+) -> None:
     """Add, rename, convert and rekey columns to fit the layout. Removed ones stay in the table."""
-    wanted, stored = column_types(file), history.columns()
-    unused = {name_key(name): name for name in stored if name not in wanted}
-    for name in wanted:
-        if name not in stored and name_key(name) in unused:
-            history.rename_column(unused.pop(name_key(name)), name)
-    stored = history.columns()
+    renamed = renamings(spec, headers, history.columns())
+    for old, new in renamed.items():
+        history.rename_column(old, new)
+    wanted, stored = column_types(spec, headers), history.columns()
     if added := {name: kind for name, kind in wanted.items() if name not in stored}:
         history.add_columns(added)
-    retyped = list(retypings(file.spec, list(file.headers), stored))
+    retyped = list(retypings(spec, headers, stored))
     if retyped and history.value("SELECT EXISTS (SELECT FROM {table})"):
         if unsafe := [str(change) for change in retyped if not change.is_safe]:
             raise HardError("\n".join(unsafe))
         for change in retyped:
             warn(str(change))
-    if retyped or list(history.key) != list(file.spec.key):
-        _Conversion(history, file, retyped, warn).run(scratch)
+    old_key = [renamed.get(name, name) for name in map(stored_name, history.key)]
+    # Without a key, the columns' names are part of each row's hash.
+    is_rekeyed = old_key != list(map(stored_name, spec.key)) or (renamed and not spec.key)
+    if retyped or is_rekeyed:
+        _Conversion(history, spec, headers, retyped, warn).run(scratch)
+        history.forget_replaced_rows()
 
 
 class _Conversion:
     """Sends all rows through the parsers and the key rule that deliveries go through."""
 
     def __init__(
-        self, history: History, file: DeliveredFile, retyped: Sequence[Retyping], warn: Warn
+        self,
+        history: History,
+        spec: FileSpec,
+        headers: Sequence[str],
+        retyped: Sequence[Retyping],
+        warn: Warn,
     ) -> None:
-        self.history, self.file, self.retyped, self.warn = history, file, retyped, warn
+        self.history, self.spec, self.headers = history, spec, headers
+        self.retyped, self.warn = retyped, warn
         self.from_text = [change.column for change in retyped if change.old_type == "text"]
         history.lock()
         if self.from_text:
             history.add_columns(dict.fromkeys(map(text_column, self.from_text), "text"))
-        loaded, stored = column_types(file), history.columns()
+        loaded, stored = column_types(spec, headers), history.columns()
         to_text = [change for change in retyped if change.new_type == "text"]
         # Their text goes back into the converted column.
         self.emptied = [name for c in to_text if (name := text_column(c.column)) in stored]
@@ -143,7 +170,7 @@ class _Conversion:
     def _rows(self, exported: Path) -> Iterator[pa.RecordBatch]:
         if not exported.stat().st_size:
             return
-        spec, headers = self.file.spec, self.file.headers
+        spec, headers = self.spec, self.headers
         others = [f"stored {number} of {self.history.id}" for number in range(len(self.others))]
         options = FileOptions(
             delimiter=",",
@@ -166,7 +193,7 @@ class _Conversion:
             self.warn(warning)
 
     def _parser(self, csv: CsvTable, header: str) -> ColumnParser:
-        spec = self.file.spec
+        spec = self.spec
         notation = spec if stored_name(header) in self.from_text else _AS_STORED
         return csv.parser(Column(header, spec.column(header).type), notation)
 
@@ -201,10 +228,15 @@ class _Conversion:
     def _replace_rows(self) -> None:
         self._run("TRUNCATE {table}")
         if self.retyped:
-            self._run("DROP VIEW IF EXISTS {current}")
+            connection, columns = self.history.connection, [c.column for c in self.retyped]
+            views = views_on(connection, *self.history.place(), columns)
+            for statement in views.drop:
+                connection.execute(statement)
             self._retype(self.history.table)
             for name in self.emptied:
                 self._run("ALTER TABLE {table} DROP {name}", name=names([name]))
+            for statement in views.create:
+                connection.execute(statement)
             self.history.create_views()
         kept = [name for name in self.all_columns if name not in (KEY, UNRELIABLE)]
         statement = """

@@ -8,8 +8,6 @@ import numpy.typing as npt
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from dds_pipelines.sources.csv.records import RecordBlock
-
 # One row of two halves per record.
 Digests = npt.NDArray[np.uint64]
 Mask = npt.NDArray[np.bool_]
@@ -25,9 +23,10 @@ def from_bytes(data: bytes) -> Digests:
     return np.frombuffer(data, np.uint64).reshape(-1, 2)
 
 
-def digests_of(block: RecordBlock) -> Digests:
+def digests_of(records: pa.Array) -> Digests:
     """Hash each raw record."""
-    return from_bytes(b"".join(map(xxh3_128_digest, block.raw())))
+    raw = records.view(pa.binary()).to_numpy(zero_copy_only=False)
+    return from_bytes(b"".join(map(xxh3_128_digest, raw)))
 
 
 def as_hex(digests: Digests) -> pa.Array:
@@ -56,8 +55,8 @@ class DigestSet:
         np.add.at(self._hits, places[found], np.int32(1))
         return np.asarray(found)
 
-    def never_asked_for(self) -> Digests:
-        return self._where(self._hits == 0)
+    def not_asked_for_once(self) -> Digests:
+        return self._where(self._hits != 1)
 
     def asked_for_repeatedly(self) -> Digests:
         return self._where(self._hits > 1)

@@ -10,8 +10,10 @@ from psycopg import sql
 
 from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery.contents import Warn
-from dds_pipelines.importers.delivery.name_dates import is_older
+from dds_pipelines.importers.delivery.inbox import Delivery
+from dds_pipelines.importers.delivery.name_dates import has_date, is_older
 from dds_pipelines.importers.history.changes import Changes, Counts
+from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries
 from dds_pipelines.importers.history.table import stored_name
 from dds_pipelines.importers.importer import Importer
 
@@ -29,9 +31,17 @@ class Alarm(NamedTuple):
     message: str
 
 
-def alarms(importer: Importer, name: str, plans: Sequence[Changes], warn: Warn) -> list[Alarm]:
-    """Run every guard on the planned changes of the delivery `name`."""
-    found = list(_older_delivery(name, plans, importer.layout.date_order, warn))
+def alarms(
+    importer: Importer, delivery: Delivery, plans: Sequence[Changes], warn: Warn
+) -> list[Alarm]:
+    """Run every guard on the planned changes of a delivery."""
+    first = plans[0].splice
+    found = []
+    if delivery.valid_from is None:
+        found += _older_delivery(delivery.name, plans, importer.layout.date_order, warn)
+    elif first.start > first.loaded_at + CLOCK_TOLERANCE:
+        message = "Its date lies in the future, so it would stay current until that day has passed."
+        found.append(Alarm(first.history.name, "row_count", message))
     for plan in plans:
         spec = plan.reader.file.spec
         found += _closed_rows(plan.counts, bool(spec.key), spec.max_closed_percent)
@@ -43,25 +53,36 @@ def alarms(importer: Importer, name: str, plans: Sequence[Changes], warn: Warn) 
 def _older_delivery(
     name: str, plans: Sequence[Changes], date_order: str | None, warn: Warn
 ) -> Iterator[Alarm]:
-    history = next((plan.history for plan in plans if plan.history.dated_delivery), None)
-    if history and (last := history.dated_delivery):
+    """For a delivery that gets the load time, and so would follow all others."""
+    earlier = [
+        [
+            load
+            for load in Deliveries(plan.history).standing()
+            if load.valid_from < plan.splice.start
+        ]
+        for plan in plans
+    ]
+    names = (load.name for loads in earlier for load in loads[::-1] if not load.is_adoption)
+    if last := has_date(name) and next(filter(has_date, names), None):
         older = is_older(name, last, date_order)
         if older:
-            message = f"By the date in its name, it is older than {last}, which came before it."
-            yield Alarm(history.name, "row_count", message)
+            message = (
+                f"By the date in its name, it is older than {last}, which came before it. To slot "
+                "it in at its own date, use `--valid-from`, or set `delivery_date` in the layout."
+            )
+            yield Alarm(plans[0].history.name, "row_count", message)
             return
         if older is None:
             warn(
                 f"{name} may be older than {last}, which came before it: their dates can be read "
                 "in two ways. Set `date_order` in the layout."
             )
-    for plan in plans:
-        now, before = plan.reader.file.member.modified_at, plan.history.member_time
+    for plan, loads in zip(plans, earlier, strict=True):
+        now, before = plan.reader.file.member.modified_at, loads[-1].member_time if loads else None
         if now and before and now < before:
             warn(
                 f"{name} may be older than the delivery before it: {plan.counts.file} is dated "
-                f"{now}, and was dated {before} there. If so, import the newer "
-                "delivery again."
+                f"{now}, and was dated {before} there. If so, take it back with `dds import undo`."
             )
             return
 
@@ -105,8 +126,10 @@ def _failed_before(plan: Changes, header: str) -> bool:
     query = """
         SELECT count(*) FILTER (WHERE btrim(mark) <> ALL({empty}::text[]))
              > count(value) FILTER (WHERE mark IS NULL)
-        FROM (SELECT {column}, "Unreliable" ->> {header} FROM {table} WHERE "ValidTo" = {open})
+        FROM (SELECT {column}, "Unreliable" ->> {header} FROM {table} WHERE {held})
             AS stored (value, mark)"""
     empty = ["", *plan.reader.file.spec.missing]
     column = sql.Identifier(stored_name(header))
-    return bool(plan.history.value(query, column=column, header=header, empty=empty))
+    return bool(
+        plan.history.value(query, column=column, header=header, held=plan.held_before, empty=empty)
+    )

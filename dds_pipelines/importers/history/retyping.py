@@ -1,19 +1,15 @@
-"""The rules for changing a stored column's type, and the words that announce a change."""
+"""The rules for changing a stored column's name or type, and the words that announce a change."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dds_pipelines.importers.config.spec import FileSpec
 from dds_pipelines.importers.history.table import stored_columns, stored_name, text_column
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.storage.connections import Connection, fetch_value
+from dds_pipelines.storage.widening import widest
 from dds_pipelines.tabular.columns import SQL_TYPES
 from dds_pipelines.tabular.headers import name_key
-
-_WIDENINGS = {
-    (SQL_TYPES["integer"], SQL_TYPES["decimal"]),
-    (SQL_TYPES["date"], SQL_TYPES["timestamp"]),
-}
 
 
 class Retyping(NamedTuple):
@@ -32,7 +28,7 @@ class Retyping(NamedTuple):
     @property
     def is_safe(self) -> bool:
         types = (self.old_type, self.new_type)
-        return "text" in types or types in _WIDENINGS
+        return "text" in types or widest(*types) == self.new_type
 
     def __str__(self) -> str:
         if not self.is_safe:
@@ -47,12 +43,27 @@ class Retyping(NamedTuple):
         )
 
 
-def retypings(spec: FileSpec, headers: list[str], stored: Mapping[str, str]) -> Iterator[Retyping]:
-    """The columns whose type in `stored`, the table's columns, is not the layout's."""
-    alike = {name_key(name): kind for name, kind in stored.items()}
+def renamings(spec: FileSpec, headers: Sequence[str], stored: Collection[str]) -> dict[str, str]:
+    """The stored columns that the layout now calls otherwise, each with its new name."""
+    wanted = set(map(stored_name, headers))
+    unused = {name_key(name): name for name in stored if name not in wanted}
+    found = {}
     for header in headers:
-        name, new = stored_name(header), SQL_TYPES[spec.column(header).type]
-        if (old := stored.get(name) or alike.get(name_key(name), new)) != new:
+        former = map(name_key, map(stored_name, (header, *spec.column(header).also_named)))
+        if stored_name(header) not in stored and (old := next(filter(unused.get, former), None)):
+            found[unused.pop(old)] = stored_name(header)
+    return found
+
+
+def retypings(
+    spec: FileSpec, headers: Sequence[str], stored: Mapping[str, str]
+) -> Iterator[Retyping]:
+    """The columns whose type in `stored`, the table's columns, is not the layout's."""
+    renamed = renamings(spec, headers, stored)
+    types = {renamed.get(name, name): kind for name, kind in stored.items()}
+    for header in headers:
+        new = SQL_TYPES[spec.column(header).type]
+        if (old := types.get(stored_name(header), new)) != new:
             yield Retyping(spec.table, header, old, new)
 
 

@@ -1,35 +1,32 @@
 """An SCD2 history table in PostgreSQL: its columns, its view and function, and its state."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from psycopg import Cursor, sql
 
 from dds_pipelines.importers.errors import HardError
-from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
+from dds_pipelines.storage.connections import Connection, column_types, ensure_schema, fetch_value
+from dds_pipelines.storage.names import SYSTEM_COLUMNS, fitted_name
 from dds_pipelines.storage.table_locks import lock_tables
 
 KEY, UNRELIABLE = "UniqueCurrentKey", "Unreliable"
 OWN_COLUMNS = (KEY, "ValidFrom", "ValidTo", "ModifiedDate", UNRELIABLE)
-OPEN = "2999-12-31 00:00:00+00"
+OPEN, OPEN_TIME = "2999-12-31 00:00:00+00", datetime(2999, 12, 31, tzinfo=UTC)
 # Columns of our work tables. No header starts with a space.
 HASH, LINE = " hash", " line"
 
-_TAKEN = (*OWN_COLUMNS, "tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
-_LONGEST_NAME = 63
+_TAKEN = (*OWN_COLUMNS, *SYSTEM_COLUMNS)
+_STATE = "id, headers, key, latest_stamp, unfinished, rules, open_rows, notations"
 
 
 def stored_name(header: str) -> str:
     """The column name for a header: the header itself, unless that is taken or too long."""
     if header in _TAKEN:
         return f"{header} (file)"
-    if len(header.encode()) <= _LONGEST_NAME:
-        return header
-    start = header.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
-    return f"{start}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
+    return fitted_name(header)
 
 
 def text_column(column: str) -> str:
@@ -39,15 +36,12 @@ def text_column(column: str) -> str:
 
 def stored_columns(connection: Connection, schema: str, table: str) -> dict[str, str]:
     """A history table's columns with their SQL types, apart from ours. Empty if there is none."""
-    query = """SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute
-               WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
-               ORDER BY attnum"""
-    name = sql.Identifier(schema, table).as_string()
-    found: dict[str, str] = dict(connection.execute(query, [name]))
+    found = column_types(connection, schema, table)
     if found and not found.keys() >= set(OWN_COLUMNS):
         raise HardError(
             f"{schema}.{table} exists and is no history table. "
-            "Choose another `table` or `schema` in the layout."
+            "Choose another `table` or `schema` in the layout, or rename it and take it over with "
+            "`dds import adopt`."
         )
     return {name: kind for name, kind in found.items() if name not in OWN_COLUMNS}
 
@@ -70,12 +64,11 @@ class History:
     id: int
     headers: Sequence[str]
     key: Sequence[str]
+    # The latest load time.
     latest_stamp: datetime | None
     unfinished: str | None
     rules: str | None
     open_rows: int | None
-    dated_delivery: str | None
-    member_time: datetime | None
     notations: Mapping[str, str]
     # Whether a dry run works on a copy of the table.
     is_copied: bool = False
@@ -83,30 +76,38 @@ class History:
     @classmethod
     def find(cls, connection: Connection, schema: str, name: str, is_dry_run: bool) -> "History":
         """Read and lock the table's state, so that a change by hand waits for the import."""
-        query = """
+        query = f"""
             INSERT INTO dds.history_tables AS known (schema_name, table_name) VALUES (%s, %s)
             ON CONFLICT (schema_name, table_name) DO UPDATE SET rules = known.rules
-            RETURNING id, headers, key, latest_stamp, unfinished, rules, open_rows,
-                dated_delivery, member_time, notations"""
+            RETURNING {_STATE}"""
         (row,) = connection.execute(query, [schema, name])
         history = cls(connection, schema, name, is_dry_run, *row)
         # An earlier delivery of the same dry run may have made the copy.
         history.is_copied = is_dry_run and bool(stored_columns(connection, *history._copy))
         if not history.columns():
-            history.headers, history.dated_delivery, history.member_time = (), None, None
+            history.forget_deliveries()
         return history
+
+    @classmethod
+    def read(cls, connection: Connection, schema: str, name: str) -> "History | None":
+        """The table for reading, if an import has created it."""
+        query = f"""SELECT {_STATE} FROM dds.history_tables
+                    WHERE schema_name = %s AND table_name = %s"""
+        row = connection.execute(query, [schema, name]).fetchone()
+        exists = row and stored_columns(connection, schema, name)
+        return cls(connection, schema, name, False, *row) if row and exists else None
 
     @property
     def _copy(self) -> tuple[str, str]:
         return "dds", f"dry_run_{self.id}"
 
-    def _place(self, suffix: str = "") -> tuple[str, str]:
+    def place(self, suffix: str = "") -> tuple[str, str]:
         schema, name = self._copy if self.is_copied else (self.schema, self.name)
         return schema, name + suffix
 
     @property
     def table(self) -> sql.Identifier:
-        return sql.Identifier(*self._place())
+        return sql.Identifier(*self.place())
 
     @property
     def fingerprints(self) -> sql.Identifier:
@@ -121,8 +122,11 @@ class History:
         own = {
             "table": self.table,
             "fingerprints": self.fingerprints,
-            "current": sql.Identifier(*self._place("_current")),
-            "as_of": sql.Identifier(*self._place("_as_of")),
+            "current": sql.Identifier(*self.place("_current")),
+            "as_of": sql.Identifier(*self.place("_as_of")),
+            "changes_function": sql.Identifier(*self.place("_changes")),
+            "id": self.id,
+            "is_closed": sql.SQL('"ValidTo" <> {}').format(OPEN),
             "key": sql.Identifier(KEY),
             "hash": sql.Identifier(HASH),
             "line": sql.Identifier(LINE),
@@ -142,12 +146,18 @@ class History:
         self.connection.execute(query, [*changes.values(), self.id])
 
     def columns(self) -> dict[str, str]:
-        return stored_columns(self.connection, *self._place())
+        return stored_columns(self.connection, *self.place())
 
     def text_columns(self) -> list[str]:
         """The columns that keep the text of converted ones. No delivery fills them."""
         columns = self.columns()
         return [name for name in map(text_column, columns) if name in columns]
+
+    def fields(self) -> list[str]:
+        """The columns in which two versions can differ."""
+        columns = self.columns()
+        hidden = set(map(text_column, columns))
+        return [*(name for name in columns if name not in hidden), UNRELIABLE]
 
     def lock(self) -> None:
         """Take the table for DDL, or give up and name the reader who holds on to it.
@@ -155,7 +165,7 @@ class History:
         A dry run must not keep readers waiting, so it goes on with a copy that only it can see.
         """
         if not self.is_dry_run:
-            lock_tables(self.connection, [self._place(), self._place("_current")])
+            lock_tables(self.connection, [self.place(), self.place("_current")])
         elif not self.is_copied:
             original, self.is_copied = self.table, True
             statements = """CREATE TABLE {table} (LIKE {original} INCLUDING ALL);
@@ -174,7 +184,7 @@ class History:
         return found
 
     def create(self, columns: Mapping[str, str]) -> None:
-        """Without its index, which is quicker to build once the first rows are in."""
+        """Without its indexes, which are quicker to build once the first rows are in."""
         ensure_schema(self.connection, self.schema)
         statements = """
             CREATE TABLE {table} ({columns},
@@ -187,12 +197,30 @@ class History:
                 FOR EACH STATEMENT EXECUTE FUNCTION dds.distrust_fingerprints();
             DROP TABLE IF EXISTS {fingerprints};
             CREATE TABLE {fingerprints} ({key} text COLLATE "C" NOT NULL, {hash} uuid NOT NULL)"""
-        self.run(statements, columns=_definitions(columns))
+        self.run(statements, columns=definitions(columns))
         self.create_views()
 
-    def create_index(self) -> None:
-        """Open rows share their ValidTo, so the database itself refuses a second one for a key."""
-        self.run('CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")')
+    def create_indexes(self) -> None:
+        """Create those that are missing, as in a table from an earlier release."""
+        query = """SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+                   WHERE indrelid = to_regclass(%s) AND attnum = indkey[0]"""
+        led = {name for (name,) in self.connection.execute(query, [self.table.as_string()])}
+        indexes = {
+            # Open rows share their ValidTo, so the database itself refuses a second one for a key.
+            KEY: 'CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")',
+            # These two find what a delivery has changed.
+            "ValidFrom": 'CREATE INDEX ON {table} ("ValidFrom")',
+            "ValidTo": 'CREATE INDEX ON {table} ("ValidTo") WHERE {is_closed}',
+        }
+        for column, statement in indexes.items():
+            if column not in led:
+                self.run(statement)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether an import has created the table, and not someone who copied its columns."""
+        query = "SELECT to_regclass(%s)"
+        return bool(fetch_value(self.connection, query, [self.fingerprints.as_string()]))
 
     def create_views(self) -> None:
         body = sql.SQL('SELECT * FROM {} WHERE "ValidFrom" <= $1 AND $1 < "ValidTo"')
@@ -208,7 +236,7 @@ class History:
 
     def add_columns(self, columns: Mapping[str, str]) -> None:
         self.lock()
-        self.run("ALTER TABLE {table} {added}", added=_definitions(columns, "ADD COLUMN "))
+        self.run("ALTER TABLE {table} {added}", added=definitions(columns, "ADD COLUMN "))
         self.create_views()
 
     def rename_column(self, old: str, new: str) -> None:
@@ -218,10 +246,29 @@ class History:
             self.run(rename, old=names([text_column(old)]), new=names([text_column(new)]))
         rename += "; ALTER VIEW IF EXISTS {current} RENAME COLUMN {old} TO {new}"
         self.run(rename, old=names([old]), new=names([new]))
+        marks = """UPDATE {table} SET "Unreliable" = "Unreliable" - {old}
+                       || jsonb_build_object({new}, "Unreliable" -> {old})
+                   WHERE "Unreliable" ? {old}"""
+        self.run(marks, old=old, new=new)
+        self.forget_replaced_rows()
+
+    def forget_replaced_rows(self) -> None:
+        """Drop the rows that were kept of replaced deliveries, which no longer fit the table."""
+        self.run("""
+            UPDATE dds.deliveries SET can_return = false
+            WHERE history_id = {id} AND replaced_at IS NOT NULL;
+            UPDATE dds.undo_log SET version = NULL WHERE history_id = {id} AND version IS NOT NULL
+            """)
+
+    def forget_deliveries(self) -> None:
+        self.headers = ()
+        self.record(headers=[], unfinished=None, rules=None)
+        for table in ("deliveries", "undo_log", "stopped_deliveries"):
+            self.run(f"DELETE FROM dds.{table} WHERE history_id = {{id}}")
 
     def clean(self) -> int:
         """Remove every row, and forget the deliveries. Returns how many rows there were."""
-        self.record(headers=[], unfinished=None, rules=None, dated_delivery=None, member_time=None)
+        self.forget_deliveries()
         if not self.columns():
             return 0
         self.lock()
@@ -230,8 +277,8 @@ class History:
         return count
 
 
-def _definitions(columns: Mapping[str, str], prefix: str = "") -> sql.Composed:
-    """The types are our own words."""
+def definitions(columns: Mapping[str, str], prefix: str = "") -> sql.Composed:
+    """Compose column definitions. The types must be our own words."""
     return sql.SQL(", ").join(
         sql.SQL(prefix) + sql.Identifier(name) + sql.SQL(f" {kind}")
         for name, kind in columns.items()

@@ -77,10 +77,10 @@ def test_a_given_delivery_that_has_been_taken_meanwhile_is_no_error(register):
     assert result.code == 0 and len(result.json["deliveries"]) == 1 and not register.is_locked
 
 
-def test_a_hard_error_in_a_given_file_locks_the_inbox_too(register):
+def test_a_hard_error_in_a_file_from_elsewhere_leaves_the_inbox_open(register):
     register.load(many(200))
     path = register.project.write("small.zip", zipped(many(3)))
-    assert register.run(path).code == 1 and register.is_locked
+    assert register.run(path).code == 1 and not register.is_locked
     register.unlock("--accept-shrink", path)
     assert register.run(path).code == 0 and len(register.current()) == 3
     register.load(many(200))

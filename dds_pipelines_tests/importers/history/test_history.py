@@ -1,4 +1,5 @@
 import csv
+import random
 import threading
 from datetime import UTC, datetime
 
@@ -21,23 +22,25 @@ def import_files(project, paths, **worker):
         return list(import_deliveries(importer, owner, request))
 
 
-def test_ten_real_snapshots_give_755_rows_and_each_can_be_read_back(example, samples, dds):
+def test_ten_real_snapshots_load_shuffled_and_read_back_by_their_dates(example, samples, dds):
+    layout = example.root / "config/importers/register/layout.yaml"
+    layout.write_text(layout.read_text() + 'delivery_date: {name_format: "constituents_%Y-%m-%d"}')
     files = sorted((samples / "register").glob("*.csv"))
-    paths = [
-        example.write(f"{f.stem}.zip", zipped({"constituents.csv": f.read_bytes()})) for f in files
-    ]
-    results = dds("import", "run", "register", *paths, "--json").json["deliveries"]
-    counts = [result["tables"][0] for result in results]
-    assert [(c["new"], c["changed"], c["closed"]) for c in counts] == SNAPSHOTS
+    assert dds("import", "run", "register", *random.Random(1).sample(files, 10)).code == 0
     assert example.sql('SELECT count(*) FROM register."Constituents"') == [(755,)]
     query = """SELECT "Symbol", "Security", "GICS Sector", "GICS Sub-Industry",
         "Headquarters Location", coalesce("Unreliable"->>'Date added', "Date added"::text, ''),
         "CIK"::text, "Founded" FROM register."Constituents_as_of"(%s)"""
-    for file, result in zip(files, results, strict=True):
+    for file, counts in zip(files, SNAPSHOTS, strict=True):
         _, *rows = csv.reader(file.read_text("utf-8").splitlines())
-        delivered = sorted(tuple(field.strip() for field in row) for row in rows)
-        assert sorted(example.sql(query, [result["valid_from"]])) == delivered
-    assert all(path.exists() for path in paths)
+        delivered, day = (
+            sorted(tuple(field.strip() for field in row) for row in rows),
+            file.stem[-10:],
+        )
+        assert sorted(example.sql(query, [f"{day} 00:00Z"])) == delivered
+        changes = dds("import", "diff", "register", "--to", day, "--json").json["changes"]
+        kinds = [change["change"] for change in changes]
+        assert tuple(map(kinds.count, ("added", "changed", "removed"))) == counts
 
 
 def test_changed_missing_and_unchanged_rows(register):

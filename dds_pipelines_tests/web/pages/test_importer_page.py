@@ -1,6 +1,7 @@
-"""The buttons for a stopped delivery act only on the bytes that the page described."""
+"""The importer's pages: its deliveries, their changes, and the buttons for a stopped one."""
 
 import re
+from html import unescape
 
 import pytest
 
@@ -32,3 +33,26 @@ def test_a_button_leaves_a_file_alone_that_came_later_under_the_same_name(web, p
     admin.post(f"{PAGE}/unlock", data=button(admin.get(PAGE).text, field))
     assert register.run().code == 0 and not path.exists()
     assert len(register.current()) == (400 if field == "reject" else 0)
+
+
+def test_deliveries_changes_a_key_and_a_stop_are_shown_to_admins_alone(web, project, dds):
+    register, admin = Register(project, dds), web.user(ADMIN, "admin")
+    register.load(many(150))
+    run = register.load(many(150, "<b>new</b>"), "second.zip")["run"]
+    register.refuse(many(20, "<b>new</b>"))
+    page = admin.get(PAGE).text
+    assert "would have closed 130 rows" in page and f"{PAGE}/deliveries/{run}" in page
+    paths = [f"{PAGE}/deliveries/{run}", f"{PAGE}/stopped", f"{PAGE}/history?key=14"]
+    changes, stopped, history = (admin.get(path).text for path in paths)
+    assert changes.count("<del>unit</del> → &lt;b&gt;new") == 100 == stopped.count("Would close")
+    rest = admin.get(paths[0] + unescape(re.search(r'href="([^"]*)">Next', changes)[1])).text
+    assert rest.count("<del>") == 50
+    assert "2 versions" in history and "key=149" in history
+    user, undo = web.user("user@example.org", "user"), button(page, "run")
+    assert {user.get(path).status_code for path in paths} == {403}
+    assert user.post(f"{PAGE}/undo", data=undo).status_code == 403
+    # The second click must not take the next delivery too.
+    for _ in range(2):
+        admin.post(f"{PAGE}/undo", data=undo)
+        assert register.current("Name") == [("unit",)] * 150
+    assert f"by {ADMIN}" in admin.get(PAGE).text

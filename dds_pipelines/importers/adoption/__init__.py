@@ -1,0 +1,1 @@
+"""Takes over an SCD2 table that another program has kept."""

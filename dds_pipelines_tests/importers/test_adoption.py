@@ -1,0 +1,88 @@
+"""Taking over an SCD2 table that another program has kept."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from dds_pipelines_tests.importers.conftest import COLUMNS, OPEN, units
+
+JAN, FEB, MAR = (datetime(2024, month, 1, tzinfo=UTC) for month in (1, 2, 3))
+PERIODS = ["Id", "Name", "ValidFrom", "ValidTo"]
+
+
+def adopt(register, *arguments):
+    return register.dds("import", "adopt", "register", "Units", "--json", *arguments)
+
+
+def from_file(register, *rows, options=()):
+    path = register.project.write(
+        "old.csv", units(*rows, header="ID;name;since;valid_from;valid_to")
+    )
+    return adopt(register, path, *options)
+
+
+def test_a_dbt_snapshot_is_adopted_and_the_next_delivery_changes_only_what_changed(register):
+    register.layout(columns=COLUMNS | {"Unit price": {"type": "decimal"}}, top={"decimal": ","})
+    register.project.sql("""
+        CREATE TABLE snapshot (id int, name text, since date, unit_price numeric, dbt_scd_id text,
+            dbt_valid_from timestamp, dbt_valid_to timestamp, dbt_is_deleted text);
+        INSERT INTO snapshot VALUES
+            (1, 'a', NULL, 1.234, 'x', '2024-01-01', '2024-02-01', 'False'),
+            (1, 'a', NULL, 1.2340, 'x', '2024-02-01', NULL, 'False'),
+            (2, 'b', '2020-01-31', 2, 'x', '2024-01-01', '2024-02-01', 'False'),
+            (2, 'b', '2020-01-31', 2, 'x', '2024-02-01', '2024-03-01', 'True'),
+            (2, 'b', '2020-01-31', 2, 'x', '2024-03-01', 'infinity', 'False')""")
+    assert adopt(register, "--from-table", "snapshot").code == 0
+    assert register.select(PERIODS) == [
+        ("1", "a", JAN, OPEN),
+        ("2", "b", JAN, FEB),
+        ("2", "b", MAR, OPEN),
+    ]
+    assert adopt(register, "--from-table", "snapshot").code == 2
+    delivery = units("1;a;;1,234", "2;c;31.01.2020;2", header="Id;Name;Since;Unit price")
+    assert register.counts(delivery) == (0, 1, 0)
+    older = register.run(register.project.write("a.csv", delivery), "--valid-from", "2024-02-15")
+    assert "lies within the history" in older.err
+    for left in (3, 0):
+        assert register.dds("import", "undo", "register", "--yes").code == 0
+        assert len(register.select(["Id"])) == left
+
+
+def test_every_spelling_of_open_is_one(register):
+    ends = ["", "NULL", r"\N", "2999-12-31 00:00+01", "9999-12-31 23:59:59.9999999", "31.12.2099"]
+    ends += ["infinity", "0000-00-00 00:00:00", "current", "1900-01-01"]
+    rows = [f"{key};a;;2024-01-01;{end}" for key, end in enumerate(ends)]
+    assert '"current" is not a time' in from_file(register, *rows).err
+    assert (
+        from_file(register, *rows, options=["--open", "current", "--open", "1900-01-01"]).code == 0
+    )
+    assert register.counts(units(*(f"{key};a;" for key in range(len(ends))))) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("first_end", "message"),
+    [
+        ("2024-03-01", '"1": row 2 from 2024-01-01T00:00+00:00, to 2024-03-01T00:00+00:00; row 3'),
+        ("", "overlap in 1 place"),
+        ("2023-01-01", "end before they begin"),
+        ("2024-01-31", "--inclusive-end day"),
+    ],
+)
+def test_periods_that_do_not_fit_are_refused_with_examples(register, first_end, message):
+    rows = (f"1;a;;2024-01-01;{first_end}", "1;b;;2024-02-01;")
+    result = from_file(register, *rows)
+    assert result.code and message in result.err and register.everything() == {}
+    if "inclusive" in message:
+        assert from_file(register, *rows, options=message.split()).code == 0
+        assert register.select(PERIODS) == [("1", "a", JAN, FEB), ("1", "b", FEB, OPEN)]
+
+
+def test_rows_with_another_open_end_are_not_doubled_and_can_be_repaired(register):
+    rows = units("1;a;", "2;b;soon")
+    register.load(rows)
+    register.project.sql("""UPDATE register."Units"
+        SET "ValidTo" = '2999-12-31 00:00+01', "UniqueCurrentKey" = md5("Id")""")
+    assert "dds import adopt register Units" in register.refuse(rows)
+    assert "is kept as" in adopt(register).json["report"][0]
+    register.unlock()
+    assert register.counts(rows) == (0, 0, 0) and len(register.select(["Id"])) == 2
