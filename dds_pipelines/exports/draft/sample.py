@@ -16,6 +16,7 @@ from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.resemblance import kind_of
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.tabular.arrays import tidy, without_nul
+from dds_pipelines.tabular.headers import Wildcard
 
 _MOST_CELLS = 2_000_000
 _MOST_TITLES = 40
@@ -49,6 +50,14 @@ class Sample(Table):
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         yield self.rows
+
+    def lasting_name(self, name: str) -> str:
+        """The name by which this download and the next one find a column."""
+        if f"{name} (2)" in self.names:
+            return f"{name} (1)"
+        lasting = vocabulary.lasting_name(name)
+        is_unique = lasting == name or sum(map(Wildcard(lasting).fits, self.names)) == 1
+        return lasting if is_unique else name
 
     def joined(self, names: Sequence[str]) -> pa.Array:
         """The name that these columns give each row together."""

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.errors import BadData, UsageError
 from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.times import Timing
-from dds_pipelines.exports.series.readings import Mask, Numbers
+from dds_pipelines.exports.series.readings import Mask
 from dds_pipelines.exports.sources.timeline import is_about
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, Notation
@@ -53,6 +53,7 @@ class Contents:
             raise BadData(f"{sample.file} has no column of numbers beside its times.")
         self._others = [name for name in names if name not in (*self.flags, *self.values)]
         self.point_columns, self.variety_columns = self._naming_columns()
+        self._refuse_crowded_times()
 
     @property
     def left_out(self) -> list[str]:
@@ -92,7 +93,7 @@ class Contents:
                 column,
                 point,
                 self._flags_of(column),
-                self._unit(column, rows),
+                self.unit(column, rows),
                 rows,
             )
 
@@ -101,7 +102,7 @@ class Contents:
         names = self._sample.joined(self.variety_columns)
         for name in names.filter(self.rows).unique()[:_MOST_VARIETIES_LISTED].to_pylist():
             rows = np.asarray(pc.equal(names, name).fill_null(False)) & self.rows
-            unit = self._unit(column, rows) or vocabulary.unit_in(name)
+            unit = self.unit(column, rows) or vocabulary.unit_in(name)
             yield Variety(name, column, None, self._flags_of(column), unit, rows)
 
     def _own_table(self) -> Sequence[str]:
@@ -152,39 +153,51 @@ class Contents:
         full = [name for name in self._others if self._filled(name) == self.rows.sum()]
         points = [name for words in vocabulary.POINT for name in full if words.occur_in(name)][:1]
         varieties = [n for n in full if vocabulary.VARIETY.occur_in(n) and n not in points][:1]
-        keys = self._keys(self._timing.start.local[self.rows], [*points, *varieties])
-        is_usual = self._is_of_usual_length()[self.rows]
-        while others := [name for name in full if name not in (*points, *varieties)]:
-            counts = {n: len(np.unique(self._keys(keys, [n])[is_usual])) for n in others}
-            best = max(counts, key=counts.__getitem__)
-            # A row's own number tells all rows apart, and a remark may differ in a repeated hour.
-            is_name = 2 * len(self._cells(best).unique()) <= max(len(keys), 4)
-            if not is_name:
-                full.remove(best)
-            elif counts[best] - (before := len(np.unique(keys[is_usual]))) > min(before / 20, 50):
-                (varieties if points or self._reads_like_varieties(best) else points).append(best)
-                keys = self._keys(keys, [best])
-            else:
-                break
+        codes = list(filter(self._may_be_code, self.values)) if self.values[1:] else []
+        while name := self._next_name([*points, *varieties], [*full, *codes]):
+            is_variety = points or vocabulary.KIND.occur_in(name)
+            (varieties if is_variety else points).append(name)
+            if name in codes:
+                self.values.remove(name)
+                codes = []
         if self.values[1:]:
             # The columns are the varieties then. What never changes need not be part of a name.
             return points + [n for n in varieties if len(self._cells(n).unique()) > 1], []
         return points, varieties
 
-    def _reads_like_varieties(self, name: str) -> bool:
-        return vocabulary.UNIT_COLUMN.occur_in(name) or without_number(name).lower() in (
-            "type",
-            "typ",
-            "kind",
-        )
+    def _may_be_code(self, name: str) -> bool:
+        """Whole numbers without a unit may number the meters, if they stand before the values."""
+        if name != self.values[0] or vocabulary.unit_in(name) or vocabulary.SLOT.occur_in(name):
+            return False
+        return bool(matches(self._cells(name), r"^\d+$").true_count == self.rows.sum())
 
-    def _keys(self, keys: Numbers, names: Iterable[str]) -> Numbers:
-        """Numbers that differ where the given ones do, or the cells of any of these columns."""
+    def _next_name(self, chosen: Sequence[str], others: Sequence[str]) -> str | None:
+        """The column that tells most further rows apart, if those are more than a repeated hour."""
+        # A row's own number tells all rows apart, but names nothing.
+        most = max(self.rows.sum() // 2, 2)
+        names = (n for n in others if n not in chosen and len(self._cells(n).unique()) <= most)
+        counts = {name: self._count_distinct([*chosen, name]) for name in names}
+        before, best = self._count_distinct(chosen), max(counts, key=counts.__getitem__, default="")
+        return best if best and counts[best] - before > min(before / 20, 50) else None
+
+    def _refuse_crowded_times(self) -> None:
+        naming = [*self.point_columns, *self.variety_columns]
+        times = self._count_distinct(naming)
+        if self._count_distinct([*naming, *self.values[:3]]) > 1.5 * times + 4:
+            raise UsageError(
+                f"{self._sample.file} has several values for most of its times, and no column "
+                "names their series in every row. If the time of day has a column of its own, "
+                "set `time_column` to both. If it holds several tables, save each by itself."
+            )
+
+    def _count_distinct(self, names: Iterable[str]) -> int:
+        """How many rows differ in their time, or in any of these columns."""
+        keys = self._timing.start.local[self.rows]
         for name in names:
-            cells = self._cells(name).dictionary_encode()
+            cells = self._cells(name).dictionary_encode(null_encoding="encode")
             ranks = np.unique(keys, return_inverse=True)[1]
             keys = ranks * len(cells.dictionary) + np.asarray(cells.indices)
-        return keys
+        return len(np.unique(keys[self._is_of_usual_length()[self.rows]]))
 
     def _is_of_usual_length(self) -> Mask:
         if (lengths := self._timing.lengths) is None:
@@ -200,7 +213,7 @@ class Contents:
         right = (name for name in names if place(name) > place(column))
         return next(right, names[0] if len(names) == 1 else None)
 
-    def _unit(self, column: str, rows: Mask) -> str | None:
+    def unit(self, column: str, rows: Mask) -> str | None:
         """From the header, a row of units below it, a column of units, or the titles above."""
         labels = self._sample.text(column)[: int(self.rows.argmax())].drop_null().to_pylist()
         if unit := next(filter(None, map(vocabulary.unit_in, [column, *labels[::-1]])), None):

@@ -44,7 +44,7 @@ _FORMATS = {
 _EITHER_ORDER = r"^\d\d?[-/]\d\d?[-/]\d{4}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """One or two columns that hold a time in most rows."""
 
@@ -108,12 +108,16 @@ class Timing:
 
 def find_timing(sample: Sample, stated: tuple[str, ...]) -> Timing:
     """Choose the time columns, or take the stated ones, and find the ends that go with them."""
+    stated = tuple(name if name in sample.names else name.removesuffix(" (1)") for name in stated)
     sample.require(stated)
     found = list(_candidates(sample))
+    bare = [one for one in found if _is_bare_number(sample, one)]
+    varying = [one for one in bare if not one.stamps.unreadable.any() and np.ptp(one.local)]
+    found = [one for one in found if one not in bare] or varying[:1]
     if stated and not any(one.names == stated for one in found):
         found += filter(None, [_candidate(sample, stated)])
     pairs = [(start, end) for start in found for end in found if _is_end_of(end, start)]
-    starts = [one for one in found if not any(one is end for _, end in pairs)] or found
+    starts = [one for one in found if one not in [end for _, end in pairs]] or found
     if stated:
         starts = [one for one in found if one.names == stated]
     if not starts:
@@ -147,6 +151,10 @@ def _candidates(sample: Sample) -> Iterator[Candidate]:
 
 def _is_clock(sample: Sample, name: str) -> bool:
     text = sample.text(name).drop_null()[:_ROWS_TRIED]
+    if vocabulary.HOUR.occur_in(name) and matches(text, r"^([01]?\d|2[0-5])$").true_count == len(
+        text
+    ):
+        return len(text) > 0
     # 12.30 is rather a number, unless the header says otherwise.
     has_mark = vocabulary.TIME.occur_in(name) or pc.match_substring(text, ":").true_count
     return bool(has_mark and 2 * matches(text, _CLOCK_CELL).true_count > len(text))
@@ -174,18 +182,13 @@ def _candidate(sample: Sample, names: tuple[str, ...]) -> Candidate | None:
                 f'{sample.file}, column "{names[0]}": no date tells whether the day or the month '
                 f"comes first. Set `{next(iter(settings))}` to {choice}."
             )
-    is_number = matches(text, r"^[\d.,]+$").true_count and matches(text, r"^\d{8}").true_count
-    if is_number and len(names) == 1 and not _counts_time(names[0], stamps):
-        return None
     return Candidate(names, settings, doubt, stamps)
 
 
-def _counts_time(name: str, stamps: Stamps) -> bool:
+def _is_bare_number(sample: Sample, one: Candidate) -> bool:
     """A meter's number or reading may look like Unix time or like 20240131."""
-    if vocabulary.TIME.occur_in(name):
-        return True
-    local = np.asarray(stamps.times.local.drop_null().view(pa.int64()))
-    return not stamps.unreadable.any() and _spacing(local) >= 60 * SECOND
+    is_number = matches(sample.text(one.names[0]), r"^\d{8,}([.,]\d+)?$").true_count
+    return bool(is_number) and len(one.names) == 1 and not one.is_called(vocabulary.TIME)
 
 
 def _settings(sample: Sample, text: pa.Array) -> Iterator[dict[str, str]]:

@@ -24,6 +24,9 @@ END = Words(
 # A meter is read when its interval is over.
 READ_AT = Words("messzeitpunkt ablesezeit* settlementdate horodate")
 TIME = Words("*time* *zeit* *stamp* *date *datum ts epoch unix moment created")
+HOUR = Words("hour hr he stunde uur hora heure ora")
+# What numbers the parts of a day.
+SLOT = Words("hour hr he stunde uur hora heure ora *period* *interval* slot position quarter")
 UTC = Words("utc gmt")
 # From the surest sign of a point of measurement to the weakest.
 POINT = (
@@ -32,6 +35,7 @@ POINT = (
     Words("meter meternummer z[aä]e?hler z[aä]e?hlernummer contador serial device sensor plant"),
 )
 VARIETY = Words("obis* register read.type direction *richtung channel kanal variety quantity")
+KIND = Words("type typ kind art unit units *einheit eenheid")
 IDENTIFIER = Words("id nr no number *nummer serial code contract anlage factor type typ index")
 FLAG = Words("*status* quality qualit[aä]e?t kwaliteit estado flag*")
 # These head a column of flags only if it holds no numbers.
@@ -47,9 +51,11 @@ _SPELLINGS = {unit.lower(): unit for unit in ("kWh", "kW", "Wh", "kvarh", "kvar"
 _IN_BRACKETS = re.compile(r"\[([^\[\]]{1,8})\]")
 _METERING_POINT = re.compile(r"\b[A-Z]{2}\d{4}\w{20,}\b")
 _DATE = r"(?:\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d)(?: \d\d:\d\d(?::\d\d)?)?"
+_ENERGY = r"(?i:[kmg]?wh|m[3³])"
 # A range of dates, or a total before its unit, as in "Load (306,499 kWh)".
 _CHANGING = re.compile(
-    rf"{_DATE}(?: ?(?:-|–|to|bis) ?{_DATE})?|(?<=[(:] )?-?\d[\d.,]*(?= ?(?i:[kmg]?wh|m[3³])\))"
+    rf"{_DATE}(?: ?(?:-|–|to|bis) ?{_DATE})?"
+    rf"|(?<![\w.,])-?\d+(?:(?:[.,]\d+)*(?= ?{_ENERGY}\))|(?:[.,]\d\d+)?[.,]\d+(?= ?{_ENERGY}))"
 )
 
 

@@ -52,8 +52,11 @@ def draft_export(
     paths = {folder: new_file(project_folder.config / folder, name) for folder in _FOLDERS}
     label = project_folder.label(file.absolute())
     of_files = {key: value for key, value in stated.items() if key in FileOptions.model_fields}
-    source = SourceDraft(Sample(file, label, _validated(FileOptions, of_files)), name, stated)
-    zone = _zone(project_folder, source, stated)
+    options = _validated(FileOptions, of_files)
+    zone = ZoneInfo(options.timezone) if options.timezone else project_folder.zone
+    source = SourceDraft(Sample(file, label, options), name, stated, zone)
+    if not options.timezone:
+        _use_zone_of_project(project_folder, source)
     spec = _validated(FileSource, source.settings | {"still_seconds": 0})
     reader = FileReader(project_folder, name, "The draft", spec, Unwatched(), remember=False)
     found = _try(reader, source, zone)
@@ -102,12 +105,8 @@ def _validated(model: Any, values: Mapping[str, Any]) -> Any:
     return validate(model, literal(values), "The draft", lambda _: None)
 
 
-def _zone(
-    project_folder: ProjectFolder, source: SourceDraft, stated: Mapping[str, Any]
-) -> ZoneInfo:
-    """The job's zone, which is also that of local times in the file."""
-    if "timezone" in stated:
-        return ZoneInfo(stated["timezone"])
+def _use_zone_of_project(project_folder: ProjectFolder, source: SourceDraft) -> None:
+    """For the job in any case, but for local times only if the project states its zone."""
     zone, start = project_folder.zone, source.timing.start
     if start.has_offsets or start.is_called(vocabulary.UTC):
         source.notes.append(
@@ -121,7 +120,6 @@ def _zone(
             f"{source.settings['path']}: the times carry no offset. Set `timezone` to their zone, "
             "such as Europe/Vienna."
         )
-    return zone
 
 
 def _try(reader: FileReader, source: SourceDraft, zone: ZoneInfo) -> Draft:

@@ -88,6 +88,8 @@ def search(catalog: Iterable[Series], wanted: Search) -> list[Series]:
     if wanted.exclude:
         is_excluded = matcher(wanted.exclude)
         found = [s for s in found if not (is_excluded(s.point) or is_excluded(s.name))]
+    if wanted.max_confidentiality:
+        found = [s for s in found if s.confidentiality <= wanted.max_confidentiality]
     for field, values in wanted.where.items():
         fits = matcher(values)
         found = [s for s in found if (value := s.metadata.get(field)) is not None and fits(value)]

@@ -1,6 +1,5 @@
 """Reads series from CSV, xlsx and Parquet files, where they stand in columns or in rows."""
 
-import glob
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -27,6 +26,7 @@ from dds_pipelines.exports.sources.known_series import RowName, known_names, rem
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.still_files import state_of, while_still
 from dds_pipelines.sources.files import open_table
+from dds_pipelines.sources.folders import find_files
 from dds_pipelines.sources.table import Table
 from dds_pipelines.tabular.headers import Wildcard
 
@@ -172,12 +172,7 @@ class FileReader:
             yield table
 
     def _paths(self) -> list[Path]:
-        # Only * is special, since names such as "load [MWh].csv" are common.
-        pattern = "*".join(map(glob.escape, self.spec.path.split("*")))
-        names = glob.glob(pattern, root_dir=self.project_folder.root, recursive=True)  # noqa: PTH207
-        paths = [self.project_folder.path(name) for name in sorted(names)]
-        # Excel keeps a ~$ file beside each open workbook.
-        if files := [path for path in paths if not path.is_dir() and path.name[:2] != "~$"]:
+        if files := find_files(self.project_folder.root, self.spec.path):
             return files
         raise Unreachable(f'The source "{self.name}" finds no file at {self.spec.path}.')
 

@@ -84,6 +84,7 @@ class TimeColumns:
         day, clock = (tidy(batch.text(name)) for name in self.names)
         day = pc.replace_substring_regex(day, _MIDNIGHT, "") if _has(day, ":") else day
         clock = pc.replace_substring_regex(clock, _WHOLE_DAY, "24:00")
+        clock = pc.replace_substring_regex(clock, r"^(\d\d?)$", r"\1:00")
         return pc.binary_join_element_wise(day, clock, " ")
 
     def _parser(self, notation: Notation, part: Callable[[pa.Array], pa.Array]) -> ColumnParser:

@@ -131,6 +131,23 @@ LAYOUTS = {
         "01/13/2023 12:00 AM,0.56,kwh\n01/13/2023 12:15 AM,0.51,kwh\nTotal,1.07,\n",
         "Usage 01-13T00:00 0.56; Usage 01-13T00:15 0.51",
     ),
+    "hours that are numbered up to 24": Layout(
+        "Date,Hour,Demand MW\n2023-01-02,23,5.5\n2023-01-02,24,6.5\n",
+        "Demand 22:00 5.5; Demand 23:00 6.5",
+        "MW",
+        "1h",
+    ),
+    "a local day in UTC, by its ends": Layout(
+        "ts,kWh\n2023-01-01T23:30Z,1\n2023-01-02T00:00Z,2\n2023-01-02T23:00Z,3\n",
+        "value 00:00 1; value 00:30 2; value 23:30 3",
+        interval="30min",
+    ),
+    "meters that are only numbered": Layout(
+        "Kunde;Tag;kWh\n7;02.01.2023;1\n8;02.01.2023;2\n7;03.01.2023;3\n8;03.01.2023;4\n",
+        "value 00:00 1; value 01-03T00:00 3; value 00:00 2; value 01-03T00:00 4",
+        interval="1d",
+        point="7",
+    ),
     "UTC by its header": Layout(
         "Date/time UTC,Energy Wh\n2023-01-02 00:00,30.70\n2023-01-02 00:10,33.70\n",
         "Energy 01:00 30.70; Energy 01:10 33.70",

@@ -99,6 +99,7 @@ def test_what_the_file_leaves_open_is_named_and_nothing_is_written(
         ("name;v\nA;1\n", "no column holds times"),
         ("t;v\n2023-01-02;high\n", "no column of numbers"),
         ("t;v\n2023-01-02;1\nMeter B;\n2023-01-02;2\n", "line 3"),
+        ("day;period;v\n" + "".join(f"2023-01-02;{n};{n}\n" for n in range(48)), "several values"),
     ],
 )
 def test_a_file_that_cannot_be_exported_is_explained(project, dds, text, complaint):
@@ -108,7 +109,10 @@ def test_a_file_that_cannot_be_exported_is_explained(project, dds, text, complai
 
 
 def test_each_meter_is_expected_to_send_only_what_it_has(project, dds):
-    rows = "".join(f"E1,2023-01-0{day},1,2\nG1,2023-01-0{day},3,\n" for day in (2, 3))
-    dds("export", "draft", "m", download(project, f"meter,date,low,high\n{rows}"), *IN_VIENNA)
-    names = [one.name for one in Sources(ConfigLoader(project.project_folder)).catalog("m")]
-    assert names == ["E1/high", "E1/low", "G1/low"]
+    times = [f"2023-01-02 {n // 4:02}:{n % 4 * 15:02}" for n in range(40)]
+    rows = [*(f"E1,{time},1,2" for time in times), *(f"G1,{time},3," for time in times[::4])]
+    text = "\n".join(["meter,end,low,high", *rows])
+    dds("export", "draft", "m", download(project, text), *IN_VIENNA)
+    found = Sources(ConfigLoader(project.project_folder)).catalog("m")
+    intervals = {one.name: format_interval(one.interval) for one in found}
+    assert intervals == {"E1/high": "15min", "E1/low": "15min", "G1/low": "1h"}

@@ -1,0 +1,70 @@
+"""Tells whether a file's times mark the starts or the ends of their intervals."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from dds_pipelines.core.calendars import MICROSECOND, offset_at
+from dds_pipelines.core.errors import UsageError
+from dds_pipelines.exports.config.source_spec import read_interval
+from dds_pipelines.exports.draft import vocabulary
+from dds_pipelines.exports.draft.times import Candidate
+from dds_pipelines.exports.series.clocks import DAY, HOUR, SECOND
+from dds_pipelines.exports.sources.time_columns import Midnights, clock_readings
+from dds_pipelines.tabular.arrays import matches
+from dds_pipelines.tabular.cells import as_text
+
+
+class Marks(NamedTuple):
+    """A value for `timestamp_marks`, and why. Unset, runs keep watching for signs of ends."""
+
+    setting: Literal["start", "end"] | None = None
+    reason: str = ""
+    is_confirmed: bool = True
+
+
+def find_marks(times: Candidate, intervals: Collection[str], zone: ZoneInfo, file: str) -> Marks:
+    """By the header, and by the first and last time. Half a sign of ends is an error."""
+    length = min(read_interval(one) // MICROSECOND for one in intervals)
+    doubt = UsageError(
+        f'{file}: the times in "{times.names[-1]}" may mark the starts or the ends of their '
+        "intervals, and a wrong guess would shift every value. Look up what the portal writes, "
+        "and set `timestamp_marks` to start or end."
+    )
+    cells, is_end = as_text(times.stamps.cells), times.is_called(vocabulary.END)
+    if is_end != times.is_called(vocabulary.START):
+        # A last day may be meant as a whole, or by the midnight at which it begins.
+        if is_end and length == DAY and not matches(cells, ":").true_count:
+            raise doubt
+        return Marks("end" if is_end else "start", "as the header says")
+    if matches(cells, "[ T]24[:.]00").true_count:
+        return Marks("end", "the file has the time 24:00")
+    if length >= DAY:
+        return Marks()
+    first, last = _times_of_day(times, zone)
+    # The hours of a day in UTC run from 01:00 to 00:00 in Vienna, so those prove nothing.
+    counts = not times.is_utc or length % HOUR != 0
+    if counts and (first, last) == (length, 0):
+        return Marks("end", "the file begins one interval after midnight")
+    is_read_at, is_whole_days = (
+        times.is_called(vocabulary.READ_AT),
+        (first, last) == (0, DAY - length),
+    )
+    if is_read_at and not is_whole_days:
+        return Marks("end", "a meter is read when its interval is over")
+    if is_read_at or (counts and first != 0 and (first == length or last == 0)):
+        raise doubt
+    return Marks(is_confirmed=is_whole_days)
+
+
+def _times_of_day(times: Candidate, zone: ZoneInfo) -> tuple[int, int]:
+    """Of the earliest and latest row. A file in UTC may hold its own days, or local ones."""
+    written = times.stamps.times
+    local = clock_readings(Midnights().moved_to_next_day(written) if times.names[1:] else written)
+    extremes = np.array([local[times.has_time].min(), local[times.has_time].max()])
+    if times.is_utc and (extremes % DAY).all():
+        extremes += [offset_at(zone, int(m // SECOND)) * SECOND for m in extremes]
+    first, last = (extremes % DAY).tolist()
+    return first, last
