@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dds_pipelines.config.documents import read_document
+from dds_pipelines.config.documents import read_document, read_text
 from dds_pipelines.config.editing import EditedMeanwhile, edit_file
 from dds_pipelines.config.folder import ConfigFolder, hash_files
 from dds_pipelines.config.validation import validate
@@ -18,6 +19,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports import ConfigLoader
 from dds_pipelines.storage.durable import sync
 from dds_pipelines.storage.file_locks import exclusive
+from dds_pipelines.web.access.accounts import Accounts
 from dds_pipelines.web.access.model import Refused
 from dds_pipelines.web.forms.fields import FLAG, NUMBER, Format, whole_number
 from dds_pipelines.web.toolkit.errors import FormErrors, NotFound
@@ -26,6 +28,19 @@ from dds_pipelines.web.toolkit.request_context import RequestContext
 _NAME = re.compile(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*")
 _LONGEST_NAME = 60
 _LONGEST_TEXT = 100_000
+_LONGEST_AUDITED = 300
+# What the validator says to the writer of a file, and what a form says instead.
+_FORM_WORDS = {
+    r" Add it\.": "",
+    r"valid integer.*": "whole number.",
+    r"valid (number|decimal).*": "number, such as 0.5.",
+    r"(be )?(in )?a valid time.*": "be a time of day, such as 06:00.",
+    r"greater than or equal to": "at least",
+    r"less than or equal to": "at most",
+    r"(Tuple|List|Value) should have at least 1 item.*": "Choose at least one.",
+    r"(Tuple|List|Value) should have at most (\d+) items.*": r"Give at most \2.",
+    r"^(This value does not fit|It has no value)\. ": "",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,8 @@ class Document:
         self.loader = ConfigLoader(self.project_folder)
         self.folder = kind.folder(self.loader)
         self.is_new = name is None
+        # The fields whose values stay out of the audit trail, which admins of any clearance read.
+        self.confidential: Collection[str] = ()
         self.name = context.field("name") if name is None else name
         if not self.is_new and name not in self.folder.names:
             raise NotFound(f'There is no {self.folder.noun} "{name}".')
@@ -101,6 +118,9 @@ class Document:
             raise self._conflict(changed)
         document, errors = self._with({name: sent[name] for name in changed})
         errors |= self._name_errors()
+        is_handed_over = "author" in changed and sent["author"]
+        if is_handed_over and not Accounts(self._context.connection).find(sent["author"]):
+            errors["author"] = "There is no such account."
         try:
             label = "the form" if "name" in errors else self.label
             spec = validate(self.folder.model, document, label, self.project_folder.variable)
@@ -111,7 +131,7 @@ class Document:
         if errors:
             raise FormErrors(errors)
         if changed:
-            self._write(document, changed)
+            self._write(document, changed, sent)
 
     def submitted(self) -> dict[str, str]:
         """Return the values that the form sent.
@@ -171,7 +191,9 @@ class Document:
             places += [n for n in self.kind.fields if n.startswith(f"{problem.field}.")]
             if problem.file == label and places:
                 text = f"{problem.message.rstrip('.')}. {problem.remedy}"
-                errors.setdefault(places[0], text.replace(" Add it.", "").strip())
+                for pattern, words in _FORM_WORDS.items():
+                    text = re.sub(pattern, words, text)
+                errors.setdefault(places[0], text.strip())
             else:
                 errors[""] = f"{errors.get('', '')}\n{problem.public}".strip()
         return errors
@@ -184,7 +206,7 @@ class Document:
         marks = {name: f"Saved now: {self.values[name] or '(nothing)'}" for name in differing}
         return FormErrors({"": notice} | marks, 409)
 
-    def _write(self, document: dict[str, Any], changed: list[str]) -> None:
+    def _write(self, document: dict[str, Any], changed: list[str], sent: Mapping[str, str]) -> None:
         for name, form in self.kind.fields.items():
             # A changed group of fields is written whole, and its numbers were read as text.
             if form is NUMBER and isinstance(text := _at(document, name), str):
@@ -197,7 +219,29 @@ class Document:
         except EditedMeanwhile:
             raise self._conflict([]) from None
         action = "create" if self.is_new else "edit"
-        self._context.audit(action, f"{self.kind.noun} {self.name}", ", ".join(changed))
+        self._context.audit(action, f"{self.kind.noun} {self.name}", self._changes(changed, sent))
+
+    def _changes(self, changed: list[str], sent: Mapping[str, str]) -> str:
+        """Each changed field with its old and new value, for the audit trail."""
+
+        def line(name: str) -> str:
+            texts = [sent[name]] if self.is_new else [self.values[name], sent[name]]
+            shown = " -> ".join(text[:_LONGEST_AUDITED] or "(nothing)" for text in texts)
+            return f"{name}: {'(confidential)' if name in self.confidential else shown}"
+
+        return "\n".join(map(line, changed))
+
+
+def users_of(folder: ConfigFolder[Any], name: str, uses: Callable[[Any], bool]) -> list[str]:
+    """The files whose spec `uses` something, and the broken ones that mention its name."""
+    users, word = [], re.compile(rf"(?<![\w-]){re.escape(name)}(?![\w-])")
+    for other in folder.names:
+        try:
+            users += [other] * uses(folder.get(other))
+        except InvalidConfig:
+            with suppress(InvalidConfig):
+                users += [other] * bool(word.search(read_text(folder.path(other), "")))
+    return users
 
 
 def comparable(name: str) -> str:

@@ -15,11 +15,15 @@ from dds_pipelines.gateways import (
     Grid,
     GridRow,
     InventorySlice,
+    Select,
+    describe_years,
     grid_of,
     inventory_of,
+    reopen_years,
     request_for,
 )
 from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.toolkit.concerns import broken_page, health_of
 from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
 from dds_pipelines.web.toolkit.paging import matches, page_of
 from dds_pipelines.web.toolkit.rendering import link
@@ -40,9 +44,8 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
     """A gateway's page, with its inventory and runs."""
     try:
         gateway: Gateway = find_job(context, "gateway", name)
-    except InvalidConfig as error:
-        values = {"name": name, "flow": "gateway", "may_edit": False}
-        return context.page("broken_job", problems=error.problems, **values)
+    except InvalidConfig:
+        return broken_page(context, "gateway", name)
     found, search = _read(gateway), context.query.get("q", "")
     grid = Grid([], []) if isinstance(found, str) else found
     rows = [row for row in sorted(grid.rows, key=_is_fine) if matches(search, row.label)]
@@ -50,6 +53,7 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
     return context.page(
         "gateway",
         gateway=gateway,
+        health=health_of(context, "gateway", name),
         trouble=found if isinstance(found, str) else "",
         grid=replace(grid, rows=page.rows),
         page=page,
@@ -80,6 +84,18 @@ def verify_gateway(context: RequestContext, name: str) -> Response:
     request = request_for(gateway, years=filter(None, context.fields("year")))
     runs = start_refresh(context, gateway, [replace(request, verify=True)])
     return context.back(link("runs", runs[0].id), started_notice(runs))
+
+
+@routes.add("POST", "/dds/gateways/{name}/reopen", Role.ADMIN)
+def reopen_year(context: RequestContext, name: str) -> Response:
+    """Reopen one tenant's closed year."""
+    gateway: Gateway = find_job(context, "gateway", name)
+    select = Select().overridden(
+        tenants=[context.field("tenant")], fiscal_years=[context.field("year")]
+    )
+    years = describe_years(reopen_years(gateway, select))
+    context.audit("reopen year", f"gateway {gateway.name}", years)
+    return context.back(link("gateways", gateway.name), f"Reopened {years}. Refresh to load it.")
 
 
 def _losses(gateway: Gateway) -> list[dict[str, object]]:

@@ -81,8 +81,6 @@ def _check(context: RequestContext, document: Document, spec: ExportSpec) -> Non
         _require_unused_name(context, document)
     job = document.loader.job(document.name, spec)
     of_author = clearance_of(context.connection, spec.author) if spec.author else None
-    if spec.author != document.author and of_author is None:
-        document.refuse("author", "There is no such account")
     try:
         level = highest_level(document.loader, job.blocks)
     except DdsError as error:

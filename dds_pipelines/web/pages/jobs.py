@@ -7,11 +7,11 @@ from starlette.responses import Response
 
 from dds_pipelines.core.calendars import Calendar, Window
 from dds_pipelines.core.errors import InvalidConfig, UsageError
-from dds_pipelines.exports import ExportJob, set_active
-from dds_pipelines.runs.flow import Level
+from dds_pipelines.exports import ExportJob, backfill_windows, set_active
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.forms.document import Document
 from dds_pipelines.web.pages.job_form import EDITOR, JOB
+from dds_pipelines.web.toolkit.concerns import broken_page, health_of
 from dds_pipelines.web.toolkit.errors import FormErrors
 from dds_pipelines.web.toolkit.ownership import dagster_link, export_job
 from dds_pipelines.web.toolkit.paging import matches, page_of
@@ -19,12 +19,14 @@ from dds_pipelines.web.toolkit.ranges import range_values, read_range
 from dds_pipelines.web.toolkit.rendering import link
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
-from dds_pipelines.web.toolkit.starting import start_export
+from dds_pipelines.web.toolkit.run_access import download_check
+from dds_pipelines.web.toolkit.starting import start_export, started_notice
 from dds_pipelines.web.widgets.strips import strip_of
 
 routes = Routes()
 
 _RUNS_SHOWN = 20
+_FIELDS = ("from", "to", "replace")
 
 
 @routes.add("GET", "/dds/jobs", Role.USER)
@@ -58,23 +60,33 @@ def job_detail(context: RequestContext, name: str) -> Response:
     """Show an export job, or the problems of its config."""
     try:
         return _detail(context, export_job(context, name))
-    except InvalidConfig as error:
+    except InvalidConfig:
         may_edit = context.account.controls(Document(context, JOB, name).author)
-        values = {"name": name, "flow": "export", "may_edit": may_edit}
-        return context.page("broken_job", problems=error.problems, **values)
+        return broken_page(context, "export", name, may_edit)
 
 
 @routes.add("POST", "/dds/jobs/{name}/run", Role.USER)
 def run_job(context: RequestContext, name: str) -> Response:
-    """Request an export of the range in the form."""
+    """Request an export of the range in the form, as one run or as a backfill of its windows."""
     job = export_job(context, name)
     context.account.require_control(job.spec.author)
-    values = {side: context.field(side) for side in ("from", "to")}
+    values = {name: context.field(name) for name in _FIELDS}
+    replace, mode = bool(values["replace"]), context.field("backfill")
     try:
         window = read_range(values, job.zone)
+        if not mode:
+            [run] = start_export(context, job, [window], replace=replace)
+            return context.redirect(link("runs", run.id))
+        windows = backfill_windows(job, window, context.now)
+        runs = start_export(
+            context, job, windows, "backfill", only_missing=mode == "missing", replace=replace
+        )
     except FormErrors as error:
         return _detail(context, job, values, error.errors)
-    return context.redirect(link("runs", start_export(context, job, [window])[0].id))
+    except UsageError as error:
+        return _detail(context, job, values, {"": str(error)})
+    notice = started_notice(runs) if runs else "All windows of that range are exported already."
+    return context.redirect(link("jobs", name), notice)
 
 
 @routes.add("POST", "/dds/jobs/{name}/activate", Role.USER)
@@ -120,16 +132,20 @@ def _detail(
     values: Mapping[str, str] | None = None,
     errors: Mapping[str, str] | None = None,
 ) -> Response:
+    # A link from a concern or an error fills the form in.
+    linked = {name: context.query[name] for name in _FIELDS if name in context.query}
     return context.page(
         "job",
         400 if errors else 200,
         job=job,
         may_control=context.account.controls(job.spec.author),
         cells=strip_of(job, context.ledger, context.now),
-        concerns=[c for c in job.concerns(context.ledger, context.now) if c.level >= Level.WARNING],
+        zone=job.zone,
+        health=health_of(context, job.flow, job.name),
+        is_offered=download_check(context),
         runs=context.ledger.history(job.flow, job.id, _RUNS_SHOWN),
         in_dagster=dagster_link(job),
-        values=values or range_values(_usual_range(context, job), job.zone),
+        values=values or range_values(_usual_range(context, job), job.zone) | linked,
         errors=errors or {},
     )
 

@@ -14,7 +14,7 @@ from dds_pipelines.config.model import ZoneName
 from dds_pipelines.config.validation import validate
 from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.core.calendars import Window, format_time, moment_at
-from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
 from dds_pipelines.exports import (
     Catalogs,
     EmptyBlock,
@@ -29,15 +29,17 @@ from dds_pipelines.web.toolkit.errors import FormErrors
 from dds_pipelines.web.toolkit.ownership import export_job
 from dds_pipelines.web.toolkit.paging import page_of
 from dds_pipelines.web.toolkit.ranges import range_values, read_range
-from dds_pipelines.web.toolkit.rendering import HEADERS, link
+from dds_pipelines.web.toolkit.rendering import HEADERS
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.chart import Chart, Line, draw
-from dds_pipelines.web.widgets.sampling import Sample, first_rows, sample
+from dds_pipelines.web.widgets.sampling import Sample, first_rows, is_cut, sample
 
 routes = Routes()
 
 _DEFAULT_DAYS = 14
+# How long the source gets, since a locked table would keep the page waiting for ever.
+_SHOW_SECONDS, _DOWNLOAD_SECONDS = 20, 300
 # As many as there are colours.
 _SERIES_PER_PAGE = 8
 _MEDIA_TYPES = {
@@ -55,13 +57,12 @@ def preview_job(context: RequestContext, name: str) -> Response:
     form = {"job": job, "values": values, "shown": None}
     try:
         window, zone = _read(values)
-        with _opened(context, job, window, zone) as data:
+        with _opened(context, job, window, zone, _SHOW_SECONDS) as data:
             form["shown"] = _shown(context, data, zone)
     except FormErrors as error:
         return context.page("preview", error.status, errors=error.errors, **form)
     context.audit("preview", f"export {name}", window.formatted(zone))
-    download = link("jobs", name, "preview", "download", **values)
-    return context.page("preview", errors={}, download=download, **form)
+    return context.page("preview", errors={}, **form)
 
 
 @routes.add("GET", "/dds/jobs/{name}/preview/download", Role.USER)
@@ -69,13 +70,22 @@ def download_preview(context: RequestContext, name: str) -> Response:
     """Send a preview as a file."""
     context.account.require_download_right()
     job = export_job(context, name)
-    window, zone = _read(_asked(context, job))
+    values = _asked(context, job)
+    try:
+        return _download(context, job, *_read(values))
+    except FormErrors as error:
+        form = {"job": job, "values": values, "shown": None}
+        return context.page("preview", error.status, errors=error.errors, **form)
+
+
+def _download(context: RequestContext, job: ExportJob, window: Window, zone: ZoneInfo) -> Response:
+    name = job.name
     is_csv = context.query.get("format") == "csv" or job.file_format == "csv"
     with ExitStack() as until_written:
         # Whole before the first byte is sent, so that a failure cannot pass for a short file.
         # It has no name, and is gone once it is closed.
         file = until_written.enter_context(tempfile.TemporaryFile(dir=job.project_folder.var))
-        with _opened(context, job, window, zone) as data:
+        with _opened(context, job, window, zone, _DOWNLOAD_SECONDS) as data:
             (data.write_csv if is_csv else data.write_file)(file)
         context.audit("download preview", f"export {name}", window.formatted(zone))
         until_written.pop_all()
@@ -113,10 +123,12 @@ def _read(values: dict[str, str]) -> tuple[Window, ZoneInfo]:
 
 @contextmanager
 def _opened(
-    context: RequestContext, job: ExportJob, window: Window, zone: ZoneInfo
+    context: RequestContext, job: ExportJob, window: Window, zone: ZoneInfo, seconds: float
 ) -> Iterator[Preview]:
     try:
-        with preview_export(job, window, zone, context.account.rights.clearance) as data:
+        with preview_export(
+            job, window, zone, context.account.rights.clearance, seconds=seconds
+        ) as data:
             yield data
     except ExportRefused as error:
         raise Refused(str(error)) from None
@@ -129,13 +141,15 @@ def _opened(
 def _reason(context: RequestContext, job: ExportJob, error: DdsError) -> str:
     audience = context.account.audience(job.spec.author, *job.spec.notify)
     if not (audience.is_admin or audience.is_involved):
-        return "A source cannot be read. The job's author and admins can see why."
+        return "A source cannot be read. The job's author and admins can see why. Try again later."
     sources = (block.spec.source for block in job.blocks)
     if error.shows_data and not audience.may_read(lambda: Catalogs(job.loader).of_sources(sources)):
         return (
             "A source cannot be read, and the reason may quote data above your clearance. "
             "Ask an admin who is cleared for all of the source to open this preview."
         )
+    if isinstance(error, Unreachable):
+        return f"{describe(error)}\nAn admin can test the connections with `dds check`."
     return describe(error)
 
 
@@ -146,14 +160,14 @@ def _shown(context: RequestContext, data: Preview, zone: ZoneInfo) -> dict[str, 
     # The ends of intervals reach to the end of the range, and may lie beyond it.
     shown = data.clock_of_stamps.span
     samples = sample(data.batches(), page.rows, shown)
+    rows = [(format_time(moment_at(time), zone), cells) for time, cells in first_rows(samples)]
     return {
         "page": page,
         "total": data.rows,
         "series": list(zip(series, samples, strict=True)),
         "charts": _charts(series, samples, shown, zone),
-        "rows": [
-            (format_time(moment_at(time), zone), cells) for time, cells in first_rows(samples)
-        ],
+        "rows": rows,
+        "is_cut": is_cut(samples),
         "warnings": data.warnings,
     }
 

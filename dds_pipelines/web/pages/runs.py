@@ -6,6 +6,7 @@ from starlette.responses import FileResponse, Response
 
 from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.core.wording import counted
+from dds_pipelines.exports import ExportJob
 from dds_pipelines.gateways import Gateway, changes_of
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.web.access.model import Role
@@ -13,14 +14,20 @@ from dds_pipelines.web.toolkit.errors import NotFound
 from dds_pipelines.web.toolkit.rendering import HEADERS, link
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
-from dds_pipelines.web.toolkit.run_access import RunAccess, find_runs, has_file, run_filters
+from dds_pipelines.web.toolkit.run_access import (
+    RunAccess,
+    download_check,
+    find_runs,
+    has_file,
+    run_filters,
+)
 from dds_pipelines.web.toolkit.starting import start_again, started_notice
 
 routes = Routes()
 
 _PAGE = 50
 _MOST_LOG_LINES = 1000
-_MOST_CHANGES = 100
+_FIRST_CHANGES, _MOST_CHANGES = 100, 10_000
 
 
 @routes.add("GET", "/dds/runs", Role.USER)
@@ -28,7 +35,8 @@ def run_list(context: RequestContext) -> Response:
     """List runs, newest first."""
     filters, runs = run_filters(context), find_runs(context, _PAGE + 1)
     older = link("runs", **filters, before=runs[_PAGE - 1].id) if len(runs) > _PAGE else None
-    return context.page("runs", runs=runs[:_PAGE], filters=filters, states=list(State), older=older)
+    values = {"filters": filters, "states": list(State), "is_offered": download_check(context)}
+    return context.page("runs", runs=runs[:_PAGE], older=older, **values)
 
 
 @routes.add("GET", "/dds/runs/{number:int}", Role.USER)
@@ -41,13 +49,15 @@ def run_detail(context: RequestContext, number: int) -> Response:
     except DdsError as error:
         obstacle = str(error)
     log = access.log()
+    shown = log if "all" in context.query else log[-_MOST_LOG_LINES:]
     response = context.page(
         "run",
         run=access.run,
         access=access,
         attempts=context.ledger.attempts(number),
-        log=log[-_MOST_LOG_LINES:],
-        left_out=max(len(log) - _MOST_LOG_LINES, 0),
+        zone=access.job.zone if isinstance(access.job, ExportJob) else context.zone,
+        log=shown,
+        left_out=len(log) - len(shown),
         download=download,
         obstacle=obstacle,
         has_report=context.account.is_admin and _report_of(access) is not None,
@@ -123,12 +133,13 @@ def _changes(context: RequestContext, access: RunAccess) -> dict[str, object]:
     run, gateway = access.run, access.job
     if not (isinstance(gateway, Gateway) and run.finished_at) or run.parameters.get("verify"):
         return {"changes": None}
+    most = _MOST_CHANGES if "all" in context.query else _FIRST_CHANGES
     try:
         changes = changes_of(gateway, run.id)
-        rows = list(changes.rows(_MOST_CHANGES + 1)) if context.account.is_admin else []
+        rows = list(changes.rows(most + 1)) if context.account.is_admin else []
     except DdsError:
         return {"changes": None, "is_target_silent": True}
-    return {"changes": changes, "changed_rows": rows, "most_changes": _MOST_CHANGES}
+    return {"changes": changes, "changed_rows": rows, "most_changes": most}
 
 
 def _with_earlier_failures(context: RequestContext, run: Run) -> list[Run]:

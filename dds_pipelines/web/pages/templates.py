@@ -7,11 +7,11 @@ from typing import Any
 from starlette.responses import Response
 
 from dds_pipelines.config.folder import ConfigFolder
-from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
-from dds_pipelines.exports import ConfigLoader, ExportJob, TemplateSpec
+from dds_pipelines.core.errors import DdsError, InvalidConfig
+from dds_pipelines.exports import ConfigLoader, TemplateSpec
 from dds_pipelines.web.access.model import Role, spoken
 from dds_pipelines.web.forms import fields
-from dds_pipelines.web.forms.document import Document, Kind
+from dds_pipelines.web.forms.document import Document, Kind, users_of
 from dds_pipelines.web.forms.editor import Editor
 from dds_pipelines.web.toolkit.errors import page_text
 from dds_pipelines.web.toolkit.paging import matches
@@ -59,7 +59,7 @@ def template_detail(context: RequestContext, name: str) -> Response:
         document=document,
         blocks={block.name: block.spec for block in blocks},
         trouble=trouble,
-        used_by=_jobs_with(context, document.loader, name),
+        used_by=_jobs_with(document.loader, name),
     )
 
 
@@ -73,7 +73,7 @@ def edit_template(context: RequestContext, name: str) -> Response:
 def delete_template(context: RequestContext, name: str) -> Response:
     """Delete a template, unless a job uses it."""
     document = _EDITOR.controlled(context, name)
-    users = _jobs_with(context, document.loader, name)
+    users = _jobs_with(document.loader, name)
     return _EDITOR.delete_unused(context, document, users, "jobs")
 
 
@@ -100,14 +100,8 @@ def _specs(folder: ConfigFolder[Any], search: str = "") -> dict[str, Any]:
     }
 
 
-def _jobs_with(context: RequestContext, loader: ConfigLoader, template: str) -> list[str]:
-    specs = {job.name: job.spec for job in context.project.jobs if isinstance(job, ExportJob)}
-    for job in context.project.broken:
-        # Its own file may be whole, and a block or a source at fault.
-        with suppress(InvalidConfig, UsageError):
-            if job.flow == "export":
-                specs[job.name] = loader.exports.get(job.name)
-    return sorted(name for name, spec in specs.items() if spec.template == template)
+def _jobs_with(loader: ConfigLoader, template: str) -> list[str]:
+    return users_of(loader.exports, template, lambda job: job.template == template)
 
 
 def _choices(document: Document, values: Mapping[str, str]) -> dict[str, Any]:

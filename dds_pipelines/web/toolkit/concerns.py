@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from starlette.responses import Response
+
 from dds_pipelines.health.rules import JobHealth, assess_job
 from dds_pipelines.runs.clearance import Disclosure
 from dds_pipelines.runs.flow import Concern, Level
 from dds_pipelines.web.toolkit.request_context import RequestContext
+from dds_pipelines.web.toolkit.run_access import download_check
 
-_MOST_SHOWN = 5
+_MOST_SHOWN, _RUNS_SHOWN = 5, 20
 
 
 def health_of(context: RequestContext, flow: str, name: str) -> dict[str, Any]:
@@ -17,6 +20,14 @@ def health_of(context: RequestContext, flow: str, name: str) -> dict[str, Any]:
     health = assess_job(context.project, context.ledger, context.now, flow, name)
     job = next(iter(health.jobs), None) or JobHealth(flow, name, None, False, ())
     return {"platform": health.concerns, "job": job, "concerns": concerns_of(context, job)}
+
+
+def broken_page(context: RequestContext, flow: str, name: str, may_edit: bool = False) -> Response:
+    """The page of a job whose config is broken: its problems, and the runs that it has had."""
+    job = next(job for job in context.project.broken if (job.flow, job.name) == (flow, name))
+    runs = context.ledger.history(flow, job.id, _RUNS_SHOWN)
+    values = {"job": job, "may_edit": may_edit, "is_offered": download_check(context)}
+    return context.page("broken_job", runs=runs, **values)
 
 
 def concerns_of(context: RequestContext, job: JobHealth) -> list[Concern]:

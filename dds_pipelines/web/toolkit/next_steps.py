@@ -35,6 +35,21 @@ _STEPS: Mapping[str, Step] = {
     "runs show": Step("the page of run {}", "/dds/runs/{}"),
     "user list": Step("the list of users", "/dds/users", True),
 }
+# Settings that messages name as in a file, by their labels on the forms.
+_LABELS = {
+    "allow_empty": "Allow empty windows",
+    "allow_empty: true": "Allow empty windows",
+    "backfill_from": "Backfills go back to",
+    "day_start": "Days start at",
+    "exclude": "Exclude",
+    "factor": "Factor",
+    "look_back_windows": "Look-back",
+    "min_completeness_percent": "Completeness at least",
+    "resample": "Resample by",
+    "sum_as": "Add the series up as",
+    "variety_suffix": "Suffix for the varieties",
+    "--replace": "Replace",
+}
 _CODE = re.compile(r"(?:\b([Rr]un|with) )?`([^`]*)`")
 _COMMAND = re.compile(rf"dds ({'|'.join(_STEPS)})(?: (\w[\w.-]*))?( --.*)?")
 # The options that fill in the form on the page.
@@ -55,15 +70,16 @@ def on_pages(message: str, account: Account | None) -> Markup:
 
 def _shown(word: str, code: str, account: Account | None, starts_sentence: bool) -> Markup:
     command = _COMMAND.fullmatch(code)
+    if code in _LABELS:
+        return Markup("{}<b>{}</b>").format(word and f"{word} ", _LABELS[code])
     if command is None:
         return Markup("{}<code>{}</code>").format(word and f"{word} ", code)
     step, argument = _STEPS[command[1]], command[2] or ""
     label = step.label.format(argument)
     if not word and starts_sentence:
         label = label[0].upper() + label[1:]
-    word = "on" if word == "with" and label.endswith(("Check page", f"of run {argument}")) else word
-    word = "with" if word == "on" and label[0].isupper() else _VERBS.get(word, word)
-    lead = word and f"{word} "
+    is_place = word == "with" and label.startswith(("the page", "the Check page"))
+    lead = "on " if is_place else word and f"{_VERBS.get(word, word)} "
     is_closed = step.is_for_admins and not (account and account.is_admin)
     if is_closed or ("{}" in step.path and not argument):
         return Markup("{}{}").format(lead, label)

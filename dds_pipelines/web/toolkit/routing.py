@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, Unreachable, UsageError, describe
+from dds_pipelines.exports import catalog_wait_seconds
 from dds_pipelines.web.access.gate import READING, has_token, read_body
 from dds_pipelines.web.access.model import Refused, Role
 from dds_pipelines.web.toolkit.errors import Gone, NotFound, page_text
@@ -21,6 +22,8 @@ from dds_pipelines.web.toolkit.rendering import error_response, wants_json
 from dds_pipelines.web.toolkit.request_context import RequestContext
 
 log = logging.getLogger(__name__)
+
+_CATALOG_SECONDS = 4
 
 _STATUS = ((Refused, 403), (NotFound, 404), (Gone, 410), (Unreachable, 503), (InvalidConfig, 409))
 
@@ -54,6 +57,7 @@ class Routes:
 
 
 def _answer(request: Request, body: bytes, handler: Handler, least: Role | None) -> Response:
+    catalog_wait_seconds.set(_CATALOG_SECONDS)
     try:
         with ExitStack() as resources:
             context = RequestContext(request.app.state.site, request, body, resources)

@@ -1,7 +1,7 @@
 """Starting runs, from the pages and from the API."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from dds_pipelines.core.calendars import Window
 from dds_pipelines.core.errors import UsageError
@@ -20,18 +20,25 @@ def start_export(
     trigger: str = "adhoc",
     *,
     only_missing: bool = False,
+    replace: bool = False,
 ) -> list[Run]:
     """Claim export runs for the windows in the user's name, and wake the daemon."""
     context.account.require_control(job.spec.author)
     with context.connection.transaction():
         ledger, by = context.ledger, context.account.email
         if only_missing:
-            runs = request_missing(job, ledger, windows, context.now, requested_by=by)
+            runs = request_missing(
+                job, ledger, windows, context.now, requested_by=by, replace=replace
+            )
         else:
-            runs = request_runs(job, ledger, windows, context.now, trigger=trigger, requested_by=by)
+            runs = request_runs(
+                job, ledger, windows, context.now, trigger=trigger, requested_by=by, replace=replace
+            )
         if runs:
             span = Window(window_of(runs[0]).start, window_of(runs[-1]).end).formatted(job.zone)
-            context.audit("start", f"export {job.name}", f"{_numbers(runs)}: {span}")
+            context.audit(
+                "start", f"export {job.name}", f"{_numbers(runs)}: {span}{', replacing' * replace}"
+            )
             wake_daemon(context.ledger)
     return runs
 
@@ -58,7 +65,7 @@ def start_again(context: RequestContext, job: Job | None, runs: Sequence[Run]) -
     if isinstance(job, Gateway):
         # A TRUNCATE or a loss was confirmed for one run only.
         requests = {
-            run.scope: replace(RefreshRequest.of(run), truncate=None, accept_loss=())
+            run.scope: dataclasses.replace(RefreshRequest.of(run), truncate=None, accept_loss=())
             for run in runs
         }
         return start_refresh(context, job, requests.values())

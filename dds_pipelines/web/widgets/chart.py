@@ -53,7 +53,10 @@ def draw(title: str, lines: Sequence[Line], window: Window, zone: ZoneInfo) -> C
     marks = round_values(low, high)
     scale = (marks[0], marks[-1])
     decimals = max(-math.floor(math.log10(marks[1] - marks[0]) + 1e-6), 0)
-    style = f",.{decimals}f" if decimals < 7 and max(map(abs, scale)) < 1e8 else ".4g"
+    largest = max(map(abs, scale))
+    # With an exponent, as many digits as it takes to tell the marks apart.
+    digits = math.floor(math.log10(largest)) - math.floor(math.log10(marks[1] - marks[0]) + 1e-6)
+    style = f",.{decimals}f" if decimals < 7 and largest < 1e12 else f".{max(digits, 0)}e"
     return Chart(
         title,
         [(line, _path(line, scale, window)) for line in lines],

@@ -66,3 +66,9 @@ def first_rows(samples: list[Sample]) -> list[tuple[int, list[str]]]:
     horizon = min((one.head[-1][0] for one in samples if one.count > TABLE_ROWS), default=2**63)
     times = [time for time in sorted(rows)[:TABLE_ROWS] if time <= horizon]
     return [(time, [" | ".join(cell) for cell in rows[time]]) for time in times]
+
+
+def is_cut(samples: list[Sample]) -> bool:
+    """Whether `first_rows` leaves times out. Series at different times add up."""
+    times = {time for one in samples for time, _ in one.head}
+    return len(times) > TABLE_ROWS or any(one.count > TABLE_ROWS for one in samples)

@@ -27,4 +27,4 @@ def source_trouble(context: RequestContext, error: DdsError) -> str:
     """
     if context.account.is_admin and not error.shows_data:
         return describe(error)
-    return "An admin can see why with `dds check`."
+    return "Try again later, or tell an admin, who can see why with `dds check`."

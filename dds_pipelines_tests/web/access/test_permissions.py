@@ -127,6 +127,9 @@ ACTIONS = [
     Action("POST /dds/templates/spare/delete", OWNERS),
     Action("GET /dds/gateways/books", ADMINS),
     Action("POST /dds/gateways/books/refresh", ADMINS),
+    Action("POST /dds/gateways/books/verify", ADMINS),
+    Action("POST /dds/gateways/books/reopen", ADMINS, {"tenant": "b", "year": "2024"}, status=400),
+    Action(f"GET /dds/runs/{OF_GATEWAY}/report", ADMINS, status=404),
     Action("GET /dds/importers/shops", ADMINS),
     Action("POST /dds/importers/shops/unlock", ADMINS),
     Action("GET /dds/api/runs", LOGINS),
@@ -239,6 +242,8 @@ def test_in_a_browser_each_role_may_do_exactly_its_own(stage):
 
 def test_a_token_has_its_accounts_rights_but_sends_no_form(stage):
     def is_allowed(action, who):
+        if who is None and "/metrics" in action.request:
+            return False  # It tells a scraper that its token is wrong.
         is_form = action.request.startswith("POST") and "/api/" not in action.request
         return action.allowed == ANYONE or (who in action.allowed and not is_form)
 
@@ -270,7 +275,7 @@ def test_behind_a_proxy_the_base_url_is_our_own_origin(web, project):
     browser, origin = web.user(AUTHOR), {"Origin": "https://dds.example.org"}
     assert browser.post("/dds/account/tokens", headers=origin).status_code == 403
     project.write("config/platform.yaml", {"base_url": "https://dds.example.org/"})
-    assert browser.post("/dds/account/tokens", headers=origin).status_code == 200
+    assert browser.post("/dds/account/tokens", headers=origin).status_code == 303
 
 
 def test_every_change_is_in_the_audit_trail(stage):

@@ -55,3 +55,10 @@ def test_changes_and_closed_years_show_and_only_admins_see_keys_and_values(erp, 
     assert "in closed year 2023" in seen
     assert "secret" not in seen
     assert "47111" not in seen
+
+    year = {"tenant": "a", "year": "2023"}
+    assert "/dds/gateways/erp/reopen" in admin.get("/dds/gateways/erp").text
+    assert user.post("/dds/gateways/erp/reopen", data=year).status_code == 403
+    assert admin.post("/dds/gateways/erp/reopen", data=year).status_code == 303
+    assert web.audit()[-1] == (ADMIN, "reopen year", "gateway erp")
+    assert erp.loaded() == {("a", 2023)}
