@@ -106,7 +106,7 @@ def row_differences(
         SELECT tenant, year, cells, sum(sign) FROM ({sides}) both_sides (tenant, year, cells, sign)
         GROUP BY 1, 2, 3 HAVING sum(sign) <> 0 ORDER BY 1, 2, {order} 4, 3"""
     with target.cursor("_dds_differences", binary=True) as cursor:
-        cursor.itersize = 500
+        cursor.itersize = 100
         cursor.execute(query)
         rows = (
             _one_sided(table.name, shared_key(tenant, year), key, names, cells, surplus)
