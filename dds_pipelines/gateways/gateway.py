@@ -35,6 +35,7 @@ from dds_pipelines.gateways.sources.model import Table, Tenant
 from dds_pipelines.gateways.staging.names import digest
 from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.state_schema import has_state
+from dds_pipelines.gateways.verify.stored_reports import StoredReports
 from dds_pipelines.runs.flow import Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Claim, Run
@@ -224,27 +225,17 @@ class Gateway:
     # The reports of verifications
 
     def report_file(self, run_id: int) -> Path:
-        return self._reports / f"{self._report_prefix}{run_id}.html"
+        return self._reports.of_run(run_id)
 
     def forget_values(self) -> None:
         """Remove the texts of past runs that may quote values, since some have become private."""
-        self._remove_reports(utc_now())
+        self._reports.remove()
         with self.project_folder.connect() as platform:
             platform.execute(_FORGET, {"flow": FLOW_NAME, "job": self.id, "gone": _FORGOTTEN})
 
-    def _remove_reports(self, before: datetime) -> None:
-        # The pattern also takes in the drafts of killed runs.
-        for path in self._reports.glob(f"*{self._report_prefix}*"):
-            if path.stat().st_mtime <= before.timestamp():
-                path.unlink(missing_ok=True)
-
     @property
-    def _reports(self) -> Path:
-        return self.project_folder.private_folder("reports")
-
-    @property
-    def _report_prefix(self) -> str:
-        return f"verify-{digest(self.id)[:12]}-"
+    def _reports(self) -> StoredReports:
+        return StoredReports(self.project_folder, self.id)
 
     # Runs
 
@@ -368,7 +359,7 @@ class Gateway:
         return 2 * min(pauses) if pauses else timedelta(weeks=1)
 
     def tidy(self, ledger: Ledger, now: datetime) -> None:
-        self._remove_reports(now - timedelta(days=self.project_folder.settings.retention.log_days))
+        self._reports.remove(now - timedelta(days=self.project_folder.settings.retention.log_days))
         ledger.connection.execute(
             """DELETE FROM dds.gateway_events USING dds.runs WHERE runs.id = run_id
                AND flow = %s AND job = %s AND shown_in_dagster AND finished_at IS NOT NULL""",

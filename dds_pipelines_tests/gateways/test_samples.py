@@ -57,6 +57,7 @@ def test_the_finance_example_stages_every_value(example, source, samples):
         2012: 1444,
         2013: 602,
     }
+    assert source.dds("gateway", "verify", "finance").code == 0
     for table in ("FactFinance", "DimOrganization", "DimAccount"):
         assert_mirrored(source, table)
     assert source.loaded(name="finance") == set()

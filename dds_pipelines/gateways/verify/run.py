@@ -6,6 +6,7 @@ from contextlib import closing
 
 from dds_pipelines.core.errors import Cancelled, DdsError, PermanentError
 from dds_pipelines.core.wording import counted
+from dds_pipelines.gateways.config.selection import Selection
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
@@ -91,10 +92,19 @@ def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: F
             findings.rules += _rules(sync.table.name, sync.table.spec)
             verify_table(sync)
     findings.rules += _rules("All tables", gateway.spec)
-    years = {str(one.key.year) for one in findings.slices}
-    for year in request.select.fiscal_years if request.only is None else ():
-        if year.isdigit() and year not in years and not report.errors:
-            report.warn(f"Neither source nor staging has rows of the fiscal year {year}.")
+    if request.only is None and not report.errors:
+        _warn_of_unmatched(comparison.selection, findings)
+
+
+def _warn_of_unmatched(selection: Selection, findings: Findings) -> None:
+    """A chosen tenant or year without rows is equal, but most likely a slip."""
+    keys = {one.key for one in findings.slices}
+    tenants = (selection.tenants or set()) - {None, *(key.tenant for key in keys)}
+    years = set(filter(str.isdigit, selection.select.fiscal_years)) - {str(k.year) for k in keys}
+    for name in sorted([*(f"tenant {t}" for t in tenants), *(f"fiscal year {y}" for y in years)]):
+        findings.report.warn(
+            f"Neither source nor staging has rows of the {name} in this selection."
+        )
 
 
 def _rules(place: str, spec: object) -> list[str]:

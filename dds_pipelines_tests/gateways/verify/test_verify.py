@@ -30,6 +30,8 @@ def test_it_names_each_row_that_differs_and_the_next_run_mends_those_slices(erp,
     ]
     assert erp.staged("postings::text") == before
     assert verify("--tenant", "a", "--year", "2023") == []
+    assert verify("--year", "1999") == []
+    assert "Neither source nor staging has rows of the fiscal year 1999" in verify.result.err
     assert erp.troubles("--cached") == {("a", 2024): "outdated", ("b", 2023): "outdated"}
 
     text = erp.dds("gateway", "verify", "erp", "--tenant", "a")
