@@ -176,6 +176,22 @@ class Ledger(RunQueries):
         dead = f"DELETE FROM dds.workers WHERE started_at < %s AND id NOT IN {LIVE_WORKERS}"
         self.connection.execute(dead, [before])
 
+    def forget_quotes(self, flow: str, job: str) -> None:
+        """Remove the texts of a job's past runs that may quote data."""
+        query = """
+            WITH past AS (
+                UPDATE dds.runs
+                SET warnings = CASE WHEN warnings = '{}' THEN warnings ELSE ARRAY[%(gone)s] END,
+                    error = CASE WHEN error_shows_data AND error IS NOT NULL THEN %(gone)s
+                            ELSE error END
+                WHERE flow = %(flow)s AND job = %(job)s AND state <> 'running' RETURNING id),
+            attempts AS (
+                UPDATE dds.attempts SET error = %(gone)s
+                WHERE run_id IN (TABLE past) AND error IS NOT NULL)
+            DELETE FROM dds.run_log WHERE run_id IN (TABLE past) AND level <> 'info'"""
+        gone = "This text was removed, since it may quote a column that has become private."
+        self.connection.execute(query, {"flow": flow, "job": job, "gone": gone})
+
     def hasten(self, run_ids: Sequence[int], now: datetime) -> list[Run]:
         """Make the runs due now, because someone has asked for them again."""
         # A pending run's new due_at tells its worker that prefetched values are too old.
