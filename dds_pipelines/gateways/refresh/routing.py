@@ -30,7 +30,8 @@ def implausible_year(table: Table, year: int) -> TableUnfit:
     return TableUnfit(
         f'The column "{table.spec.year_source}" of {table.name} gives the year {year}, which is '
         f"not within {first} to {last}. A period must start with a year of four digits, and Unix "
-        "time is not read. Choose another column, or widen the table's `plausible_years`."
+        "time must be declared under `columns`. Choose another column, or widen the table's "
+        "`plausible_years`."
     )
 
 

@@ -7,30 +7,19 @@ from collections.abc import Callable, Iterable
 from psycopg import sql
 
 from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.storage.names import SYSTEM_COLUMNS, fitted_name
 
 SOURCE_ID, TENANT, FISCAL_YEAR, ROW_KEY = "DatenquellenID", "_tenant", "_fiscal_year", "RowKey"
-
-_LONGEST_BYTES = 63
-_SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
 
 
 def staged_table_name(name: str) -> str:
     """The name that a source table has in staging."""
-    return _fitted(name, is_taken=name.startswith("_dds_"))
+    return fitted_name(name, is_taken=name.startswith("_dds_"))
 
 
 def staged_column_name(name: str) -> str:
     """The name that a source column has in staging."""
-    return _fitted(name, is_taken=name in (SOURCE_ID, TENANT, FISCAL_YEAR, *_SYSTEM_COLUMNS))
-
-
-def _fitted(name: str, is_taken: bool) -> str:
-    """The source's name wherever PostgreSQL can hold it. It depends on no other name."""
-    raw = name.encode()
-    if 0 < len(raw) <= _LONGEST_BYTES and not is_taken:
-        return name
-    start = raw[: _LONGEST_BYTES - 9].decode(errors="ignore")
-    return f"{start}_{hashlib.sha256(raw).hexdigest()[:8]}"
+    return fitted_name(name, is_taken=name in (SOURCE_ID, TENANT, FISCAL_YEAR, *SYSTEM_COLUMNS))
 
 
 def digest(*parts: object) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property
 from statistics import median_low
 from typing import Any
 
+from dds_pipelines.gateways.config.privacy import tenant_columns
 from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.differences import row_hash
 from dds_pipelines.gateways.refresh.key_ranges import Interval, KeyRanges, Patch, within
@@ -62,7 +63,7 @@ class Evidence:
     def _ranged_by(self) -> Field | None:
         """The key's first whole number that is not the same throughout a slice."""
         part = self._part
-        fixed = (part.spec.tenant_column or part.context.spec.tenants.column, part.spec.year_column)
+        fixed = (*tenant_columns(part.context.spec, part.table), part.spec.year_column)
         numbers = (f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed)
         return next(numbers, None) if self.checksums else None
 

@@ -64,7 +64,7 @@ class Packed(Alchemy):
             bounds = [_after(key, start, "t0.")] if start else []
             bounds += [_up_to(key, end, "t0.")] if end else []
             part = replace(query, condition=" AND ".join([*bounds, query.condition]))
-            if (block := self._packed(part) if misses < 3 else None) is None:
+            if (block := self.packed(part) if misses < 3 else None) is None:
                 misses += 1
                 yield from super().read(part, rows)
             elif count := block[0]:
@@ -92,7 +92,7 @@ class Packed(Alchemy):
             return [str(v) if isinstance(v, int) else self.literal(str(v)) for v in found]
         return None
 
-    def _packed(self, query: Query) -> tuple[int, Sequence[str]] | None:
+    def packed(self, query: Query) -> tuple[int, Sequence[str]] | None:
         """The number of rows and their texts, unless a value has spoilt them."""
         values = [query.tenant or "NULL", query.year or "NULL", *map(self.packable, query.fields)]
         listed = ", ".join(self.joined(values))

@@ -15,8 +15,8 @@ from xxhash import xxh3_64_intdigest
 
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
-from dds_pipelines.gateways.sources.sql.dialects.packed import NULL, SEPARATOR, Packed
-from dds_pipelines.sources.sql.database import SqlDatabase
+from dds_pipelines.gateways.sources.sql.dialects.packed import BLOCK_BYTES, NULL, SEPARATOR, Packed
+from dds_pipelines.sources.sql.database import QueryFailed, SqlDatabase
 from dds_pipelines.sources.sql.values import exact_array
 from dds_pipelines.tabular.arrays import keep
 from dds_pipelines.tabular.cells import as_text
@@ -142,6 +142,17 @@ class Sqlite(Packed):
 
     def joined(self, values: Sequence[str]) -> Sequence[str]:
         return [f"group_concat(ifnull({value}, '{NULL}'), '{SEPARATOR}')" for value in values]
+
+    def packed(self, query: Query) -> tuple[int, Sequence[str]] | None:
+        """Rows that are far larger than those before them must not all be joined in memory."""
+        limit = self.db.driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 4 * BLOCK_BYTES)
+        try:
+            return super().packed(query)
+        except QueryFailed:
+            self.check_cancelled()
+            return None
+        finally:
+            self.db.driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limit)
 
     def packable(self, field: Field) -> str:
         value = field.sql
