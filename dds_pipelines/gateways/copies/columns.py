@@ -97,7 +97,7 @@ def widest(*needs: Mapping[str, Need]) -> dict[str, Need]:
 def measure_needs(
     target: Connection, table: str, types: Mapping[str, str], *, holds_nan: bool
 ) -> dict[str, Need]:
-    """What the values of these columns need. It scans the table, whose name is quoted."""
+    """What the values of these columns need. `table` is SQL for the rows to look at."""
     measures = dict(_measures(types, holds_nan))
     if not measures:
         return {}

@@ -8,7 +8,7 @@ import os
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -240,9 +240,9 @@ def _repeated(value: str | int | None, count: int, kind: pa.DataType) -> pa.Arra
 
 def _split(data: bytes, separator: bytes) -> pa.Array:
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(separator))
-    bare = data.replace(separator, b"")
-    parts: Sequence[Any] = [[0], ends - np.arange(len(ends)), [len(bare)]]
-    return from_offsets(bare, np.concatenate(parts).astype(np.int32))
+    cuts = np.empty(2 * len(ends) + 2, np.int32)
+    cuts[0], cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = 0, ends, ends + 1, len(data)
+    return from_offsets(data, cuts).take(_array(pa.int64(), np.arange(0, len(cuts), 2)))
 
 
 def _decimals(text: pa.Array, column: CopiedColumn) -> pa.Array:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _FILE, _DRAFT = "data.parquet", ".draft-"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _ROW_GROUP_BYTES = 16 * 2**20
-_LONGEST_NAME = 200
+_LONGEST_NAME, _SAMPLE_ROWS = 200, 4000
 # What a path, Windows or a reader's pattern would take for something else.
 _UNSAFE = re.compile(r'^[._]|[. ]$|[\x00-\x1f/\\:*?"<>|%=\[\]]')
 
@@ -171,14 +171,25 @@ def _write(path: Path, batches: Iterable["pa.RecordBatch"]) -> None:
                 path,
                 group[0].schema,
                 store_decimal_as_integer=True,
-                # A column of many distinct values soon gives its dictionary up.
-                dictionary_pagesize_limit=2**17,
+                use_dictionary=_repetitive(group[0]),
+                write_batch_size=2**14,
                 write_page_checksum=True,
             )
             writer.write_table(pa.Table.from_batches(group))
     finally:
         if writer:
             writer.close()
+
+
+def _repetitive(batch: "pa.RecordBatch") -> list[str]:
+    """The columns that gain from a dictionary. For the others it would take a third of the time."""
+    sample = batch[:_SAMPLE_ROWS]
+    columns = zip(sample.schema.names, sample.columns, strict=True)
+    return [
+        name
+        for name, values in columns
+        if len(getattr(values, "storage", values).unique()) <= len(sample) // 2
+    ]
 
 
 def _row_groups(batches: Iterable["pa.RecordBatch"]) -> Iterator[list["pa.RecordBatch"]]:
@@ -207,9 +218,18 @@ def _totals(path: Path, summed: list[str]) -> Totals:
                 values = batch[name]
                 if values.type == pa.string():
                     parts = values.to_pylist()
+                elif pa.types.is_decimal(values.type) and _is_small(values):
+                    parts = [pc.sum(values).as_py()]
                 else:
-                    # A sum of the column's own type would wrap around.
                     wide = pa.decimal256(76, getattr(values.type, "scale", 0))
                     parts = [pc.sum(values.cast(wide)).as_py()]
                 sums[name] = total_of([sums[name], *parts])
         return Totals(file.metadata.num_rows, sums)
+
+
+def _is_small(decimals: "pa.Array") -> bool:
+    """Whether the sum of a batch is safe in their own type, in which it would wrap around."""
+    import pyarrow.compute as pc
+
+    ends = pc.min_max(decimals).as_py().values()
+    return all(not end or end.adjusted() + decimals.type.scale < 30 for end in ends)

@@ -48,6 +48,7 @@ T = TypeVar("T")
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # A further connection pays only for so many ranges of pages.
 _SCANS_FOR_A_CONNECTION = 4
+_SAMPLE_ROWS = 20_000
 
 
 def update_copies(gateway: Gateway, report: Report, attempt: Attempt | None = None) -> None:
@@ -159,9 +160,10 @@ class _Update:
                 before, needs = self._state.shape(name)
                 table = self._table(name, types, needs)
                 stamps = self._remove_and_list(table, slices)
-                open_types = {n: t for n, t in types.items() if lacks_scale(t) and n not in needs}
-                for unknown in (open_types, types):
-                    needs = self._measured(name, unknown, types, needs)
+                unknown = {n: t for n, t in types.items() if lacks_scale(t) and n not in needs}
+                # First by some rows. Only if a value does not fit then, by all.
+                for chosen, rows in ((unknown, _SAMPLE_ROWS), (types, None)):
+                    needs = self._measured(name, chosen, rows, needs)
                     table = self._table(name, types, needs)
                     stale = [
                         k for k, one in slices.items() if self._is_stale(table, k, one, stamps)
@@ -186,10 +188,10 @@ class _Update:
         return CopiedTable(name, self._gateway.spec.source_id, columns)
 
     def _measured(
-        self, name: str, chosen: Mapping[str, str], types: Mapping[str, str], needs: dict[str, Need]
+        self, name: str, types: Mapping[str, str], rows: int | None, needs: dict[str, Need]
     ) -> dict[str, Need]:
-        table, holds_nan = quote(self._gateway.schema, name), self._destination.holds_nan
-        found = measure_needs(self._reader, table, chosen, holds_nan=holds_nan)
+        table = f"(SELECT * FROM {quote(self._gateway.schema, name)} LIMIT {rows or 'ALL'}) t"
+        found = measure_needs(self._reader, table, types, holds_nan=self._destination.holds_nan)
         for column in (n for n, need in found.items() if isinstance(need, str)):
             if needs.get(column) != found[column]:
                 self._report.warn(
