@@ -24,7 +24,7 @@ GETTING_STARTED = re.compile(r"^## Getting started\n(.*?)^## ", re.MULTILINE | r
 
 
 @pytest.mark.parametrize(
-    "name", ["exports", "gateways", "gateway-verify", "importers", "connectors"]
+    "name", ["exports", "gateways", "gateway-verify", "copies", "importers", "connectors"]
 )
 def test_getting_started_runs_from_top_to_bottom(name, project, dds, empty_database):
     assert dds("init", project.root).code == 0
