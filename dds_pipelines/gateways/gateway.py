@@ -47,16 +47,6 @@ if TYPE_CHECKING:
 
 FLOW_NAME = "gateway"
 _GRACE = timedelta(hours=1)
-_FORGOTTEN = "This text was removed, since it may quote a column that has become private."
-_FORGET = """
-    WITH past AS (
-        UPDATE dds.runs
-        SET warnings = CASE WHEN warnings = '{}' THEN warnings ELSE ARRAY[%(gone)s] END,
-            error = CASE WHEN error_shows_data AND error IS NOT NULL THEN %(gone)s ELSE error END
-        WHERE flow = %(flow)s AND job = %(job)s AND state <> 'running' RETURNING id),
-    attempts AS (
-        UPDATE dds.attempts SET error = %(gone)s WHERE run_id IN (TABLE past) AND error IS NOT NULL)
-    DELETE FROM dds.run_log WHERE run_id IN (TABLE past) AND level <> 'info'"""
 _LOGIN = re.compile(r"(?<=://)[^/]*@|[?&](password|pwd|user)=[^&]*", re.IGNORECASE)
 
 
@@ -231,7 +221,7 @@ class Gateway:
         """Remove the texts of past runs that may quote values, since some have become private."""
         self._reports.remove()
         with self.project_folder.connect() as platform:
-            platform.execute(_FORGET, {"flow": FLOW_NAME, "job": self.id, "gone": _FORGOTTEN})
+            Ledger(platform).forget_quotes(FLOW_NAME, self.id)
 
     @property
     def _reports(self) -> StoredReports:
