@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.gathering import gathered
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.copies.columns import CopiedTable
 from dds_pipelines.gateways.copies.destination import Destination, check, total_of
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 
 _FILE, _DRAFT = "data.parquet", ".draft-"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_ROW_GROUP_BYTES = 16 * 2**20
+# The most rows and bytes.
+_ROW_GROUP = 500_000, 16 * 2**20
 _LONGEST_NAME, _SAMPLE_ROWS = 200, 4000
 # What a path, Windows or a reader's pattern would take for something else.
 _UNSAFE = re.compile(r'^[._]|[. ]$|[\x00-\x1f/\\:*?"<>|%=\[\]]')
@@ -166,7 +168,7 @@ def _write(path: Path, batches: Iterable["pa.RecordBatch"]) -> None:
 
     writer = None
     try:
-        for group in _row_groups(batches):
+        for group in gathered(batches, lambda b: (len(b), b.nbytes), *_ROW_GROUP):
             writer = writer or pq.ParquetWriter(
                 path,
                 group[0].schema,
@@ -190,17 +192,6 @@ def _repetitive(batch: "pa.RecordBatch") -> list[str]:
         for name, values in columns
         if len(getattr(values, "storage", values).unique()) <= len(sample) // 2
     ]
-
-
-def _row_groups(batches: Iterable["pa.RecordBatch"]) -> Iterator[list["pa.RecordBatch"]]:
-    group, size = [], 0
-    for batch in batches:
-        group.append(batch)
-        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def _totals(path: Path, summed: list[str]) -> Totals:

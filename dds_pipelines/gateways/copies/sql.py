@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 SqlType = sa.types.TypeEngine[Any]
+# Its types have no annotations.
+_mssql: Any = mssql
 
 _CELLS_AT_ONCE = 100_000
 _TENANT_LENGTH, _LONGEST_NVARCHAR, _MOST_MYSQL_PLACES = 255, 4000, 30
@@ -44,20 +46,20 @@ _TYPES: dict[str, SqlType] = {
     "boolean": sa.Boolean(),
     "uuid": sa.Uuid().with_variant(sa.CHAR(36), "mysql", "mariadb", "sqlite"),
     "bytea": sa.LargeBinary()
-    .with_variant(mssql.VARBINARY(), "mssql")
+    .with_variant(_mssql.VARBINARY(), "mssql")
     .with_variant(mysql.LONGBLOB(), "mysql", "mariadb"),
     "date": sa.DATE(),
     TIME: sa.Time()
-    .with_variant(mssql.TIME(precision=6), "mssql")
+    .with_variant(_mssql.TIME(precision=6), "mssql")
     .with_variant(mysql.TIME(fsp=6), "mysql", "mariadb"),
     TIMESTAMP: sa.DateTime()
-    .with_variant(mssql.DATETIME2(precision=6), "mssql")
+    .with_variant(_mssql.DATETIME2(precision=6), "mssql")
     .with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb"),
     INSTANT: sa.DateTime(timezone=True)
-    .with_variant(mssql.DATETIMEOFFSET(precision=6), "mssql")
+    .with_variant(_mssql.DATETIMEOFFSET(precision=6), "mssql")
     .with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb"),
     TEXT: sa.UnicodeText()
-    .with_variant(mssql.NVARCHAR(), "mssql")
+    .with_variant(_mssql.NVARCHAR(), "mssql")
     .with_variant(mysql.LONGTEXT(), "mysql", "mariadb"),
 }
 
@@ -119,7 +121,7 @@ class SqlDestination(Destination):
         with self._transaction():
             if not (present := self._present(table)):
                 return {}
-            tenant, year = sa.column(TENANT, sa.Unicode), sa.column(FISCAL_YEAR)
+            tenant, year = sa.column(TENANT, sa.Unicode), sa.column(FISCAL_YEAR, sa.Integer)
             parts = {TENANT: _closed(tenant).label(TENANT), FISCAL_YEAR: year}
             fields = [field for name, field in parts.items() if name in present]
             query = (

@@ -116,7 +116,7 @@ class CopyState:
             FROM {self._schema}._dds_copied_tables
             WHERE copy = %(copy)s AND staged_name = %(table)s"""
         rows = self._execute(query, table=table).fetchall()
-        own = next((columns for is_own, columns, _ in rows if is_own), {})
+        own: dict[str, str] = next((columns for is_own, columns, _ in rows if is_own), {})
         return own, widest(*(needs for *_, needs in rows))
 
     def slices(self, table: str) -> dict[TenantYear, Slice]:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, describe, suggest
+from dds_pipelines.core.gathering import gathered
 from dds_pipelines.gateways.config.privacy import tenant_columns
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.connector import IN_ROWS, Connector, Piece, Rows
@@ -248,15 +249,11 @@ def _summed(table: Table, spill: TableSpill) -> list[str]:
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Spilling has a fixed cost for each batch, which small pages and files would multiply."""
     for _, alike in groupby(batches, lambda batch: batch.schema):
-        waiting, rows, size = [], 0, 0
-        for batch in alike:
-            waiting.append(batch)
-            rows, size = rows + len(batch), size + batch.get_total_buffer_size()
-            if rows >= _ENOUGH_ROWS or size >= _ENOUGH_BYTES:
-                yield _joined(waiting)
-                waiting, rows, size = [], 0, 0
-        if waiting:
-            yield _joined(waiting)
+        yield from map(_joined, gathered(alike, _measured, _ENOUGH_ROWS, _ENOUGH_BYTES))
+
+
+def _measured(batch: pa.RecordBatch) -> tuple[int, int]:
+    return len(batch), batch.get_total_buffer_size()
 
 
 def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

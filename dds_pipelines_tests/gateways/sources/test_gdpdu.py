@@ -94,6 +94,9 @@ def test_exports_in_zips_need_a_year_or_leave_to_be_combined(gateway, project):
     assert "both hold Zeilen" in gateway.log
     gateway.write(SOURCE | {"files": "{tenant}/{year}.zip/**/index.xml"})
     assert ("Zeilen", "north", 2023) in gateway.run()
+    project.write("audit/north/2023.zip", b"PK")
+    outcomes = gateway.run(code=1)
+    assert [outcomes["Zeilen", "north", year] for year in (2023, 2024)] == ["failed", "unchanged"]
     assert len(gateway.rows("Zeilen", '"Id"')) == 6
     gateway.write(SOURCE | {"path": "audit/north/2024.zip"}, target={"schema": "single"})
     gateway.run()

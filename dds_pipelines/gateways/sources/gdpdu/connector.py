@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from urllib.parse import unquote
 
-from dds_pipelines.core.errors import BadData, DdsError, Unreachable, suggest
+from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable, suggest
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.gateways.config.privacy import ColumnRules, tenant_columns
 from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
@@ -52,6 +52,8 @@ class GdpduConnector(Connector):
         self._spec = spec
         self._folder = Folder(context.home.path(spec.source.path), spec.source.limits)
         self._files: dict[int, dict[str, File]] = {}
+        # The exports whose index cannot be read. They fail their slices of every table.
+        self._unreadable: list[Piece] = []
 
     def tables(self) -> list[Table]:
         tables = self._spec.declared_tables()
@@ -63,7 +65,8 @@ class GdpduConnector(Connector):
 
     def tenants(self) -> list[Tenant]:
         parts = (part for parts in self._parts.values() for part in parts)
-        tenants = tenants_of((part.tenant, part.year) for part in parts)
+        exports: list[_Part | Piece] = [*parts, *self._unreadable]
+        tenants = tenants_of((one.tenant, one.year) for one in exports)
         warn_of_unused_encodings(self.context, tenants)
         return tenants
 
@@ -72,17 +75,22 @@ class GdpduConnector(Connector):
         for part in self._parts[_name_in_index(table)]:
             if part.tenant is None or part.tenant in chosen:
                 file = self._file_of(part)
-                content = file and file.fingerprint()
+                content = file.fingerprint() if file else None
                 fingerprint = content and digest(content, part.layout)
-                yield Piece(
-                    part.tenant or whole.tenant, part.year or whole.year, fingerprint, None, part
-                )
+                tenant, year = part.tenant or whole.tenant, part.year or whole.year
+                yield Piece(tenant, year, fingerprint, place=part)
+        for one in (one for one in self._unreadable if one.tenant in (None, *chosen)):
+            yield replace(one, tenant=one.tenant or whole.tenant, year=one.year or whole.year)
 
     def read(self, table: Table, piece: Piece) -> Iterator[Rows]:
-        part: _Part = piece.place
+        if isinstance(part := piece.place, DdsError):
+            raise part
         if not (file := self._file_of(part)):
+            if self._spec.source.may_lack_files:
+                return
             raise Unreachable(
-                f"{part.index.name} names the file {part.described.url}, which is missing."
+                f"{part.index.name} names the file {part.described.url}, which is missing. If its "
+                "producer writes no files for empty tables, set `source.may_lack_files: true`."
             )
         source, names = self._spec.source, [field.column.name for field in part.layout.fields]
         for name in needed_columns(table, piece, self._spec):
@@ -117,9 +125,18 @@ class GdpduConnector(Connector):
             if not index.name.lower().endswith(".xml") and not index.damage:
                 raise BadData(f"`files` matches {index.name}. Let the pattern end in index.xml.")
             year = int(found["year"]) if "year" in found else None
+            try:
+                tables = read_index(index)
+            except TransientError as error:
+                if not found:
+                    raise
+                self._unreadable.append(Piece(found.get("tenant"), year, place=error))
+                continue
             # Media may repeat a table's entry, or continue the table in a further file.
-            for table in {(t.name, t.url): t for t in read_index(index)}.values():
+            for table in {(t.name, t.url): t for t in tables}.values():
                 parts[table.name].append(_Part(index, found.get("tenant"), year, table))
+        if self._unreadable and not parts:
+            raise self._unreadable[0].place
         return dict(parts)
 
     def _file_of(self, part: _Part) -> File | None:

@@ -28,6 +28,9 @@ class GdpduSource(FolderSource):
         description="Where the exports' index files are, with *, **, ?, {tenant} and {year}.",
     )
     encoding: Encoding | None = Field(None, description="Replaces what index.xml declares.")
+    may_lack_files: bool = Field(
+        False, description="A missing data file is an empty table, as some tills write it."
+    )
     file_and_line: bool = Field(False, description="The default of the tables' `file_and_line`.")
 
 
