@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -107,7 +108,7 @@ class Workload:
             self._zipping("DuckDB \\| zip -1", duckdb, layout),
         ]
 
-    def to_parquet(self, job: str, rows: int) -> list[Contender]:
+    def to_parquet(self, job: str, rows: int, peers: dict[str, str]) -> list[Contender]:
         """Both write decimal(38, 18), sorted by series and time."""
 
         def verify() -> str:
@@ -119,9 +120,10 @@ class Workload:
             )
             return f"{path.stat().st_size / 1e6:.0f} MB"
 
-        ours = dds(self.project, "export", "run", job, *RANGE)
-        peer = [peer_python(), DUCKDB, self.url, job, self.output / "peer.parquet"]
-        return [Contender(n, c, self.clear, verify) for n, c in (("dds", ours), ("DuckDB", peer))]
+        commands: dict[str, Any] = {"dds": dds(self.project, "export", "run", job, *RANGE)}
+        for name, way in peers.items():
+            commands[name] = [peer_python(), DUCKDB, self.url, way, self.output / "peer.parquet"]
+        return [Contender(name, line, self.clear, verify) for name, line in commands.items()]
 
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
@@ -202,8 +204,11 @@ def files(stage: Bench) -> None:
 def parquet(stage: Bench) -> None:
     work = Workload(stage, STANDARD)
     title = f"Export, {work.rows:,} values of 200 series"
-    stage.compare(f"{title}, to Parquet", work.to_parquet("parquet", work.rows))
-    stage.compare(f"{title}, as hourly sums to Parquet", work.to_parquet("hours", work.rows // 4))
+    contenders = work.to_parquet("parquet", work.rows, {"DuckDB": "parquet"})
+    stage.compare(f"{title}, to Parquet", contenders)
+    peers = {"DuckDB, by the zone's clock": "hours", "DuckDB, by UTC": "utc-hours"}
+    contenders = work.to_parquet("hours", work.rows // 4, peers)
+    stage.compare(f"{title}, as hourly sums to Parquet", contenders)
 
 
 def database(stage: Bench) -> None:

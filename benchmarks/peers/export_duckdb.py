@@ -1,12 +1,18 @@
 """DuckDB exports a readings table.
 
-URL long|wide writes CSV to standard output, and URL parquet|hours FILE writes Parquet.
+URL long|wide writes CSV to standard output, and URL parquet|hours|utc-hours FILE writes Parquet.
 """
 
 import sys
 
 import duckdb
 from duckdb_extensions import import_extension
+
+HOURS = {
+    "hours": "time_bucket(INTERVAL '1 hour', ts, 'Europe/Vienna')",
+    # A short cut that is right in Vienna, but not in zones such as India's.
+    "utc-hours": "make_timestamptz(epoch_us(ts) // 3600000000 * 3600000000)",
+}
 
 url, layout, *file = sys.argv[1:]
 import_extension("postgres_scanner")
@@ -24,13 +30,10 @@ if layout == "long":
         FROM readings JOIN source.series ON id = series_id JOIN stamps USING (ts)
         ORDER BY series_id, ts"""
 elif file:
-    rows = "source.readings"
-    if layout == "hours":
-        # Vienna's hours are those of UTC, which spares the slow conversion of zones.
-        rows = """(
-            SELECT series_id, make_timestamptz(hour * 3600000000) AS ts, sum(value) AS value
-            FROM (SELECT *, epoch_us(ts) // 3600000000 AS hour FROM source.readings)
-            GROUP BY series_id, hour HAVING count(value) = 4)"""
+    rows = "(FROM source.readings WHERE ts >= '2020-01-01' AND ts < '2035-01-01')"
+    if hour := HOURS.get(layout):
+        rows = f"""(SELECT series_id, {hour} AS ts, sum(value) AS value FROM {rows}
+                    GROUP BY ALL HAVING count(value) = 4)"""
     query = f"""
         SELECT station AS point, code AS variety, ts AS timestamp, value::DECIMAL(38, 18) AS value
         FROM {rows} JOIN source.series ON id = series_id ORDER BY series_id, ts"""

@@ -184,7 +184,7 @@ class Exporter:
     def _publish(self, extract: Candidate, attempt: Attempt) -> Outcome | None:
         """Publish the window. Returns None if another run may have published newer values."""
         job, platform = self.job, self._worker.ledger.connection
-        record_read(platform, attempt.run, job, extract.inputs)
+        record_read(platform, attempt.run, job, extract.plan.inputs)
         context = PublishContext(
             attempt, platform, self._worker.clock, self._prefetcher.last_publication
         )

@@ -8,10 +8,13 @@ import numpy as np
 from dds_pipelines.exports.calculation.decimals import Decimals
 from dds_pipelines.exports.calculation.qualities import merged
 from dds_pipelines.exports.config.calculation_spec import Function
+from dds_pipelines.exports.series.clocks import SECOND
 from dds_pipelines.exports.series.findings import Findings, Oddity
 from dds_pipelines.exports.series.grid import Grid, Grids
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings, joined
 
+# How late a meter may stamp a value that is still meant for the start of its slot.
+_JITTER = 60 * SECOND
 _UFUNCS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -57,12 +60,16 @@ class Aggregator:
     def _finished(self, results: Readings, counts: Numbers, surpluses: Numbers) -> Readings:
         slots = self._buckets.slots(results.times)
         start, end = self._buckets.starts(slots), self._buckets.starts(slots + 1)
-        results, inputs = results.at(start), self._inputs
+        inputs = self._inputs
+        overhang = inputs.each(Grid.ends, results.series, results.times, results.times) - end
+        is_straddled = (overhang > _JITTER) & (self._function == "sum")
+        results = results.at(start)
         expected = inputs.slots(results.series, end - 1) - inputs.slots(results.series, start - 1)
         is_short = counts - surpluses < expected
         self._findings.add(Oddity.incomplete_buckets, results.where(is_short))
         self._findings.add(Oddity.crowded_buckets, results.where(surpluses > 0))
-        is_whole = ~is_short & (surpluses == 0)
+        self._findings.add(Oddity.straddled_buckets, results.where(is_straddled))
+        is_whole = ~is_short & ~is_straddled & (surpluses == 0)
         results = results.where(is_whole)
         if self._function != "mean":
             return results

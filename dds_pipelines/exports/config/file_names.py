@@ -61,11 +61,11 @@ def file_name(template: str, job: str, window: Window, zone: ZoneInfo, revision:
 
 
 @lru_cache
-def names_in_use(template: str, job: str, calendar: Calendar) -> dict[str, list[Window]]:
+def names_in_use(template: str, calendar: Calendar) -> dict[str, list[Window]]:
     """The windows that get each name, among those at which templates go wrong."""
     names: dict[str, list[Window]] = {}
     for window in _telling_windows(calendar):
-        names.setdefault(file_name(template, job, window, calendar.zone, 1), []).append(window)
+        names.setdefault(file_name(template, "job", window, calendar.zone, 1), []).append(window)
     return names
 
 

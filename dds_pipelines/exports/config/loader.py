@@ -39,7 +39,7 @@ class ConfigLoader(ConfigFiles):
         """Refuse a `file_name` that two scheduled windows would share, also of two jobs."""
         file, names = (
             self.targets.label(job.spec.target),
-            names_in_use(template, job.name, job.calendar),
+            names_in_use(template, job.calendar),
         )
         if windows := next((windows for windows in names.values() if len(windows) > 1), None):
             first, second = (format_time(window.start, job.zone) for window in windows[:2])
@@ -53,7 +53,7 @@ class ConfigLoader(ConfigFiles):
                 continue
             if other.target == job.spec.target and other.active and other.period != "adhoc":
                 calendar = Calendar(other.period, ZoneInfo(other.timezone), other.day_start)
-                if names.keys() & names_in_use(template, name, calendar).keys():
+                if names.keys() & names_in_use(template, calendar).keys():
                     message = f'The jobs "{job.name}" and "{name}" give their files the same names'
                     remedy = "Add {job}, or give each job a target of its own."
                     raise InvalidConfig(Problem(file, "file_name", message, remedy))

@@ -79,6 +79,9 @@ def summary(extract: Extract, now: datetime, about: Mapping[str, Any]) -> dict[s
         block.name: block.spec.model_dump(mode="json", include=fields, exclude_none=True)
         for block in extract.job.blocks
     }
+    for part in extract.plan.parts:
+        if part.block.spec.sum_as:
+            calculations[part.block.name]["summed"] = [series.name for series in part.inputs]
     return {
         "job": extract.job.name,
         **about,

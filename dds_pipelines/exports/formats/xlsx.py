@@ -197,12 +197,13 @@ def _joined(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*parts, "")
 
 
-def _flat(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in fields.items():
         if isinstance(value, Mapping):
-            yield from ((f"{name}: {key}", str(entry)) for key, entry in value.items())
+            yield from _flat(value, f"{prefix}{name}: ")
         else:
-            yield from ((name, str(one)) for one in (value if isinstance(value, list) else [value]))
+            entries = value if isinstance(value, list) else [value]
+            yield from ((prefix + name, str(entry)) for entry in entries)
 
 
 def _package() -> dict[str, str]:

@@ -25,7 +25,6 @@ from dds_pipelines.exports.series.external_sort import ExternalSort
 from dds_pipelines.exports.series.findings import Findings, Oddity
 from dds_pipelines.exports.series.grid import IntervalEnds
 from dds_pipelines.exports.series.readings import Mask, Readings, intervals_of
-from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.readers import Sources
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.runs.attempt import Attempt
@@ -122,6 +121,7 @@ class Extract:
         self._extraction, self._index, self._watch = extraction, index, watch
         self.job, self.zone = extraction.job, extraction.zone
         self.selection, self.series = extraction.selection, extraction.selection.series
+        self.plan = extraction.plan
         self.window = extraction.windows[index]
         self.clock = Clock(self.zone, self.window)
         # Until a pass has ended, it includes the duplicates that will be left out.
@@ -130,12 +130,7 @@ class Extract:
         self.tally: Tally
         self._findings: Findings
 
-    @property
-    def inputs(self) -> list[Series]:
-        """The series that were read, before any calculation."""
-        return self._extraction.plan.inputs
-
-    @property
+    @cached_property
     def has_quality(self) -> bool:
         return any(series.has_quality for series in self.series)
 

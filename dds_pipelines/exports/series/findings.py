@@ -43,6 +43,10 @@ class Oddity(Enum):
         "A bucket has several values in one slot of its series' `interval`, and is a gap. "
         "Check the `interval`."
     )
+    straddled_buckets = (
+        "The interval of a value reaches over the end of its bucket, so the sum is a gap. "
+        "Give the job the `timezone` and `day_start` by which the source cuts its intervals."
+    )
     backward_readings = "A meter reading is below the one before it, so its bucket is a gap."
     incomplete_sums = "A sum that lacks the value of one of its series is a gap."
 

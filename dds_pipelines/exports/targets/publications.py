@@ -206,8 +206,8 @@ def _is_ours(path: Path, size: int | None) -> bool:
 def latest(
     connection: Connection, job: str, ranges: Collection[Window]
 ) -> dict[Window, Publication]:
-    """The latest revision of each range that has one."""
-    condition = """job = %s AND published_at IS NOT NULL AND revision > 0
+    """The latest revision of each range that has one, leaving out those not yet delivered."""
+    condition = """job = %s AND published_at IS NOT NULL AND outcome IS NULL
         AND (range_start, range_end) IN (
         SELECT * FROM unnest(%s::timestamptz[], %s::timestamptz[])) ORDER BY revision"""
     bounds = [[window[side] for window in ranges] for side in (0, 1)]

@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -93,18 +94,25 @@ class SftpFolder:
         password = (
             spec.password.get_secret_value() if spec.password else unquote(url.password or "")
         )
-        is_anonymous = not (password or spec.private_key_file)
+        login_key = self._private_key()
+        uses_own_keys = not (password or login_key)
+        connection = socket.create_connection((host, port), LOGIN_SECONDS)
+        # paramiko would wait for ever to write to a connection that has stalled.
+        connection.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENT_SECONDS * 1e3)
+        )
         client.connect(
             host,
             port,
             unquote(url.username or ""),
             password or None,
-            self._private_key(),
+            login_key,
+            sock=connection,
             timeout=LOGIN_SECONDS,
             auth_timeout=LOGIN_SECONDS,
             channel_timeout=LOGIN_SECONDS,
-            allow_agent=is_anonymous,
-            look_for_keys=is_anonymous,
+            allow_agent=uses_own_keys,
+            look_for_keys=uses_own_keys,
         )
 
     def _expected_key(self, line: str) -> paramiko.PKey:

@@ -6,6 +6,7 @@ import pytest
 from dds_pipelines.core.calendars import Calendar
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs.exports import partition_key, partitions_of
+from dds_pipelines.exports import reclassify
 from dds_pipelines_tests.exports.conftest import VIENNA, Export, at
 
 HOURLY = {"interval": "1h", "function": "sum"}
@@ -121,3 +122,38 @@ def test_a_result_that_could_be_wrong_is_refused(setup, interval, block, message
     result = setup.run()
     assert result.code and message in result.out + result.err
     assert setup.spooled() == []
+
+
+def test_calendar_days_are_not_passed_off_as_gas_days(setup):
+    setup.csv("time,load\n2024-05-01 00:00,1\n2024-05-02 00:00,2\n", interval="1d")
+    setup.block(resample={"interval": "1d", "function": "sum"})
+    setup.job(day_start="06:00", allow_empty=True)
+    export = setup.export()
+    assert (export.values, export.manifest["counts"]["straddled_buckets"]) == ([], 1)
+
+
+def test_monthly_values_add_up_to_quarters_that_can_be_marked_by_their_ends(setup):
+    rows = "".join(f"2024-{month:02}-01 00:00,{month}\n" for month in range(1, 13) if month != 8)
+    setup.csv(f"time,load\n{rows}", interval="1mo", timestamp_marks="start")
+    setup.block(resample={"interval": "3mo", "function": "sum"})
+    setup.job(period="yearly")
+    setup.target(timestamp_marks="end")
+    export = setup.export("--from", "2024-01-01", "--to", "2025-01-01")
+    assert [(row["timestamp"], row["value"]) for row in export.rows()] == [
+        ("2024-04-01T00:00:00+02:00", "6"),
+        ("2024-07-01T00:00:00+02:00", "15"),
+        ("2025-01-01T00:00:00+01:00", "33"),
+    ]
+    assert [gap["from"][:10] for gap in export.manifest["gaps"]] == ["2024-07-01"]
+
+
+def test_a_sum_follows_the_level_of_its_series_in_the_database(setup, project, ledger):
+    rows = quarter_hours("2024-05-01", "2024-05-02")
+    setup.csv(rows, points=TWO, interval="15min", retired={"B": "2024-05-01"})
+    setup.block(sum_as="site/load")
+    setup.target(kind="database")
+    assert setup.run().json["runs"][0]["rows"] == 96
+    setup.csv(rows, points=TWO | {"B": TWO["B"] | {"confidentiality": "confidential"}})
+    assert reclassify(project.project_folder, ledger.connection, utc_now()) is None
+    levels = project.sql("SELECT source, point, level::text FROM dds.series_levels")
+    assert levels == [("plant/all", "site", "confidential")]
