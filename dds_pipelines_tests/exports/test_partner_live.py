@@ -1,6 +1,7 @@
 # ruff: noqa: F401, F811
 """Follows the manual from a portal's download to the partner's SFTP server."""
 
+import json
 import os
 import subprocess
 import sys
@@ -27,19 +28,13 @@ def test_a_download_becomes_a_gas_day_on_the_partners_server(project, dds, ledge
     rows = (f"{end:%d.%m.%Y %H:%M};0,{n}\n" for end, n in zip(starts[1:], thousandths, strict=True))
     assert dds("init", project.root).code == 0
     project.write("downloads/gas.csv", "Messzeitpunkt;Verbrauch (kWh)\n" + "".join(rows))
-    settings = sshd.send_to()
-    login, _, folder = settings["url"].removeprefix("sftp://").partition("/")
-    project.set_variables(
-        PARTNER_LOGIN=login,
-        PARTNER_FOLDER=folder,
-        PARTNER_HOST_KEY=settings["host_key"],
-        PARTNER_KEY_FILE=settings["private_key_file"],
-    )
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     section = GETTING_STARTED.search((REPOSITORY / "docs/export-delivery.md").read_text())[1]
     for language, file, text in BLOCK.findall(section):
         if file:
-            project.write(file, text.encode())
+            settings, sends, _ = text.partition("send_to:")
+            local = f"send_to: {json.dumps(sshd.send_to())}" if sends else ""
+            project.write(file, (settings + local).encode())
         elif language == "sh":
             subprocess.run(["bash", "-ec", text], cwd=project.root, env=environment, check=True)
 

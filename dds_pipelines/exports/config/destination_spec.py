@@ -80,6 +80,10 @@ class SendTo(Spec):
                 "Write the URL like sftp://user@host:22/folder or s3://bucket/prefix, and secrets "
                 "in fields of their own."
             )
+        if parts.scheme == "s3" and not re.fullmatch(r"[\w.-]+", parts.netloc, re.ASCII):
+            raise ValueError(
+                "The URL names no bucket. A server's address goes into `endpoint_url`."
+            )
         if foreign := sorted(self.model_fields_set - {"url"} - _FIELDS[parts.scheme]):
             raise ValueError(f"`{foreign[0]}` has no meaning for {parts.scheme}://. Remove it.")
         if bool(self.access_key_id) != bool(self.secret_access_key):

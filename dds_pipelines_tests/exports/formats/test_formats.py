@@ -89,10 +89,8 @@ def test_a_workbook_has_dates_numbers_and_text_that_is_no_formula(flagged):
     ]
     assert book["data"]["E3"].data_type == "s"
     assert ("qualities: measured", "1") in book["about"].values
-    wide = CalamineWorkbook.from_path(
-        exported(flagged, *CHANGE, format="xlsx", layout="wide"), load_merged_cells=False
-    )
-    assert wide.get_sheet_by_name("data").to_python()[:2] == [
+    wide = CalamineWorkbook.from_path(exported(flagged, *CHANGE, format="xlsx", layout="wide"))
+    assert wide.get_sheet_by_name("data", load_merged_cells=False).to_python()[:2] == [
         ["timestamp", "+A/load", "+A/load quality", "+A/other", "utc_offset"],
         [two, 9.1, "measured", 1, "+02:00"],
     ]

@@ -157,7 +157,7 @@ def test_sftp_sends_only_to_a_known_host_and_gives_up_on_a_silent_one(
         assert message in setup.failure()
     with Cutter(sshd.port, 1, falls_silent=True) as cutter:
         setup.target(**CSV, send_to=sshd.send_to(cutter.port))
-        assert "stopped answering" in setup.failure()
+        assert f"did not take {NAME}" in setup.failure()
     assert visible(sshd) == {}
 
     (tmp_path / ".ssh").mkdir()
