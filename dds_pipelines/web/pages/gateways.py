@@ -9,6 +9,7 @@ import psycopg
 from starlette.responses import Response
 
 from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways import (
     NONE,
     Gateway,
@@ -19,6 +20,8 @@ from dds_pipelines.gateways import (
     describe_years,
     grid_of,
     inventory_of,
+    purge_tenant,
+    refuse_purge,
     reopen_years,
     request_for,
 )
@@ -96,6 +99,21 @@ def reopen_year(context: RequestContext, name: str) -> Response:
     years = describe_years(reopen_years(gateway, select))
     context.audit("reopen year", f"gateway {gateway.name}", years)
     return context.back(link("gateways", gateway.name), f"Reopened {years}. Refresh to load it.")
+
+
+@routes.add("GET POST", "/dds/gateways/{name}/purge", Role.ADMIN)
+def purge_rows(context: RequestContext, name: str) -> Response:
+    """Show how many staged rows a tenant has, or remove them."""
+    gateway: Gateway = find_job(context, "gateway", name)
+    tenant = context.query.get("tenant", "")
+    refuse_purge(gateway, tenant)
+    rows = purge_tenant(gateway, tenant, dry_run=not context.is_post)
+    if not context.is_post:
+        return context.page("purge", gateway=gateway, tenant=tenant, rows=rows)
+    done = f"{counted(sum(rows.values()), 'row')} of the tenant {tenant}"
+    context.audit("purge", f"gateway {gateway.name}", done)
+    sequel = " Refresh to update the copies." if gateway.spec.copies else ""
+    return context.redirect(link("gateways", gateway.name), f"Removed {done}.{sequel}")
 
 
 def _losses(gateway: Gateway) -> list[dict[str, object]]:

@@ -39,7 +39,7 @@ routes = Routes()
 
 _DEFAULT_DAYS = 14
 # How long the source gets, since a locked table would keep the page waiting for ever.
-_SHOW_SECONDS, _DOWNLOAD_SECONDS = 20, 300
+_SHOW_SECONDS, _DOWNLOAD_SECONDS = 30, 300
 # As many as there are colours.
 _SERIES_PER_PAGE = 8
 _MEDIA_TYPES = {

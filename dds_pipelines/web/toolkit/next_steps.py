@@ -27,6 +27,7 @@ _STEPS: Mapping[str, Step] = {
     "export run": Step("Start export on the job's page", _JOB),
     "gateway copy": Step("Refresh on the gateway's page", _GATEWAY, True),
     "gateway inventory": Step("the gateway's inventory", _GATEWAY, True),
+    "gateway purge": Step("Purge", f"{_GATEWAY}/purge", True),
     "gateway reopen": Step("Reopen on the gateway's page", _GATEWAY, True),
     "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True),
     "import unlock": Step("the buttons on the importer's page", "/dds/importers/{}", True),
@@ -50,15 +51,26 @@ _LABELS = {
     "variety_suffix": "Suffix for the varieties",
     "--replace": "Replace",
 }
+# Advice that cannot be put right by a link alone.
+_PHRASES = {
+    r"Set `draft: false`": "Untick Draft",
+    r"(`backfill_from`) in its file": r"\1 under Edit",
+    r"Run `dds up`, with (.*?) on\.": r"See in Dagster that \1 is on.",
+    r"See its page, or ": "See ",
+    r"repeat the run with `--accept-loss .*?`, or ": "",
+    r"with --force": "with Reload everything",
+}
 _CODE = re.compile(r"(?:\b([Rr]un|with) )?`([^`]*)`")
 _COMMAND = re.compile(rf"dds ({'|'.join(_STEPS)})(?: (\w[\w.-]*))?( --.*)?")
 # The options that fill in the form on the page.
-_OPTION = re.compile(r" --(from|to|source) (\S+)| --(replace)")
+_OPTION = re.compile(r" --(from|to|source|tenant) ('[^']*'|\S+)| --(replace)")
 _VERBS = {"Run": "Use", "run": "use"}
 
 
 def on_pages(message: str, account: Account | None) -> Markup:
     """A message as HTML. What is in backticks is code, or a link if a page does its work."""
+    for pattern, words in _PHRASES.items():
+        message = re.sub(pattern, words, message)
     html, rest = Markup(), 0
     for found in _CODE.finditer(message):
         html += message[rest : found.start()]
@@ -83,6 +95,8 @@ def _shown(word: str, code: str, account: Account | None, starts_sentence: bool)
     is_closed = step.is_for_admins and not (account and account.is_admin)
     if is_closed or ("{}" in step.path and not argument):
         return Markup("{}{}").format(lead, label)
-    options = {name or flag: value or "on" for name, value, flag in _OPTION.findall(code)}
+    options = {
+        name or flag: value.strip("'") or "on" for name, value, flag in _OPTION.findall(code)
+    }
     url = step.path.format(quote(argument)) + (f"?{urlencode(options)}" if options else "")
     return Markup('{}<a href="{}">{}</a>').format(lead, url, label)

@@ -23,7 +23,8 @@ from dds_pipelines.web.toolkit.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 
-_CATALOG_SECONDS = 4
+# How long a page waits for a catalogue. While that reading hangs, later requests do not wait.
+_CATALOG_SECONDS = 6
 
 _STATUS = ((Refused, 403), (NotFound, 404), (Gone, 410), (Unreachable, 503), (InvalidConfig, 409))
 

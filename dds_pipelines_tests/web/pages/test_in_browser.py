@@ -218,3 +218,18 @@ def test_an_author_launches_from_dagsters_ui_and_finds_the_way_back(platform, ne
     press(page, "← dds")
     press(page, "daily")
     expect(page.locator("tbody tr")).to_contain_text([AUTHOR, AUTHOR])
+
+
+def test_the_focus_outlasts_an_update_and_an_ended_session_is_noticed(platform, new_page, provider):
+    page = as_author(new_page, provider, "/dds/jobs/daily")
+    link = page.get_by_role("link", name="All runs")
+    link.focus()
+    page.evaluate("document.getElementById('live').classList.add('outdated')")
+    expect(page.locator(".outdated")).to_have_count(0, timeout=30_000)
+    expect(link).to_be_focused()
+
+    dagster = page.context.new_page()
+    dagster.goto("/runs")
+    page.context.clear_cookies()
+    expect(page.get_by_text("Your session has ended")).to_be_visible(timeout=30_000)
+    dagster.wait_for_url("**/dds/login?next=*", timeout=60_000)
