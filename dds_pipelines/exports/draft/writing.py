@@ -24,10 +24,13 @@ from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.findings import Findings
 from dds_pipelines.exports.sources.files import FileReader
 from dds_pipelines.exports.sources.request import Request, Unwatched
-from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.tabular.evidence import Ambiguous
 
 _FOLDERS = ("sources", "blocks", "templates", "targets", "exports")
+# Lets the stated settings be checked before the others are known.
+_ANY_SOURCE = {"kind": "file"} | dict.fromkeys(
+    ("path", "time_column", "point_column", "value_column"), "?"
+)
 # A window should hold more than one value.
 _PERIODS = {frozenset({"1d"}): "monthly", frozenset({"1mo"}): "yearly"}
 
@@ -51,13 +54,12 @@ def draft_export(
     """`stated` holds settings of the source. Nothing is written while the file is ambiguous."""
     paths = {folder: new_file(project_folder.config / folder, name) for folder in _FOLDERS}
     label = project_folder.label(file.absolute())
-    of_files = {key: value for key, value in stated.items() if key in FileOptions.model_fields}
-    options = _validated(FileOptions, of_files)
+    options = _validated({**_ANY_SOURCE, **stated})
     zone = ZoneInfo(options.timezone) if options.timezone else project_folder.zone
     source = SourceDraft(Sample(file, label, options), name, stated, zone)
     if not options.timezone:
         _use_zone_of_project(project_folder, source)
-    spec = _validated(FileSource, source.settings | {"still_seconds": 0})
+    spec = _validated(source.settings | {"still_seconds": 0})
     reader = FileReader(project_folder, name, "The draft", spec, Unwatched(), remember=False)
     found = _try(reader, source, zone)
     first = found.first_day
@@ -94,7 +96,7 @@ def _comments(notes: Iterable[str]) -> Iterator[str]:
         yield from textwrap.wrap(printable, 100, initial_indent="# ", subsequent_indent="# ")
 
 
-def _validated(model: Any, values: Mapping[str, Any]) -> Any:
+def _validated(values: Mapping[str, Any]) -> FileSource:
     def literal(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: literal(inner) for key, inner in value.items()}
@@ -102,7 +104,8 @@ def _validated(model: Any, values: Mapping[str, Any]) -> Any:
             return list(map(literal, value))
         return escape_variables(value) if isinstance(value, str) else value
 
-    return validate(model, literal(values), "The draft", lambda _: None)
+    spec: FileSource = validate(FileSource, literal(values), "The draft", lambda _: None)
+    return spec
 
 
 def _use_zone_of_project(project_folder: ProjectFolder, source: SourceDraft) -> None:

@@ -9,6 +9,8 @@ from dds_pipelines.exports.config.source_spec import MONTH, FileSource, read_int
 from dds_pipelines.exports.sources.time_columns import Stamps, TimeColumns
 from dds_pipelines.sources.resemblance import kind_of
 from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.tabular.arrays import first_row
+from dds_pipelines.tabular.cells import as_text
 
 MOST_LABEL_ROWS = 10
 # Such as 1.8.0 and 1-1:1.9.0, which name a meter's registers.
@@ -40,17 +42,17 @@ class FileRows:
 
     def _count_labels(self, batch: Batch) -> int:
         stated = self._spec.label_rows
-        top = batch.head(max(stated, MOST_LABEL_ROWS))
-        has_time = self._starts.read(top).times.local.is_valid().to_pylist()
-        for row in range(len(top)):
-            if has_time[row] or (row >= stated and holds_data(top, row)):
-                return row
-        return len(top)
+        most = min(max(stated, MOST_LABEL_ROWS), len(batch))
+        count = next((row for row in range(stated, most) if holds_data(batch, row)), most)
+        if not count:
+            return 0
+        with_time = first_row(self._starts.read(batch.head(count)).times.local.is_valid())
+        return count if with_time is None else with_time
 
 
 def holds_data(batch: Batch, row: int) -> bool:
     """Whether any cell of the row looks like a number or a time, and not like a label."""
-    cells = (batch.text(name)[row].as_py() or "" for name in batch.data.schema.names)
+    texts = (as_text(cells[row : row + 1])[0].as_py() or "" for cells in batch.data.columns)
     return any(
-        kind_of(cell) in ("number", "time") and not _OBIS_CODE.fullmatch(cell) for cell in cells
+        kind_of(cell) in ("number", "time") and not _OBIS_CODE.fullmatch(cell) for cell in texts
     )
