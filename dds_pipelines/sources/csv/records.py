@@ -17,7 +17,7 @@ from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.resemblance import column_kinds, compare
 from dds_pipelines.sources.table_shape import Lines
-from dds_pipelines.tabular.arrays import bytes_of, first_row, from_offsets, matches, offsets_of
+from dds_pipelines.tabular.arrays import bytes_of, from_offsets, matches, offsets_of
 
 Opener = Callable[[], IO[bytes]]
 Bytes = npt.NDArray[np.uint8]
@@ -155,7 +155,8 @@ def split_records(
                 from_offsets(data, cuts, pa.binary()), lines[:-1], lines[0] * is_added
             )
             if len(spanning := block.take(np.diff(lines) > 1)):
-                check_quotes(spanning, dialect, file)
+                for _, message in stray_quotes(spanning, dialect, file):
+                    raise BadData(message)
                 if options.quoting is None:
                     _refuse_merged_rows(spanning, dialect, file)
             yield _without_blank_rows(block, dialect)
@@ -272,17 +273,18 @@ def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
         raise wrong_encoding(f"{file}, line {line}", encoding) from None
 
 
-def check_quotes(block: RecordBlock, dialect: Dialect, file: str) -> None:
-    """Refuse a stray quote, which Arrow would drop or let swallow the following rows."""
+def stray_quotes(block: RecordBlock, dialect: Dialect, file: str) -> Iterator[tuple[int, str]]:
+    """Line and message for each stray quote, which Arrow would drop or let swallow more rows."""
     codes = np.frombuffer(bytes_of(block.records), np.uint8)
     if not dialect.quoted or _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
         return
     field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
     sound = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")
-    if (row := first_row(pc.invert(sound))) is not None:
-        raise BadData(
-            f"{file}, line {block.lines[row]}: a quote opens a field and is not closed at "
-            f'its end. Inside quotes, write a quote as "". {_NO_QUOTING}'
+    fault = "a quote opens a field and is not closed at its end"
+    for line in block.lines[~np.asarray(sound)]:
+        yield (
+            line,
+            f'{file}, line {line}: {fault}. Inside quotes, write a quote as "". {_NO_QUOTING}',
         )
 
 

@@ -17,11 +17,11 @@ from dds_pipelines.sources.csv.records import (
     Opener,
     RecordBlock,
     check_encoding,
-    check_quotes,
     decoded,
     field_counts,
     refuse_garbling,
     split_records,
+    stray_quotes,
     utf8_chunks,
     without_repeated_header,
 )
@@ -75,12 +75,13 @@ class CsvTable(Table):
         """The fields of any choice of records, as text."""
         chosen = self._chosen(names)
         check_encoding(block, self.file, self.options.encoding)
-        check_quotes(block, self.dialect, self.file)
+        faults: dict[int, str] = {}
+        for line, message in stray_quotes(block, self.dialect, self.file):
+            self._note(faults, line, message)
         if self.dialect.padded:
             opening = rf"(^|{self.dialect.escaped}) ?({QUOTED})"
             bare = pc.replace_substring_regex(block.records, opening, r"\1\2")
             block = replace(block, records=bare)
-        faults: dict[int, str] = {}
         try:
             fields = self._fields(block, self._width, chosen, faults)
         except pa.ArrowInvalid:

@@ -162,20 +162,28 @@ def test_rows_that_could_hide_a_wrong_value_are_refused(setup, text, column, com
     assert complaint in setup.failure()
 
 
-@pytest.mark.parametrize("kind", ["csv", "xlsx"])
-def test_a_bad_row_fails_only_its_own_window_and_names_no_series(setup, project, kind):
+@pytest.mark.parametrize(
+    ("path", "cells", "complaint"),
+    [
+        ("data/*.csv", ["stray", "A"], "line 3: the row has 4 fields"),
+        ("data/*.csv", ['"A"B'], "line 3: a quote opens a field"),
+        ("in.xlsx", ["stray", "A"], "cell D3"),
+    ],
+)
+def test_a_bad_row_fails_only_its_own_window_and_names_no_series(
+    setup, project, path, cells, complaint
+):
     rows = [["time", "meter", "load"], *([f"2024-05-0{day} 10:00", "A", day] for day in (1, 2, 3))]
-    rows[2][1:1] = ["stray"]
+    rows[2][1:2] = cells
     book = openpyxl.Workbook()
     for row in rows:
         book.active.append(row)
     book.save(project.root / "in.xlsx")
     fields = {"point_column": "meter", "value_column": "load", "points": {}}
-    path = {"csv": "data/*.csv", "xlsx": "in.xlsx"}[kind]
     setup.csv("".join(",".join(map(str, row)) + "\n" for row in rows), path=path, **fields)
     runs = setup.backfill("2024-05-01", "2024-05-04").json["runs"]
     assert [run["state"] for run in runs] == ["success", "failed", "success"]
-    assert {"csv": "line 3: the row has 4 fields", "xlsx": "cell D3"}[kind] in runs[1]["error"]
+    assert complaint in runs[1]["error"]
     assert Export(runs[2]["file"]).manifest["counts"]["series"] == 1
 
 
