@@ -258,7 +258,7 @@ class _Refresh:
 
     def _publish(self, comparison: Comparison, plan: RefreshPlan, is_last: bool) -> Ties:
         others, tables = self.request.truncate, [table.sync.table for table in plan.tables]
-        guard = ClosedYearGuard(self.gateway, self.state, self.report, self._tick)
+        guard = ClosedYearGuard(self.gateway, self.state, self.report, self.attempt.check_cancelled)
         plan, closed = guard.hold_back(plan)
         held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)

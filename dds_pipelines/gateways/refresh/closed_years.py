@@ -56,13 +56,18 @@ class ClosedYearGuard:
     """Compares the closed slices that a run has read with staging, before anything is loaded."""
 
     def __init__(
-        self, gateway: Gateway, state: StagingState, report: Report, tick: Callable[[], None]
+        self,
+        gateway: Gateway,
+        state: StagingState,
+        report: Report,
+        check_cancelled: Callable[[], None],
     ) -> None:
-        self._gateway, self._state, self._report, self._tick = gateway, state, report, tick
+        self._gateway, self._state, self._report = gateway, state, report
+        self._check_cancelled = check_cancelled
 
     def hold_back(self, plan: RefreshPlan) -> tuple[RefreshPlan, HeldSlices]:
         """The plan with the slices that need no write, and the slices that have changed."""
-        loaded = {k for t in plan.tables for k, s in t.sync.stored.items() if s.loaded_at}
+        loaded = self._state.loaded_tenant_years() if self._gateway.spec.closed_years else set()
         tables, held = [], {}
         for table in plan.tables:
             keys = sorted(self._guarded(table, loaded), key=lambda key: key.order)
@@ -100,13 +105,13 @@ class ClosedYearGuard:
             sides = (target, table, merge.new, merge.old)
             guarded = [name for name in merge.columns if name not in exempt]
             for difference in row_differences(*sides, guarded):
+                self._check_cancelled()
                 counts[difference.slice] += 1
                 if counts[difference.slice] <= _ROWS_NAMED:
                     examples[difference.slice].append(difference)
             differing = set(examples)
             if exempt and len(differing) < len(keys):
                 differing.update(row.slice for row in row_differences(*sides, merge.columns))
-        self._tick()
         return differing, {k: self._changed(k, rows, counts[k]) for k, rows in examples.items()}
 
     def _changed(

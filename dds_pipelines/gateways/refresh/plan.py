@@ -15,7 +15,7 @@ class Action(StrEnum):
     """What a refresh does with one slice."""
 
     LOAD = "load"
-    # The slice is read, and loaded only if its rows differ from the last load.
+    # The slice is read, and loaded only if its rows differ, and if it is closed not even then.
     COMPARE = "compare"
     SKIP = "skip"
     # The source cannot deliver the slice, or another table that must commit with it.

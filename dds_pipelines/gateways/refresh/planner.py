@@ -62,7 +62,8 @@ class Planner:
             return Action.LOAD
         if sync.is_unchanged(key):
             return Action.SKIP
-        return Action.COMPARE if sync.may_prove_unchanged(key) else Action.LOAD
+        is_guarded = sync.is_closed(key) and sync.loaded_rows(key)
+        return Action.COMPARE if is_guarded or sync.may_prove_unchanged(key) else Action.LOAD
 
     def _is_forced(self, sync: TableSync, key: TenantYear) -> bool:
         loaded_at = sync.stored[key].loaded_at if key in sync.stored else None

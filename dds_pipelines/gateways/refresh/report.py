@@ -120,6 +120,12 @@ class Report:
         )
         slices = f"{loaded}, {counts['unchanged']:,} unchanged, {counts['failed']:,} failed"
         remarks = [counted(n, word) for word in ("error", "warning") if (n := counts[f"{word}s"])]
+        changes: Counter[str] = Counter()
+        for result in self.slices.values():
+            changes.update(result.changes)
+        # Unless all rows of the loaded slices are new.
+        if changes["added"] != counts["rows"] or changes["removed"]:
+            remarks.insert(0, "rows " + ", ".join(f"{c} {changes[c]:,}" for c in CHANGES))
         return "; ".join([slices, *remarks]) + "."
 
     def outcome(self) -> Outcome:

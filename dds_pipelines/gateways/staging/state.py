@@ -197,6 +197,12 @@ class StagingState:
         condition = "true" if tenants is None else "coalesce(tenant, '') = ANY(%(tenants)s)"
         return self._slices(table, condition, tenants=[t or "" for t in tenants or ()])
 
+    def loaded_tenant_years(self) -> set[TenantYear]:
+        """Those that a run has loaded in any table."""
+        query = f"""SELECT DISTINCT tenant, fiscal_year FROM {self._schema}._dds_slices
+            WHERE source_id = %(source_id)s AND loaded_at IS NOT NULL"""
+        return {shared_key(*key) for key in self._select(query)}
+
     def loaded_by_others(
         self, table: str, after: datetime | None, read_at: datetime
     ) -> dict[TenantYear, StoredSlice]:

@@ -170,8 +170,7 @@ class TableWrite:
             held = held or sync.staging.held(target)
             sync.staging.copy(target, layout, chunks, advance, held.types)
         for key in keys:
-            self.counts[key, "removed"] = self.rows_before.get(key, 0)
-            self.counts[key, "added"] = sync.spill.slice(key).rows
+            self._count_as_replaced(key, self.rows_before.get(key, 0))
         self._load.state.changes.record(self._load.run_id, sync.table.name, self.counts, None)
         self.written, self.added = set(keys), sync.staging.rows_of(keys)
         if sync.table.spec.key and sync.table.key and held:
@@ -187,11 +186,16 @@ class TableWrite:
         merge = Merge(target, sync, keys, state.tables(name)[name].columns, advance)
         old = staging.totals(target, merge.old, summed)
         self.ambiguous = staging.ambiguous(target, merge.new)
-        unmatched = self.ambiguous | staging.ambiguous(target, merge.old)
-        self.counts = merge.compare([key for key in keys if key not in unmatched])
+        self.counts = counts = merge.compare([key for key in keys if key not in self.ambiguous])
+        # Where the numbers do not add up, the old rows have a key twice.
+        unmatched = self.ambiguous | {
+            key
+            for key in keys
+            if old.get(key, NOTHING).rows + counts[key, "added"] - counts[key, "removed"]
+            != sync.spill.slice(key).rows
+        }
         for key in unmatched:
-            self.counts[key, "removed"] = old.get(key, NOTHING).rows
-            self.counts[key, "added"] = sync.spill.slice(key).rows
+            self._count_as_replaced(key, old.get(key, NOTHING).rows)
         unlisted = unmatched | set(filter(self._is_mostly_changed, keys))
         replaced = unlisted | self.damage.keys()
         replaced |= {key for key, totals in old.items() if not totals.is_finite}
@@ -201,18 +205,25 @@ class TableWrite:
         self.written = {*deleted, *inserted}
         if any(rows for (_, change), rows in self.counts.items() if change == "added"):
             self.added = merge.new if unmatched else merge.added
-        counts = {place: rows for place, rows in self.counts.items() if place[0] in unlisted}
+        counted = {place: rows for place, rows in counts.items() if place[0] in unlisted}
         listed = f"{merge.differences} AND ({staging.holds(unlisted)}) IS NOT TRUE"
-        state.changes.record(self._load.run_id, name, counts, listed)
-        staged = {}
-        for key in keys:
-            before, gone = old.get(key, NOTHING), deleted.get(key, NOTHING)
-            # The rows outside the key ranges that were read.
-            rest = sync.loaded(key).plus(before, -1) if key in sync.patches else NOTHING
-            kept = NOTHING if before.rows == gone.rows else before.plus(gone, -1)
-            staged[key] = rest.plus(kept).plus(inserted.get(key, NOTHING))
-            self.totals[key] = sync.expected(key, rest)
-        return staged
+        state.changes.record(self._load.run_id, name, counted, listed)
+        return {
+            key: self._settle(key, *(rows.get(key, NOTHING) for rows in (old, deleted, inserted)))
+            for key in keys
+        }
+
+    def _settle(self, key: TenantYear, old: Totals, deleted: Totals, inserted: Totals) -> Totals:
+        """What a merged slice holds now. It also completes what the slice should hold."""
+        sync = self.sync
+        unread = sync.loaded(key).plus(old, -1) if key in sync.patches else NOTHING
+        self.totals[key] = sync.expected(key, unread)
+        kept = NOTHING if old.rows == deleted.rows else old.plus(deleted, -1)
+        return unread.plus(kept).plus(inserted)
+
+    def _count_as_replaced(self, key: TenantYear, old_rows: int) -> None:
+        self.counts[key, "removed"], self.counts[key, "changed"] = old_rows, 0
+        self.counts[key, "added"] = self.sync.spill.slice(key).rows
 
     def _is_mostly_changed(self, key: TenantYear) -> bool:
         changes = sum(self.counts[key, change] for change in CHANGES)

@@ -61,6 +61,30 @@ def test_a_night_reads_a_few_ranges_and_writes_and_records_only_what_differs(led
     assert (ledger.troubles(), rows_read(ledger.run())) == ({}, 0)
 
 
+def test_of_a_key_with_several_numbers_the_widest_gives_the_ranges(source):
+    source.sql("""CREATE TABLE lines (
+            kind smallint, document bigint, line integer, tenant text, note text,
+            PRIMARY KEY (tenant, kind, document, line));
+        INSERT INTO lines SELECT n % 2, 10^12 + n / 6, n % 3, t, '' FROM generate_series(1, 3000) n,
+            unnest(ARRAY['a', 'o''b 1%']) t""")
+    source.configure({"lines": {}})
+    source.run()
+    source.sql("UPDATE lines SET note = 'new' WHERE document = 10^12 + 77 AND tenant > 'a'")
+    assert 6 <= rows_read(source.run()) < 100 and len(changes(source)) == 6
+
+
+@pytest.mark.parametrize("start", ["01-01", "02-28", "03-01", "07-15", "12-31"])
+def test_each_day_of_three_centuries_gets_its_fiscal_year(source, start):
+    source.sql("""CREATE TABLE days AS SELECT day::date, 'a' AS tenant
+        FROM generate_series(timestamp '1895-01-01', '2105-01-01', '1 day') day
+        WHERE to_char(day, 'MM-DD') IN ('01-01', '02-27', '02-28', '02-29', '03-01', '07-14',
+                                        '07-15', '12-30', '12-31')""")
+    source.configure({"days": {"date_column": "day"}}, fiscal_year_start=start)
+    source.run()
+    staged = source.staged("day, _fiscal_year", "days")
+    assert all(year == day.year - (f"{day:%m-%d}" < start) for day, year in staged) and staged
+
+
 def test_new_storage_in_the_source_is_read_and_nothing_is_written(ledger):
     ledger.sql("VACUUM FULL postings")
     result = ledger.run()
@@ -110,6 +134,13 @@ def test_a_declared_key_that_is_not_one_loses_no_row(erp):
         erp.sql(f"UPDATE postings SET {edit} WHERE id = 3")
         assert ("not unique" in erp.run().err) == ("three" not in edit)
         assert is_mirrored(erp)
+
+
+def test_a_key_that_is_staged_twice_is_mended_by_a_comparison_of_all_rows(erp):
+    erp.run()
+    erp.project.sql(f"""{OWN_WRITES}; INSERT INTO staging.postings TABLE staging.postings;
+        UPDATE staging._dds_slices SET fingerprint = NULL, loaded_rows = NULL""")
+    assert len(erp.loaded()) == 4 and is_mirrored(erp)
 
 
 def test_changes_expire_and_go_with_their_tenant(erp):

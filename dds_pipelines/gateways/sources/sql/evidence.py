@@ -31,7 +31,9 @@ class Evidence:
 
     def __init__(self, part: Part) -> None:
         self._part, self._db = part, part.db
+        # As the last survey has found them.
         self._identity: object = None
+        self._ranged_by: Field | None = None
         # The key ranges that the survey of a first load has brought.
         self._first: dict[TenantYear, KeyRanges] = {}
 
@@ -60,12 +62,12 @@ class Evidence:
         return [checksum] if checksum else []
 
     @cached_property
-    def _ranged_by(self) -> Field | None:
-        """The key's first whole number that is not the same throughout a slice."""
+    def _numbers(self) -> list[Field]:
+        """The key's whole numbers, apart from those that are the same throughout a slice."""
         part = self._part
         fixed = (*tenant_columns(part.context.spec, part.table), part.spec.year_column)
-        numbers = (f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed)
-        return next(numbers, None) if self.checksums else None
+        numbers = [f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed]
+        return numbers if self.checksums else []
 
     def survey(
         self, selection: Selection, summed: Sequence[str], spill: TableSpill
@@ -78,16 +80,22 @@ class Evidence:
                 key: replace(entry, digest=int(more[0] or 0)) if more else entry
                 for key, entry, more in self._totals(selection, summed, digests)
             }
-        ends = [f"{end}({self._ranged_by.sql})" for end in ("MIN", "MAX") if self._ranged_by]
+        ends = [f"{end}({field.sql})" for field in self._numbers for end in ("MIN", "MAX")]
         # A first load needs the key ranges of all slices, whose checksums add up to theirs.
         checksums = [] if spill.is_first and ends else self.checksums
-        found = {}
+        found, spans = {}, [dict[TenantYear, Interval]() for _ in self._numbers]
         for key, entry, more in self._totals(selection, summed, [*ends, *checksums]):
             is_proven = (checksums and more) or (ends and entry.rows == 0)
-            # SQLite's columns of whole numbers may hold anything.
-            if ends and more and isinstance(more[0], int) and isinstance(more[1], int):
-                entry = replace(entry, span=(more[0], more[1]))
             found[key] = self._proven(entry, more[len(ends) :]) if is_proven else entry
+            for by_slice, first, last in zip(spans, more[::2], more[1::2], strict=False):
+                # SQLite's columns of whole numbers may hold anything.
+                if isinstance(first, int) and isinstance(last, int):
+                    by_slice[key] = first, last
+        if spans:
+            # Of a document's type, number and line, it is the number that spreads the rows.
+            widest = max(spans, key=lambda of: sum(last - first for first, last in of.values()))
+            self._ranged_by = self._numbers[spans.index(widest)]
+            found |= {key: replace(found[key], span=span) for key, span in widest.items()}
         if checksums != self.checksums:
             is_whole = selection.tenants is None and selection.year_bounds is None
             self._first = self._ranges(found, {}, is_whole)
@@ -141,14 +149,19 @@ class Evidence:
         earlier: Mapping[TenantYear, KeyRanges],
         is_whole: bool,
     ) -> dict[TenantYear, KeyRanges]:
-        """A slice keeps the width that it had `earlier`."""
+        """A slice keeps the width that it had `earlier`, unless the table has outgrown that."""
         sizes = {
             k: (entry.rows, entry.span) for k, entry in found.items() if entry.rows and entry.span
         }
         if not (sizes and self._ranged_by):
             return {}
         basis, by_width = digest(self._identity, self.checksums), defaultdict(list)
-        known = {k: old.width for k, old in earlier.items() if k in sizes and old.basis == basis}
+        same = (basis, self._ranged_by.column.name)
+        known = {
+            k: r.width for k, r in earlier.items() if k in sizes and (r.basis, r.column) == same
+        }
+        if sum(_count(sizes[key], width) for key, width in known.items()) > 2 * _MOST_RANGES:
+            known = {}
         # A new slice follows the others, so that one scan serves them all.
         usual = median_low(known.values()) if known else _width(sizes, self._db.rows_per_range)
         for key in sizes:
@@ -169,7 +182,7 @@ class Evidence:
         query, number = part.query(keys if spans else None), db.quotient(field.sql, width)
         tenant = part.tenant_column
         fields = [tenant.key if tenant else "NULL", query.year or "NULL", number, db.count]
-        groups = [*filter(None, [tenant and tenant.group, query.year]), number]
+        groups = [*filter(None, [tenant.group if tenant else None, query.year]), number]
         bounds = f"{within(field.sql, spans, _MOST_SPANS)} AND " if spans else ""
         entries: defaultdict[tuple[Any, Any], array[int]] = defaultdict(lambda: array("q"))
         for tenant_key, year, place, count, *checksums in db.rows(
@@ -182,8 +195,8 @@ class Evidence:
 
     def patch_query(self, known: Mapping[TenantYear, Patch], keys: list[TenantYear]) -> Query:
         """Of the rows in the changed ranges of these slices."""
-        assert self._ranged_by
-        column, patches = self._ranged_by.sql, {key: known[key] for key in keys}
+        patches = {key: known[key] for key in keys}
+        [column] = (f.sql for f in self._numbers if f.column.name == known[keys[0]].column)
         branches = [
             f"{self._db.quotient(column, patch.width)} IN ({', '.join(map(str, patch.numbers))}) "
             f"AND {self._part.query([key]).condition}"
@@ -198,11 +211,17 @@ def _added(checksums: Iterable[Any]) -> int:
     return sum(map(int, filter(None, checksums))) % 2**63
 
 
+def _count(size: tuple[int, Interval], width: int) -> int:
+    """At most about so many ranges has a slice with these rows and this span."""
+    rows, (first, last) = size
+    return min(rows, (last - first) // width)
+
+
 def _width(slices: Mapping[TenantYear, tuple[int, Interval]], rows_per_range: int) -> int:
     """So many keys hold about `rows_per_range` rows of a typical slice."""
-    sizes = sorted((rows, last - first + 1) for rows, (first, last) in slices.values())
+    sizes = sorted(slices.values())
     large = [size for size in sizes if size[0] >= FEWEST_ROWS] or sizes[-1:]
-    width = max(2, median_low(rows_per_range * keys // rows for rows, keys in large))
-    while sum(min(rows, keys // width) for rows, keys in sizes) > _MOST_RANGES:
+    width = max(2, median_low(rows_per_range * (last - first) // n for n, (first, last) in large))
+    while sum(_count(size, width) for size in sizes) > _MOST_RANGES:
         width += width // 2
     return min(width, 2**62)
