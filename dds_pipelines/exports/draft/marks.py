@@ -12,7 +12,7 @@ from dds_pipelines.exports.config.source_spec import read_interval
 from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.times import Candidate
 from dds_pipelines.exports.series.clocks import DAY, HOUR, SECOND
-from dds_pipelines.exports.sources.time_columns import Midnights, clock_readings
+from dds_pipelines.exports.sources.files.time_columns import Midnights, clock_readings
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.cells import as_text
 

@@ -15,7 +15,7 @@ from dds_pipelines.exports.draft.marks import find_marks
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.series import Contents
 from dds_pipelines.exports.draft.times import find_timing
-from dds_pipelines.exports.sources.file_rows import MOST_LABEL_ROWS, holds_data
+from dds_pipelines.exports.sources.files.rows import MOST_LABEL_ROWS, holds_data
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.headers import without_number
 

@@ -17,7 +17,7 @@ from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.series.clocks import DAY, SECOND
 from dds_pipelines.exports.series.readings import Mask, Numbers
-from dds_pipelines.exports.sources.time_columns import (
+from dds_pipelines.exports.sources.files.time_columns import (
     CLOCK,
     MONTH_FORMATS,
     Stamps,

@@ -22,7 +22,7 @@ from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.source import SourceDraft
 from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.findings import Findings
-from dds_pipelines.exports.sources.files import FileReader
+from dds_pipelines.exports.sources.files.reader import FileReader
 from dds_pipelines.exports.sources.request import Request, Unwatched
 from dds_pipelines.tabular.evidence import Ambiguous
 

@@ -45,7 +45,7 @@ class Sources:
         project_folder, spec = self._loader.project_folder, self._loader.sources.get(name)
         file = self._loader.sources.label(name)
         if isinstance(spec, FileSource):
-            from dds_pipelines.exports.sources.files import FileReader
+            from dds_pipelines.exports.sources.files.reader import FileReader
 
             return FileReader(
                 project_folder, name, file, spec, self._watch, remember=self._remember

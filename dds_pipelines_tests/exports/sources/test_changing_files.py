@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dds_pipelines.exports.sources import file_index, file_scan, files, still_files
+from dds_pipelines.exports.sources.files import index, reader, scan, stillness
 from dds_pipelines_tests.exports.conftest import DAY
 
 CUT = "time,load\n2024-05-01 00:00,15"
@@ -19,14 +19,14 @@ def append(project, text):
 
 def test_a_file_that_is_still_being_copied_is_read_once_it_is_whole(setup, project, monkeypatch):
     setup.csv(CUT, still_seconds=1)
-    pieces, state_of = list("98.316\n"), still_files.state_of
+    pieces, state_of = list("98.316\n"), stillness.state_of
 
     def copy_more(path):
         if pieces:
             append(project, pieces.pop(0))
         return state_of(path)
 
-    monkeypatch.setattr(still_files, "state_of", copy_more)
+    monkeypatch.setattr(stillness, "state_of", copy_more)
     assert setup.export().values == ["1598.316"]
 
 
@@ -37,7 +37,7 @@ def test_an_old_file_is_read_at_once(setup, project):
 
 
 def test_a_file_that_never_rests_fails_the_attempt(setup, project, monkeypatch):
-    monkeypatch.setattr(still_files, "PATIENCE_SECONDS", -2)
+    monkeypatch.setattr(stillness, "PATIENCE_SECONDS", -2)
     setup.csv(CUT, still_seconds=3)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(setup.failure)
@@ -51,13 +51,13 @@ def test_a_file_that_never_rests_fails_the_attempt(setup, project, monkeypatch):
 def test_a_copy_that_goes_on_during_the_read_fails_the_attempt(setup, project, monkeypatch):
     setup.csv(CUT, still_seconds=5)
     os.utime(project.root / "data/readings.csv", (1000, 1000))
-    numbers = file_scan._numbers
+    numbers = scan._numbers
 
     def go_on(*arguments):
         append(project, "98.316\n")
         return numbers(*arguments)
 
-    monkeypatch.setattr(file_scan, "_numbers", go_on)
+    monkeypatch.setattr(scan, "_numbers", go_on)
     assert "changed while it was being read" in setup.failure()
 
 
@@ -113,7 +113,7 @@ def test_a_run_opens_only_new_files_changed_ones_and_those_near_its_window(
     fields = {"point_column": "meter", "value_column": "load", "points": {}} if in_rows else {}
     setup.csv("time,meter,load\n2024-05-01 10:00,A,1\n", **fields)
     old = project.write("data/old.csv", "time,meter,load\n2024-01-05 11:00,A,2\n")
-    opened, open_table = [], files.open_table
+    opened, open_table = [], reader.open_table
 
     def open_and_note(path, *arguments, **options):
         opened.append(path.name)
@@ -123,9 +123,9 @@ def test_a_run_opens_only_new_files_changed_ones_and_those_near_its_window(
         opened.clear()
         return setup.export("--from", "2024-05-01", "--to", "2024-05-02", "--replace").values
 
-    monkeypatch.setattr(files, "open_table", open_and_note)
+    monkeypatch.setattr(reader, "open_table", open_and_note)
     assert export() == export() == ["1"] and "old.csv" in opened  # too fresh to be remembered
-    monkeypatch.setattr(file_index, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(index, "SETTLED_SECONDS", 0)
     assert export() == export() == ["1"] and opened == ["readings.csv"]
     # Other settings put the same bytes into the window.
     setup.csv("time,meter,load\n2024-01-05 10:00,A,1\n", time_format="%Y-%d-%m %H:%M", **fields)

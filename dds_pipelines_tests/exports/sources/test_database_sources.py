@@ -50,7 +50,9 @@ def test_timestamps_without_a_zone_are_read_in_the_sources_zone(setup):
 
 
 def test_every_way_of_reading_gives_the_same_file(setup, project, monkeypatch):
-    setup.postgres()
+    columns = {**COLUMNS, "quality_column": "flag"}
+    with_flags = "numeric, flag integer GENERATED ALWAYS AS (value % 7) STORED"
+    setup.postgres(value=with_flags, values={"table": "readings", **columns})
     project.sql("""
         INSERT INTO readings SELECT n % 3, timestamptz '2024-04-30 21:00Z' + n * interval '9 s', n
         FROM generate_series(1, 12000) n ORDER BY md5(n::text)""")
@@ -59,13 +61,14 @@ def test_every_way_of_reading_gives_the_same_file(setup, project, monkeypatch):
         AND ts >= '2024-05-01 00:00+02' AND ts < '2024-05-02 00:00+02' ORDER BY series_id, ts""")
     whole = setup.export()
     assert whole.values == [value for (value,) in expected]
+    assert all(int(row["value"]) % 7 == int(row["quality"]) for row in whole.rows())
     monkeypatch.setattr(postgres_source, "PACK_BLOCKS", 7)
     assert setup.export().lines == whole.lines
     monkeypatch.setattr(postgres_source, "_NEARLY_ALL", 0)
     assert setup.export().lines == whole.lines
     monkeypatch.setattr(postgres_source, "PACK_ROWS", 500)
     query = "SELECT * FROM readings WHERE value::text LIKE '%' -- all;"
-    setup.sql_source("${DDS_DATABASE_URL}", values={"query": query, **COLUMNS})
+    setup.sql_source("${DDS_DATABASE_URL}", values={"query": query, **columns})
     assert setup.export().lines == whole.lines
 
 

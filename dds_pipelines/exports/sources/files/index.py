@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from dds_pipelines import __version__
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import Unreachable
-from dds_pipelines.exports.sources.still_files import FileState, state_of
+from dds_pipelines.exports.sources.files.stillness import FileState, state_of
 
 # File systems count time in steps of up to two seconds. A second edit within one leaves no trace.
 SETTLED_SECONDS = 3

@@ -15,11 +15,11 @@ from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
-from dds_pipelines.exports.sources.file_rows import FileRows
+from dds_pipelines.exports.sources.files.rows import FileRows
+from dds_pipelines.exports.sources.files.time_columns import Midnights, lengths_of
 from dds_pipelines.exports.sources.local_times import Extent
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.time_checks import SeriesOfRows, TimeChecks
-from dds_pipelines.exports.sources.time_columns import Midnights, lengths_of
 from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import RowIndex, flag_text, float_text
 from dds_pipelines.sources.table import Batch, Table

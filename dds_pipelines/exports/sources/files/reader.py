@@ -19,12 +19,12 @@ from dds_pipelines.exports.config.source_spec import (
 )
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.sources.catalog import Series, level_of, matcher
-from dds_pipelines.exports.sources.file_index import FileIndex, open_index
-from dds_pipelines.exports.sources.file_rows import FileRows
-from dds_pipelines.exports.sources.file_scan import JOINT, FileScan, row_names
-from dds_pipelines.exports.sources.known_series import RowName, known_names, remember_names
+from dds_pipelines.exports.sources.files.index import FileIndex, open_index
+from dds_pipelines.exports.sources.files.known_series import RowName, known_names, remember_names
+from dds_pipelines.exports.sources.files.rows import FileRows
+from dds_pipelines.exports.sources.files.scan import JOINT, FileScan, row_names
+from dds_pipelines.exports.sources.files.stillness import state_of, while_still
 from dds_pipelines.exports.sources.request import Request, Watch
-from dds_pipelines.exports.sources.still_files import state_of, while_still
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.folders import find_files
 from dds_pipelines.sources.table import Table

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dds_pipelines.exports.config.source_spec import MONTH, FileSource, read_interval
-from dds_pipelines.exports.sources.time_columns import Stamps, TimeColumns
+from dds_pipelines.exports.sources.files.time_columns import Stamps, TimeColumns
 from dds_pipelines.sources.resemblance import kind_of
 from dds_pipelines.sources.table import Batch, Table
 from dds_pipelines.tabular.arrays import first_row

@@ -1,0 +1,1 @@
+"""Reads series from CSV, xlsx and Parquet files."""
