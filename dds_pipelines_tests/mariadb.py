@@ -12,13 +12,17 @@ from dds_pipelines_tests.live import eventually, free_port
 
 @contextmanager
 def mariadb_server(folder):
-    program = shutil.which("mariadbd", path=os.environ["PATH"] + ":/usr/sbin")
+    """MariaDB, or the MySQL server whose program DDS_TEST_MYSQLD names."""
+    mysql = os.environ.get("DDS_TEST_MYSQLD")
+    program = mysql or shutil.which("mariadbd", path=os.environ["PATH"] + ":/usr/sbin")
     assert program, "these tests need MariaDB's server (Debian: mariadb-server)"
     port, numbers = free_port(), itertools.count()
     common = ["--no-defaults", f"--datadir={folder}/data", f"--user={getpass.getuser()}"]
     install = ["mariadb-install-db", *common, "--auth-root-authentication-method=normal"]
-    subprocess.run([*install, "--skip-test-db"], check=True, capture_output=True)
+    install = [mysql, *common, "--initialize-insecure"] if mysql else [*install, "--skip-test-db"]
+    subprocess.run(install, check=True, capture_output=True)
     listen = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
+    listen += ["--mysqlx=OFF", "--skip-log-bin"] if mysql else []
 
     def connect():
         with suppress(pymysql.OperationalError):

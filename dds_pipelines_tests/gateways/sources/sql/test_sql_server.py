@@ -1,6 +1,7 @@
 """Gateways and exports on the TDS server that DDS_TEST_SQL_SERVER_URL names."""
 
 import socket
+import struct
 import threading
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, time
@@ -10,8 +11,9 @@ from uuid import UUID
 import pytest
 import sqlalchemy as sa
 
-from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.errors import TransientError
 from dds_pipelines.sources.sql.database import SqlDatabase
+from dds_pipelines_tests.exports.conftest import COLUMNS, setup  # noqa: F401
 from dds_pipelines_tests.sql_server import (
     needs_sql_server,
     sql_server_connection,
@@ -135,9 +137,9 @@ def test_rules_declared_types_two_tenant_columns_and_a_draft(source, tds):
 
 
 @contextmanager
-def with_a_lone_surrogate(url):
-    """The URL of a proxy that turns § into half a character, which not every server can store."""
-    url, swap = sa.make_url(url), ("a§".encode("utf-16le"), b"a\0\x3d\xd8")
+def through_a_proxy(url, *swap):
+    """The URL of a proxy that replaces some bytes, for answers that not every server can give."""
+    url = sa.make_url(url)
 
     def pump(reader, writer, *change):
         with suppress(OSError), writer:
@@ -161,10 +163,36 @@ def with_a_lone_surrogate(url):
 def test_a_lone_surrogate_stops_no_tenant_and_costs_no_other_letter(source, tds):
     tds("CREATE TABLE notes (tenant int, note nvarchar(9))")
     tds("INSERT INTO notes VALUES (1, N'a§z'), (2, N'fine')")
-    with with_a_lone_surrogate(source.url) as source.url:
+    with through_a_proxy(source.url, "a§".encode("utf-16le"), b"a\0\x3d\xd8") as source.url:
         source.configure({"notes": {}})
         assert "U+FFFD in 1 value" in source.run().err
     assert source.staged("note", "notes") == ["a\ufffdz", "fine"]
+
+
+def test_error_3961_is_retried_and_names_its_remedy(source, tds):
+    tds("CREATE TABLE t (tenant int, n int)", "CREATE VIEW v AS SELECT tenant, 1 / n AS n FROM t")
+    tds("INSERT INTO t VALUES (1, 0)")
+    division_by_zero, changed_by_ddl = (struct.pack("<i", number) for number in (8134, 3961))
+    with through_a_proxy(source.url, division_by_zero, changed_by_ddl) as source.url:
+        source.configure({"v": {}}, retry={"max_attempts": 2, "interval_seconds": 0})
+        assert source.run(code=1).err.count("Refreshing erp") == 2
+        assert "snapshot=off" in source.run(code=1).err
+        tds("UPDATE t SET n = 1")
+        assert source.loaded() == {("1", None)}
+
+
+def test_an_export_reads_a_query_that_starts_with_with(setup, source, tds):  # noqa: F811
+    tds(
+        "CREATE TABLE series (id int, station nvarchar(9))",
+        "CREATE TABLE readings (series_id int, ts datetime2, value decimal(38,20))",
+        "INSERT INTO series VALUES (1, N'Ł')",
+        "INSERT INTO readings VALUES (1, '2024-05-01 12:00', 0), (1, '2024-05-03', 1)",
+    )
+    query = """-- with (a comment
+        ;WITH [a) select] (i, t, v) AS (SELECT * FROM readings WHERE ') SELECT' <> ''),
+        b AS (SELECT i AS series_id, t AS ts, v AS value FROM [a) select]) SELECT * FROM b"""
+    setup.sql_source(source.url, timezone="Europe/Vienna", values=COLUMNS | {"query": query})
+    assert setup.export().lines == [f"Ł,load,2024-05-01T12:00:00+02:00,{0:.20f}"]
 
 
 def test_the_url_sets_the_lock_timeout_and_switches_snapshots_off(source, tds, tmp_path):
@@ -176,6 +204,6 @@ def test_the_url_sets_the_lock_timeout_and_switches_snapshots_off(source, tds, t
     with sql_server_connection(url.difference_update_query(["lock_timeout", "snapshot"])) as other:
         other.exec_driver_sql("BEGIN TRANSACTION")
         other.exec_driver_sql("ALTER TABLE notes ADD more int")
-        with SqlDatabase(source.url, tmp_path) as db, pytest.raises(Unreachable, match="lock_t"):
+        with SqlDatabase(source.url, tmp_path) as db, pytest.raises(TransientError, match="lock.t"):
             db.rows("SELECT * FROM notes")
         other.exec_driver_sql("ROLLBACK")
