@@ -17,9 +17,8 @@ from dds_pipelines.core.waiting import CANCEL_SECONDS, split_silence_timeout
 from dds_pipelines.sources.sql.t_sql import with_leading_ctes
 from dds_pipelines.sources.sql.timeouts import ServerSilent, WatchedCalls, within
 from dds_pipelines.sources.sql.urls import parse_url
-from dds_pipelines.sources.sql.values import exact_batch, plain_batch
+from dds_pipelines.sources.sql.values import BATCH_BYTES, exact_batch, plain_batch, row_batches
 
-_BATCH_BYTES = 2 * 2**20
 _FIRST_BATCH_ROWS, _MOST_BATCH_ROWS = 64, 20_000
 _EXTRAS = {"mssql_python": "dds-pipelines[mssql]", "pymysql": "dds-pipelines[mariadb]"}
 # SQL Server's errors that are not about the query or its rows, with what to do.
@@ -31,8 +30,8 @@ _INTERRUPTIONS = {
 }
 _CONNECTION_HINTS = {
     "Failed to load the driver": "On Debian, install libltdl7 and libgssapi-krb5-2.",
-    "certificate verify failed": "Add `ServerCertificate=/path/of/server.pem` to the URL, or "
-    "`TrustServerCertificate=yes` to encrypt without checking who answers.",
+    "certificate verify failed": "Name the certificate's file in the variable SSL_CERT_FILE, or "
+    "add `TrustServerCertificate=yes` to the URL to encrypt without checking who answers.",
 }
 
 
@@ -108,15 +107,18 @@ class SqlDatabase:
         """The result in batches of a few megabytes, typed as `exact_batch` describes."""
         with self.stream(query, values) as result:
             names, size = list(result.keys()), _FIRST_BATCH_ROWS
-            while batch := self._fetch(result, names, size):
-                size = next_batch_rows(len(batch), batch.nbytes)
+            if self._engine.driver != "mssqlpython":
+                for rows in row_batches(result, _MOST_BATCH_ROWS):
+                    yield exact_batch(names, rows)
+                return
+            # A MAX column has no size, and its next values may be far larger than the last.
+            columns = result.cursor.description
+            is_open = any(c[1] in (str, bytes) and not 0 < c[3] <= 8000 for c in columns)
+            while batch := self._arrow_batch(result, size):
+                size = _FIRST_BATCH_ROWS if is_open else next_batch_rows(len(batch), batch.nbytes)
                 yield batch
 
-    def _fetch(
-        self, result: sa.CursorResult[Any], names: list[str], size: int
-    ) -> pa.RecordBatch | None:
-        if self._engine.driver != "mssqlpython":
-            return exact_batch(names, rows) if (rows := result.fetchmany(size)) else None
+    def _arrow_batch(self, result: sa.CursorResult[Any], size: int) -> pa.RecordBatch | None:
         try:
             return plain_batch(cast(Any, result.cursor).arrow_batch(size))
         except RuntimeError as error:  # such as for a sql_variant
@@ -183,6 +185,8 @@ class SqlDatabase:
     def _execute(
         self, query: str | sa.Executable, values: Mapping[str, Any] | None, *, stream: bool
     ) -> sa.CursorResult[Any]:
+        # mssql-python streams anyway, and its Arrow batches would lack the row that this buffers.
+        stream &= self._engine.driver != "mssqlpython"
         options = {"stream_results": stream, "no_parameters": isinstance(query, str)}
         if isinstance(query, str):
             return self.connection.exec_driver_sql(query, execution_options=options)
@@ -197,7 +201,7 @@ class SqlDatabase:
 
 def next_batch_rows(rows: int, size_bytes: int) -> int:
     """The number of rows to fetch next, judged by the size of the batch before."""
-    return max(1, min(rows * _BATCH_BYTES // max(size_bytes, 1), rows * 8, _MOST_BATCH_ROWS))
+    return max(1, min(rows * BATCH_BYTES // max(size_bytes, 1), rows * 8, _MOST_BATCH_ROWS))
 
 
 def sqlite_file(url: str, root: Path) -> Path | None:

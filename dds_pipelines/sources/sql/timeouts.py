@@ -20,6 +20,7 @@ from dds_pipelines.core.waiting import (
     await_or_complain,
     in_background,
 )
+from dds_pipelines.sources.sql.values import row_batches
 
 T = TypeVar("T")
 
@@ -79,6 +80,11 @@ class WatchedCalls:
 class _WatchedCursor:
     def __init__(self, cursor: object, calls: WatchedCalls) -> None:
         self._cursor, self._calls = cursor, calls
+
+    def fetchmany(self, size: int) -> list[Any]:
+        """Fewer if they are large."""
+        rows = iter(cast(Any, self._cursor).fetchone, None)
+        return self._calls.call(lambda: next(row_batches(rows, size), []))
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._cursor, name)

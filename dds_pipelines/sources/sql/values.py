@@ -1,17 +1,20 @@
 """Rows from a database driver as Arrow arrays, with no digit lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from operator import length_hint
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.core.gathering import gathered
 from dds_pipelines.tabular.arrays import amend, map_distinct
 from dds_pipelines.tabular.cells import to_json
 
+BATCH_BYTES = 2 * 2**20
 _TYPES = {
     str: pa.string(),
     int: pa.int64(),
@@ -20,6 +23,13 @@ _TYPES = {
     bytes: pa.binary(),
     date: pa.date32(),
 }
+
+
+def row_batches(rows: Iterable[Sequence[Any]], most: int) -> Iterator[list[Sequence[Any]]]:
+    """Batches of a few megabytes. Each row is measured, as it may be far larger than the last."""
+    return gathered(
+        rows, lambda row: (1, sum(map(length_hint, row), 8 * len(row))), most, BATCH_BYTES
+    )
 
 
 def exact_batch(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime, timedelta
-from itertools import product
+from itertools import pairwise, product
 from typing import cast
 from zoneinfo import ZoneInfo
 
@@ -158,17 +158,14 @@ class YearColumn:
 
 
 def _year_among(starts: Sequence[datetime], is_before: Callable[[datetime], str]) -> str:
-    """A binary search, which is exact in every zone and needs no function of the database."""
-
-    def search(first: int, last: int) -> str:
-        if first == last:
-            return str(starts[first].year)
-        middle = (first + last + 1) // 2
-        halves = f"THEN {search(first, middle - 1)} ELSE {search(middle, last)}"
-        return f"CASE WHEN {is_before(starts[middle])} {halves} END"
-
-    within = f"NOT {is_before(starts[0])} AND {is_before(starts[-1])}"
-    return f"(CASE WHEN {within} THEN {search(0, len(starts) - 2)} END)"
+    """By comparisons alone, which is exact in every zone and needs no function of the database."""
+    years = list(pairwise(starts))
+    cases = [f"WHEN {is_before(starts[0])} THEN NULL"]
+    # In two steps, since SQL Server allows no more than ten levels of CASE.
+    for group in (years[first : first + 16] for first in range(0, len(years), 16)):
+        inner = " ".join(f"WHEN {is_before(end)} THEN {start.year}" for start, end in group)
+        cases.append(f"WHEN {is_before(group[-1][1])} THEN CASE {inner} END")
+    return f"(CASE {' '.join(cases)} END)"
 
 
 def _layouts(time_format: str) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:

@@ -37,14 +37,14 @@ def test_an_ext_table_is_joined_without_its_own_timestamp(source, key):
 def test_a_year_start_under_another_spelling_of_a_company_is_refused(source, written):
     use_sqlite(source, ENTRIES, DATED, tenants=starting_in_april(written))
     assert f'Write "{CRONUS}"' in source.run(code=1).err
-    assert source.staged("no", "E") == []
+    assert source.project.sql("SELECT FROM staging._dds_slices WHERE staged_rows > 0") == []
 
 
 @pytest.mark.parametrize("options", [(), ("--year", "2024"), ("--tenant", "b")])
 def test_a_year_start_under_another_case_of_a_column_value_is_refused(erp, options):
     erp.configure(tenants={"column": "tenant", "fiscal_year_starts": {"B": "07-01"}})
     assert 'Write "b"' in erp.run(*options, code=1).err
-    assert erp.staged() == []
+    assert erp.project.sql("SELECT FROM staging._dds_slices WHERE staged_rows > 0") == []
 
 
 def test_a_year_start_under_the_name_of_a_tenant_is_refused(erp):

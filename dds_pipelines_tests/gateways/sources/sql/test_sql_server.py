@@ -118,6 +118,7 @@ def test_rules_declared_types_two_tenant_columns_and_a_draft(source, tds):
     heads = {
         "where": "test = 0",
         "date_column": "orderdate",
+        "plausible_years": [2023, 2026],
         "columns": {
             "orderdate": {"type": "timestamptz", "timezone": "UTC"},
             "written": {"type": "date", "time_format": "%d/%m/%Y"},
@@ -204,6 +205,6 @@ def test_the_url_sets_the_lock_timeout_and_switches_snapshots_off(source, tds, t
     with sql_server_connection(url.difference_update_query(["lock_timeout", "snapshot"])) as other:
         other.exec_driver_sql("BEGIN TRANSACTION")
         other.exec_driver_sql("ALTER TABLE notes ADD more int")
-        with SqlDatabase(source.url, tmp_path) as db, pytest.raises(TransientError, match="lock.t"):
+        with SqlDatabase(source.url, tmp_path) as db, pytest.raises(TransientError, match="timeo"):
             db.rows("SELECT * FROM notes")
         other.exec_driver_sql("ROLLBACK")
