@@ -142,18 +142,19 @@ def remove(
         if not (successor and email in accounts.removed()):
             accounts.remove(accounts.get(email).email, utc_now())
             _audit(accounts, "remove user", email)
-        files, text = by_author(project_folder)[email], f"Removed {email}."
-        listed = ", ".join(names := [f"{one.noun} {one.name}" for one in files])
+        handed, text = [], f"Removed {email}."
         if successor:
             heir = None if successor == "none" else accounts.get(successor)
-            hand_over(project_folder, email, heir, partial(_audit, accounts))
-            text += f" Handed to {heir.email if heir else 'the admins'}: {listed or 'nothing'}."
-        elif files:
-            text += (
-                f" It is the author of: {listed}.\nIts jobs export only public data until you run "
-                f"`dds user remove {email} --successor EMAIL`, or `--successor none`."
-            )
-    invocation(context).answer({"removed": email, "authored": names, "successor": successor}, text)
+            files = hand_over(project_folder, email, heir, partial(_audit, accounts))
+            handed = [f"{one.noun} {one.name}" for one in files]
+            whom = heir.email if heir else "the admins"
+            text += f" Handed to {whom}: {', '.join(handed) or 'nothing'}."
+    if left := [f"{one.noun} {one.name}" for one in by_author(project_folder)[email]]:
+        text += (
+            f" It is still the author of: {', '.join(left)}.\nIts jobs export only public data "
+            f"until you run `dds user remove {email} --successor EMAIL`, or `--successor none`."
+        )
+    invocation(context).answer({"removed": email, "handed_over": handed, "left": left}, text)
 
 
 @app.command()

@@ -34,7 +34,6 @@ LONGEST_STANDSTILL = timedelta(minutes=15)
 _MOST_LISTED = 4
 _CHECK = "Correct the file; `dds check` lists every problem."
 _LOOK = "Look for the cause with `dds check`."
-_AUTOMATIONS = "/automation"
 
 
 @dataclass(frozen=True)
@@ -129,10 +128,9 @@ class _Assessment:
             reason = "The daemon is not running, so nothing starts by itself."
             step = "Whoever operates the server has to start the platform again."
             yield Concern(Level.WARNING, reason, step)
-        for name in stopped:
-            effect = ", so requested runs and retries do not start" * (name == DISPATCH_SENSOR)
-            reason = f"The sensor {name} is stopped in Dagster{effect}."
-            yield Concern(Level.WARNING, reason, "An admin can start it there.", page=_AUTOMATIONS)
+        if stopped:
+            effect = " Requested runs and retries do not start." * (DISPATCH_SENSOR in stopped)
+            yield _paused(f"The sensor{'s' * bool(stopped[1:])}", stopped, effect)
         for name, beat in self.beats.items():
             if beat.problem and ":" not in name:
                 yield Concern(Level.WARNING, beat.problem, _LOOK)
@@ -189,9 +187,8 @@ class _Assessment:
                 "An admin can give it a new author, or none.",
                 page=f"/dds/user?{urlencode({'email': author})}",
             )
-        for name in stopped:
-            reason = f'Paused: "{name}" is stopped in Dagster.'
-            yield Concern(Level.WARNING, reason, "Start it there.", page=_AUTOMATIONS)
+        if stopped:
+            yield _paused("Paused:", [f'"{name}"' for name in stopped])
         if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
             yield Concern(Level.FAILED, f"It cannot be started: {beat.problem}", _LOOK)
 
@@ -255,6 +252,12 @@ class _Assessment:
                 reason = f"{run.title} has been running for {took // timedelta(hours=1)} hours."
                 step = f"Read its log with `dds runs show {run.id}`. If it hangs, cancel it."
                 yield Concern(Level.OVERDUE, reason, step, [run.id])
+
+
+def _paused(opening: str, names: Sequence[str], effect: str = "") -> Concern:
+    verb, pronoun = ("are", "them") if names[1:] else ("is", "it")
+    reason = f"{opening} {', '.join(names)} {verb} stopped in Dagster.{effect}"
+    return Concern(Level.WARNING, reason, f"Start {pronoun} there.", page="/automation")
 
 
 def _is_among(job: Job | BrokenJob, only: JobKey | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from dds_pipelines.config.documents import read_document
 from dds_pipelines.config.editing import edit_file
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.config.variables import escape_variables
+from dds_pipelines.core.errors import InvalidConfig
 from dds_pipelines.exports import ConfigLoader
 from dds_pipelines.project import salvage
 from dds_pipelines.web.access.model import Account
@@ -42,13 +44,16 @@ def hand_over(
     successor: Account | None,
     audit: Callable[[str, str, str], None],
 ) -> Sequence[Authored]:
-    """Give all that `email` has written to the successor or, without one, to the admins."""
-    files, heir = by_author(project_folder)[email], successor and successor.email
-    for one in files:
-        # A file that does not parse cannot be edited, and then none is.
-        read_document(one.path, project_folder.label(one.path))
-    for one in files:
-        edit_file(project_folder, one.path, {"author": heir and escape_variables(heir)})
-        subject = f"{'export' if one.noun == 'job' else one.noun} {one.name}"
-        audit("edit", subject, f"author: {email} -> {heir or '(nothing)'}")
-    return files
+    """Give what `email` has written to the successor or, without one, to the admins.
+
+    Returns what was handed over. A file that does not parse cannot be edited, and stays.
+    """
+    handed, heir = [], successor and successor.email
+    for one in by_author(project_folder)[email]:
+        with suppress(InvalidConfig):
+            read_document(one.path, "")
+            edit_file(project_folder, one.path, {"author": heir and escape_variables(heir)})
+            subject = f"{'export' if one.noun == 'job' else one.noun} {one.name}"
+            audit("edit", subject, f"author: {email} -> {heir or '(nothing)'}")
+            handed.append(one)
+    return handed

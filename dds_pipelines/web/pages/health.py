@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
 from dds_pipelines.core.confidentiality import Confidentiality
-from dds_pipelines.core.errors import DdsError, Problem
+from dds_pipelines.core.errors import DdsError, Problem, describe
 from dds_pipelines.core.waiting import in_background
-from dds_pipelines.exports import ExportJob
+from dds_pipelines.exports import Catalogs, ConfigLoader, ExportJob
 from dds_pipelines.gateways import Gateway
 from dds_pipelines.health.rules import JobHealth, assess
 from dds_pipelines.importers import inbox_state
@@ -88,15 +89,24 @@ def check_view(context: RequestContext) -> Response:
     if not wait([check], _CHECK_WAIT_SECONDS).done:
         return context.page("check", problems=None)
     _checks.forget(site.root)
-    return context.page("check", problems=[_readable(context, one) for one in check.result()])
+    catalogs = Catalogs(ConfigLoader(site.project_folder))
+    return context.page("check", problems=[_readable(context, catalogs, p) for p in check.result()])
 
 
-def _readable(context: RequestContext, problem: Problem) -> Problem:
-    """What a source or its series give rise to may quote data of any level."""
-    may_quote = problem.file.startswith(("config/sources/", "config/blocks/", "config/exports/"))
-    if not may_quote or context.account.is_cleared_for(max(Confidentiality)):
+def _readable(context: RequestContext, catalogs: Catalogs, problem: Problem) -> Problem:
+    """What a source or its series give rise to may quote anything in that source."""
+    file = Path(problem.file)
+    may_quote = file.parent.name in ("sources", "blocks", "exports")
+    is_public = problem in context.project.problems and problem.public == problem
+    if not may_quote or is_public or context.account.is_cleared_for(max(Confidentiality)):
         return problem
-    if problem in context.project.problems and problem.public == problem:
-        return problem
-    remedy = "A system admin can read it here. `dds export catalog` says if a source is down."
+    is_source = file.parent.name == "sources"
+    names = [file.stem] if is_source else ConfigLoader(context.site.project_folder).sources.names
+    try:
+        if context.account.is_cleared_for(catalogs.of_sources(names)):
+            return problem
+    except DdsError as error:
+        if is_source and not error.shows_data:
+            return Problem(problem.file, "", describe(error))
+    remedy = "An admin who is cleared for everything can read it here."
     return replace(problem.public, message="It has a problem that may quote data", remedy=remedy)

@@ -68,11 +68,12 @@ def preview_job(context: RequestContext, name: str) -> Response:
 @routes.add("GET", "/dds/jobs/{name}/preview/download", Role.USER)
 def download_preview(context: RequestContext, name: str) -> Response:
     """Send a preview as a file."""
-    context.account.require_download_right()
     job = export_job(context, name)
     values = _asked(context, job)
     try:
-        return _download(context, job, *_read(values))
+        with context.auditing_refusal("download preview", f"export {name}"):
+            context.account.require_download_right()
+            return _download(context, job, *_read(values))
     except FormErrors as error:
         form = {"job": job, "values": values, "shown": None}
         return context.page("preview", error.status, errors=error.errors, **form)

@@ -103,7 +103,8 @@ def acknowledge_run(context: RequestContext, number: int) -> Response:
 def download_file(context: RequestContext, number: int) -> Response:
     """Send the file that a run exported."""
     access = RunAccess(context, number)
-    path = access.file().path
+    with context.auditing_refusal("download", f"{access.subject}, run {number}"):
+        path = access.file().path
     if context.request.method == "GET":
         context.audit("download", access.subject, f"run {number}: {path.name}")
     return FileResponse(path, filename=path.name, headers=HEADERS)

@@ -31,7 +31,7 @@ _STEPS: Mapping[str, Step] = {
     "gateway reopen": Step("Reopen on the gateway's page", _GATEWAY, True),
     "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True),
     "import unlock": Step("the buttons on the importer's page", "/dds/importers/{}", True),
-    "runs acknowledge": Step("Acknowledge on the page of run {}", "/dds/runs/{}"),
+    "runs acknowledge": Step("Acknowledge", "/dds/runs/{}"),
     "runs list": Step("the list of runs", "/dds/runs"),
     "runs show": Step("the page of run {}", "/dds/runs/{}"),
     "user list": Step("the list of users", "/dds/users", True),

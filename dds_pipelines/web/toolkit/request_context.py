@@ -1,7 +1,8 @@
 """What a handler gets: one request, its sender, and the ways to answer it."""
 
 import secrets
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, tzinfo
 from functools import cached_property
 from typing import Any
@@ -23,7 +24,7 @@ from dds_pipelines.web.access.gate import (
     cookie_name,
     local_path,
 )
-from dds_pipelines.web.access.model import Account
+from dds_pipelines.web.access.model import Account, Refused
 from dds_pipelines.web.toolkit.rendering import html_response
 from dds_pipelines.web.toolkit.site import Site
 
@@ -90,6 +91,14 @@ class RequestContext:
     def audit(self, action: str, subject: str, detail: str = "", actor: str = "") -> None:
         address = client_address(self.request)
         audit.record(self.connection, actor or self.account.email, address, action, subject, detail)
+
+    @contextmanager
+    def auditing_refusal(self, action: str, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refusal:
+            self.audit(f"{action} refused", subject, str(refusal))
+            raise
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         notice = unquote(self.cookie("notice"))

@@ -67,7 +67,7 @@ def _answer(request: Request, body: bytes, handler: Handler, least: Role | None)
             sent = (request.scope["path"].encode(), request.scope["query_string"], body)
             if any(b"\0" in part or b"%00" in part for part in sent):
                 raise UsageError("The request holds a NUL character.")
-            return _once(context, lambda: _handle(context, handler))
+            return _once(context, lambda: handler(context, **request.path_params))
     except DdsError as error:
         status = next((code for kind, code in _STATUS if isinstance(error, kind)), 400)
         return error_response(request, status, page_text(error))
@@ -96,15 +96,6 @@ def _once(context: RequestContext, handle: Callable[[], Response]) -> Response:
             # It has changed nothing, and may work at the next try.
             context.site.answers.forget(key)
     return answer.result()
-
-
-def _handle(context: RequestContext, handler: Handler) -> Response:
-    try:
-        return handler(context, **context.request.path_params)
-    except Refused as refusal:
-        if (path := context.request.url.path).endswith("/download"):
-            context.audit("download refused", path, str(refusal))
-        raise
 
 
 def _admit(context: RequestContext, least: Role) -> None:

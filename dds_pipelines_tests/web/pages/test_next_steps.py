@@ -70,6 +70,15 @@ def test_a_failure_tells_each_reader_what_they_may_know_and_do(web, plant):
         assert "dds runs" not in mine + other + all_of_it
 
 
+def test_the_check_quotes_data_only_to_those_who_are_cleared_for_the_source(web, plant):
+    plant.write("readings.csv", "time,river,mill,vault\nnot-a-time,1,2,3\n")
+    for email, clearance in ((ADMIN, "confidential"), (STRANGER, "internal")):
+        admin = web.user(email, "admin", clearance)
+        while "Checking." in (text := admin.get("/dds/check").text):
+            pass
+        assert "meters.yaml" in text and ("not-a-time" in text) == (email == ADMIN)
+
+
 def test_a_broken_job_keeps_its_runs_and_its_author(web, plant):
     author = web.user(AUTHOR)
     carry_out(plant, request_run(author))

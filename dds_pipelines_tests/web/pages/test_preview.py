@@ -5,12 +5,13 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window, microseconds
 from dds_pipelines.web.widgets.chart import HEIGHT, TOP, Line, draw
-from dds_pipelines.web.widgets.sampling import TABLE_ROWS, first_rows, sample
+from dds_pipelines.web.widgets.sampling import TABLE_ROWS, Sample, first_rows, sample
 from dds_pipelines_tests.web.conftest import problems_on
 from dds_pipelines_tests.web.plant import AUTHOR, DAY, JOB, STRANGER
 
@@ -87,3 +88,12 @@ def test_the_table_shows_no_blank_where_a_value_was_merely_cut_off():
     rows = first_rows(samples)
     assert rows[0] == (microseconds(START), ["1", "2"])
     assert len(rows) == TABLE_ROWS and all(cells[0] == "1" for _, cells in rows)
+
+
+@pytest.mark.parametrize("level", [123_456_789, 1.2345e15, 1.2345e-9])
+def test_the_marks_of_an_axis_can_be_told_apart(level):
+    values = Sample()
+    values.low[0], values.high[0] = level, level * 1.0000001
+    day = Window(datetime(2024, 5, 1, tzinfo=UTC), datetime(2024, 5, 2, tzinfo=UTC))
+    labels = [label for _, label in draw("", [Line("", values, None)], day, UTC).value_marks]
+    assert len(set(labels)) == len(labels) > 2
