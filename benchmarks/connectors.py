@@ -1,6 +1,6 @@
 """Postings from files and from a JSON API into PostgreSQL.
 
-`python -m benchmarks.connectors [csv] [api] [shapes]`
+`python -m benchmarks.connectors [csv] [api] [tenants] [shapes]`
 """
 
 import json
@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -41,7 +42,7 @@ LISTING = {"path": "postings", "rows": "data", "paging": {"kind": "link", "field
 
 
 @contextmanager
-def served(rows: Sequence[str], page_rows: int = PAGE_ROWS) -> Iterator[str]:
+def served(rows: Sequence[str], page_rows: int = PAGE_ROWS, pause: float = 0) -> Iterator[str]:
     """Its pages are ready beforehand, so that it costs every contender next to nothing."""
     pages: list[bytes] = []
 
@@ -50,6 +51,7 @@ def served(rows: Sequence[str], page_rows: int = PAGE_ROWS) -> Iterator[str]:
 
         def do_GET(self) -> None:
             body = pages[int(self.path.partition("page=")[2] or 0)]
+            time.sleep(pause)
             self.send_response(200)
             self.send_header("Content-Type", "application/json; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
@@ -82,9 +84,12 @@ class Race:
         self.expected = (len(rows), sum(Decimal(row[3]) for row in rows))
         self.days = Counter(date.fromisoformat(row[2]) for row in rows)
 
-    def ours(self, name: str, source: dict[str, object], **table: object) -> Contender:
+    def ours(
+        self, name: str, source: dict[str, object], keys: Sequence[str] = (), **table: object
+    ) -> Contender:
         datasets = {"accounting": {"postings": {"columns": COLUMNS} | table}}
-        gateway = json.dumps({"source_id": 1, "source": source, "datasets": datasets})
+        tenants = {"tenants": {"keys": keys}} if keys else {}
+        gateway = json.dumps({"source_id": 1, "source": source, "datasets": datasets} | tenants)
         folder = re.sub(r"\W", "_", f"{name} {source['kind']}")
         root = self.stage.project(folder, {"config/gateways/g.json": gateway}, self.url)
         command = dds(root, "gateway", "run", "g", "--force")
@@ -157,6 +162,21 @@ def api(stage: Bench, rows: Sequence[Posting]) -> None:
         )
 
 
+def tenants(stage: Bench, rows: Sequence[Posting]) -> None:
+    rows, keys = rows[:500], list(map(str, range(40)))
+    race, listing = Race(stage, [*rows] * len(keys)), LISTING | {"path": "{tenant}/postings"}
+    with served(list(map(as_json, rows)), 100, pause=0.05) as url:
+        source = {"kind": "http", "url": url}
+        stage.compare(
+            "40 tenants of five pages from an API, at 50 ms a page",
+            [
+                race.ours("dds", source, keys, **listing),
+                race.ours("dds, one at a time", source | {"parallel_requests": 1}, keys, **listing),
+                race.dlt("dlt, parallelized", "dlt_rest_tenants.py", url, str(len(keys))),
+            ],
+        )
+
+
 def shapes(stage: Bench, rows: Sequence[Posting]) -> None:
     title = f"{10 * len(rows):,} values"
     stage.compare(f"{title} in files of other shapes", file_shapes(stage, rows), rounds=1)
@@ -210,7 +230,7 @@ def api_shapes(stage: Bench, rows: Sequence[Posting], servers: ExitStack) -> lis
 
 
 def main(*names: str) -> None:
-    parts = {part.__name__: part for part in (csv, api, shapes)}
+    parts = {part.__name__: part for part in (csv, api, tenants, shapes)}
     rows = list(postings(scaled(1_000_000)))
     for name in names or parts:
         with bench() as stage:

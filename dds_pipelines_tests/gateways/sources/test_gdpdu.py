@@ -134,7 +134,7 @@ POINT = "<DecimalSymbol>.</DecimalSymbol><DigitGroupingSymbol/>"
         (b'"Rohr 5" lang";1\r\n"5"";2\r\n', [PAIR], [('Rohr 5" lang', "1"), ('5"', "2")]),
         (b'"x;\r\n""y""";1;\r\n\r\nz;2+;\r\n\x1a', [PAIR], [('x;\n"y"', "1"), ("z", "2")]),
         (b"x\ny;1\r\n", [PAIR], [("x\ny", "1")]),
-        (b"A;B\nx;1", [PAIR], [("x", "1")]),
+        (b"A;B\n  \nx;1", [PAIR], [("x", "1")]),
         (b"", [PAIR], []),
         (b"T\r\nx;1\r\nEnd", [PAIR, "<Range><From>2</From><To>2</To></Range>"], [("x", "1")]),
         (b"Title\x81;1", [PAIR, "<OEM/><SkipNumBytes>5</SkipNumBytes>"], [("ü", "1")]),
@@ -160,6 +160,7 @@ def test_files_are_read_as_their_index_says(data, description, rows):
     [
         (b"x;1\r\ny;2;3\r\n", [PAIR], "record 2: it has 3 fields, but index.xml describes 2"),
         (b'x;1\r\n"y', [PAIR], "record 2: field 1 has a quote that is never closed"),
+        (b"b;a\r\n1;2", [PAIR], "in another order"),
         (b"x;1.50", [PAIR], 'record 1, column "b": "1.50" is not a number'),
         (b"x;1,500", [PAIR, POINT], "is not a number"),
         ("ü;1".encode(), [PAIR], "is saved as UTF-8"),

@@ -36,13 +36,19 @@ def text_batches(file: File, layout: Layout) -> Iterator[Batch]:
         else:
             columns = _sliced(pa.array(rows[0]), numbers, layout, file.name)
         batch = Batch(file.name, pa.record_batch(columns, names), numbers)
-        # Not every producer declares its line of titles.
-        if is_first and [name_key(cells[0].as_py()) for cells in columns] == [
-            *map(name_key, names)
-        ]:
+        if is_first and _holds_titles(batch):
             batch = Batch(file.name, batch.data[1:], numbers[1:])
         is_first = False
         yield batch
+
+
+def _holds_titles(batch: Batch) -> bool:
+    """Whether the first record names the columns, which not every producer declares."""
+    names = list(map(name_key, batch.data.schema.names))
+    cells = [name_key(column[0].as_py()) for column in batch.data.columns]
+    if cells != names and sorted(cells) == sorted(names):
+        raise BadData(f"{batch.file} has its columns in another order than index.xml.")
+    return 2 * sum(map(str.__eq__, cells, names)) > len(names)
 
 
 def _records(file: File, layout: Layout) -> Iterator[tuple[list[tuple[str, ...]], np.ndarray]]:
@@ -118,7 +124,8 @@ class _Cutter:
         self.any_record = re.compile(field if layout.record_length else f".*?{ends}", re.S)
         record = delimiter.join([f"({field})"] * (len(layout.fields) if delimiter else 1))
         # Some producers end each record with a delimiter. The first record decides.
-        blank = f"({ends})" if self._ends else "(?!)()"
+        spaces = " *" if delimiter and layout.column_delimiter != " " else ""
+        blank = f"({spaces}{ends})" if self._ends else "(?!)()"
         self._patterns = [
             re.compile(f"{blank}|{record}{last}{self._ends}|(.+)", re.S) for last in ("", delimiter)
         ]
