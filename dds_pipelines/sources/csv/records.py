@@ -124,7 +124,7 @@ def wrong_encoding(place: str, encoding: str) -> BadData:
     """The error for bytes that are not text in this encoding."""
     return BadData(
         f"{place}: the bytes are not {encoding} text. Set `encoding` to the one that the "
-        "file has, such as utf-8, windows-1252 or utf-16."
+        "file has, such as utf-8, windows-1252 or utf-16-le."
     )
 
 
