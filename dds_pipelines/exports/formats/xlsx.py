@@ -29,6 +29,7 @@ from dds_pipelines.exports.series.readings import Numbers, Readings
 from dds_pipelines.tabular.arrays import bytes_of, map_distinct, mask_of, offsets_of
 
 MOST_ROWS, MOST_COLUMNS, _MOST_CHARACTERS = 1_048_576, 16_384, 32_767
+_CELLS_AT_ONCE = 40_000
 _SURE_DIGITS = 15
 # Excel counts days from the end of 1899, and has a 29 February 1900 that never was.
 _DAYS_TO_1970, _FIRST_TRUE_DAY = 25_569, 61
@@ -100,7 +101,9 @@ class _Sheet:
         views = f'<sheetViews><sheetView workbookViewId="0">{pane}</sheetView></sheetViews>'
         yield f"{_XML}<worksheet {_MAIN}>{views}<cols>{widths}</cols><sheetData>".encode
         yield self._task(pa.array([' s="3"' + _text(name) for name in self._header]))
-        yield from map(self._task, batches)
+        step = _CELLS_AT_ONCE - _CELLS_AT_ONCE % len(self._header)
+        for cells in batches:
+            yield from (self._task(cells.slice(n, step)) for n in range(0, len(cells), step))
         yield "</sheetData></worksheet>".encode
 
     def _task(self, cells: pa.Array) -> Task:
