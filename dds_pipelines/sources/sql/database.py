@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 
 from dds_pipelines.core.errors import BadData, DdsError, PermanentError, Unreachable
+from dds_pipelines.core.gathering import gathered
 from dds_pipelines.core.secrets import redact, remember_passwords_in
 from dds_pipelines.core.waiting import CANCEL_SECONDS, split_silence_timeout
 from dds_pipelines.sources.sql.t_sql import with_leading_ctes
@@ -106,21 +107,23 @@ class SqlDatabase:
     ) -> Iterator[pa.RecordBatch]:
         """The result in batches of a few megabytes, typed as `exact_batch` describes."""
         with self.stream(query, values) as result:
-            names, size = list(result.keys()), _FIRST_BATCH_ROWS
+            names = list(result.keys())
             if self._engine.driver != "mssqlpython":
                 for rows in row_batches(result, _MOST_BATCH_ROWS):
                     yield exact_batch(names, rows)
                 return
-            # A MAX column has no size, and its next values may be far larger than the last.
-            columns = result.cursor.description
-            is_open = any(c[1] in (str, bytes) and not 0 < c[3] <= 8000 for c in columns)
-            while batch := self._arrow_batch(result, size):
-                size = _FIRST_BATCH_ROWS if is_open else next_batch_rows(len(batch), batch.nbytes)
-                yield batch
+            parts = self._arrow_batches(cast(Any, result.cursor))
+            for batches in gathered(parts, _measure, _MOST_BATCH_ROWS, BATCH_BYTES // 2):
+                yield plain_batch(pa.concat_batches(batches))
 
-    def _arrow_batch(self, result: sa.CursorResult[Any], size: int) -> pa.RecordBatch | None:
+    def _arrow_batches(self, cursor: Any) -> Iterator[pa.RecordBatch]:
+        # A MAX column has no size, and its next values may be far larger than the last.
+        is_open = any(c[1] in (str, bytes) and not 0 < c[3] <= 8000 for c in cursor.description)
+        size = _FIRST_BATCH_ROWS
         try:
-            return plain_batch(cast(Any, result.cursor).arrow_batch(size))
+            while batch := cursor.arrow_batch(size):
+                size = size if is_open else next_batch_rows(len(batch), batch.nbytes)
+                yield batch
         except RuntimeError as error:  # such as for a sql_variant
             raise self._translated(error) from None
 
@@ -197,6 +200,10 @@ class SqlDatabase:
     ) -> tuple[str, object]:
         self._cursor = cursor
         return with_leading_ctes(statement) if self.dialect == "mssql" else statement, values
+
+
+def _measure(batch: pa.RecordBatch) -> tuple[int, int]:
+    return len(batch), batch.nbytes
 
 
 def next_batch_rows(rows: int, size_bytes: int) -> int:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import cast
 
 from dds_pipelines.core.errors import BadData, Cancelled, DdsError, Unreachable, suggest
-from dds_pipelines.gateways.config.privacy import misspelt_rules, tenant_columns
+from dds_pipelines.gateways.config.privacy import ColumnRules, misspelt_rules, tenant_columns
 from dds_pipelines.gateways.config.table_spec import is_pattern, matches
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import SqlColumn, Table, TableUnfit
@@ -63,7 +64,8 @@ class Discovery:
         schema = self._schema_of(table)
         names = {entry.name for entry in named}
         names |= {_source_name(entry) for entry in named if self._schema_of(entry) == schema}
-        return any(spelt(table.name, names, p.database) in names for p in self._readable(table))
+        places = islice(self._readable(table), 1)
+        return any(spelt(table.name, names, place.database) in names for place in places)
 
     def _schema_of(self, table: Table) -> str | None:
         return cast(SqlTable, table.spec).schema_name or self.spec.source.schema_name
@@ -145,12 +147,12 @@ class Discovery:
         return self.places.of_tenants(schema) if table.by_tenant else self.places.shared(schema)
 
     def _locate(self, table: Table) -> Located:
-        parts, errors = [], []
+        parts, errors, rules = [], [], ColumnRules.of(self.spec, table.name)
         places, app = self._places_of(table), cast(SqlTable, table.spec).app
         for place in places:
             try:
                 if relations := with_companions(place.relations(_source_name(table)), app):
-                    parts.append(Part(table, place, relations, self.context))
+                    parts.append(Part(table, place, relations, rules, self.context))
             except TableUnfit as error:
                 if len(places) == 1 or place.tenant is None:
                     return Located(replace(table, error=error))
@@ -162,7 +164,7 @@ class Discovery:
         try:
             if not parts:
                 raise errors[0][1] if errors else self._missing(table)
-            rules, names = parts[0].rules, {name for part in parts for name in _columns(part.own)}
+            names = {name for part in parts for name in _columns(part.own)}
             rules.check_names(names, are_all=not any(p.db.hides_columns(p.own[0]) for p in parts))
             rules.check_roles(table.spec, tenant_columns(self.spec, table))
             columns = _union(table, parts)

@@ -7,13 +7,13 @@ from typing import Any, cast
 from dds_pipelines.gateways.config.privacy import ColumnRules, tenant_columns
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.sources.context import Context
-from dds_pipelines.gateways.sources.model import Table
+from dds_pipelines.gateways.sources.model import Table, TableUnfit
 from dds_pipelines.gateways.sources.sql.conversion import hashed, parsed
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.joins import Joins
 from dds_pipelines.gateways.sources.sql.places import Place
 from dds_pipelines.gateways.sources.sql.spec import DeclaredColumn, SqlGateway, SqlTable
-from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn, TenantColumns
+from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn, TenantColumns, tenants_in
 from dds_pipelines.gateways.sources.sql.years import YearColumn
 from dds_pipelines.gateways.staging.names import any_key
 from dds_pipelines.tabular.columns import SQL_TYPES
@@ -23,7 +23,12 @@ class Part:
     """The rows of a table in one database or schema, and the queries that survey and read them."""
 
     def __init__(
-        self, table: Table, place: Place, relations: Sequence[Relation], context: Context
+        self,
+        table: Table,
+        place: Place,
+        relations: Sequence[Relation],
+        rules: ColumnRules,
+        context: Context,
     ) -> None:
         self.table, self.spec, self.context = table, cast(SqlTable, table.spec), context
         self.place, self.db, self.own = place, place.database, relations
@@ -31,7 +36,7 @@ class Part:
         gateway = cast(SqlGateway, context.spec)
         joins = self._joins = Joins(table, place, relations, gateway)
         self.relations, self.source = joins.relations, joins.source
-        self.rules = ColumnRules.of(gateway, table.name)
+        self.rules = rules
         for name in self.spec.as_text:
             joins.find(name, "`as_text`")
         for name in self.spec.columns:
@@ -39,6 +44,8 @@ class Part:
         self.fields = [
             self._converted(f) for f in joins.fields if not self.rules.excludes(f.column.name)
         ]
+        if not self.fields:
+            raise TableUnfit(f"{table.name} has no column left. List it under `exclude_tables`.")
         version = self.spec.version_column
         self.version = joins.own(version, "`version_column`") if version else None
         names = self.spec.key
@@ -53,11 +60,8 @@ class Part:
         self.tenant_column: TenantColumn | TenantColumns | None = None
         if table.by_tenant and self.tenant is None:
             hint = "the tenant. Add `shared: true`, `tenant_column`, or `via` a table that has it"
-            columns = [
-                TenantColumn(self.db, joins.find(name, hint), self.source, gateway.tenants)
-                for name in tenant_columns(gateway, table) or [""]
-            ]
-            self.tenant_column = TenantColumns(self.db, columns) if columns[1:] else columns[0]
+            fields = [joins.find(name, hint) for name in tenant_columns(gateway, table) or [""]]
+            self.tenant_column = tenants_in(self.db, fields, self.source, gateway.tenants)
         self.year_column: YearColumn | None = None
         if year := self.spec.year_source:
             field, declared = joins.find_year(year)

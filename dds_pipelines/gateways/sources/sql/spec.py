@@ -144,7 +144,7 @@ class TenantNames(Spec):
     """The source table that lists the tenants' names."""
 
     table: Text = Field(description="A table with one row for each tenant.")
-    key: Text = Field(description="Its column that holds the tenant.")
+    key: TenantColumnNames = Field(description="Its column that holds the tenant, or several.")
     name: Text = Field(description="Its column that holds the name.")
 
 

@@ -6,8 +6,11 @@ from collections.abc import Collection, Sequence
 from itertools import product
 from urllib.parse import unquote
 
-from dds_pipelines.gateways.sources.sql.database import Database, Field
-from dds_pipelines.gateways.sources.sql.spec import SqlTenants
+from dds_pipelines.core.errors import suggest
+from dds_pipelines.gateways.sources.model import TableUnfit
+from dds_pipelines.gateways.sources.sql.database import Database, Field, Relation
+from dds_pipelines.gateways.sources.sql.places import spelt
+from dds_pipelines.gateways.sources.sql.spec import SqlTenants, TenantNames
 from dds_pipelines.gateways.staging.names import one_of
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -106,6 +109,30 @@ class TenantColumns:
 
     def spellings(self, keys: Collection[str], among: Collection[str]) -> dict[str, set[str]]:
         return {}
+
+
+def tenants_in(
+    db: Database, fields: Sequence[Field], source: str, spec: SqlTenants
+) -> TenantColumn | TenantColumns:
+    """The SQL for the tenants that these fields hold."""
+    columns = [TenantColumn(db, field, source, spec) for field in fields]
+    return TenantColumns(db, columns) if columns[1:] else columns[0]
+
+
+def tenant_names(
+    db: Database, relation: Relation, names: TenantNames, spec: SqlTenants
+) -> dict[str, str]:
+    """Each tenant's name, from the table that lists them."""
+    columns, fields = {column.name: column for column in relation.columns}, []
+    for written in (names.name, *([names.key] if isinstance(names.key, str) else names.key)):
+        if (name := spelt(written, columns, db)) not in columns:
+            remedy = suggest(name, columns)
+            raise TableUnfit(f'tenants.names: {names.table} has no column "{name}". {remedy}')
+        fields.append(Field(db.quote(name), columns[name]))
+    source = db.name_of(relation)
+    key = tenants_in(db, fields[1:], source, spec).key
+    rows = db.rows(f"SELECT {key}, {db.tenant_text(fields[0])} FROM {source}")
+    return {key: name or "" for key, name in rows if key}
 
 
 def _chunks(keys: Collection[str]) -> list[list[str]]:

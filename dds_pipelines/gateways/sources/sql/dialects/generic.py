@@ -148,7 +148,7 @@ class Alchemy(Database):
     def substring(self, text: str, start: int, length: int) -> str:
         # SQLAlchemy leaves this one function as it is for Oracle.
         function = sa.func.substr if self.db.dialect == "oracle" else sa.func.substring
-        return self._written(lambda text: function(text, start, length), text)
+        return self._written(function, text, str(start), str(length))
 
     def is_before(self, field: Field, time: datetime) -> str:
         return f"{field.sql} < {self._compiled(sa.literal(time.replace(tzinfo=None)))}"
