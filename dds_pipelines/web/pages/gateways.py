@@ -8,7 +8,7 @@ from dataclasses import replace
 import psycopg
 from starlette.responses import Response
 
-from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError, describe
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways import (
     NONE,
@@ -105,7 +105,8 @@ def reopen_year(context: RequestContext, name: str) -> Response:
 def purge_rows(context: RequestContext, name: str) -> Response:
     """Show how many staged rows a tenant has, or remove them."""
     gateway: Gateway = find_job(context, "gateway", name)
-    tenant = context.query.get("tenant", "")
+    if not (tenant := context.query.get("tenant", "")).strip():
+        raise UsageError("Name the tenant to purge.")
     refuse_purge(gateway, tenant)
     rows = purge_tenant(gateway, tenant, dry_run=not context.is_post)
     if not context.is_post:

@@ -30,6 +30,7 @@ _STEPS: Mapping[str, Step] = {
     "gateway purge": Step("Purge", f"{_GATEWAY}/purge", True),
     "gateway reopen": Step("Reopen on the gateway's page", _GATEWAY, True),
     "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True),
+    "import undo": Step("Undo on the importer's page", "/dds/importers/{}", True),
     "import unlock": Step("the buttons on the importer's page", "/dds/importers/{}", True),
     "runs acknowledge": Step("Acknowledge", "/dds/runs/{}"),
     "runs list": Step("the list of runs", "/dds/runs"),
