@@ -1,24 +1,29 @@
-"""A register of 500,000 rows by 60 columns, against dlt's `scd2` and a bare COPY.
+"""Importers against dlt's `scd2`: a wide register of 500,000 rows, and years of a narrow one.
 
-`python -m benchmarks.importers [PART...]`: first_load, next_load, shapes, history, ten_times.
+`python -m benchmarks.importers [PART...]`. By default: first_load, next_load, every_row, folder
+and reading. Only when named: shapes, history and ten_times.
 """
 
 import json
+import os
+import shlex
 import shutil
 import sys
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from psycopg import sql
 
 from benchmarks.harness import ROUNDS, Bench, Contender, bench, dds, measure, peer_python, scaled
-from dds_pipelines.storage.connections import connect
+from dds_pipelines.storage.connections import Connection, connect
+from dds_pipelines.storage.copy import copy_batches
 from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import SQL_TYPES
 
@@ -26,6 +31,12 @@ ROWS = scaled(500_000)
 PEER = Path(__file__).with_name("peers") / "dlt_scd2.py"
 KINDS = ["date"] * 5 + ["integer"] * 4 + ["decimal"] * 2 + ["boolean"] * 2 + ["text"] * 45
 TYPES = {"id": "text", "version": "integer"} | {f"{k}_{n}": k for n, k in enumerate(KINDS)}
+NARROW_KINDS = ["date", "date", "integer", "decimal", "boolean", *["text"] * 5]
+NARROW_TYPES = {"id": "text", "version": "integer"} | {
+    f"{k}_{n}": k for n, k in enumerate(NARROW_KINDS)
+}
+FIRST_DAY, SNAPSHOTS = np.datetime64("2020-01-01"), 100
+DLT_SNAPSHOTS = int(os.environ.get("BENCH_DLT_SNAPSHOTS", "15"))
 _DLT_FORMATS = ("csv", "parquet")
 _STEP, _VARIETY = 20_000, 5000
 _WORDS = ("region", "sygehus", "klinik", "læge", "afdeling", "center", "Århus", "vej", "hus")
@@ -210,13 +221,19 @@ def next_load(stage: Bench, targets: Sequence[Target]) -> None:
     stage.compare(title, [target.contender(snapshots) for target in targets])
 
 
+def every_row(stage: Bench, targets: Sequence[Target]) -> None:
+    latest = _latest(targets[:2])
+    _write_files(stage, changed := latest.later(50))
+    contenders = [target.contender([changed]) for target in targets[:2]]
+    stage.compare(f"Import, {ROWS:,} rows: every row changed", contenders, rounds=1)
+
+
 def shapes(stage: Bench, targets: Sequence[Target]) -> None:
-    latest, ours, other = _latest(targets[:2]), targets[0], Target(stage, "other")
+    latest, other = _latest(targets[:1]), Target(stage, "other")
     # 13 of the 60 columns are typed.
     _write_files(stage, changed := latest.later(50), bad := Snapshot(bad=6 / 13))
-    contenders = [target.contender([changed]) for target in targets[:2]]
-    contenders.append(ours.contender([latest], name="dds, in chunks", file="transactional"))
-    stage.compare(f"Import, {ROWS:,} rows: every row changed", contenders, rounds=1)
+    in_chunks = targets[0].contender([changed], name="dds, in chunks", file="transactional")
+    stage.compare(f"Import, {ROWS:,} rows: every row changed", [in_chunks], rounds=1)
     contenders = [
         other.contender([bad], first=True, name="first load"),
         other.contender([bad], name="the same file again"),
@@ -249,11 +266,155 @@ def ten_times(stage: Bench, targets: Sequence[Target]) -> None:
         stage.compare(f"Import at ten times the size: {title}", contenders, rounds=1)
 
 
+class Register:
+    """About 150 bytes a row. Each day changes another 1% of the rows."""
+
+    def __init__(self, stage: Bench, rows: int) -> None:
+        self.stage, self.rows, self.url = stage, rows, stage.url("dated")
+        self.project, self.inbox = stage.folder / "dated", stage.folder / "dated/var/inbox/register"
+        chance, vocabularies = np.random.default_rng(3), _vocabularies(0)
+        self.ids = pa.array(np.arange(rows) * 2_654_435_761 % 10**11 + 10**11).cast(pa.string())
+        fields = [vocabularies[k].take(chance.integers(_VARIETY, size=rows)) for k in NARROW_KINDS]
+        self._rest = pc.binary_join_element_wise(
+            pc.binary_join_element_wise(*fields, ";"), "", "\n"
+        )
+        self.turns = chance.permutation(rows) % 100
+
+    def versions(self, day: int) -> np.ndarray:
+        return (self.turns + day) // 100
+
+    def write(self, folder: Path, day: int) -> Path:
+        versions = pa.array(self.versions(day)).cast(pa.string())
+        lines = pc.binary_join_element_wise(self.ids, versions, self._rest, ";")
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{FIRST_DAY + day}.csv"
+        path.write_bytes(f"{';'.join(NARROW_TYPES)}\n".encode() + bytes_of(lines))
+        return path
+
+    def reset(self) -> None:
+        shutil.rmtree(self.project, ignore_errors=True)
+        columns = {name: {"type": kind} for name, kind in NARROW_TYPES.items()}
+        columns["id"]["on_error"] = "fail"
+        file = {"table": "entities", "key": ["id"], "columns": columns}
+        layout = {"delivery_date": {"name_format": "%Y-%m-%d"}, "files": {"entities.csv": file}}
+        files = {
+            "config/importers/register/layout.yaml": json.dumps(layout | {"timezone": "UTC"}),
+            "config/importers/register/config.properties": "sdm.stabilizationPeriod=0",
+        }
+        self.stage.project("dated", files, self.stage.new_database("dated"))
+
+    def verify(self, url: str, days: int, start: str, end: str) -> str:
+        """Count the versions, and read the middle day back."""
+        middle = f"'{FIRST_DAY + days // 2} 00:00Z'"
+        held = f"FILTER (WHERE {start} <= {middle} AND coalesce({end} > {middle}, true))"
+        query = f"SELECT count(*), count(*) {held}, sum(version) {held} FROM register.entities"
+        with connect(url) as connection:
+            found = connection.execute(query).fetchone()
+        total = self.rows + int(self.versions(days - 1).sum())
+        assert found == (total, self.rows, int(self.versions(days // 2).sum())), found
+        return f"{total:,} rows of history"
+
+
+def folder(stage: Bench, targets: Sequence[Target]) -> None:
+    register, work = Register(stage, scaled(100_000)), stage.folder / "dlt_dated"
+    files = [register.write(stage.folder / "snapshots", day) for day in range(SNAPSHOTS)]
+
+    def link(some: Sequence[Path], into: Path) -> None:
+        into.mkdir(parents=True)
+        for file in some:
+            (into / file.name).hardlink_to(file)
+
+    def prepare() -> None:
+        register.reset()
+        link(files, register.inbox)
+
+    def peer(days: int) -> Contender:
+        url = stage.url("dlt_dated")
+
+        def prepare() -> None:
+            shutil.rmtree(work, ignore_errors=True)
+            stage.new_database("dlt_dated")
+            link(files[:days], work / "in")
+
+        command = [peer_python(), PEER, work / "in", url, work, json.dumps(NARROW_TYPES), "csv"]
+        verify = partial(register.verify, url, days, "_dlt_valid_from", "_dlt_valid_to")
+        return Contender(f"dlt scd2 in one process, the first {days}", command, prepare, verify)
+
+    command = dds(register.project, "import", "run", "register")
+    verify = partial(register.verify, register.url, SNAPSHOTS, '"ValidFrom"', '"ValidTo"')
+    contenders = [Contender(f"dds, all {SNAPSHOTS}", command, prepare, verify), peer(DLT_SNAPSHOTS)]
+    title = f"Import, {SNAPSHOTS} dated snapshots of {register.rows:,} rows by {len(NARROW_TYPES)}"
+    ours, some, one = stage.compare(f"{title} columns, 1% changed", [*contenders, peer(1)]).values()
+    if DLT_SNAPSHOTS < SNAPSHOTS:
+        whole = one + (some - one) / (DLT_SNAPSHOTS - 1) * (SNAPSHOTS - 1)
+        print(
+            f"\ndlt was timed on {DLT_SNAPSHOTS} snapshots only. At that pace, all of them take "
+            f"{whole:.1f} s, or {whole / ours:.2f} times ours. BENCH_DLT_SNAPSHOTS=100 times them."
+        )
+    shutil.rmtree(stage.folder / "snapshots")
+
+
+def reading(stage: Bench, targets: Sequence[Target]) -> None:
+    """The first and the last of 901 days are imported. SQL writes the versions between them."""
+    register, days = Register(stage, scaled(1_000_000)), 900
+    register.reset()
+    run = dds(register.project, "import", "run", "register")
+    measure([*run, register.write(stage.folder / "ends", days - 1)])
+    with connect(register.url) as connection:
+        _fill_past(connection, register, days - 1)
+    # It also builds the indexes again.
+    measure([*run, register.write(stage.folder / "ends", days)])
+    with connect(register.url) as connection:
+        connection.execute("VACUUM ANALYZE register.entities")
+        total, key = connection.execute(
+            "SELECT count(*), max(id) FROM register.entities"
+        ).fetchone()
+    answer, changed = stage.folder / "answer.json", register.rows // 100
+
+    def asking(name: str, field: str, count: int, *arguments: object) -> Contender:
+        def verify() -> str:
+            assert abs(len(json.loads(answer.read_text())[field]) - count) <= 1
+            return f"{count:,} {field}"
+
+        line = shlex.join(dds(register.project, "import", *arguments, "--json"))
+        return Contender(name, f"{line} > {answer}", verify=verify)
+
+    middle = ["--from", FIRST_DAY + days // 2, "--to", FIRST_DAY + days // 2 + 1]
+    contenders = [
+        asking("one key's history", "versions", 10, "history", "register", "entities", key),
+        asking("diff of the last delivery", "changes", changed, "diff", "register"),
+        asking("diff of an old delivery", "changes", changed, "diff", "register", *middle),
+    ]
+    stage.compare(f"Reading a history of {total:,} versions, with start-up", contenders)
+
+
+def _fill_past(connection: Connection, register: Register, day: int) -> None:
+    """Give each open row the versions that the days up to `day` would have left."""
+    indexes = "SELECT indexname FROM pg_indexes WHERE schemaname = 'register'"
+    for (index,) in connection.execute(indexes).fetchall():
+        connection.execute(f'DROP INDEX register."{index}"')
+    others = ", ".join(list(NARROW_TYPES)[2:])
+    connection.execute("CREATE TEMP TABLE turns (id text, turn integer)")
+    turns = pa.record_batch({"id": register.ids, "turn": register.turns})
+    copy_batches(connection, sql.Identifier("turns"), [turns])
+    date = f"'{FIRST_DAY} 00:00Z'::timestamptz + interval '24 h' * "
+    connection.execute(f"""
+        BEGIN;
+        CREATE TEMP TABLE latest AS SELECT * FROM register.entities JOIN turns USING (id);
+        TRUNCATE register.entities;
+        INSERT INTO register.entities
+        SELECT id, n, {others}, id, {date} greatest(n * 100 - turn, 0),
+            CASE WHEN n = version THEN "ValidTo" ELSE {date} (n * 100 + 100 - turn) END, now()
+        FROM generate_series(0, {day // 100 + 1}) n JOIN latest ON n <= version;
+        COMMIT""")
+
+
 def main(*names: str) -> None:
-    parts = {part.__name__: part for part in (first_load, next_load, shapes, history, ten_times)}
+    usual = (first_load, next_load, every_row, folder, reading)
+    parts = {part.__name__: part for part in (*usual, shapes, history, ten_times)}
     with bench() as stage:
         targets = [Target(stage, name) for name in ("ours", *_DLT_FORMATS)]
-        for name in names or parts:
+        for name in names or [part.__name__ for part in usual]:
             parts[name](stage, targets)
 
 

@@ -1,12 +1,15 @@
 """dlt's `scd2` at its fastest: Arrow batches with a precomputed row hash, and two load workers.
 
-Usage: dlt_scd2.py ZIP DATABASE_URL WORK_FOLDER TYPES_AS_JSON csv|parquet
+Usage: dlt_scd2.py DELIVERY DATABASE_URL WORK_FOLDER TYPES_AS_JSON csv|parquet
+
+A delivery is a ZIP, or a folder of CSV files that are named by their dates.
 """
 
 import json
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 os.environ |= {
     "DATA_WRITER__DISABLE_COMPRESSION": "true",
@@ -30,28 +33,26 @@ ARROW_TYPES = {
 path, url, folder, types, file_format = sys.argv[1:]
 
 
-@dlt.resource(
-    write_disposition={
-        "disposition": "merge",
-        "strategy": "scd2",
-        "row_version_column_name": "row_hash",
-    }
-)
-def entities():
+def entities(file):
     columns = {name: ARROW_TYPES[kind] for name, kind in json.loads(types).items()}
-    with zipfile.ZipFile(path) as archive, archive.open("entities.csv") as file:
-        for batch in pyarrow.csv.open_csv(
-            file,
-            pyarrow.csv.ReadOptions(block_size=16 * 2**20),
-            pyarrow.csv.ParseOptions(delimiter=";"),
-            pyarrow.csv.ConvertOptions(
-                column_types=columns, strings_can_be_null=True, decimal_point=","
-            ),
-        ):
-            texts = [column.cast(pa.string()) for column in batch.columns]
-            rows = pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace")
-            hashes = map(xxh3_128_hexdigest, rows.view(pa.binary()).to_numpy(zero_copy_only=False))
-            yield batch.append_column("row_hash", pa.array(list(hashes)))
+    for batch in pyarrow.csv.open_csv(
+        file,
+        pyarrow.csv.ReadOptions(block_size=16 * 2**20),
+        pyarrow.csv.ParseOptions(delimiter=";"),
+        pyarrow.csv.ConvertOptions(
+            column_types=columns, strings_can_be_null=True, decimal_point=","
+        ),
+    ):
+        texts = [column.cast(pa.string()) for column in batch.columns]
+        rows = pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace")
+        hashes = map(xxh3_128_hexdigest, rows.view(pa.binary()).to_numpy(zero_copy_only=False))
+        yield batch.append_column("row_hash", pa.array(list(hashes)))
+
+
+def load(file, **settings):
+    scd2 = {"disposition": "merge", "strategy": "scd2", "row_version_column_name": "row_hash"}
+    resource = dlt.resource(entities(file), name="entities", write_disposition=scd2 | settings)
+    pipeline.run(resource, loader_file_format=file_format)
 
 
 # dlt insists on a password, which the server does not ask for.
@@ -59,4 +60,9 @@ url = url.replace("@", ":unused@")
 # At the default work_mem, the second load does not end within minutes.
 destination = dlt.destinations.postgres(f"{url}?options=-cwork_mem%3D256MB")
 pipeline = dlt.pipeline("scd2", folder, destination=destination, dataset_name="register")
-pipeline.run(entities(), loader_file_format=file_format)
+if Path(path).is_dir():
+    for snapshot in sorted(Path(path).iterdir()):
+        load(snapshot, boundary_timestamp=snapshot.stem)
+else:
+    with zipfile.ZipFile(path) as archive, archive.open("entities.csv") as file:
+        load(file)
