@@ -299,6 +299,8 @@ def sql_errors_explained(subject: str, publisher: Publisher) -> Iterator[None]:
         remedy = "Check that the database is reachable and working, then import again."
         if isinstance(error, psycopg.errors.ProgramLimitExceeded):
             remedy = "The file's rows are too wide for PostgreSQL. Leave columns out of the layout."
+        elif isinstance(error, psycopg.DataError):
+            remedy = "Have that value corrected, or declare its column as text."
         raise SqlFailed(
             f"An SQL query for {subject} could not be carried out: {reason_of(error)}. {remedy}"
         ) from error

@@ -150,7 +150,7 @@ def match_headers(
         raise BadHeaders(
             f"{place}: the header lacks {_listed(missing)}. It has {_listed(table.names)}. "
             f"Have the sender include every field. If one is no longer delivered, {remedy}. "
-            "If it has another name, add that to its `also_named`."
+            "If it has another name, use `also_named`; if older files lack it, `optional: true`."
         )
     extra = [f.column for f in failures if f.check == "extra_column"]
     if spec.incomplete and not fixed:

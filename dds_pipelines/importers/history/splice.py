@@ -5,14 +5,19 @@ delivery. A second one for a date sets the first one's period. An undo sets a pe
 Equal neighbours are always joined, so the versions depend only on the snapshots that stand.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
 from psycopg import Cursor, sql
 
-from dds_pipelines.importers.history.table import OPEN_TIME, UNRELIABLE, History, names
+from dds_pipelines.importers.history.table import KEY, OPEN_TIME, UNRELIABLE, History, names
+from dds_pipelines.storage.copy import copy_batches
+from dds_pipelines.tabular.columns import SQL_TYPES
 
 # Keys per statement, where the delivery asks for no other number.
 STEP = 200_000
@@ -22,7 +27,8 @@ _ROWS = f"FROM {{staged}} WHERE ctid = ANY(ARRAY(SELECT place {_CHUNK}))"
 _INSERT = 'INSERT INTO {table} ({values}, {key}, "ValidFrom", "ValidTo", "ModifiedDate")'
 _LOG = "INSERT INTO dds.undo_log SELECT {id}, {loaded_at}, {key}"
 _TIMES = '"ValidFrom", "ValidTo", "ModifiedDate"'
-_OPEN_ROWS = f'"ValidTo" = {{open}} AND {{key}} = ANY(ARRAY(SELECT {{key}} {_CHUNK} AND differs))'
+_OPEN_ROWS = '"ValidTo" = {open} AND h.{key} = ANY(ARRAY(SELECT {key} {among}))'
+_CLOSE = 'UPDATE {table} h SET "ValidTo" = {start}, "ModifiedDate" = {loaded_at}'
 _COVERS = '"ValidFrom" <= {start} AND "ValidTo" > {start}'
 
 # Takes out the version in the period, and its neighbours if they equal the new row. Puts back what
@@ -56,8 +62,9 @@ _SPLICE = f"""
 # A version that the log lacks was last written at its own start or end.
 _RESTAMPED = """
     SELECT p.*, coalesce(modified, nullif(p."ValidTo", {open}), p."ValidFrom") FROM pieces p
-    LEFT JOIN dds.undo_log log ON (history_id, loaded_at) = ({id}, {loaded_at})
-        AND (log.key, valid_from, valid_to) = (p.{key}, p."ValidFrom", p."ValidTo")"""
+    LEFT JOIN (SELECT DISTINCT key, valid_from, valid_to, modified FROM dds.undo_log
+               WHERE history_id = {id} AND loaded_at = {loaded_at}) log
+        ON (log.key, valid_from, valid_to) = (p.{key}, p."ValidFrom", p."ValidTo")"""
 
 
 @dataclass
@@ -120,21 +127,66 @@ class Splice:
     def write(self, keys: sql.Identifier, chunk: range) -> int:
         """Write the keys with these numbers. Returns by how many rows the period has grown."""
         parts = {"keys": keys, "first": chunk.start, "stop": chunk.stop}
-        # A bitmap scan visits each page once. In the order of the keys, it is once for each row.
+        with self._page_by_page():
+            return self._append(parts) if self.appends else self._splice(parts)
+
+    @contextmanager
+    def _page_by_page(self) -> Iterator[None]:
+        """A bitmap scan visits each page once. An index scan does so once for each row."""
         self.run("SET LOCAL enable_indexscan = off")
-        growth = self._append(parts) if self.appends else self._splice(parts)
+        yield
         self.run("SET LOCAL enable_indexscan = DEFAULT")
-        return growth
 
     def _append(self, parts: dict[str, Any]) -> int:
         """The splice for a period without a later neighbour, at half its cost."""
-        if self._has_dated_rows:
-            unusual = '"ModifiedDate" <> "ValidFrom"'
-            self.run(f"{_LOG}, {_TIMES} FROM {{table}} WHERE {_OPEN_ROWS} AND {unusual}", **parts)
-        close = 'UPDATE {table} SET "ValidTo" = {start}, "ModifiedDate" = {loaded_at}'
-        closed = self.run(f"{close} WHERE {_OPEN_ROWS}", **parts).rowcount
+        changed = _OPEN_ROWS.replace("{among}", f"{_CHUNK} AND differs")
+        self._log_before_closing(changed, **parts)
+        closed = self.run(f"{_CLOSE} WHERE {changed}", **parts).rowcount
         rows = f"SELECT {{values}}, {{key}}, {{start}}, {{end}}, {{loaded_at}} {_ROWS}"
         return self.run(f"{_INSERT} {rows}", **parts).rowcount - closed
+
+    def close_differing(self, column: str) -> list[str]:
+        """For an append: close the open rows that differ from the staged ones in this column.
+
+        Returns the other staged keys. The caller must `copy` the successors of the closed rows.
+        """
+        staged = _OPEN_ROWS.replace("{among}", "FROM {staged}")
+        statement = f"""
+            WITH closed AS (
+                {_CLOSE} FROM {{staged}} s WHERE {staged} AND h.{{key}} = s.{{key}}
+                    AND h.{{column}} IS DISTINCT FROM s.{{column}} RETURNING s.{{key}})
+            SELECT {{key}} FROM {{staged}} s
+            WHERE NOT EXISTS (SELECT FROM closed WHERE closed.{{key}} = s.{{key}})"""
+        with self._page_by_page():
+            self._log_before_closing(staged)
+            return [key for (key,) in self.run(statement, column=names([column]))]
+
+    def copy(self, batches: Sequence[pa.RecordBatch], columns: Sequence[str]) -> int:
+        """Copy these columns and the key straight into the table, as open rows of the period."""
+        times = {"ValidFrom": self.start, "ModifiedDate": self.loaded_at}
+        types = self.history.columns() | {UNRELIABLE: "jsonb", KEY: "text"}
+        types |= dict.fromkeys(times, SQL_TYPES["timestamptz"])
+        # The binary format has no jsonb.
+        is_marked = any(batch[UNRELIABLE].null_count < len(batch) for batch in batches)
+        chosen = [*columns, *[UNRELIABLE] * is_marked, KEY]
+        filled = [*chosen, *times]
+        rows = (
+            pa.record_batch(
+                [
+                    *batch.select(chosen).columns,
+                    *(pa.repeat(t, len(batch)) for t in times.values()),
+                ],
+                filled,
+            )
+            for batch in batches
+        )
+        connection, table = self.history.connection, self.history.table
+        return copy_batches(connection, table, rows, filled, [types[name] for name in filled])
+
+    def _log_before_closing(self, condition: str, **parts: Any) -> None:
+        if self._has_dated_rows:
+            unusual = '"ModifiedDate" <> "ValidFrom"'
+            self.run(f"{_LOG}, {_TIMES} FROM {{table}} h WHERE {condition} AND {unusual}", **parts)
 
     @cached_property
     def _has_dated_rows(self) -> bool:

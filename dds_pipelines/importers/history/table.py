@@ -207,7 +207,9 @@ class History:
         led = {name for (name,) in self.connection.execute(query, [self.table.as_string()])}
         indexes = {
             # Open rows share their ValidTo, so the database itself refuses a second one for a key.
-            KEY: 'CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")',
+            # No entry repeats, so trying to compact a full page would only cost time.
+            KEY: """CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")
+                    WITH (deduplicate_items = off, fillfactor = 70)""",
             # These two find what a delivery has changed.
             "ValidFrom": 'CREATE INDEX ON {table} ("ValidFrom")',
             "ValidTo": 'CREATE INDEX ON {table} ("ValidTo") WHERE {is_closed}',

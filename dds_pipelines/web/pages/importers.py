@@ -12,7 +12,6 @@ from dds_pipelines.importers import (
     Importer,
     Inbox,
     importer_names,
-    importer_status,
     inbox_state,
     load_importer,
     read_history,
@@ -20,6 +19,7 @@ from dds_pipelines.importers import (
     unlock,
 )
 from dds_pipelines.web.access.model import Role
+from dds_pipelines.web.toolkit.concerns import health_of
 from dds_pipelines.web.toolkit.errors import NotFound
 from dds_pipelines.web.toolkit.ownership import dagster_link, find_job
 from dds_pipelines.web.toolkit.paging import page_of
@@ -45,9 +45,9 @@ def importer_detail(context: RequestContext, name: str) -> Response:
     """Show an importer's status, its inbox, its deliveries and its latest runs."""
     _require_importer(context, name)
     try:
-        importer, problems = find_job(context, "importer", name), []
-    except InvalidConfig as error:
-        importer, problems = None, list(map(str, error.problems))
+        importer = find_job(context, "importer", name)
+    except InvalidConfig:
+        importer = None
     job_id = importer.id if importer else name
     history = {"deliveries": None, "stops": ()}
     return context.page(
@@ -55,8 +55,7 @@ def importer_detail(context: RequestContext, name: str) -> Response:
         name=name,
         job_id=job_id,
         description=importer and importer.layout.description,
-        problems=problems,
-        status=importer_status(context.site.project_folder, name, context.now),
+        health=health_of(context, "importer", name),
         inbox=inbox_state(context.site.project_folder, name),
         runs=context.ledger.history("importer", job_id, _RUNS_SHOWN),
         in_dagster=importer and dagster_link(importer),

@@ -73,7 +73,7 @@ def test_any_order_of_deliveries_and_undos_gives_the_models_history(register, mo
     register.layout(top={"timezone": "UTC", "stop_on_unparseable": False})
     register.properties("transaction.chunksize=7")
     chance, snapshots, undoable = random.Random(seed), {}, []
-    for _ in range(18):
+    for step in range(18):
         if undoable and chance.random() < 0.3:
             assert register.dds("import", "undo", "register", "--yes").code == 0
             snapshots, everything = undoable.pop()
@@ -83,6 +83,10 @@ def test_any_order_of_deliveries_and_undos_gives_the_models_history(register, mo
             day = chance.choice(DAYS)
             rows = {str(key): chance.choice(VALUES) for key in range(40) if chance.random() < 0.8}
             rows |= {k: v for k, v in as_of(snapshots, day).items() if chance.random() < 0.3}
+            if chance.random() < 0.4:
+                # One column changes in most rows, and the delivery is the latest.
+                day = min((d for d in DAYS if all(d > other for other in snapshots)), default=day)
+                rows |= {k: (f"{step}", v[1]) for k, v in rows.items() if chance.random() < 0.9}
             lines = [";".join((key, *values)) for key, values in rows.items()]
             lines += lines[:1] * (chance.random() < 0.2)
             name = chance.choice(["units.csv", "units.csv", "transactional.csv"])
