@@ -71,6 +71,8 @@ class SqlDestination(Destination):
         self._database = SqlDatabase(spec.url.get_secret_value(), home.root, writable=True)
         self._connection, self._dialect = self._database.connection, self._database.dialect
         self._schema = spec.schema_name
+        # The driver's own executemany. SQL Server is slow to compile one INSERT of many rows.
+        self._connection.dialect.use_insertmanyvalues_wo_returning = False
         self.holds_nan = self._dialect == "postgresql"
         with self._transaction():
             if self._dialect == "mysql":

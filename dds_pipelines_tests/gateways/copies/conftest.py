@@ -19,7 +19,11 @@ EVERY_TYPE = r"""
          '1753-01-01', '1900-01-01Z', '00:00', '', 'Müller ', '', NULL, '1');
     INSERT INTO things (id, tenant, day, price) VALUES
         (4, 'A', '2024-01-01', 1), (5, 'a ', '2024-01-01', 2), (6, '007', '2023-01-01', 3),
-        (7, '../x=y', NULL, 4), (8, NULL, '2024-01-01', 5)"""
+        (7, '../x=y', NULL, 4), (8, NULL, '2024-01-01', 5);
+    INSERT INTO things (id, tenant, day, "odd %(name)s", blob) VALUES
+        (9, 'a', '2024-01-04', repeat('ü', 9000), decode(repeat('00ff', 9000), 'hex'));
+    INSERT INTO things (id, tenant, day, price)
+        SELECT n, 'many', '2024-01-01', n FROM generate_series(10, 300) n"""
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_every_value_arrives_with_its_type(things):
     assert types["loose"] == pa.decimal128(38, 9)
     assert (types["small"], types["instant"]) == (pa.int16(), pa.timestamp("us", "UTC"))
     shown = in_lake(things, "id, _tenant, dds_tenant, _fiscal_year, dds_year", "things")
-    assert [row[1] for row in shown] == ["a", "a", "a", "A", "a ", "007", "../x=y", None]
+    assert [row[1] for row in shown[:8]] == ["a", "a", "a", "A", "a ", "007", "../x=y", None]
     assert all(row[1] == row[2] and row[3] == row[4] for row in shown)
 
 
