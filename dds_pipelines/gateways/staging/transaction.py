@@ -146,11 +146,12 @@ class TableWrite:
         sync, table = self.sync, self.sync.table
         if not (keys := [key for key in self.keys if key not in sync.identical]):
             return
-        has_rows = self.damage or any(self.rows_before.get(k) or k in sync.staged for k in keys)
-        is_few = sum(sync.spill.slice(key).rows for key in keys) <= MANY_CHANGES
-        is_first = sync.spill.is_first or not sync.stored
-        is_merged = table.key and (has_rows or (is_few and not is_first))
-        staged = self._merge(keys, advance) if is_merged else self._replace(keys, advance)
+        # Rows that are known to be the same need no comparison, and are no change.
+        same = set(filter(self._is_only_forced, keys))
+        staged = {**self._replace(list(same), advance)} if same else {}
+        if others := [key for key in keys if key not in same]:
+            write = self._merge if self._is_worth_merging(others) else self._replace_and_count
+            staged |= write(others, advance)
         expected = {key: self.totals[key] for key in keys}
         failed = differences(table, staged, expected)
         # Key ranges that do not add up rest on something false, which all rows may mend.
@@ -158,6 +159,29 @@ class TableWrite:
         rows = sync.staging.rows_of(keys)
         if failed := check_balances(self._target, table, rows, self._load.warn) | failed:
             raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
+
+    def _is_only_forced(self, key: TenantYear) -> bool:
+        sync = self.sync
+        is_intact = key not in self.damage and key not in self._moved_on and sync.is_unchanged(key)
+        return is_intact and not sync.is_closed(key) and not sync.table.spec.version_column
+
+    def _is_worth_merging(self, keys: list[TenantYear]) -> bool:
+        """Without old rows it only serves to record keys, which a first load does not."""
+        sync = self.sync
+        has_rows = self.damage or any(self.rows_before.get(k) or k in sync.staged for k in keys)
+        is_few = sum(sync.spill.slice(key).rows for key in keys) <= MANY_CHANGES
+        is_first = sync.spill.is_first or not sync.stored
+        return bool(sync.table.key and (has_rows or (is_few and not is_first)))
+
+    def _replace_and_count(
+        self, keys: list[TenantYear], advance: Callable[[int], None]
+    ) -> Mapping[TenantYear, Totals]:
+        sync, staged = self.sync, self._replace(keys, advance)
+        for key in keys:
+            self._count_as_replaced(key, self.rows_before.get(key, 0))
+        self._load.state.changes.record(self._load.run_id, sync.table.name, self.counts, None)
+        self.added = sync.staging.rows_of(keys)
+        return staged
 
     def _replace(
         self, keys: list[TenantYear], advance: Callable[[int], None]
@@ -169,12 +193,10 @@ class TableWrite:
         for layout, chunks in sync.spill.chunks(keys).items():
             held = held or sync.staging.held(target)
             sync.staging.copy(target, layout, chunks, advance, held.types)
-        for key in keys:
-            self._count_as_replaced(key, self.rows_before.get(key, 0))
-        self._load.state.changes.record(self._load.run_id, sync.table.name, self.counts, None)
-        self.written, self.added = set(keys), sync.staging.rows_of(keys)
+        self.written.update(keys)
         if sync.table.spec.key and sync.table.key and held:
-            self.ambiguous = sync.staging.ambiguous(target, f"{self.added} AND {held.new_rows}")
+            new = f"{sync.staging.rows_of(keys)} AND {held.new_rows}"
+            self.ambiguous |= sync.staging.ambiguous(target, new)
         rows = sum(sync.spill.slice(key).rows for key in keys)
         return sync.staging.written_totals(target, keys, sync.table.summed, held, rows)
 
@@ -185,10 +207,11 @@ class TableWrite:
         name, summed = sync.table.name, sync.table.summed
         merge = Merge(target, sync, keys, state.tables(name)[name].columns, advance)
         old = staging.totals(target, merge.old, summed)
-        self.ambiguous = staging.ambiguous(target, merge.new)
-        self.counts = counts = merge.compare([key for key in keys if key not in self.ambiguous])
+        ambiguous = staging.ambiguous(target, merge.new)
+        self.ambiguous |= ambiguous
+        self.counts = counts = merge.compare([key for key in keys if key not in ambiguous])
         # Where the numbers do not add up, the old rows have a key twice.
-        unmatched = self.ambiguous | {
+        unmatched = ambiguous | {
             key
             for key in keys
             if old.get(key, NOTHING).rows + counts[key, "added"] - counts[key, "removed"]
@@ -202,7 +225,7 @@ class TableWrite:
         if sync.is_forced:
             replaced.update(filterfalse(sync.is_closed, keys))
         deleted, inserted = merge.write(replaced, summed)
-        self.written = {*deleted, *inserted}
+        self.written.update(deleted, inserted)
         if any(rows for (_, change), rows in self.counts.items() if change == "added"):
             self.added = merge.new if unmatched else merge.added
         counted = {place: rows for place, rows in counts.items() if place[0] in unlisted}

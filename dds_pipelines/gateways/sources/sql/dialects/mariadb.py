@@ -23,7 +23,7 @@ class MariaDb(Packed):
     """A MariaDB or MySQL source."""
 
     compares_text_loosely = True
-    rows_per_range = 32
+    rows_per_range = 24
 
     def __init__(self, db: SqlDatabase, check_cancelled: Callable[[], None]) -> None:
         super().__init__(db, check_cancelled)
