@@ -200,18 +200,18 @@ class Moves:
         theirs = {k: s for k, s in theirs.items() if s.loaded_rows and k not in replaced}
         yield from product(ours, (k for k, s in theirs.items() if sync.slicing.has_moved(k, s)))
         if sync.table.key:
-            if not part.added:
-                return
+            added = part.added
             with self._lock:
                 others = (self._stale[name] - replaced) | theirs.keys()
             if load.state.has_foreign_writes(name):
                 # Someone may have moved a row into any slice, even since this run was planned.
                 others = sync.staging.slices(load.target) - replaced
+                added = sync.staging.rows_of(ours)
             if not sync.has_tenant_column or TENANT in sync.table.key:
                 tenants = {key.tenant for key in ours}
                 others = {key for key in others if key.tenant in tenants}
-            if others and FISCAL_YEAR not in sync.table.key:
-                yield from sync.staging.sharing_keys(load.target, part.added, others)
+            if added and others and FISCAL_YEAR not in sync.table.key:
+                yield from sync.staging.sharing_keys(load.target, added, others)
             return
         gainers = [k for k in ours if (sync.source_rows(k) or 0) > part.rows_before.get(k, 0)]
         for other, stored in theirs.items():

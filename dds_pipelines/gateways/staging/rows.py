@@ -165,7 +165,8 @@ class StagingTable:
         """Of these slices, into which this transaction has written `rows`."""
         if held:
             found = self.totals(target, f"{self.name} WHERE {held.new_rows}", summed)
-            if sum(found[key].rows for key in keys if key in found) == rows:
+            found = {key: found[key] for key in keys if key in found}
+            if sum(totals.rows for totals in found.values()) == rows:
                 return found
         return self.totals(target, self.rows_of(keys), summed)
 

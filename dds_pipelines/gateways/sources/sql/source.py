@@ -5,20 +5,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
-from dds_pipelines.core.errors import BadData, Cancelled, DdsError, suggest
+from dds_pipelines.core.errors import BadData, Cancelled, DdsError
 from dds_pipelines.gateways.config.selection import Selection, TenantYear
 from dds_pipelines.gateways.refresh.key_ranges import KeyRanges, Patch
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.base import Source
 from dds_pipelines.gateways.sources.context import Context
 from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenant
-from dds_pipelines.gateways.sources.sql.database import Field, Query
+from dds_pipelines.gateways.sources.sql.database import Query
 from dds_pipelines.gateways.sources.sql.discovery import Discovery
 from dds_pipelines.gateways.sources.sql.evidence import Evidence
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Places
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway
-from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn
+from dds_pipelines.gateways.sources.sql.tenant_column import tenant_names
 
 # A search for one slice in so many is mostly scanning, which a server's cores can share.
 _FEW_OF_ALL = 8
@@ -83,17 +83,7 @@ class SqlSource(Source):
             return {}
         for place in self._places.shared(None):
             for relation in place.relations(names.table)[:1]:
-                db, columns = place.database, {c.name: c for c in relation.columns}
-                for name in {names.key, names.name} - columns.keys():
-                    remedy = suggest(name, columns)
-                    raise TableUnfit(
-                        f'tenants.names: {names.table} has no column "{name}". {remedy}'
-                    )
-                fields = [Field(db.quote(name), columns[name]) for name in (names.key, names.name)]
-                source = db.name_of(relation)
-                key = TenantColumn(db, fields[0], source, self._spec.tenants).key
-                rows = db.rows(f"SELECT {key}, {db.tenant_text(fields[1])} FROM {source}")
-                return {key: name or "" for key, name in rows if key}
+                return tenant_names(place.database, relation, names, self._spec.tenants)
         raise TableUnfit(f'tenants.names: the source has no table "{names.table}".')
 
     def survey(

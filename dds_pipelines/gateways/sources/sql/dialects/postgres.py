@@ -112,11 +112,7 @@ class Postgres(Database):
 
     @cached_property
     def _server_identity(self) -> object:
-        try:
-            history = self.rows(catalog.TIMELINE)
-        except BadData:
-            history = self.rows("SELECT pg_postmaster_start_time()::text")
-        return history, self.rows(catalog.SHARED_DEFINITIONS)
+        return self.rows(catalog.SHARED_DEFINITIONS)
 
     # Expressions
 

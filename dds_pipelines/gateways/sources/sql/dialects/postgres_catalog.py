@@ -8,10 +8,9 @@ from dds_pipelines.gateways.staging.names import literal, quote
 
 SCHEMAS = r"""SELECT nspname FROM pg_namespace
     WHERE nspname NOT LIKE 'pg\_%' AND nspname <> 'information_schema' ORDER BY 1"""
-# After a restore to an earlier time, transaction numbers are used again, on a new timeline.
-TIMELINE = """SELECT system_identifier, timeline_id
-    FROM pg_control_system(), pg_control_checkpoint()"""
-SHARED_DEFINITIONS = """SELECT
+# A restored server uses transaction numbers again. If it was put back from a copy of its files,
+# nothing but its new start tells.
+SHARED_DEFINITIONS = """SELECT date_part('epoch', pg_postmaster_start_time()),
     (SELECT oid FROM pg_database WHERE datname = current_database()),
     (SELECT md5(array_agg((oid, enumlabel) ORDER BY oid)::text) FROM pg_enum),
     (SELECT md5(array_agg((attrelid, attnum, attname, atttypid) ORDER BY attrelid, attnum)::text)
