@@ -1,5 +1,6 @@
 """A copy as tables in another database, written through SQLAlchemy."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -98,7 +99,11 @@ class SqlDestination(Destination):
             types = table.types
             changed = [c for c in table.columns if before.get(c.name, str(c)) != str(c)]
             operations = Operations(MigrationContext.configure(self._connection))
-            with operations.batch_alter_table(table.name, self._schema) as alter:
+            with (
+                # Alembic warns that SQL Server lets a changed column be NULL, which ours all are.
+                warnings.catch_warnings(action="ignore", category=UserWarning),
+                operations.batch_alter_table(table.name, self._schema) as alter,
+            ):
                 for name in before.keys() - types.keys():
                     if name.casefold() in present:
                         alter.drop_column(name)
@@ -109,12 +114,7 @@ class SqlDestination(Destination):
                         alter.add_column(sa.Column(column.name, kind))
                     elif column in changed:
                         using = sa.cast(sa.column(column.name), kind).compile(self._connection)
-                        alter.alter_column(
-                            column.name,
-                            type_=kind,
-                            existing_nullable=True,
-                            postgresql_using=str(using),
-                        )
+                        alter.alter_column(column.name, type_=kind, postgresql_using=str(using))
 
     def address(self, table: CopiedTable, key: TenantYear) -> str:
         return str(key)
