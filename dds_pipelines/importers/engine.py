@@ -151,7 +151,7 @@ class Import:
         is_new = fit_table(history, file.spec, file.headers, scratch, self._warn)
         deliveries.refuse_misfits(start, loaded_at, adopt)
         time = file.member.modified_at
-        deliveries.add(Load(loaded_at, start, delivery.name, self.run_id, file.headers, time))
+        deliveries.add(Load(loaded_at, start, delivery.name, self.run_id, time), file.headers)
         replaces = deliveries.replaced_by(loaded_at) is not None
         splice = Splice(history, start, deliveries.end_of(start), loaded_at, replaces)
         defaults = self.importer.defaults_of(file.spec)

@@ -120,16 +120,12 @@ class HistoryReader:
                    FROM {table} WHERE {key} = {wanted} ORDER BY 1"""
         texts = sql.SQL(", ").join(sql.Identifier(name) + sql.SQL("::text") for name in fields)
         loads = {one.valid_from: (one.name, one.run_id) for one in Deliveries(history).standing()}
-        return [
-            Version(
-                start,
-                end,
-                modified,
-                *loads.get(start, (None, None)),
-                dict(zip(fields, row, strict=True)),
-            )
-            for start, end, modified, row in history.run(query, texts=texts, wanted=key)
-        ]
+        versions = []
+        for start, end, modified, row in history.run(query, texts=texts, wanted=key):
+            name, run = loads.get(start, (None, None))
+            values = dict(zip(fields, row, strict=True))
+            versions.append(Version(start, end, modified, name, run, values))
+        return versions
 
     def keys_starting_with(self, table: str, start: str, most: int) -> list[str]:
         if (history := self.tables.get(table)) is None:

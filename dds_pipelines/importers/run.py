@@ -82,7 +82,7 @@ def dry_run(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Tria
         if not chosen:
             for change in pending_retypings(connection, importer):
                 log.warning("%s", change)
-        for delivery in _still_there(importer, chosen):
+        for delivery in _still_there(importer, connection, chosen):
             work = Import(importer, delivery, connection, DryRun())
             try:
                 trial = Trial(delivery, work.run(utc_now()), work.diffs())
@@ -93,16 +93,21 @@ def dry_run(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Tria
                 return
 
 
-def _still_there(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Delivery]:
+def _still_there(
+    importer: Importer, connection: Connection, deliveries: Sequence[Delivery]
+) -> Iterator[Delivery]:
     """While we waited, one may have been imported, and the next upload begun under its name."""
     for delivery in deliveries:
-        present = (other.identity for other in importer.inbox.deliveries())
-        if delivery.in_inbox and delivery.identity not in present:
+        if not delivery.in_inbox:
+            yield importer.dated(delivery)
+            continue
+        waiting = {one.identity: one for one in importer.sorted_inbox(connection).waiting}
+        if listed := waiting.get(delivery.identity):
+            yield delivery if delivery.has_given_date else listed
+        else:
             log.warning(
                 "%s has changed or left the inbox meanwhile, and is left out.", delivery.name
             )
-        else:
-            yield importer.dated(delivery)
 
 
 @contextmanager
@@ -133,7 +138,7 @@ class _Session:
         self._require_unlocked()
         if self.request.deliveries:
             self._archive_leftovers()
-            yield from _still_there(self.importer, self.request.deliveries)
+            yield from _still_there(self.importer, self.connection, self.request.deliveries)
             return
         announced = None
         # Looked at anew each time: files come, grow and go while we work.

@@ -86,3 +86,18 @@ def test_rows_with_another_open_end_are_not_doubled_and_can_be_repaired(register
     assert "is kept as" in adopt(register).json["report"][0]
     register.unlock()
     assert register.counts(rows) == (0, 0, 0) and len(register.select(["Id"])) == 2
+
+
+def test_columns_may_have_the_names_that_our_own_queries_use(register):
+    names = "key line start stop run number place differs modified valid_from version change row"
+    columns, header = {name: {} for name in names.split()}, names.replace(" ", ";")
+    register.layout(key=["key"], columns=columns)
+    old = units("1" + ";a" * 12 + ";2024-01-01;", header=f"{header};dbt_valid_from;dbt_valid_to")
+    assert adopt(register, register.project.write("old.csv", old)).code == 0
+    adopted = register.everything()
+    for value, day in (("b", "2024-03-01"), ("c", "2024-02-01"), ("d", "2024-02-01")):
+        path = register.project.write("new.csv", units("1" + f";{value}" * 12, header=header))
+        assert len(register.run(path, "--valid-from", day, "--dry-run").json["changes"]) == 1
+        assert register.run(path, "--valid-from", day).code == 0
+    assert [register.dds("import", "undo", "register", "--yes").code for _ in range(3)] == [0] * 3
+    assert register.everything() == adopted

@@ -1,6 +1,7 @@
 """Adopts a table: reads it whole, checks its periods, and only then fills our table."""
 
 import logging
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from zoneinfo import ZoneInfo
@@ -146,8 +147,8 @@ def _record(
     if adoption.is_in_place:
         history.forget_deliveries()
     deliveries = Deliveries(history)
-    marks = {"is_adoption": True, "can_return": not adoption.is_in_place}
-    deliveries.add(Load(loaded_at, latest, adoption.name, run_id, headers, None, **marks))
+    load = Load(loaded_at, latest, adoption.name, run_id, is_adoption=True)
+    deliveries.add(replace(load, can_return=not adoption.is_in_place), headers)
     deliveries.recount(latest)
     history.record(headers=headers, key=list(history.key), latest_stamp=loaded_at, rules=None)
     return open_rows, latest

@@ -110,10 +110,10 @@ class Periods:
             INSERT INTO {table}
                 ({columns}, "Unreliable", {key}, "ValidFrom", "ValidTo", "ModifiedDate")
             WITH marked AS (
-                SELECT p.*, (lag(stop) OVER w = start AND lag(ROW({row})) OVER w = ROW({row}))
+                SELECT p.*, (lag(p.stop) OVER w = p.start AND lag(ROW({row})) OVER w = ROW({row}))
                     IS NOT TRUE AS is_first
-                FROM {periods} p JOIN {adopted} a ON a.{line} = line WHERE start < stop
-                WINDOW w AS (PARTITION BY p.key ORDER BY start)),
+                FROM {periods} p JOIN {adopted} a ON a.{line} = p.line WHERE p.start < p.stop
+                WINDOW w AS (PARTITION BY p.key ORDER BY p.start)),
             runs AS (
                 SELECT *, sum(is_first::int) OVER (PARTITION BY key ORDER BY start) AS run
                 FROM marked),

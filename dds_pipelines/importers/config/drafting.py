@@ -121,7 +121,7 @@ def _table_names(stem: str) -> Iterator[str]:
 def _headers(spec: FileSpec, names: Sequence[str]) -> dict[str, tuple[str, ColumnSpec | None]]:
     """For each of the file's columns, its header in the draft and what the layout says of it."""
     known = {name: h for h in spec.columns if (name := source_of(h, spec, names))}
-    headers = {n: (known[n], spec.columns[known[n]]) if n in known else (n, None) for n in names}
+    headers = {n: (known.get(n, n), spec.columns.get(known.get(n, ""))) for n in names}
     for place, (former, column) in enumerate(spec.columns.items()):
         # A new name in the very place of one that is gone.
         name = names[place] if place < len(names) and not spec.incomplete else None

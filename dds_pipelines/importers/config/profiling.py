@@ -112,6 +112,10 @@ def _hashed(text: pa.Array) -> Hashes:
     return np.asarray(distinct[encoded.indices.to_numpy()])
 
 
+def _count_distinct(hashes: Hashes) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
+
+
 def _likely(names: Sequence[str]) -> list[str]:
     """Keys tend to stand on the left, and to be named like codes or like the start of a period."""
     dates = [name for name in names if re.search("(?i)from|date|dato|datum", name)][:2]
@@ -127,11 +131,11 @@ def _keys(hashes: dict[str, Hashes], whole: Hashes) -> list[Key]:
         mixed = np.zeros(rows, np.int64)
         for name in columns:
             mixed = mixed * _MIXER + hashes[name]
-        return 1 + np.count_nonzero(np.diff(np.sort(mixed)))
+        return _count_distinct(mixed)
 
     names, rows = list(hashes), len(whole)
     # A row that is there twice is stored once, whatever the key.
-    most = 1 + np.count_nonzero(np.diff(np.sort(whole)))
+    most = _count_distinct(whole)
     if distinct(names) < most:
         return []
     key = next(names[:size] for size in range(1, len(names) + 1) if distinct(names[:size]) == most)

@@ -89,7 +89,7 @@ def _expression(name_format: str) -> str:
 def guess_format(stem: str, *, even_if_ambiguous: bool = False) -> str | None:
     """A format for a name like this one. None if it holds no date, or one with two readings."""
     for forms in _GUESSES:
-        found = []
+        found: list[tuple[str, str]] = []
         for form, time in product(forms, _TIMES):
             written = re.search(rf"(?<!\d){_expression(form + time)}(?!\d)", stem, re.IGNORECASE)
             if written and date_in(written[0], form + time) and form not in dict(found):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
+from dds_pipelines.core.gathering import gathered
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.importers.delivery.contents import DeliveredFile, by_header
@@ -46,6 +47,9 @@ class _Part(NamedTuple):
     records: pa.Array | pa.RecordBatch
     lines: Lines
     digests: Digests
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.lines), self.records.nbytes
 
 
 class FileReader:
@@ -97,16 +101,15 @@ class FileReader:
 
     def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
         """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
+        groups = gathered(self._chosen(choose), _Part.measure, BATCH_ROWS, BATCH_BYTES)
         try:
-            with closing(prefetch(self._chosen(choose))) as gathered:
-                for parts in gathered:
-                    yield self._batch(parts)
+            with closing(prefetch(groups)) as ahead:
+                yield from map(self._batch, ahead)
         except BadData as error:
             raise BadRows(str(error), self.file.spec.table) from error
 
-    def _chosen(self, choose: Callable[[Digests], Mask] | None) -> Iterator[list[_Part]]:
-        held: list[_Part] = []
-        self.records = size = count = read = 0
+    def _chosen(self, choose: Callable[[Digests], Mask] | None) -> Iterator[_Part]:
+        self.records = read = 0
         is_csv = isinstance(self.file.table, CsvTable)
         progress = Progress(self.file.spec.table, (self.file.member.size >> 20) * is_csv, "MB")
         for part in self._parts():
@@ -118,13 +121,7 @@ class FileReader:
                 places = np.flatnonzero(chosen)
                 part = _Part(part.records.take(places), part.lines[places], part.digests[places])
             if len(part.lines):
-                held.append(part)
-            size, count = size + part.records.nbytes, count + len(part.lines)
-            if size >= BATCH_BYTES or count >= BATCH_ROWS:
-                yield held
-                held, size, count = [], 0, 0
-        if held:
-            yield held
+                yield part
 
     def _parts(self) -> Iterator[_Part]:
         table = self.file.table

@@ -27,7 +27,6 @@ class Load:
     valid_from: datetime
     name: str
     run_id: int
-    headers: list[str]
     member_time: datetime | None = None
     is_adoption: bool = False
     added: int | None = None
@@ -99,25 +98,29 @@ class Deliveries:
                 f"delivery would store them a second time. Repair the table with `{adopt_command}`."
             )
 
-    def add(self, load: Load) -> None:
+    def add(self, load: Load, headers: list[str]) -> None:
         """Record a delivery in place of any other of its date. A resumed one keeps its row."""
         statements = f"""
             UPDATE dds.deliveries SET replaced_at = {{at}}
             WHERE {_STANDING} AND valid_from = {{date}} AND loaded_at <> {{at}};
-            INSERT INTO dds.deliveries (history_id, {_COLUMNS}) VALUES ({{id}}, {{row}})
+            INSERT INTO dds.deliveries (history_id, headers, {_COLUMNS}) VALUES ({{id}}, {{row}})
             ON CONFLICT (history_id, loaded_at)
                 DO UPDATE SET name = excluded.name, run_id = excluded.run_id"""
-        row = sql.SQL(", ").join(map(sql.Literal, astuple(load)))
+        row = sql.SQL(", ").join(map(sql.Literal, (headers, *astuple(load))))
         self.history.run(statements, at=load.loaded_at, date=load.valid_from, row=row)
 
     def withdraw(self, load: Load, now: datetime, user: str) -> None:
         """Record an undo. The delivery that this one replaced stands again."""
-        statements = """
-            UPDATE dds.deliveries SET undone_at = {now}, undone_by = {user}
-            WHERE history_id = {id} AND loaded_at = {at};
+        statements = f"""
+            UPDATE dds.deliveries SET undone_at = {{now}}, undone_by = {{user}}
+            WHERE history_id = {{id}} AND loaded_at = {{at}};
             UPDATE dds.deliveries SET replaced_at = NULL
-            WHERE history_id = {id} AND replaced_at = {at};
-            DELETE FROM dds.undo_log WHERE history_id = {id} AND loaded_at = {at}"""
+            WHERE history_id = {{id}} AND replaced_at = {{at}};
+            DELETE FROM dds.undo_log WHERE history_id = {{id}} AND loaded_at = {{at}};
+            UPDATE dds.history_tables SET rules = NULL, unfinished = NULL, headers = coalesce(
+                (SELECT headers FROM dds.deliveries WHERE {_STANDING}
+                 ORDER BY loaded_at DESC LIMIT 1), ARRAY[]::text[])
+            WHERE id = {{id}}"""
         self.history.run(statements, at=load.loaded_at, now=now, user=user)
 
     def set_counts(self, valid_from: datetime, added: int, changed: int, removed: int) -> None:

@@ -36,7 +36,7 @@ def alarms(
 ) -> list[Alarm]:
     """Run every guard on the planned changes of a delivery."""
     first = plans[0].splice
-    found = []
+    found: list[Alarm] = []
     if delivery.valid_from is None:
         found += _older_delivery(delivery.name, plans, importer.layout.date_order, warn)
     elif first.start > first.loaded_at + CLOCK_TOLERANCE:

@@ -61,10 +61,11 @@ _SPLICE = f"""
          - (SELECT count(*) FROM gone WHERE {_COVERS})"""
 # A version that the log lacks was last written at its own start or end.
 _RESTAMPED = """
-    SELECT p.*, coalesce(modified, nullif(p."ValidTo", {open}), p."ValidFrom") FROM pieces p
+    SELECT p.*, coalesce(log.modified, nullif(p."ValidTo", {open}), p."ValidFrom")
+    FROM pieces p
     LEFT JOIN (SELECT DISTINCT key, valid_from, valid_to, modified FROM dds.undo_log
                WHERE history_id = {id} AND loaded_at = {loaded_at}) log
-        ON (log.key, valid_from, valid_to) = (p.{key}, p."ValidFrom", p."ValidTo")"""
+        ON (log.key, log.valid_from, log.valid_to) = (p.{key}, p."ValidFrom", p."ValidTo")"""
 
 
 @dataclass

@@ -38,8 +38,6 @@ def undo(history: History, load: Load, now: datetime, user: str) -> None:
         _set_back(splice, _changes_of(history, load))
         deliveries.withdraw(load, now, user)
         deliveries.recount(load.valid_from, end)
-    before = max(deliveries.standing(), key=lambda other: other.loaded_at, default=None)
-    history.record(headers=list(before.headers if before else ()), rules=None, unfinished=None)
 
 
 def _changes_of(history: History, load: Load) -> Diff:

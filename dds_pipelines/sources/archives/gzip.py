@@ -4,11 +4,13 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from isal import igzip, isal_zlib
 
 from dds_pipelines.sources.archives.member import RESEND, BadArchive, Limits
+
+_DAMAGE: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
 
 
 class GzipMember:
@@ -30,7 +32,8 @@ class GzipMember:
 
 class _Stream(io.BufferedIOBase):
     def __init__(self, member: GzipMember) -> None:
-        self._member, self._file, self._size = member, igzip.open(member.path), 0
+        self._member, self._size = member, 0
+        self._file = igzip.open(member.path)  # type: ignore[no-untyped-call]
 
     def readable(self) -> bool:
         return True
@@ -39,7 +42,7 @@ class _Stream(io.BufferedIOBase):
         name = self._member.gzip_name
         try:
             data: bytes = self._file.read(size)
-        except (OSError, EOFError, isal_zlib.error) as error:
+        except _DAMAGE as error:
             raise BadArchive(
                 f"The gzip file {name} cannot be read: it is corrupt or cut off ({error}). {RESEND}"
             ) from error
