@@ -31,7 +31,7 @@ def mariadb_server(folder):
     def new_database():
         name = f"test_{next(numbers)}"
         with eventually(connect) as connection:
-            connection.cursor().execute(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
+            connection.cursor().execute(f"CREATE DATABASE {name} COLLATE utf8mb4_general_ci")
         return f"mysql+pymysql://root@127.0.0.1:{port}/{name}"
 
     with subprocess.Popen([program, *common, *listen], stderr=subprocess.DEVNULL) as server:

@@ -104,7 +104,8 @@ def misspelt_rules(
     gateway: GatewaySpec, tables: Mapping[str, Collection[str]], warn: Callable[[str], None]
 ) -> dict[str, TableUnfit]:
     """A gateway's rule that covers no column stops the tables that it probably means."""
-    rules, errors = (*gateway.exclude_columns, *gateway.hash_columns), {}
+    rules = (*gateway.exclude_columns, *gateway.hash_columns)
+    errors: dict[str, TableUnfit] = {}
     columns = {column for names in tables.values() for column in names}
     for rule in (rule for rule in rules if not is_pattern(rule)):
         if columns and not any(_covers([rule], column) for column in columns):

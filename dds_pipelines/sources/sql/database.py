@@ -55,7 +55,7 @@ class SqlDatabase:
         self._cursor: Any = None
         try:
             self.connection = within(self.options.login_seconds, self._log_in)
-        except (SQLAlchemyError, sqlite3.Error, ServerSilent, *self._driver_errors) as error:
+        except (*self._errors, sqlite3.Error, ServerSilent) as error:
             reason = reason_of(error)
             hints = (hint for mark, hint in _CONNECTION_HINTS.items() if mark in reason)
             raise Unreachable(
@@ -67,9 +67,10 @@ class SqlDatabase:
         sa.event.listen(self.connection, "before_cursor_execute", self._before, retval=True)
 
     @property
-    def _driver_errors(self) -> tuple[type[Exception], ...]:
+    def _errors(self) -> tuple[type[Exception], type[Exception], type[Exception]]:
         driver = self._engine.dialect.loaded_dbapi
-        return driver.Error, getattr(driver, "ConnectionStringParseError", driver.Error)
+        bad_url = getattr(driver, "ConnectionStringParseError", driver.Error)
+        return SQLAlchemyError, driver.Error, bad_url
 
     def _log_in(self) -> sa.Connection:
         connection, statements = self._engine.connect(), []
@@ -174,7 +175,7 @@ class SqlDatabase:
         except UnicodeError:
             # Its own message would quote the value.
             raise QueryFailed(f"{self.label} holds text that is not valid Unicode.") from None
-        except (SQLAlchemyError, *self._driver_errors) as error:
+        except self._errors as error:
             raise self._translated(error) from None
 
     def _translated(self, error: Exception) -> DdsError:

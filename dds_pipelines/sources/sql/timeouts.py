@@ -81,7 +81,7 @@ class _WatchedCursor:
     def __init__(self, cursor: object, calls: WatchedCalls) -> None:
         self._cursor, self._calls = cursor, calls
 
-    def fetchmany(self, size: int) -> list[Any]:
+    def fetchmany(self, size: int = _ITERATION_ROWS) -> list[Any]:
         """Fewer if they are large."""
         rows = iter(cast(Any, self._cursor).fetchone, None)
         return self._calls.call(lambda: next(row_batches(rows, size), []))

@@ -176,8 +176,8 @@ def test_error_3961_is_retried_and_names_its_remedy(source, tds):
     division_by_zero, changed_by_ddl = (struct.pack("<i", number) for number in (8134, 3961))
     with through_a_proxy(source.url, division_by_zero, changed_by_ddl) as source.url:
         source.configure({"v": {}}, retry={"max_attempts": 2, "interval_seconds": 0})
-        assert source.run(code=1).err.count("Refreshing erp") == 2
-        assert "snapshot=off" in source.run(code=1).err
+        log = source.run("--retry", code=1).err
+        assert log.count("Refreshing erp") == 2 and "snapshot=off" in log
         tds("UPDATE t SET n = 1")
         assert source.loaded() == {("1", None)}
 

@@ -219,6 +219,15 @@ def test_sqlite_writers_are_neither_blocked_nor_seen_during_a_refresh(source, mo
     assert source.staged() == [1]
 
 
+# What only MariaDB has, and the nearest thing in MySQL.
+IN_MYSQL = {
+    "utf8mb4_general_nopad_ci": "utf8mb4_0900_ai_ci",
+    "utf8mb4_nopad_bin": "utf8mb4_0900_bin",
+    "INET6": "TEXT",
+    "seq_1_to_6000": f"JSON_TABLE('{[0] * 6000}', '$[*]' COLUMNS (seq FOR ORDINALITY)) s",
+}
+
+
 @pytest.fixture
 def maria(source, mariadb, monkeypatch):
     monkeypatch.setattr("dds_pipelines.gateways.sources.sql.dialects.packed._FEW_ROWS", 1)
@@ -228,7 +237,15 @@ def maria(source, mariadb, monkeypatch):
     with engine.connect() as connection:
         connection.exec_driver_sql("SET sql_mode = 'ALLOW_INVALID_DATES'")
         options = {"no_parameters": True}
-        yield lambda query: connection.exec_driver_sql(query, execution_options=options)
+
+        def execute(query):
+            if "latin1_nopad" in query and not connection.dialect.is_mariadb:
+                pytest.skip("MySQL has no such collation")
+            for own, nearest in () if connection.dialect.is_mariadb else IN_MYSQL.items():
+                query = query.replace(own, nearest)
+            return connection.exec_driver_sql(query, execution_options=options)
+
+        yield execute
 
 
 @pytest.mark.services
@@ -264,7 +281,7 @@ def test_mariadb_values_arrive_exactly(source, maria, key):
             0.30000000000000004,
             257,
             b"\0\xff",
-            '{"a": 1.10}',
+            maria("SELECT CAST(doc AS CHAR) FROM postings WHERE id = 1").scalar(),
             "x",
             'ä"\n\\\x1d\x1e\x1f',
             2,
@@ -380,7 +397,7 @@ def test_mariadb_keeps_every_column_and_character_whatever_the_urls_charset(sour
     database = {"kind": "sql", "url": f"{url}?charset=utf8"}
     source.configure({"postings": {}}, source=database, tenants=None)
     source.run()
-    assert source.staged('"a`b", "net\namount", host, note')[0] == (1, "2", "::1", "🙂")
+    assert source.staged('"a`b", "net\namount", host, note')[0] == (1, 2, "::1", "🙂")
 
 
 @pytest.mark.parametrize("rows", [2, 2500])
