@@ -10,4 +10,8 @@
     }
     return answer;
   };
+  // The UI loads its parts as it needs them, and after one has failed it asks for nothing more.
+  const probe = () => window.fetch("/dds/api/runs?limit=1");
+  window.addEventListener("error", (event) => event.target instanceof HTMLScriptElement && probe(), true);
+  window.addEventListener("load", probe);
 }
