@@ -65,3 +65,27 @@ def test_a_version_column_is_trusted_until_verify_finds_otherwise(request, proje
     assert rows_read(run(dds)) < 200 and project.sql(staged) == [(1999, ["seen"])]
     assert dds("gateway", "verify", "erp").code == 1
     assert rows_read(run(dds)) == 1999 and project.sql(staged) == [(1999, ["seen", "unseen"])]
+
+
+@pytest.mark.services
+def test_unsigned_keys_and_awkward_names_are_refreshed_by_range(request, project, dds):
+    source, key = MariaDb(request), 2**64 - 5000
+    source.execute([
+        ("""CREATE TABLE "a%%b" ("o'ld" bigint unsigned PRIMARY KEY, "new" text, "%%s" blob)
+            SELECT %s + seq AS "o'ld" FROM seq_1_to_2000""", [key]),
+    ])  # fmt: skip
+    document = {"source_id": 1, "source": source.spec(), "datasets": {"books": {"a%b": {}}}}
+    project.write("config/gateways/erp.yaml", document)
+    run(dds)
+    source.execute([("""UPDATE "a%%b" SET "%%s" = '' WHERE "o'ld" = %s""", [key + 9])])
+    assert 0 < rows_read(run(dds)) < 100
+    changed = project.sql("SELECT key, columns FROM staging._dds_changes WHERE key IS NOT NULL")
+    assert changed == [({"o'ld": str(key + 9)}, ["%s"])]
+
+
+def test_sqlite_does_not_join_large_rows_that_follow_small_ones(request, project, dds):
+    fill(source := Sqlite(request), project)
+    large = "INSERT INTO items (id, a) SELECT 2000 + id, hex(zeroblob(500000)) FROM items LIMIT 10"
+    source.execute([(large, None)])
+    run(dds)
+    assert project.sql("SELECT count(*), sum(length(a)) FROM staging.items") == [(2010, 10**7)]
