@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sqlalchemy as sa
 
@@ -259,3 +260,28 @@ def test_equal_values_have_one_hash_however_they_are_written_and_others_do_not()
     times = [datetime.fromtimestamp(chance.randrange(2**31), UTC) for _ in range(50)]
     written = [str(time.astimezone(timezone(timedelta(hours=2)))) for time in times]
     assert hashes(times, "timestamp with time zone") == hashes(written, "timestamp with time zone")
+
+
+def test_a_rule_added_later_reaches_the_copies_of_every_year(source):
+    source.sql(STAFF)
+    copies = {"copies": [{"kind": "parquet", "path": "lake"}]}
+    source.configure({"staff": YEARLY}, **copies)
+    source.run()
+    source.configure({"staff": YEARLY | RULES}, **copies, **GATEWAY)
+    source.run("--year", "2024")
+    files = sorted((source.project.root / "lake").rglob("*.parquet"))
+    rows = [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
+    assert sorted((row["id"], row["mail"], row["pay"]) for row in rows) == HASHED
+    assert "SECRET" not in str(rows)
+
+
+@pytest.mark.services
+def test_where_on_mariadb_follows_rows_that_enter_and_leave_by_key_range(source, maria):
+    maria("CREATE TABLE postings (id integer PRIMARY KEY, tenant text, day date, note text)")
+    maria("INSERT INTO postings SELECT seq, 'a', '2024-01-01', seq % 2 FROM seq_1_to_6000")
+    url = {"kind": "sql", "url": str(maria("SELECT 1").context.engine.url)}
+    source.configure({"postings": YEARLY | {"where": "note LIKE '1%'"}}, source=url)
+    source.run()
+    maria("UPDATE postings SET note = 1 - note WHERE id IN (1, 2)")
+    source.run()
+    assert source.staged() == [2, *range(3, 6000, 2)]
