@@ -97,7 +97,7 @@ def may_show_data(error: BaseException | None) -> bool:
 def describe_publicly(error: BaseException) -> str:
     """Describe an error for readers who may not be allowed to see the data."""
     if may_show_data(error):
-        return f"{type(error).__name__}. The same work on the command line says more."
+        return f"{type(error).__name__}. Its message may quote data, so it is not shown here."
     return describe(error)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import date, datetime
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from dds_pipelines.tabular.times import LOCAL, PERIOD, UTC, TimeReader, Times, w
 
 _TRUE = ("true", "t", "yes", "y", "1", "ja", "j", "wahr", "sand", "x")
 _FALSE = ("false", "f", "no", "n", "0", "nein", "nej", "falsch", "falsk")
+_DATED = ("date", "timestamp", "timestamptz")
 _NUMERIC = ("integer", "decimal", "float")
 _WHAT = {
     "integer": "a whole number of at most 64 bits",
@@ -81,7 +83,7 @@ class ColumnParser:
         if cells.type == pa.string():
             values = self._convert(cells)
         elif cells.type == self.column.arrow_type:
-            values = cells
+            values = _within_calendar(cells) if self.column.type in _DATED else cells
         elif self.column.type == "integer" and pa.types.is_floating(cells.type):
             # Beyond 2**53 a float no longer knows its last digits.
             whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53))
@@ -227,6 +229,18 @@ class ColumnParser:
 @cache
 def _truth_table() -> tuple[pa.Array, pa.Array]:
     return pa.array(_TRUE + _FALSE), pa.array([word in _TRUE for word in _TRUE + _FALSE])
+
+
+def _within_calendar(cells: pa.Array) -> pa.Array:
+    """Without the years before 1 and after 9999, which Parquet can hold and Python cannot."""
+    first, last = (
+        (datetime.min, datetime.max) if pa.types.is_timestamp(cells.type) else (date.min, date.max)
+    )
+    fits = pc.and_(
+        pc.greater_equal(cells, pa.scalar(first, cells.type)),
+        pc.less_equal(cells, pa.scalar(last, cells.type)),
+    )
+    return cells if pc.all(fits).as_py() is not False else keep(cells, fits)
 
 
 def _lost(cells: pa.Array, values: pa.Array) -> pa.Array:

@@ -313,3 +313,11 @@ def test_a_missing_number_is_missing_in_every_format(kind, cells, marker):
 )
 def test_a_value_that_only_resembles_a_missing_one_stays(kind, cell, marker):
     assert parse(kind, [cell], missing=[marker]) == [cell]
+
+
+@pytest.mark.parametrize("kind", ["date", "timestamp", "timestamptz"])
+def test_a_stored_time_beyond_the_year_9999_is_unparseable(kind):
+    column = Column("day", kind)
+    far = 3_000_000 if kind == "date" else 3_000_000 * 86400 * 10**6
+    parsed = ColumnParser(column).parse(pa.array([0, far, -far, None], column.arrow_type))
+    assert parsed.invalid.to_pylist() == [False, True, True, False]
