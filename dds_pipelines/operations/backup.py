@@ -40,7 +40,7 @@ _DUMP, _PROJECT = "database.dump", "project"
 _VERSION = "DDS.postgresql"
 _VARIABLE = "DDS_DATABASE_URL"
 _TOP_LEVEL = ("config", "schemas", ".env", ".gitignore", "dagster.yaml", "workspace.yaml")
-_MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url")
+_MADE_ANEW = ("postgres", "dagster", "up.lock", "config.lock", "url", "file_index", "tmp")
 # Runs only add files to these folders of var/, so they can be copied while runs go on.
 _NEVER_CHANGED = ("spool", "archive")
 # The longest time for which new runs are held back while others are still under way.
