@@ -4,8 +4,6 @@ The server packs each column of a range of pages into one value. That spares Pyt
 row, which is most of what a COPY would take.
 """
 
-import os
-import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -27,6 +25,7 @@ from dds_pipelines.gateways.copies.columns import (
     CopiedTable,
     Misfit,
 )
+from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
     SOURCE_ID,
@@ -78,7 +77,7 @@ class Extract:
     def __init__(self, table: CopiedTable, folder: Path, *, holds_nan: bool) -> None:
         self.table, self._holds_nan = table, holds_nan
         self.schema = pa.schema([(column.name, arrow_type(column)) for column in table.columns])
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file = SpillFile(folder)
         self._places: defaultdict[TenantYear, list[tuple[int, int, int]]] = defaultdict(list)
         self._lock = threading.Lock()
 
@@ -87,7 +86,7 @@ class Extract:
 
     def batches(self, key: TenantYear) -> Iterator[pa.RecordBatch]:
         for _, start, size in sorted(self._places[key]):
-            data = pa.py_buffer(os.pread(self._file.fileno(), size, start))
+            data = pa.py_buffer(b"".join(part for part, _ in self._file.chunks([(start, size, 0)])))
             yield pa.ipc.read_record_batch(data, self.schema)
 
     def scans(
@@ -145,9 +144,7 @@ class Extract:
             key = TenantYear(tenant, year)
             data = self._batch(key, *packed).serialize()
             with self._lock:
-                self._places[key].append((page, self._file.tell(), data.size))
-                self._file.write(data)
-                self._file.flush()
+                self._places[key].append((page, self._file.append(data), data.size))
 
     def _batch(
         self, key: TenantYear, ids: bytes, nulls: list[Any], lengths: list[Any], *values: Any

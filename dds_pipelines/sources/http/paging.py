@@ -21,7 +21,7 @@ from dds_pipelines.sources.http.spec import (
 )
 from dds_pipelines.sources.json.records import Cutter, Records
 from dds_pipelines.sources.json.stream import JsonRows
-from dds_pipelines.sources.json.values import Record, find, json_of, text_of
+from dds_pipelines.sources.json.values import Record, find, text_of
 
 # httpx's own reading of this header trims quotes off the link, and cuts it at a semicolon.
 _NEXT_LINK = re.compile(r"""<([^<>]*)>[^<]*;\s*rel=["']?(?:\w+ )*next\b""", re.I)
@@ -53,7 +53,9 @@ class _Keys:
         self._names = [names] if isinstance(names, str) else names or ()
         self._store = sqlite3.connect("", check_same_thread=False)
         if self._names:
-            self._store.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
+            self._store.execute(
+                "CREATE TABLE seen (key BLOB PRIMARY KEY, content BLOB) WITHOUT ROWID"
+            )
 
     def close(self) -> None:
         self._store.close()
@@ -63,12 +65,19 @@ class _Keys:
             return rows
         parts = [map(text_of, rows.values(name)) for name in self._names]
         keys = [repr(key) if all(key) else None for key in zip(*parts, strict=True)]
-        keyless = map(json_of, rows.where([not key for key in keys]))
-        return rows.where([self._is_new(key or next(keyless)) for key in keys])
+        return rows.where(list(map(self._is_new, keys, rows.digests())))
 
-    def _is_new(self, key: str) -> bool:
-        stored = key.encode(errors="surrogatepass")
-        return self._store.execute("INSERT OR IGNORE INTO seen VALUES (?)", [stored]).rowcount > 0
+    def _is_new(self, key: str | None, content: bytes) -> bool:
+        entry = key or content, content
+        if self._store.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", entry).rowcount:
+            return True
+        same = "SELECT 1 FROM seen WHERE key = ? AND content = ?"
+        if self._store.execute(same, entry).fetchone():
+            return False
+        raise BadData(
+            f"Two different rows have the same {' and '.join(self._names)}. Unless one was changed "
+            "while the pages were read, `key` lacks a field."
+        )
 
 
 class Pages:

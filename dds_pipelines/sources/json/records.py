@@ -9,6 +9,7 @@ from itertools import chain, compress, repeat
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_128_digest
 
 from dds_pipelines.sources.json.values import DECODER, Record, json_of
 
@@ -72,6 +73,15 @@ class Records:
         """Each row gets the same values."""
         added = {name: f"{json_of(text)}\n".encode() * self.count for name, text in values.items()}
         return Records(self.fields | added, self.count)
+
+    def digests(self) -> Iterator[bytes]:
+        """A hash of each row, whatever the order of its fields and the quotes of its numbers."""
+        names = sorted(self.fields)
+        ordered = Records({name: self.fields[name] for name in names}, self.count)
+        titles = [name.encode(errors="surrogatepass") for name in names]
+        for row in ordered._rows():
+            cells = [(t, cell.strip(b'"')) for t, cell in zip(titles, row, strict=True) if cell]
+            yield xxh3_128_digest(msgspec.msgpack.encode(cells))
 
     def _rows(self) -> Iterable[tuple[bytes, ...]]:
         columns = [lines.splitlines() for lines in self.fields.values()]

@@ -234,3 +234,15 @@ def test_slices_are_read_side_by_side_and_wait_together(gateway, serve):
     gateway.run()
     assert gateway.rows("t", "_tenant, firm") == [(key, key) for key in "abcdef"]
     assert min(times[4:]) - times[3] >= 1
+
+
+def test_a_key_holds_within_its_tenant_and_drops_no_row_that_differs(gateway, serve):
+    rows = [{"id": 1, "firm": "a"}, {"id": 1, "firm": "b"}, {"firm": "a", "id": 1}]
+    source = {"kind": "http", "url": serve(lambda _: rows).url}
+    table = {"path": "all", "key": "id", "columns": {"note": "text"}}
+    gateway.write(source, tenants={"column": "firm"}, datasets={"d": {"t": table}})
+    gateway.run()
+    assert gateway.rows("t", "id, _tenant") == [("1", "a"), ("1", "b")]
+    rows[2]["note"] = "another"
+    gateway.run(code=1)
+    assert "Two different rows have the same id and firm" in gateway.log

@@ -20,6 +20,7 @@ from dds_pipelines.gateways.sources.http.spec import (
     placeholders,
 )
 from dds_pipelines.gateways.sources.threads import side_by_side
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
 from dds_pipelines.sources.http.paging import Pages
 from dds_pipelines.sources.http.spec import Listing
 from dds_pipelines.sources.json.records import Records
@@ -44,9 +45,8 @@ class HttpConnector(ApiConnector):
                     replace(table, by_tenant=False), spec.columns, self._spec
                 )
             links = {name: Column(name) for name in _links(spec).values() if name not in columns}
-            columns |= links | {
-                name: Column(name) for name in spec.key or () if name not in columns
-            }
+            fields = {name: Column(name) for name in _key_fields(spec) if name not in columns}
+            columns |= links | fields
             # A child's key holds within its parent.
             own = spec.key and (*spec.key, *(n for n in _links(spec).values() if n not in spec.key))
             keyed = spec.model_copy(update={"key": own})
@@ -115,9 +115,17 @@ class HttpConnector(ApiConnector):
             ]
         for parent in dict.fromkeys(parents):
             listing = self._filled(spec, values | dict(zip(links, parent, strict=True)))
+            listing = listing.model_copy(update={"key": self._key_in_response(spec)})
             link = dict(zip(links.values(), parent, strict=True))
             for rows in Pages(self.api, listing, error_is_a_field="error" in spec.columns):
                 yield rows.with_fields(link)
+
+    def _key_in_response(self, spec: HttpTable) -> tuple[str, ...]:
+        """A key holds within its tenant, and perhaps its year, of which a response has several."""
+        tenant = None if spec.shared else spec.tenant_column or self._spec.tenants.column
+        year = spec.year_source if FISCAL_YEAR in (spec.key or ()) else None
+        fields = _key_fields(spec)
+        return (*fields, *filter(None, [tenant, year])) if fields else ()
 
     def _filled(self, listing: Listing, values: Record) -> Listing:
         def value(match: re.Match[str]) -> str:
@@ -161,6 +169,10 @@ class HttpConnector(ApiConnector):
                 raise BadData(f'The fiscal year "{text}" does not start with a year.')
             years.add(int(text[:4]))
         return sorted(year for year in years if year >= (first or 0))
+
+
+def _key_fields(spec: HttpTable) -> list[str]:
+    return [name for name in spec.key or () if name not in (TENANT, FISCAL_YEAR)]
 
 
 def _links(spec: HttpTable) -> dict[str, str]:
