@@ -11,7 +11,7 @@ datasets:
   accounting:
     journal:
       date_column: posting_date
-      balance: [{debit: debit, credit: credit}]
+      balance: [{debit: debit, credit: credit, per: document}]
     accounts: {shared: true}
     companies: {shared: true}
   sales:
@@ -21,4 +21,7 @@ datasets:
 schedules:
   hourly: {cron: "10 * * * *", select: {fiscal_years: current}}
   nightly: {cron: "30 2 * * *"}
+  proof: {cron: "30 2 * * 0", verify: true, select: {fiscal_years: ..current-2}}
+closed_years:
+  2025: ["100", "200"]
 health_check: true
