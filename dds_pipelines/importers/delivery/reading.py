@@ -37,7 +37,7 @@ from dds_pipelines.tabular.parsing import ColumnParser
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
 BATCH_BYTES = 6 * 2**20
 BATCH_ROWS = 100_000
-BLOCK_BYTES = 2**20
+BLOCK_BYTES, _BLOCKS_AHEAD = 2**20, 8
 # Values with two readings. How a parser reads them shows which notation it has settled on.
 _DOUBTFUL_NUMBER, _DOUBTFUL_DATE = "1.234", "01/02/2024"
 
@@ -101,18 +101,21 @@ class FileReader:
 
     def batches(self, choose: Callable[[Digests], Mask] | None = None) -> Iterator[pa.RecordBatch]:
         """One pass over the file. Each row has its values, Unreliable, key, hash and line."""
-        groups = gathered(self._chosen(choose), _Part.measure, BATCH_ROWS, BATCH_BYTES)
+        parts = prefetch(self._parts(), ahead=_BLOCKS_AHEAD)
+        groups = gathered(self._chosen(parts, choose), _Part.measure, BATCH_ROWS, BATCH_BYTES)
         try:
-            with closing(prefetch(groups)) as ahead:
+            with closing(parts), closing(prefetch(groups)) as ahead:
                 yield from map(self._batch, ahead)
         except BadData as error:
             raise BadRows(str(error), self.file.spec.table) from error
 
-    def _chosen(self, choose: Callable[[Digests], Mask] | None) -> Iterator[_Part]:
+    def _chosen(
+        self, parts: Iterator[_Part], choose: Callable[[Digests], Mask] | None
+    ) -> Iterator[_Part]:
         self.records = read = 0
         is_csv = isinstance(self.file.table, CsvTable)
         progress = Progress(self.file.spec.table, (self.file.member.size >> 20) * is_csv, "MB")
-        for part in self._parts():
+        for part in parts:
             self._check_cancelled()
             self.records += len(part.lines)
             read += part.records.nbytes

@@ -3,6 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -247,8 +248,11 @@ class Changes:
         if any(reader.notation(header) != notations[header] for header in notations):
             raise _NotationChanged
         self.counts.open_before = self._choose_fingerprints()
-        known = self._digests("SELECT {hash} FROM {known}")
-        self._stage(reader.batches(lambda digests: ~known.contains(digests)))
+        # The file is read meanwhile. No row is staged before the fingerprints have come.
+        with ThreadPoolExecutor(1, "fingerprints") as pool:
+            coming = pool.submit(self._digests, "SELECT {hash} FROM {known}")
+            self._stage(reader.batches(lambda digests: ~coming.result().contains(digests)))
+        known = coming.result()
         # A skipped record whose key comes again must meet its twin after all.
         repeated = known.asked_for_repeatedly()
         if len(unmatched := known.not_asked_for_once()) == len(known):
