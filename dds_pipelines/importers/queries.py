@@ -142,7 +142,8 @@ def read_history(connection: Connection, importer: Importer) -> Iterator[History
     """A reader whose answers all come from one moment, even while a delivery is imported."""
     with connection.transaction():
         connection.execute("""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
-                              SET LOCAL jit = off; SET LOCAL work_mem = '64MB'""")
+                              SET LOCAL jit = off; SET LOCAL work_mem = '64MB';
+                              SET LOCAL cursor_tuple_fraction = 1""")
         yield HistoryReader(connection, importer)
 
 

@@ -3,6 +3,8 @@ import httpx
 import pytest
 
 from dds_pipelines.defs.build import own_definitions
+from dds_pipelines.defs.importers import wire
+from dds_pipelines.importers import load_importer
 from dds_pipelines.operations.scaffold import create_project
 from dds_pipelines_tests.conftest import SampleProject
 from dds_pipelines_tests.importers.conftest import Register, units, zipped
@@ -50,6 +52,15 @@ def test_a_hard_error_fails_the_run_and_its_check_without_quoting_data(register)
     assert not result.success and checks == [("fields", False)] and register.is_locked
     assert "secret" not in repr(result.all_events)
     assert "Inbox is locked" in repr(execute(register)[0].all_events)
+
+
+def test_an_undo_shows_as_a_change_of_the_table(register, ledger):
+    register.load(units("1;a;"))
+    register.dds("import", "undo", "register", "--yes")
+    folder = register.project.project_folder
+    (undo,) = ledger.history("importer", "register", 1)
+    (event,) = wire(folder, load_importer(folder, "register")).events(undo, None)
+    assert (event.asset_key, event.metadata["action"].value) == (UNITS, "undo") and event.tags
 
 
 @pytest.mark.services

@@ -11,10 +11,13 @@ from psycopg import sql
 from dds_pipelines.importers.history.table import KEY, History, stored_name
 
 TICK = timedelta(microseconds=1)
+_FETCHED_ROWS = 2000
 
 # The versions that hold at one time, and not at the other. Each has an index.
+# IS TRUE keeps the planner from also scanning all that the other index has up to that time.
 _ENDED = """SELECT * FROM {table} WHERE {is_closed}
-            AND "ValidTo" > {since} AND "ValidTo" <= {until} AND "ValidFrom" <= {since}"""
+            AND "ValidTo" > {since} AND "ValidTo" <= {until}
+            AND ("ValidFrom" <= {since}) IS TRUE"""
 _BEGUN = """SELECT * FROM {table} WHERE "ValidFrom" > {since} AND "ValidFrom" <= {until}
             AND ("ValidTo" > {until} OR "ValidTo" = {open})"""
 _KEY = "coalesce(n.{key}, o.{key})"
@@ -102,7 +105,7 @@ class Diff:
         return ChangeCounts(**dict(self._fetch(query)))
 
     def changes(self, limit: int | None = None, after: str | None = None) -> Iterator[Change]:
-        """In the order of the keys. Read them to the end before you use the connection again."""
+        """In the order of the keys. Call it in a transaction."""
         among = self.history.compose("true" if after is None else "{key} > {after}", after=after)
         if limit is not None:
             # Finding the keys first spares the server the fields of all other rows.
@@ -113,10 +116,12 @@ class Diff:
         row = f"json_build_array({_CHANGE}, ARRAY[{{key_values}}], {{fields}})::text"
         query = self._query(f"SELECT {_KEY}, {row} {{pairs}} ORDER BY 1", among)
         table, key_columns = self.history.name, self._key_columns
-        for unique_key, details in self.history.connection.cursor().stream(query):
-            change, key, fields = json.loads(details)
-            named = dict(zip(key_columns, key, strict=True))
-            yield Change(table, unique_key, named, change, {n: (a, b) for n, a, b in fields})
+        with self.history.connection.cursor("changes") as cursor:
+            cursor.itersize = _FETCHED_ROWS
+            for unique_key, details in cursor.execute(query):
+                change, key, fields = json.loads(details)
+                named = dict(zip(key_columns, key, strict=True))
+                yield Change(table, unique_key, named, change, {n: (a, b) for n, a, b in fields})
 
 
 def has_function(history: History) -> bool:
