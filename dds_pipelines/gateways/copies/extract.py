@@ -38,7 +38,7 @@ from dds_pipelines.gateways.staging.names import (
 from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.arrays import from_offsets, mask_of
 
-_PAGES, _LONG_VALUE_BYTES = 512, 4 * 2**20
+_PAGES, _LONG_VALUE_BYTES = 256, 4 * 2**20
 _DAY = 86_400_000_000
 # From 1970 to PostgreSQL's year 2000, and from there to the years 1 and 10000.
 _EPOCH_DAYS, _FIRST_DAY, _END_DAY = 10_957, -730_119, 2_921_940

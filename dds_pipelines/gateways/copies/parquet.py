@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _FILE, _DRAFT = "data.parquet", ".draft-"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # The most rows and bytes.
-_ROW_GROUP = 500_000, 16 * 2**20
+_ROW_GROUP = 500_000, 8 * 2**20
 _LONGEST_NAME, _SAMPLE_ROWS = 200, 4000
 # What a path, Windows or a reader's pattern would take for something else.
 _UNSAFE = re.compile(r'^[._]|[. ]$|[\x00-\x1f/\\:*?"<>|%=\[\]]')
