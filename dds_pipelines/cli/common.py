@@ -1,5 +1,6 @@
 """What every command shares: the chosen project, and the two ways to answer."""
 
+import getpass
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import typer
 
 if TYPE_CHECKING:
     from dds_pipelines.config.project_folder import ProjectFolder
+    from dds_pipelines.storage.connections import Connection
 
 
 @dataclass
@@ -81,3 +83,18 @@ def _cell(value: object) -> str:
 
 def _json_value(value: object) -> str:
     return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def user_name() -> str:
+    """Who runs the command."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return "unknown"
+
+
+def record_audit(connection: "Connection", action: str, subject: str, detail: str = "") -> None:
+    """Record in the audit trail what the command has done."""
+    from dds_pipelines.web.access.audit import record
+
+    record(connection, user_name(), "command line", action, subject, detail)

@@ -1,6 +1,5 @@
 """dds gateway verify, close, reopen and changes."""
 
-import getpass
 import json
 import shutil
 import sys
@@ -11,13 +10,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dds_pipelines.cli.common import command_group, invocation, printable, table
+from dds_pipelines.cli.common import (
+    command_group,
+    invocation,
+    printable,
+    record_audit,
+    table,
+    user_name,
+)
 from dds_pipelines.cli.gateway_common import Datasets, Name, Tenants, Years, gateway_of
 from dds_pipelines.core.errors import PermanentError, UsageError
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways import Findings, Gateway, RefreshRequest, TenantYear
+    from dds_pipelines.gateways import Gateway, RefreshRequest, TenantYear, Verification
     from dds_pipelines.runs.model import Run
 
 app = command_group("")
@@ -138,7 +144,7 @@ def changes(
 
 def _verified(
     gateway: "Gateway", request: "RefreshRequest", report: Path | None
-) -> tuple["Run", "Findings"]:
+) -> tuple["Run", "Verification"]:
     from dds_pipelines.gateways import Runner
     from dds_pipelines.runs.worker import Worker
 
@@ -148,7 +154,9 @@ def _verified(
         )
     with Worker(gateway.project_folder) as worker:
         runner = Runner(gateway, worker)
-        [claimed] = worker.claim([gateway.claim_of(request, requested_by=_user(), retried=False)])
+        [claimed] = worker.claim(
+            [gateway.claim_of(request, requested_by=user_name(), retried=False)]
+        )
         run = runner.finish(claimed)
     if runner.findings is None or not run.result:
         raise PermanentError(f"Run {run.id}, {run.state}: {run.error or 'It did not finish.'}")
@@ -166,7 +174,7 @@ def _verified(
 def _answer(
     context: typer.Context,
     run: "Run",
-    findings: "Findings",
+    findings: "Verification",
     more: Mapping[str, Any] | None = None,
     last_line: str = "",
 ) -> None:
@@ -196,17 +204,8 @@ def _print_json(
 
 
 def _audit(gateway: "Gateway", action: str, detail: str) -> None:
-    from dds_pipelines.web.access.audit import record
-
     with gateway.project_folder.connect() as platform:
-        record(platform, _user(), "command line", action, f"gateway {gateway.name}", detail)
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        return "unknown"
+        record_audit(platform, action, f"gateway {gateway.name}", detail)
 
 
 def _places(keys: Iterable["TenantYear"]) -> list[dict[str, Any]]:

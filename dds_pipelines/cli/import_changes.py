@@ -1,6 +1,5 @@
 """`dds import diff`, `history` and `undo`"""
 
-import getpass
 import json
 import shutil
 import sys
@@ -10,12 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
-from dds_pipelines.cli.common import Invocation, invocation, printable, table
+from dds_pipelines.cli.common import (
+    Invocation,
+    invocation,
+    printable,
+    record_audit,
+    table,
+    user_name,
+)
 from dds_pipelines.core.errors import PermanentError, UsageError
 from dds_pipelines.core.wording import counted
 
 if TYPE_CHECKING:
-    from dds_pipelines.importers import Change, Diff, Version
+    from dds_pipelines.importers import Diff, RowChange, Version
     from dds_pipelines.runs.model import Run
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The folder under config/importers/.")]
@@ -82,7 +88,7 @@ def _value(text: str | None) -> str:
     return "NULL" if text is None else json.dumps(text, ensure_ascii=False)
 
 
-def _change_lines(change: "Change") -> Iterator[str]:
+def _change_lines(change: "RowChange") -> Iterator[str]:
     yield f"{_SIGNS[change.change]} {' '.join(change.unique_key.splitlines())}"
     for name, (old, new) in change.fields.items():
         values = [old, new] if change.change == "changed" else [new if old is None else old]
@@ -199,18 +205,8 @@ def undo(
     conclude(call, name, undo_delivery(importer, last.load.run_id, user_name()))
 
 
-def user_name() -> str:
-    """Who runs the command."""
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        return "unknown"
-
-
 def conclude(call: Invocation, name: str, run: "Run") -> None:
     """Print how an undo or an adoption has ended, and add it to the audit trail."""
-    from dds_pipelines.web.access.audit import record
-
     # The log has told of an error already.
     data = {"run": run.id, "state": run.state, **run.result, "report": run.report}
     call.answer(
@@ -220,4 +216,4 @@ def conclude(call: Invocation, name: str, run: "Run") -> None:
         raise typer.Exit(2 if run.error_type == UsageError.__name__ else 1)
     with call.project_folder.connect() as connection:
         action, subject = run.parameters["mode"], run.parameters["delivery"]
-        record(connection, user_name(), "command line", action, f"importer {name}", subject)
+        record_audit(connection, action, f"importer {name}", subject)

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dds_pipelines.cli.common import Invocation, invocation
-from dds_pipelines.cli.import_changes import Name, TableName, conclude, user_name
+from dds_pipelines.cli.common import Invocation, invocation, user_name
+from dds_pipelines.cli.import_changes import Name, TableName, conclude
 from dds_pipelines.core.errors import BadData, UsageError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ Missing = Annotated[
 ]
 
 
-class Unit(StrEnum):
+class EndUnit(StrEnum):
     """The unit of an inclusive end."""
 
     DAY = "day"
@@ -151,7 +151,7 @@ def adopt(
         typer.Option("--open", metavar="TEXT", help="An end that means open, as written."),
     ] = None,
     inclusive_end: Annotated[
-        Unit | None, typer.Option(help="An end names the last day or second that a row held.")
+        EndUnit | None, typer.Option(help="An end names the last day or second that a row held.")
     ] = None,
     timezone: Annotated[
         str | None, typer.Option(help="Of times without an offset. Default: the layout's.")

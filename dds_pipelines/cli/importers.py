@@ -153,12 +153,12 @@ def _remark(result: Mapping[str, Any]) -> str:
 
 
 def _import(importer: "Importer", given: Sequence["Delivery"]) -> list[dict[str, Any]]:
-    from dds_pipelines.importers import Request, import_deliveries
+    from dds_pipelines.importers import ImportRequest, import_deliveries
     from dds_pipelines.runs.worker import Worker
     from dds_pipelines.tabular.validation import warm_up
 
     warm_up()
-    request = Request(trigger="adhoc", deliveries=given, wait=True)
+    request = ImportRequest(trigger="adhoc", deliveries=given, wait=True)
     with Worker(importer.project_folder) as worker:
         return list(map(_of_run, import_deliveries(importer, worker, request)))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dds_pipelines.cli.common import command_group, invocation, table
+from dds_pipelines.cli.common import command_group, invocation, record_audit, table
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import UsageError
@@ -41,7 +41,7 @@ def first_login(project_folder: "ProjectFolder") -> dict[str, str] | None:
     with project_folder.connect() as connection, connection.transaction():
         accounts = Accounts(connection)
         if password := accounts.add_first_admin():
-            _audit(accounts, "add user", FIRST_ADMIN, "the first start")
+            record_audit(accounts.connection, "add user", FIRST_ADMIN, "the first start")
             return {"email": FIRST_ADMIN, "password": password}
     return None
 
@@ -64,7 +64,7 @@ def add(
     chosen = None if no_password else _new_password(password_stdin)
     with _accounts(context) as accounts:
         account = accounts.add(email, Rights.of(role, clearance, download), chosen)
-        _audit(accounts, "add user", account.email, str(account.rights))
+        record_audit(accounts.connection, "add user", account.email, str(account.rights))
     shown = None if password_stdin else chosen
     text = f"Added {account.email}: {account.rights}.{_password_note(shown)}"
     invocation(context).answer(_summary(account) | {"password": shown}, text)
@@ -103,7 +103,7 @@ def set_rights(
             old.may_download if download is None else download,
         )
         accounts.change_rights(account, rights)
-        _audit(accounts, "change user", account.email, f"{old} -> {rights}")
+        record_audit(accounts.connection, "change user", account.email, f"{old} -> {rights}")
         account = accounts.get(email)
     invocation(context).answer(_summary(account), f"{account.email}: {rights}.")
 
@@ -115,7 +115,7 @@ def password(context: typer.Context, email: Email, password_stdin: FromStdin = F
     with _accounts(context) as accounts:
         account = accounts.get(email)
         accounts.set_password(account, chosen)
-        _audit(accounts, "set password", account.email)
+        record_audit(accounts.connection, "set password", account.email)
     shown = None if password_stdin else chosen
     text = f"{account.email} has a new password.{_password_note(shown)}"
     invocation(context).answer({"email": account.email, "password": shown}, text)
@@ -141,11 +141,13 @@ def remove(
     with _accounts(context) as accounts:
         if not (successor and email in accounts.removed()):
             accounts.remove(accounts.get(email).email, utc_now())
-            _audit(accounts, "remove user", email)
+            record_audit(accounts.connection, "remove user", email)
         handed, text = [], f"Removed {email}."
         if successor:
             heir = None if successor == "none" else accounts.get(successor)
-            files = hand_over(project_folder, email, heir, partial(_audit, accounts))
+            files = hand_over(
+                project_folder, email, heir, partial(record_audit, accounts.connection)
+            )
             handed = [f"{one.noun} {one.name}" for one in files]
             whom = heir.email if heir else "the admins"
             text += f" Handed to {whom}: {', '.join(handed) or 'nothing'}."
@@ -170,7 +172,7 @@ def token(
     with _accounts(context) as accounts:
         account = accounts.get(email)
         number, secret = issue_token(accounts.connection, account.email, label, utc_now(), days)
-        _audit(accounts, "create token", account.email, f"token {number}")
+        record_audit(accounts.connection, "create token", account.email, f"token {number}")
     invocation(context).answer({"id": number, "token": secret}, secret)
 
 
@@ -201,7 +203,7 @@ def revoke(
     with _accounts(context) as accounts:
         account = accounts.get(email)
         revoke_token(accounts.connection, account.email, number)
-        _audit(accounts, "revoke token", account.email, f"token {number}")
+        record_audit(accounts.connection, "revoke token", account.email, f"token {number}")
     invocation(context).answer({"revoked": number}, f"Revoked token {number}.")
 
 
@@ -228,16 +230,6 @@ def _accounts(context: typer.Context) -> Iterator["Accounts"]:
 
     with invocation(context).project_folder.connect() as connection, connection.transaction():
         yield Accounts(connection)
-
-
-def _audit(accounts: "Accounts", action: str, subject: str, detail: str = "") -> None:
-    from dds_pipelines.web.access.audit import record
-
-    try:
-        actor = getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        actor = "unknown"
-    record(accounts.connection, actor, "command line", action, subject, detail)
 
 
 def _new_password(from_stdin: bool) -> str:

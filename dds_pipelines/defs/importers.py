@@ -66,7 +66,7 @@ def _tables(project_folder: ProjectFolder, importer: Importer) -> dg.AssetsDefin
         can_subset=True,
     )
     def history_tables(context: dg.AssetExecutionContext):  # type: ignore[no-untyped-def]
-        from dds_pipelines.importers import Request, import_deliveries
+        from dds_pipelines.importers import ImportRequest, import_deliveries
         from dds_pipelines.tabular.validation import warm_up
 
         ended = []
@@ -74,7 +74,7 @@ def _tables(project_folder: ProjectFolder, importer: Importer) -> dg.AssetsDefin
             warm_up()
             launched = launched_runs(context, worker, importer)
             trigger = "adhoc" if launched is None else SENSOR
-            request = Request(trigger=trigger, requested_by=requested_by(context))
+            request = ImportRequest(trigger=trigger, requested_by=requested_by(context))
             # An empty list: the run was cancelled, or the command line has taken it over.
             # No asset: only checks were asked for.
             has_work = launched != [] and context.selected_asset_keys

@@ -12,21 +12,19 @@ from .run import Runner, check_tenants, take_inventory
 from .sources.model import Table
 from .sources.presets import read_preset
 from .sources.sql.draft import write_draft
-from .staging.inventory import Grid, GridRow, InventorySlice, grid_of, inventory_of
+from .staging.inventory import GridRow, InventorySlice, grid_of, inventory_of
 from .staging.names import staged_table_name
 from .staging.removal import purge_tenant, refuse_foreign_rows, rows_by_source
 from .staging.setup import script, set_up
 from .verify.closing import close_years, describe_years, plan_closing, refuse_purge, reopen_years
-from .verify.findings import Findings
 
 __all__ = [
     "FLOW",
     "NONE",
     "CopyStatus",
-    "Findings",
     "Gateway",
-    "Grid",
     "GridRow",
+    "InventoryGrid",
     "InventorySlice",
     "Names",
     "RefreshRequest",
@@ -37,6 +35,7 @@ __all__ = [
     "SliceResult",
     "Table",
     "TenantYear",
+    "Verification",
     "changes_of",
     "check_tenants",
     "check_years",

@@ -21,7 +21,7 @@ from dds_pipelines.gateways.requests import only_failed
 from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging.drift import source_types, staged_columns
 from dds_pipelines.gateways.staging.state_schema import ensure_state
-from dds_pipelines.gateways.verify.findings import Findings, StagingDiffers
+from dds_pipelines.gateways.verify.findings import StagingDiffers, Verification
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Outcome, Run, State
@@ -39,7 +39,7 @@ class Runner:
         # Of the latest attempt.
         self.report = Report()
         # Of the latest attempt, if that was a verification.
-        self.findings: Findings | None = None
+        self.findings: Verification | None = None
 
     def attempt(self, run: Run) -> Run:
         return self._settle(self.worker.attempt(run, self._work, self.gateway.config_hash))
@@ -64,7 +64,7 @@ class Runner:
         from dds_pipelines.gateways.verify.run import verify
 
         gateway, folder = self.gateway, self.gateway.project_folder.private_folder("tmp")
-        findings = self.findings = Findings(self.report, gateway.spec.closed, folder)
+        findings = self.findings = Verification(self.report, gateway.spec.closed, folder)
         verify(gateway, attempt, findings)
         write_report(gateway, attempt.run, findings, self.worker.clock())
         return findings.outcome()

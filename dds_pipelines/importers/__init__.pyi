@@ -6,25 +6,25 @@ from .config.spec import FileSpec
 from .corrections import undo_delivery
 from .delivery.inbox import Delivery, Inbox
 from .flow import FLOW
-from .history.diff import Change, Diff
+from .history.diff import Diff
 from .importer import SENSOR, Importer, unlock_advice
 from .queries import HistoryReader, Imported, Version, read_history, table_named, unique_key
-from .run import Request, dry_run, import_deliveries
+from .run import dry_run, import_deliveries
 from .status import importer_status, inbox_state, unlock
 
 __all__ = [
     "FLOW",
     "SENSOR",
     "Adoption",
-    "Change",
     "Delivery",
     "Diff",
     "FileSpec",
     "HistoryReader",
+    "ImportRequest",
     "Imported",
     "Importer",
     "Inbox",
-    "Request",
+    "RowChange",
     "Version",
     "adopt_table",
     "draft_layout",

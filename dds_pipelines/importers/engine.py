@@ -18,12 +18,12 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery import acceptances
 from dds_pipelines.importers.delivery.contents import DeliveredFile, delivered_files
 from dds_pipelines.importers.delivery.inbox import Delivery, Mode
-from dds_pipelines.importers.delivery.reading import FileReader
+from dds_pipelines.importers.delivery.reading import DeliveryReader
 from dds_pipelines.importers.errors import HardError, SqlFailed, Stopped
 from dds_pipelines.importers.history import fingerprints, guards, stops
-from dds_pipelines.importers.history.changes import Changes, Counts
+from dds_pipelines.importers.history.changes import Counts, FileMerge
 from dds_pipelines.importers.history.conversion import fit_table
-from dds_pipelines.importers.history.deliveries import Deliveries, Load
+from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import TICK, Diff
 from dds_pipelines.importers.history.splice import STEP, Splice
 from dds_pipelines.importers.history.table import History
@@ -57,7 +57,7 @@ class Publisher(Protocol):
         """Record the success in the transaction that holds the data."""
 
 
-class DryRun:
+class DryRunPublisher:
     """The Publisher of an import that will be rolled back. It records nothing."""
 
     def check_cancelled(self) -> None: ...
@@ -78,9 +78,9 @@ class Import:
     ) -> None:
         self.importer, self.delivery, self.run_id = importer, delivery, run_id
         self.connection, self.publisher = connection, publisher
-        self.is_dry_run = isinstance(publisher, DryRun)
+        self.is_dry_run = isinstance(publisher, DryRunPublisher)
         self.warnings: list[str] = []
-        self._plans: list[Changes] = []
+        self._plans: list[FileMerge] = []
         self._stop: Stopped | None = None
         self._missing_keys: list[list[str]] = []
 
@@ -142,7 +142,7 @@ class Import:
             state = {"headers": file.headers, "key": list(file.spec.key), "rules": None}
             plan.history.record(latest_stamp=loaded_at, unfinished=content, **state)
 
-    def _plan_table(self, history: History, file: DeliveredFile, loaded_at: datetime) -> Changes:
+    def _plan_table(self, history: History, file: DeliveredFile, loaded_at: datetime) -> FileMerge:
         delivery, scratch = self.delivery, self.importer.scratch_folder
         start, deliveries = delivery.valid_from or loaded_at, Deliveries(history)
         adopt = f"dds import adopt {self.importer.name} {shlex.quote(history.name)}"
@@ -151,12 +151,12 @@ class Import:
         is_new = fit_table(history, file.spec, file.headers, scratch, self._warn)
         deliveries.refuse_misfits(start, loaded_at, adopt)
         time = file.member.modified_at
-        deliveries.add(Load(loaded_at, start, delivery.name, self.run_id, time), file.headers)
+        deliveries.add(TableLoad(loaded_at, start, delivery.name, self.run_id, time), file.headers)
         replaces = deliveries.replaced_by(loaded_at) is not None
         splice = Splice(history, start, deliveries.end_of(start), loaded_at, replaces)
         defaults = self.importer.defaults_of(file.spec)
-        reader = FileReader(file, defaults, self.publisher.check_cancelled)
-        changes, is_whole = Changes(splice, reader, self._warn), delivery.mode is Mode.WHOLE
+        reader = DeliveryReader(file, defaults, self.publisher.check_cancelled)
+        changes, is_whole = FileMerge(splice, reader, self._warn), delivery.mode is Mode.WHOLE
         if is_new and not is_whole:
             history.create_indexes()
         if not (is_new and is_whole and changes.load_new(scratch)):
@@ -240,7 +240,7 @@ class Import:
         }
         return self._succeed(result, list(map(_report_line, tables)))
 
-    def _record_state(self, plan: Changes) -> None:
+    def _record_state(self, plan: FileMerge) -> None:
         history, splice, counts = plan.history, plan.splice, plan.counts
         stops.forget_stop(history)
         if splice.appends:

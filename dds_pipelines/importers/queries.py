@@ -10,7 +10,7 @@ from typing import NamedTuple
 from psycopg import sql
 
 from dds_pipelines.core.errors import UsageError, suggest
-from dds_pipelines.importers.history.deliveries import Deliveries, Load
+from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import TICK, ChangeCounts, Diff
 from dds_pipelines.importers.history.stops import Stop, find_stop
 from dds_pipelines.importers.history.table import OPEN_TIME, History
@@ -22,10 +22,10 @@ from dds_pipelines.storage.connections import Connection
 class Imported:
     """A delivery that has been imported, with its record in each table that it filled."""
 
-    loads: dict[str, Load]
+    loads: dict[str, TableLoad]
 
     @property
-    def load(self) -> Load:
+    def load(self) -> TableLoad:
         return next(iter(self.loads.values()))
 
     @property
@@ -84,7 +84,7 @@ class HistoryReader:
 
     def deliveries(self) -> list[Imported]:
         """In the order of their import."""
-        loads: dict[datetime, dict[str, Load]] = defaultdict(dict)
+        loads: dict[datetime, dict[str, TableLoad]] = defaultdict(dict)
         for name, history in self.tables.items():
             for load in Deliveries(history).all():
                 loads[load.loaded_at][name] = load

@@ -13,7 +13,7 @@ import psycopg
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import Cancelled, DdsError, Unreachable, describe
 from dds_pipelines.importers.delivery.inbox import Delivery, Lock
-from dds_pipelines.importers.engine import DryRun, Import
+from dds_pipelines.importers.engine import DryRunPublisher, Import
 from dds_pipelines.importers.errors import HardError, InboxLocked, Stopped
 from dds_pipelines.importers.history.diff import Diff
 from dds_pipelines.importers.history.retyping import pending_retypings
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ImportRequest:
     """Who asks for an import, and of which deliveries."""
 
     trigger: str
@@ -48,7 +48,7 @@ class Request:
     wait: bool = False
 
 
-def import_deliveries(importer: Importer, worker: Worker, request: Request) -> Iterator[Run]:
+def import_deliveries(importer: Importer, worker: Worker, request: ImportRequest) -> Iterator[Run]:
     """Import deliveries in order, yield each ended run, and stop at the first that fails."""
     with sole_writer(importer) as connection, open_logs(importer) as logs:
         session = _Session(importer, worker, request, connection, logs)
@@ -83,7 +83,7 @@ def dry_run(importer: Importer, deliveries: Sequence[Delivery]) -> Iterator[Tria
             for change in pending_retypings(connection, importer):
                 log.warning("%s", change)
         for delivery in _still_there(importer, connection, chosen):
-            work = Import(importer, delivery, connection, DryRun())
+            work = Import(importer, delivery, connection, DryRunPublisher())
             try:
                 trial = Trial(delivery, work.run(utc_now()), work.diffs())
             except DdsError as error:
@@ -125,7 +125,7 @@ class _Session:
         self,
         importer: Importer,
         worker: Worker,
-        request: Request,
+        request: ImportRequest,
         connection: Connection,
         logs: Logs,
     ) -> None:

@@ -44,7 +44,7 @@ _LATER_TABLES = "ALTER DEFAULT PRIVILEGES IN SCHEMA {} GRANT SELECT ON TABLES TO
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReaderLogin:
     """A database login for a BI tool, and what it may read."""
 
     url: str
@@ -58,7 +58,7 @@ def create_reader(
     name: str,
     only: Sequence[str] = (),
     clearance: Confidentiality = Confidentiality.INTERNAL,
-) -> Reader:
+) -> ReaderLogin:
     """Create a reader's login anew, with a new password and the current result schemas."""
     if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
@@ -91,7 +91,7 @@ def create_reader(
     place = f"[{host}]" if ":" in host else quote(host, safe="")
     login = f"{quote(name, safe='')}:{password}"
     url = f"postgresql://{login}@{place}:{port}/{quote(database, safe='')}"
-    return Reader(url, schemas, str(clearance))
+    return ReaderLogin(url, schemas, str(clearance))
 
 
 def remove_reader(project_folder: ProjectFolder, name: str) -> None:

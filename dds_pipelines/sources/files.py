@@ -8,7 +8,7 @@ from dds_pipelines.core.errors import BadData, Unreachable
 from dds_pipelines.sources.csv.records import Opener
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.table import Table
+from dds_pipelines.sources.table import TabularFile
 
 _FORMATS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet"}
 
@@ -20,10 +20,10 @@ def open_table(
     *,
     name: str | None = None,
     tolerant: bool = False,
-) -> Table:
+) -> TabularFile:
     """Read the header. `expected` names help to find it, and replace the names that match them.
 
-    `name` stands in messages, and its ending tells the format. For `tolerant`, see `Table`.
+    `name` stands in messages, and its ending tells the format. For `tolerant`, see `TabularFile`.
     """
     options = options or FileOptions()
     file = name or (str(source) if isinstance(source, Path) else "The file")

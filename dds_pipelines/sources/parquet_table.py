@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.csv.records import Opener
 from dds_pipelines.sources.file_options import FileOptions
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.headers import column_names
 
 _BATCH_CELLS = 250_000
 
 
-class ParquetTable(Table):
+class ParquetTable(TabularFile):
     """A Parquet file whose schema has been read."""
 
     def __init__(

@@ -76,7 +76,7 @@ class Batch:
         return values
 
 
-class Table(ABC):
+class TabularFile(ABC):
     """A table whose header has been read. Its rows can be read any number of times."""
 
     file: str

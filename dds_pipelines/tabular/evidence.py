@@ -18,7 +18,7 @@ class Ambiguous(BadData):
 
 
 @dataclass
-class Evidence:
+class NotationEvidence:
     """Finds a column's notation from its unambiguous values, the witnesses.
 
     If the witnesses of a column disagree, or there are none, its doubtful values are refused.

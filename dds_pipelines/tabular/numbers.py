@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.tabular.arrays import amend, bytes_of, from_offsets, keep, map_distinct, matches
 from dds_pipelines.tabular.cells import as_text
-from dds_pipelines.tabular.evidence import Evidence
+from dds_pipelines.tabular.evidence import NotationEvidence
 from dds_pipelines.tabular.shapes import Flags, Shapes
 
 _EXPONENT = r"([eE][+-]?\d{1,3})?"
@@ -44,7 +44,7 @@ class NumberReader:
     def __init__(self, mark: str | None, look_ahead: Callable[[], Iterable[pa.Array]]) -> None:
         self._mark = mark
         readings = {".": "as in 1,234.50", ",": "as in 1.234,50"}
-        self._evidence = Evidence("decimal", readings, look_ahead)
+        self._evidence = NotationEvidence("decimal", readings, look_ahead)
 
     def read(self, text: pa.Array) -> pa.Array:
         """Plain text, perhaps with an exponent; null for what is no number."""

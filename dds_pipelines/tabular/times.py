@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dds_pipelines.tabular import time_patterns as patterns
 from dds_pipelines.tabular.arrays import bytes_of, keep, mask_of
 from dds_pipelines.tabular.columns import Notation
-from dds_pipelines.tabular.evidence import Evidence
+from dds_pipelines.tabular.evidence import NotationEvidence
 from dds_pipelines.tabular.shapes import Shapes
 from dds_pipelines.tabular.time_parts import SECOND, Mask, Numbers, TimeParts
 
@@ -58,7 +58,7 @@ class TimeReader:
             else (patterns.YEAR_FIRST, patterns.DOTTED, patterns.EITHER_ORDER, *patterns.RARE)
         )
         readings = {"dmy": "day first", "mdy": "month first"}
-        self._evidence = Evidence("date_order", readings, look_ahead)
+        self._evidence = NotationEvidence("date_order", readings, look_ahead)
         self._look_ahead = look_ahead
         self._has_periods = False if "%z" in self._format else None
 

@@ -12,7 +12,7 @@ import numpy as np
 from dds_pipelines.core.calendars import MICROSECOND, Window, microseconds, moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports.calculation.decimals import Decimals, is_finite
-from dds_pipelines.exports.calculation.plan import Part
+from dds_pipelines.exports.calculation.plan import SeriesGroup
 from dds_pipelines.exports.calculation.qualities import merged
 from dds_pipelines.exports.calculation.resampling import Aggregator, differences
 from dds_pipelines.exports.config.calculation_spec import HOUR, Resample
@@ -38,7 +38,13 @@ class Calculator:
     """
 
     def __init__(
-        self, job: JobConfig, part: Part, first: int, clock: Clock, findings: Findings, watch: Watch
+        self,
+        job: JobConfig,
+        part: SeriesGroup,
+        first: int,
+        clock: Clock,
+        findings: Findings,
+        watch: Watch,
     ) -> None:
         self._job, self._part, self._spec, self._first = job, part, part.block.spec, first
         self._findings, self._watch = findings, watch

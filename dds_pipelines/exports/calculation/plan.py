@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from dds_pipelines.core.errors import InvalidConfig, PermanentError, Problem
 from dds_pipelines.exports.config.calculation_spec import Calculating, fills
 from dds_pipelines.exports.config.source_spec import format_interval
-from dds_pipelines.exports.sources.catalog import Block, Selection, Series
+from dds_pipelines.exports.sources.catalog import Block, Series, SeriesSelection
 from dds_pipelines.exports.sources.readers import Sources
 
 
@@ -21,7 +21,7 @@ class NameClash(PermanentError):
 
 
 @dataclass(frozen=True)
-class Part:
+class SeriesGroup:
     """Series of one source that go through the same calculation, or through none."""
 
     block: Block
@@ -98,8 +98,8 @@ class Part:
 class Plan(NamedTuple):
     """The parts of an export, and the series that they result in."""
 
-    parts: Sequence[Part]
-    selection: Selection
+    parts: Sequence[SeriesGroup]
+    selection: SeriesSelection
     # For each part, the places of its results in the selection.
     places: Sequence[Sequence[int]]
 
@@ -114,11 +114,11 @@ def plan_export(sources: Sources, blocks: Sequence[Block]) -> Plan:
     for block in blocks:
         settings = (getattr(block.spec, field) for field in Calculating.model_fields)
         groups.setdefault((_source_of_results(block), *settings), []).append(block)
-    parts: list[Part] = []
+    parts: list[SeriesGroup] = []
     warnings: list[str] = []
     for group in groups.values():
         found = sources.select(group)
-        parts.append(Part(group[0], found.series))
+        parts.append(SeriesGroup(group[0], found.series))
         parts[-1].check()
         warnings += found.warnings
     results = [part.results() for part in parts]
@@ -131,7 +131,7 @@ def plan_export(sources: Sources, blocks: Sequence[Block]) -> Plan:
             "Give one of them a `variety_suffix`, or `exclude` the series there."
         )
     by_part = [[places[_key(one)] for one in some] for some in results]
-    return Plan(parts, Selection(series, list(dict.fromkeys(warnings))), by_part)
+    return Plan(parts, SeriesSelection(series, list(dict.fromkeys(warnings))), by_part)
 
 
 def _source_of_results(block: Block) -> str:

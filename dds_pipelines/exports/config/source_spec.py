@@ -229,7 +229,7 @@ class CatalogQuery(Spec):
     variety_fields: tuple[Text, ...] = Field((), description="Those that describe the variety.")
 
 
-class SqlSource(SourceBase):
+class DatabaseSource(SourceBase):
     """A source whose values are in a database."""
 
     kind: Literal["sql"] = Field(description="PostgreSQL, or any database of SQLAlchemy.")
@@ -239,5 +239,5 @@ class SqlSource(SourceBase):
     catalog: CatalogQuery = Field(description="Which series there are.")
 
 
-Source: TypeAlias = FileSource | SqlSource
+Source: TypeAlias = FileSource | DatabaseSource
 SourceSpec = Annotated[Source, Field(discriminator="kind")]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.config.drafts import as_yaml, settings
 from dds_pipelines.exports.draft.sample import Sample
-from dds_pipelines.exports.draft.series import Contents, Variety
+from dds_pipelines.exports.draft.series import ColumnRoles, Variety
 from dds_pipelines.exports.draft.times import Timing
 from dds_pipelines.exports.series.clocks import DAY
 
@@ -22,7 +22,7 @@ class CatalogDraft:
     """The fields of each series, by point and variety."""
 
     def __init__(
-        self, sample: Sample, timing: Timing, contents: Contents, name: str, interval: str | None
+        self, sample: Sample, timing: Timing, contents: ColumnRoles, name: str, interval: str | None
     ) -> None:
         """`name` is that of the point if the file names none. `interval` overrides the file's."""
         self._sample, self._timing, self._contents = sample, timing, contents

@@ -10,7 +10,7 @@ from dds_pipelines.core.calendars import MICROSECOND, offset_at
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.source_spec import read_interval
 from dds_pipelines.exports.draft import vocabulary
-from dds_pipelines.exports.draft.times import Candidate
+from dds_pipelines.exports.draft.times import TimeCandidate
 from dds_pipelines.exports.series.clocks import DAY, HOUR, SECOND
 from dds_pipelines.exports.sources.files.time_columns import Midnights, clock_readings
 from dds_pipelines.tabular.arrays import matches
@@ -25,7 +25,9 @@ class Marks(NamedTuple):
     is_confirmed: bool = True
 
 
-def find_marks(times: Candidate, intervals: Collection[str], zone: ZoneInfo, file: str) -> Marks:
+def find_marks(
+    times: TimeCandidate, intervals: Collection[str], zone: ZoneInfo, file: str
+) -> Marks:
     """By the header, and by the first and last time. Half a sign of ends is an error."""
     length = min(read_interval(one) // MICROSECOND for one in intervals)
     doubt = UsageError(
@@ -59,7 +61,7 @@ def find_marks(times: Candidate, intervals: Collection[str], zone: ZoneInfo, fil
     return Marks(is_confirmed=is_whole_days)
 
 
-def _times_of_day(times: Candidate, zone: ZoneInfo) -> tuple[int, int]:
+def _times_of_day(times: TimeCandidate, zone: ZoneInfo) -> tuple[int, int]:
     """Of the earliest and latest row. A file in UTC may hold its own days, or local ones."""
     written = times.stamps.times
     local = clock_readings(Midnights().moved_to_next_day(written) if times.names[1:] else written)

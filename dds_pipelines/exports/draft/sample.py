@@ -14,7 +14,7 @@ from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.resemblance import kind_of
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import tidy, without_nul
 from dds_pipelines.tabular.headers import Wildcard
 
@@ -24,7 +24,7 @@ _MOST_TITLES = 40
 _UNNAMED = [f"Column {place}" for place in range(1, 200)]
 
 
-class Sample(Table):
+class Sample(TabularFile):
     """A file's first rows and its last ones, as a table in memory. A small file is whole."""
 
     def __init__(self, path: Path, label: str, options: FileOptions) -> None:
@@ -67,7 +67,7 @@ class Sample(Table):
         return tidy(without_nul(self.rows.text(name))[0])
 
 
-def _header_below(table: Table) -> list[str]:
+def _header_below(table: TabularFile) -> list[str]:
     """If a wide title was taken for the header: the names in the row that heads the times."""
     if (batch := next(table.batches(), None)) is None:
         return []

@@ -39,7 +39,7 @@ class Variety:
     rows: Mask
 
 
-class Contents:
+class ColumnRoles:
     """The roles of a file's columns, as the rows that have a time show them."""
 
     def __init__(self, sample: Sample, timing: Timing) -> None:

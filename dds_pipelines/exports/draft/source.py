@@ -13,7 +13,7 @@ from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.catalog import CatalogDraft, catalog_lines
 from dds_pipelines.exports.draft.marks import find_marks
 from dds_pipelines.exports.draft.sample import Sample
-from dds_pipelines.exports.draft.series import Contents
+from dds_pipelines.exports.draft.series import ColumnRoles
 from dds_pipelines.exports.draft.times import find_timing
 from dds_pipelines.exports.sources.files.rows import MOST_LABEL_ROWS, holds_data
 from dds_pipelines.tabular.arrays import matches
@@ -32,7 +32,7 @@ class SourceDraft:
         self.timing = find_timing(sample, tuple(stated.get("time_column", ())))
         if doubt := self.timing.start.doubt:
             raise UsageError(doubt)
-        self._contents = Contents(sample, self.timing)
+        self._contents = ColumnRoles(sample, self.timing)
         self._catalog = CatalogDraft(
             sample, self.timing, self._contents, name, stated.get("interval")
         )

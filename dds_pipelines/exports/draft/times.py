@@ -20,7 +20,7 @@ from dds_pipelines.exports.series.readings import Mask, Numbers
 from dds_pipelines.exports.sources.files.time_columns import (
     CLOCK,
     MONTH_FORMATS,
-    Stamps,
+    RowTimes,
     TimeColumns,
     clock_readings,
     lengths_of,
@@ -45,7 +45,7 @@ _EITHER_ORDER = r"^\d\d?[-/]\d\d?[-/]\d{4}"
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class TimeCandidate:
     """One or two columns that hold a time in most rows."""
 
     names: tuple[str, ...]
@@ -53,7 +53,7 @@ class Candidate:
     settings: dict[str, str]
     # Set if day and month could be swapped. The times are then read with the day first.
     doubt: str | None
-    stamps: Stamps
+    stamps: RowTimes
 
     @cached_property
     def local(self) -> Numbers:
@@ -82,8 +82,8 @@ class Candidate:
 class Timing:
     """The columns that time a file's rows."""
 
-    start: Candidate
-    end: Candidate | None
+    start: TimeCandidate
+    end: TimeCandidate | None
     # Every column that holds times, also those that are not used.
     columns: frozenset[str]
 
@@ -131,7 +131,7 @@ def find_timing(sample: Sample, stated: tuple[str, ...]) -> Timing:
     return Timing(start, end, frozenset(name for one in found for name in one.names))
 
 
-def _candidates(sample: Sample) -> Iterator[Candidate]:
+def _candidates(sample: Sample) -> Iterator[TimeCandidate]:
     """A clock goes with the nearest date to its left, or else with the first one."""
     singles = {name: one for name in sample.names if (one := _candidate(sample, (name,)))}
     days = [name for name, one in singles.items() if not (one.local % DAY).any()]
@@ -160,7 +160,7 @@ def _is_clock(sample: Sample, name: str) -> bool:
     return bool(has_mark and 2 * matches(text, _CLOCK_CELL).true_count > len(text))
 
 
-def _candidate(sample: Sample, names: tuple[str, ...]) -> Candidate | None:
+def _candidate(sample: Sample, names: tuple[str, ...]) -> TimeCandidate | None:
     text = sample.text(names[0])
     top = sample.rows.where(np.asarray(text.is_valid())).head(_ROWS_TRIED)
     choices = list(_settings(sample, text.drop_null()[:_ROWS_TRIED]))
@@ -182,10 +182,10 @@ def _candidate(sample: Sample, names: tuple[str, ...]) -> Candidate | None:
                 f'{sample.file}, column "{names[0]}": no date tells whether the day or the month '
                 f"comes first. Set `{next(iter(settings))}` to {choice}."
             )
-    return Candidate(names, settings, doubt, stamps)
+    return TimeCandidate(names, settings, doubt, stamps)
 
 
-def _is_bare_number(sample: Sample, one: Candidate) -> bool:
+def _is_bare_number(sample: Sample, one: TimeCandidate) -> bool:
     """A meter's number or reading may look like Unix time or like 20240131."""
     is_number = matches(sample.text(one.names[0]), r"^\d{8,}([.,]\d+)?$").true_count
     return bool(is_number) and len(one.names) == 1 and not one.is_called(vocabulary.TIME)
@@ -207,17 +207,19 @@ def _settings(sample: Sample, text: pa.Array) -> Iterator[dict[str, str]]:
                 yield from ({"time_format": f} for f in formats if not f.startswith(ruled_out))
 
 
-def _read(sample: Sample, names: tuple[str, ...], settings: dict[str, str], rows: Batch) -> Stamps:
+def _read(
+    sample: Sample, names: tuple[str, ...], settings: dict[str, str], rows: Batch
+) -> RowTimes:
     update: dict[str, Any] = {"date_order": sample.options.date_order or "dmy", **settings}
     notation: Notation = sample.options.model_copy(update=update)
     return TimeColumns(sample, names, notation).read(rows)
 
 
-def _count(stamps: Stamps) -> int:
+def _count(stamps: RowTimes) -> int:
     return int(len(stamps.times.local) - stamps.times.local.null_count)
 
 
-def _is_end_of(end: Candidate, start: Candidate) -> bool:
+def _is_end_of(end: TimeCandidate, start: TimeCandidate) -> bool:
     """The same time in another zone may also lie an hour later, so the names count too."""
     if end is start or start.stamps.ends is not None:
         return False

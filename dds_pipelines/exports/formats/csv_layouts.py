@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_text import CsvText
-from dds_pipelines.exports.formats.layouts import Rows, Wide, distinct, header_of, places_among
+from dds_pipelines.exports.formats.layouts import Wide, WideRows, distinct, header_of, places_among
 from dds_pipelines.exports.formats.protocol import THREADS
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.series.extraction import Extract
@@ -140,7 +140,7 @@ class _Wide(_Layout):
     def tasks(self, tile: Readings) -> Iterator[Task]:
         return (partial(self._rows, rows) for rows in self._wide.rows(tile))
 
-    def _rows(self, rows: Rows) -> Any:
+    def _rows(self, rows: WideRows) -> Any:
         text, tile = self.text, rows.readings
         stamps = pc.binary_replace_slice(self.stamps(rows.times), 0, 0, text.newline)
         values = text.numbers(tile.values)

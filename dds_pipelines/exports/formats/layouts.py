@@ -24,7 +24,7 @@ def header_of(extract: Extract) -> list[str]:
     return names
 
 
-class Rows(NamedTuple):
+class WideRows(NamedTuple):
     """Some rows of the wide layout."""
 
     readings: Readings
@@ -42,21 +42,26 @@ class Wide:
         self.columns = np.cumsum(1 + self._has_quality) - self._has_quality
         self.width = int(self.columns[-1] + self._has_quality[-1] + 1)
 
-    def rows(self, tile: Readings) -> Iterator[Rows]:
+    def rows(self, tile: Readings) -> Iterator[WideRows]:
         times, rows = _wide_rows(tile)
         step = max(MOST_CELLS_AT_ONCE // self.width, 1)
         if len(times) <= step:
-            yield Rows(tile, times, rows)
+            yield WideRows(tile, times, rows)
             return
         # Series with timestamps of their own make far more cells than values.
         order = np.argsort(rows, kind="stable")
         cuts = np.searchsorted(rows[order], np.arange(0, len(times) + step, step))
         for number, first in enumerate(range(0, len(times), step)):
             part = order[cuts[number] : cuts[number + 1]]
-            yield Rows(tile.take(part), times[first : first + step], rows[part] - first)
+            yield WideRows(tile.take(part), times[first : first + step], rows[part] - first)
 
     def cells(
-        self, rows: Rows, stamps: pa.Array, values: pa.Array, flags: pa.Array | None, missing: str
+        self,
+        rows: WideRows,
+        stamps: pa.Array,
+        values: pa.Array,
+        flags: pa.Array | None,
+        missing: str,
     ) -> pa.Array:
         """The texts of all cells, row by row. `values` and `flags` have one for each reading."""
         series, count, width = rows.readings.series, len(values), self.width

@@ -16,7 +16,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 _UNSAFE_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
-class Described:
+class MetadataTable:
     """Points or varieties: the fields that name each, and its metadata that is flagged."""
 
     def __init__(self, names: Sequence[str], captions: Mapping[str, str]) -> None:
@@ -44,10 +44,10 @@ class Described:
         return _UNSAFE_IN_YAML.sub(lambda sign: f"\\u{ord(sign[0]):04x}", "".join(entries)).encode()
 
 
-def describe_series(extract: Extract) -> dict[str, Described]:
+def describe_series(extract: Extract) -> dict[str, MetadataTable]:
     """The exported metadata, under the keys "points" and "varieties"."""
-    points = Described(("source", "point"), extract.job.captions)
-    varieties = Described(("source", "point", "variety", "label"), extract.job.captions)
+    points = MetadataTable(("source", "point"), extract.job.captions)
+    varieties = MetadataTable(("source", "point", "variety", "label"), extract.job.captions)
     for series in extract.series:
         point = (series.source, series.point)
         points.add(point, series.point_metadata)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dds_pipelines.exports.config.target_spec import MOST_PRECISION, DecimalType
-from dds_pipelines.exports.formats.layouts import Rows, Wide, header_of
+from dds_pipelines.exports.formats.layouts import Wide, WideRows, header_of
 from dds_pipelines.exports.formats.manifest import manifest, metadata_of
 from dds_pipelines.exports.formats.protocol import THREADS, DoesNotFit, numbers_of
 from dds_pipelines.exports.series.extraction import Extract
@@ -123,7 +123,7 @@ class _Table:
             columns.append(tile.flags_or_null())
         return pa.record_batch(columns, schema=self._schema)
 
-    def _by_time(self, rows: Rows) -> pa.RecordBatch:
+    def _by_time(self, rows: WideRows) -> pa.RecordBatch:
         tile, height = rows.readings, len(rows.times)
         picks = np.full(len(self._extract.series) * height, -1, np.int32)
         picks[tile.series * height + rows.rows] = np.arange(len(tile), dtype=np.int32)

@@ -18,7 +18,7 @@ from dds_pipelines.exports.sources.catalog import Series
 _SERIES_GROUPS, _TIME_SLICES = 13, 16
 
 
-class Change(NamedTuple):
+class CensusChange(NamedTuple):
     """How many values a window has gained and lost between two reads."""
 
     gained: int
@@ -41,8 +41,8 @@ class Census:
             cells = cells[is_number]
         self.cells += np.bincount(cells, minlength=len(self.cells))
 
-    def since(self, earlier: Sequence[int]) -> Change:
+    def since(self, earlier: Sequence[int]) -> CensusChange:
         """`earlier` holds the cells of an earlier census, or only their total."""
         cells = self.cells if len(earlier) > 1 else self.cells.sum(keepdims=True)
         difference = cells - np.array(earlier)
-        return Change(int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum()))
+        return CensusChange(int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum()))

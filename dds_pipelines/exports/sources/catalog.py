@@ -60,7 +60,7 @@ class Block(NamedTuple):
     source: Source
 
 
-class Selection(NamedTuple):
+class SeriesSelection(NamedTuple):
     """The series that a job's blocks match, and the warnings about the match."""
 
     # By source, point and variety.
@@ -104,7 +104,9 @@ def _words(series: Series) -> str:
     return " ".join([series.name, *values]).casefold()
 
 
-def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]]) -> Selection:
+def select(
+    blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]]
+) -> SeriesSelection:
     """What the blocks match now, each series once. The first label given to it counts."""
     chosen: dict[tuple[str, str, str], Series] = {}
     warnings: list[str] = []
@@ -121,7 +123,7 @@ def select(blocks: Sequence[Block], catalog_of: Callable[[str], Sequence[Series]
             if known.label is None and (label := block.spec.labels.get(series.name)):
                 chosen[series.source, series.point, series.variety] = replace(known, label=label)
     selected = [chosen[key] for key in sorted(chosen)]
-    return Selection(selected, [*warnings, *_vanished(selected)])
+    return SeriesSelection(selected, [*warnings, *_vanished(selected)])
 
 
 def _vanished(selected: Sequence[Series]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from psycopg import sql
 
 from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem, TransientError, Unreachable
-from dds_pipelines.exports.config.source_spec import SqlSource
+from dds_pipelines.exports.config.source_spec import DatabaseSource
 from dds_pipelines.exports.series.clocks import SECOND
 from dds_pipelines.exports.series.parallel import in_order
 from dds_pipelines.exports.series.readings import Readings, text_array
@@ -88,7 +88,7 @@ class _Types:
 class PostgresReader:
     """The `Reader` of a source in PostgreSQL."""
 
-    def __init__(self, name: str, file: str, spec: SqlSource, watch: Watch) -> None:
+    def __init__(self, name: str, file: str, spec: DatabaseSource, watch: Watch) -> None:
         self.name, self.file, self.spec, self._watch = name, file, spec, watch
         values = spec.values
         if values.table:
@@ -220,7 +220,7 @@ class _Query:
     def __init__(
         self,
         relation: sql.Composable,
-        spec: SqlSource,
+        spec: DatabaseSource,
         types: _Types,
         request: Request,
         timeline: Timeline,

@@ -9,7 +9,7 @@ from dds_pipelines.core.errors import InvalidConfig, Problem
 from dds_pipelines.exports.config.files import ConfigFiles
 from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.config.spec import Search
-from dds_pipelines.exports.sources.catalog import Block, Selection, Series, search, select
+from dds_pipelines.exports.sources.catalog import Block, Series, SeriesSelection, search, select
 from dds_pipelines.exports.sources.request import Request, Unwatched, Watch
 from dds_pipelines.exports.sources.slow_catalogs import catalog_in_time
 from dds_pipelines.storage.connections import is_postgres
@@ -74,7 +74,7 @@ class Sources:
         found = search(self.catalog(source) if source else self._everything(), wanted)
         return [s for s in found if clearance is None or s.confidentiality <= clearance]
 
-    def select(self, blocks: Sequence[Block]) -> Selection:
+    def select(self, blocks: Sequence[Block]) -> SeriesSelection:
         return select(blocks, self.catalog)
 
     def _require_intervals(self, name: str, found: Sequence[Series]) -> None:

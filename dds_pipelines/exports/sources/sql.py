@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, Unreachable
-from dds_pipelines.exports.config.source_spec import SqlSource
+from dds_pipelines.exports.config.source_spec import DatabaseSource
 from dds_pipelines.exports.series.readings import Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.key_variants import KeyVariants
@@ -50,7 +50,12 @@ class SqlReader:
     """The `Reader` of a source in a database other than PostgreSQL."""
 
     def __init__(
-        self, project_folder: ProjectFolder, name: str, file: str, spec: SqlSource, watch: Watch
+        self,
+        project_folder: ProjectFolder,
+        name: str,
+        file: str,
+        spec: DatabaseSource,
+        watch: Watch,
     ) -> None:
         self.project_folder, self.name, self.file, self.spec, self._watch = (
             project_folder,

@@ -6,14 +6,18 @@ from typing import Any
 
 from dds_pipelines.core.confidentiality import Confidentiality
 from dds_pipelines.core.errors import BadData, InvalidConfig, Problem, suggest
-from dds_pipelines.exports.config.source_spec import SqlSource, read_interval
+from dds_pipelines.exports.config.source_spec import DatabaseSource, read_interval
 from dds_pipelines.exports.sources.catalog import Series, level_of
 
 _REQUIRED = ("series", "point", "variety")
 
 
 def catalog_of_rows(
-    name: str, file: str, spec: SqlSource, columns: Sequence[str], rows: Iterable[Sequence[Any]]
+    name: str,
+    file: str,
+    spec: DatabaseSource,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[Any]],
 ) -> list[Series]:
     """The series that the rows of a catalogue query describe."""
     names, query = [column.lower() for column in columns], spec.catalog
@@ -38,7 +42,7 @@ def catalog_of_rows(
     return list(found.values())
 
 
-def _series(name: str, spec: SqlSource, cells: dict[str, str]) -> Series:
+def _series(name: str, spec: DatabaseSource, cells: dict[str, str]) -> Series:
     if empty := [column for column in _REQUIRED if column not in cells]:
         raise ValueError(f"Its {empty[0]} is empty. Fill it in, or leave the row out.")
     interval, level = cells.get("interval", spec.interval), cells.get("confidentiality")

@@ -54,7 +54,7 @@ class Tenants(Spec):
     )
 
 
-class Target(Spec):
+class StagingTarget(Spec):
     """The database and schema of the staging tables."""
 
     url: PostgresUrl | None = Field(None, description="Default: the platform's database.")
@@ -100,7 +100,9 @@ class GatewaySpec(Supervised):
         description="The DatenquellenID, which tells instances of one system apart.",
     )
     source: Any = Field(description="The system to read.")
-    target: Target = Field(default_factory=Target, description="Where the staging tables are.")
+    target: StagingTarget = Field(
+        default_factory=StagingTarget, description="Where the staging tables are."
+    )
     description: str = Field("", description="A note for people.")
     tenants: Tenants = Field(
         default_factory=Tenants, description="How tenants are told apart. Default: there is one."

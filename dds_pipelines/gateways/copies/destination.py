@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _EXACT = Context(prec=MAX_PREC, traps=[])
 
 
-class Destination(ABC):
+class CopyDestination(ABC):
     """The place of one copy. A stamp is a short text by which a lost or changed slice shows."""
 
     # Whether its floats can be NaN and infinite, and whether threads may write side by side.

@@ -71,7 +71,7 @@ def arrow_type(column: CopiedColumn) -> pa.DataType:
     return pa.string() if column.kind == TEXT else pa.binary()
 
 
-class Extract:
+class StagedRows:
     """The rows of some slices of one table. Threads may fill it, and then read it, side by side."""
 
     def __init__(self, table: CopiedTable, folder: Path, *, holds_nan: bool) -> None:

@@ -18,7 +18,7 @@ from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.core.gathering import gathered
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.copies.columns import CopiedTable
-from dds_pipelines.gateways.copies.destination import Destination, check, total_of
+from dds_pipelines.gateways.copies.destination import CopyDestination, check, total_of
 from dds_pipelines.gateways.copies.spec import ParquetCopy
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT, digest
 from dds_pipelines.gateways.staging.rows import Totals
@@ -37,7 +37,7 @@ _LONGEST_NAME, _SAMPLE_ROWS = 200, 4000
 _UNSAFE = re.compile(r'^[._]|[. ]$|[\x00-\x1f/\\:*?"<>|%=\[\]]')
 
 
-class ParquetDestination(Destination):
+class ParquetDestination(CopyDestination):
     """Parquet files in a folder or on S3."""
 
     holds_nan = is_thread_safe = True

@@ -23,7 +23,7 @@ from dds_pipelines.gateways.copies.columns import (
     CopiedColumn,
     CopiedTable,
 )
-from dds_pipelines.gateways.copies.destination import Destination, check, total_of
+from dds_pipelines.gateways.copies.destination import CopyDestination, check, total_of
 from dds_pipelines.gateways.copies.spec import SqlCopy
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT, digest
 from dds_pipelines.gateways.staging.rows import Totals
@@ -65,7 +65,7 @@ _TYPES: dict[str, SqlType] = {
 }
 
 
-class SqlDestination(Destination):
+class SqlDestination(CopyDestination):
     """Tables of the staging tables' names and columns. A slice is replaced in one transaction."""
 
     def __init__(self, spec: SqlCopy, home: ProjectFolder) -> None:

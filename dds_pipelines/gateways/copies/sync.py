@@ -24,7 +24,7 @@ from dds_pipelines.gateways.copies.columns import (
     measure_needs,
     widest,
 )
-from dds_pipelines.gateways.copies.destination import Destination
+from dds_pipelines.gateways.copies.destination import CopyDestination
 from dds_pipelines.gateways.copies.spec import Copy, ParquetCopy
 from dds_pipelines.gateways.copies.state import CopyState, Slice
 from dds_pipelines.gateways.gateway import Gateway
@@ -40,7 +40,7 @@ from dds_pipelines.storage.connections import Connection, fetch_value, lock_for_
 from dds_pipelines.storage.errors import translated
 
 if TYPE_CHECKING:
-    from dds_pipelines.gateways.copies.extract import Extract
+    from dds_pipelines.gateways.copies.extract import StagedRows
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -75,8 +75,8 @@ def copy_problems(gateway: Gateway) -> Iterator[Problem]:
 
 
 @contextmanager
-def _opened(gateway: Gateway, spec: Copy) -> Iterator[Destination]:
-    destination: Destination
+def _opened(gateway: Gateway, spec: Copy) -> Iterator[CopyDestination]:
+    destination: CopyDestination
     if isinstance(spec, ParquetCopy):
         from dds_pipelines.gateways.copies.parquet import ParquetDestination
 
@@ -231,12 +231,14 @@ class _Update:
         there = table.digest, stamps.get(self._destination.address(table, key))
         return bool(one.totals) and not (one.is_current and (one.columns, one.stamp) == there)
 
-    def _extract(self, table: CopiedTable, keys: list[TenantYear], stack: ExitStack) -> "Extract":
-        from dds_pipelines.gateways.copies.extract import Extract
+    def _extract(
+        self, table: CopiedTable, keys: list[TenantYear], stack: ExitStack
+    ) -> "StagedRows":
+        from dds_pipelines.gateways.copies.extract import StagedRows
 
         gateway, idle = self._gateway, SimpleQueue[Connection]()
         folder = gateway.project_folder.private_folder("tmp")
-        extract = Extract(table, folder, holds_nan=self._destination.holds_nan)
+        extract = StagedRows(table, folder, holds_nan=self._destination.holds_nan)
         stack.callback(extract.close)
         scans = extract.scans(self._reader, quote(gateway.schema, table.name), keys)
         threads = min(gateway.spec.parallel, 1 + len(scans) // _SCANS_FOR_A_CONNECTION)
@@ -260,7 +262,7 @@ class _Update:
 
     def _write(
         self,
-        extract: "Extract | None",
+        extract: "StagedRows | None",
         slices: Mapping[TenantYear, Slice],
         types: Mapping[str, str],
     ) -> list[tuple[TenantYear, DdsError]]:

@@ -29,7 +29,7 @@ from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of
 from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging import drift
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines.gateways.staging.privacy import remove_private_data
 from dds_pipelines.gateways.staging.removal import truncate
 from dds_pipelines.gateways.staging.state_schema import ensure_state
@@ -263,7 +263,7 @@ class _Refresh:
         held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)
         work = self._loadable(comparison, plan, held, moves)
-        publisher = Publisher(self.gateway, self.attempt, self.report, work, self.read_at, moves)
+        publisher = Committer(self.gateway, self.attempt, self.report, work, self.read_at, moves)
         self._progress = publisher.progress
         try:
             if others is None:

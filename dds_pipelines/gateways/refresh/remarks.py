@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _SLICES_NAMED = 3
 
 
-class Changes:
+class Remarks:
     """The damage that committed transactions have mended, and the rows that they have removed."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
-from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
+from dds_pipelines.gateways.refresh.spill_file import SpilledFields, TableSpill
 from dds_pipelines.gateways.sources.model import EXACT, Table, TableUnfit, as_sum
 from dds_pipelines.gateways.staging.rows import own_columns
 from dds_pipelines.storage.binary_rows import binary_array, binary_rows
@@ -35,7 +35,9 @@ def implausible_year(table: Table, year: int) -> TableUnfit:
     )
 
 
-def spill_binary(spill: TableSpill, layout: Layout, data: bytearray, lengths: list[int]) -> None:
+def spill_binary(
+    spill: TableSpill, layout: SpilledFields, data: bytearray, lengths: list[int]
+) -> None:
     """Spill whole rows of PostgreSQL's binary COPY format, each to its slice."""
     offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
     heads = _heads(data, offsets, spill.table).dictionary_encode()
@@ -68,9 +70,9 @@ def spill_batch(
     types = spill.binary_types(names)
     rows = types and binary_rows(columns, [*own_columns(table).values(), *types], digits)
     if rows:
-        _add(spill, Layout(names, types), rows, keys, codes)
+        _add(spill, SpilledFields(names, types), rows, keys, codes)
     else:
-        _add(spill, Layout(names), text_rows(columns), keys, codes)
+        _add(spill, SpilledFields(names), text_rows(columns), keys, codes)
 
 
 def _heads(data: bytearray, offsets: Numbers, table: Table) -> pa.Array:
@@ -116,7 +118,7 @@ def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:
 
 
 def _add(
-    spill: TableSpill, layout: Layout, rows: pa.Array, keys: list[TenantYear], codes: Numbers
+    spill: TableSpill, layout: SpilledFields, rows: pa.Array, keys: list[TenantYear], codes: Numbers
 ) -> None:
     """`codes` give each row's place in `keys`."""
     order, bounds = _grouped(codes)

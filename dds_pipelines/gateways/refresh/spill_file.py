@@ -23,7 +23,7 @@ _READ_BYTES = 512 * 1024
 Segment: TypeAlias = tuple[int, int, int]
 
 
-class Layout(NamedTuple):
+class SpilledFields(NamedTuple):
     """The fields of spilled rows: _fiscal_year, _tenant, the DatenquellenID, then `columns`.
 
     The class's name is part of stored content hashes.
@@ -79,7 +79,7 @@ class SpilledSlice:
     # Added up while reading, unless the source does so itself.
     sums: dict[str, Sum] = field(default_factory=dict)
     # Flat, since a tuple for each would take five times the memory.
-    segments: dict[Layout, "array[int]"] = field(default_factory=dict)
+    segments: dict[SpilledFields, "array[int]"] = field(default_factory=dict)
     content_hash: str | None = None
 
 
@@ -121,7 +121,7 @@ class TableSpill:
         return None
 
     def add(
-        self, layout: Layout, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]
+        self, layout: SpilledFields, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]
     ) -> None:
         """`parts` gives each slice's start and length within `data`, and its number of rows."""
         view = memoryview(data).cast("B")
@@ -135,9 +135,11 @@ class TableSpill:
             spilled.rows += rows
         self.progress.advance(sum(part[2] for part in parts.values()))
 
-    def chunks(self, keys: Iterable[TenantYear]) -> dict[Layout, Iterator[tuple[bytes, int]]]:
+    def chunks(
+        self, keys: Iterable[TenantYear]
+    ) -> dict[SpilledFields, Iterator[tuple[bytes, int]]]:
         """These slices' rows by layout: bytes to send, and how many rows they complete."""
-        segments: defaultdict[Layout, list[array[int]]] = defaultdict(list)
+        segments: defaultdict[SpilledFields, list[array[int]]] = defaultdict(list)
         for key in keys:
             for layout, numbers in self.slice(key).segments.items():
                 segments[layout].append(numbers)

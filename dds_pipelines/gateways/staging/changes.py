@@ -18,7 +18,7 @@ _ORDER = "table_name, tenant, fiscal_year"
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class LoggedChange:
     """One row that a run has written, or without a `key` a number of them."""
 
     table: str
@@ -46,13 +46,13 @@ class ChangeLog:
         run_id: int | None = fetch_value(self._target, query, self._mine)
         return run_id
 
-    def counts(self, run_id: int) -> list[Change]:
+    def counts(self, run_id: int) -> list[LoggedChange]:
         """A run's changes, counted by table, slice and kind of change."""
         query = f"""SELECT {_ORDER}, change, sum(rows)::bigint, max(changed_at) {self._rows}
             AND run_id = %(run)s GROUP BY {_ORDER}, change ORDER BY {_ORDER}, change"""
         return list(map(_change, self._target.execute(query, self._mine | {"run": run_id})))
 
-    def keys(self, run_id: int, limit: int | None = None) -> Iterator[Change]:
+    def keys(self, run_id: int, limit: int | None = None) -> Iterator[LoggedChange]:
         """Those of a run's changes that were recorded by key. It streams them."""
         query = f"""SELECT {_ORDER}, change, rows, changed_at, key, columns {self._rows}
             AND run_id = %(run)s AND key IS NOT NULL ORDER BY {_ORDER}, key LIMIT %(limit)s"""
@@ -89,5 +89,5 @@ class ChangeLog:
         self._target.execute(f"DELETE {self._rows} AND {condition}", self._mine | values)
 
 
-def _change(row: tuple[Any, ...]) -> Change:
-    return Change(row[0], TenantYear(row[1], row[2]), *row[3:])
+def _change(row: tuple[Any, ...]) -> LoggedChange:
+    return LoggedChange(row[0], TenantYear(row[1], row[2]), *row[3:])

@@ -17,7 +17,7 @@ from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.moves import Moves
-from dds_pipelines.gateways.refresh.remarks import Changes
+from dds_pipelines.gateways.refresh.remarks import Remarks
 from dds_pipelines.gateways.refresh.report import CHANGES, Report
 from dds_pipelines.gateways.refresh.table_sync import Stage, Unit
 from dds_pipelines.gateways.staging.transaction import (
@@ -56,7 +56,7 @@ def packed(bundles: Sequence[list[Unit]], rows: Mapping[Unit, int]) -> Iterator[
         yield batch
 
 
-class Publisher:
+class Committer:
     """Loads, checks and commits a refresh's units, stage by stage."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Publisher:
         self._connections: list[Connection] = []
         self._stopped = threading.Event()
         self._counting = threading.Lock()
-        self.changes = Changes()
+        self.changes = Remarks()
 
     def publish(self, parallel: int, tick: Callable[[], None]) -> None:
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))

@@ -10,7 +10,7 @@ import psycopg
 
 from dds_pipelines.config.drafts import as_yaml
 from dds_pipelines.core.errors import suggest
-from dds_pipelines.gateways.config.spec import Target
+from dds_pipelines.gateways.config.spec import StagingTarget
 from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.sources.model import AnyColumn, SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.staging.foreign_writes import (
@@ -80,12 +80,12 @@ def staged_columns(target: Connection, schema: str, table: str) -> dict[str, Sta
     return {name: StagedColumn(*details) for name, *details in rows}
 
 
-def plan_changes(target: Connection, place: Target, table: Table) -> ColumnPlan:
+def plan_changes(target: Connection, place: StagingTarget, table: Table) -> ColumnPlan:
     """What `align` would do to the staging table."""
     return _Planner(target, place, table).plan()
 
 
-def align(target: Connection, place: Target, table: Table) -> dict[str, StagedColumn]:
+def align(target: Connection, place: StagingTarget, table: Table) -> dict[str, StagedColumn]:
     """Create or change the staging table, and return its columns.
 
     For a table whose columns are not known yet, it only seals the staging table.
@@ -111,7 +111,7 @@ def align(target: Connection, place: Target, table: Table) -> dict[str, StagedCo
     return staged_columns(target, place.schema_name, table.name)
 
 
-def _apply(target: Connection, place: Target, table: Table) -> ColumnPlan:
+def _apply(target: Connection, place: StagingTarget, table: Table) -> ColumnPlan:
     name = place.schema_name, staged_table_name(table.name)
     lock(target, "gateway table", *name)
     target.execute(f"SET LOCAL lock_timeout = '{place.lock_timeout_seconds}s'")
@@ -126,7 +126,7 @@ def _apply(target: Connection, place: Target, table: Table) -> ColumnPlan:
 
 
 class _Planner:
-    def __init__(self, target: Connection, place: Target, table: Table) -> None:
+    def __init__(self, target: Connection, place: StagingTarget, table: Table) -> None:
         self.target, self.place, self.table = target, place, table
         self.name = quote(place.schema_name, staged_table_name(table.name))
         self.staged = staged_columns(target, place.schema_name, table.name)
@@ -303,7 +303,9 @@ def old_name(column: str) -> str:
     return f"{column.encode()[: LONGEST_NAME_BYTES - 4].decode(errors='ignore')}_old"
 
 
-def gateways_filling(target: Connection, place: Target, table: str, column: str) -> dict[int, str]:
+def gateways_filling(
+    target: Connection, place: StagingTarget, table: str, column: str
+) -> dict[int, str]:
     """The gateways that have staged a column of this table, by DatenquellenID."""
     query = f"""SELECT source_id, gateway FROM {quote(place.schema_name)}._dds_tables
         WHERE table_name = {literal(table)}
@@ -311,13 +313,15 @@ def gateways_filling(target: Connection, place: Target, table: str, column: str)
     return dict(target.execute(query).fetchall())
 
 
-def _is_shared(target: Connection, place: Target, table: str) -> bool:
+def _is_shared(target: Connection, place: StagingTarget, table: str) -> bool:
     query = f"""SELECT count(*) > 1 FROM {quote(place.schema_name)}._dds_tables
         WHERE table_name = {literal(table)}"""
     return bool(stored_format(target, place.schema_name) and fetch_value(target, query))
 
 
-def refuse_text(target: Connection, place: Target, table: str, column: str, old: str) -> None:
+def refuse_text(
+    target: Connection, place: StagingTarget, table: str, column: str, old: str
+) -> None:
     """Raise if another gateway could not go on once the column is text."""
     summed = f"""SELECT EXISTS (SELECT FROM {quote(place.schema_name)}._dds_slices
         WHERE table_name = {literal(table)} AND sums ? {literal(column)})"""
@@ -334,7 +338,7 @@ WHERE table_name = {literal(table)}"""
 
 
 def alter_column(
-    target: Connection, place: Target, table: str, column: str, sql_type: str | None
+    target: Connection, place: StagingTarget, table: str, column: str, sql_type: str | None
 ) -> None:
     """Within a transaction: give a column another type, or drop it with its join keys."""
     schema, name = place.schema_name, staged_table_name(table)

@@ -104,19 +104,19 @@ class GridRow:
 
 
 @dataclass(frozen=True)
-class Grid:
+class InventoryGrid:
     """The inventory as tenants by fiscal years."""
 
     years: Sequence[int | None]
     rows: Sequence[GridRow]
 
 
-def grid_of(gateway: Gateway) -> Grid:
+def grid_of(gateway: Gateway) -> InventoryGrid:
     """The gateway's stored inventory, arranged for its page."""
     stock = inventory_of(gateway)
     groups = groupby(stock, lambda cell: (cell.by_tenant, cell.tenant))
     years = {cell.fiscal_year for cell in stock if cell.by_year}
-    return Grid(
+    return InventoryGrid(
         sorted(years, key=lambda year: (year is None, year)),
         [_row(gateway, cells) for _, cells in groups],
     )

@@ -8,7 +8,7 @@ from psycopg import sql
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.differences import slice_fields
-from dds_pipelines.gateways.refresh.spill_file import Layout
+from dds_pipelines.gateways.refresh.spill_file import SpilledFields
 from dds_pipelines.gateways.sources.model import EXACT, Sum, Table, as_sum
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
@@ -128,7 +128,7 @@ class StagingTable:
     def copy(
         self,
         target: Connection,
-        layout: Layout,
+        layout: SpilledFields,
         chunks: Iterable[tuple[bytes, int]],
         advance: Callable[[int], None],
         staged_types: Mapping[str, str],

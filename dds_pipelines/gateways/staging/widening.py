@@ -2,8 +2,6 @@
 
 from dds_pipelines.storage.widening import is_float, widest
 
-__all__ = ["common_type", "fits_text", "is_float", "staged_type", "widest"]
-
 _ONE_TEXT = ("smallint", "integer", "bigint", "uuid", "date")
 
 

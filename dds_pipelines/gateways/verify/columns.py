@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dds_pipelines.gateways.sources.model import Table, is_exact_number
 from dds_pipelines.gateways.staging.names import quote, staged_column_name
 from dds_pipelines.gateways.staging.rows import own_columns
-from dds_pipelines.gateways.staging.widening import is_float, staged_type
+from dds_pipelines.gateways.staging.widening import staged_type
+from dds_pipelines.storage.widening import is_float
 
 
 class Columns:

@@ -36,7 +36,7 @@ class VerifiedSlice:
     staged: Content
 
 
-class Findings:
+class Verification:
     """The compared slices and their differences, which wait on disk however many they are."""
 
     def __init__(self, report: Report, closed: ClosedYears, folder: Path) -> None:

@@ -9,14 +9,14 @@ import jinja2
 
 from dds_pipelines import __version__
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
-from dds_pipelines.gateways.verify.findings import Findings
+from dds_pipelines.gateways.verify.findings import Verification
 from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.durable import put_in_place
 
 MOST_DIFFERENCES = 10_000
 
 
-def write_report(gateway: Gateway, run: Run, findings: Findings, now: datetime) -> None:
+def write_report(gateway: Gateway, run: Run, findings: Verification, now: datetime) -> None:
     """Write the run's report to `gateway.report_file`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -17,7 +17,7 @@ from dds_pipelines.gateways.staging.privacy import pending_rules
 from dds_pipelines.gateways.staging.rows import FEW_GROUPS
 from dds_pipelines.gateways.staging.state import ReadOnlyState
 from dds_pipelines.gateways.staging.state_schema import has_state
-from dds_pipelines.gateways.verify.findings import Findings
+from dds_pipelines.gateways.verify.findings import Verification
 from dds_pipelines.gateways.verify.table import TableVerifier
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.storage.connections import Connection, fetch_value
@@ -31,7 +31,7 @@ _SESSION = f"""{FEW_GROUPS}; SET TimeZone = UTC; SET IntervalStyle = postgres;
     SET idle_in_transaction_session_timeout = 0"""
 
 
-def verify(gateway: Gateway, attempt: Attempt, findings: Findings) -> None:
+def verify(gateway: Gateway, attempt: Attempt, findings: Verification) -> None:
     """Carry out one attempt. Failures go into the findings, unless the run is cancelled."""
     request = RefreshRequest.of(attempt.run)
     log.info("Comparing %s with its source: %s.", gateway.name, request.select)
@@ -56,7 +56,9 @@ def verify(gateway: Gateway, attempt: Attempt, findings: Findings) -> None:
         findings.report.error("", error)
 
 
-def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: Findings) -> None:
+def _compare(
+    gateway: Gateway, attempt: Attempt, target: Connection, findings: Verification
+) -> None:
     report, check_cancelled = findings.report, attempt.check_cancelled
     request, now = RefreshRequest.of(attempt.run), fetch_value(target, "SELECT clock_timestamp()")
     state = ReadOnlyState(target, gateway.schema, gateway.spec.source_id, gateway.id)
@@ -96,7 +98,7 @@ def _compare(gateway: Gateway, attempt: Attempt, target: Connection, findings: F
         _warn_of_unmatched(comparison.selection, findings)
 
 
-def _warn_of_unmatched(selection: Selection, findings: Findings) -> None:
+def _warn_of_unmatched(selection: Selection, findings: Verification) -> None:
     """A chosen tenant or year without rows is equal, but most likely a slip."""
     keys = {one.key for one in findings.slices}
     tenants = (selection.tenants or set()) - {None, *(key.tenant for key in keys)}
@@ -118,7 +120,7 @@ def _rules(place: str, spec: object) -> list[str]:
     ]
 
 
-def _distrust(gateway: Gateway, target: Connection, findings: Findings) -> None:
+def _distrust(gateway: Gateway, target: Connection, findings: Verification) -> None:
     """Without its evidence, a slice is outdated, and the next run reads all its rows."""
     state = gateway.state(target)
     names = {table.table_name for table in state.own_tables()} & {n for n, _ in findings.counts}

@@ -26,7 +26,7 @@ from dds_pipelines.gateways.staging.names import (
 from dds_pipelines.gateways.staging.rows import own_columns
 from dds_pipelines.gateways.verify.columns import Columns
 from dds_pipelines.gateways.verify.digests import Content, HashedRows, differing_buckets
-from dds_pipelines.gateways.verify.findings import Findings, VerifiedSlice
+from dds_pipelines.gateways.verify.findings import Verification, VerifiedSlice
 from dds_pipelines.gateways.verify.postgres_source import PostgresTable
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class TableVerifier:
         self,
         comparison: Comparison,
         sync: TableSync,
-        findings: Findings,
+        findings: Verification,
         check_cancelled: Callable[[], None],
     ) -> None:
         self._source, self._selection = comparison.source, comparison.selection

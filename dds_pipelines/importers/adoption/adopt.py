@@ -22,7 +22,7 @@ from dds_pipelines.importers.config.spec import FileSpec
 from dds_pipelines.importers.corrections import run_correction
 from dds_pipelines.importers.engine import load_time
 from dds_pipelines.importers.history.conversion import column_types, fit_table
-from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries, Load
+from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries, TableLoad
 from dds_pipelines.importers.history.table import KEY, LINE, UNRELIABLE, History, definitions
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.runs.attempt import Attempt
@@ -147,7 +147,7 @@ def _record(
     if adoption.is_in_place:
         history.forget_deliveries()
     deliveries = Deliveries(history)
-    load = Load(loaded_at, latest, adoption.name, run_id, is_adoption=True)
+    load = TableLoad(loaded_at, latest, adoption.name, run_id, is_adoption=True)
     deliveries.add(replace(load, can_return=not adoption.is_in_place), headers)
     deliveries.recount(latest)
     history.record(headers=headers, key=list(history.key), latest_stamp=loaded_at, rules=None)

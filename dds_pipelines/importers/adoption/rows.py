@@ -11,7 +11,7 @@ from dds_pipelines.importers.config.spec import FileSpec
 from dds_pipelines.importers.delivery.contents import by_header
 from dds_pipelines.importers.delivery.rows import RowMaker
 from dds_pipelines.importers.history.table import KEY, LINE, UNRELIABLE, stored_name
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import first_row, keep, matches
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column
@@ -33,7 +33,7 @@ class SourceRows:
 
     def __init__(
         self,
-        table: Table,
+        table: TabularFile,
         columns: ColumnMap,
         spec: FileSpec,
         defaults: Mapping[str, str],

@@ -16,14 +16,16 @@ from dds_pipelines.sources.archives.opening import open_archive, open_member
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.sql.database import SqlDatabase
 from dds_pipelines.sources.sql.values import exact_array
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.cells import MIXED
 
 _BATCH_CELLS = 200_000
 
 
 @contextmanager
-def open_source(importer: Importer, adoption: Adoption, options: FileOptions) -> Iterator[Table]:
+def open_source(
+    importer: Importer, adoption: Adoption, options: FileOptions
+) -> Iterator[TabularFile]:
     """The source as a table, whose rows can be read more than once."""
     if path := adoption.file:
         with open_archive(path, path.name, importer.layout.limits, options) as archive:
@@ -37,7 +39,7 @@ def open_source(importer: Importer, adoption: Adoption, options: FileOptions) ->
     yield _SqlTable(importer, adoption.url, schema or None, name, options)
 
 
-class _SqlTable(Table):
+class _SqlTable(TabularFile):
     def __init__(
         self,
         importer: Importer,

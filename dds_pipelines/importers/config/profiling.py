@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.importers.history.keys import key_of_row
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.evidence import Ambiguous
@@ -49,7 +49,7 @@ class Profile:
     keys: list[Key]
 
 
-def profile(table: Table, names: Sequence[str]) -> Profile:
+def profile(table: TabularFile, names: Sequence[str]) -> Profile:
     """Read a whole file, and find the narrowest lossless type of each column and the keys."""
     cleaners = {name: table.parser(Column(name)) for name in names}
     guesses = {name: _TypeGuess(table, name) for name in names}
@@ -76,7 +76,7 @@ def profile(table: Table, names: Sequence[str]) -> Profile:
 
 
 class _TypeGuess:
-    def __init__(self, table: Table, name: str) -> None:
+    def __init__(self, table: TabularFile, name: str) -> None:
         kinds = () if _CODE.search(name) else _LOSSES
         # Parquet declares its types.
         self._declared = _AS_DECLARED.get(table.stored_type(name), table.stored_type(name))

@@ -15,7 +15,7 @@ from dds_pipelines.importers.errors import BadDelivery, BadHeaders
 from dds_pipelines.sources.archives.member import Archive, Member, shown
 from dds_pipelines.sources.archives.opening import open_member
 from dds_pipelines.sources.csv.table import CsvTable
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.validation import header_failures
 
 _MOST_LISTED = 30
@@ -29,7 +29,7 @@ class DeliveredFile:
 
     spec: FileSpec
     member: Member
-    table: Table
+    table: TabularFile
     # Each header that is loaded, with its name in this file. None for an absent optional one.
     sources: Mapping[str, str | None]
     unexpected_headers: int
@@ -97,7 +97,7 @@ def matching(
 
 def open_file(
     member: Member, spec: FileSpec, expected: Sequence[str], scratch: Path | None = None
-) -> Table:
+) -> TabularFile:
     """Read the header of a member, with the file options of `spec`."""
     known = [*expected, *spec.other_names, *spec.retired]
     # The reader numbers a repeated header, and refuses the repeat of one that it is told to find.
@@ -135,7 +135,7 @@ def source_of(header: str, spec: FileSpec, names: Collection[str]) -> str | None
 
 
 def match_headers(
-    table: Table, spec: FileSpec, fixed: Sequence[str], warn: Warn
+    table: TabularFile, spec: FileSpec, fixed: Sequence[str], warn: Warn
 ) -> tuple[dict[str, str | None], int]:
     """Each header to load with its name in the file, and the number of unexpected columns."""
     place = f"{table.file}, line {table.header_line}" if isinstance(table, CsvTable) else table.file

@@ -52,7 +52,7 @@ class _Part(NamedTuple):
         return len(self.lines), self.records.nbytes
 
 
-class FileReader:
+class DeliveryReader:
     """Reads a delivered file as typed batches, and parses only the records that are chosen."""
 
     def __init__(

@@ -18,7 +18,7 @@ from psycopg import sql
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.importers.delivery.contents import Warn
-from dds_pipelines.importers.delivery.reading import FileReader
+from dds_pipelines.importers.delivery.reading import DeliveryReader
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.history import fingerprints
 from dds_pipelines.importers.history.diff import Diff
@@ -66,10 +66,10 @@ class _KeyRepeated(Exception):
     """A key came again after its row had been written."""
 
 
-class Changes:
+class FileMerge:
     """The merge of one file into its table: planned in work tables, and written by a Splice."""
 
-    def __init__(self, splice: Splice, reader: FileReader, warn: Warn) -> None:
+    def __init__(self, splice: Splice, reader: DeliveryReader, warn: Warn) -> None:
         self.splice, self.history, self.reader, self._warn = splice, splice.history, reader, warn
         work = ("hashes", "suspects", "changes", "missing", "written")
         self._tables: dict[str, sql.Composable] = {n: self.history.work_table(n) for n in work}

@@ -20,7 +20,7 @@ _STANDING = "history_id = {id} AND replaced_at IS NULL AND undone_at IS NULL"
 
 
 @dataclass(frozen=True)
-class Load:
+class TableLoad:
     """The record of one delivery in one table."""
 
     loaded_at: datetime
@@ -43,7 +43,7 @@ class Load:
         return not (self.replaced_at or self.undone_at)
 
 
-_COLUMNS = ", ".join(field.name for field in fields(Load))
+_COLUMNS = ", ".join(field.name for field in fields(TableLoad))
 
 
 class Deliveries:
@@ -52,22 +52,22 @@ class Deliveries:
     def __init__(self, history: History) -> None:
         self.history = history
 
-    def _select(self, condition: str, **parts: Any) -> list[Load]:
+    def _select(self, condition: str, **parts: Any) -> list[TableLoad]:
         query = self.history.compose(
             f"SELECT {_COLUMNS} FROM dds.deliveries WHERE {condition}", **parts
         )
-        cursor = self.history.connection.cursor(row_factory=class_row(Load))
+        cursor = self.history.connection.cursor(row_factory=class_row(TableLoad))
         return cursor.execute(query, prepare=False).fetchall()
 
-    def all(self) -> list[Load]:
+    def all(self) -> list[TableLoad]:
         """In the order of their import, with those that were replaced or undone."""
         return self._select("history_id = {id} ORDER BY loaded_at")
 
-    def standing(self) -> list[Load]:
+    def standing(self) -> list[TableLoad]:
         """In the order of their dates."""
         return self._select(f"{_STANDING} ORDER BY valid_from")
 
-    def replaced_by(self, loaded_at: datetime) -> Load | None:
+    def replaced_by(self, loaded_at: datetime) -> TableLoad | None:
         found = self._select("history_id = {id} AND replaced_at = {at}", at=loaded_at)
         return next(iter(found), None)
 
@@ -98,7 +98,7 @@ class Deliveries:
                 f"delivery would store them a second time. Repair the table with `{adopt_command}`."
             )
 
-    def add(self, load: Load, headers: list[str]) -> None:
+    def add(self, load: TableLoad, headers: list[str]) -> None:
         """Record a delivery in place of any other of its date. A resumed one keeps its row."""
         statements = f"""
             UPDATE dds.deliveries SET replaced_at = {{at}}
@@ -109,7 +109,7 @@ class Deliveries:
         row = sql.SQL(", ").join(map(sql.Literal, (headers, *astuple(load))))
         self.history.run(statements, at=load.loaded_at, date=load.valid_from, row=row)
 
-    def withdraw(self, load: Load, now: datetime, user: str) -> None:
+    def withdraw(self, load: TableLoad, now: datetime, user: str) -> None:
         """Record an undo. The delivery that this one replaced stands again."""
         statements = f"""
             UPDATE dds.deliveries SET undone_at = {{now}}, undone_by = {{user}}

@@ -29,7 +29,7 @@ _PAIRS = """
     WHERE o.{key} IS NULL OR n.{key} IS NULL OR {differs}"""
 
 
-class Change(NamedTuple):
+class RowChange(NamedTuple):
     """One row that was added, changed or removed. All values are text."""
 
     table: str
@@ -104,7 +104,7 @@ class Diff:
         query = self._query(f"SELECT {_CHANGE}, count(*) {{pairs}} GROUP BY 1")
         return ChangeCounts(**dict(self._fetch(query)))
 
-    def changes(self, limit: int | None = None, after: str | None = None) -> Iterator[Change]:
+    def changes(self, limit: int | None = None, after: str | None = None) -> Iterator[RowChange]:
         """In the order of the keys. Call it in a transaction."""
         among = self.history.compose("true" if after is None else "{key} > {after}", after=after)
         if limit is not None:
@@ -121,7 +121,7 @@ class Diff:
             for unique_key, details in cursor.execute(query):
                 change, key, fields = json.loads(details)
                 named = dict(zip(key_columns, key, strict=True))
-                yield Change(table, unique_key, named, change, {n: (a, b) for n, a, b in fields})
+                yield RowChange(table, unique_key, named, change, {n: (a, b) for n, a, b in fields})
 
 
 def has_function(history: History) -> bool:

@@ -12,7 +12,7 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.delivery.contents import Warn
 from dds_pipelines.importers.delivery.inbox import Delivery
 from dds_pipelines.importers.delivery.name_dates import has_date, is_older
-from dds_pipelines.importers.history.changes import Changes, Counts
+from dds_pipelines.importers.history.changes import Counts, FileMerge
 from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries
 from dds_pipelines.importers.history.table import stored_name
 from dds_pipelines.importers.importer import Importer
@@ -32,7 +32,7 @@ class Alarm(NamedTuple):
 
 
 def alarms(
-    importer: Importer, delivery: Delivery, plans: Sequence[Changes], warn: Warn
+    importer: Importer, delivery: Delivery, plans: Sequence[FileMerge], warn: Warn
 ) -> list[Alarm]:
     """Run every guard on the planned changes of a delivery."""
     first = plans[0].splice
@@ -51,7 +51,7 @@ def alarms(
 
 
 def _older_delivery(
-    name: str, plans: Sequence[Changes], date_order: str | None, warn: Warn
+    name: str, plans: Sequence[FileMerge], date_order: str | None, warn: Warn
 ) -> Iterator[Alarm]:
     """For a delivery that gets the load time, and so would follow all others."""
     earlier = [
@@ -103,7 +103,7 @@ def _closed_rows(counts: Counts, has_key: bool, most_percent: float) -> Iterator
         )
 
 
-def _unparseable_columns(plan: Changes) -> Iterator[Alarm]:
+def _unparseable_columns(plan: FileMerge) -> Iterator[Alarm]:
     if not plan.counts.open_before:
         return
     for header, (failed, parsed) in plan.reader.parse_counts().items():
@@ -120,7 +120,7 @@ def _unparseable_columns(plan: Changes) -> Iterator[Alarm]:
             )
 
 
-def _failed_before(plan: Changes, header: str) -> bool:
+def _failed_before(plan: FileMerge, header: str) -> bool:
     """Whether most of the column's values are unparseable in the open rows already."""
     # A mark also stands on an empty field that got its default.
     query = """

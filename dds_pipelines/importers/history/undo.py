@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from dds_pipelines.core.errors import PermanentError
-from dds_pipelines.importers.history.deliveries import Deliveries, Load
+from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import Diff
 from dds_pipelines.importers.history.splice import Splice, chunks
 from dds_pipelines.importers.history.table import History
@@ -21,7 +21,7 @@ def against_replaced(history: History, valid_from: datetime, loaded_at: datetime
     return Diff(history, *sides)
 
 
-def undo(history: History, load: Load, now: datetime, user: str) -> None:
+def undo(history: History, load: TableLoad, now: datetime, user: str) -> None:
     """Give the delivery's period the rows that it had before. Call it in a transaction."""
     deliveries = Deliveries(history)
     if load.is_adoption:
@@ -40,7 +40,7 @@ def undo(history: History, load: Load, now: datetime, user: str) -> None:
         deliveries.recount(load.valid_from, end)
 
 
-def _changes_of(history: History, load: Load) -> Diff:
+def _changes_of(history: History, load: TableLoad) -> Diff:
     replaced = Deliveries(history).replaced_by(load.loaded_at)
     if replaced is None:
         return Diff.at(history, load.valid_from)

@@ -13,7 +13,7 @@ from dds_pipelines.sources.archives.member import Archive, BadArchive, Limits, M
 from dds_pipelines.sources.archives.zip import open_zip
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import format_of, open_table
-from dds_pipelines.sources.table import Table
+from dds_pipelines.sources.table import TabularFile
 
 _ZIP, _GZIP = b"PK", b"\x1f\x8b"
 _ZIP_STARTS = (_ZIP + b"\3\4", _ZIP + b"\5\6")
@@ -59,7 +59,7 @@ def open_member(
     options: FileOptions,
     expected: Collection[str] = (),
     scratch: Path | None = None,
-) -> Table:
+) -> TabularFile:
     """Read the header of a member. A packed xlsx or Parquet file is unpacked into `scratch`."""
     name = shown(member)
     if isinstance(member, BareFile) or format_of(name, options) in (None, "csv"):

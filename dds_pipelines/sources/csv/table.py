@@ -28,7 +28,7 @@ from dds_pipelines.sources.csv.records import (
 from dds_pipelines.sources.csv.structure import find_structure, refuse_binary
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.footers import without_footer
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import bytes_of, matches, single
 from dds_pipelines.tabular.headers import column_names
 
@@ -36,7 +36,7 @@ BLOCK_BYTES = 4 * 2**20
 _WIDE_COLUMNS = 100
 
 
-class CsvTable(Table):
+class CsvTable(TabularFile):
     """A CSV file whose dialect and header have been found."""
 
     def __init__(

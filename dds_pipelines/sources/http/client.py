@@ -30,7 +30,7 @@ _MAX_REDIRECTS = 10
 _LONGEST_BACKOFF_SECONDS = 60.0
 
 
-class Refused(Unreachable):
+class ErrorStatus(Unreachable):
     """The server answered with an error status."""
 
     def __init__(self, message: str, status: int, shows_data: bool) -> None:
@@ -237,7 +237,7 @@ def error_text(body: object) -> str:
     return redact(" ".join(text.split()))[:300]
 
 
-def _refusal(response: httpx.Response) -> Refused:
+def _refusal(response: httpx.Response) -> ErrorStatus:
     detail = ""
     with suppress(httpx.RequestError, ValueError):
         detail = error_text(loads(b"".join(islice(response.iter_bytes(4096), 4))))
@@ -249,7 +249,7 @@ def _refusal(response: httpx.Response) -> Refused:
         )
     status = f"{shown(response.url)} answered {response.status_code} {response.reason_phrase}"
     message = f"{': '.join(filter(None, (status, detail))).rstrip('. ')}. {remedy}"
-    return Refused(message.rstrip(), response.status_code, bool(detail))
+    return ErrorStatus(message.rstrip(), response.status_code, bool(detail))
 
 
 def _needs_windows_login(response: httpx.Response) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.sources.http.client import Api, Refused, error_text, shown
+from dds_pipelines.sources.http.client import Api, ErrorStatus, error_text, shown
 from dds_pipelines.sources.http.spec import (
     CursorPaging,
     LinkPaging,
@@ -215,7 +215,7 @@ class Pages:
         try:
             with closing(_Keys(None)) as keys:
                 deque(self._read(page, keys), maxlen=0)
-        except Refused as refusal:
+        except ErrorStatus as refusal:
             if refusal.status not in _NO_SUCH_PAGE:
                 raise
         except BadData:

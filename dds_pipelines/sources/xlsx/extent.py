@@ -5,24 +5,24 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from dds_pipelines.sources.xlsx.parts import Places, Run
+from dds_pipelines.sources.xlsx.parts import ElementRun, Places
 
 _SPACE = ord(" ")
 
 
-class Extent(NamedTuple):
+class SheetExtent(NamedTuple):
     """The area and the last line that some rows of a worksheet reach."""
 
     area: int  # no fewer cells than the rectangle around them has
     last_line: int
 
 
-def extent_of(run: Run, line_above: int) -> Extent:
+def extent_of(run: ElementRun, line_above: int) -> SheetExtent:
     """Measure some rows from their XML. A row or cell without `r` follows the one before it."""
     codes, tags = np.frombuffer(run.xml, np.uint8), run.tags()
     rows, cells = run.opening(b"row", tags), run.opening(b"c", tags)
     if not len(tags):
-        return Extent(0, line_above)
+        return SheetExtent(0, line_above)
     signs = np.flatnonzero(codes == ord("="))
     before, after = codes[signs - 1], codes.take(signs + 1, mode="clip")
     spaced = (before <= _SPACE) | (after <= _SPACE)
@@ -40,7 +40,9 @@ def extent_of(run: Run, line_above: int) -> Extent:
     lines = np.concatenate((lines, numbers, [] if len(rows) else [line_above + 1]))
     fullest = np.diff(np.searchsorted(cells, rows), prepend=0, append=len(cells)).max()
     width = int(columns.max(initial=0) + min(fullest, len(cells) - len(columns)))
-    return Extent(int(np.ptp(lines) + 1) * width, int(numbers[-1]) if len(rows) else line_above)
+    return SheetExtent(
+        int(np.ptp(lines) + 1) * width, int(numbers[-1]) if len(rows) else line_above
+    )
 
 
 def _references(codes: npt.NDArray[np.uint8], signs: Places) -> tuple[Places, Places]:

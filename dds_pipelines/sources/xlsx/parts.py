@@ -36,7 +36,7 @@ class SheetEntry(NamedTuple):
     visible: bool
 
 
-class Run(NamedTuple):
+class ElementRun(NamedTuple):
     """Whole elements that follow one another."""
 
     xml: bytes
@@ -141,7 +141,7 @@ class Package:
         return list(found.values())
 
 
-def runs(archive: ZipFile, part: str, parent: bytes, child: bytes) -> Iterator[Run]:
+def runs(archive: ZipFile, part: str, parent: bytes, child: bytes) -> Iterator[ElementRun]:
     """The children of one element, a few megabytes at a time."""
     with archive.open(part) as stream:
         xml = _plain(stream.read(_RUN_BYTES[0]))
@@ -155,10 +155,10 @@ def runs(archive: ZipFile, part: str, parent: bytes, child: bytes) -> Iterator[R
         while not top[0].endswith(b"/>"):
             whole = xml.find(b"<!") % (len(xml) + 1) if b"!" in xml else len(xml)
             if (end := xml.find(closing, 0, whole)) >= 0:
-                yield Run(xml[:end], prefix, declaration)
+                yield ElementRun(xml[:end], prefix, declaration)
                 break
             if (end := xml.rfind(b"<" + prefix + child, 0, whole)) > 0:
-                yield Run(xml[:end], prefix, declaration)
+                yield ElementRun(xml[:end], prefix, declaration)
                 xml = xml[end:]
             if len(xml) > MAX_ELEMENT_BYTES:
                 raise TooLarge("has a row or a text of more than 8 MB")

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from dds_pipelines.sources.xlsx.parts import Places, Run
+from dds_pipelines.sources.xlsx.parts import ElementRun, Places
 
 _SCHEMA = pa.schema([("xml", pa.binary())])
 
@@ -15,7 +15,7 @@ _SCHEMA = pa.schema([("xml", pa.binary())])
 class SharedStrings:
     """Reads only as far as cells have asked, and maps one block at a time into memory."""
 
-    def __init__(self, unread: Iterator[Run], file: IO[bytes]) -> None:
+    def __init__(self, unread: Iterator[ElementRun], file: IO[bytes]) -> None:
         self._unread, self._file = unread, file
         self._firsts = [0]  # the number of each block's first string, and of the next one
         self._blocks: list[tuple[int, int]] = []  # offset and length in the file
@@ -44,7 +44,7 @@ class SharedStrings:
         for _ in self._unread:
             pass
 
-    def _keep(self, run: Run) -> None:
+    def _keep(self, run: ElementRun) -> None:
         cuts = np.append(run.opening(b"si", run.tags()), len(run.xml)).astype(np.int32)
         buffers = [None, pa.py_buffer(cuts), pa.py_buffer(run.xml)]
         strings = pa.Array.from_buffers(pa.binary(), len(cuts) - 1, buffers)

@@ -17,7 +17,7 @@ from dds_pipelines.core.errors import BadData, suggest
 from dds_pipelines.sources.csv.records import Opener
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.footers import without_footer
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.sources.table_shape import (
     SAMPLE_ROWS,
     Lines,
@@ -28,7 +28,7 @@ from dds_pipelines.sources.table_shape import (
 )
 from dds_pipelines.sources.xlsx.cells import mixed
 from dds_pipelines.sources.xlsx.parts import Package, SheetEntry, TooLarge
-from dds_pipelines.sources.xlsx.windows import NO_RESULT, Window, windows
+from dds_pipelines.sources.xlsx.windows import NO_RESULT, SheetWindow, windows
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.headers import column_names, name_key
 
@@ -67,7 +67,7 @@ class _Found(NamedTuple):
     top: list[Row]
 
 
-class XlsxTable(Table):
+class XlsxTable(TabularFile):
     """A worksheet whose header has been found."""
 
     def __init__(
@@ -125,7 +125,7 @@ class XlsxTable(Table):
         remedy = suggest(wanted, [sheet.name for sheet in sheets])
         raise BadData(f'{self.file} has no sheet "{wanted}". {remedy}')
 
-    def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[Window, None, None]:
+    def _windows(self, sheet: SheetEntry, width: int = 0) -> Generator[SheetWindow, None, None]:
         mark_formulas = NO_RESULT not in self.options.missing
         with (
             self._archive() as archive,
@@ -207,7 +207,7 @@ class XlsxTable(Table):
         return grid.where(~repeats)
 
 
-def _grid(window: Window) -> _Grid:
+def _grid(window: SheetWindow) -> _Grid:
     columns = {
         place: mixed(cells)
         for place, cells in enumerate(zip(*window.rows, strict=True), window.first_column)

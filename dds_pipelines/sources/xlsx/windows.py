@@ -22,7 +22,7 @@ from python_calamine import CalamineWorkbook
 
 from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.sources.xlsx.extent import extent_of
-from dds_pipelines.sources.xlsx.parts import MAX_ELEMENT_BYTES, Package, Run, TooLarge, runs
+from dds_pipelines.sources.xlsx.parts import MAX_ELEMENT_BYTES, ElementRun, Package, TooLarge, runs
 from dds_pipelines.sources.xlsx.strings import SharedStrings
 from dds_pipelines.tabular.arrays import bytes_of, offsets_of
 
@@ -43,7 +43,7 @@ _FORMULA_ALONE = re.compile(
 _CELL_TYPE = re.compile(rb"""\st=["'](\w*)["']""")
 
 
-class Window(NamedTuple):
+class SheetWindow(NamedTuple):
     """A rectangle of cells from a worksheet."""
 
     first_line: int
@@ -53,7 +53,7 @@ class Window(NamedTuple):
 
 def windows(
     archive: ZipFile, package: Package, part: str, mark_formulas: bool = False
-) -> Generator[Window, None, None]:
+) -> Generator[SheetWindow, None, None]:
     """Read a worksheet from top to bottom, one window at a time."""
     with tempfile.TemporaryFile() as file:
         unread = package.strings_part and runs(archive, package.strings_part, b"sst", b"si")
@@ -65,7 +65,7 @@ def windows(
         strings.finish()
 
 
-def _with_marked_formulas(run: Run) -> Run:
+def _with_marked_formulas(run: ElementRun) -> ElementRun:
     """calamine reads a formula without a saved result as an empty cell."""
 
     def marked(cell: re.Match[bytes]) -> bytes:
@@ -78,7 +78,9 @@ def _with_marked_formulas(run: Run) -> Run:
     return run._replace(xml=_FORMULA_ALONE.sub(marked, run.xml)) if has_formulas else run
 
 
-def _excerpts(package: Package, rows: Iterator[Run], strings: SharedStrings) -> Iterator[BytesIO]:
+def _excerpts(
+    package: Package, rows: Iterator[ElementRun], strings: SharedStrings
+) -> Iterator[BytesIO]:
     line = 0
     for whole in rows:
         waiting = [whole]
@@ -94,14 +96,14 @@ def _excerpts(package: Package, rows: Iterator[Run], strings: SharedStrings) -> 
             line = extent.last_line
 
 
-def _load(excerpt: BytesIO) -> Window:
+def _load(excerpt: BytesIO) -> SheetWindow:
     with CalamineWorkbook.from_filelike(excerpt) as book:
         sheet = book.get_sheet_by_index(0, load_merged_cells=False)
     row, column = sheet.start or (0, 0)
-    return Window(row + 1, column, sheet.to_python(preserve_errors=True, empty_as_none=True))
+    return SheetWindow(row + 1, column, sheet.to_python(preserve_errors=True, empty_as_none=True))
 
 
-def _with_own_strings(run: Run, strings: SharedStrings) -> tuple[bytes, bytes] | None:
+def _with_own_strings(run: ElementRun, strings: SharedStrings) -> tuple[bytes, bytes] | None:
     """The rows with their strings numbered anew, and those strings. None if they are too long."""
     pieces = _SHARED.split(run.xml)
     numbers = np.fromiter(map(int, pieces[2::3]), np.int64)
@@ -122,7 +124,7 @@ def _numerals(bits: int) -> npt.NDArray[np.object_]:
     return np.arange(2**bits).astype("S").astype(object)
 
 
-def _halves(run: Run) -> list[Run]:
+def _halves(run: ElementRun) -> list[ElementRun]:
     rows = run.opening(b"row", run.tags())
     if len(rows) < 2:
         raise TooLarge("has a row with more than 8 MB of text, or with cells far outside it")

@@ -16,7 +16,7 @@ from dds_pipelines.project import salvage
 from dds_pipelines.web.access.model import Account
 
 
-class Authored(NamedTuple):
+class AuthoredFile(NamedTuple):
     """A job, template or block that has an author."""
 
     noun: str
@@ -24,9 +24,9 @@ class Authored(NamedTuple):
     path: Path
 
 
-def by_author(project_folder: ProjectFolder) -> defaultdict[str, list[Authored]]:
+def by_author(project_folder: ProjectFolder) -> defaultdict[str, list[AuthoredFile]]:
     """Each author's jobs, templates and blocks, the broken ones included."""
-    loader, found = ConfigLoader(project_folder), defaultdict[str, list[Authored]](list)
+    loader, found = ConfigLoader(project_folder), defaultdict[str, list[AuthoredFile]](list)
     for noun, folder in (
         ("job", loader.exports),
         ("template", loader.templates),
@@ -34,7 +34,7 @@ def by_author(project_folder: ProjectFolder) -> defaultdict[str, list[Authored]]
     ):
         for name in folder.names:
             if author := salvage(project_folder, folder.path(name), "author"):
-                found[author.strip().lower()].append(Authored(noun, name, folder.path(name)))
+                found[author.strip().lower()].append(AuthoredFile(noun, name, folder.path(name)))
     return found
 
 
@@ -43,7 +43,7 @@ def hand_over(
     email: str,
     successor: Account | None,
     audit: Callable[[str, str, str], None],
-) -> Sequence[Authored]:
+) -> Sequence[AuthoredFile]:
     """Give what `email` has written to the successor or, without one, to the admins.
 
     Returns what was handed over. A file that does not parse cannot be edited, and stays.

@@ -21,7 +21,7 @@ from dds_pipelines.storage.durable import sync
 from dds_pipelines.storage.file_locks import exclusive
 from dds_pipelines.web.access.accounts import Accounts
 from dds_pipelines.web.access.model import Refused
-from dds_pipelines.web.forms.fields import FLAG, NUMBER, Format, whole_number
+from dds_pipelines.web.forms.fields import FLAG, NUMBER, FieldFormat, whole_number
 from dds_pipelines.web.toolkit.errors import FormErrors, NotFound
 from dds_pipelines.web.toolkit.request_context import RequestContext
 
@@ -52,7 +52,7 @@ class Kind:
     noun: str
     folder: Callable[[ConfigLoader], ConfigFolder[Any]]
     # By their place in the file, such as `retry.max_attempts`.
-    fields: Mapping[str, Format]
+    fields: Mapping[str, FieldFormat]
 
 
 class Document:

@@ -12,7 +12,7 @@ from dds_pipelines.config.validation import adapter
 
 
 @dataclass(frozen=True)
-class Format:
+class FieldFormat:
     """Converts between a config value and the text in its form field."""
 
     show: Callable[[Any], str]
@@ -58,7 +58,7 @@ def _joined(value: Any) -> str:
     )
 
 
-def _pairs(values: Format) -> Format:
+def _pairs(values: FieldFormat) -> FieldFormat:
     def show(mapping: Any) -> str:
         pairs = mapping.items() if isinstance(mapping, Mapping) else ()
         return "\n".join(f"{key} = {values.show(value)}" for key, value in pairs)
@@ -74,16 +74,16 @@ def _pairs(values: Format) -> Format:
             mapping[key] = values.read(value)
         return mapping or None
 
-    return Format(show, read)
+    return FieldFormat(show, read)
 
 
-LINE = Format(_line, lambda text: text or None)
-PROSE = Format(_text, lambda text: text or None)
-FLAG = Format(_flag, bool)
-NUMBER = Format(_line, whole_number)
+LINE = FieldFormat(_line, lambda text: text or None)
+PROSE = FieldFormat(_text, lambda text: text or None)
+FLAG = FieldFormat(_flag, bool)
+NUMBER = FieldFormat(_line, whole_number)
 # Browsers send a time without its zero seconds.
-TIME = Format(lambda value: re.sub(r"(T\d\d:\d\d):00$", r"\1", _line(value)), LINE.read)
-LIST = Format(_joined, lambda text: split_list(text) or None)
-ADDRESSES = Format(_joined, lambda text: re.findall(r"[^\s,;]+", text) or None)
+TIME = FieldFormat(lambda value: re.sub(r"(T\d\d:\d\d):00$", r"\1", _line(value)), LINE.read)
+LIST = FieldFormat(_joined, lambda text: split_list(text) or None)
+ADDRESSES = FieldFormat(_joined, lambda text: re.findall(r"[^\s,;]+", text) or None)
 LABELS = _pairs(LINE)
 CONDITIONS = _pairs(LIST)

@@ -13,8 +13,8 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways import (
     NONE,
     Gateway,
-    Grid,
     GridRow,
+    InventoryGrid,
     InventorySlice,
     Select,
     describe_years,
@@ -50,7 +50,7 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
     except InvalidConfig:
         return broken_page(context, "gateway", name)
     found, search = _read(gateway), context.query.get("q", "")
-    grid = Grid([], []) if isinstance(found, str) else found
+    grid = InventoryGrid([], []) if isinstance(found, str) else found
     rows = [row for row in sorted(grid.rows, key=_is_fine) if matches(search, row.label)]
     page = page_of(context, rows, _TENANTS_PER_PAGE)
     return context.page(
@@ -145,7 +145,7 @@ def glances(gateways: Sequence[Gateway]) -> dict[str, dict[str, object]]:
     }
 
 
-def _glance(grid: Grid | str) -> dict[str, object]:
+def _glance(grid: InventoryGrid | str) -> dict[str, object]:
     if isinstance(grid, str):
         return {"trouble": grid}
     rows = sorted(grid.rows, key=_is_fine)[:_GLANCE_TENANTS]
@@ -156,7 +156,7 @@ def _glance(grid: Grid | str) -> dict[str, object]:
     return {"grid": corner, "whole": grid if is_part else None}
 
 
-def _read(gateway: Gateway) -> Grid | str:
+def _read(gateway: Gateway) -> InventoryGrid | str:
     try:
         return grid_of(gateway)
     except (DdsError, psycopg.Error) as error:

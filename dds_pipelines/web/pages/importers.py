@@ -7,10 +7,10 @@ from starlette.responses import Response
 
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.importers import (
-    Change,
     Diff,
     Importer,
     Inbox,
+    RowChange,
     importer_names,
     inbox_state,
     load_importer,
@@ -35,7 +35,7 @@ _CHANGES_SHOWN, _CLOSED_SHOWN = 100, 5
 
 class _Changes(NamedTuple):
     table: str
-    rows: Sequence[Change]
+    rows: Sequence[RowChange]
     # The key after which the next page starts, if there is one.
     last: str | None
 

@@ -33,7 +33,7 @@ from dds_pipelines.web.toolkit.rendering import HEADERS
 from dds_pipelines.web.toolkit.request_context import RequestContext
 from dds_pipelines.web.toolkit.routing import Routes
 from dds_pipelines.web.widgets.chart import Chart, Line, draw
-from dds_pipelines.web.widgets.sampling import Sample, first_rows, is_cut, sample
+from dds_pipelines.web.widgets.sampling import SeriesSummary, first_rows, is_cut, sample
 
 routes = Routes()
 
@@ -174,7 +174,7 @@ def _shown(context: RequestContext, data: Preview, zone: ZoneInfo) -> dict[str, 
 
 
 def _charts(
-    series: Sequence[Series], samples: Sequence[Sample], window: Window, zone: ZoneInfo
+    series: Sequence[Series], samples: Sequence[SeriesSummary], window: Window, zone: ZoneInfo
 ) -> list[Chart]:
     """Draw one chart per variety, since volts and kilowatt-hours cannot share an axis."""
     lines: dict[str, list[Line]] = {}

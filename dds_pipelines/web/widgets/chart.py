@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from dds_pipelines.core.calendars import Calendar, Period, Window
-from dds_pipelines.web.widgets.sampling import SLOTS, Sample
+from dds_pipelines.web.widgets.sampling import SLOTS, SeriesSummary
 
 LEFT, TOP, HEIGHT = 80, 10, 220
 _MOST_TIME_LABELS = 9
@@ -28,7 +28,7 @@ class Line:
     """One series in a chart."""
 
     heading: str
-    sample: Sample
+    sample: SeriesSummary
     # The spacing of its values, if the catalogue states one.
     interval: timedelta | None
 

@@ -17,7 +17,7 @@ TABLE_ROWS = 500
 
 
 @dataclass
-class Sample:
+class SeriesSummary:
     """A summary of one series. Each slot of time keeps its extremes, so that no peak is lost."""
 
     count: int = 0
@@ -47,16 +47,16 @@ class Sample:
 
 def sample(
     batches: Iterable[pa.RecordBatch], wanted: Iterable[int], window: Window
-) -> list[Sample]:
+) -> list[SeriesSummary]:
     """Summarise each series whose number is `wanted`. Its values must come in time order."""
-    samples = {number: Sample() for number in wanted}
+    samples = {number: SeriesSummary() for number in wanted}
     for batch in batches:
         for number in set(pc.unique(batch["series"]).to_pylist()) & samples.keys():
             samples[number].add(batch.filter(pc.equal(batch["series"], number)), window)
     return list(samples.values())
 
 
-def first_rows(samples: list[Sample]) -> list[tuple[int, list[str]]]:
+def first_rows(samples: list[SeriesSummary]) -> list[tuple[int, list[str]]]:
     """The earliest times, each with one cell per series. Values of the same time share a cell."""
     rows: dict[int, list[list[str]]] = defaultdict(lambda: [[] for _ in samples])
     for column, one in enumerate(samples):
@@ -68,7 +68,7 @@ def first_rows(samples: list[Sample]) -> list[tuple[int, list[str]]]:
     return [(time, [" | ".join(cell) for cell in rows[time]]) for time in times]
 
 
-def is_cut(samples: list[Sample]) -> bool:
+def is_cut(samples: list[SeriesSummary]) -> bool:
     """Whether `first_rows` leaves times out. Series at different times add up."""
     times = {time for one in samples for time, _ in one.head}
     return len(times) > TABLE_ROWS or any(one.count > TABLE_ROWS for one in samples)

@@ -10,7 +10,7 @@ from dds_pipelines.gateways.refresh.apply import _Refresh
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.sources.connector_source import ConnectorSource
 from dds_pipelines.gateways.sources.sql.source import SqlSource
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines_tests.gateways.model.erp import (
     BY_TENANT,
     BY_YEAR,
@@ -28,8 +28,8 @@ MOMENTS = {
     "taking stock": [(Comparison, "compare")],
     "noting the stock": [(Comparison, "note")],
     "reading": [(SqlSource, "extract"), (ConnectorSource, "extract")],
-    "publishing": [(Publisher, "publish")],
-    "a later stage": [(Publisher, "_run")],
+    "publishing": [(Committer, "publish")],
+    "a later stage": [(Committer, "_run")],
     "recording": [(_Refresh, "_record")],
 }
 AFTER_READING = ("publishing", "a later stage", "recording")

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from dds_pipelines.gateways.staging import commit as publish
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines_tests.gateways.refresh.test_races import refresh
 from dds_pipelines_tests.gateways.refresh.test_refresh import LINES, trigger
 from dds_pipelines_tests.interleaving import interleave
@@ -104,7 +104,7 @@ def test_a_date_that_is_corrected_between_two_overlapping_reads(either, monkeypa
 
     either.run()
     either.sql("INSERT INTO postings VALUES (6, 'a', '2024-12-31')")
-    interleave(monkeypatch, Publisher, "publish", correct_and_refresh)
+    interleave(monkeypatch, Committer, "publish", correct_and_refresh)
     either.run()
     assert places(either) == either.sql(PLACES)
 
@@ -114,7 +114,7 @@ def test_a_load_that_an_inventory_has_overtaken_is_outdated(erp, monkeypatch):
         erp.sql("UPDATE postings SET note = 'newer' WHERE id = 1")
         subprocess.run([*refresh(erp)[:-2], "inventory", "erp"], check=True)
 
-    interleave(monkeypatch, Publisher, "publish", edit_and_look)
+    interleave(monkeypatch, Committer, "publish", edit_and_look)
     erp.run()
     assert erp.troubles("--cached") == {("a", 2023): "outdated"}
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dds_pipelines.gateways.refresh.apply import _Refresh
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
@@ -27,7 +27,7 @@ def test_a_slow_run_does_not_overwrite_the_rows_of_a_later_one(erp, monkeypatch)
         erp.sql("UPDATE postings SET note = 'newer'")
         subprocess.run(refresh(erp), check=True)
 
-    interleave(monkeypatch, Publisher, "publish", overtake)
+    interleave(monkeypatch, Committer, "publish", overtake)
     assert erp.loaded() == set()
     assert erp.staged("note") == ["newer"] * 5
 
@@ -37,7 +37,7 @@ def test_a_later_run_replaces_rows_that_were_loaded_while_it_read(erp, monkeypat
     erp.project.sql("DELETE FROM staging.postings")
     meanwhile = """INSERT INTO staging.postings VALUES (1, 9, 'a', NULL, 0, '', 'a', 2023);
         UPDATE staging._dds_slices SET loaded_at = loaded_at + '1 ms'"""
-    interleave(monkeypatch, Publisher, "publish", lambda: erp.project.sql(meanwhile))
+    interleave(monkeypatch, Committer, "publish", lambda: erp.project.sql(meanwhile))
     erp.run()
     assert erp.staged() == [1, 2, 3, 4, 5]
 
@@ -45,7 +45,7 @@ def test_a_later_run_replaces_rows_that_were_loaded_while_it_read(erp, monkeypat
 def test_a_forced_run_does_not_yield_to_one_that_loaded_nothing(erp, monkeypatch):
     erp.run()
     erp.project.sql(f"{OWN_WRITES}; UPDATE staging.postings SET note = 'damaged'")
-    interleave(monkeypatch, Publisher, "publish", lambda: subprocess.run(refresh(erp), check=True))
+    interleave(monkeypatch, Committer, "publish", lambda: subprocess.run(refresh(erp), check=True))
     assert len(erp.loaded("--force")) == 4
     assert "damaged" not in erp.staged("note")
 
@@ -80,7 +80,7 @@ def test_a_run_that_waits_for_a_truncate_doubles_nothing(erp, monkeypatch, day):
         others.append(pool.submit(let_it_commit_once_we_wait))
 
     with ThreadPoolExecutor(2) as pool, connect(erp.project.url) as holder:
-        interleave(monkeypatch, Publisher, "publish", begin_truncate)
+        interleave(monkeypatch, Committer, "publish", begin_truncate)
         erp.run()
     assert [other.exception() for other in others] == [None, None]
     assert erp.staged() == [1, 2, 3, 4, 5, 6]

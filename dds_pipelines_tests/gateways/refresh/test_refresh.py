@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from dds_pipelines.gateways.sources.sql.source import SqlSource
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
 from dds_pipelines_tests.interleaving import interleave
@@ -310,7 +310,7 @@ def test_a_column_that_is_widened_after_the_reading_gets_the_right_values(source
     source.sql("CREATE TABLE postings AS SELECT 7::bigint AS id, 'a' AS tenant, 2024 AS year")
     source.configure({"postings": {"year_column": "year"}})
     widen = "ALTER TABLE staging.postings ALTER id TYPE numeric"
-    interleave(monkeypatch, Publisher, "publish", lambda: source.project.sql(widen))
+    interleave(monkeypatch, Committer, "publish", lambda: source.project.sql(widen))
     source.run()
     assert source.staged() == [7]
 

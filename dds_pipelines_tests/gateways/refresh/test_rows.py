@@ -8,7 +8,7 @@ import pytest
 
 from dds_pipelines.gateways.refresh.key_ranges import KeyRanges, within
 from dds_pipelines.gateways.staging import transaction
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
 from dds_pipelines_tests.interleaving import interleave
 
@@ -109,7 +109,7 @@ def test_ranges_are_not_applied_to_what_an_earlier_run_has_loaded_since(ledger, 
     meanwhile = f"""{OWN_WRITES}; UPDATE staging.postings SET note = 'older' WHERE id = 1500;
         UPDATE staging._dds_slices SET loaded_at = loaded_at + '1 ms', fingerprint = 'other'"""
     ledger.sql(NIGHT)
-    interleave(monkeypatch, Publisher, "publish", lambda: ledger.project.sql(meanwhile))
+    interleave(monkeypatch, Committer, "publish", lambda: ledger.project.sql(meanwhile))
     ledger.run()
     assert is_mirrored(ledger)
 

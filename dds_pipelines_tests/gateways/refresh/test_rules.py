@@ -13,14 +13,14 @@ from sqlalchemy.dialects import mssql
 
 from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
 from dds_pipelines.gateways.refresh.routing import spill_batch
-from dds_pipelines.gateways.refresh.spill_file import Layout, SpillFile, TableSpill
+from dds_pipelines.gateways.refresh.spill_file import SpilledFields, SpillFile, TableSpill
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
 from dds_pipelines.gateways.sources.sql.dialects.generic_types import source_column
 from dds_pipelines.gateways.sources.sql.dialects.postgres import Postgres
 from dds_pipelines.gateways.staging.names import staged_column_name
-from dds_pipelines.gateways.staging.widening import widest
+from dds_pipelines.storage.widening import widest
 
 STARTS = st.dates(date(2001, 1, 1), date(2001, 12, 31)).map(lambda day: f"{day:%m-%d}")
 TYPES = st.sampled_from(
@@ -104,7 +104,7 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
         assert set(spill.slices) == {row[:2] for row in everything}
         for key in list(spill.slices):
             own = [row[2:] for row in everything if TenantYear(*row[:2]) == key]
-            chunks = spill.chunks([key])[Layout(("note", "amount"))]
+            chunks = spill.chunks([key])[SpilledFields(("note", "amount"))]
             lines = b"".join(data for data, _ in chunks).decode().split("\n")[:-1]
             fields = [line.replace("\\n", "\n").replace("\\r", "\r").split("\t") for line in lines]
             assert [(row[3], Decimal(row[4])) for row in fields] == own

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dds_pipelines.gateways.staging.commit import Publisher
+from dds_pipelines.gateways.staging.commit import Committer
 from dds_pipelines.storage.connections import connect
 from dds_pipelines.storage.programs import find_programs, newest_version
 from dds_pipelines_tests.gateways.refresh.test_refresh import ALL
@@ -106,7 +106,7 @@ def test_gateways_that_share_a_table_each_mend_their_own_rows(erp):
 def test_a_write_during_a_refresh_is_not_forgotten(erp, monkeypatch):
     erp.run()
     plant = "INSERT INTO staging.postings VALUES (1, 9, 'a', NULL, 0, '', 'a', 2024)"
-    interleave(monkeypatch, Publisher, "publish", lambda: erp.project.sql(plant))
+    interleave(monkeypatch, Committer, "publish", lambda: erp.project.sql(plant))
     erp.sql("UPDATE postings SET note = 'new' WHERE id = 1")
     erp.run()
     assert erp.troubles("--cached") == dict.fromkeys(ONE, "damaged")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from dds_pipelines.importers.config.loader import load_importer
-from dds_pipelines.importers.run import Request, import_deliveries
+from dds_pipelines.importers.run import ImportRequest, import_deliveries
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines_tests.importers.conftest import COLUMNS, OPEN, many, units, zipped
@@ -17,7 +17,9 @@ SNAPSHOTS += [(7, 24, 7), (4, 16, 4), (5, 0, 5), (18, 14, 18), (8, 8, 8)]
 
 def import_files(project, paths, **worker):
     importer = load_importer(project.project_folder, "register")
-    request = Request(trigger="adhoc", deliveries=[importer.inbox.given(str(p)) for p in paths])
+    request = ImportRequest(
+        trigger="adhoc", deliveries=[importer.inbox.given(str(p)) for p in paths]
+    )
     with Worker(importer.project_folder, **worker) as owner:
         return list(import_deliveries(importer, owner, request))
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dds_pipelines.importers.delivery import reading
-from dds_pipelines.importers.history.changes import Changes
+from dds_pipelines.importers.history.changes import FileMerge
 from dds_pipelines.sources.archives import zip as zips
 from dds_pipelines_tests.importers.conftest import zipped
 
@@ -70,8 +70,8 @@ def dying(step):
 
     with pytest.MonkeyPatch.context() as patch:
         if step["fault"] in ("connection", "death"):
-            patch.setattr(Changes, "write", mortal(Changes.write))
-            patch.setattr(Changes, "close_missing", mortal(Changes.close_missing))
+            patch.setattr(FileMerge, "write", mortal(FileMerge.write))
+            patch.setattr(FileMerge, "close_missing", mortal(FileMerge.close_missing))
         yield
 
 

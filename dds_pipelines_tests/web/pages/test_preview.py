@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dds_pipelines.core.calendars import Window, microseconds
 from dds_pipelines.web.widgets.chart import HEIGHT, TOP, Line, draw
-from dds_pipelines.web.widgets.sampling import TABLE_ROWS, Sample, first_rows, sample
+from dds_pipelines.web.widgets.sampling import TABLE_ROWS, SeriesSummary, first_rows, sample
 from dds_pipelines_tests.web.conftest import problems_on
 from dds_pipelines_tests.web.plant import AUTHOR, DAY, JOB, STRANGER
 
@@ -92,7 +92,7 @@ def test_the_table_shows_no_blank_where_a_value_was_merely_cut_off():
 
 @pytest.mark.parametrize("level", [123_456_789, 1.2345e15, 1.2345e-9])
 def test_the_marks_of_an_axis_can_be_told_apart(level):
-    values = Sample()
+    values = SeriesSummary()
     values.low[0], values.high[0] = level, level * 1.0000001
     day = Window(datetime(2024, 5, 1, tzinfo=UTC), datetime(2024, 5, 2, tzinfo=UTC))
     labels = [label for _, label in draw("", [Line("", values, None)], day, UTC).value_marks]

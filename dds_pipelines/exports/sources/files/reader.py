@@ -27,7 +27,7 @@ from dds_pipelines.exports.sources.files.stillness import state_of, while_still
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.folders import find_files
-from dds_pipelines.sources.table import Table
+from dds_pipelines.sources.table import TabularFile
 from dds_pipelines.tabular.headers import Wildcard
 
 _PLAIN_POINT, _PLAIN_VARIETY = PointSpec(), VarietySpec()
@@ -107,7 +107,7 @@ class FileReader:
                 found.update(names)
         return {tuple(name.split(JOINT)) for name in found}
 
-    def _names_in(self, table: Table) -> list[str]:
+    def _names_in(self, table: TabularFile) -> list[str]:
         found: set[str] = set()
         for batch in FileRows(table, self.spec).batches(self.spec.naming):
             self.watch.check_cancelled()
@@ -160,7 +160,7 @@ class FileReader:
             )
 
     @contextmanager
-    def _table(self, path: Path, columns: Sequence[str]) -> Iterator[Table]:
+    def _table(self, path: Path, columns: Sequence[str]) -> Iterator[TabularFile]:
         """The file's table, which must have these columns and those of the times."""
         spec, name = self.spec, self.project_folder.label(path)
         needed = dict.fromkeys([*spec.time_column, *spec.end_column, *columns])

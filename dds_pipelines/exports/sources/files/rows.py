@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dds_pipelines.exports.config.source_spec import MONTH, FileSource, read_interval
-from dds_pipelines.exports.sources.files.time_columns import Stamps, TimeColumns
+from dds_pipelines.exports.sources.files.time_columns import RowTimes, TimeColumns
 from dds_pipelines.sources.resemblance import kind_of
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import first_row
 from dds_pipelines.tabular.cells import as_text
 
@@ -20,7 +20,7 @@ _OBIS_CODE = re.compile(r"(\d+-\d+:)?\d+\.\d\d?\.\d\d?")
 class FileRows:
     """Reads a table without the rows of units or labels that stand below its header."""
 
-    def __init__(self, table: Table, spec: FileSource) -> None:
+    def __init__(self, table: TabularFile, spec: FileSource) -> None:
         self.table, self._spec = table, spec
         monthly = MONTH in map(read_interval, spec.intervals)
         self._starts = TimeColumns(table, spec.time_column, spec, monthly=monthly)
@@ -34,7 +34,7 @@ class FileRows:
             yield top.where(np.arange(len(top)) >= self._count_labels(top))
         yield from batches
 
-    def stamps(self, batch: Batch) -> Stamps:
+    def stamps(self, batch: Batch) -> RowTimes:
         """A time that cannot be read is an error, since its row could belong to any window."""
         stamps = self._starts.read(batch)
         self._starts.refuse_unreadable(batch, stamps)

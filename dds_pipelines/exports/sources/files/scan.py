@@ -22,7 +22,7 @@ from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.time_checks import SeriesOfRows, TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import RowIndex, flag_text, float_text
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import first_row, tidy
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.parsing import ColumnParser
@@ -43,7 +43,7 @@ class _Timed(NamedTuple):
     lengths: Numbers | None  # of the rows that state their end
 
 
-def row_names(batch: Batch, table: Table, spec: FileSource) -> pa.Array:
+def row_names(batch: Batch, table: TabularFile, spec: FileSource) -> pa.Array:
     """Each row's point, variety or both. Null where one is empty."""
 
     def name_in(columns: tuple[str, ...]) -> pa.Array:
@@ -85,7 +85,7 @@ class FileScan:
             return extremes is None
         return extremes[0] < self._near[1] and extremes[1] >= self._near[0]
 
-    def read(self, table: Table, origin: int) -> Iterator[Readings]:
+    def read(self, table: TabularFile, origin: int) -> Iterator[Readings]:
         """`origin` is the file's number from `Findings.add_files`."""
         parsers = {name: table.parser(Column(name, "decimal")) for name, _ in self._series}
         for batch, written, lengths in self._timed_batches(table):
@@ -97,7 +97,7 @@ class FileScan:
                     yield self._timeline.in_utc(readings, local, stated)
         yield from self._timeline.rest(self._extent)
 
-    def try_times(self, table: Table) -> None:
+    def try_times(self, table: TabularFile) -> None:
         for batch, written, _ in self._timed_batches(table):
             for rows, *_ in self._timeline.wanted(written):
                 batch.where(rows).refuse_faults()
@@ -107,7 +107,7 @@ class FileScan:
         parts = [(spec.point_column, series.point), (spec.variety_column, series.variety)]
         return JOINT.join(name for columns, name in parts if columns)
 
-    def _timed_batches(self, table: Table) -> Iterator[_Timed]:
+    def _timed_batches(self, table: TabularFile) -> Iterator[_Timed]:
         """Each batch with its checked timestamps. After the last, `_extent` describes the file."""
         spec, rows, midnights = self._spec, FileRows(table, self._spec), Midnights()
         checks = TimeChecks(spec, self._file, self._timeline, table.file)
@@ -132,7 +132,7 @@ class FileScan:
             self._extent = Extent(min(extremes), max(extremes), newest_first=direction < 0)
             checks.whole_file(self._extent)
 
-    def _series_of_rows(self, batch: Batch, table: Table) -> SeriesOfRows:
+    def _series_of_rows(self, batch: Batch, table: TabularFile) -> SeriesOfRows:
         names = pa.repeat("", len(batch))
         if self._spec.naming:
             names = row_names(batch, table, self._spec)
@@ -140,7 +140,7 @@ class FileScan:
 
     def _readings(
         self,
-        table: Table,
+        table: TabularFile,
         batch: Batch,
         times: Numbers,
         parsers: Mapping[str, ColumnParser],

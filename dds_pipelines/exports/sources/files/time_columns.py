@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.exports.series.clocks import DAY, HOUR
 from dds_pipelines.exports.series.readings import Mask, Numbers
-from dds_pipelines.sources.table import Batch, Table
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import keep, matches, tidy
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column, Notation
@@ -31,7 +31,7 @@ _MIDNIGHT = r"[T ]00:00(:00(\.0+)?)?$"
 _WHOLE_DAY = r"^(1 day, 0:00:00|1900-01-01|1899-12-31)$"
 
 
-class Stamps(NamedTuple):
+class RowTimes(NamedTuple):
     """The times of a batch's rows."""
 
     cells: pa.Array  # as written; two columns are joined by a space
@@ -44,7 +44,7 @@ class TimeColumns:
     """Parses one or two columns of a table that together hold a time or a range."""
 
     def __init__(
-        self, table: Table, names: Sequence[str], notation: Notation, *, monthly: bool = False
+        self, table: TabularFile, names: Sequence[str], notation: Notation, *, monthly: bool = False
     ) -> None:
         """With `monthly`, a month such as 2024-01 is a time too."""
         self._table, self.names = table, names
@@ -53,22 +53,22 @@ class TimeColumns:
         formats = MONTH_FORMATS if monthly else ()
         self._months = [ColumnParser(self._plain.column, Notation(time_format=f)) for f in formats]
 
-    def read(self, batch: Batch) -> Stamps:
+    def read(self, batch: Batch) -> RowTimes:
         try:
             return self._read(self._cells(batch))
         except Ambiguous as error:
             raise Ambiguous(f"{self._place(batch, error.row)}: {error}") from None
 
-    def refuse_unreadable(self, batch: Batch, stamps: Stamps) -> None:
+    def refuse_unreadable(self, batch: Batch, stamps: RowTimes) -> None:
         for row in np.flatnonzero(stamps.unreadable)[:1].tolist():
             why = self._plain.explain(as_text(stamps.cells)[row].as_py())
             fault = batch.faults.get(int(batch.lines[row]))
             raise BadData(fault or f"{self._place(batch, row)}: {why}")
 
-    def _read(self, cells: pa.Array) -> Stamps:
+    def _read(self, cells: pa.Array) -> RowTimes:
         (times, invalid), ends = self._plain.parse_times(cells), None
         if not invalid.true_count:
-            return Stamps(cells, times, None, np.zeros(len(cells), bool))
+            return RowTimes(cells, times, None, np.zeros(len(cells), bool))
         rest = keep(as_text(cells), invalid)
         first, second = _halves(rest)
         if second.null_count < len(second):
@@ -76,7 +76,7 @@ class TimeColumns:
             times = times.otherwise(Times(*(keep(part, ends.local.is_valid()) for part in starts)))
         for parser in self._months:
             times = times.otherwise(parser.parse_times(rest)[0])
-        return Stamps(cells, times, ends, np.asarray(pc.and_(invalid, times.local.is_null())))
+        return RowTimes(cells, times, ends, np.asarray(pc.and_(invalid, times.local.is_null())))
 
     def _cells(self, batch: Batch) -> pa.Array:
         if len(self.names) == 1:

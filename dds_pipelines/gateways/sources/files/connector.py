@@ -33,7 +33,7 @@ from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.folders import PACKED, File, Folder, path_pattern
-from dds_pipelines.sources.table import Table as FileTable
+from dds_pipelines.sources.table import TabularFile as FileTable
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.headers import name_key
 

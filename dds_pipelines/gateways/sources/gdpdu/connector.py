@@ -20,7 +20,7 @@ from dds_pipelines.gateways.sources.folders import (
     warn_of_unused_encodings,
     with_file_and_line,
 )
-from dds_pipelines.gateways.sources.gdpdu.index import Described, Layout, read_index
+from dds_pipelines.gateways.sources.gdpdu.index import DescribedTable, RecordFormat, read_index
 from dds_pipelines.gateways.sources.gdpdu.spec import GdpduGateway, GdpduTable
 from dds_pipelines.gateways.sources.gdpdu.values import typed_batches
 from dds_pipelines.gateways.sources.model import TableUnfit
@@ -35,10 +35,10 @@ class _Part:
     index: File
     tenant: str | None
     year: int | None
-    described: Described
+    described: DescribedTable
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> RecordFormat:
         if isinstance(layout := self.described.layout, DdsError):
             raise layout
         return layout
@@ -155,7 +155,9 @@ class GdpduConnector(Connector):
     def _fitted(self, table: Table) -> Table:
         """A pattern's date and the gateway's tenant hold only for the tables that have them."""
         layouts = (part.described.layout for part in self._parts[table.name])
-        names = {f.column.name for one in layouts if isinstance(one, Layout) for f in one.fields}
+        names = {
+            f.column.name for one in layouts if isinstance(one, RecordFormat) for f in one.fields
+        }
         roles = ("date_column", "year_column", "period_column")
         changes: dict[str, object] = {r: None for r in roles if getattr(table.spec, r) not in names}
         if not (_spec_of(table).via or names.issuperset(tenant_columns(self._spec, table))):
@@ -202,7 +204,7 @@ def _name_in_index(table: Table) -> str:
     return _spec_of(table).table or table.name
 
 
-def _columns(table: Table, layouts: list[Layout]) -> list[Column]:
+def _columns(table: Table, layouts: list[RecordFormat]) -> list[Column]:
     """Those of all its files. Where two files declare different types, it is text."""
     found: dict[str, Column] = {}
     for column in (field.column for layout in layouts for field in layout.fields):

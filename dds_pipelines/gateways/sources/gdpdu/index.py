@@ -23,7 +23,7 @@ _SIGNS = {"crlf": "\r\n", r"\r\n": "\r\n", "lf": "\n", r"\n": "\n", "tab": "\t",
 
 
 @dataclass(frozen=True)
-class Field:
+class IndexField:
     """One column, and how its values are written."""
 
     column: Column
@@ -36,10 +36,10 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordFormat:
     """How one data file holds its table."""
 
-    fields: tuple[Field, ...]
+    fields: tuple[IndexField, ...]
     encoding: str
     decimal: str
     grouping: str
@@ -58,15 +58,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Described:
+class DescribedTable:
     """A table as an index describes it. A faulty description stops only that table."""
 
     name: str
     url: str
-    layout: Layout | DdsError
+    layout: RecordFormat | DdsError
 
 
-def read_index(file: File) -> list[Described]:
+def read_index(file: File) -> list[DescribedTable]:
     """The tables of all media. Commands are never run, and the DTD is not read."""
     parser, size = XMLParser(), 0
     try:
@@ -85,16 +85,16 @@ def read_index(file: File) -> list[Described]:
     for table in root.iterfind("{*}Media/{*}Table"):
         url = _text(table, "URL")
         name = _text(table, "Name") or url
-        layout: Layout | DdsError
+        layout: RecordFormat | DdsError
         try:
             layout = _layout(table, file.name)
         except ValueError as error:
             layout = BadData(f"{file.name}, table {name}: {error}.")
-        tables.append(Described(name, url, layout))
+        tables.append(DescribedTable(name, url, layout))
     return tables
 
 
-def _layout(table: Element, file: str) -> Layout:
+def _layout(table: Element, file: str) -> RecordFormat:
     body = _find(table, "VariableLength")
     if (body := _find(table, "FixedLength") if body is None else body) is None:
         raise ValueError("it has neither VariableLength nor FixedLength")
@@ -104,7 +104,7 @@ def _layout(table: Element, file: str) -> Layout:
     names = column_names([_text(entry, "Name") for entry in elements], (), file)
     is_fixed = body.tag.endswith("FixedLength")
     first, last = _range(_find(table, "Range"))
-    layout = Layout(
+    layout = RecordFormat(
         tuple(_field(e, name, is_fixed) for e, name in zip(elements, names, strict=True)),
         next((v for k, v in _ENCODINGS.items() if _find(table, k) is not None), "windows-1252"),
         _text(table, "DecimalSymbol") or ",",
@@ -126,7 +126,7 @@ def _layout(table: Element, file: str) -> Layout:
     return layout
 
 
-def _field(element: Element, name: str, is_fixed: bool) -> Field:
+def _field(element: Element, name: str, is_fixed: bool) -> IndexField:
     kind: ColumnType = "text"
     date_format = _text(element, "Date/Format").upper() or "DD.MM.YYYY"
     if _find(element, "Numeric") is not None:
@@ -143,7 +143,9 @@ def _field(element: Element, name: str, is_fixed: bool) -> Field:
     places = _number(element, "Numeric/ImpliedAccuracy") or 0
     if places > 100:
         raise ValueError(f'the column "{name}" has an ImpliedAccuracy of over 100')
-    return Field(Column(name, kind), element.tag.endswith("PrimaryKey"), places, date_format, span)
+    return IndexField(
+        Column(name, kind), element.tag.endswith("PrimaryKey"), places, date_format, span
+    )
 
 
 def _range(element: Element | None) -> tuple[int, int | None]:

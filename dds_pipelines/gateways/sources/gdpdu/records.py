@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.core.wording import counted
-from dds_pipelines.gateways.sources.gdpdu.index import Layout
+from dds_pipelines.gateways.sources.gdpdu.index import RecordFormat
 from dds_pipelines.sources.csv.records import marked_encoding, refuse_garbling, wrong_encoding
 from dds_pipelines.sources.folders import File
 from dds_pipelines.sources.table import Batch
@@ -26,7 +26,7 @@ from dds_pipelines.tabular.headers import name_key
 _CHUNK, _LONGEST_RECORD = 2**20, 4 * 2**20
 
 
-def text_batches(file: File, layout: Layout) -> Iterator[Batch]:
+def text_batches(file: File, layout: RecordFormat) -> Iterator[Batch]:
     """The fields as written. A batch's `lines` are the numbers of its records."""
     names = [field.column.name for field in layout.fields]
     is_first = True
@@ -51,7 +51,9 @@ def _holds_titles(batch: Batch) -> bool:
     return 2 * sum(map(str.__eq__, cells, names)) > len(names)
 
 
-def _records(file: File, layout: Layout) -> Iterator[tuple[list[tuple[str, ...]], np.ndarray]]:
+def _records(
+    file: File, layout: RecordFormat
+) -> Iterator[tuple[list[tuple[str, ...]], np.ndarray]]:
     """The raw fields by column, and the numbers of their records, chunk by chunk."""
     with _opened(file, layout) as stream:
         text, done, is_over = stream.read(_CHUNK).removeprefix("\ufeff"), 0, False
@@ -83,7 +85,7 @@ def _records(file: File, layout: Layout) -> Iterator[tuple[list[tuple[str, ...]]
 
 
 @contextmanager
-def _opened(file: File, layout: Layout) -> Iterator[io.TextIOWrapper]:
+def _opened(file: File, layout: RecordFormat) -> Iterator[io.TextIOWrapper]:
     encoding = marked_encoding(file.open) or layout.encoding
     refuse_garbling(file.open, file.name, encoding)
     with file.open() as stream:
@@ -101,7 +103,7 @@ def _opened(file: File, layout: Layout) -> Iterator[io.TextIOWrapper]:
 class _Cutter:
     """Regular expressions for the records of one file."""
 
-    def __init__(self, layout: Layout, sample: str) -> None:
+    def __init__(self, layout: RecordFormat, sample: str) -> None:
         self._layout, self._end = layout, layout.record_delimiter
         ends, starts = re.escape(self._end), self._end[0]
         # Line ends are converted on the way, but in a file with CRLF a bare LF is text.
@@ -174,7 +176,9 @@ def _unquoted(cells: pa.Array, quote: str) -> pa.Array:
     return amend(cells, pc.starts_with(cells, quote), bare) if quote else cells
 
 
-def _sliced(records: pa.Array, numbers: np.ndarray, layout: Layout, file: str) -> list[pa.Array]:
+def _sliced(
+    records: pa.Array, numbers: np.ndarray, layout: RecordFormat, file: str
+) -> list[pa.Array]:
     spans = [(field.span, field.column.type) for field in layout.fields if field.span]
     # Blanks at the end of a last text may be missing, but a number must be whole.
     least = max(start if kind == "text" else end for (start, end), kind in spans)

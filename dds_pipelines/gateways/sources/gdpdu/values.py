@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.gateways.sources.gdpdu.index import Field, Layout
+from dds_pipelines.gateways.sources.gdpdu.index import IndexField, RecordFormat
 from dds_pipelines.gateways.sources.gdpdu.records import text_batches
 from dds_pipelines.sources.folders import File
 from dds_pipelines.sources.table import Batch
@@ -25,7 +25,7 @@ _NO_DATE = r"^[0\W]*$"
 
 
 def typed_batches(
-    file: File, layout: Layout, columns: Sequence[Column], warn: Callable[[str], None]
+    file: File, layout: RecordFormat, columns: Sequence[Column], warn: Callable[[str], None]
 ) -> Iterator[Batch]:
     """The values of these columns. The first that does not fit its type is an error."""
     fields = {field.column.name: field for field in layout.fields}
@@ -38,7 +38,9 @@ def typed_batches(
         warn(f"{file.name}: NUL characters were removed from {changed} values.")
 
 
-def _values(batch: Batch, field: Field, layout: Layout, parser: ColumnParser) -> pa.Array:
+def _values(
+    batch: Batch, field: IndexField, layout: RecordFormat, parser: ColumnParser
+) -> pa.Array:
     name, kind = parser.column.name, parser.column.type
     written = text = batch.data[name]
 

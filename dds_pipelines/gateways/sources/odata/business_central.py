@@ -21,7 +21,7 @@ from dds_pipelines.gateways.sources.odata.connector import (
 from dds_pipelines.gateways.sources.odata.metadata import Metadata
 from dds_pipelines.gateways.sources.odata.spec import PERIODS, BusinessCentralGateway
 from dds_pipelines.gateways.sources.threads import side_by_side
-from dds_pipelines.sources.http.client import Refused
+from dds_pipelines.sources.http.client import ErrorStatus
 from dds_pipelines.sources.http.paging import Pages
 from dds_pipelines.sources.http.spec import Listing, OAuth2Login
 from dds_pipelines.sources.json.records import Records
@@ -106,7 +106,7 @@ class BusinessCentralConnector(ODataConnector):
                 if days:
                     self.check_days(table, rows, days)
                 yield rows
-        except Refused as refusal:
+        except ErrorStatus as refusal:
             if refusal.status != 400 or not set_of(table).endswith("Lines"):
                 raise
             remedy = "If its rows are reached only through others, name those under `parent`."

@@ -12,7 +12,7 @@ from psycopg import pq
 from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
 from dds_pipelines.core.secrets import redact
 from dds_pipelines.gateways.differences import row_hash
-from dds_pipelines.gateways.refresh.spill_file import Layout, TableSpill
+from dds_pipelines.gateways.refresh.spill_file import SpilledFields, TableSpill
 from dds_pipelines.gateways.sources.sql.database import Database, Field, Query, Relation
 from dds_pipelines.gateways.sources.sql.dialects import postgres_catalog as catalog
 from dds_pipelines.gateways.sources.sql.dialects.postgres_copy import binary_rows
@@ -187,7 +187,7 @@ class Postgres(Database):
         with self._copying(query, values) as blocks:
             for data, lengths in blocks:
                 self.check_cancelled()
-                spill_binary(spill, Layout(names, types), data, lengths)
+                spill_binary(spill, SpilledFields(names, types), data, lengths)
 
     def _spill_converted(self, query: Query, spill: TableSpill) -> None:
         from dds_pipelines.gateways.sources.sql.conversion import spill_fields, text_columns
