@@ -12,11 +12,12 @@ from .run import Runner, check_tenants, take_inventory
 from .sources.model import Table
 from .sources.presets import read_preset
 from .sources.sql.draft import write_draft
-from .staging.inventory import GridRow, InventorySlice, grid_of, inventory_of
+from .staging.inventory import GridRow, InventoryGrid, InventorySlice, grid_of, inventory_of
 from .staging.names import staged_table_name
 from .staging.removal import purge_tenant, refuse_foreign_rows, rows_by_source
 from .staging.setup import script, set_up
 from .verify.closing import close_years, describe_years, plan_closing, refuse_purge, reopen_years
+from .verify.findings import Verification
 
 __all__ = [
     "FLOW",

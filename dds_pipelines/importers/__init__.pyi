@@ -6,10 +6,10 @@ from .config.spec import FileSpec
 from .corrections import undo_delivery
 from .delivery.inbox import Delivery, Inbox
 from .flow import FLOW
-from .history.diff import Diff
+from .history.diff import Diff, RowChange
 from .importer import SENSOR, Importer, unlock_advice
 from .queries import HistoryReader, Imported, Version, read_history, table_named, unique_key
-from .run import dry_run, import_deliveries
+from .run import ImportRequest, dry_run, import_deliveries
 from .status import importer_status, inbox_state, unlock
 
 __all__ = [

@@ -33,7 +33,7 @@ from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.folders import PACKED, File, Folder, path_pattern
-from dds_pipelines.sources.table import TabularFile as FileTable
+from dds_pipelines.sources.table import TabularFile
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.headers import name_key
 
@@ -196,7 +196,7 @@ class FilesConnector(Connector):
                 '{year} takes four digits. To read FY2022 or 2023-24, write "*{year}*" in `files`.'
             )
 
-    def _open(self, table: Table, piece: Piece) -> FileTable:
+    def _open(self, table: Table, piece: Piece) -> TabularFile:
         file, declared = piece.place, self._declared(table)
         keys = set(map(name_key, declared))
         usual = [
@@ -222,7 +222,7 @@ class FilesConnector(Connector):
             known[name] = Column(name, _common_type(types) or usual_type)
         return source
 
-    def _header(self, table: Table, piece: Piece, expected: Collection[str]) -> FileTable:
+    def _header(self, table: Table, piece: Piece, expected: Collection[str]) -> TabularFile:
         """That of a CSV file is slow to find, so it is kept until more names are expected."""
         file: File = piece.place
         if (kept := self._headers.get((table.name, file.name))) and kept[0] == len(expected):
