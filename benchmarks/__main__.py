@@ -22,7 +22,9 @@ NAMES = (
 )
 
 listing = subprocess.check_output([peer_python(), "-m", "pip", "freeze"], text=True).split()
-peers = [entry for entry in listing if entry.startswith(("dlt=", "duckdb=", "connectorx="))]
+peers = [
+    entry for entry in listing if entry.startswith(("dlt=", "duckdb=", "connectorx=", "reladiff="))
+]
 print(f"dds-pipelines {__version__}, Python {platform.python_version()}, {', '.join(peers)}")
 print(f"{psutil.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB")
 print(f"Medians of {ROUNDS} rounds at scale {SCALE:g}")

@@ -4,7 +4,6 @@
 """
 
 import json
-import os
 import shlex
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def contenders(stage: Bench, root: Path, source: str, target: str, count: int) -
 
     with connect(source) as connection:
         names = [column.name for column in connection.execute("TABLE entries LIMIT 0").description]
-    reladiff = os.environ.get("BENCH_RELADIFF") or peer_python().with_name("reladiff")
+    reladiff = peer_python().with_name("reladiff")
     peer = [reladiff, source, "entries", target, "staging.entries", "-k", "id", "-j", "2"]
     peer += [word for name in names[1:] for word in ("-c", name)]
     verify = shlex.join(dds(root, "gateway", "verify", "erp", "--json"))
