@@ -1,6 +1,7 @@
 """The rules that keep columns out of staging, or stage only their hashes."""
 
 import hmac
+import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -74,14 +75,27 @@ class ColumnRules:
         clear = [column for column in columns if not self.covers(column)]
         for name in self.named:
             is_met = any(_covers([name], column) for column in columns)
-            if not is_met and (are_all or closest(name, clear)):
-                error = TableUnfit(
+            if not is_met and ((meant := closest(name, clear)) or are_all):
+                remedy = "" if meant else f' If the table may lack it, write "{name}*".'
+                raise _with_names(
                     f'{self.table} has no column "{name}" to exclude or hash. '
-                    f'{suggest(name, clear)} If the table may lack it, write "{name}*".'
+                    f"{suggest(name, clear)}{remedy}"
                 )
-                # The names may be the first row of a file that has no header.
-                error.shows_data = True
-                raise error
+
+    def check_new_columns(self, before: Collection[str], now: Collection[str]) -> None:
+        """Raise if a new column that no rule covers may be a private one under another name.
+
+        The old name can stay in use, as in last year's files or while a schema is migrated.
+        """
+        new = [name for name in now if name not in before and not self.covers(name)]
+        for private in filter(self.covers, before):
+            if suspects := [n for n in new if private not in now or closest(private, [n])]:
+                listed = ", ".join(f'"{name}"' for name in suspects)
+                raise _with_names(
+                    f'The private column "{private}" of {self.table} may have a new name that no '
+                    f"rule covers: {listed}. Add it to `exclude_columns` or `hash_columns`. If "
+                    f"it is not private, run once with `--accept-loss {shlex.quote(self.table)}`."
+                )
 
     def check_roles(self, spec: TableSpec, tenant_columns: Iterable[str]) -> None:
         """Raise if the gateway needs the clear values of a column that a rule covers."""
@@ -111,11 +125,18 @@ def misspelt_rules(
         if columns and not any(_covers([rule], column) for column in columns):
             message = f'No table has a column "{rule}" to exclude or hash.'
             if meant := closest(rule, (name for name in columns if not _covers(rules, name))):
-                error = TableUnfit(f'{message} Did you mean "{meant}"? If not, write "{rule}*".')
+                error = TableUnfit(f'{message} Did you mean "{meant}"?')
                 errors |= {table: error for table, names in tables.items() if meant in names}
             else:
                 warn(message)
     return errors
+
+
+def _with_names(message: str) -> TableUnfit:
+    error = TableUnfit(message)
+    # The names may be the first row of a file that has no header.
+    error.shows_data = True
+    return error
 
 
 def _covers(rules: Iterable[str], column: str) -> bool:
