@@ -79,6 +79,9 @@ class SqlDestination(CopyDestination):
             if self._dialect == "mysql":
                 # Otherwise the server may cut a value to fit, and only warn.
                 self._connection.exec_driver_sql("SET SESSION sql_mode = 'STRICT_ALL_TABLES'")
+            elif self._dialect == "sqlite":
+                # Otherwise the values of a column that became private stay in its free pages.
+                self._connection.exec_driver_sql("PRAGMA secure_delete = ON")
 
     def probe(self) -> None:
         with self._transaction():

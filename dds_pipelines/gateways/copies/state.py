@@ -12,7 +12,12 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.copies.columns import Need, widest
 from dds_pipelines.gateways.sources.model import as_sum
-from dds_pipelines.gateways.staging.names import quote, staged_column_name
+from dds_pipelines.gateways.staging.names import (
+    literal,
+    quote,
+    staged_column_name,
+    staged_table_name,
+)
 from dds_pipelines.gateways.staging.rows import Totals
 from dds_pipelines.gateways.staging.state_schema import FORMAT, SLICE_KEY, stored_format
 from dds_pipelines.runs.ledger import storable
@@ -35,6 +40,8 @@ _SLICES = """
         ON (s.staged_name, coalesce(s.tenant, ''), coalesce(s.fiscal_year, -2147483648))
          = (c.staged_name, coalesce(c.tenant, ''), coalesce(c.fiscal_year, -2147483648))"""
 _IS_CURRENT = "(s.committed_at = c.committed_at) IS TRUE"
+# In place of a digest of its columns: the copied slice holds values that a rule now covers.
+_PRIVATE = "private"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,10 @@ class Slice:
     columns: str | None
     stamp: str | None
     is_damaged: bool
+
+    @property
+    def is_private(self) -> bool:
+        return self.columns == _PRIVATE
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,13 @@ def copy_statuses(target: Connection, spec: GatewaySpec, gateway: str) -> list[C
     if not places or stored_format(target, schema) < FORMAT:
         return list(map(CopyStatus, places))
     return [CopyState(target, schema, spec.source_id, gateway, p).status() for p in places]
+
+
+def mark_private(target: Connection, schema: str, source_id: int, table: str) -> None:
+    """Record that no copy may keep what it has of the table."""
+    target.execute(f"""UPDATE {quote(schema)}._dds_copied_slices
+        SET committed_at = NULL, stamp = NULL, columns = '{_PRIVATE}'
+        WHERE source_id = {source_id} AND table_name = {literal(staged_table_name(table))}""")
 
 
 class CopyState:

@@ -32,7 +32,7 @@ from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.sources.model import is_exact_number
 from dds_pipelines.gateways.sources.threads import side_by_side
 from dds_pipelines.gateways.staging.drift import staged_columns
-from dds_pipelines.gateways.staging.names import literal, quote
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT, literal, quote
 from dds_pipelines.gateways.staging.rows import Totals
 from dds_pipelines.gateways.staging.state_schema import has_state
 from dds_pipelines.runs.attempt import Attempt
@@ -135,6 +135,8 @@ class _Update:
             errors = self._update_table(name)
         except BadData as error:
             errors = [(None, error)]
+        finally:
+            self._remove_private(name)
         self._check_cancelled()
         self._reader.execute("SELECT pg_advisory_unlock_all()")
         if not errors:
@@ -176,12 +178,25 @@ class _Update:
                         continue
                 else:
                     raise BadData("A value fits no type of the copy. Exclude its column.")
-            self._state.note_slices(name, stale)
+            self._state.note_slices(name, [key for key in stale if not slices[key].is_private])
             if stale or before != table.types:
                 self._destination.prepare(table, before)
                 self._state.note_shape(name, table.types, needs, table.digest)
             errors = self._write(extract, {key: slices[key] for key in keys}, types)
         return errors + [(key, _damaged()) for key in stale if slices[key].is_damaged]
+
+    def _remove_private(self, name: str) -> None:
+        """Remove the slices that older column rules have left, and that were not written anew."""
+        keys = [key for key, one in self._state.slices(name).items() if one.is_private]
+        if copied := keys and self._state.shape(name)[0]:
+            types = {SOURCE_ID: "integer", TENANT: "text", FISCAL_YEAR: "integer"}
+            self._remove(self._table(name, {n: types[n] for n in types if n in copied}, {}), keys)
+
+    def _remove(self, table: CopiedTable, keys: Iterable[TenantYear]) -> None:
+        for key in keys:
+            self._destination.remove(table, key)
+            self._state.forget_slice(table.name, key)
+            self._removed += 1
 
     def _table(self, name: str, types: Mapping[str, str], needs: Mapping[str, Need]) -> CopiedTable:
         columns = [copied_column(n, kind, needs.get(n)) for n, kind in types.items()]
@@ -204,11 +219,9 @@ class _Update:
         self, table: CopiedTable, slices: Mapping[TenantYear, Slice]
     ) -> dict[str, str]:
         """Remove the slices that staging no longer has. Returns the stamps of the others."""
-        for key in (key for key, one in slices.items() if not one.totals):
-            self._state.note_slices(table.name, [key])
-            self._destination.remove(table, key)
-            self._state.forget_slice(table.name, key)
-            self._removed += 1
+        gone = [key for key, one in slices.items() if not one.totals]
+        self._state.note_slices(table.name, gone)
+        self._remove(table, gone)
         stamps, place = self._destination.stamps(table), f"The copy {self._spec.place}"
         known = {
             self._destination.address(table, k): one for k, one in slices.items() if one.totals

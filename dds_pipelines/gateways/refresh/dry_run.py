@@ -16,6 +16,7 @@ from dds_pipelines.gateways.refresh.remarks import unmatched
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 from dds_pipelines.gateways.sources.opening import open_source
+from dds_pipelines.gateways.staging.privacy import planned_removals
 from dds_pipelines.gateways.staging.rows import NOTHING
 from dds_pipelines.gateways.staging.state import ReadOnlyState
 from dds_pipelines.gateways.staging.state_schema import FORMAT, stored_format
@@ -69,7 +70,9 @@ def dry_run(gateway: Gateway, request: RefreshRequest) -> DryRun:
         plan = Planner(comparison).plan()
         for remark in () if report.errors else unmatched(plan):
             report.warn(remark)
-        changes = {t.name: list(c) for t in plan.tables if (c := t.sync.column_changes)}
+        changes = planned_removals(gateway, state)
+        for table in (table for table in plan.tables if table.sync.column_changes):
+            changes.setdefault(table.name, []).extend(table.sync.column_changes)
         return DryRun(_slices(plan, report), changes, report)
 
 

@@ -1,7 +1,7 @@
 """Applies new column rules to what was staged before: in every year, and without the source."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import psycopg
 from dds_pipelines.core.errors import DdsError
 from dds_pipelines.gateways.config.privacy import ColumnRules
 from dds_pipelines.gateways.config.signatures import STALE, slicing_of
+from dds_pipelines.gateways.copies.state import mark_private
 from dds_pipelines.gateways.gateway import Gateway
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.sources.model import Table
@@ -17,7 +18,7 @@ from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.changes import ChangeLog
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
 from dds_pipelines.gateways.staging.names import SOURCE_ID, literal, quote, staged_table_name
-from dds_pipelines.gateways.staging.state import StoredTable
+from dds_pipelines.gateways.staging.state import StagingState, StoredTable
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.errors import reason_of
 from dds_pipelines.storage.table_locks import TableInUse
@@ -40,6 +41,15 @@ def remove_private_data(gateway: Gateway, target: Connection, report: Report) ->
                 raise
             cause = DdsError(reason_of(error)) if isinstance(error, psycopg.Error) else error
             report.error(f"{stored.table_name} still holds private values", cause)
+
+
+def planned_removals(gateway: Gateway, state: StagingState) -> dict[str, list[str]]:
+    """By table, what `remove_private_data` would do."""
+    return {
+        stored.table_name: steps
+        for stored in state.own_tables()
+        if (steps := list(_PrivateColumns(gateway, state.target, stored).planned()))
+    }
 
 
 def pending_rules(target: Connection, gateway: Gateway, table: Table) -> bool:
@@ -77,6 +87,19 @@ class _PrivateColumns:
     def _covers(self, rules: Collection[str], column: str) -> bool:
         return replace(self._rules, excluded=(), hashed=tuple(rules)).hashes(column)
 
+    def planned(self) -> Iterator[str]:
+        """What `apply` would do, in words."""
+        yield from self._column_changes()
+        if self.to_clear or self.to_hash:
+            yield "rewritten with VACUUM FULL, for which readers wait"
+            yield from ["written anew to its copies"] if self._gateway.spec.copies else ()
+        if self._has_old_hashes:
+            yield "loaded again in every year, to replace its old hashes"
+
+    def _column_changes(self) -> Iterator[str]:
+        for names, what in ((self.to_clear, "removed"), (self.to_hash, "hashed")):
+            yield from (f'{what} the column "{name}" in every year' for name in names)
+
     def apply(self, report: Report) -> None:
         wanted = self._rules.hash_rules
         settled = dict.fromkeys(self._applied, _MIXED) | wanted
@@ -89,10 +112,14 @@ class _PrivateColumns:
             spec = self._gateway.spec
             lock(self._target, "gateway units", self._gateway.schema, spec.source_id)
             self._target.execute(OWN_WRITES)
-            self._outdate_old_hashes(wanted)
+            if self._has_old_hashes:
+                self._target.execute(f"""UPDATE {self._schema}._dds_slices
+                    SET slicing = coalesce(slicing, '') || '{STALE}' WHERE {self._own}""")
             self._store(hash_rules=settled)
             if not (self.to_clear or self.to_hash):
                 return
+            # Afterwards the rows no longer show which of them someone else has written.
+            drift.locate_writes(self._target, self._gateway.schema, [self._name])
             staged = drift.staged_columns(self._target, self._gateway.schema, self._name)
             columns = self._stored.columns
             for name in (*self.to_clear, *self.to_hash):
@@ -105,25 +132,23 @@ class _PrivateColumns:
                         self._hash(column, staged[column].sql_type, is_mixed)
             self._forget_values()
         self._gateway.forget_values()
-        for names, what in ((self.to_clear, "removed"), (self.to_hash, "hashed")):
-            for name in names:
-                log.info('%s: %s the column "%s" in every year.', self._name, what, name)
+        for change in self._column_changes():
+            log.info("%s: %s.", self._name, change)
         self._refill_views(report)
         self._rewrite(report)
 
     def _store(self, **values: Any) -> None:
         self._gateway.state(self._target).update_table(self._name, **values)
 
-    def _outdate_old_hashes(self, wanted: Mapping[str, str]) -> None:
+    @property
+    def _has_old_hashes(self) -> bool:
         """Only the source can replace the hashes of a lifted rule or another key, in all years."""
         old = [rule for rule, key in self._applied.items() if key]
-        same = [rule for rule in old if self._applied[rule] in wanted.values()]
-        if any(
+        same = [rule for rule in old if self._applied[rule] in self._rules.hash_rules.values()]
+        return any(
             self._covers(old, name) and not (self._rules.hashes(name) and self._covers(same, name))
             for name in self._stored.columns.keys() - self.to_clear
-        ):
-            self._target.execute(f"""UPDATE {self._schema}._dds_slices
-                SET slicing = coalesce(slicing, '') || '{STALE}' WHERE {self._own}""")
+        )
 
     def _clear(self, column: str) -> None:
         """The column is dropped, unless another gateway, a view or a reader still has a use."""
@@ -187,6 +212,7 @@ class _PrivateColumns:
         gateway = self._gateway
         changes = ChangeLog(self._target, gateway.schema, gateway.spec.source_id, gateway.id)
         changes.forget_table(self._name)
+        mark_private(self._target, gateway.schema, gateway.spec.source_id, self._name)
 
     def _refill_views(self, report: Report) -> None:
         """A materialized view has its own copy of the values."""
