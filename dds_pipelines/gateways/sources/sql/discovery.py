@@ -17,7 +17,7 @@ from dds_pipelines.gateways.sources.sql.database import Relation
 from dds_pipelines.gateways.sources.sql.part import Part
 from dds_pipelines.gateways.sources.sql.places import Place, Places, spelt
 from dds_pipelines.gateways.sources.sql.spec import SqlGateway, SqlTable
-from dds_pipelines.gateways.staging.names import TENANT
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
 from dds_pipelines.gateways.staging.widening import common_type
 
 
@@ -129,7 +129,8 @@ class Discovery:
             if (names := getattr(spec, field))
         }
         changes["columns"] = {name: kind for name, kind in spec.columns.items() if name in has}
-        if not has.issuperset(spec.key or ()):
+        ours = {TENANT, FISCAL_YEAR} if spec.via or spec.year_source in has else {TENANT}
+        if not (has | ours).issuperset(spec.key or ()):
             changes["key"] = None
         if spec.version_column not in has:
             changes["version_column"] = None

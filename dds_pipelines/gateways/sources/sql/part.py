@@ -15,7 +15,7 @@ from dds_pipelines.gateways.sources.sql.places import Place
 from dds_pipelines.gateways.sources.sql.spec import DeclaredColumn, SqlGateway, SqlTable
 from dds_pipelines.gateways.sources.sql.tenant_column import TenantColumn, TenantColumns, tenants_in
 from dds_pipelines.gateways.sources.sql.years import YearColumn
-from dds_pipelines.gateways.staging.names import any_key
+from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT, any_key
 from dds_pipelines.tabular.columns import SQL_TYPES
 
 
@@ -52,9 +52,11 @@ class Part:
         if names is None:
             names = () if relations[0].has_heirs else tuple(relations[0].primary_key)
         by_name = {field.column.name: field for field in self.fields}
-        key = [by_name.get(joins.own(name, "`key`").column.name) for name in names]
+        ours = [TENANT, *[FISCAL_YEAR] * table.by_year]
+        key = [by_name.get(joins.own(n, "`key`").column.name) for n in names if n not in ours]
         # Without the tenant, unless the primary key holds it.
-        self.key_names = tuple(f.column.name for f in key if f) if all(key) else ()
+        year = [FISCAL_YEAR] if FISCAL_YEAR in names else []
+        self.key_names = (*(f.column.name for f in key if f), *year) if all(key) else ()
         # The same as fields, unless staging has other values than the source.
         self.key = [f for f in key if f] if all(f and not f.convert for f in key) else []
         self.tenant_column: TenantColumn | TenantColumns | None = None

@@ -115,3 +115,16 @@ def test_equal_names_in_two_schemas_get_their_own_staging_names(source):
     source.configure(tables, tenants=None)
     slices = {(s["table"], s["fiscal_year"]) for s in source.run().json["slices"]}
     assert slices == {("sales_orders", 2023), ("purchases", 2024), ("notes", 2024)}
+
+
+@pytest.mark.parametrize("entry", ["bills", "bil*"])
+def test_a_key_may_hold_the_fiscal_year(source, entry):
+    source.sql("""CREATE TABLE bills AS SELECT n AS no, 'a' AS tenant, make_date(y, 1, 1) AS day,
+        '' AS note FROM generate_series(1, 3000) n, generate_series(2023, 2024) y""")
+    source.configure({entry: {"date_column": "day", "key": ["no", "_tenant", "_fiscal_year"]}})
+    assert source.run().json["warnings"] == 0
+    versions = set(source.staged("xmin::text, no, day", "bills"))
+    source.sql("UPDATE bills SET note = 'x' WHERE no = 7 AND day = '2024-01-01'")
+    assert source.loaded() == {("a", 2024)}
+    assert len(versions - set(source.staged("xmin::text, no, day", "bills"))) == 1
+    assert source.dds("gateway", "verify", "erp").code == 0
