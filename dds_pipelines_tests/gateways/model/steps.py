@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from datetime import date
 from random import Random
 
 import pytest
@@ -161,6 +162,17 @@ def close_year(world, random):
         world.tell(f"config: {key} is closed")
         world.configure()
         world.freeze()
+
+
+def move_into_closed_year(world, random):
+    close_year(world, random)
+    table = _table(world, random, ["headers", "postings"])
+    for tenant, year in sorted(world.closed)[:1]:
+        with world.editing():
+            for row in _rows(world, random, table):
+                day = date(year, 9, 15)
+                _change(world, table, row, tenant=tenant, day=day, due=day)
+        world.run()
 
 
 def reopen(world, random=None):
@@ -366,7 +378,7 @@ MEDDLING = {reconfigure: 3, tamper: 4}
 UPKEEP = {restore: 1, compact: 2, toggle_key: 0.5, close_year: 3, reopen: 1.5}
 FAULTS = {unbalance: 1.5, drop: 1, retype: 1, mend: 5}
 COMMANDS = {full_run: 2, narrowed_run: 6, inventory: 2}
-CALM_COMMANDS = {full_run: 4, long_transaction: 2, verify: 2}
+CALM_COMMANDS = {full_run: 4, long_transaction: 2, verify: 2, move_into_closed_year: 2}
 DISTURBED_COMMANDS = {overlap: 6, cancelled_run: 1, cut_run: 1}
 
 

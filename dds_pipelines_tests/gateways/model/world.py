@@ -138,6 +138,7 @@ class World:
         narrowed = narrowed or Selection()
         chosen = narrowed | self.erp.select
         asked = None if "--failed" in options else chosen
+        before = self.staged() if self.closed else {}
         reading, result = self.command(asked, "run", *narrowed.options(), *options)
         reading.reported = {
             Slice(s["table"], s["tenant"], s["fiscal_year"])
@@ -150,6 +151,8 @@ class World:
                 self.check_loaded(chosen)
             elif "in closed year" in result.err:
                 assert self.closed_differences(), "False alarm: no closed year has changed."
+                if chosen == Selection() and self.had_keys and self.is_sound():
+                    self.check_none_lost(before)
             elif self.is_sound():
                 assert "--accept-loss" in result.err, "False alarm: the source is sound."
         return result
@@ -261,6 +264,16 @@ class World:
             assert shown.get(place) == ("passed" if rows else None), (
                 f"False alarm: {place} is {shown.get(place)}."
             )
+
+    def check_none_lost(self, before):
+        """A row that was staged, and that the source still has, is staged in some year."""
+        # A declared key, as a file's is, holds within a tenant.
+        is_declared = isinstance(self.source, Files)
+        old, source, staged = (
+            {(p.table, is_declared and p.tenant, r[0]) for p, rows in slices.items() for r in rows}
+            for slices in (before, self.erp.slices(), self.staged())
+        )
+        assert not (lost := (old & source) - staged), f"In no year: {sorted(lost)[:5]}"
 
     def finish(self):
         """Once the source is sound again, one full run makes staging equal to it."""
