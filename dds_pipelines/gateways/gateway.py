@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -175,6 +176,12 @@ class Gateway:
 
     def state(self, target: Connection) -> StagingState:
         return StagingState(target, self.schema, self.spec.source_id, self.id)
+
+    def reopen_command(self, key: TenantYear) -> str:
+        """The command that reopens just this tenant-year, or without a year all of the tenant's."""
+        command = f"dds gateway reopen {self.name} --year {key.year or 'all'}"
+        is_split = key.tenant or self.known_tenants()
+        return f"{command} --tenant {shlex.quote(key.tenant or NONE)}" if is_split else command
 
     def known_tenants(self) -> list[Tenant]:
         with self.connect() as target:

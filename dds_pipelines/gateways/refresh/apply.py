@@ -262,6 +262,8 @@ class _Refresh:
         plan, closed = guard.hold_back(plan)
         held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)
+        if any(closed.values()):
+            moves.tie_by_key(self.state, self.attempt.check_cancelled)
         work = self._loadable(comparison, plan, held, moves)
         publisher = Committer(self.gateway, self.attempt, self.report, work, self.read_at, moves)
         self._progress = publisher.progress

@@ -47,8 +47,8 @@ def refuse_truncate(gateway: Gateway, request: RefreshRequest, target: Connectio
             if stored.staged_rows and owner.spec.closed.guards(name, key):
                 raise UsageError(
                     f"TRUNCATE would take the rows of {name} in closed year {key.year}. Reload "
-                    f"the open years with --force, or run `dds gateway reopen {owner.name} "
-                    f"--year {key.year}` first."
+                    f"the open years with --force, or run "
+                    f"`{owner.reopen_command(key)}` first."
                 )
 
 
@@ -78,6 +78,13 @@ class ClosedYearGuard:
                 key: table.sync.failed(key, self._report.error("", error))
                 for key, error in errors.items()
             }
+        # An exempt table waits too, or lines would part from their headers.
+        for table in plan.tables:
+            exempt = (k for k in table.wanted if not table.sync.is_closed(k))
+            for key, name in product(exempt, sorted(table.joined & held.keys())):
+                if cause := held[name].get(key):
+                    reason = f"{table.name} waits for {name}, to which it is joined. {cause.error}"
+                    held[table.name].setdefault(key, table.sync.failed(key, reason))
         return plan.with_tables(tables), held
 
     def _guarded(self, table: TablePlan, loaded: set[TenantYear]) -> Iterator[TenantYear]:
@@ -112,17 +119,36 @@ class ClosedYearGuard:
             differing = set(examples)
             if exempt and len(differing) < len(keys):
                 differing.update(row.slice for row in row_differences(*sides, merge.columns))
-        return differing, {k: self._changed(k, rows, counts[k]) for k, rows in examples.items()}
+        errors = {k: self._changed(sync, k, rows, counts[k]) for k, rows in examples.items()}
+        return differing, errors
 
     def _changed(
-        self, key: TenantYear, examples: Sequence[RowDifference], count: int
+        self, sync: TableSync, key: TenantYear, examples: Sequence[RowDifference], count: int
     ) -> ClosedYearChanged:
         tenant = f" of tenant {key.tenant}" if key.tenant else ""
+        reopen = self._gateway.reopen_command(key)
         first, *others = map(str, examples)
         others += [counted(n, "more row")] if (n := count - len(examples)) else []
         return ClosedYearChanged(
             f"{first}, in closed year {key.year}{tenant}"
-            f"{''.join(f'; also {other}' for other in others)}. The staged rows stay. Undo the "
-            f"change in the source, or let it in with `dds gateway reopen {self._gateway.name} "
-            f"--year {key.year}`."
+            f"{''.join(f'; also {other}' for other in others)}. The staged rows stay. "
+            f"{_advice(sync, key)} with `{reopen}`."
         )
+
+
+def _advice(sync: TableSync, key: TenantYear) -> str:
+    """Who may have caused the difference, and the ways out, of which the last is to reopen."""
+    if sync.is_damaged(key):
+        return (
+            "Someone has written to this year in staging, and the run cannot prove that the source "
+            "is still as it was loaded. Put the staged rows back or, if the source is right, have "
+            "the next run load them"
+        )
+    loaded_by = sync.stored[key].fingerprint if sync.loaded_rows(key) else sync.signature
+    if sync.resliced() or not (loaded_by or "").startswith(sync.signature):
+        return (
+            "A setting, such as `hash_key` or `fiscal_year_start`, or the table's columns have "
+            "changed since the year was loaded, which may be the cause. Undo that or the change in "
+            "the source, or let it in"
+        )
+    return "Undo the change in the source, or let it in"

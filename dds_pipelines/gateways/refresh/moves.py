@@ -9,7 +9,7 @@ import logging
 import shlex
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import product
 
@@ -19,7 +19,9 @@ from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
+from dds_pipelines.gateways.staging.merge import Merge
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
+from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.transaction import Load, ReadAgain, TableWrite, UnitsFailed
 
 log = logging.getLogger(__name__)
@@ -141,6 +143,25 @@ class Moves:
         for keys in _tied_keys(sync, table.actions.keys()):
             self.ties.add(Unit(sync.group, key) for key in keys)
 
+    def tie_by_key(self, state: StagingState, check_cancelled: Callable[[], None]) -> None:
+        """Tie the slices that have traded rows, so that none gives a row to one that is held."""
+        target = state.target
+        for table in self._plan.tables:
+            sync, staging = table.sync, table.sync.staging
+            read = table.wanted - sync.identical - sync.spill.errors.keys()
+            keys = [k for k in read if sync.spill.slice(k).rows and not sync.is_unchanged(k)]
+            if not (keys and sync.table.key) or sync.spill.is_first:
+                continue
+            with target.transaction(force_rollback=True):
+                columns = state.tables(table.name)[table.name].columns
+                merge = Merge(target, sync, keys, columns, lambda rows: check_cancelled())
+                if not (ambiguous := staging.ambiguous(target, merge.new)):
+                    merge.compare(keys)
+                added = merge.new if ambiguous else merge.added
+                for key, other in staging.sharing_keys(target, added, staging.slices(target)):
+                    if sync.has_tenant_column or key.tenant == other.tenant:
+                        self.ties.add([Unit(sync.group, key), Unit(sync.group, other)])
+
     def failures(self, own: Mapping[Unit, str]) -> dict[Unit, str]:
         """Before the load: these units, and those that must not commit without them.
 
@@ -164,7 +185,7 @@ class Moves:
         with self._lock:
             self.unfinished |= waiting
             for unit, other in pairs:
-                self.again.add([*self.ties.of(unit), other])
+                self.again.add([*self.ties.of(unit), *self.ties.of(other)])
         log.info(
             "Staging does not fit what was read of %s, which will be read again.", _listed(waiting)
         )

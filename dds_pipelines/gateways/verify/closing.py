@@ -112,7 +112,7 @@ def refuse_purge(gateway: Gateway, tenant: str) -> None:
     if years := sorted(year for year in closed.tenants if TenantYear(owner, year) in closed):
         raise UsageError(
             f"The tenant {key} has closed years: {', '.join(map(str, years))}. Reopen them first "
-            f"with `dds gateway reopen {gateway.name} --year all --tenant KEY`."
+            f"with `{gateway.reopen_command(TenantYear(owner, None))}`."
         )
 
 

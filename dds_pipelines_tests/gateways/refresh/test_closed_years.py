@@ -3,6 +3,7 @@
 import pytest
 
 from dds_pipelines_tests.gateways.refresh.test_moves import either, places  # noqa: F401
+from dds_pipelines_tests.gateways.refresh.test_refresh import LINES
 from dds_pipelines_tests.gateways.refresh.test_rows import MORE, is_mirrored
 
 CLOSED = {2024: ["a"]}
@@ -61,3 +62,33 @@ def test_a_row_that_leaves_a_closed_year_is_not_staged_twice(either, options):  
         INSERT INTO postings VALUES (6, 'b', '2025-01-01'), (7, 'b', '2025-01-01')""")
     assert "in closed year 2024" in either.run(*options, code=1).err
     assert places(either) == [*before, (6, "b", 2025), (7, "b", 2025)]
+
+
+@pytest.mark.parametrize("exempt", [{}, {"lines": "all"}, {"postings": "all"}], ids=str)
+def test_no_row_is_lost_on_its_way_into_or_out_of_a_closed_year(erp, exempt):
+    erp.sql("""INSERT INTO postings VALUES (6, 'a', '2025-01-01'), (7, 'a', '2026-01-01');
+        CREATE TABLE lines AS SELECT id FROM postings; ALTER TABLE lines ADD PRIMARY KEY (id)""")
+    erp.configure(LINES)
+    erp.run()
+    erp.configure(LINES, closed_years={2023: ["a"]}, may_change_when_closed=exempt)
+    before = places(erp)
+    for years in ({2: 2023}, {1: 2024}, {2: 2023, 6: 2024, 3: 2026}, {1: 2024, 6: 2024}):
+        for row, _, year in before:
+            day = f"{years.get(row, year)}-05-01"
+            erp.sql("UPDATE postings SET day = %s WHERE id = %s", [day, row])
+        assert "in closed year 2023" in erp.run(code=1).err
+        assert places(erp) == places(erp, "lines") == before
+
+
+def test_the_error_names_a_write_to_staging_or_a_new_setting_and_reopens_one_tenant(erp):
+    erp.sql("UPDATE postings SET tenant = 'a b' WHERE tenant = 'a'")
+    erp.run()
+    erp.configure(closed_years={2024: "all"}, fiscal_year_start="06-01")
+    assert "A setting, such as" in erp.run(code=1).err
+    erp.configure(closed_years={2024: "all"})
+    erp.run()
+    erp.project.sql("DELETE FROM staging.postings WHERE id = 2")
+    erp.sql("UPDATE postings SET note = note")
+    error = erp.run(code=1).err
+    assert "Someone has written to this year in staging" in error and "Undo" not in error
+    assert "`dds gateway reopen erp --year 2024 --tenant 'a b'`" in error

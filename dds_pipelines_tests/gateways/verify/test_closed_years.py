@@ -46,7 +46,8 @@ def test_a_year_is_closed_once_it_is_equal_and_then_keeps_its_rows_until_reopene
     assert "2023 of the tenants a, b, c." in gateway("close", "--year", 2023).out
     assert closed(erp) == {2023: ("a", "b", "c")}
     assert "# one per company" in path.read_text()
-    assert "has closed years: 2023" in gateway("purge", "--tenant", "a", "--yes", code=2).err
+    refusal = gateway("purge", "--tenant", "a", "--yes", code=2).err
+    assert "has closed years: 2023" in refusal and "erp --year all --tenant a`" in refusal
     assert "2023 closed" in gateway("inventory", "--cached").out
     erp.sql("UPDATE postings SET note = 'paid' WHERE id = 4")
     erp.run()
@@ -63,7 +64,7 @@ def test_a_year_is_closed_once_it_is_equal_and_then_keeps_its_rows_until_reopene
     assert what in max(mails, key=lambda mail: mail.stat().st_mtime).read_text()
     status = erp.dds("status").out
     assert what in status
-    assert "dds gateway reopen erp --year 2023" in status
+    assert "dds gateway reopen erp --year 2023 --tenant a`" in status
     assert what in gateway("verify", code=1).out
 
     assert "Nothing is closed" in gateway("reopen", "--year", 2024, code=2).err
