@@ -17,6 +17,7 @@ from dds_pipelines.core.errors import (
     UsageError,
     suggest,
 )
+from dds_pipelines.gateways.config.privacy import ColumnRules
 from dds_pipelines.gateways.config.selection import ALL, TenantYear
 from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
@@ -403,7 +404,15 @@ class Comparison:
         self.state.doubt((table, key, self.read_at) for key in keys)
 
     def _claim(self, sync: TableSync) -> None:
-        self.state.claim_table(sync.table, self.gateway.source_identity)
+        table = sync.table
+        self.state.claim_table(table, self.gateway.source_identity)
+        stored = self._stored_tables.get(table.name)
+        before = stored.source_columns if stored else []
+        names = sorted({*(column.name for column in table.columns), *table.excluded_columns})
+        if table.columns and names != before:
+            if table.name not in self.request.accept_loss:
+                ColumnRules.of(self.gateway.spec, table.name).check_new_columns(before, names)
+            self.state.update_table(table.name, source_columns=names)
 
     def _stop(self, sync: TableSync, error: DdsError) -> None:
         """The tables that are joined to it stop too, or headers would lack their lines."""

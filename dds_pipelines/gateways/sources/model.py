@@ -1,7 +1,7 @@
 """What passes between a source and the engine."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any, TypeAlias
@@ -54,6 +54,8 @@ class Table:
     version_columns: Sequence[str] = ()
     # Each name or pattern under `hash_columns`, with a digest of the key.
     hash_rules: Mapping[str, str] = field(default_factory=dict)
+    # The source's columns that `exclude_columns` keeps out of `columns`.
+    excluded_columns: Collection[str] = ()
 
     @property
     def summed(self) -> list[str]:

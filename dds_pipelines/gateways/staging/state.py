@@ -70,6 +70,8 @@ class StoredTable:
     # Those that the source named before its rows were read.
     declared_columns: Sequence[str]
     vanished_columns: Sequence[str]
+    # Those that it named when it was last opened, with the excluded ones.
+    source_columns: Sequence[str]
     memory: dict[str, Any]
     error: str | None
     vanished_at: datetime | None

@@ -86,6 +86,7 @@ def _format_2(schema: str) -> list[str]:
         f"""ALTER TABLE {s}._dds_tables
     ADD vanished_at timestamptz,
     ADD hash_rules jsonb NOT NULL DEFAULT '{{}}',
+    ADD source_columns jsonb NOT NULL DEFAULT '[]',
     ADD hashed_at timestamptz""",
         f"""ALTER TABLE {s}._dds_slices
     ADD source_fingerprint text,
