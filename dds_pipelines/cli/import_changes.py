@@ -125,18 +125,19 @@ def diff(
         read_history(connection, importer) as reader,
         ChangeOutput(call, limit) as output,
     ):
-        delivery, diffs = None, []
+        delivery, diffs, notes = None, [], list[str]()
         if start:
             diffs = reader.diffs(start, end)
         elif last := reader.delivery_at(end) if end else reader.last_delivery():
             delivery, end = last.load.name, last.load.valid_from
-            output.say(f"{delivery}, valid from {format_time(end, importer.zone)}")
-            diffs = reader.diffs_at(end)
+            notes, diffs = ([], reader.diffs_at(end)) if until else reader.undo_preview(last)
+            title = f"{delivery}, valid from {format_time(end, importer.zone)}"
+            output.say("\n".join([title, *notes]))
         if not diffs:
             output.say(f"{name} has no delivery{' by then' * bool(until)}.")
         output.add([diff for diff in diffs if only in (None, diff.history.name)])
         times = {"from": start and start.isoformat(), "to": end and end.isoformat()}
-        output.answer({"delivery": delivery, **times})
+        output.answer({"delivery": delivery, "notes": notes, **times})
 
 
 def history(

@@ -32,7 +32,7 @@ def undo_delivery(importer: Importer, run_id: int, user: str) -> Run:
         for table, load in last.loads.items():
             history = History.find(connection, importer.schema, table, is_dry_run=False)
             history.create_indexes()
-            undo(history, load, now, user)
+            undo(history, load, now, user, importer.scratch_folder)
             forget_stop(history)
         date = format_time(last.load.valid_from, importer.zone)
         result = {"undone_run": run_id, "rewritten": list(last.loads)}

@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -145,13 +145,17 @@ class Import:
     def _plan_table(self, history: History, file: DeliveredFile, loaded_at: datetime) -> FileMerge:
         delivery, scratch = self.delivery, self.importer.scratch_folder
         start, deliveries = delivery.valid_from or loaded_at, Deliveries(history)
+        zone, rule = None, self.importer.layout.delivery_date
+        if delivery.valid_from and not (rule and "%z" in rule.name_format):
+            start, zone = deliveries.placed(start, self.importer.zone.key)
         adopt = f"dds import adopt {self.importer.name} {shlex.quote(history.name)}"
         if history.columns() and not history.is_ours:
             raise HardError(f"No import has created {history.name}. Take it over with `{adopt}`.")
         is_new = fit_table(history, file.spec, file.headers, scratch, self._warn)
         deliveries.refuse_misfits(start, loaded_at, adopt)
         time = file.member.modified_at
-        deliveries.add(TableLoad(loaded_at, start, delivery.name, self.run_id, time), file.headers)
+        load = TableLoad(loaded_at, start, delivery.name, self.run_id, time, zone=zone)
+        deliveries.add(replace(load, renamed=history.renamed), file.headers)
         replaces = deliveries.replaced_by(loaded_at) is not None
         splice = Splice(history, start, deliveries.end_of(start), loaded_at, replaces)
         defaults = self.importer.defaults_of(file.spec)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from psycopg import sql
 
 from dds_pipelines.core.errors import UsageError, suggest
+from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import TICK, ChangeCounts, Diff
 from dds_pipelines.importers.history.stops import Stop, find_stop
 from dds_pipelines.importers.history.table import OPEN_TIME, History
+from dds_pipelines.importers.history.undo import changes_of
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.storage.connections import Connection
 
@@ -106,6 +108,26 @@ class HistoryReader:
     def diffs_at(self, date: datetime) -> list[Diff]:
         """For each table, the changes of the delivery with this date."""
         return self.diffs(date - TICK, date)
+
+    def undo_preview(self, last: Imported) -> tuple[list[str], list[Diff]]:
+        """What undoing the last delivery takes back, with notes where the rows do not tell."""
+        notes, diffs = [], []
+        for table, load in last.loads.items():
+            history = self.tables[table]
+            replaced = Deliveries(history).replaced_by(load.loaded_at)
+            if load.is_adoption:
+                versions = counted(history.value("SELECT count(*) FROM {table}"), "version")
+                undone = "An undo removes them all." if load.can_return else "It cannot be undone."
+                notes.append(f"The adoption brought {versions}. {undone} The open ones follow.")
+            elif replaced and not replaced.can_return:
+                notes.append(f"{table} is compared with the date before. It cannot be undone.")
+                diffs.append(Diff.at(history, load.valid_from))
+                continue
+            elif replaced:
+                notes.append(f"{table} is compared with {replaced.name}, which it replaced.")
+            notes += [f'It renamed "{a}" to "{b}" in {table}.' for a, b in load.renamed or ()]
+            diffs.append(changes_of(history, load))
+        return notes, diffs
 
     def stops(self) -> list[Stop]:
         """For each table, the rows that a stopped delivery would have closed."""

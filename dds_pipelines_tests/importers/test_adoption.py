@@ -38,6 +38,8 @@ def test_a_dbt_snapshot_is_adopted_and_the_next_delivery_changes_only_what_chang
         ("2", "b", JAN, FEB),
         ("2", "b", MAR, OPEN),
     ]
+    shown = register.dds("import", "diff", "register").out
+    assert "brought 3 versions. An undo removes them all" in shown and "2 added" in shown
     assert adopt(register, "--from-table", "snapshot").code == 2
     delivery = units("1;a;;1,234", "2;c;31.01.2020;2", header="Id;Name;Since;Unit price")
     assert register.counts(delivery) == (0, 1, 0)

@@ -64,7 +64,7 @@ def _adapt(
     history: History, spec: FileSpec, headers: Sequence[str], scratch: Path, warn: Warn
 ) -> None:
     """Add, rename, convert and rekey columns to fit the layout. Removed ones stay in the table."""
-    renamed = renamings(spec, headers, history.columns())
+    renamed = renamings(spec, headers, _used_columns(history, spec, headers))
     for old, new in renamed.items():
         history.rename_column(old, new)
     wanted, stored = column_types(spec, headers), history.columns()
@@ -76,12 +76,37 @@ def _adapt(
             raise HardError("\n".join(unsafe))
         for change in retyped:
             warn(str(change))
-    old_key = [renamed.get(name, name) for name in map(stored_name, history.key)]
+    old_key = list(map(stored_name, history.key))
     # Without a key, the columns' names are part of each row's hash.
     is_rekeyed = old_key != list(map(stored_name, spec.key)) or (renamed and not spec.key)
     if retyped or is_rekeyed:
         _Conversion(history, spec, headers, retyped, warn).run(scratch)
         history.forget_replaced_rows()
+
+
+def _used_columns(history: History, spec: FileSpec, headers: Sequence[str]) -> set[str]:
+    """Without the empty ones that an undo has left in the way of a rename."""
+    stored, query = set(history.columns()), "SELECT count({column}) FROM {table}"
+    arriving = {
+        stored_name(h) for h in {*headers} - {*history.headers} if spec.column(h).also_named
+    }
+    return stored - {c for c in arriving & stored if not history.value(query, column=names([c]))}
+
+
+def rename_back(history: History, renamed: Sequence[Sequence[str]], scratch: Path) -> None:
+    """Give columns their former names, once the delivery that renamed them is withdrawn."""
+    for old, new in reversed(renamed):
+        history.rename_column(new, old)
+    history.record(key=list(history.key))
+    create_function(history)
+    # Without a key, the names are part of each row's hash.
+    if not history.key:
+        headers = history.value("SELECT headers FROM dds.history_tables WHERE id = {id}")
+        stored, kinds = history.columns(), {SQL_TYPES[kind]: kind for kind in reversed(SQL_TYPES)}
+        columns = {header: {"type": kinds[stored[stored_name(header)]]} for header in headers}
+        if columns:
+            spec = FileSpec.model_validate({"table": history.name, "columns": columns})
+            _Conversion(history, spec, headers, [], log.warning).run(scratch)
 
 
 class _Conversion:

@@ -4,8 +4,9 @@ A table is a sequence of snapshots. A version begins and ends only at their date
 """
 
 from dataclasses import astuple, dataclass, fields
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from psycopg import sql
 from psycopg.rows import class_row
@@ -36,6 +37,10 @@ class TableLoad:
     can_return: bool = True
     undone_at: datetime | None = None
     undone_by: str | None = None
+    # The zone in which its date was read, if it needed one.
+    zone: str | None = None
+    # The old and the new name of each column that it renamed.
+    renamed: list[list[str]] | None = None
 
     @property
     def stands(self) -> bool:
@@ -70,6 +75,15 @@ class Deliveries:
     def replaced_by(self, loaded_at: datetime) -> TableLoad | None:
         found = self._select("history_id = {id} AND replaced_at = {at}", at=loaded_at)
         return next(iter(found), None)
+
+    def placed(self, date: datetime, zone: str) -> tuple[datetime, str]:
+        """A date and its zone, or those of a delivery for the same date in an earlier zone."""
+        written = date.astimezone(ZoneInfo(zone)).replace(tzinfo=None)
+        for load in self.standing():
+            former = load.zone and load.zone != zone and ZoneInfo(load.zone)
+            if former and written.replace(tzinfo=former) == load.valid_from.astimezone(former):
+                return load.valid_from.astimezone(UTC), former.key
+        return date, zone
 
     def end_of(self, start: datetime) -> datetime:
         """The end of the period that begins at `start`: the next delivery, or the next change."""

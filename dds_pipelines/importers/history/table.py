@@ -1,7 +1,7 @@
 """An SCD2 history table in PostgreSQL: its columns, its view and function, and its state."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,6 +18,7 @@ OPEN, OPEN_TIME = "2999-12-31 00:00:00+00", datetime(2999, 12, 31, tzinfo=UTC)
 # Columns of our work tables. No header starts with a space.
 HASH, LINE = " hash", " line"
 
+_SPARE = " spare"
 _TAKEN = (*OWN_COLUMNS, *SYSTEM_COLUMNS)
 _STATE = "id, headers, key, latest_stamp, unfinished, rules, open_rows, notations"
 
@@ -72,6 +73,8 @@ class History:
     notations: Mapping[str, str]
     # Whether a dry run works on a copy of the table.
     is_copied: bool = False
+    # The old and the new name of each column that this import has renamed.
+    renamed: list[list[str]] = field(default_factory=list)
 
     @classmethod
     def find(cls, connection: Connection, schema: str, name: str, is_dry_run: bool) -> "History":
@@ -242,7 +245,16 @@ class History:
         self.create_views()
 
     def rename_column(self, old: str, new: str) -> None:
+        """If an undone delivery has left an empty column under the new name, they trade names."""
         self.lock()
+        trade = [(new, _SPARE), (old, new), (_SPARE, old)]
+        for pair in trade if new in self.columns() else [(old, new)]:
+            self._rename(*pair)
+        self.renamed.append([old, new])
+        self.key = [new if stored_name(name) == old else name for name in self.key]
+        self.forget_replaced_rows()
+
+    def _rename(self, old: str, new: str) -> None:
         rename = "ALTER TABLE {table} RENAME COLUMN {old} TO {new}"
         if text_column(old) in self.columns():
             self.run(rename, old=names([text_column(old)]), new=names([text_column(new)]))
@@ -252,7 +264,6 @@ class History:
                        || jsonb_build_object({new}, "Unreliable" -> {old})
                    WHERE "Unreliable" ? {old}"""
         self.run(marks, old=old, new=new)
-        self.forget_replaced_rows()
 
     def forget_replaced_rows(self) -> None:
         """Drop the rows that were kept of replaced deliveries, which no longer fit the table."""

@@ -1,8 +1,10 @@
 """Takes a table's last imported delivery back."""
 
 from datetime import datetime
+from pathlib import Path
 
 from dds_pipelines.core.errors import PermanentError
+from dds_pipelines.importers.history.conversion import rename_back
 from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import Diff
 from dds_pipelines.importers.history.splice import Splice, chunks
@@ -21,8 +23,8 @@ def against_replaced(history: History, valid_from: datetime, loaded_at: datetime
     return Diff(history, *sides)
 
 
-def undo(history: History, load: TableLoad, now: datetime, user: str) -> None:
-    """Give the delivery's period the rows that it had before. Call it in a transaction."""
+def undo(history: History, load: TableLoad, now: datetime, user: str, scratch: Path) -> None:
+    """Give the delivery's period its former rows, and columns their names. Needs a transaction."""
     deliveries = Deliveries(history)
     if load.is_adoption:
         if not load.can_return:
@@ -35,12 +37,17 @@ def undo(history: History, load: TableLoad, now: datetime, user: str) -> None:
     else:
         end = deliveries.end_of(load.valid_from)
         splice = Splice(history, load.valid_from, end, load.loaded_at, is_undo=True)
-        _set_back(splice, _changes_of(history, load))
+        _set_back(splice, changes_of(history, load))
         deliveries.withdraw(load, now, user)
         deliveries.recount(load.valid_from, end)
+        if load.renamed:
+            rename_back(history, load.renamed, scratch)
 
 
-def _changes_of(history: History, load: TableLoad) -> Diff:
+def changes_of(history: History, load: TableLoad) -> Diff:
+    """What undoing the last delivery takes back. Of an adoption, these are only the open rows."""
+    if load.is_adoption:
+        return Diff.between(history, "-infinity", load.valid_from)
     replaced = Deliveries(history).replaced_by(load.loaded_at)
     if replaced is None:
         return Diff.at(history, load.valid_from)

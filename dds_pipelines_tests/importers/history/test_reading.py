@@ -1,6 +1,9 @@
 """`dds import diff`, `history` and `undo`, as a user calls them."""
 
 import getpass
+from datetime import UTC, datetime
+
+import pytest
 
 from dds_pipelines_tests.importers.conftest import COLUMNS, many, units
 
@@ -74,3 +77,40 @@ def test_a_replacement_is_not_undone_into_a_converted_table(register, dds):
     assert dds("import", "undo", "register", "--yes").code == 0
     assert "no longer fit" in dds("import", "undo", "register", "--yes").err
     assert register.project.sql("SELECT * FROM names") == [(6,)]
+
+
+def load_as(register, day, column, key=("Id",), **options):
+    register.layout(key=list(key), columns={"Id": {}, column: options, "Since": COLUMNS["Since"]})
+    path = register.project.write("a.csv", units("1;a;soon", header=f"Id;{column};Since"))
+    return register.run(path, "--valid-from", day).json["deliveries"][0]["tables"][0]
+
+
+@pytest.mark.parametrize("key", [("Id", "Id"), ("Name", "Town"), ("", "")])
+def test_undo_takes_a_rename_back(register, dds, key):
+    old_key, new_key = (name.split() for name in key)
+    load_as(register, "2024-01-01", "Name", old_key)
+    before = register.everything()
+    load_as(register, "2024-04-01", "Town", new_key, also_named=["Name"])
+    assert 'renamed "Name" to "Town"' in dds("import", "diff", "register").out
+    assert dds("import", "undo", "register", "--yes").code == 0
+    assert register.everything() == before and register.current() == [("1", "a")]
+    assert dds("import", "diff", "register").code == 0
+    assert register.project.sql("""SELECT * FROM register."Units_changes"('2020-01-01', now())""")
+    assert load_as(register, "2024-03-01", "Name", old_key)["unchanged"] == 1
+
+
+def test_the_column_of_an_undone_delivery_is_not_in_the_way_of_a_rename(register, dds):
+    load_as(register, "2024-01-01", "Name")
+    assert load_as(register, "2024-02-01", "Title")["changed"] == 1
+    assert dds("import", "undo", "register", "--yes").code == 0
+    assert load_as(register, "2024-02-01", "Title", also_named=["Name"])["unchanged"] == 1
+    assert dds("import", "undo", "register", "--yes").code == 0
+    assert register.select(["Name", "Title"]) == [("a", None)]
+
+
+def test_a_date_is_replaced_after_a_change_of_zone_and_diff_previews_the_undo(register, dds):
+    for zone, name in (("UTC", "a"), ("Europe/Vienna", "b"), ("America/Lima", "c")):
+        register.layout(top={"timezone": zone, "delivery_date": {"name_format": "%Y-%m-%d*"}})
+        register.load(units(f"1;{name};"), f"2024-02-01 {name}.zip")
+        assert register.select(["Name", "ValidFrom"]) == [(name, datetime(2024, 2, 1, tzinfo=UTC))]
+    assert 'Name: "b" -> "c"' in dds("import", "diff", "register").out
