@@ -41,7 +41,11 @@ def run(
     yes: Yes = False,
     accept_loss: Annotated[
         list[str] | None,
-        typer.Option(metavar="TABLE", help="Let this table, or `all`, lose most of its rows."),
+        typer.Option(
+            metavar="TABLE",
+            help="Let this table, or `all`, lose most of its rows. A table that is named may "
+            "also stage a new column that looks like a private one.",
+        ),
     ] = None,
     retry: Annotated[
         bool, typer.Option("--retry", help="Wait for further attempts, as the retry policy says.")

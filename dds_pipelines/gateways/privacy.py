@@ -96,6 +96,7 @@ class _PrivateConnector(Connector):
             ],
             key=() if any(map(rules.excludes, table.key)) else table.key,
             hash_rules=rules.hash_rules,
+            excluded_columns=tuple(filter(rules.excludes, names)),
         )
 
     def tenants(self) -> Sequence[Tenant]:

@@ -5,6 +5,8 @@
 import hmac
 import random
 import secrets
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -285,3 +287,69 @@ def test_where_on_mariadb_follows_rows_that_enter_and_leave_by_key_range(source,
     maria("UPDATE postings SET note = 1 - note WHERE id IN (1, 2)")
     source.run()
     assert source.staged() == [2, *range(3, 6000, 2)]
+
+
+@pytest.mark.parametrize("rule", ["exclude_columns", "hash_columns"])
+def test_a_copied_slice_that_cannot_follow_a_new_rule_is_removed(source, rule):
+    source.sql(STAFF.replace("'SECRET3'", "NULL").replace("'', NULL", "'', 'SECRET3'"))
+    copies = [{"kind": "parquet", "path": "lake"}, {"kind": "sql", "url": "sqlite:///mart.db"}]
+    root, fields = source.project.root, GATEWAY | {"copies": copies}
+    source.configure({"staff": YEARLY}, **fields)
+    source.run()
+    source.project.sql("UPDATE staging.staff SET mail = 'x' WHERE id = 3")
+    source.configure({"staff": YEARLY | {rule: ["iban", "mail"]}}, **fields)
+    planned = source.run("--dry-run", "--year", "2023").json["column_changes"]["staff"]
+    verb = "hashed" if rule == "hash_columns" else "removed"
+    assert f'{verb} the column "iban" in every year' in planned and "VACUUM" in str(planned)
+    assert "SECRET1" in source.staged("iban", "staff")
+
+    def copied():
+        files = (root / "lake").rglob("*.parquet")
+        rows = [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
+        assert "SECRET" not in str(rows) and b"SECRET" not in (root / "mart.db").read_bytes()
+        with closing(sqlite3.connect(root / "mart.db")) as mart:
+            ids = [id for (id,) in mart.execute("SELECT id FROM staff ORDER BY 1")]
+        assert ids == sorted(row["id"] for row in rows)
+        return ids
+
+    source.run("--year", "2023", code=1)
+    assert source.project.sql("SELECT tenant, fiscal_year FROM staging._dds_damage") == [
+        ("b", 2024)
+    ]
+    assert copied() == [1, 2]
+    source.run()
+    assert copied() == [1, 2, 3] and not source.run("--dry-run").json["column_changes"]
+
+
+def test_a_private_column_under_a_new_name_stops_its_table(source):
+    source.sql(STAFF)
+    source.configure({"staff": YEARLY}, **GATEWAY)
+    source.run()
+    source.sql("ALTER TABLE staff RENAME pay_password TO pin")
+    for options in (["--dry-run"], [], []):
+        assert 'no rule covers: "pin"' in source.run(*options, code=1).err
+    source.configure({"staff": YEARLY | {"exclude_columns": ["pin", "iban"]}}, **GATEWAY)
+    source.run()
+    source.sql("ALTER TABLE staff ADD iban2 text, ADD room text")
+    assert 'no rule covers: "iban2".' in source.run(code=1).err
+    assert not {"pin", "iban2"} & set(source.types("staff"))
+    source.run("--accept-loss", "staff")
+    source.run()
+    assert "iban2" in source.types("staff")
+
+
+@pytest.mark.parametrize("rule", ["exclude_columns", "hash_columns"])
+def test_no_advice_lets_a_renamed_column_of_a_file_through(source, rule, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.sources.folders.STILL_SECONDS", 0)
+    files = GATEWAY | {"source": {"kind": "files", "path": "in"}}
+
+    def run(column, covered, code):
+        source.project.write("in/staff.csv", f"tenant,day,{column}\na,2023-05-01,SECRET\n")
+        source.configure({"staff": YEARLY | {rule: covered}}, **files)
+        return source.run(code=code).err
+
+    run("mail", "mail", 0)
+    assert 'Did you mean "email"?' in (said := run("email", "mail", 1)) and "mail*" not in said
+    assert 'no rule covers: "email"' in run("email", "mail*", 1)
+    run("email", "*mail", 0)
+    assert "SECRET" not in str(source.staged("*", "staff"))

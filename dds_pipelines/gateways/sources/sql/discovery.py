@@ -176,6 +176,7 @@ class Discovery:
                 key=_key(parts),
                 version_columns=[column.name for column in columns if column.name in versions],
                 hash_rules=rules.hash_rules,
+                excluded_columns=tuple(filter(rules.excludes, names)),
             )
             table.check_columns()
         except DdsError as error:

@@ -55,8 +55,8 @@ class Part:
         ours = [TENANT, *[FISCAL_YEAR] * table.by_year]
         key = [by_name.get(joins.own(n, "`key`").column.name) for n in names if n not in ours]
         # Without the tenant, unless the primary key holds it.
-        year = [FISCAL_YEAR] if FISCAL_YEAR in names else []
-        self.key_names = (*(f.column.name for f in key if f), *year) if all(key) else ()
+        yearly = [FISCAL_YEAR] if FISCAL_YEAR in names else []
+        self.key_names = (*(f.column.name for f in key if f), *yearly) if all(key) else ()
         # The same as fields, unless staging has other values than the source.
         self.key = [f for f in key if f] if all(f and not f.convert for f in key) else []
         self.tenant_column: TenantColumn | TenantColumns | None = None
