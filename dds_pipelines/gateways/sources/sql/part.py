@@ -44,7 +44,7 @@ class Part:
         self.fields = [
             self._converted(f) for f in joins.fields if not self.rules.excludes(f.column.name)
         ]
-        if not self.fields:
+        if joins.fields and not self.fields:
             raise TableUnfit(f"{table.name} has no column left. List it under `exclude_tables`.")
         version = self.spec.version_column
         self.version = joins.own(version, "`version_column`") if version else None
