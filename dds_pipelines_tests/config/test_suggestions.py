@@ -11,7 +11,7 @@ ELSEWHERE = "It belongs elsewhere, or to another `kind`: check its indentation."
 @pytest.mark.parametrize(
     ("pattern", "document", "field", "remedy"),
     [
-        ("gateways/*", GATEWAY | {"datasets": {"a": {"t": {"key": "id"}}}}, "key", ELSEWHERE),
+        ("gateways/*", GATEWAY | {"datasets": {"a": {"t": {"cron": "id"}}}}, "cron", ELSEWHERE),
         (
             "gateways/*",
             GATEWAY | {"datasets": {"a": {"t": {"via": {"tabel": "p", "key": "id"}}}}},

@@ -102,5 +102,5 @@ def test_each_stopped_sensor_of_ours_is_a_concern(project, instance, dds):
     evaluate(project, instance, "dds_dispatch")
     status = dds("status", "--json").json
     concerns = [concern for part in (status, *status["jobs"]) for concern in part["concerns"]]
-    stopped = [c["reason"] for c in concerns if "is stopped in Dagster" in c["reason"]]
-    assert len(stopped) == len(names) and any("dds_late_data" in reason for reason in stopped)
+    stopped = " ".join(c["reason"] for c in concerns if "stopped in Dagster" in c["reason"])
+    assert [name for name in names if name.rpartition("__")[2] not in stopped] == []

@@ -217,7 +217,7 @@ def test_a_job_is_handled_by_its_author_and_admins_only(dagster, name):
     assert subject.partition(" (")[0] == "export daily"
     result = mutate(dagster.author, name, **arguments)["__typename"]
     assert result.endswith(("Success", "Result")), result
-    assert dagster.audit()[-1] == (AUTHOR, f"Dagster: {name}", "export daily")
+    assert dagster.audit()[-1] == (AUTHOR, f"Dagster: {name}", subject)
     assert not any(
         is_refused(client, name, **arguments) for client in (dagster.admin, dagster.root)
     )

@@ -1,5 +1,6 @@
 """Any database that SQLAlchemy knows, opened for reading only."""
 
+import shlex
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -265,7 +266,7 @@ def _engine(parsed: sa.URL, root: Path, writable: bool) -> sa.Engine:
         package = error.name or parsed.get_driver_name()
         raise PermanentError(
             f"The driver for {parsed.drivername} cannot be loaded ({error}). "
-            f"Install it with `pip install '{_EXTRAS.get(package, package)}'`."
+            f"Install it with `pip install {shlex.quote(_EXTRAS.get(package, package))}`."
         ) from None
 
 

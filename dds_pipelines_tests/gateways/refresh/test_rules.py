@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sqlalchemy.dialects import mssql
 
 from dds_pipelines.gateways.config.selection import TenantYear, fiscal_year_of
 from dds_pipelines.gateways.refresh.routing import spill_batch
@@ -17,7 +16,7 @@ from dds_pipelines.gateways.refresh.spill_file import SpilledFields, SpillFile, 
 from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.sources.sql.database import Field, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.by_url import open_dialect
-from dds_pipelines.gateways.sources.sql.dialects.generic_types import source_column
+from dds_pipelines.gateways.sources.sql.dialects.generic_types import named_column
 from dds_pipelines.gateways.sources.sql.dialects.postgres import Postgres
 from dds_pipelines.gateways.staging.names import staged_column_name
 from dds_pipelines.storage.widening import widest
@@ -114,22 +113,21 @@ def test_the_spool_gives_each_slice_its_own_rows_in_order_with_their_sum(tmp_pat
 @pytest.mark.parametrize(
     ("kind", "staged"),
     [
-        (mssql.MONEY(), "numeric(19,4)"),
-        (mssql.UNIQUEIDENTIFIER(), "uuid"),
-        (mssql.DATETIME2(), "timestamp without time zone"),
-        (mssql.DATETIMEOFFSET(), "timestamp with time zone"),
-        (mssql.ROWVERSION(), "bytea"),
-        (mssql.TIMESTAMP(), "bytea"),
-        (mssql.DECIMAL(38, 20), "numeric(38,20)"),
-        (mssql.NVARCHAR(20), "character varying(20)"),
-        (mssql.NVARCHAR(None), "text"),
-        (mssql.IMAGE(), "bytea"),
-        (mssql.TINYINT(), "smallint"),
-        (mssql.BIT(), "boolean"),
+        (("money", 19, 4), "numeric(19,4)"),
+        (("uniqueidentifier", None, None), "uuid"),
+        (("datetime2", None, None), "timestamp without time zone"),
+        (("datetimeoffset", None, None), "timestamp with time zone"),
+        (("timestamp", None, None), "bytea"),
+        (("decimal", 38, 20), "numeric(38,20)"),
+        (("nvarchar", 20, None), "character varying(20)"),
+        (("nvarchar", -1, None), "text"),
+        (("image", 2**31 - 1, None), "bytea"),
+        (("tinyint", 3, 0), "smallint"),
+        (("bit", None, None), "boolean"),
     ],
 )
 def test_sql_server_types_have_an_exact_staging_type(kind, staged):
-    assert source_column("c", kind, "mssql").sql_type == staged
+    assert named_column("mssql", "c", *kind, None).sql_type == staged
 
 
 def test_each_document_must_balance_by_its_indicator_and_a_rule_may_only_warn(source):

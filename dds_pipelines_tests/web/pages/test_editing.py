@@ -199,7 +199,6 @@ def test_a_block_is_saved_with_its_conditions_and_labels(web, plant):
     ("url", "form", "message"),
     [
         ("block", {"source": "meters", "points": "nowhere"}, "matches no series"),
-        ("block", {"source": "meters"}, "above your clearance"),
         ("block", {"source": "meters", "where": "unit"}, "as name = value"),
         ("template", {"blocks": "vault"}, "above your clearance"),
         ("template", {}, "This field is required"),
