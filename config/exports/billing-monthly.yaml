@@ -4,7 +4,7 @@ template: billing
 target: billing
 period: monthly
 timezone: Europe/Vienna
-start: 2026-01-01T05:00:00
+start: ${DEMO_MONTH}-01T05:00:00
 active: true
 health_check: true
 notify: [billing@example.org]

@@ -4,5 +4,5 @@ template: grid-load
 target: controlling
 period: weekly
 timezone: Europe/Vienna
-start: 2026-01-05T07:00:00
+start: ${DEMO_MONDAY}T07:00:00
 active: true

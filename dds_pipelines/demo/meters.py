@@ -2,6 +2,8 @@
 
 from datetime import datetime, timedelta
 
+from dotenv import set_key
+
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.storage.connections import Connection, fetch_value
 
@@ -54,10 +56,18 @@ def top_up(project_folder: ProjectFolder, now: datetime) -> None:
     with project_folder.connect() as connection, connection.transaction():
         if fetch_value(connection, "SELECT to_regclass('demo_meters.readings')") is None:
             _create(connection)
+            _note_starts(project_folder, now)
         latest = "SELECT max(ts) + '15 min' FROM demo_meters.readings WHERE series_id = 1"
         first = (now - _HISTORY).replace(minute=0, second=0, microsecond=0)
         if (start := fetch_value(connection, latest) or first) <= now:
             connection.execute(_READINGS, [start, now])
+
+
+def _note_starts(project_folder: ProjectFolder, now: datetime) -> None:
+    """The export jobs start by these variables, so that all their partitions have readings."""
+    monday = now.date() - timedelta(weeks=6, days=now.weekday())
+    for name, value in (("DEMO_MONDAY", str(monday)), ("DEMO_MONTH", f"{now:%Y-%m}")):
+        set_key(project_folder.root / ".env", name, value)
 
 
 def _create(connection: Connection) -> None:

@@ -3,7 +3,7 @@ template: grid-state
 target: warehouse
 period: quarter_hourly
 timezone: Europe/Vienna
-start: 2026-01-01T00:01:00
+start: ${DEMO_MONDAY}T00:01:00
 look_back_windows: 4    # readings that arrive up to an hour late are exported too
 active: true
 retry: {max_attempts: 5, max_duration_seconds: 900, interval_seconds: 60}

@@ -3,5 +3,5 @@ template: grid-state
 target: controlling
 period: adhoc
 timezone: Europe/Vienna
-start: 2026-01-01T00:00:00
+start: ${DEMO_MONDAY}T00:00:00
 active: true

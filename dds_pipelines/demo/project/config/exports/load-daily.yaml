@@ -3,7 +3,7 @@ template: grid-load
 target: operator
 period: daily
 timezone: Europe/Vienna
-start: 2026-01-02T06:00:00
+start: ${DEMO_MONDAY}T06:00:00
 active: true
 health_check: true
 notify: [grid-operations@example.org]

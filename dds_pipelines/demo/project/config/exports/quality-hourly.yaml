@@ -3,7 +3,7 @@ template: grid-state
 target: operator
 period: hourly
 timezone: Europe/Vienna
-start: 2026-01-01T00:05:00
+start: ${DEMO_MONDAY}T00:05:00
 notes: The format is still to be agreed.
 draft: true
 active: false
