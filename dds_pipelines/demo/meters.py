@@ -54,8 +54,9 @@ _READINGS = """
 def top_up(project_folder: ProjectFolder, now: datetime) -> None:
     """Create the demo's meters if need be, and add readings up to `now`."""
     with project_folder.connect() as connection, connection.transaction():
-        if fetch_value(connection, "SELECT to_regclass('demo_meters.readings')") is None:
+        if is_new := fetch_value(connection, "SELECT to_regclass('demo_meters.readings')") is None:
             _create(connection)
+        if is_new or not project_folder.variable("DEMO_MONTH"):
             _note_starts(project_folder, now)
         latest = "SELECT max(ts) + '15 min' FROM demo_meters.readings WHERE series_id = 1"
         first = (now - _HISTORY).replace(minute=0, second=0, microsecond=0)
