@@ -27,6 +27,9 @@ def draft(
     timestamp_marks: Annotated[
         str | None, _option("start|end", "Which end of its interval a time names.")
     ] = None,
+    day_start: Annotated[
+        str | None, _option("HH:MM", "When the file's date changes, as for gas days.")
+    ] = None,
     interval: Annotated[str | None, _option("LENGTH", "Such as 15min, 1h, 1d or 1mo.")] = None,
     time_column: Annotated[
         list[str] | None, _option("NAME", "Give it twice for a date and a time.")

@@ -118,6 +118,12 @@ class FileSource(SourceBase, FileOptions, frozen=True):
         description="The column of the timestamps or time ranges, or [Date, Time] for two. "
         "In the name of any column, * stands for any text.",
     )
+    day_start: str | None = Field(
+        None,
+        pattern=r"^([01]\d|2[0-3]):[0-5]\d$",
+        description='When the date in `time_column` changes, such as "06:00" for gas days. '
+        "Earlier times belong to the next calendar day.",
+    )
     end_column: OneOrMore = Field(
         (),
         max_length=2,

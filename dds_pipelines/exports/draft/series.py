@@ -160,10 +160,31 @@ class ColumnRoles:
             if name in codes:
                 self.values.remove(name)
                 codes = []
+        for name in filter(vocabulary.UNIT_COLUMN.occur_in, self._others):
+            if self._changes_unit([*points, *varieties], name):
+                if self.values[1:] or name not in full:
+                    raise BadData(
+                        f'{self._sample.file}: the unit in "{name}" changes within a series, so '
+                        "its values cannot be compared. Save the rows of each unit by themselves."
+                    )
+                varieties.append(name)
         if self.values[1:]:
             # The columns are the varieties then. What never changes need not be part of a name.
             return points + [n for n in varieties if len(self._cells(n).unique()) > 1], []
         return points, varieties
+
+    def _changes_unit(self, naming: Sequence[str], units: str) -> bool:
+        """Whether any series has numbers in several units."""
+        table = pa.table({name: self._sample.text(name) for name in (*naming, units)})
+        named = list(filter(vocabulary.UNIT_COLUMN.occur_in, self._others))
+        if not (values := [name for name in self.values if self._next_to(name, named) == units]):
+            return False
+        has_number = np.any([self._is_number[name] for name in values], axis=0)
+        rows = table.filter(has_number).group_by(table.column_names).aggregate([]).to_pylist()
+        found = {
+            (*map(row.get, naming), vocabulary.spelt_unit(row[units])) for row in rows if row[units]
+        }
+        return len(found) > len({key[:-1] for key in found})
 
     def _may_be_code(self, name: str) -> bool:
         """Whole numbers without a unit may number the meters, if they stand before the values."""

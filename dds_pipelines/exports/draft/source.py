@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -9,12 +10,12 @@ import numpy as np
 
 from dds_pipelines.config.drafts import as_yaml
 from dds_pipelines.core.errors import UsageError
-from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.catalog import CatalogDraft, catalog_lines
 from dds_pipelines.exports.draft.marks import find_marks
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.series import ColumnRoles
 from dds_pipelines.exports.draft.times import find_timing
+from dds_pipelines.exports.draft.zones import find_zone
 from dds_pipelines.exports.sources.files.rows import MOST_LABEL_ROWS, holds_data
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.headers import without_number
@@ -32,13 +33,17 @@ class SourceDraft:
         self.timing = find_timing(sample, tuple(stated.get("time_column", ())))
         if doubt := self.timing.start.doubt:
             raise UsageError(doubt)
+        self.stated_zone = find_zone(sample, self.timing.start, zone)
+        if self.stated_zone.key != zone.key or zone.key == "UTC":
+            start = replace(self.timing.start, zone=self.stated_zone.key)
+            self.timing = replace(self.timing, start=start)
         self._contents = ColumnRoles(sample, self.timing)
         self._catalog = CatalogDraft(
             sample, self.timing, self._contents, name, stated.get("interval")
         )
         self.varieties, self.intervals = self._catalog.varieties, self._catalog.intervals
         # What the user should check or add, in whole sentences.
-        self.notes: list[str] = []
+        self.notes: list[str] = list(filter(None, [self.stated_zone.note]))
         self._comments: dict[str, str] = {}
         self.settings = {k: v for k, v in dict(self._settings()).items() if v not in (None, [], {})}
 
@@ -64,9 +69,9 @@ class SourceDraft:
         yield "path", self._sample.file
         self._comments["path"] = "a pattern such as downloads/*.csv reads later downloads too"
         yield from self._stated.items()
-        if start.is_called(vocabulary.UTC) and not start.has_offsets:
-            yield "timezone", "UTC"
-            self._comments["timezone"] = "as the header says"
+        if self.stated_zone.key:
+            yield "timezone", self.stated_zone.key
+            self._comments["timezone"] = "as the file says"
         yield "time_column", self._columns(start.names)
         yield from start.settings.items()
         yield from self._ends()
@@ -102,7 +107,8 @@ class SourceDraft:
             yield "timestamp_marks", None
             yield "end_column", timing.end and self._columns(timing.end.names)
         elif intervals and not stated:
-            marks = find_marks(timing.start, intervals, self._zone, self._sample.file)
+            day_start = self._stated.get("day_start")
+            marks = find_marks(timing.start, intervals, self._zone, self._sample.file, day_start)
             self._comments["timestamp_marks"] = marks.reason
             yield "timestamp_marks", marks.setting
             if not marks.is_confirmed:

@@ -54,6 +54,8 @@ class TimeCandidate:
     # Set if day and month could be swapped. The times are then read with the day first.
     doubt: str | None
     stamps: RowTimes
+    # The one that the file states for them, if it is not the job's.
+    zone: str | None = None
 
     @cached_property
     def local(self) -> Numbers:
@@ -69,10 +71,10 @@ class TimeCandidate:
         return bool(times.offset.null_count == times.local.null_count)
 
     @property
-    def is_utc(self) -> bool:
+    def is_in_other_zone(self) -> bool:
         """Then its midnight is not the one at which the portal cuts its days."""
         in_utc = self.has_offsets and not np.asarray(self.stamps.times.offset.drop_null()).any()
-        return in_utc or self.is_called(vocabulary.UTC)
+        return in_utc or self.zone is not None
 
     def is_called(self, words: vocabulary.Words) -> bool:
         return any(map(words.occur_in, self.names))

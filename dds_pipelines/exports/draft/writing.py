@@ -17,7 +17,6 @@ from dds_pipelines.config.variables import escape_variables
 from dds_pipelines.core.calendars import YEARS, Window, in_utc, microseconds, moment_at
 from dds_pipelines.core.errors import BadData, UsageError
 from dds_pipelines.exports.config.source_spec import FileSource
-from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.source import SourceDraft
 from dds_pipelines.exports.series.clocks import DAY
@@ -111,7 +110,7 @@ def _validated(values: Mapping[str, Any]) -> FileSource:
 def _use_zone_of_project(project_folder: ProjectFolder, source: SourceDraft) -> None:
     """For the job in any case, but for local times only if the project states its zone."""
     zone, start = project_folder.zone, source.timing.start
-    if start.has_offsets or start.is_called(vocabulary.UTC):
+    if start.has_offsets or source.stated_zone.key:
         source.notes.append(
             f"The job cuts its days in {zone.key}. For another zone, set `timezone`."
         )

@@ -36,7 +36,9 @@ class TimeChecks:
         intervals = timeline.intervals
         self._is_under_a_day = (intervals > 0) & (intervals < DAY)
         self._short_intervals = set(intervals[self._is_under_a_day].tolist())
-        self._may_be_ends = spec.timestamp_marks is None and intervals.any()
+        self._may_be_ends = spec.timestamp_marks is None and bool(intervals.any())
+        # Where the date changes at another time, midnight is no sign.
+        self._may_be_ends &= not (isinstance(spec, FileSource) and spec.day_start)
         self._instants: list[int] = []
         self._marks_end, self._intervals = spec.timestamp_marks == "end", np.unique(intervals)
         # Of rows that state their end: the length of one, until any is as long as an interval.

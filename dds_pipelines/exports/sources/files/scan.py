@@ -15,6 +15,7 @@ from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
+from dds_pipelines.exports.sources.files.dated_clocks import DatedClocks
 from dds_pipelines.exports.sources.files.rows import FileRows
 from dds_pipelines.exports.sources.files.time_columns import Midnights, lengths_of
 from dds_pipelines.exports.sources.local_times import Extent
@@ -111,26 +112,34 @@ class FileScan:
         """Each batch with its checked timestamps. After the last, `_extent` describes the file."""
         spec, rows, midnights = self._spec, FileRows(table, self._spec), Midnights()
         checks = TimeChecks(spec, self._file, self._timeline, table.file)
+        clocks, intervals = DatedClocks(spec, self._timeline.clock.zone), self._timeline.intervals
+        has_clocks = bool(spec.time_column[1:]) and ((intervals > 0) & (intervals < DAY)).any()
         extremes: list[int] = []
         direction, self._extent = 0, None
         for batch in rows.batches(self.columns):
             self._watch.check_cancelled()
+            if has_clocks:
+                clocks.refuse_hour_25(batch)
             cells, written, ends, _ = rows.stamps(batch)
             self._refuse_values_in(batch, np.asarray(written.local.is_null()), *spec.time_column)
             lengths = None if ends is None else lengths_of(written, ends)
-            as_ends = written
+            as_ends = written = clocks.by_calendar(cells, written)
             if lengths is not None:
                 checks.ranges(lengths)
-            elif spec.time_column[1:] and spec.timestamp_marks != "start":
+            elif spec.time_column[1:] and spec.timestamp_marks != "start" and not spec.day_start:
                 as_ends = midnights.moved_to_next_day(written)
             if len(local := np.asarray(as_ends.local.drop_null().view(pa.int64()))):
                 extremes += [int(local.min()), int(local.max())]
                 direction += np.sign(np.diff(local)).sum()
                 checks.batch(cells, written, partial(self._series_of_rows, batch, table))
-            yield _Timed(batch, as_ends if spec.timestamp_marks == "end" else written, lengths)
+            times = as_ends if spec.timestamp_marks == "end" else written
+            if has_clocks:
+                clocks.watch(batch, times, row_names(batch, table, spec) if spec.naming else None)
+            yield _Timed(batch, times, lengths)
         if extremes:
             self._extent = Extent(min(extremes), max(extremes), newest_first=direction < 0)
             checks.whole_file(self._extent)
+        clocks.refuse_doubts(table.file)
 
     def _series_of_rows(self, batch: Batch, table: TabularFile) -> SeriesOfRows:
         names = pa.repeat("", len(batch))
