@@ -13,8 +13,8 @@ up: $(READY)  ## Run this folder's demo project
 test: $(READY)  ## The tests that need nothing but Python
 	$(BIN)/pytest -m "not services" -n $(TEST_PROCESSES) --dist worksteal
 
-test-services: $(READY)  ## Those that need Chromium, MariaDB, Redis or a live platform
-	$(BIN)/pytest -m services
+test-services: $(READY)  ## Those that need Chromium, another server or a live platform
+	$(BIN)/pytest -m services -n 2 --dist loadfile
 
 faults: $(READY)  ## The long form of the fault suite
 	FAULT_ROUNDS=$(or $(FAULT_ROUNDS),5) $(BIN)/pytest -s --timeout 0 dds_pipelines_tests/faults
