@@ -1,8 +1,7 @@
 """Works out all that one file changes in its table, and has it written."""
 
 import tempfile
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any
 
 import psycopg
 import pyarrow as pa
-import pyarrow.compute as pc
 from psycopg import sql
 
 from dds_pipelines.core.errors import BadData
@@ -21,7 +19,6 @@ from dds_pipelines.importers.delivery.contents import Warn
 from dds_pipelines.importers.delivery.reading import DeliveryReader
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.history import fingerprints
-from dds_pipelines.importers.history.diff import Diff
 from dds_pipelines.importers.history.duplicates import resolve_duplicates
 from dds_pipelines.importers.history.fingerprints import Digests, DigestSet, as_hex
 from dds_pipelines.importers.history.splice import STEP, Splice, chunks
@@ -30,7 +27,6 @@ from dds_pipelines.storage.copy import copy_batches
 
 # A file with more changed batches is written in parts of this size, while the next is parsed.
 BATCHES_PER_PART = 4
-_SAMPLE_ROWS = 50
 
 
 @dataclass
@@ -95,7 +91,6 @@ class FileMerge:
             self.history.name, file.table.file, unexpected_headers=file.unexpected_headers
         )
         self._to_write, self._writes_early, self._has_written = 0, False, False
-        self._telltale: str | None = None
         self.reader.start_over()
 
     def _run(self, statement: str, **parts: object) -> psycopg.Cursor[tuple[Any, ...]]:
@@ -196,11 +191,7 @@ class FileMerge:
             for number, first in enumerate(ahead):
                 if number:
                     self._write_staged()
-                if number == 1:
-                    self._telltale = self._find_telltale()
-                part: Iterable[pa.RecordBatch] = chain([first], islice(ahead, BATCHES_PER_PART - 1))
-                if self._telltale:
-                    part = self._write_obvious(list(part), self._telltale)
+                part = chain([first], islice(ahead, BATCHES_PER_PART - 1))
                 copy_batches(connection, staged, part)
 
     def _write_staged(self) -> None:
@@ -210,30 +201,6 @@ class FileMerge:
             self.write(chunk)
         self._run("""INSERT INTO {written} SELECT {key}, {hash} FROM {staged};
                      TRUNCATE {staged}; DROP TABLE {changes}""")
-
-    def _find_telltale(self) -> str | None:
-        """A column that has changed in most rows so far, as the time of an extract does."""
-        sample = list(Diff.at(self.history, self.splice.start).changes(_SAMPLE_ROWS))
-        changed = Counter(name for row in sample if row.change == "changed" for name in row.fields)
-        column = max(self.reader.columns, key=changed.__getitem__)
-        return column if changed[column] * 2 > len(sample) else None
-
-    def _write_obvious(self, part: list[pa.RecordBatch], telltale: str) -> list[pa.RecordBatch]:
-        """Write the rows that differ in that column without staging them. Returns the others."""
-        narrow = pa.Table.from_batches(part).select([HASH, KEY, telltale])
-        copy_batches(self.history.connection, self.history.work_table("staged"), [narrow])
-        others = self.splice.close_differing(telltale)
-        note = """INSERT INTO {written} SELECT {key}, {hash} FROM {staged}
-                  WHERE {key} NOT IN (SELECT unnest({others}::text[])); TRUNCATE {staged}"""
-        self._run(note, others=others)
-        masks = [pc.is_in(batch[KEY], pa.array(others, pa.string())) for batch in part]
-        pairs = list(zip(part, masks, strict=True))
-        obvious = [batch.filter(pc.invert(mask)) for batch, mask in pairs] if others else part
-        count = sum(map(len, obvious))
-        self.counts.changed += count
-        self.counts.unreliable += count - sum(batch[UNRELIABLE].null_count for batch in obvious)
-        self.counts.open_now += self.splice.copy(obvious, self.reader.columns) - count
-        return [batch.filter(mask) for batch, mask in pairs if mask.true_count]
 
     def _stage_all(self) -> None:
         if self.splice.is_latest:

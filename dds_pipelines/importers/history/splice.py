@@ -5,19 +5,16 @@ delivery. A second one for a date sets the first one's period. An undo sets a pe
 Equal neighbours are always joined, so the versions depend only on the snapshots that stand.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 from psycopg import Cursor, sql
 
-from dds_pipelines.importers.history.table import KEY, OPEN_TIME, UNRELIABLE, History, names
-from dds_pipelines.storage.copy import copy_batches
-from dds_pipelines.tabular.columns import SQL_TYPES
+from dds_pipelines.importers.history.table import OPEN_TIME, UNRELIABLE, History, names
 
 # Keys per statement, where the delivery asks for no other number.
 STEP = 200_000
@@ -145,44 +142,6 @@ class Splice:
         closed = self.run(f"{_CLOSE} WHERE {changed}", **parts).rowcount
         rows = f"SELECT {{values}}, {{key}}, {{start}}, {{end}}, {{loaded_at}} {_ROWS}"
         return self.run(f"{_INSERT} {rows}", **parts).rowcount - closed
-
-    def close_differing(self, column: str) -> list[str]:
-        """For an append: close the open rows that differ from the staged ones in this column.
-
-        Returns the other staged keys. The caller must `copy` the successors of the closed rows.
-        """
-        staged = _OPEN_ROWS.replace("{among}", "FROM {staged}")
-        statement = f"""
-            WITH closed AS (
-                {_CLOSE} FROM {{staged}} s WHERE {staged} AND h.{{key}} = s.{{key}}
-                    AND h.{{column}} IS DISTINCT FROM s.{{column}} RETURNING s.{{key}})
-            SELECT {{key}} FROM {{staged}} s
-            WHERE NOT EXISTS (SELECT FROM closed WHERE closed.{{key}} = s.{{key}})"""
-        with self._page_by_page():
-            self._log_before_closing(staged)
-            return [key for (key,) in self.run(statement, column=names([column]))]
-
-    def copy(self, batches: Sequence[pa.RecordBatch], columns: Sequence[str]) -> int:
-        """Copy these columns and the key straight into the table, as open rows of the period."""
-        times = {"ValidFrom": self.start, "ModifiedDate": self.loaded_at}
-        types = self.history.columns() | {UNRELIABLE: "jsonb", KEY: "text"}
-        types |= dict.fromkeys(times, SQL_TYPES["timestamptz"])
-        # The binary format has no jsonb.
-        is_marked = any(batch[UNRELIABLE].null_count < len(batch) for batch in batches)
-        chosen = [*columns, *[UNRELIABLE] * is_marked, KEY]
-        filled = [*chosen, *times]
-        rows = (
-            pa.record_batch(
-                [
-                    *batch.select(chosen).columns,
-                    *(pa.repeat(t, len(batch)) for t in times.values()),
-                ],
-                filled,
-            )
-            for batch in batches
-        )
-        connection, table = self.history.connection, self.history.table
-        return copy_batches(connection, table, rows, filled, [types[name] for name in filled])
 
     def _log_before_closing(self, condition: str, **parts: Any) -> None:
         if self._has_dated_rows:
