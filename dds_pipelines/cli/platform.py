@@ -95,7 +95,7 @@ def worker(
     concurrency: Annotated[int, typer.Option(min=1, help="How many runs at once.")] = 2,
 ) -> None:
     """Carry out the platform's runs on this machine. Needs DDS_BROKER_URL."""
-    from dds_pipelines.orchestration.instance import prepare_worker
+    from dds_pipelines.operations.dagster_home import prepare_worker
 
     prepare_worker(invocation(context).project_folder)
     from dds_pipelines.orchestration.celery import run_worker

@@ -14,7 +14,7 @@ from dagster_celery.config import TASK_EXECUTE_JOB_NAME
 from dagster_celery.launcher import CeleryRunLauncher
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.orchestration.instance import broker_url
+from dds_pipelines.operations.dagster_home import broker_url
 from dds_pipelines.orchestration.own_runs import end_dagster_run, is_cancelled
 from dds_pipelines.orchestration.patches import overrides
 

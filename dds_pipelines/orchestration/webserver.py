@@ -17,9 +17,9 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from dds_pipelines.orchestration.code_server import fetch_jobs_on_demand
 from dds_pipelines.orchestration.gate import guard_schema
 from dds_pipelines.orchestration.gate_caller import Caller
-from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
 from dds_pipelines.orchestration.patches import overrides, require_among
 from dds_pipelines.orchestration.storage import use_pool
 from dds_pipelines.web.app import create_app, http_error

@@ -16,8 +16,8 @@ import yaml
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.errors import DdsError, InvalidConfig, PermanentError, UsageError, describe
+from dds_pipelines.operations.dagster_home import dagster_environment, write_instance_settings
 from dds_pipelines.operations.workspace import OUR_MODULE, WORKSPACE_FILE, Location, other_locations
-from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
 from dds_pipelines.runs.dagster_names import LOCATION, slug
 from dds_pipelines.server.child import GRACE_SECONDS
 from dds_pipelines.server.service import Command, Service

@@ -7,7 +7,7 @@ from dagster._core.remote_origin import (
 )
 
 from dds_pipelines.defs.build import own_definitions
-from dds_pipelines.orchestration.instance import dagster_environment, write_instance_settings
+from dds_pipelines.operations.dagster_home import dagster_environment, write_instance_settings
 from dds_pipelines.runs.dagster_names import LOCATION
 
 

@@ -9,8 +9,7 @@ from dagster._core.workspace.load_target import ModuleTarget
 from dagster._grpc.client import DagsterGrpcClient
 from dagster._grpc.server import DagsterApiServer
 
-from dds_pipelines.orchestration.code_server import keep_reaping
-from dds_pipelines.orchestration.locations import fetch_jobs_on_demand
+from dds_pipelines.orchestration.code_server import fetch_jobs_on_demand, keep_reaping
 from dds_pipelines.runs.dagster_names import LOCATION
 from dds_pipelines.server.service import Command, Service
 from dds_pipelines_tests.stored.small_project import FILES
