@@ -68,7 +68,7 @@ class JobConfig:
         if self.spec.period == "adhoc":
             raise UsageError(
                 f'The job "{self.name}" is ad hoc and has no windows. '
-                f"Name a range: dds export run {self.name} --from TIME --to TIME"
+                f"Name a range with `dds export run {self.name} --from TIME --to TIME`."
             )
         return Calendar(self.spec.period, self.zone, self.spec.day_start)
 
@@ -112,7 +112,7 @@ class JobConfig:
         if self.spec.draft:
             raise UsageError(
                 f'The job "{self.name}" is a draft, so it can only be previewed. '
-                "Set `draft: false`, and activate it."
+                "Turn `draft` off, and activate it."
             )
         if not self.spec.active:
             raise UsageError(

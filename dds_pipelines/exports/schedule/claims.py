@@ -99,7 +99,7 @@ def backfill_windows(job: JobConfig, wanted: Window, now: datetime) -> list[Wind
     if windows[0].start < job.earliest:
         raise UsageError(
             f'Backfills of "{job.name}" go back to {format_time(job.earliest, zone)}. '
-            "Set `backfill_from` in its file to go further."
+            "Set its `backfill_from` to go further."
         )
     if (covered := Window(windows[0].start, windows[-1].end)) != wanted:
         log.warning("Only whole windows that have ended are exported: %s.", covered.formatted(zone))

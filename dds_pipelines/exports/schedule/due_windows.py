@@ -104,7 +104,7 @@ def note_activity(job: JobConfig, ledger: Ledger, now: datetime) -> None:
 def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]:
     """Tell health if the job is a draft, inactive or overdue."""
     if job.spec.draft:
-        yield Concern(Level.INACTIVE, "It is a draft.", "Preview it, then set `draft: false`.")
+        yield Concern(Level.INACTIVE, "It is a draft.", "Preview it, then turn `draft` off.")
     elif not job.spec.active:
         yield Concern(Level.INACTIVE, "It is inactive.", f"Run `dds export activate {job.name}`.")
     elif job.is_periodic and (cursor := _cursor(job, ledger)).active:
@@ -112,7 +112,8 @@ def concerns(job: JobConfig, ledger: Ledger, now: datetime) -> Iterator[Concern]
         if (cursor.waiting_since or then) <= then and (late := advance(job, cursor, then)[0]):
             since = format_time(late[0].start, job.zone)
             reason = f"The exports from {since} on are due, but have not started."
-            yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the job's schedule on.")
+            step = "See that the platform is running, and that the job's schedule is on."
+            yield Concern(Level.OVERDUE, reason, step, page="/automation")
 
 
 def _stands_in(job: JobConfig, run: Run, now: datetime) -> bool:

@@ -84,8 +84,7 @@ class Candidate(Extract):
             kind = NoValuesYet if run.trigger == "schedule" else NoValues
             raise kind(
                 f"There are {what} from {self.window.formatted(self.zone)}, so nothing is "
-                "published. Check the source, or set `allow_empty: true` in "
-                f"{self.job.project_folder.label(self.job.files[0])}."
+                "published. Check the source, or give the job `allow_empty: true`."
             )
 
     @property
