@@ -17,10 +17,10 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import check_columns, warm_up
-from dds_pipelines.gateways.refresh.closed_years import ClosedYearGuard, refuse_truncate
 from dds_pipelines.gateways.refresh.comparison import Comparison
-from dds_pipelines.gateways.refresh.losses import HeldSlices, hold_back_losses
-from dds_pipelines.gateways.refresh.moves import Moves, Ties
+from dds_pipelines.gateways.refresh.guards.closed_years import ClosedYearGuard, refuse_truncate
+from dds_pipelines.gateways.refresh.guards.losses import HeldSlices, hold_back_losses
+from dds_pipelines.gateways.refresh.guards.moves import Moves, Ties
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.planner import Planner
 from dds_pipelines.gateways.refresh.remarks import unmatched, warn_of_strays
@@ -190,7 +190,7 @@ class _Refresh:
         """Read again what has changed meanwhile in a source that offers no snapshot."""
         tables = {table.name: table for table in plan.tables}
         for reads in range(1, MOST_READS + 1):
-            changed = comparison.survey_again()
+            changed = comparison.scan_again()
             for sync in comparison.syncs:
                 name, keys = sync.table.name, changed.get(sync.table.name, set())
                 sync.spill.requested -= keys

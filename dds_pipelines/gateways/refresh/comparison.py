@@ -1,19 +1,14 @@
 """Compares source and staging. A refresh is planned from that, and an inventory stores it."""
 
-import logging
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 from dds_pipelines.core.errors import (
     Cancelled,
     DdsError,
-    PermanentError,
-    Unreachable,
     UsageError,
     suggest,
 )
@@ -23,8 +18,11 @@ from dds_pipelines.gateways.config.tenants import with_keys
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.checks import warm_up
 from dds_pipelines.gateways.refresh.counting import counting
-from dds_pipelines.gateways.refresh.report import Report, SliceResult
+from dds_pipelines.gateways.refresh.guards.tenants import TenantGuard
+from dds_pipelines.gateways.refresh.report import Report
+from dds_pipelines.gateways.refresh.scan_log import log_scan
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
+from dds_pipelines.gateways.refresh.table_set import TableSet
 from dds_pipelines.gateways.refresh.table_sync import (
     Group,
     TableSync,
@@ -37,9 +35,6 @@ from dds_pipelines.gateways.sources.model import Found, Table, TableUnfit, Tenan
 from dds_pipelines.gateways.staging.drift import located_writes
 from dds_pipelines.gateways.staging.rows import Totals
 from dds_pipelines.gateways.staging.state import ReadOnlyState, StagingState
-from dds_pipelines.gateways.survey_log import log_survey
-
-log = logging.getLogger(__name__)
 
 
 def _check_names(gateway: Gateway, request: RefreshRequest, tables: Sequence[Table]) -> None:
@@ -60,8 +55,8 @@ def _as_stored(sync: TableSync) -> dict[TenantYear, Totals]:
     }
 
 
-class Comparison:
-    """Gathers the facts about each table, and stops the tables that cannot be loaded."""
+class Comparison(TableSet):
+    """Gathers the facts about each table from the source and from staging."""
 
     def __init__(
         self,
@@ -75,40 +70,17 @@ class Comparison:
         read_at: datetime,
         again: Collection[Unit] = (),
     ) -> None:
-        """`read_at` lies before the source was opened. `again` replaces the request's slices."""
-        self.read_at, self._is_again = read_at, bool(again)
-        # The units that are chosen whatever the selection says.
-        self.added = set(again)
-        self.gateway, self.source, self.state, self.report = gateway, source, state, report
-        self._file, self.request, self._check_cancelled = file, request, check_cancelled
-        self.selection = gateway.selection(request.select, request.only)
+        selection = gateway.selection(request.select, request.only)
+        super().__init__(state, report, read_at, selection, set(again))
+        self.gateway, self.source, self.request = gateway, source, request
+        self._file, self._check_cancelled = file, check_cancelled
         # What the gateway's file chooses.
-        self.standing = self.selection
+        self.standing = selection
         self.is_dry_run = isinstance(state, ReadOnlyState)
-        self._syncs: dict[str, TableSync] = {}
-        self._tables: Sequence[Table] = ()
-        # Tables that were stopped or could not be read, with the reason.
-        self.table_errors: dict[str, str] = {}
-        # By group of tables and tenant (None for all): what no slice may be loaded without.
-        self.blocked: dict[tuple[Group, str | None], str] = {}
         self.kept_tenants: set[str] = set()
         self._stored_tables = state.tables()
         self._named: Sequence[Tenant] = ()
-        # Those whose slices may be loaded although the selection leaves them out.
-        self._further_tenants = {unit.key.tenant for unit in again}
-        # Whether a tenant that no survey has met is surely not in the source.
-        self._covers_all = self._trusts_state = False
-
-    @property
-    def syncs(self) -> list[TableSync]:
-        """The latest facts about each table that is not stopped."""
-        return list(self._syncs.values())
-
-    def update(self, sync: TableSync, **facts: Any) -> TableSync:
-        """Replace what is known of the table, and return the new value."""
-        name = sync.table.name
-        self._syncs[name] = replace(self._syncs[name], **facts)
-        return self._syncs[name]
+        self._trusts_state = False
 
     def choose(self) -> None:
         """List the source's tables, and claim those that the request covers."""
@@ -141,25 +113,10 @@ class Comparison:
             and table.name in (request.tables or [table.name])
             and (not groups or group_of(table.name, table.by_tenant, table.by_year) in groups)
         }
-        self._covers_all = len(self.syncs) == len(tables) and self.selection.year_bounds is None
         for sync in self.syncs:
             if sync.table.error:
-                self._stop(sync, sync.table.error)
+                self.stop(sync, sync.table.error)
         self.for_each(self._claim)
-
-    def remaining(self) -> Iterator[TableSync]:
-        """The tables, without those that are stopped on the way."""
-        return (self._syncs[name] for name in list(self._syncs) if name in self._syncs)
-
-    def for_each(self, step: Callable[[TableSync], None]) -> None:
-        """Apply the step to each table. One that fails is stopped, and the others go on."""
-        for sync in self.remaining():
-            try:
-                step(sync)
-            except (Cancelled, Unreachable):
-                raise
-            except DdsError as error:
-                self._stop(sync, error)
 
     def keep_shape(self, sync: TableSync) -> None:
         table, stored = sync.table, self._stored_tables.get(sync.table.name)
@@ -168,7 +125,7 @@ class Comparison:
         if any(known.staged_rows for known in self.state.slices(table.name).values()):
             raise TableUnfit(
                 f"{table.name} is now split by tenant and year in another way than its staged "
-                "rows. Load it anew with --truncate, or restore its config."
+                "rows. Load it anew with `--truncate`, or restore its config."
             )
         self.state.reshape(table)
 
@@ -199,7 +156,10 @@ class Comparison:
         with self._counting(self.syncs):
             for sync in self.remaining():
                 self.ask_source(sync)
-        self._judge_tenants(vanished)
+        met = [*map(Tenant, self.present_tenants()), *self._named]
+        tenants = TenantGuard(self.gateway, self.source, self, met)
+        tenants.check_year_starts()
+        self.kept_tenants = tenants.keep_vanished(vanished)
         vanished -= self.present_tenants()
         for sync in self.syncs:
             self._add_resliced(sync, vanished)
@@ -238,30 +198,30 @@ class Comparison:
         patches |= {key: old for key, old in sync.patches.items() if key not in keys}
         return self.update(sync, ranges=ranges, patches=patches)
 
-    def _take_survey(self, sync: TableSync, found: Mapping[TenantYear, Found]) -> TableSync:
+    def _take_scan(self, sync: TableSync, found: Mapping[TenantYear, Found]) -> TableSync:
         unreadable = frozenset(key.tenant for key, entry in found.items() if entry.error)
         readable = {key: entry for key, entry in found.items() if not entry.error}
         return self.update(sync, has_answered=True, unreadable=unreadable, found=readable)
 
     def ask_source(self, sync: TableSync) -> None:
         try:
-            found = self.source.survey(sync.table, sync.reach, sync.spill)
+            found = self.source.scan(sync.table, sync.reach, sync.spill)
         except Cancelled:
             raise
         except TableUnfit as error:
-            self._stop(sync, error)
+            self.stop(sync, error)
             return
         except DdsError as error:
             self._check_cancelled()
-            self._block(sync, None, error)
+            self.block(sync, None, error)
             return
         self._check_cancelled()
         for key, entry in found.items():
-            if entry.error and self._has_tenant(key.tenant):
-                self._block(sync, key.tenant, entry.error)
-        self._take_survey(sync, found)
+            if entry.error and self.has_tenant(key.tenant):
+                self.block(sync, key.tenant, entry.error)
+        self._take_scan(sync, found)
 
-    def survey_again(self) -> dict[str, set[TenantYear]]:
+    def scan_again(self) -> dict[str, set[TenantYear]]:
         """By table, the chosen slices that have changed in a source without a snapshot."""
         changed = {}
         for before in (s for s in self.remaining() if not self.source.has_snapshot(s.table)):
@@ -274,27 +234,27 @@ class Comparison:
 
     def choose_slices(self, sync: TableSync) -> TableSync:
         keys = (key for key in sync.known_keys() if key.tenant not in self.kept_tenants)
-        return self.update(sync, chosen=frozenset(k for k in keys if self._is_chosen(sync, k)))
+        return self.update(sync, chosen=frozenset(k for k in keys if self.is_chosen(sync, k)))
 
     def widen(self, sync: TableSync, *, to_all_tenants: bool) -> TableSync:
-        """Survey the slices that are not chosen too. What fails there does not fail the run."""
+        """Scan the slices that are not chosen too. What fails there does not fail the run."""
         wide = sync.reach.widened(to_all_tenants=to_all_tenants)
-        if wide == sync.reach or not self.source.narrows_surveys or not sync.has_answered:
+        if wide == sync.reach or not self.source.narrows_scans or not sync.has_answered:
             return sync
         try:
-            found = self.source.survey(sync.table, wide, sync.spill)
+            found = self.source.scan(sync.table, wide, sync.spill)
         except Cancelled:
             raise
         except DdsError:
             self._check_cancelled()
             return sync
         failed = {key.tenant for key, entry in found.items() if entry.error} - sync.unreadable
-        if any(map(self._has_tenant, failed)):
+        if any(map(self.has_tenant, failed)):
             return sync
-        return self._take_survey(self.update(sync, reach=wide), found)
+        return self._take_scan(self.update(sync, reach=wide), found)
 
     def add(self, units: Collection[Unit]) -> set[Unit]:
-        """Choose these units too, as far as all their tables can be surveyed, and return those."""
+        """Choose these units too, as far as all their tables can be scanned, and return those."""
         groups: defaultdict[Group, list[TableSync]] = defaultdict(list)
         for sync in self.syncs:
             if keys := [unit.key for unit in units if unit.group == sync.group]:
@@ -303,7 +263,7 @@ class Comparison:
         new = {
             unit
             for unit in units
-            if all(s.is_surveyed(unit.key) for s in groups[unit.group] if s.is_asked_for(unit.key))
+            if all(s.is_scanned(unit.key) for s in groups[unit.group] if s.is_asked_for(unit.key))
         }
         self.added |= new
         self._further_tenants |= {unit.key.tenant for unit in new}
@@ -317,54 +277,34 @@ class Comparison:
         found = {key.tenant for sync in self.syncs for key in sync.found if key.tenant}
         return found | {tenant.key for tenant in self._named}
 
-    def joined_to(self, name: str) -> frozenset[str]:
-        """The tables that a chain of `via` joins, in either direction, links to the table."""
-        names = {table.name for table in self._tables}
-        joins = [{table.name, *table.parents} & names for table in self._tables if table.parents]
-        joined = {name}
-        while more := {n for join in joins if join & joined for n in join} - joined:
-            joined |= more
-        return frozenset(joined - {name})
-
-    def block_on(self, sync: TableSync, tenant: str | None) -> str | None:
-        return self.blocked.get((sync.group, None)) or self.blocked.get((sync.group, tenant))
-
     def note(self) -> None:
         """Store what was found, for the inventory."""
         for sync in self.syncs:
             self.note_slices(sync, sync.known_keys())
             if memory := sync.spill.memory:
                 self.state.update_table(sync.table.name, memory={sync.signature: memory})
-        log_survey(self.state, self.gateway.schema, self.syncs, self.read_at)
+        log_scan(self.state, self.gateway.schema, self.syncs, self.read_at)
 
     def note_slices(self, sync: TableSync, keys: Collection[TenantYear]) -> None:
-        self.state.note_survey(
-            (sync.table.name, key, news | {"surveyed_at": self.read_at})
+        self.state.note_scan(
+            (sync.table.name, key, news | {"scanned_at": self.read_at})
             for key in keys
-            if sync.is_surveyed(key)
+            if sync.is_scanned(key)
             and key.tenant not in self.kept_tenants
             and not self.block_on(sync, key.tenant)
             and (news := sync.news(key))
         )
 
-    def _is_chosen(self, sync: TableSync, key: TenantYear) -> bool:
-        is_selected = not self._is_again and sync.is_chosen(key, self.selection)
-        return is_selected or (Unit(sync.group, key) in self.added and sync.is_asked_for(key))
-
-    def _has_tenant(self, tenant: str | None) -> bool:
-        return self.selection.has_tenant(tenant) or tenant in self._further_tenants
-
     def _set_reach(self, vanished: set[str]) -> None:
-        """A table that is sliced anew is surveyed whole, and so are the others of its units."""
+        """A table that is sliced anew is scanned whole, and so are the others of its units."""
         groups = {unit.group for unit in self.added}
         for sync in self.syncs:
             if tenants := {key.tenant for key in sync.resliced()} - vanished:
                 self._further_tenants |= tenants
                 groups.add(sync.group)
-        self._covers_all &= all(map(self.selection.has_tenant, self._further_tenants))
         for sync in self.syncs:
             is_whole = sync.group in groups
-            if is_whole or not self.source.narrows_surveys:
+            if is_whole or not self.source.narrows_scans:
                 to_all = is_whole or sync.has_tenant_column
                 self.update(sync, reach=self.selection.widened(to_all_tenants=to_all))
 
@@ -391,17 +331,12 @@ class Comparison:
             self.state.update_table(
                 name, vanished_at=stored.vanished_at or self.read_at, error=None
             )
-            self._doubt(name, lambda key: True)
+            self.doubt(name, lambda key: True)
             if self.selection.has_dataset(stored.dataset) and not self.request.tables:
                 self.report.warn(
                     f"The table {name} is no longer in the source. Its rows are kept. If it is "
                     "gone for good, list it under `exclude_tables`."
                 )
-
-    def _doubt(self, table: str, is_gone: Callable[[TenantYear], bool]) -> None:
-        """What has vanished may come back with other rows, so it must be compared anew."""
-        keys = filter(is_gone, self.state.slices(table))
-        self.state.doubt((table, key, self.read_at) for key in keys)
 
     def _claim(self, sync: TableSync) -> None:
         table = sync.table
@@ -413,96 +348,3 @@ class Comparison:
             if table.name not in self.request.accept_loss:
                 ColumnRules.of(self.gateway.spec, table.name).check_new_columns(before, names)
             self.state.update_table(table.name, source_columns=names)
-
-    def _stop(self, sync: TableSync, error: DdsError) -> None:
-        """The tables that are joined to it stop too, or headers would lack their lines."""
-        name = sync.table.name
-        message = self.report.error(f"{name} is stopped", error)
-        self._leave_out(sync, message)
-        joined = self.joined_to(name)
-        for other in (other for other in self.syncs if other.table.name in joined):
-            reason = f"{other.table.name} waits for {name}, to which it is joined."
-            log.error("%s", reason)
-            self._leave_out(other, f"{reason} {message}")
-
-    def _leave_out(self, sync: TableSync, message: str) -> None:
-        self._syncs.pop(sync.table.name, None)
-        self._covers_all = False
-        name = sync.table.name
-        self.table_errors[name] = message
-        owner = self.state.tables(name).get(name)
-        if owner is None or owner.gateway != self.gateway.id:
-            return
-        stored = self.state.slices(name)
-        keys = [key for key in stored if self._is_chosen(sync, key) and not stored[key].is_empty]
-        self.report.add(
-            SliceResult(name, k, stored[k].staged_rows, "failed", message) for k in keys
-        )
-        # They were not compared, so they have not passed.
-        self.state.doubt((name, key, self.read_at) for key in keys)
-
-    def _block(self, sync: TableSync, tenant: str | None, error: DdsError) -> None:
-        self._covers_all = False
-        place = sync.table.name + (f", tenant {tenant}" if tenant else "")
-        message = self.table_errors[sync.table.name] = self.report.error(place, error)
-        self.blocked.setdefault((sync.group, tenant), message)
-
-    def _check_year_starts(self, present: dict[str, Tenant]) -> None:
-        """Under a misspelt key, a tenant's rows would land in the wrong fiscal years."""
-        starts = self.gateway.spec.tenants.fiscal_year_starts
-        if not (unmet := sorted(starts.keys() - present.keys())):
-            return
-        meant = {key: [t.key for t in present.values() if t.is_meant_by(key)] for key in unmet}
-        earlier = {tenant.key for tenant in self.state.tenants()}
-        doubtful = {
-            k for k in unmet if meant[k] or (self.selection.has_tenant(k) and k not in earlier)
-        }
-        if doubtful and not (self._covers_all and all(map(self.selection.has_tenant, doubtful))):
-            # They may be the keys of tenants that this selection does not reach.
-            try:
-                present = {tenant.key: tenant for tenant in self.source.tenants()} | present
-            except Cancelled:
-                raise
-            except DdsError:
-                doubtful = {key for key in doubtful if meant[key]}
-        field = f"{self.gateway.file}: tenants.fiscal_year_starts"
-        for key in sorted(doubtful - present.keys()):
-            if meant[key]:
-                right = '" or "'.join(sorted(meant[key]))
-                raise PermanentError(f'{field}: "{key}" is not a tenant\'s key. Write "{right}".')
-            self.report.warn(f'{field}: There is no tenant "{key}". {suggest(key, present)}')
-
-    def _judge_tenants(self, vanished: set[str]) -> None:
-        """A tenant that the source no longer has at all keeps its rows."""
-        present = {key: Tenant(key) for key in self.present_tenants()}
-        present |= {tenant.key: tenant for tenant in self._named}
-        self._check_year_starts(present)
-        staged = {
-            key.tenant
-            for sync in self.syncs
-            for key in sync.staged
-            if key.tenant in vanished or not sync.holds_no_tenant(key)
-        }
-        missing = {t for t in staged - set(present) if t and self._has_tenant(t)}
-        missing -= {tenant for _, tenant in self.blocked}
-        if missing and not self._covers_all:
-            try:
-                present = {tenant.key: tenant for tenant in self.source.tenants()} | present
-            except Cancelled:
-                raise
-            except DdsError as error:
-                if not self.report.errors:
-                    self.report.error("The tenants cannot be listed", error)
-                for sync in self.syncs:
-                    for tenant in missing:
-                        self.blocked.setdefault((sync.group, tenant), self.report.errors[0])
-                missing = set()
-        self.kept_tenants = missing - set(present)
-        for tenant in sorted(self.kept_tenants):
-            self.report.warn(
-                f"Tenant {tenant} is no longer in the source. Its rows are kept; remove them with "
-                f"`dds gateway purge {self.gateway.name} --tenant {shlex.quote(tenant)} --yes`."
-            )
-        for table in self.state.own_tables() if self.kept_tenants - vanished else ():
-            self._doubt(table.table_name, lambda key: key.tenant in self.kept_tenants)
-        self.state.note_tenants(present.values(), self.kept_tenants)

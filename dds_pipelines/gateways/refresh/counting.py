@@ -1,4 +1,4 @@
-"""Counts and sums the staged rows while the source is being surveyed."""
+"""Counts and sums the staged rows while the source is being scanned."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait

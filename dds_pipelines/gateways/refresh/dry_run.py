@@ -9,7 +9,7 @@ from dds_pipelines.core.errors import UsageError
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
 from dds_pipelines.gateways.refresh.comparison import Comparison
-from dds_pipelines.gateways.refresh.losses import hold_back_losses
+from dds_pipelines.gateways.refresh.guards.losses import hold_back_losses
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan
 from dds_pipelines.gateways.refresh.planner import Planner
 from dds_pipelines.gateways.refresh.remarks import unmatched

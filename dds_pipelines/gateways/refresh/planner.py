@@ -7,7 +7,7 @@ from datetime import datetime
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.checks import warm_up
 from dds_pipelines.gateways.refresh.comparison import Comparison
-from dds_pipelines.gateways.refresh.moves import follow_moves
+from dds_pipelines.gateways.refresh.guards.moves import follow_moves
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync
 from dds_pipelines.gateways.staging import drift
@@ -71,7 +71,7 @@ class Planner:
         return self._truncates or (self._request.force and not is_done)
 
     def _prepare(self, sync: TableSync) -> None:
-        """Plan the staging table's columns first, since a survey may already read rows."""
+        """Plan the staging table's columns first, since a scan may already read rows."""
         comparison, table = self._comparison, sync.table
         target, place = comparison.state.target, comparison.gateway.spec.target
         columns = drift.staged_columns(target, place.schema_name, table.name)

@@ -92,7 +92,7 @@ class TableSpill:
         self.staged_types: Mapping[str, str] = {}
         # Kept from run to run for the source's own use, while the table's config stays the same.
         self.memory: dict[str, Any] = {}
-        # Whether a survey is to give each slice's `digest`, in place of evidence of change.
+        # Whether a scan is to give each slice's `digest`, in place of evidence of change.
         self.wants_digest = False
         # Whether no run has loaded the table, so that there is no evidence to compare with.
         self.is_first = False

@@ -84,7 +84,7 @@ class TableSync:
     damaged: frozenset[TenantYear] = frozenset()
     staged: Mapping[TenantYear, Totals] = field(default_factory=dict)
     found: Mapping[TenantYear, Found] = field(default_factory=dict)
-    # Whether the source has answered, and the tenants that it could not survey.
+    # Whether the source has answered, and the tenants that it could not scan.
     has_answered: bool = False
     unreadable: frozenset[str | None] = frozenset()
     chosen: frozenset[TenantYear] = frozenset()
@@ -107,7 +107,7 @@ class TableSync:
         noted = {k for k, s in self.stored.items() if not s.is_empty or s.loaded_rows}
         return {*self.found, *self.staged, *self.damaged, *noted}
 
-    def is_surveyed(self, key: TenantYear) -> bool:
+    def is_scanned(self, key: TenantYear) -> bool:
         is_asked = key in self.found or self.is_chosen(key, self.reach)
         return self.has_answered and is_asked and key.tenant not in self.unreadable
 
@@ -132,7 +132,7 @@ class TableSync:
 
     def source_rows(self, key: TenantYear) -> int | None:
         """By the source's count or else by ours, as far as either is known."""
-        if not self.is_surveyed(key):
+        if not self.is_scanned(key):
             return None
         rows = self.in_source(key).rows
         return self.spill.slice(key).rows if rows is None and self._is_read(key) else rows
@@ -178,7 +178,7 @@ class TableSync:
             fingerprint = None if is_outdated else stored.fingerprint
         return counts | {
             "source_fingerprint": fingerprint,
-            # When a difference that any survey would see was stored, by the target's clock.
+            # When a difference that any scan would see was stored, by the target's clock.
             "noted_at": "now" if differs and key not in self.spill.requested else None,
             "loaded_at": stored and stored.loaded_at,
         }

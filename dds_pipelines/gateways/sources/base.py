@@ -12,8 +12,8 @@ from dds_pipelines.gateways.sources.model import Found, Table, Tenant
 class Source(ABC):
     """A source as the engine sees it. Write a `Connector` instead, unless the source is SQL."""
 
-    # Whether a survey leaves out the years that are not chosen. It can then be repeated.
-    narrows_surveys = False
+    # Whether a scan leaves out the years that are not chosen. It can then be repeated.
+    narrows_scans = False
 
     @abstractmethod
     def tables(self) -> Sequence[Table]:
@@ -32,10 +32,15 @@ class Source(ABC):
         return ()
 
     @abstractmethod
-    def survey(
+    def scan(
         self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         """Count and sum at least the chosen slices. An unreadable tenant has an error as entry."""
+
+    def survey(
+        self, table: Table, selection: Selection, spill: TableSpill
+    ) -> dict[TenantYear, Found]:
+        return self.scan(table, selection, spill)
 
     @abstractmethod
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
@@ -47,7 +52,7 @@ class Source(ABC):
         found: Mapping[TenantYear, Found],
         earlier: Mapping[TenantYear, KeyRanges],
     ) -> dict[TenantYear, KeyRanges]:
-        """Of those surveyed slices that can have them, and comparable to the `earlier` ones."""
+        """Of those scanned slices that can have them, and comparable to the `earlier` ones."""
         return {}
 
     def extract_ranges(
@@ -57,11 +62,11 @@ class Source(ABC):
         raise NotImplementedError
 
     def has_snapshot(self, table: Table) -> bool:
-        """Whether survey and read see the same rows. If not, the engine surveys twice."""
+        """Whether scan and read see the same rows. If not, the engine scans twice."""
         return True
 
     def lacks_evidence(self, table: Table) -> bool:
-        """Whether it is known before any survey that only reading can show a change."""
+        """Whether it is known before any scan that only reading can show a change."""
         return False
 
     def interrupt(self) -> None:  # noqa: B027

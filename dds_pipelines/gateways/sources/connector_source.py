@@ -46,8 +46,8 @@ class ConnectorSource(Source):
         self._spilling = threading.Lock()
         self._pieces: dict[str, dict[TenantYear, list[Piece]]] = {}
         self._in_rows: set[str] = set()
-        # By table, once it is surveyed: what kept its rows from telling their tenants.
-        self._surveyed: dict[str, DdsError | None] = {}
+        # By table, once it is scanned: what kept its rows from telling their tenants.
+        self._scanned: dict[str, DdsError | None] = {}
 
     def tables(self) -> Sequence[Table]:
         return self._tables
@@ -77,16 +77,16 @@ class ConnectorSource(Source):
     def tenants(self) -> Sequence[Tenant]:
         listed = {tenant.key for tenant in self._listed}
         # Before a run, a list without any tenants is understood to leave them to the rows.
-        for table in self._tables if listed or self._surveyed else ():
+        for table in self._tables if listed or self._scanned else ():
             if tenant_columns(self._context.spec, table):
                 self._learn_tenants(table)
         return [*self._listed, *map(Tenant, sorted(self._in_rows - listed))]
 
     def _learn_tenants(self, table: Table) -> None:
         """Those of a table that the run leaves out, or cannot read, have not vanished."""
-        if error := table.error or self._surveyed.get(table.name):
+        if error := table.error or self._scanned.get(table.name):
             raise error
-        if table.name in self._surveyed:
+        if table.name in self._scanned:
             return
         with _in_words():
             for piece in self._connector.pieces(table, self._listed):
@@ -94,30 +94,30 @@ class ConnectorSource(Source):
                     self._context.check_cancelled()
                     tenants, _ = self._placements[table.name].place(piece, rows, named(rows))
                     self._in_rows.update(tenants.drop_null().unique().to_pylist())
-        self._surveyed[table.name] = None
+        self._scanned[table.name] = None
 
     def close(self) -> None:
         self._connector.close()
 
-    def survey(
+    def scan(
         self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
-        self._surveyed[table.name] = None
+        self._scanned[table.name] = None
         try:
             with _in_words():
-                return self._survey(table, selection, spill)
+                return self._scan(table, selection, spill)
         except DdsError as error:
-            self._surveyed[table.name] = error
+            self._scanned[table.name] = error
             raise
 
-    def _survey(
+    def _scan(
         self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         chosen = [t for t in self._listed if not table.by_tenant or selection.has_tenant(t.key)]
         pieces = list(self._connector.pieces(table, chosen))
         by_slice = self._pieces[table.name] = defaultdict(list)
         if any(IN_ROWS in (piece.tenant, piece.year) for piece in pieces):
-            return self._survey_by_reading(table, pieces, selection, spill)
+            return self._scan_by_reading(table, pieces, selection, spill)
         for piece in pieces:
             by_slice[known_key(table, piece)].append(piece)
         found = {}
@@ -129,7 +129,7 @@ class ConnectorSource(Source):
         return found
 
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
-        # Pieces that hold several slices may have been read by the survey.
+        # Pieces that hold several slices may have been read by the scan.
         by_slice = self._pieces[table.name]
         unread = (k for k in keys if k not in spill.slices and k not in spill.errors)
         groups = {id(by_slice[k]): by_slice[k] for k in sorted(unread, key=lambda key: key.order)}
@@ -138,7 +138,7 @@ class ConnectorSource(Source):
             if error := errors.get(id(pieces)):
                 spill.fail(key, error)
 
-    def _survey_by_reading(
+    def _scan_by_reading(
         self, table: Table, pieces: list[Piece], selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         """Only the rows tell the slices, so they are remembered while the pieces stay the same."""

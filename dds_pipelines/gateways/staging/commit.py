@@ -16,7 +16,7 @@ from dds_pipelines.core.errors import Cancelled, DdsError
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.gateway import Gateway
-from dds_pipelines.gateways.refresh.moves import Moves
+from dds_pipelines.gateways.refresh.guards.moves import Moves
 from dds_pipelines.gateways.refresh.remarks import Remarks
 from dds_pipelines.gateways.refresh.report import CHANGES, Report
 from dds_pipelines.gateways.refresh.table_sync import Stage, Unit

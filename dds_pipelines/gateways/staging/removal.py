@@ -43,8 +43,8 @@ def refuse_foreign_rows(gateway: Gateway, rows: Counter[int], allowed: Collectio
         listed = ", ".join(f"{rows[other]:,} rows of DatenquellenID {other}" for other in foreign)
         options = " ".join(f"--also-source-id {other}" for other in foreign)
         raise UsageError(
-            f"TRUNCATE would also take {listed}. To keep them, reload with --force instead; "
-            f"to lose them, add {options}."
+            f"TRUNCATE would also take {listed}. To keep them, reload with `--force` instead; "
+            f"to lose them, repeat it with `{options}`."
         )
 
 

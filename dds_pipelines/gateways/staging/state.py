@@ -22,7 +22,7 @@ from dds_pipelines.storage.connections import Connection
 Entry = tuple[str, TenantYear, Mapping[str, Any]]
 
 _ENTRIES_AT_ONCE = 2000
-_IS_READ_LATER = "greatest(s.surveyed_at, s.refreshed_at) > excluded.surveyed_at"
+_IS_READ_LATER = "greatest(s.scanned_at, s.refreshed_at) > excluded.scanned_at"
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,7 +269,7 @@ class StagingState:
             WHERE ({unless}) IS NOT TRUE"""
         self._execute(query, rows=json.dumps(rows, default=str))
 
-    def note_survey(self, entries: Iterable[Entry]) -> None:
+    def note_scan(self, entries: Iterable[Entry]) -> None:
         """What a later read has stored stays, and so does the count of a load since ours."""
         is_reloaded = "s.loaded_at IS DISTINCT FROM excluded.loaded_at"
         self.write(entries, _IS_READ_LATER, {"staged_rows": is_reloaded, "loaded_at": "true"})
@@ -277,13 +277,13 @@ class StagingState:
     def doubt(self, slices: Iterable[tuple[str, TenantYear, datetime]]) -> None:
         """A read at that time did not find them as loaded. They are outdated until one does."""
         entries = (
-            (t, key, {"source_fingerprint": None, "surveyed_at": at}) for t, key, at in slices
+            (t, key, {"source_fingerprint": None, "scanned_at": at}) for t, key, at in slices
         )
         self.write(entries, _IS_READ_LATER)
 
     def confirm(self, slices: Sequence[tuple[str, TenantYear, StoredSlice]], at: datetime) -> None:
         """They were found unchanged. One that an earlier read has replaced since is outdated."""
-        seen = {"surveyed_at": at, "refreshed_at": at, "error": None}
+        seen = {"scanned_at": at, "refreshed_at": at, "error": None}
         is_replaced = "s.fingerprint IS DISTINCT FROM excluded.source_fingerprint"
         for start in range(0, len(slices), _ENTRIES_AT_ONCE):
             entries = (
@@ -291,7 +291,7 @@ class StagingState:
                 for table, key, stored in slices[start : start + _ENTRIES_AT_ONCE]
             )
             spared = dict.fromkeys(("refreshed_at", "error"), is_replaced)
-            spared |= dict.fromkeys(("surveyed_at", "source_fingerprint"), _IS_READ_LATER)
+            spared |= dict.fromkeys(("scanned_at", "source_fingerprint"), _IS_READ_LATER)
             self.write(entries, "s.refreshed_at > excluded.refreshed_at", spared)
 
     def fail(self, results: Iterable[SliceResult], read_at: datetime) -> None:

@@ -90,7 +90,7 @@ def _format_2(schema: str) -> list[str]:
     ADD hashed_at timestamptz""",
         f"""ALTER TABLE {s}._dds_slices
     ADD source_fingerprint text,
-    ADD surveyed_at timestamptz,
+    ADD scanned_at timestamptz,
     ADD noted_at timestamptz,
     ADD committed_at timestamptz,
     ADD slicing text,
@@ -133,7 +133,7 @@ def _format_2(schema: str) -> list[str]:
     stamp text
 )""",
         f"CREATE UNIQUE INDEX _dds_copied_slices_key ON {s}._dds_copied_slices (copy, {SLICE_KEY})",
-        f"""CREATE TABLE {s}._dds_surveys (
+        f"""CREATE TABLE {s}._dds_scans (
     source_id integer NOT NULL,
     read_at timestamptz NOT NULL,
     tables text[] NOT NULL,
@@ -147,7 +147,7 @@ def _format_2(schema: str) -> list[str]:
 
 
 # Of a row `s` of _dds_slices: whether the source, as last seen, differs from what was loaded.
-IS_OUTDATED = """(s.fingerprint IS NULL OR s.surveyed_at > s.refreshed_at
+IS_OUTDATED = """(s.fingerprint IS NULL OR s.scanned_at > s.refreshed_at
                   AND s.source_fingerprint IS DISTINCT FROM s.fingerprint) IS TRUE"""
 
 
@@ -203,8 +203,8 @@ def has_state(target: Connection, schema: str) -> bool:
         except psycopg.errors.InsufficientPrivilege:
             raise PermanentError(
                 f'The schema "{schema}" was set up by an earlier release, and this login may not '
-                "upgrade it. Have its owner run the script that `dds gateway setup NAME --sql` "
-                "prints, and grant the login the new _dds_ tables and views."
+                "upgrade it. Print a script with `dds gateway setup NAME --sql`, and have the "
+                "owner run it and grant the login the new _dds_ tables and views."
             ) from None
     return version > 0
 

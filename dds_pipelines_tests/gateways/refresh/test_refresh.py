@@ -182,7 +182,7 @@ def test_a_table_that_is_refilled_under_the_snapshot_empties_nothing(
     if table == "base":
         erp.sql("ALTER TABLE postings RENAME TO base; CREATE VIEW postings AS TABLE base")
     erp.run()
-    interleave(monkeypatch, SqlSource, "survey", lambda: erp.sql(refill.format(table)))
+    interleave(monkeypatch, SqlSource, "scan", lambda: erp.sql(refill.format(table)))
     assert "truncated, rewritten or replaced" in erp.run(code=1).err
     assert erp.staged() == [1, 2, 3, 4, 5]
 

@@ -31,10 +31,10 @@ class Evidence:
 
     def __init__(self, part: Part) -> None:
         self._part, self._db = part, part.db
-        # As the last survey has found them.
+        # As the last scan has found them.
         self._identity: object = None
         self._ranged_by: Field | None = None
-        # The key ranges that the survey of a first load has brought.
+        # The key ranges that the scan of a first load has brought.
         self._first: dict[TenantYear, KeyRanges] = {}
 
     @cached_property
@@ -69,7 +69,7 @@ class Evidence:
         numbers = [f for f in part.key if f.column.kind == "integer" and f.column.name not in fixed]
         return numbers if self.checksums else []
 
-    def survey(
+    def scan(
         self, selection: Selection, summed: Sequence[str], spill: TableSpill
     ) -> dict[TenantYear, Found]:
         """Each slice's count, sums and evidence of change."""
@@ -169,13 +169,13 @@ class Evidence:
         ranges = {}
         for width, keys in by_width.items():
             spans = None if is_whole and len(keys) == len(found) else [sizes[k][1] for k in keys]
-            for key, entries in self._scan(self._ranged_by, width, keys, spans).items():
+            for key, entries in self._scan_ranges(self._ranged_by, width, keys, spans).items():
                 # Rows whose key is NULL, or that were written meanwhile, leave a slice without.
                 if key in sizes and sum(entries[1::3]) == sizes[key][0]:
                     ranges[key] = KeyRanges(basis, self._ranged_by.column.name, width, entries)
         return ranges
 
-    def _scan(
+    def _scan_ranges(
         self, field: Field, width: int, keys: list[TenantYear], spans: list[Interval] | None
     ) -> dict[TenantYear, "array[int]"]:
         part, db = self._part, self._db

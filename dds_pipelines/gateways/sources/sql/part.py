@@ -20,7 +20,7 @@ from dds_pipelines.tabular.columns import SQL_TYPES
 
 
 class Part:
-    """The rows of a table in one database or schema, and the queries that survey and read them."""
+    """The rows of a table in one database or schema, and the queries that scan and read them."""
 
     def __init__(
         self,

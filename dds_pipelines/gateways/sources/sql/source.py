@@ -25,19 +25,19 @@ _FEW_OF_ALL = 8
 # Each slice whose key ranges a query reads is a branch of its condition.
 _PATCHES_AT_ONCE = 32
 
-_Survey = Callable[[Selection], dict[TenantYear, Found]]
+_Scan = Callable[[Selection], dict[TenantYear, Found]]
 
 
 class SqlSource(Source):
-    """Surveys and reads the tables of a SQL database."""
+    """Scans and reads the tables of a SQL database."""
 
-    narrows_surveys = True
+    narrows_scans = True
 
     def __init__(self, spec: SqlGateway, context: Context) -> None:
         self._spec, self._context = spec, context
         self._places = Places(spec, context)
         self._discovery = Discovery(spec, context, self._places)
-        # The slices of each part that was surveyed whole. Reading them all needs no condition.
+        # The slices of each part that was scanned whole. Reading them all needs no condition.
         self._whole: dict[Part, set[TenantYear]] = {}
         self._evidence = cache(Evidence)
 
@@ -86,18 +86,18 @@ class SqlSource(Source):
                 return tenant_names(place.database, relation, names, self._spec.tenants)
         raise TableUnfit(f'tenants.names: the source has no table "{names.table}".')
 
-    def survey(
+    def scan(
         self, table: Table, selection: Selection, spill: TableSpill
     ) -> dict[TenantYear, Found]:
         located = self._discovery.tables[table.name]
         found = {TenantYear(tenant, None): Found(error=error) for tenant, error in located.errors}
         for part in located.parts:
-            survey = partial(self._evidence(part).survey, summed=table.summed, spill=spill)
+            scan = partial(self._evidence(part).scan, summed=table.summed, spill=spill)
             self._context.check_cancelled()
             if part.tenant is None:
-                found |= self._without_clashes(part, self._survey_tenants(part, survey, selection))
+                found |= self._without_clashes(part, self._scan_tenants(part, scan, selection))
             elif selection.has_tenant(part.tenant):
-                found |= self._survey_tenant(survey, part.tenant, selection)
+                found |= self._scan_tenant(scan, part.tenant, selection)
         return found
 
     def _without_clashes(
@@ -118,14 +118,14 @@ class SqlSource(Source):
 
     @cached_property
     def _met_keys(self) -> set[str]:
-        """The tenants of earlier runs, of the table of names and of the surveys so far."""
+        """The tenants of earlier runs, of the table of names and of the scans so far."""
         return {tenant.key for tenant in self._context.known_tenants()} | set(self._names)
 
-    def _survey_tenants(
-        self, part: Part, survey: _Survey, selection: Selection
+    def _scan_tenants(
+        self, part: Part, scan: _Scan, selection: Selection
     ) -> dict[TenantYear, Found]:
         try:
-            found = survey(selection)
+            found = scan(selection)
         except BadData:
             # One tenant's rows may be to blame, as when a view divides by zero.
             tenants = part.tenants()
@@ -133,17 +133,17 @@ class SqlSource(Source):
                 raise
             found = {}
             for tenant in filter(selection.has_tenant, tenants):
-                found |= self._survey_tenant(survey, tenant, selection.of_tenant(tenant))
+                found |= self._scan_tenant(scan, tenant, selection.of_tenant(tenant))
             return found
         if selection.tenants is None and selection.year_bounds is None:
             self._whole[part] = set(found)
         return found
 
-    def _survey_tenant(
-        self, survey: _Survey, tenant: str | None, selection: Selection
+    def _scan_tenant(
+        self, scan: _Scan, tenant: str | None, selection: Selection
     ) -> dict[TenantYear, Found]:
         try:
-            return survey(selection)
+            return scan(selection)
         except Cancelled:
             raise
         except DdsError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dds_pipelines.gateways.sources.sql.database import Kind, Relation, SourceColumn
 from dds_pipelines.gateways.staging.names import literal, quote
+from dds_pipelines.storage.snapshots import is_rewritten
 
 SCHEMAS = r"""SELECT nspname FROM pg_namespace
     WHERE nspname NOT LIKE 'pg\_%' AND nspname <> 'information_schema' ORDER BY 1"""
@@ -68,9 +69,7 @@ def identity(relations: Sequence[Relation]) -> str:
     names = ", ".join(f"to_regclass({literal(quote(r.schema or '', r.name))})" for r in relations)
     step = _HEIRS if all(r.has_row_versions for r in relations) else f"{_HEIRS} UNION {_UNDER_VIEW}"
     return f"""{_family(f"SELECT unnest(ARRAY[{oids}]::oid[])", step)}
-        SELECT ARRAY[{names}]::oid[] = ARRAY[{oids}]::oid[] AND NOT EXISTS (
-                SELECT FROM pg_class WHERE oid = ANY(ARRAY(TABLE family)) AND relfilenode <> 0
-                    AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid)),
+        SELECT ARRAY[{names}]::oid[] = ARRAY[{oids}]::oid[] AND NOT {is_rewritten("TABLE family")},
             oid, relfilenode,
             (SELECT array_agg((attnum, attname, atttypid, atttypmod, attmissingval::text,
                                pg_get_expr(adbin, adrelid)) ORDER BY attnum)::text

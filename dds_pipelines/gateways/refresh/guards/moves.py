@@ -16,7 +16,7 @@ from itertools import product
 from dds_pipelines.core.errors import DdsError, PermanentError
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.comparison import Comparison
-from dds_pipelines.gateways.refresh.losses import HeldSlices
+from dds_pipelines.gateways.refresh.guards.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.merge import Merge
@@ -138,7 +138,7 @@ class Moves:
             key
             for key, known in stored.items()
             if (known.loaded_rows or known.staged_rows)
-            and (key in sync.damaged or not sync.is_surveyed(key) or sync.differs(key) is not False)
+            and (key in sync.damaged or not sync.is_scanned(key) or sync.differs(key) is not False)
         }
         for keys in _tied_keys(sync, table.actions.keys()):
             self.ties.add(Unit(sync.group, key) for key in keys)
@@ -237,7 +237,7 @@ class Moves:
         gainers = [k for k in ours if (sync.source_rows(k) or 0) > part.rows_before.get(k, 0)]
         for other, stored in theirs.items():
             rows = sync.source_rows(other)
-            if rows is None and sync.is_surveyed(other):
+            if rows is None and sync.is_scanned(other):
                 continue
             if (rows or 0) < (stored.loaded_rows or 0):
                 near = (k for k in gainers if k.tenant == other.tenant or sync.has_tenant_column)

@@ -80,7 +80,6 @@ def _intact_rows(sync: TableSync, key: TenantYear) -> int:
 def _not_accepted(name: str, lost: int, total: int) -> PermanentError:
     return PermanentError(
         f"The source no longer has {lost:,} of the {total:,} staged rows, so they are kept. If the "
-        "loss is right, repeat the run with "
-        f"`--accept-loss {shlex.quote(name)}`, or accept it on the gateway's page. If the table is "
+        f"loss is right, repeat the run with `--accept-loss {shlex.quote(name)}`. If the table is "
         "routinely emptied, give it `may_be_emptied: true`."
     )

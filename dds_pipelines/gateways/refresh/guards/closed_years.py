@@ -11,7 +11,7 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.differences import RowDifference, row_differences
 from dds_pipelines.gateways.flow import GatewayFolder
 from dds_pipelines.gateways.gateway import Gateway, RefreshRequest
-from dds_pipelines.gateways.refresh.losses import HeldSlices
+from dds_pipelines.gateways.refresh.guards.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.table_sync import TableSync
@@ -47,7 +47,7 @@ def refuse_truncate(gateway: Gateway, request: RefreshRequest, target: Connectio
             if stored.staged_rows and owner.spec.closed.guards(name, key):
                 raise UsageError(
                     f"TRUNCATE would take the rows of {name} in closed year {key.year}. Reload "
-                    f"the open years with --force, or run "
+                    "the open years with `--force`, or run "
                     f"`{owner.reopen_command(key)}` first."
                 )
 
