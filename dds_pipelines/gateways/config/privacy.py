@@ -94,7 +94,8 @@ class ColumnRules:
                 raise _with_names(
                     f'The private column "{private}" of {self.table} may have a new name that no '
                     f"rule covers: {listed}. Add it to `exclude_columns` or `hash_columns`. If "
-                    f"it is not private, run once with `--accept-loss {shlex.quote(self.table)}`."
+                    "it is not private, refresh once with "
+                    f"`dds gateway run NAME --accept-loss {shlex.quote(self.table)}`."
                 )
 
     def check_roles(self, spec: TableSpec, tenant_columns: Iterable[str]) -> None:

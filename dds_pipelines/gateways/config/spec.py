@@ -220,7 +220,7 @@ class GatewaySpec(Supervised):
         if not has_key and (self.hash_columns or any(spec.hash_columns for spec in specs)):
             yield "hash_key", "`hash_columns` needs a key", "Add `hash_key: ${HASH_KEY}`."
         if not self.brings_tables and not any(self.datasets.values()):
-            remedy = "List them by dataset, or let `dds gateway draft` write the file."
+            remedy = "List them by dataset, or draft the file with `dds gateway draft`."
             yield "datasets", "There are no tables", remedy
         seen: dict[str, str] = {}
         for dataset, tables in self.datasets.items():
