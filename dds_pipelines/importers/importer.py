@@ -230,7 +230,8 @@ class Importer:
             )
         elif (late := self._first_delivery_left(now)) and not ledger.unfinished(FLOW_NAME, self.id):
             reason = f"{late.name} has waited in the inbox for over an hour."
-            yield Concern(Level.OVERDUE, reason, "Run `dds up`, with the importer's sensor on.")
+            step = "See that the platform is running, and that the importer's sensor is on."
+            yield Concern(Level.OVERDUE, reason, step, page="/automation")
         if self.is_overdue(ledger, now):
             days = self.properties.most_days_between_runs
             reason = f"No delivery has been imported for over {days:g} days."
@@ -305,4 +306,4 @@ def unlock_advice(name: str, lock: Lock) -> str:
             f"If the delivery is right, run `{command} --accept FILE`; "
             f"if not, `{command} --reject FILE`."
         )
-    return f"Remove the cause and run `{command}`; add `--reject FILE` to set the delivery aside."
+    return f"Remove the cause and run `{command}`, or use `{command} --reject FILE`."
