@@ -1,5 +1,6 @@
 import itertools
 import logging
+from functools import partial
 
 import boto3
 import pytest
@@ -22,12 +23,10 @@ class Bucket:
         self.client = session.client("s3", endpoint_url=endpoint)
         self.client.create_bucket(Bucket=self.name)
 
-    def files(self):
-        listed = self.client.list_objects_v2(Bucket=self.name).get("Contents", ())
-        return {
-            entry["Key"]: self.client.get_object(Bucket=self.name, Key=entry["Key"])["Body"].read()
-            for entry in listed
-        }
+    def files(self, prefix=""):
+        listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", ())
+        read = partial(self.client.get_object, Bucket=self.name)
+        return {e["Key"].removeprefix(prefix): read(Key=e["Key"])["Body"].read() for e in listed}
 
 
 @pytest.fixture

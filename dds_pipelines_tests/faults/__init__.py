@@ -1,3 +1,4 @@
 import pytest
 
-pytest.register_assert_rewrite(f"{__name__}.scenario", f"{__name__}.faults")
+_JUDGES = ("scenario", "gateways", "exports", "importers", "live_scenario", "live_faults")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _JUDGES))

@@ -1,182 +1,121 @@
-"""A project with all three flows, whose data shows which round it belongs to."""
+"""What all scenarios share: a small project, the command that is struck, and the rules for runs."""
 
 import io
-import zipfile
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+import json
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from multiprocessing.connection import wait
 
-import httpx
-
-from dds_pipelines.storage.connections import connect, fetch_value
+from dds_pipelines.cli.main import run
+from dds_pipelines.runs.ledger import Ledger
+from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import SampleProject
+from dds_pipelines_tests.faults import forking
+from dds_pipelines_tests.faults.kinds import within
+from dds_pipelines_tests.stalling import Relay
 
-START = datetime(2024, 1, 1, tzinfo=UTC)
-WINDOWS_PER_ROUND = 3
-SERIES, VALUES_PER_SERIES = 30, 3600
-TENANTS, YEARS, POSTINGS = 2, 2, 200_000
-ENTITIES = 60_000
-RETRY = {"max_attempts": 50, "interval_seconds": 2}
-NOTIFY = ["desk@example.org"]
-
-SOURCE_TABLES = f"""
-    CREATE TABLE series AS SELECT id FROM generate_series(1, {SERIES}) id;
-    CREATE TABLE readings (series_id int, ts timestamptz, value numeric);
-    CREATE INDEX ON readings (series_id, ts);
-    CREATE TABLE postings (tenant int, booked date, round int, amount numeric);
-    CREATE TABLE batches (tenant int, booked date, round int)"""
+_HANG_SECONDS = 60
 
 
 class Scenario(SampleProject):
-    def __init__(self, root, source_url, database_url=""):
-        super().__init__(root, database_url)
-        self.source_url, self.round = source_url, 0
-        if cluster := self.project_folder.cluster:
-            self.url = cluster.url
-        self.spool, self.inbox = root / "var/spool/out", root / "var/inbox/register"
-        self.set_variables(SOURCE_URL=source_url)
-        with connect(source_url) as source:
-            source.execute(SOURCE_TABLES)
-        self.configure()
+    """A subclass prepares the work for `command`, and judges the data by a model of its own.
 
-    def configure(self, description=""):
-        values = {"series_column": "series_id", "time_column": "ts", "value_column": "value"}
-        catalog = "SELECT id AS series, 'p' || id AS point, 'power' AS variety FROM series"
-        supervised = {"description": description, "retry": RETRY, "notify": NOTIFY}
-        by_year = {"date_column": "booked"}
-        files = {
-            "sources/scada": {
-                "kind": "sql",
-                "url": "${SOURCE_URL}",
-                "values": values | {"table": "readings"},
-                "catalog": {"query": catalog},
-            },
-            "blocks/all": {"source": "scada"},
-            "templates/all": {"blocks": ["all"]},
-            "targets/out": {"kind": "files", "directory": "out"},
-            "exports/meters": {
-                **{"template": "all", "target": "out", "period": "hourly", "timezone": "UTC"},
-                **{"start": "2099-01-01", "backfill_from": START, "active": True},
-                **supervised,
-            },
-            "gateways/erp": {
-                "source_id": 1,
-                "source": {"kind": "sql", "url": "${SOURCE_URL}"},
-                "tenants": {"column": "tenant"},
-                "datasets": {"books": {"postings": by_year, "batches": by_year}},
-                **supervised,
-            },
-            "importers/register/layout": {
-                "description": description,
-                "files": {
-                    f"{table}.csv": {
-                        "table": table,
-                        "key": ["id"],
-                        "columns": {"id": {"type": "integer"}, "round": {"type": "integer"}},
-                    }
-                    for table in ("units", "owners")
-                },
-            },
-        }
-        for name, content in files.items():
-            self.write(f"config/{name}.new", content).rename(self.root / f"config/{name}.yaml")
-        self.write("config/importers/register/config.properties", "sdm.stabilizationPeriod=0")
+    It has `prepare`, `change`, `judge`, which must hold after any fault, and `recover`, which
+    does what the manual says and then demands the whole result.
+    """
+
+    command = ()
+    # The kinds of fault that mean nothing here.
+    spared = ()
+
+    def __init__(self, root, server, random, fixture):
+        super().__init__(root, server.new_database("migrated"))
+        self.server, self.random, self.fixture = server, random, fixture
+        self.relays, self.processes, self.log = {}, [], root / "commands.log"
+        self.cleanup = ExitStack()
+        self.cleanup.callback(lambda: server.drop(self.url))
+        self.cleanup.callback(self._kill)
+        self.relayed("platform", self.url)
+        self.database = None
+        self._earlier_runs = None
+
+    def relayed(self, peer, url):
+        """The URL by which the commands reach that peer."""
+        self.relays[peer] = self.cleanup.enter_context(Relay(url))
+        return self.relays[peer].url
+
+    def sql(self, query, parameters=None):
+        cursor = self._connection().execute(query, parameters)
+        return cursor.fetchall() if cursor.description is not None else None
+
+    def dds(self, *arguments, succeeds=True):
+        """The answer of a command that no fault strikes."""
+        with redirect_stdout(io.StringIO()) as out, self.log.open("a") as log, redirect_stderr(log):
+            print("$ dds", *arguments, file=log)
+            code = run(["--project", str(self.root), "--json", *arguments])
+        assert succeeds in (None, code == 0), f"dds {' '.join(arguments)}: {out.getvalue()}"
+        return json.loads(out.getvalue())
+
+    def start(self, is_impatient=False):
+        if self._earlier_runs is None:
+            [(self._earlier_runs,)] = self.sql("SELECT coalesce(max(id), 0) FROM dds.runs")
+        arguments = ["--project", str(self.root), *self.command]
+        variables = {"DDS_DATABASE_URL": self.relays["platform"].url}
+        self.processes.append(forking.start(arguments, variables, self.log, is_impatient))
+        return self.processes[-1]
+
+    def has_ended(self, process=None):
+        within(5, lambda: self.processes)
+        return bool(wait([(process or self.processes[0]).sentinel], 0))
+
+    def await_end(self):
+        for process in self.processes:
+            process.join(_HANG_SECONDS)
+            assert process.exitcode is not None, "the command hangs"
+
+    def await_quiet(self):
+        """The server takes a moment to notice that a client is gone."""
+        for relay in self.relays.values():
+            relay.cut()
+        self._connection().close()
+        others = """SELECT FROM pg_stat_activity WHERE datname = current_database()
+                    AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+        assert within(20, lambda: not self.sql(others)), "a session outlives its command"
+
+    def runs(self):
+        """Those since the struck command started, oldest first."""
+        runs = Ledger(self._connection()).find()
+        return sorted((r for r in runs if r.id > self._earlier_runs), key=lambda r: r.id)
+
+    def health(self):
+        [job] = self.dds("status", succeeds=None)["jobs"]
+        assert "running" not in [run.state for run in self.runs()]
+        return job["state"]
 
     @property
-    def span(self):
-        """Of this round's windows."""
-        hours = (WINDOWS_PER_ROUND * (self.round - 1), WINDOWS_PER_ROUND * self.round)
-        return [(START + timedelta(hours=hour)).isoformat() for hour in hours]
+    def has_exited_well(self):
+        return any(process.exitcode == 0 for process in self.processes)
 
-    def next_round(self):
-        # As a collector would, which also keeps the checks quick.
-        for file in self.spool.glob("*.zip"):
-            file.unlink()
-        self.round += 1
-        start, end = self.span
-        with connect(self.source_url) as source:
-            source.execute(f"""
-                INSERT INTO readings SELECT id, ts, 1.25 FROM series, generate_series(
-                    '{start}', '{end}'::timestamptz - interval '1 s', '1 s') ts;
-                TRUNCATE postings, batches;
-                INSERT INTO postings SELECT n % {TENANTS},
-                    make_date(2023 + n / {TENANTS} % {YEARS}, 1, 1), {self.round}, 0.01
-                FROM generate_series(1, {POSTINGS}) n;
-                INSERT INTO batches SELECT DISTINCT tenant, booked, round FROM postings""")
+    def check_nothing_is_left_over(self):
+        files = [path.relative_to(self.root) for path in self.root.rglob("*") if path.is_file()]
+        assert [file for file in files if _is_temporary(file)] == []
 
-    def start_work(self, platform):
-        def post(path, **body):
-            url = f"{platform.url}/dds/api/{path}"
-            answer = httpx.post(url, json=body, headers=platform.headers, timeout=60)
-            assert answer.status_code == 202, answer.text
+    def story(self):
+        """For the report of a failure."""
+        codes = [process.exitcode for process in self.processes]
+        return f"Exit codes: {codes}\n{self.log.read_text() if self.log.exists() else ''}"
 
-        post("exports/meters/backfills", **dict(zip(("from", "to"), self.span, strict=True)))
-        post("gateways/erp/runs")
-        self.deliver()
+    def _connection(self):
+        if self.database is None or self.database.closed:
+            self.database = self.cleanup.enter_context(connect(self.url))
+        return self.database
 
-    def deliver(self):
-        """Every entity changes, a hundred go and a hundred come."""
-        ids = range(self.round * 100, self.round * 100 + ENTITIES)
-        text = "id;round\n" + "".join(f"{id};{self.round}\n" for id in ids)
-        self.inbox.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(self.inbox / ".upload", "w") as delivery:
-            delivery.writestr("units.csv", text)
-            delivery.writestr("owners.csv", text)
-        (self.inbox / ".upload").rename(self.inbox / f"delivery_{self.round:03}.zip")
-
-    def states(self):
-        """Flow and state of the runs that have not ended."""
-        return set(self.sql("SELECT flow, state FROM dds.runs WHERE finished_at IS NULL"))
-
-    # What must hold at every moment
-
-    def check_nothing_is_half_visible(self):
-        for path in self.spool.glob("*.zip"):
-            with (
-                suppress(FileNotFoundError),
-                zipfile.ZipFile(io.BytesIO(path.read_bytes())) as file,
-            ):
-                assert file.read("data.csv").count(b"\n") == SERIES * VALUES_PER_SERIES + 1
-        slices = self.sql("""
-            SELECT count(*), count(DISTINCT round) FROM (
-                SELECT _tenant, _fiscal_year, round FROM staging.postings UNION ALL
-                SELECT _tenant, _fiscal_year, round FROM staging.batches) AS staged
-            GROUP BY _tenant, _fiscal_year""")
-        assert slices == [(POSTINGS // TENANTS // YEARS + 1, 1)] * TENANTS * YEARS
-        assert self.sql("""
-            SELECT count(*), count(DISTINCT round) FROM (
-                SELECT round, "ValidTo" FROM register.units UNION ALL
-                SELECT round, "ValidTo" FROM register.owners) AS history
-            WHERE "ValidTo" > now() + interval '1 day'""") == [(2 * ENTITIES, 1)]
-
-    # What must hold once the round's work has ended
-
-    def check_round_is_whole(self):
-        self.check_nothing_is_half_visible()
-        windows = WINDOWS_PER_ROUND * self.round
-        assert self.sql("""SELECT count(*), count(DISTINCT range_start) FROM dds.runs
-                           WHERE flow = 'export' AND state = 'success'""") == [(windows, windows)]
-        files = sorted(self.spool.iterdir())
-        assert [file.name[-9:] for file in files] == ["_r001.zip"] * len(files)
-        assert self.sql("SELECT count(*) FROM dds.export_publications") == [(windows,)]
-        assert len(files) == WINDOWS_PER_ROUND
-        assert self.sql("SELECT DISTINCT round FROM staging.postings") == [(self.round,)]
-        self.check_history()
-        assert [path for path in self.root.rglob("*") if _is_temporary(path)] == []
-
-    def check_history(self):
-        with connect(self.url) as platform:
-            by_round = "SELECT count(*) FROM register.units GROUP BY round"
-            assert platform.execute(by_round).fetchall() == [(ENTITIES,)] * self.round
-            assert not fetch_value(
-                platform,
-                """SELECT count(*) FROM (
-                    SELECT "ValidFrom" < lag("ValidTo") OVER (PARTITION BY id ORDER BY "ValidFrom")
-                        OR "ValidFrom" >= "ValidTo" AS wrong FROM register.units) AS periods
-                   WHERE wrong""",
-            )
+    def _kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+            process.close()
 
 
-def _is_temporary(path):
-    if "postgres" in path.parts[-5:] or not path.is_file():
-        return False
-    return path.suffix in (".part", ".tmp", ".new") or path.parent.name in ("tmp", "scratch")
+def _is_temporary(file):
+    is_draft = file.suffix in (".part", ".tmp") or file.name.startswith(".draft")
+    return is_draft or file.parts[:2] in (("var", "tmp"), ("var", "imports"))

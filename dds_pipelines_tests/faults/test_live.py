@@ -18,8 +18,8 @@ import pytest
 
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.storage.connections import connect
-from dds_pipelines_tests.faults.faults import FAULTS, fill_disk
-from dds_pipelines_tests.faults.scenario import Scenario
+from dds_pipelines_tests.faults.live_faults import FAULTS, fill_disk
+from dds_pipelines_tests.faults.live_scenario import Scenario
 from dds_pipelines_tests.live import command, eventually, live_platform
 from dds_pipelines_tests.runs.test_mail import MailServer
 
