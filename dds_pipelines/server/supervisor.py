@@ -95,7 +95,10 @@ class Platform:
             if location.remote:
                 yield location.remote
                 continue
-            base = Command((), environment, project_folder.root, restart_pause_seconds=60)
+            # As if its Python environment were activated, so that programs such as dbt are found.
+            path = os.pathsep.join([str(Path(location.python).parent), *os.get_exec_path()])
+            variables = environment | {"PATH": path}
+            base = Command((), variables, project_folder.root, restart_pause_seconds=60)
             command = _code_server(location, base)
             self._add(f"code-server-{slug(location.name)}", command)
             yield {"socket": str(command.socket), "location_name": location.name}
