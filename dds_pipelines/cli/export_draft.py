@@ -45,6 +45,9 @@ def draft(
     sheet: Annotated[str | None, _option("NAME", "The worksheet.")] = None,
     header_line: Annotated[int | None, _option("LINE", "The line of the column names.")] = None,
     names: Annotated[str | None, _option("A,B,...", "For a file without a header.")] = None,
+    disregard: Annotated[
+        list[str] | None, _option("unit|timezone", "What the file states wrongly.")
+    ] = None,
 ) -> None:
     """Write a source, block, template, target and inactive job for a file of meter data."""
     from dds_pipelines.exports import draft_export

@@ -25,7 +25,8 @@ class ParquetTable(TabularFile):
         self.file, self.options, self._opener = file, options, opener
         with self._open() as parquet:
             schema = parquet.schema_arrow
-        self.names = column_names(schema.names, expected, file)
+        self.header = schema.names
+        self.names = column_names(self.header, expected, file)
         self._fields = dict(zip(self.names, schema, strict=True))
 
     def arrow_type(self, name: str) -> pa.DataType:

@@ -82,6 +82,7 @@ class TabularFile(ABC):
     file: str
     options: FileOptions
     names: tuple[str, ...]  # in the file's order; written as expected where they match
+    header: Sequence[str]  # the same, as the file writes them
     titles: Sequence[Row] = ()  # the rows above the header
     # Rows may leave out trailing empty fields, and a bad row is the caller's to refuse.
     tolerant = False

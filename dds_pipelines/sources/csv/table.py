@@ -58,7 +58,8 @@ class CsvTable(TabularFile):
             opener, file, self.options, expected
         )
         self._header, self.header_line = header.cells[: header.reach], header.line
-        self.names = column_names(header.names(expected), expected, file)
+        self.header = header.names(expected)
+        self.names = column_names(self.header, expected, file)
         # Rows may end in bare delimiters that the header lacks, or the reverse, but all alike.
         self._width = max(width, 1 if pad_short_rows or tolerant else len(self._header))
         self._header_width = len(header.cells)

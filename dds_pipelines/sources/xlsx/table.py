@@ -86,7 +86,8 @@ class XlsxTable(TabularFile):
         self._sheet, self._left, self._header, top = self._choose(tables, expected)
         self.titles = [row for row in top if row.line < self._header.line]
         refuse_data_as_header(self._header, top, expected, file, options)
-        self.names = column_names(self._header.names(expected), expected, file)
+        self.header = self._header.names(expected)
+        self.names = column_names(self.header, expected, file)
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen = self._chosen(names)
