@@ -48,7 +48,7 @@ def inventory_concerns(
     name: str, troubles: list[Trouble], unfinished: Sequence[Run]
 ) -> Iterator[Concern]:
     """The concerns of the gateway of that name."""
-    look = f"See its page, or `dds gateway inventory {name} --cached --tables`."
+    look = f"See `dds gateway inventory {name} --cached --tables`."
     if damaged := [t for t in troubles if t.check == "damaged"]:
         step = f"Run `dds gateway run {name}` for them. {look}"
         yield Concern(Level.FAILED, f"Someone else changed staging: {_extent(damaged)}.", step)

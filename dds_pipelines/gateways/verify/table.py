@@ -76,7 +76,7 @@ class TableVerifier:
         server = PostgresTable.of(self._source, spill)
         spill.wants_digest = server is not None
         with self._meanwhile(lambda: self._staged(columns).contents(columns.summed)) as counting:
-            found = self._survey()
+            found = self._scan()
             if not server:
                 self._extract(found)
         staged = counting.result()
@@ -122,9 +122,9 @@ class TableVerifier:
 
     # The source
 
-    def _survey(self) -> dict[TenantYear, Found]:
+    def _scan(self) -> dict[TenantYear, Found]:
         table, selection = self._sync.table, self._selection
-        found = self._source.survey(table, selection, self._spill)
+        found = self._source.scan(table, selection, self._spill)
         for (tenant, _), entry in found.items():
             if entry.error and (not table.by_tenant or selection.has_tenant(tenant)):
                 self._unreadable.add(tenant)
