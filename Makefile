@@ -4,6 +4,8 @@ PORT ?= 3000
 TEST_PROCESSES ?= 3
 BIN := .venv/bin
 READY := .venv/.installed
+# Container images often set this, and each process that a test starts would compile the source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: up test test-services faults lint generated bench install
 

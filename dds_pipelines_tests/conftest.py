@@ -46,6 +46,7 @@ class Server:
         self.cluster = cluster
         self.admin = connect(cluster.acquire())
         self.admin.execute("ALTER SYSTEM SET fsync = off")
+        self.admin.execute("ALTER SYSTEM SET full_page_writes = off")
         self.admin.execute("SELECT pg_reload_conf()")
         self.admin.execute("CREATE DATABASE migrated")
         with connect(self.url("migrated")) as connection:
@@ -57,7 +58,9 @@ class Server:
 
     def new_database(self, template="template1"):
         name = f"test_{next(self.numbers)}"
-        self.admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        # Twice as fast as the default since version 15, which logs each block.
+        strategy = "STRATEGY file_copy" * (self.admin.info.server_version >= 150000)
+        self.admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} {strategy}")
         return self.url(name)
 
     def drop(self, url):
