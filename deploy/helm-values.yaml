@@ -1,6 +1,6 @@
 # Values for Dagster's Helm chart: one platform pod, and workers that take runs from Redis.
 #
-# Before installing, build the Dockerfile as dds-pipelines:0.1.0, and create
+# Before installing, build the Dockerfile as dds-pipelines:0.2.0, and create
 #   - the secret `dds`, with DDS_DATABASE_URL, DDS_BROKER_URL and your config's variables;
 #   - the ReadWriteMany claim `dds-project`, holding a project that user 1000 owns;
 #   - the workers and the start command: kubectl apply -f deploy/kubernetes.yaml
@@ -12,7 +12,7 @@
 
 dagsterWebserver:
   replicaCount: 1
-  image: {repository: dds-pipelines, tag: "0.1.0", pullPolicy: IfNotPresent}
+  image: {repository: dds-pipelines, tag: "0.2.0", pullPolicy: IfNotPresent}
   service: {type: ClusterIP, port: 3000}
   checkDbReadyInitContainer: false
   envSecrets: [{name: dds}]

@@ -20,7 +20,7 @@ spec:
       terminationGracePeriodSeconds: 21600
       containers:
         - name: worker
-          image: dds-pipelines:0.1.0
+          image: dds-pipelines:0.2.0
           args: [dds, worker]
           envFrom: [{secretRef: {name: dds}}]
           volumeMounts: [{name: project, mountPath: /project}]

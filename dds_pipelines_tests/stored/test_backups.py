@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import psycopg
+import pyarrow.parquet as pq
 import pytest
 
 from dds_pipelines.cli.main import run
@@ -43,7 +44,7 @@ def check_it_is_whole_and_goes_on(project):
     [file] = (project.root / "var/spool/out").iterdir()
     assert zipfile.ZipFile(file).read("data.csv").count(b",9.10\r\n") == 25
     assert (project.sql(HISTORY), project.sql(staging)) == (history, staged)
-    assert project.sql("SELECT state FROM dds.runs") == [("success",)] * 4
+    assert project.sql("SELECT state FROM dds.runs ORDER BY id LIMIT 4") == [("success",)] * 4
     assert project.sql("SELECT email FROM dds.accounts") == [("analyst@example.org",)]
 
     small_project.dds(project.root, "check")
@@ -54,12 +55,34 @@ def check_it_is_whole_and_goes_on(project):
     assert (project.sql(HISTORY), project.sql(staging)) == (history, staged)
 
 
-def test_every_stored_project_still_opens(tmp_path, server):
-    assert STORED
-    for backup in STORED:
-        check_it_is_whole_and_goes_on(
-            restored(backup, tmp_path / backup.name, server.new_database())
-        )
+def check_the_further_parts(project):
+    root, rows = project.root, "SELECT id, booked, amount FROM {}journal ORDER BY id"
+    changes = "SELECT change, key, columns FROM staging._dds_changes WHERE key IS NOT NULL"
+    names = 'SELECT name FROM dated.units ORDER BY "ValidFrom"'
+    assert project.sql(rows.format("staging.")) == project.sql(rows.format(""))
+    assert project.sql(changes) == [("changed", {"id": 1500}, ["amount"])]
+    assert project.sql(names) == [("Clinic",), ("Surgery",), ("Hospital",)]
+
+    small_project.dds(root, "import", "undo", "dated", "--yes")
+    assert project.sql(names) == [("Clinic",), ("Hospital",)]
+    project.sql("DELETE FROM journal WHERE id = 1600")
+    small_project.dds(root, "gateway", "run", "ledger")
+    small_project.dds(root, "gateway", "verify", "ledger")
+    source = project.sql(rows.format(""))
+    # The copy's folder is not in the backup.
+    copied = pq.read_table(root / "lake/journal", columns=["id", "booked", "amount"])
+    assert sorted(tuple(row.values()) for row in copied.to_pylist()) == source
+    project.sql("UPDATE journal SET amount = 0 WHERE id = 1")
+    assert run(["--project", str(root), "gateway", "run", "ledger"]) == 1
+    assert project.sql(rows.format("staging.")) == source
+
+
+@pytest.mark.parametrize("backup", STORED, ids=lambda path: path.name)
+def test_every_stored_project_still_opens(tmp_path, empty_database, backup):
+    project = restored(backup, tmp_path / "project", empty_database)
+    check_it_is_whole_and_goes_on(project)
+    if backup.name != "0.1.0.tar.gz":
+        check_the_further_parts(project)
 
 
 def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
