@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.core.secrets import remember_passwords_in, remember_secret
 from dds_pipelines.storage.connections import RESERVED_SCHEMAS, is_postgres
+from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 
 _ADDRESS = re.compile(r"[A-Za-z0-9.!#$%&'*+/=?^_`{|}~-]+@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)*")
 
@@ -55,8 +56,10 @@ def _address(text: str) -> str:
 def _result_schema(name: str) -> str:
     if name in (*RESERVED_SCHEMAS, "information_schema") or name.startswith("pg_"):
         raise ValueError(f'The schema "{name}" is reserved. Choose another name.')
-    if not 0 < len(name.encode()) <= 63:
-        raise ValueError("A schema's name has 1 to 63 bytes. Choose another name.")
+    if not 0 < len(name.encode()) <= LONGEST_NAME_BYTES:
+        raise ValueError(
+            f"A schema's name has 1 to {LONGEST_NAME_BYTES} bytes. Choose another name."
+        )
     return name
 
 

@@ -18,6 +18,7 @@ from dds_pipelines.exports import reclassify, secure_tables
 from dds_pipelines.project import FLOWS, load_project
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import Connection, ensure_schema, fetch_value
+from dds_pipelines.storage.names import fitted_name
 from dds_pipelines.storage.ports import why_not_listen
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def create_reader(
     clearance: Confidentiality = Confidentiality.INTERNAL,
 ) -> ReaderLogin:
     """Create a reader's login anew, with a new password and the current result schemas."""
-    if not 0 < len(name.encode()) <= 63 or name.startswith("pg_") or name in ("public", "none"):
+    if fitted_name(name) != name or name.startswith("pg_") or name in ("public", "none"):
         raise UsageError(f'"{name}" cannot name a login. Choose one like `powerbi`.')
     if not only and (broken := {problem.file for problem in load_project(project_folder).problems}):
         files = ", ".join(sorted(broken))
