@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -30,9 +30,11 @@ from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit, group_of
 from dds_pipelines.gateways.sources.opening import open_source
 from dds_pipelines.gateways.staging import drift
 from dds_pipelines.gateways.staging.commit import Committer
+from dds_pipelines.gateways.staging.pipeline import Pipeline, pipelined_work
 from dds_pipelines.gateways.staging.privacy import remove_private_data
 from dds_pipelines.gateways.staging.removal import truncate
 from dds_pipelines.gateways.staging.state_schema import ensure_state
+from dds_pipelines.gateways.staging.transaction import Load, connect_for_loading
 from dds_pipelines.runs.attempt import Attempt
 from dds_pipelines.runs.ledger import Superseded, storable
 from dds_pipelines.storage.connections import Connection, fetch_value
@@ -100,12 +102,15 @@ class _Refresh:
         self._progress: Progress | None = None
         self._noted_at = 0.0
         self._parallel = request.parallel or gateway.spec.parallel
+        self._pipelines: list[Pipeline] = []
 
     def run(self, is_last: bool) -> Ties:
         """Plan, read and load. Returns the units that must be read again."""
         failure, again = None, Ties()
         try:
-            with closing(SpillFile(self.gateway.project_folder.private_folder("tmp"))) as file:
+            folder = self.gateway.project_folder.private_folder("tmp")
+            with closing(SpillFile(folder)) as file, ExitStack() as afterwards:
+                afterwards.callback(self._give_up_pipelines)
                 again = self._publish(*self._plan_and_read(file), is_last)
         except (DdsError, psycopg.Error) as error:
             failure = _note_failure(self.attempt, self.report, error)
@@ -145,11 +150,22 @@ class _Refresh:
             plan = planner.plan()
             comparison.note()
             plan = self._align(comparison, plan)
+            for work in pipelined_work(plan, self._parallel):
+                self._pipelines.append(Pipeline(work, self._begin_load))
             for table in plan.tables:
                 self._extract(comparison, table, table.actions.keys())
             plan = self._read_until_steady(comparison, planner, plan)
         self._plan = self._apply_findings_from_rows(comparison, planner, plan)
         return comparison, self._plan
+
+    def _begin_load(self) -> Load:
+        target = connect_for_loading(self.gateway)
+        return Load(self.gateway, target, self.read_at, self.attempt.run.id, self.report.warn)
+
+    def _give_up_pipelines(self, table: str | None = None) -> None:
+        for pipeline in self._pipelines:
+            if table is None or table in pipeline.tables:
+                pipeline.close()
 
     def _align(self, comparison: Comparison, plan: RefreshPlan) -> RefreshPlan:
         """Create and change the staging tables. Returns the plan without those where that fails."""
@@ -231,6 +247,7 @@ class _Refresh:
         """Add the columns that only the rows revealed, and check the staging table's columns."""
         sync, table, spill = plan.sync, plan.sync.table, plan.sync.spill
         if sync.has_late_columns or not table.columns:
+            self._give_up_pipelines(table.name)
             table = replace(table, columns=list(spill.columns.values()))
             sync = comparison.update(sync, table=table)
             drift.align(self.target, self.gateway.spec.target, table)
@@ -269,7 +286,7 @@ class _Refresh:
         self._progress = publisher.progress
         try:
             if others is None:
-                publisher.publish(self._parallel, self._tick)
+                publisher.publish(self._parallel, self._tick, self._pipelines)
             elif self.report.errors:
                 raise TransientError("Nothing was truncated, since not all could be read.")
             else:

@@ -34,6 +34,10 @@ class SpilledFields(NamedTuple):
     types: tuple[str, ...] | None = None
 
 
+# Rows by layout: bytes to send, and how many rows they complete.
+Chunks: TypeAlias = dict[SpilledFields, Iterator[tuple[bytes, int]]]
+
+
 class SpillFile:
     """A temporary file without a name, so that not even a killed run leaves it behind."""
 
@@ -56,13 +60,16 @@ class SpillFile:
             ) from None
         return start
 
+    def read(self, start: int, length: int) -> bytes:
+        return os.pread(self._file.fileno(), length, start)
+
     def chunks(self, segments: Iterable[Segment]) -> Iterator[tuple[bytes, int]]:
         """Their bytes in pieces of a handy size, and how many rows each piece completes."""
         waiting: list[bytes] = []
         size = done = 0
         for start, length, rows in segments:
             for at in range(start, start + length, _READ_BYTES):
-                data = os.pread(self._file.fileno(), min(_READ_BYTES, start + length - at), at)
+                data = self.read(at, min(_READ_BYTES, start + length - at))
                 waiting.append(data)
                 if (size := size + len(data)) >= _READ_BYTES // 2:
                     yield b"".join(waiting), done
@@ -135,15 +142,9 @@ class TableSpill:
             spilled.rows += rows
         self.progress.advance(sum(part[2] for part in parts.values()))
 
-    def chunks(
-        self, keys: Iterable[TenantYear]
-    ) -> dict[SpilledFields, Iterator[tuple[bytes, int]]]:
-        """These slices' rows by layout: bytes to send, and how many rows they complete."""
-        segments: defaultdict[SpilledFields, list[array[int]]] = defaultdict(list)
-        for key in keys:
-            for layout, numbers in self.slice(key).segments.items():
-                segments[layout].append(numbers)
-        return {layout: self.file.chunks(_segments(flat)) for layout, flat in segments.items()}
+    def chunks(self, keys: Iterable[TenantYear]) -> Chunks:
+        """All rows of these slices."""
+        return SpillCursor(self).next(keys)
 
     def content_hash(self, key: TenantYear) -> str:
         spilled = self.slice(key)
@@ -162,6 +163,35 @@ class TableSpill:
 
     def fail(self, key: TenantYear, error: DdsError) -> None:
         self.errors.setdefault(key, error)
+
+
+class SpillCursor:
+    """Hands out each row of a table's spill once. Another thread may still be adding rows."""
+
+    def __init__(self, spill: TableSpill) -> None:
+        self._spill = spill
+        # The slices of which it has handed out rows.
+        self.begun: dict[TenantYear, SpilledSlice] = {}
+        self._places: Counter[tuple[TenantYear, SpilledFields]] = Counter()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether some of those rows were discarded since."""
+        return any(self._spill.slices.get(key) is not old for key, old in self.begun.items())
+
+    def next(self, keys: Iterable[TenantYear], most_segments: int | None = None) -> Chunks:
+        """The further rows of these slices."""
+        segments: defaultdict[SpilledFields, list[array[int]]] = defaultdict(list)
+        for key in keys:
+            spilled = self._spill.slices.get(key) or SpilledSlice()
+            for layout, numbers in list(spilled.segments.items()):
+                start = self._places[key, layout]
+                if more := numbers[start : most_segments and start + 3 * most_segments]:
+                    self.begun.setdefault(key, spilled)
+                    self._places[key, layout] += len(more)
+                    segments[layout].append(more)
+        file = self._spill.file
+        return {layout: file.chunks(_segments(flat)) for layout, flat in segments.items()}
 
 
 def _segments(arrays: Iterable[Iterable[int]]) -> Iterator[Segment]:

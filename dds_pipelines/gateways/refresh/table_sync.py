@@ -220,6 +220,17 @@ class TableSync:
             self.differs(key) is False and key not in self.spill.errors and not self.is_damaged(key)
         )
 
+    def is_only_forced(self, key: TenantYear) -> bool:
+        """Whether its rows are known to be the staged ones, and so need no comparison."""
+        is_trusted = not (self.is_closed(key) or self.table.spec.version_column)
+        return is_trusted and self.is_unchanged(key)
+
+    def is_replaced(self, key: TenantYear) -> bool:
+        """Of a slice to load: whether all its rows are written, unless staging changes first."""
+        if self.spill.is_first:
+            return not (self.table.key and (self.staged or self.damaged))
+        return not (self.table.key or self.is_closed(key)) or self.is_only_forced(key)
+
     def may_prove_unchanged(self, key: TenantYear) -> bool:
         """Whether only its rows can tell if it needs loading."""
         return self.differs(key) is None and not self.is_damaged(key)

@@ -37,11 +37,6 @@ class Source(ABC):
     ) -> dict[TenantYear, Found]:
         """Count and sum at least the chosen slices. An unreadable tenant has an error as entry."""
 
-    def survey(
-        self, table: Table, selection: Selection, spill: TableSpill
-    ) -> dict[TenantYear, Found]:
-        return self.scan(table, selection, spill)
-
     @abstractmethod
     def extract(self, table: Table, keys: Collection[TenantYear], spill: TableSpill) -> None:
         """Write these slices to the spill file, and record there each that fails."""

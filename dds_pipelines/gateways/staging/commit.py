@@ -20,10 +20,12 @@ from dds_pipelines.gateways.refresh.guards.moves import Moves
 from dds_pipelines.gateways.refresh.remarks import Remarks
 from dds_pipelines.gateways.refresh.report import CHANGES, Report
 from dds_pipelines.gateways.refresh.table_sync import Stage, Unit
+from dds_pipelines.gateways.staging.pipeline import Pipeline
 from dds_pipelines.gateways.staging.transaction import (
     MOST_UNITS,
     Load,
     ReadAgain,
+    StartOver,
     UnitsFailed,
     Work,
     connect_for_loading,
@@ -75,17 +77,40 @@ class Committer:
         self.progress = Progress("Loading", sum(self.rows.values()))
         self._idle_targets, self._idle_platforms = deque[Connection](), deque[Connection]()
         self._connections: list[Connection] = []
+        self._pipelines: Sequence[Pipeline] = ()
         self._stopped = threading.Event()
         self._counting = threading.Lock()
         self.changes = Remarks()
 
-    def publish(self, parallel: int, tick: Callable[[], None]) -> None:
+    def publish(
+        self, parallel: int, tick: Callable[[], None], pipelines: Sequence[Pipeline] = ()
+    ) -> None:
+        """Commit all units. Those that `pipelines` have begun go on in the same transactions."""
         units = sorted(self.work, key=lambda unit: (unit.group, unit.key.order))
+        self._pipelines = pipelines
         with self._connected():
             for stage in Stage:
                 bundles = self._ties.bundles(unit for unit in units if unit.stage is stage)
+                tasks = [self._resumed(p, bundles) for p in pipelines if p.stage is stage]
                 batches = bundles if stage is Stage.SHARED else packed(bundles, self.rows)
-                self._run([partial(self._publish, batch) for batch in batches], parallel, tick)
+                tasks += [partial(self._publish, batch) for batch in batches]
+                waiting = sum(1 for p in pipelines if p.load and p.stage > stage)
+                self._run(tasks, max(1, parallel - waiting), tick)
+
+    def _resumed(self, pipeline: Pipeline, bundles: list[list[Unit]]) -> Callable[[], None]:
+        """The task that completes the pipeline's transaction. It takes its units from `bundles`."""
+        if not pipeline.load:
+            return pipeline.close
+        units = [unit for bundle in bundles if pipeline.units & set(bundle) for unit in bundle]
+        bundles[:] = [bundle for bundle in bundles if not pipeline.units & set(bundle)]
+
+        def resume() -> None:
+            if load := pipeline.take():
+                self._connections.append(load.target)
+                self._advance(pipeline.rows)
+            self._publish(units, load)
+
+        return resume
 
     def replace_all(self, truncate: Callable[[Connection], None], tick: Callable[[], None]) -> None:
         """TRUNCATE and every unit in one transaction, so that a failure loses nothing."""
@@ -125,6 +150,8 @@ class Committer:
 
     def _interrupt(self) -> None:
         self._stopped.set()
+        for pipeline in self._pipelines:
+            pipeline.interrupt()
         for connection in list(self._connections):
             with suppress(psycopg.Error):
                 connection.cancel_safe(timeout=2)
@@ -134,10 +161,13 @@ class Committer:
         if self._stopped.is_set():
             raise Cancelled("The run was stopped.")
 
-    def _publish(self, units: list[Unit]) -> None:
+    def _publish(self, units: list[Unit], begun: Load | None = None) -> None:
         """Load the units in one transaction. If some fail, load the others again without them."""
         try:
-            self._transaction(units)
+            self._transaction(units, begun)
+        except StartOver:
+            if units:
+                self._publish(units)
         except (UnitsFailed, ReadAgain) as stop:
             if isinstance(stop, UnitsFailed):
                 left_out = self.fail(stop.errors)
@@ -148,9 +178,11 @@ class Committer:
         except psycopg.Error as error:
             self._check_running()
             bundles = self._ties.bundles(units)
-            if len(bundles) == 1:
+            if begun and len(bundles) == 1:
+                self._publish(units)
+            elif len(bundles) == 1:
                 self.fail({units[0]: translate(error, "The target failed", "The old rows stay.")})
-            else:
+            elif bundles:
                 for half in (bundles[: len(bundles) // 2], bundles[len(bundles) // 2 :]):
                     self._publish([unit for bundle in half for unit in bundle])
 
@@ -172,16 +204,18 @@ class Committer:
         return connection
 
     def _transaction(
-        self, units: list[Unit], first: Callable[[Connection], None] | None = None
+        self,
+        units: list[Unit],
+        begun: Load | None = None,
+        first: Callable[[Connection], None] | None = None,
     ) -> None:
         self._check_running()
         gateway, by_table = self.gateway, keys_by_table({unit: self.work[unit] for unit in units})
-        target = self._borrow(self._idle_targets, partial(connect_for_loading, gateway))
-        started = time.monotonic()
+        load = begun or self._begin()
+        target = load.target
         # The fence must hold until the target has committed, so its transaction ends last.
-        with ExitStack() as afterwards, target.transaction():
+        with ExitStack() as afterwards, load.transaction:
             afterwards.callback(self._idle_targets.append, target)
-            load = Load(gateway, target, self.read_at, self.attempt.run.id, self.report.warn)
             if first:
                 first(target)
             else:
@@ -197,7 +231,11 @@ class Committer:
             self.attempt.fence(platform)
         self._moves.note_commit(load)
         self.changes.add(load)
-        self._announce(units, load, time.monotonic() - started)
+        self._announce(units, load, time.monotonic() - load.started)
+
+    def _begin(self) -> Load:
+        target = self._borrow(self._idle_targets, partial(connect_for_loading, self.gateway))
+        return Load(self.gateway, target, self.read_at, self.attempt.run.id, self.report.warn)
 
     def _advance(self, rows: int) -> None:
         self._check_running()

@@ -8,7 +8,7 @@ from psycopg import sql
 
 from dds_pipelines.gateways.config.selection import Selection, TenantYear, shared_key
 from dds_pipelines.gateways.differences import slice_fields
-from dds_pipelines.gateways.refresh.spill_file import SpilledFields
+from dds_pipelines.gateways.refresh.spill_file import SpillCursor, SpilledFields, TableSpill
 from dds_pipelines.gateways.sources.model import EXACT, Sum, Table, as_sum
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
@@ -26,6 +26,7 @@ from dds_pipelines.storage.copy import copy_bytes
 
 # Other writers extend a table by up to 512 pages at a time, and leave most of them empty.
 _SPARE_PAGES = 1024
+_FEW_SEGMENTS = 16
 _HASHABLE = ("smallint", "integer", "bigint", "uuid", "date")
 # The planner cannot guess how few groups there are, and would sort every row instead.
 FEW_GROUPS = "SET enable_sort = off; SET jit = off; SET parallel_tuple_cost = 0.001"
@@ -65,6 +66,8 @@ class Held:
     types: Mapping[str, str]
     # A cheap condition that most often finds all the rows that the transaction goes on to write.
     new_rows: str
+    # The condition for the rows that the transaction has not written.
+    old_rows: str
 
 
 def own_columns(table: Table) -> dict[str, str]:
@@ -97,10 +100,18 @@ class StagingTable:
         )
 
     def delete(
-        self, target: Connection, keys: list[TenantYear], known: list[Totals] | None
+        self,
+        target: Connection,
+        keys: list[TenantYear],
+        known: list[Totals] | None,
+        held: Held | None = None,
     ) -> None:
-        """`known` are the slices' totals, if no run has written to them since those were taken."""
+        """`known` are the slices' totals, if no run has written to them since those were taken.
+
+        With `held`, the rows that this transaction has written stay.
+        """
         statement = f"DELETE FROM {self.name} WHERE {self.holds(keys)}"
+        statement += f" AND {held.old_rows}" if held else ""
         if known is not None and not any(totals.rows for totals in known):
             return
         if known and (places := [place for totals in known for place in totals.places or ()]):
@@ -123,7 +134,9 @@ class StagingTable:
                 json_object_agg(attname, format_type(atttypid, atttypmod) ORDER BY attnum)
             FROM pg_attribute WHERE attrelid = {table} AND attnum > 0""")
         page = max(pages - _SPARE_PAGES, 0)
-        return Held(types, f"ctid >= '({page},0)' AND xmin = '{transaction}'")
+        return Held(
+            types, f"ctid >= '({page},0)' AND xmin = '{transaction}'", f"xmin <> '{transaction}'"
+        )
 
     def copy(
         self,
@@ -243,6 +256,25 @@ class StagingTable:
             )
             for tenant, year, count, first, last, *sums in target.execute(query)
         }
+
+
+class Feed:
+    """Appends a table's spilled rows to staging within one transaction, each row once."""
+
+    def __init__(self, target: Connection, staging: StagingTable, spill: TableSpill) -> None:
+        self._target, self._staging, self.cursor = target, staging, SpillCursor(spill)
+        # Set with the first row.
+        self.held: Held | None = None
+
+    def send(
+        self, keys: Iterable[TenantYear], advance: Callable[[int], None], in_part: bool = False
+    ) -> None:
+        """The rows that it has not yet sent. `in_part` leaves off after some megabytes."""
+        for layout, chunks in self.cursor.next(keys, _FEW_SEGMENTS if in_part else None).items():
+            if not self.held:
+                self._staging.lock(self._target)
+                self.held = self._staging.held(self._target)
+            self._staging.copy(self._target, layout, chunks, advance, self.held.types)
 
 
 def _copy(

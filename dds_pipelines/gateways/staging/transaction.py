@@ -1,7 +1,9 @@
 """One transaction in the target, in which slices are written and checked."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from itertools import filterfalse
 from typing import TypeAlias
@@ -14,7 +16,7 @@ from dds_pipelines.gateways.refresh.report import CHANGES, SliceOutcome, SliceRe
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
 from dds_pipelines.gateways.staging.foreign_writes import OWN_WRITES
 from dds_pipelines.gateways.staging.merge import Merge
-from dds_pipelines.gateways.staging.rows import FEW_GROUPS, NOTHING, Totals
+from dds_pipelines.gateways.staging.rows import FEW_GROUPS, NOTHING, Feed, Totals
 from dds_pipelines.gateways.staging.state import Entry, StoredSlice
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 
@@ -41,6 +43,10 @@ class ReadAgain(Exception):
     def __init__(self, pairs: Collection[tuple[Unit, Unit]]) -> None:
         # A unit that was being loaded, and one that must commit with it. They may be the same.
         self.pairs = pairs
+
+
+class StartOver(Exception):
+    """Rows that a transaction took while the source was being read are not wanted after all."""
 
 
 def keys_by_table(work: Work) -> dict[str, tuple[TableSync, list[TenantYear]]]:
@@ -72,7 +78,7 @@ def lock_units(target: Connection, gateway: Gateway, units: Iterable[Unit]) -> N
 
 
 class Load:
-    """What one transaction does in the target. The caller begins and ends that transaction."""
+    """What one transaction does in the target. The caller ends it by leaving `transaction`."""
 
     def __init__(
         self,
@@ -85,8 +91,18 @@ class Load:
         self.target, self.state = target, gateway.state(target)
         self.read_at, self.run_id, self.warn = read_at, run_id, warn
         self.writes: list[TableWrite] = []
+        self.started = time.monotonic()
         self._commit_lock = ("gateway commit", gateway.schema, gateway.spec.source_id)
-        target.execute(OWN_WRITES)
+        self._feeds: dict[str, Feed] = {}
+        with ExitStack() as stack:
+            stack.enter_context(target.transaction())
+            target.execute(OWN_WRITES)
+            self.transaction = stack.pop_all()
+
+    def feed(self, sync: TableSync) -> Feed:
+        if (name := sync.table.name) not in self._feeds:
+            self._feeds[name] = Feed(self.target, sync.staging, sync.spill)
+        return self._feeds[name]
 
     def add(self, sync: TableSync, keys: list[TenantYear]) -> None:
         """Take these slices of one table into the transaction."""
@@ -97,6 +113,10 @@ class Load:
 
         From `last_check` until this transaction ends, no other of the DatenquellenID commits.
         """
+        replaced = {write.sync.table.name: write.replaced for write in self.writes}
+        for name, feed in self._feeds.items():
+            if feed.cursor.is_outdated or feed.cursor.begun.keys() - replaced.get(name, ()):
+                raise StartOver
         for write in self.writes:
             write.carry_out(advance)
         lock(self.target, *self._commit_lock)
@@ -131,6 +151,17 @@ class TableWrite:
         self.written: set[TenantYear] = set()
         self.ambiguous: set[TenantYear] = set()
         self.totals = {key: sync.expected(key) for key in keys}
+        keys = [key for key in keys if key not in sync.identical]
+        # Rows that are known to be the same need no comparison, and are no change.
+        doubtful = self._moved_on | self.damage.keys()
+        self._same = {key for key in keys if key not in doubtful and sync.is_only_forced(key)}
+        self._others = [key for key in keys if key not in self._same]
+        self._merges = self._is_worth_merging(self._others)
+
+    @property
+    def replaced(self) -> set[TenantYear]:
+        """The slices whose rows go straight into the table."""
+        return self._same.union(() if self._merges else self._others)
 
     def _is_overtaken(self, stored: StoredSlice) -> bool:
         """A run that read later has newer rows. Finding them unchanged is not enough for force."""
@@ -146,12 +177,10 @@ class TableWrite:
         sync, table = self.sync, self.sync.table
         if not (keys := [key for key in self.keys if key not in sync.identical]):
             return
-        # Rows that are known to be the same need no comparison, and are no change.
-        same = set(filter(self._is_only_forced, keys))
-        staged = {**self._replace(list(same), advance)} if same else {}
-        if others := [key for key in keys if key not in same]:
-            write = self._merge if self._is_worth_merging(others) else self._replace_and_count
-            staged |= write(others, advance)
+        staged = {**self._replace(list(self._same), advance)} if self._same else {}
+        if self._others:
+            write = self._merge if self._merges else self._replace_and_count
+            staged |= write(self._others, advance)
         expected = {key: self.totals[key] for key in keys}
         failed = differences(table, staged, expected)
         # Key ranges that do not add up rest on something false, which all rows may mend.
@@ -159,11 +188,6 @@ class TableWrite:
         rows = sync.staging.rows_of(keys)
         if failed := check_balances(self._target, table, rows, self._load.warn) | failed:
             raise UnitsFailed({Unit(sync.group, key): error for key, error in failed.items()})
-
-    def _is_only_forced(self, key: TenantYear) -> bool:
-        sync = self.sync
-        is_intact = key not in self.damage and key not in self._moved_on and sync.is_unchanged(key)
-        return is_intact and not sync.is_closed(key) and not sync.table.spec.version_column
 
     def _is_worth_merging(self, keys: list[TenantYear]) -> bool:
         """Without old rows it only serves to record keys, which a first load does not."""
@@ -186,13 +210,12 @@ class TableWrite:
     def _replace(
         self, keys: list[TenantYear], advance: Callable[[int], None]
     ) -> Mapping[TenantYear, Totals]:
-        sync, target, held = self.sync, self._target, None
+        sync, target, feed = self.sync, self._target, self._load.feed(self.sync)
         is_known = not (self.damage or self._moved_on)
         known = [sync.staged.get(key, NOTHING) for key in keys] if is_known else None
-        sync.staging.delete(target, keys, known)
-        for layout, chunks in sync.spill.chunks(keys).items():
-            held = held or sync.staging.held(target)
-            sync.staging.copy(target, layout, chunks, advance, held.types)
+        sync.staging.delete(target, keys, known, feed.held)
+        feed.send(keys, advance)
+        held = feed.held
         self.written.update(keys)
         if sync.table.spec.key and sync.table.key and held:
             new = f"{sync.staging.rows_of(keys)} AND {held.new_rows}"

@@ -213,11 +213,6 @@ def next_batch_rows(rows: int, size_bytes: int) -> int:
     return max(1, min(rows * BATCH_BYTES // max(size_bytes, 1), rows * 8, _MOST_BATCH_ROWS))
 
 
-def sqlite_file(url: str, root: Path) -> Path | None:
-    """The file that a SQLite URL names, or None for another database."""
-    return _sqlite_file(parse_url(url)[0], root)
-
-
 def _sqlite_file(parsed: sa.URL, root: Path) -> Path | None:
     return root / (parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
 

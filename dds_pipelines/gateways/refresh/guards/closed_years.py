@@ -145,7 +145,7 @@ def _advice(sync: TableSync, key: TenantYear) -> str:
             "the next run load them"
         )
     loaded_by = sync.stored[key].fingerprint if sync.loaded_rows(key) else sync.signature
-    if sync.resliced() or not (loaded_by or "").startswith(sync.signature):
+    if sync.resliced() or not (loaded_by or sync.signature).startswith(sync.signature):
         return (
             "A setting, such as `hash_key` or `fiscal_year_start`, or the table's columns have "
             "changed since the year was loaded, which may be the cause. Undo that or the change in "
