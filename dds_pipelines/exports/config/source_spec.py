@@ -136,6 +136,11 @@ class FileSource(SourceBase, FileOptions, frozen=True):
         description="So many rows below the header are skipped if they have no time. "
         "Needed only for labels that are numbers.",
     )
+    disregard: tuple[Literal["unit", "timezone"], ...] = Field(
+        (),
+        description="What the files state wrongly. Otherwise, a file stops the run if it states "
+        "another unit than its series has, or another zone than `timezone`.",
+    )
     point_column: OneOrMore = Field(
         (), description="For series in rows: the column or columns that name each row's point."
     )
@@ -178,6 +183,16 @@ class FileSource(SourceBase, FileOptions, frozen=True):
         stated = [self.value_column, self.quality_column]
         stated += [name for v in self._variety_specs() for name in (v.column, v.quality_column)]
         return list(dict.fromkeys([*names, *filter(None, stated)]))
+
+    @cached_property
+    def value_columns(self) -> list[str]:
+        """Those of the varieties that it lists."""
+        groups = [self.varieties, *(point.varieties for point in self.points.values())]
+        return [
+            (variety and variety.column) or self.value_column or name
+            for group in groups
+            for name, variety in group.items()
+        ]
 
     def _variety_specs(self) -> list[VarietySpec]:
         groups = [self.varieties, *(point.varieties for point in self.points.values())]

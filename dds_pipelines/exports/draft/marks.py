@@ -9,11 +9,12 @@ import numpy as np
 from dds_pipelines.core.calendars import MICROSECOND, offset_at
 from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.config.source_spec import read_interval
-from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.times import TimeCandidate
 from dds_pipelines.exports.series.clocks import DAY, HOUR, SECOND
+from dds_pipelines.exports.sources.files import vocabulary
 from dds_pipelines.exports.sources.files.dated_clocks import time_of_day
-from dds_pipelines.exports.sources.files.time_columns import Midnights, clock_readings
+from dds_pipelines.exports.sources.files.midnights import Midnights
+from dds_pipelines.exports.sources.files.time_columns import clock_readings
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.cells import as_text
 

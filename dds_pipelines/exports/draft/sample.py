@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.exports.draft import vocabulary
+from dds_pipelines.exports.sources.files import vocabulary
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.resemblance import kind_of

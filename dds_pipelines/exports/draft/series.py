@@ -10,10 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, UsageError
-from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.times import Timing
 from dds_pipelines.exports.series.readings import Mask
+from dds_pipelines.exports.sources.files import vocabulary
+from dds_pipelines.exports.sources.files.stated_units import (
+    holds_units,
+    unit_above,
+    unit_column_of,
+    unit_in_titles,
+)
 from dds_pipelines.exports.sources.timeline import is_about
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, Notation
@@ -52,6 +58,7 @@ class ColumnRoles:
         if not self.values:
             raise BadData(f"{sample.file} has no column of numbers beside its times.")
         self._others = [name for name in names if name not in (*self.flags, *self.values)]
+        self._units = [name for name in self._others if holds_units(name, self._cells(name))]
         self.point_columns, self.variety_columns = self._naming_columns()
         self._refuse_crowded_times()
 
@@ -60,7 +67,7 @@ class ColumnRoles:
         """The columns with a name or a value that the draft does not read."""
         used = {*self.values, *self.point_columns, *self.variety_columns, *self._timing.columns}
         used |= {self._flags_of(name) or "" for name in self.values}
-        used |= set(filter(vocabulary.UNIT_COLUMN.occur_in, self._others))
+        used |= set(self._units)
         unused = (name for name in self._sample.names if name not in used)
         return [name for name in unused if self._filled(name) or not name.startswith("Column ")]
 
@@ -160,7 +167,7 @@ class ColumnRoles:
             if name in codes:
                 self.values.remove(name)
                 codes = []
-        for name in filter(vocabulary.UNIT_COLUMN.occur_in, self._others):
+        for name in self._units:
             if self._changes_unit([*points, *varieties], name):
                 if self.values[1:] or name not in full:
                     raise BadData(
@@ -176,8 +183,7 @@ class ColumnRoles:
     def _changes_unit(self, naming: Sequence[str], units: str) -> bool:
         """Whether any series has numbers in several units."""
         table = pa.table({name: self._sample.text(name) for name in (*naming, units)})
-        named = list(filter(vocabulary.UNIT_COLUMN.occur_in, self._others))
-        if not (values := [name for name in self.values if self._next_to(name, named) == units]):
+        if not (values := [name for name in self.values if self._units_of(name) == units]):
             return False
         has_number = np.any([self._is_number[name] for name in values], axis=0)
         rows = table.filter(has_number).group_by(table.column_names).aggregate([]).to_pylist()
@@ -226,26 +232,23 @@ class ColumnRoles:
         return is_about(lengths, int(np.median(lengths[self.rows])))
 
     def _flags_of(self, column: str) -> str | None:
-        return self._next_to(column, self.flags)
-
-    def _next_to(self, column: str, names: Sequence[str]) -> str | None:
-        """The first of these columns to the right of a value's, or else the only one."""
+        """The first column of flags to the right of a value's, or else the only one."""
         place = self._sample.names.index
-        right = (name for name in names if place(name) > place(column))
-        return next(right, names[0] if len(names) == 1 else None)
+        right = (name for name in self.flags if place(name) > place(column))
+        return next(right, self.flags[0] if len(self.flags) == 1 else None)
+
+    def _units_of(self, column: str) -> str | None:
+        return unit_column_of(column, self.values, self._units, self._sample.names)
 
     def unit(self, column: str, rows: Mask) -> str | None:
         """From the header, a row of units below it, a column of units, or the titles above."""
         labels = self._sample.text(column)[: int(self.rows.argmax())].drop_null().to_pylist()
-        if unit := next(filter(None, map(vocabulary.unit_in, [column, *labels[::-1]])), None):
-            return unit
-        named = [name for name in self._others if vocabulary.UNIT_COLUMN.occur_in(name)]
-        if units := self._next_to(column, named):
+        above = unit_above(column, labels)
+        if (units := self._units_of(column)) and not (above and self.values[1:]):
             found = self._sample.text(units).filter(rows).drop_null().unique().to_pylist()
-            return vocabulary.spelt_unit(found[0]) if len(found) == 1 else None
-        titles = (cell for row in self._sample.titles for cell in row.cells)
-        above = set(filter(None, map(vocabulary.unit_in, titles)))
-        return above.pop() if len(above) == 1 else None
+            spelt = set(map(vocabulary.spelt_unit, found))
+            return spelt.pop() if len(spelt) == 1 else above
+        return above or unit_in_titles(self._sample)
 
 
 def _parsed(text: pa.Array, mark: str | None) -> pa.Array:

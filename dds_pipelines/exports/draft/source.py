@@ -15,7 +15,7 @@ from dds_pipelines.exports.draft.marks import find_marks
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.series import ColumnRoles
 from dds_pipelines.exports.draft.times import find_timing
-from dds_pipelines.exports.draft.zones import find_zone
+from dds_pipelines.exports.draft.zones import StatedZone, find_zone
 from dds_pipelines.exports.sources.files.rows import MOST_LABEL_ROWS, holds_data
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.headers import without_number
@@ -33,7 +33,9 @@ class SourceDraft:
         self.timing = find_timing(sample, tuple(stated.get("time_column", ())))
         if doubt := self.timing.start.doubt:
             raise UsageError(doubt)
-        self.stated_zone = find_zone(sample, self.timing.start, zone)
+        self.stated_zone = StatedZone()
+        if "timezone" not in stated.get("disregard", ()):
+            self.stated_zone = find_zone(sample, self.timing.start, zone)
         if self.stated_zone.key != zone.key or zone.key == "UTC":
             start = replace(self.timing.start, zone=self.stated_zone.key)
             self.timing = replace(self.timing, start=start)
@@ -68,7 +70,7 @@ class SourceDraft:
         yield "kind", "file"
         yield "path", self._sample.file
         self._comments["path"] = "a pattern such as downloads/*.csv reads later downloads too"
-        yield from self._stated.items()
+        yield from ((k, list(v) if isinstance(v, tuple) else v) for k, v in self._stated.items())
         if self.stated_zone.key:
             yield "timezone", self.stated_zone.key
             self._comments["timezone"] = "as the file says"

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData, UsageError
 from dds_pipelines.exports.config.source_spec import MONTH, format_interval
-from dds_pipelines.exports.draft import vocabulary
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.series.clocks import DAY, SECOND
 from dds_pipelines.exports.series.readings import Mask, Numbers
+from dds_pipelines.exports.sources.files import vocabulary
 from dds_pipelines.exports.sources.files.time_columns import (
     CLOCK,
     MONTH_FORMATS,

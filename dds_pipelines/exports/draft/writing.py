@@ -135,7 +135,7 @@ def _try(reader: FileReader, source: SourceDraft, zone: ZoneInfo) -> Draft:
     findings = Findings(series, np.array(list(map(microseconds, span))), zone)
     values, extremes, notes = 0, [], list(source.notes)
     try:
-        for readings in reader.read(Request(series, 0, span, findings)):
+        for readings in reader.read(Request(series, 0, span, findings), known=dict):
             values += int(readings.is_number().sum())
             extremes += [readings.times.min(), readings.times.max()] if len(readings) else []
     except Ambiguous:

@@ -19,6 +19,7 @@ from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.calculation.qualities import require_few
 from dds_pipelines.exports.config.job_config import JobConfig
 from dds_pipelines.exports.series.clocks import Clock
+from dds_pipelines.exports.series.findings import Findings, Oddity
 from dds_pipelines.exports.series.grid import Grid, Grids
 from dds_pipelines.exports.series.readings import Numbers, Readings, starts_of_stretches
 from dds_pipelines.exports.sources.catalog import Series
@@ -52,7 +53,7 @@ class Tally:
         self.qualities: Counter[str] = Counter()
         self._digest = _Digest(series) if job.spec.look_back_windows else None
 
-    def add(self, tile: Readings) -> None:
+    def add(self, tile: Readings, findings: Findings) -> None:
         starts = starts_of_stretches(tile.series)
         self.rows[tile.series[starts]] += np.diff(starts, append=len(tile))
         if (is_missing := tile.is_missing()).any():
@@ -65,14 +66,16 @@ class Tally:
             require_few(self.qualities)
         if not self._is_regular.any():
             return
-        series, times, is_number = tile.series, tile.times, tile.is_number()
-        if not is_number.all() or not self._is_regular[series[starts]].all():
-            counted = is_number & self._is_regular[series]
-            if not counted.any():
+        is_number = tile.is_number()
+        if not is_number.all() or not self._is_regular[tile.series[starts]].all():
+            if not (tile := tile.where(is_number & self._is_regular[tile.series])):
                 return
-            series, times = series[counted], times[counted]
-            starts = starts_of_stretches(series)
-        self._fill(series, self._grids.slots(series, times), starts)
+            starts = starts_of_stretches(tile.series)
+        slots = self._grids.slots(tile.series, tile.times)
+        if (steps := self._fill(tile.series, slots, starts)).min() < 1:
+            # A window may begin within a slot, which is then not its own.
+            is_own = slots >= (self._end - self.expected)[tile.series]
+            findings.add(Oddity.crowded_slots, tile.where((steps < 1) & is_own))
 
     def add_duplicates(self, series: Numbers) -> None:
         self.duplicates += np.bincount(series, minlength=len(self.duplicates))
@@ -131,13 +134,15 @@ class Tally:
             f"{count}: {places}{'; ...' if totals['gaps'] > len(gaps) else '.'}"
         )
 
-    def _fill(self, series: Numbers, slots: Numbers, starts: Numbers) -> None:
+    def _fill(self, series: Numbers, slots: Numbers, starts: Numbers) -> Numbers:
+        """Returns how many slots each value lies after the one before it."""
         steps = np.empty_like(slots)
         np.subtract(slots[1:], slots[:-1], out=steps[1:])
         steps[starts] = slots[starts] - self._filled[series[starts]]
         after = np.flatnonzero(steps > 1)
         self._note_gaps(series[after], slots[after] - steps[after] + 1, slots[after])
         self._filled[series[starts]] = slots[np.append(starts[1:], len(slots)) - 1]
+        return steps
 
     def _note_gaps(self, series: Numbers, first: Numbers, end: Numbers) -> None:
         # A retired series may send again, but nothing is expected of it.

@@ -166,7 +166,7 @@ class Extract:
 
     def _tallied(self, tiles: Iterator[Readings]) -> Iterator[Readings]:
         for tile in tiles:
-            self.tally.add(tile)
+            self.tally.add(tile, self._findings)
             yield tile
         self.tally.finish()
         self.rows = int(self.tally.rows.sum())

@@ -38,6 +38,10 @@ class Oddity(Enum):
         "A row whose start and end are not one `interval` apart, such as a day's total among "
         "quarter-hours, is left out."
     )
+    crowded_slots = (
+        "A series has values at several times in one slot of its `interval`, and all are "
+        "exported. Check the `interval`."
+    )
     incomplete_buckets = "A bucket that lacks one of its inputs is a gap."
     crowded_buckets = (
         "A bucket has several values in one slot of its series' `interval`, and is a gap. "

@@ -31,6 +31,7 @@ from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import flag_text, stored_numbers
 from dds_pipelines.storage.connections import Connection, fetch_value, open_snapshot
 from dds_pipelines.storage.errors import translated
+from dds_pipelines.storage.snapshots import is_rewritten
 from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 
 PACK_ROWS = 200_000
@@ -61,13 +62,6 @@ _PACKS = sql.SQL("""
     SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n'),
            string_agg(flags, E'\\n')
     FROM ({series} ORDER BY pack, place) AS ordered GROUP BY pack ORDER BY pack""")
-# A snapshot precedes its first lock, and a table that got new storage in between looks empty to it.
-_IS_OUTDATED = """
-    SELECT EXISTS (
-        SELECT FROM pg_locks LEFT JOIN pg_class ON pg_class.oid = relation
-        WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relfilenode IS DISTINCT FROM 0
-            AND relfilenode IS DISTINCT FROM pg_relation_filenode(relation)
-            AND (pg_identify_object('pg_class'::regclass, relation, 0)).type = 'table')"""
 
 
 @dataclass(frozen=True)
@@ -209,7 +203,7 @@ class PostgresReader:
                 "SET LOCAL synchronize_seqscans = off"
             )
             yield connection
-            if fetch_value(connection, _IS_OUTDATED):
+            if fetch_value(connection, f"SELECT {is_rewritten()}"):
                 raise TransientError(
                     f"{failure}: a table was truncated, rewritten or replaced meanwhile."
                 )

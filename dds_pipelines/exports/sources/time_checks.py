@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dds_pipelines.core.calendars import moment_at
+from dds_pipelines.core.calendars import MICROSECOND, moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem
-from dds_pipelines.exports.config.source_spec import FileSource, Source
+from dds_pipelines.exports.config.source_spec import FileSource, Source, read_interval
 from dds_pipelines.exports.series.clocks import DAY, HOUR
 from dds_pipelines.exports.series.readings import Mask, Numbers
 from dds_pipelines.exports.sources.local_times import Extent
 from dds_pipelines.exports.sources.timeline import Timeline, is_about
 from dds_pipelines.tabular.arrays import mask_of, matches
 from dds_pipelines.tabular.cells import as_text
+from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.times import Times
 
 # Rows of a batch, and the series of each of those rows.
@@ -24,6 +25,8 @@ SeriesOfRows: TypeAlias = Iterable[tuple[Mask, Numbers]]
 
 # A few rows at 00:00 may be one value sent again. So many are the values of a day.
 _MANY_AT_MIDNIGHT = 8
+# Fewer may be alike by chance.
+_FEWEST_STEPS = 12
 
 
 class TimeChecks:
@@ -43,6 +46,8 @@ class TimeChecks:
         self._marks_end, self._intervals = spec.timestamp_marks == "end", np.unique(intervals)
         # Of rows that state their end: the length of one, until any is as long as an interval.
         self._odd_length, self._has_fitting_row = 0, not intervals.any()
+        stated = map(read_interval, spec.intervals) if isinstance(spec, FileSource) else ()
+        self._spacings = np.array([*self._intervals, *(one // MICROSECOND for one in stated)])
 
     def ranges(self, lengths: Numbers) -> None:
         """For rows that state both their start and their end."""
@@ -70,6 +75,21 @@ class TimeChecks:
                 self._refuse_ends("has the time 24:00")
             if written.offset.null_count < len(local):
                 self._instants += pc.min_max(written.instants().view(pa.int64())).as_py().values()
+
+    def spacing(self, written: Times) -> None:
+        """Of a batch with wanted rows. Ends are moved by `interval`, so that must be their own."""
+        if not self._marks_end or not self._intervals.any():
+            return
+        local = np.asarray(written.local.drop_null().view(pa.int64()).unique())
+        if len(steps := np.diff(np.sort(local))) < _FEWEST_STEPS:
+            return
+        usual = int(np.median(steps))
+        if np.mean(steps == usual) > 0.9 and not is_about(np.array(usual), self._spacings).any():
+            raise Ambiguous(
+                f"{self._origin}: the times are {timedelta(microseconds=usual)} apart, which is "
+                "not the source's `interval`, so it is not known where their intervals start. "
+                "Download it at the source's interval, or read it with a source of its own."
+            )
 
     def whole_file(self, extent: Extent) -> None:
         if self._odd_length and not self._has_fitting_row:

@@ -72,12 +72,19 @@ class Timeline:
 
     def _of_one_interval(self, readings: Readings, local: bool, lengths: Numbers) -> Readings:
         """Leaves out rows such as a day's total, which would pass for its first quarter-hour."""
-        intervals = self.intervals[readings.series]
+        intervals, clock = self.intervals[readings.series], self._local_clock
+        if local and (lengths < 0).any():
+            # "02:00 to 01:15" begins as the clock goes back, so it is the second 01:00.
+            change = clock.latest_change(readings.times)
+            shifts = (clock.before - clock.after)[change] * (
+                readings.times == clock.odd_until[change]
+            )
+            readings = readings.at(readings.times - shifts * (lengths + shifts == intervals))
         # An end before its start tells nothing. The repeated hour has those.
         fits = (intervals == 0) | (lengths <= 0) | is_about(lengths, intervals)
         if fits.all():
             return readings
-        clock, starts = self._local_clock, readings.times
+        starts = readings.times
         if local:
             starts, ends = clock.in_utc(starts), clock.in_utc(starts + lengths)
             fits |= is_about(ends - starts, intervals)

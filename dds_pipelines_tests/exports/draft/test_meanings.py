@@ -18,7 +18,7 @@ def draft(project, dds, lines, *options):
         ("Time;Zone;kWh", "UTC;", "12:00", "not in Europe/Vienna"),
         ("Time;Zone;kWh", "Europe/Lisbon;", "11:00", "not in Europe/Vienna"),
         ("Made at 09:30 UTC\nTime;kWh", "", "10:00", "but the times are read in Europe/Vienna"),
-        ("(UTC+01:00) Wien\nTime;kWh", "", "10:00", "but the times are read in Europe/Vienna"),
+        ("(UTC+01:00) Wien\nTime;kWh", "", "10:00", ""),
     ],
 )
 def test_a_zone_in_the_file_is_used_or_named(project, dds, head, cell, first, note):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dds_pipelines.exports.config.source_spec import FileSource
 from dds_pipelines.exports.series.clocks import DAY, HOUR
-from dds_pipelines.exports.series.readings import Mask, Numbers
+from dds_pipelines.exports.series.readings import Numbers
 from dds_pipelines.exports.sources.files.time_columns import clock_readings
 from dds_pipelines.sources.table import Batch
 from dds_pipelines.tabular.arrays import keep, matches, tidy
@@ -20,11 +20,6 @@ from dds_pipelines.tabular.times import LOCAL, Times
 _COUNTED_HOURS = (
     "the hours of a day with a clock change are counted from midnight, but a bare number is read "
     "as the hour by the clock. Download the file with times of day, or in UTC."
-)
-_PAST_MIDNIGHT = (
-    "the times run past midnight under one date. Set `day_start` to the time at which the "
-    'date changes, such as "06:00" for gas days. If 00:00 stands for 24:00, set it to "00:00", '
-    "and `timestamp_marks` to end."
 )
 
 
@@ -40,38 +35,27 @@ class DatedClocks:
         self._spec, self._zone, self._column = spec, zone, spec.time_column[-1]
         # The earliest time of day that lies on its own date. An end at 06:00 closes the day.
         start = spec.day_start
-        self._first = time_of_day(start) + (spec.timestamp_marks == "end") if start else 0
+        self.first = time_of_day(start) + (spec.timestamp_marks == "end") if start else 0
         self._hours: dict[int, set[int]] = {}
-        self._doubt: str | None = None
 
     def by_calendar(self, cells: pa.Array, times: Times) -> Times:
-        if not self._first:
+        if not self.first:
             return times
         has_moved = np.asarray(matches(as_text(cells), "[ T]24[:.]00").fill_null(False))
-        is_late = (clock_readings(times) % DAY < self._first) & ~has_moved
+        is_late = (clock_readings(times) % DAY < self.first) & ~has_moved
         return Times(pc.add(times.local.view(pa.int64()), is_late * DAY).view(LOCAL), times.offset)
 
     def refuse_hour_25(self, batch: Batch) -> None:
         if (hours := self._bare_hours(batch)).max(initial=0) == 25:
             raise Ambiguous(f"{batch.place(int(hours.argmax()), self._column)}: {_COUNTED_HOURS}")
 
-    def watch(self, batch: Batch, times: Times, names: pa.Array | None) -> None:
-        """`names` tells the series of each row."""
+    def watch(self, batch: Batch, times: Times) -> None:
         local, has_time = clock_readings(times), np.asarray(times.local.is_valid())
         hours = self._bare_hours(batch)
         for key in np.unique(((local - hours * HOUR) // DAY * 32 + hours)[has_time & (hours >= 0)]):
             self._hours.setdefault(int(key) // 32, set()).add(int(key) % 32)
-        series = np.zeros(len(local), np.int64)
-        if names is not None:
-            series = np.asarray(names.dictionary_encode(null_encoding="encode").indices)
-        # A 24:00 between 23:00 and 01:00 has the next date, and would hide the turn.
-        for rows in (has_time, has_time & (local % DAY != 0)):
-            for row in _turns(local - self._first, series, rows)[:1].tolist():
-                self._doubt = self._doubt or f"{batch.place(row, self._column)}: {_PAST_MIDNIGHT}"
 
-    def refuse_doubts(self, file: str) -> None:
-        if self._doubt:
-            raise Ambiguous(self._doubt)
+    def refuse_counted_hours(self, file: str) -> None:
         for number, hours in self._hours.items():
             day = date(1970, 1, 1) + timedelta(number)
             # By the clock, the numbers of such a day would leave one out, or have one twice.
@@ -86,17 +70,3 @@ class DatedClocks:
         """-1 for a cell that is no bare number."""
         text = tidy(batch.text(self._column))
         return np.asarray(keep(text, matches(text, r"^\d\d?$")).cast(pa.int64()).fill_null(-1))
-
-
-def _turns(local: Numbers, series: Numbers, among: Mask) -> Numbers:
-    """The rows at which a series leaps to the other end of its date, against the file's order."""
-    rows = np.flatnonzero(among)
-    rows = rows[np.argsort(series[rows], kind="stable")]
-    local, steps = local[rows], np.diff(local[rows])
-    goes_on = (np.diff(series[rows]) == 0) & (np.diff(local // DAY) == 0)
-    back = -np.sign(np.sign(steps[goes_on]).sum())
-    # A day that is only sent again does not leap beyond its first row.
-    first = local[np.maximum.accumulate(np.where(goes_on, 0, np.arange(1, len(rows))))]
-    return np.asarray(
-        rows[1:][goes_on & (back * steps > DAY // 2) & (back * (local[1:] - first) > 0)]
-    )

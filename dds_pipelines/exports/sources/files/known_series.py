@@ -7,6 +7,8 @@ from dds_pipelines.config.project_folder import ProjectFolder
 
 # The cells of a row's naming columns: its point, its variety or both.
 RowName = tuple[str, ...]
+# Recorded in place of naming columns: a series' point, variety, declared unit and stated unit.
+UNITS = ()
 
 
 def known_names(project_folder: ProjectFolder, source: str, columns: Sequence[str]) -> set[RowName]:

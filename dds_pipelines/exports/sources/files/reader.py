@@ -20,9 +20,15 @@ from dds_pipelines.exports.config.source_spec import (
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.sources.catalog import Series, level_of, matcher
 from dds_pipelines.exports.sources.files.index import FileIndex, open_index
-from dds_pipelines.exports.sources.files.known_series import RowName, known_names, remember_names
+from dds_pipelines.exports.sources.files.known_series import (
+    UNITS,
+    RowName,
+    known_names,
+    remember_names,
+)
 from dds_pipelines.exports.sources.files.rows import FileRows
 from dds_pipelines.exports.sources.files.scan import JOINT, FileScan, row_names
+from dds_pipelines.exports.sources.files.stated_units import KnownUnits, UnitKey
 from dds_pipelines.exports.sources.files.stillness import state_of, while_still
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.sources.files import open_table
@@ -84,8 +90,9 @@ class FileReader:
             with self._table(path, scan.columns) as table:
                 scan.try_times(table)
 
-    def read(self, request: Request) -> Iterator[Readings]:
-        scan = FileScan(self.spec, self.file, request, self.watch)
+    def read(self, request: Request, known: KnownUnits | None = None) -> Iterator[Readings]:
+        """With `known` in place of what runs have recorded, it needs no database."""
+        scan = FileScan(self.spec, self.file, request, self.watch, known or self._known_units)
         states = {path: state_of(path) for path in self._paths()}
         with self._index(scan.demands) as index:
             paths = [p for p, state in states.items() if scan.may_need(index.recall(p, state))]
@@ -95,6 +102,13 @@ class FileReader:
                 with index.learning(path) as extremes, self._table(path, scan.columns) as table:
                     yield from scan.read(table, origins[table.file])
                     extremes += scan.extremes
+        if self._remember:
+            units = [(*key, unit) for key, unit in scan.units.found.items()]
+            remember_names(self.project_folder, self.name, UNITS, units)
+
+    def _known_units(self) -> dict[UnitKey, str]:
+        rows = sorted(known_names(self.project_folder, self.name, UNITS))
+        return {row[:-1]: row[-1] for row in rows}
 
     def _names_in_files(self) -> set[RowName]:
         with self._index("names") as index:

@@ -31,8 +31,13 @@ class FileRows:
         spec = self._spec
         batches = self.table.batches([*spec.time_column, *spec.end_column, *names])
         if (top := next(batches, None)) is not None:
-            yield top.where(np.arange(len(top)) >= self._count_labels(top))
+            self._labels = top.head(self._count_labels(top))
+            yield top.where(np.arange(len(top)) >= len(self._labels))
         yield from batches
+
+    def labels(self, name: str) -> list[str]:
+        """What stands between a column's header and its data, once `batches` has begun."""
+        return list(filter(None, self._labels.text(name).to_pylist()))
 
     def stamps(self, batch: Batch) -> RowTimes:
         """A time that cannot be read is an error, since its row could belong to any window."""

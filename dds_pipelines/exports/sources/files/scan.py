@@ -1,6 +1,6 @@
 """Reads the values that one request asks for, from one file after another."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,8 +16,11 @@ from dds_pipelines.exports.series.clocks import DAY
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.files.dated_clocks import DatedClocks
+from dds_pipelines.exports.sources.files.midnights import Midnights, SeriesNumbers, Wraps
 from dds_pipelines.exports.sources.files.rows import FileRows
-from dds_pipelines.exports.sources.files.time_columns import Midnights, lengths_of
+from dds_pipelines.exports.sources.files.stated_units import KnownUnits, UnitGuard
+from dds_pipelines.exports.sources.files.statements import Statements, StatingColumns
+from dds_pipelines.exports.sources.files.time_columns import RowTimes, lengths_of
 from dds_pipelines.exports.sources.local_times import Extent
 from dds_pipelines.exports.sources.request import Request, Watch
 from dds_pipelines.exports.sources.time_checks import SeriesOfRows, TimeChecks
@@ -26,6 +29,7 @@ from dds_pipelines.exports.sources.value_rules import RowIndex, flag_text, float
 from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import first_row, tidy
 from dds_pipelines.tabular.columns import Column
+from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.parsing import ColumnParser
 from dds_pipelines.tabular.times import Times
 
@@ -40,7 +44,8 @@ class _ValueColumns(NamedTuple):
 
 class _Timed(NamedTuple):
     batch: Batch
-    times: Times
+    stamps: RowTimes  # as written
+    times: Times  # on their calendar dates
     lengths: Numbers | None  # of the rows that state their end
 
 
@@ -58,8 +63,14 @@ def row_names(batch: Batch, table: TabularFile, spec: FileSource) -> pa.Array:
 class FileScan:
     """One request, file after file. Only the rows that it asks for have to be sound."""
 
-    def __init__(self, spec: FileSource, file: str, request: Request, watch: Watch) -> None:
+    def __init__(
+        self, spec: FileSource, file: str, request: Request, watch: Watch, known: KnownUnits = dict
+    ) -> None:
         self._spec, self._file, self._watch = spec, file, watch
+        self.units = UnitGuard(request, file, known)
+        self._job_zone = request.findings.zone
+        # By header, since an archive may hold thousands of files that are alike.
+        self._stating: dict[tuple[str, ...], StatingColumns] = {}
         self._timeline = Timeline(spec, file, request)
         self._extent: Extent | None = None
         # No clock is further from UTC than a day, and 00:00 may stand for 24:00.
@@ -89,57 +100,82 @@ class FileScan:
     def read(self, table: TabularFile, origin: int) -> Iterator[Readings]:
         """`origin` is the file's number from `Findings.add_files`."""
         parsers = {name: table.parser(Column(name, "decimal")) for name, _ in self._series}
-        for batch, written, lengths in self._timed_batches(table):
-            for rows, times, local in self._timeline.wanted(written):
+        spec, timeline, file_rows = self._spec, self._timeline, FileRows(table, self._spec)
+        if (stating := self._stating.get(table.names)) is None:
+            stating = self._stating[table.names] = StatingColumns.find(
+                file_rows, spec, self.columns
+            )
+        statements = Statements(file_rows, spec, [*spec.value_columns, *parsers], stating)
+        checks = TimeChecks(spec, self._file, timeline, table.file)
+        columns = [*self.columns, *stating.units, *stating.zones]
+        for batch, stamps, written, lengths in self._timed_batches(file_rows, columns, checks):
+            for rows, times, local in timeline.wanted(written):
                 wanted = batch.where(rows)
                 wanted.refuse_faults()
-                for own, readings in self._readings(table, wanted, times, parsers, origin):
+                checks.spacing(written)
+                if local:
+                    statements.require_zone(batch, stamps, rows, timeline.clock, self._job_zone)
+                for own, readings in self._readings(
+                    table, wanted, times, parsers, origin, statements
+                ):
                     stated = None if lengths is None else lengths[rows][own]
-                    yield self._timeline.in_utc(readings, local, stated)
-        yield from self._timeline.rest(self._extent)
+                    yield timeline.in_utc(readings, local, stated)
+        yield from timeline.rest(self._extent)
 
     def try_times(self, table: TabularFile) -> None:
-        for batch, written, _ in self._timed_batches(table):
-            for rows, *_ in self._timeline.wanted(written):
-                batch.where(rows).refuse_faults()
+        checks = TimeChecks(self._spec, self._file, self._timeline, table.file)
+        for timed in self._timed_batches(FileRows(table, self._spec), self.columns, checks):
+            for rows, *_ in self._timeline.wanted(timed.times):
+                timed.batch.where(rows).refuse_faults()
 
     def _row_name(self, series: Series) -> str:
         spec = self._spec
         parts = [(spec.point_column, series.point), (spec.variety_column, series.variety)]
         return JOINT.join(name for columns, name in parts if columns)
 
-    def _timed_batches(self, table: TabularFile) -> Iterator[_Timed]:
+    def _timed_batches(
+        self, rows: FileRows, columns: Sequence[str], checks: TimeChecks, by_series: bool = False
+    ) -> Iterator[_Timed]:
         """Each batch with its checked timestamps. After the last, `_extent` describes the file."""
-        spec, rows, midnights = self._spec, FileRows(table, self._spec), Midnights()
-        checks = TimeChecks(spec, self._file, self._timeline, table.file)
-        clocks, intervals = DatedClocks(spec, self._timeline.clock.zone), self._timeline.intervals
-        has_clocks = bool(spec.time_column[1:]) and ((intervals > 0) & (intervals < DAY)).any()
+        spec, table, intervals = self._spec, rows.table, self._timeline.intervals
+        clocks, midnights = DatedClocks(spec, self._timeline.clock.zone), Midnights()
+        wraps, numbers = Wraps(clocks.first, spec.time_column[-1]), SeriesNumbers()
+        is_short, is_split = ((intervals > 0) & (intervals < DAY)).any(), bool(spec.time_column[1:])
+        by_series |= is_split or not spec.naming
         extremes: list[int] = []
         direction, self._extent = 0, None
-        for batch in rows.batches(self.columns):
+        for batch in rows.batches(columns):
             self._watch.check_cancelled()
-            if has_clocks:
+            if is_short and is_split:
                 clocks.refuse_hour_25(batch)
-            cells, written, ends, _ = rows.stamps(batch)
+            cells, written, ends, _ = stamps = rows.stamps(batch)
             self._refuse_values_in(batch, np.asarray(written.local.is_null()), *spec.time_column)
+            series = numbers(row_names(batch, table, spec)) if by_series and spec.naming else None
             lengths = None if ends is None else lengths_of(written, ends)
             as_ends = written = clocks.by_calendar(cells, written)
             if lengths is not None:
                 checks.ranges(lengths)
-            elif spec.time_column[1:] and spec.timestamp_marks != "start" and not spec.day_start:
-                as_ends = midnights.moved_to_next_day(written)
+            elif is_split and spec.timestamp_marks != "start" and not spec.day_start:
+                as_ends = midnights.moved_to_next_day(written, series)
             if len(local := np.asarray(as_ends.local.drop_null().view(pa.int64()))):
                 extremes += [int(local.min()), int(local.max())]
                 direction += np.sign(np.diff(local)).sum()
                 checks.batch(cells, written, partial(self._series_of_rows, batch, table))
             times = as_ends if spec.timestamp_marks == "end" else written
-            if has_clocks:
-                clocks.watch(batch, times, row_names(batch, table, spec) if spec.naming else None)
-            yield _Timed(batch, times, lengths)
+            if is_short:
+                wraps.watch(batch, times, series)
+            if is_short and is_split:
+                clocks.watch(batch, times)
+            yield _Timed(batch, stamps, times, lengths)
+        if wraps.doubt and by_series:
+            raise Ambiguous(wraps.doubt)
+        if wraps.doubt:
+            # Telling the series apart takes time, so it waits until the file as a whole is suspect.
+            deque(self._timed_batches(rows, columns, checks, by_series=True), maxlen=0)
         if extremes:
             self._extent = Extent(min(extremes), max(extremes), newest_first=direction < 0)
             checks.whole_file(self._extent)
-        clocks.refuse_doubts(table.file)
+        clocks.refuse_counted_hours(table.file)
 
     def _series_of_rows(self, batch: Batch, table: TabularFile) -> SeriesOfRows:
         names = pa.repeat("", len(batch))
@@ -154,6 +190,7 @@ class FileScan:
         times: Numbers,
         parsers: Mapping[str, ColumnParser],
         origin: int,
+        statements: Statements,
     ) -> Iterator[tuple[Mask | slice, Readings]]:
         """The batch's readings, each with the rows that they come from."""
         origins = batch.lines.astype(np.int64) + origin
@@ -162,7 +199,10 @@ class FileScan:
             own = batch if isinstance(rows, slice) else batch.where(rows)
             values = _numbers(own, parsers[columns.numbers])
             flags = flag_text(own.data[columns.flags]) if columns.flags else None
-            return Readings(series, times[rows], values, origins[rows], flags)
+            readings = Readings(series, times[rows], values, origins[rows], flags)
+            if (units := statements.units(columns.numbers, own)) is not None:
+                self.units.check(readings, units, own, columns.numbers)
+            return readings
 
         if not self._spec.naming:
             for columns, named in self._series.items():

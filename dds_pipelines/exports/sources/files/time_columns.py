@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
-from dds_pipelines.exports.series.clocks import DAY, HOUR
+from dds_pipelines.exports.series.clocks import DAY, SECOND
 from dds_pipelines.exports.series.readings import Mask, Numbers
 from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import keep, matches, tidy
@@ -16,7 +16,7 @@ from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.columns import Column, Notation
 from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.parsing import ColumnParser
-from dds_pipelines.tabular.times import LOCAL, Times
+from dds_pipelines.tabular.times import Times
 
 MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%b %Y", "%b-%Y")
 CLOCK = r"\d\d?[:.]\d\d(?::\d\d)?(?: *[AaPp][Mm])?"
@@ -103,27 +103,12 @@ def clock_readings(times: Times) -> Numbers:
 
 
 def lengths_of(starts: Times, ends: Times) -> Numbers:
-    """From start to end by the clock, in microseconds. 0 where either is unknown."""
+    """From start to end in microseconds, by the clock unless both have an offset. 0 if unknown."""
     first, last = clock_readings(starts), clock_readings(ends)
     # A day's last row may end at 00:00 under its own date.
     last = last + DAY * (last == first // DAY * DAY)
+    last = last - np.asarray(pc.subtract(ends.offset, starts.offset).fill_null(0)) * SECOND
     return np.where(pc.and_(starts.local.is_valid(), ends.local.is_valid()), last - first, 0)
-
-
-class Midnights:
-    """Finds the 00:00 that follows 23:45 under the same date, and so stands for 24:00."""
-
-    def __init__(self) -> None:
-        self._before = 0
-
-    def moved_to_next_day(self, times: Times) -> Times:
-        local = np.concatenate(([self._before], clock_readings(times)))
-        is_midnight = local % DAY == 0
-        before = local[np.maximum.accumulate(np.where(is_midnight, 0, np.arange(len(local))))]
-        self._before = before[-1]
-        is_late = is_midnight & (before - local >= 23 * HOUR) & (before - local < DAY)
-        moved = pc.add(times.local.view(pa.int64()), is_late[1:] * DAY)
-        return Times(moved.view(LOCAL), times.offset)
 
 
 def _has(text: pa.Array, sign: str) -> bool:

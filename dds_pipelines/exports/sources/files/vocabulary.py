@@ -30,24 +30,29 @@ SLOT = Words("hour hr he stunde uur hora heure ora *period* *interval* slot posi
 UTC = Words("utc gmt")
 # From the surest sign of a point of measurement to the weakest.
 POINT = (
-    Words("z[aä]e?hlpunkt* ean* mprn mpan nmi pod cups cpe prm messlokation* marktlokation* malo"),
+    Words(
+        "z[aä]e?hlpunkt* målepunkt* mittauspiste* esiid ean* "
+        "mprn mpan nmi pod cups cpe prm messlokation* marktlokation* malo"
+    ),
     Words("point station site messstelle* region"),
     Words("meter meternummer z[aä]e?hler z[aä]e?hlernummer contador serial device sensor plant"),
 )
 VARIETY = Words("obis* register read.type direction *richtung channel kanal variety quantity")
 KIND = Words("type typ kind art unit units *einheit eenheid")
 IDENTIFIER = Words("id nr no number *nummer serial code contract anlage factor type typ index")
-FLAG = Words("*status* quality qualit[aä]e?t kwaliteit estado flag*")
+FLAG = Words("*status* quality qualit[aä]e?t kwaliteit kvalitet laatu estado obtenci[oó]n flag*")
 # These head a column of flags only if it holds no numbers.
 ESTIMATE = Words("ersatzwert geschat estimated gemessen missing validat*")
-UNIT_COLUMN = Words("unit units *einheit eenheid enhed uom")
+UNIT_COLUMN = Words("unit units *einheit eenheid *enhed *enhet uom")
 
 _UNIT = re.compile(
-    r"(?<![^\W_])(?:(?:[A-Z]{3}|[€$£]|ct|p)/)?"
+    r"(?<![^\W_])(?:(?:[A-Z]{3}|[€$£]|[cC]t|[cC]ent|snt|p|c|[øö]re)/)?"
     r"(?:(?i:[kmg]?(?:wh|varh?|vah)|[kmg]w|kva|n?m[3³]|[mg]j|hz|°c)|W|%)(?:/(?:h|s|m²))?(?![^\W_])"
     r"|(?<=[(\[])(?:[VAl]|bar)(?=[)\]])|(?<=[a-z])[KM]wh$"
 )
 _SPELLINGS = {unit.lower(): unit for unit in ("kWh", "kW", "Wh", "kvarh", "kvar")} | {"m3": "m³"}
+_METERED = re.compile(r"(?i)[kmg]?(wh|varh?|vah?)|[kmg][wj]|n?m[3³]|therms?|ccf|(?-i:W|l)")
+_QUANTITY = re.compile(r"\d ?[^\W\d]+")
 _IN_BRACKETS = re.compile(r"\[([^\[\]]{1,8})\]")
 _METERING_POINT = re.compile(r"\b[A-Z]{2}\d{4}\w{20,}\b")
 _DATE = r"(?:\d\d?[./]\d\d?[./]\d{4}|\d{4}-\d\d-\d\d)(?: \d\d:\d\d(?::\d\d)?)?"
@@ -70,6 +75,16 @@ def unit_in(header: str) -> str | None:
 def spelt_unit(unit: str) -> str:
     """The usual form of a unit such as KWH."""
     return _SPELLINGS.get(unit.lower(), unit)
+
+
+def is_metered(unit: str) -> bool:
+    """Whether it is a usual spelling of a unit of energy, power or volume."""
+    return _METERED.fullmatch(unit) is not None
+
+
+def without_quantities(text: str) -> str:
+    """The text without such as "11 kW", which is not the unit of a file's values."""
+    return _QUANTITY.sub("", text)
 
 
 def point_in(header: str) -> str | None:
