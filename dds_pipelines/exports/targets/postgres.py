@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from psycopg import sql
+from psycopg import Cursor, sql
 
 from dds_pipelines.config.project_folder import ProjectFolder
-from dds_pipelines.core.errors import Unreachable
+from dds_pipelines.core.errors import TransientError, Unreachable
 from dds_pipelines.exports.config.target_spec import DatabaseTarget
 from dds_pipelines.exports.formats.manifest import describe_series
 from dds_pipelines.exports.formats.timestamps import Stamps
@@ -34,38 +34,43 @@ from dds_pipelines.storage.errors import translated
 from dds_pipelines.storage.table_locks import lock_tables
 from dds_pipelines.tabular.arrays import keep
 
+# With room on its page, a changed value needs no new index entry, which takes five times as long.
 _TABLES = {
-    "export_values": """job text, source text, point text, variety text, "timestamp" timestamptz,
-        value numeric, PRIMARY KEY (job, source, point, variety, "timestamp")""",
-    "export_points": """job text, source text, point text, metadata jsonb NOT NULL,
-        PRIMARY KEY (job, source, point)""",
-    "export_varieties": """job text, source text, point text, variety text, label text,
-        metadata jsonb NOT NULL, PRIMARY KEY (job, source, point, variety)""",
+    "export_values": """(job text, source text, point text, variety text, "timestamp" timestamptz,
+        value numeric, PRIMARY KEY (job, source, point, variety, "timestamp"))
+        WITH (fillfactor = 48)""",
+    "export_points": """(job text, source text, point text, metadata jsonb NOT NULL,
+        PRIMARY KEY (job, source, point))""",
+    "export_varieties": """(job text, source text, point text, variety text, label text,
+        metadata jsonb NOT NULL, PRIMARY KEY (job, source, point, variety))""",
 }
 _KEY = ("job", "source", "point", "variety", "timestamp")
 _COPY_ROWS = 40_000
 _SERIES = """unnest(%(source)b::text[], %(point)b::text[], %(variety)b::text[])
     WITH ORDINALITY AS s (source, point, variety, number)"""
-_HELD = """SELECT "timestamp", {held} FROM {table} v
+_HELD = """SELECT "timestamp", {held}, {place} AS place FROM {table} v
     WHERE job = %(job)s AND (v.source, v.point, v.variety) = (s.source, s.point, s.variety)
       AND "timestamp" >= %(start)s AND "timestamp" < %(end)s ORDER BY "timestamp" """
 # Both sides come sorted, and ON CONFLICT would look up and lock every row, changed or not.
 # Values are compared as text, because 9.1 and 9.10 are equal numbers. NULL and NaN replace none.
-_MERGE = f"""
-    WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v),
-    differing AS (
-        SELECT %(job)s::text AS job, source, point, variety, "timestamp", {{arrived}},
-            held.number IS NULL AS is_new
-        FROM pg_temp.arriving a LEFT JOIN held USING (number, "timestamp")
-        JOIN {_SERIES} USING (number)
-        WHERE held.number IS NULL
-           OR ({{differs}}) AND a.value::text <> 'NaN'),
-    added AS (INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE is_new),
-    changed AS (
-        INSERT INTO {{table}} ({{columns}}) SELECT {{columns}} FROM differing WHERE NOT is_new
-        ON CONFLICT (job, source, point, variety, "timestamp")
-        DO UPDATE SET ({{held}}) = ROW({{excluded}}))
-    SELECT count(*) FROM differing"""
+_FIND_DIFFERING = f"""
+    WITH held AS (SELECT number, v.* FROM {_SERIES}, LATERAL ({_HELD}) v)
+    INSERT INTO pg_temp.differing
+    SELECT number, "timestamp", {{arrived}}, place FROM pg_temp.arriving a
+    LEFT JOIN held USING (number, "timestamp")
+    WHERE place IS NULL OR ({{differs}}) AND a.value::text <> 'NaN'"""
+_INSERT = f"""
+    INSERT INTO {{table}} ({{columns}})
+    SELECT %(job)s, source, point, variety, "timestamp", {{held}}
+    FROM pg_temp.differing JOIN {_SERIES} USING (number)"""
+_ADD = f"{_INSERT} WHERE place IS NULL"
+_CHANGE_BY_KEY = f"""{_INSERT} WHERE place IS NOT NULL
+    ON CONFLICT (job, source, point, variety, "timestamp")
+    DO UPDATE SET ({{held}}) = ROW({{excluded}})"""
+_CHANGE_BY_PLACE = """
+    UPDATE {table} v SET ({held}) = ROW({arrived}) FROM pg_temp.differing a WHERE v.ctid = place"""
+# Unlike a partitioned table or a hypertable, it has one row for each ctid.
+_IS_PLAIN = "SELECT relkind = 'r' AND NOT relhassubclass FROM pg_class WHERE oid = %s::regclass"
 # The job's rows in the window that a revision lacks, or has empty. It goes by export_varieties,
 # because a series may have left the catalogue, and the key of the values starts with the series.
 _FIND_WITHDRAWN = f"""
@@ -78,14 +83,12 @@ _FIND_WITHDRAWN = f"""
         LEFT JOIN arrived a USING (source, point, variety, "timestamp")
         WHERE a.number IS NULL OR held.value::text IS DISTINCT FROM a.value::text
             AND coalesce(a.value::text, 'NaN') = 'NaN' RETURNING value)
-    SELECT ARRAY[(SELECT count(*) FROM noted WHERE value::text <> 'NaN'),
-                 (SELECT count(*) FROM held WHERE value::text <> 'NaN')]"""
+    SELECT (SELECT count(*) FROM noted WHERE value::text <> 'NaN'),
+           (SELECT count(*) FROM held WHERE value::text <> 'NaN')"""
 _DELETE_WITHDRAWN = """
-    WITH deleted AS (
-        DELETE FROM {table} v USING pg_temp.withdrawn w WHERE job = %(job)s
-        AND (v.source, v.point, v.variety, v."timestamp")
-          = (w.source, w.point, w.variety, w."timestamp") RETURNING 1)
-    SELECT count(*) FROM deleted"""
+    DELETE FROM {table} v USING pg_temp.withdrawn w WHERE job = %(job)s
+    AND (v.source, v.point, v.variety, v."timestamp")
+      = (w.source, w.point, w.variety, w."timestamp")"""
 _MAY_WRITE = """
     SELECT coalesce(
         (SELECT has_table_privilege(c.oid, 'INSERT') AND has_table_privilege(c.oid, 'UPDATE')
@@ -183,7 +186,7 @@ class _Tables:
             ensure_schema(connection, self._schema)
             with connection.transaction():
                 lock(connection, "export tables", self._schema)
-                create = sql.SQL("CREATE TABLE IF NOT EXISTS {} ({})")
+                create = sql.SQL("CREATE TABLE IF NOT EXISTS {} {}")
                 table = sql.Identifier(self._schema, name)
                 connection.execute(create.format(table, sql.SQL(_TABLES[name])))
         if self._extract.has_quality and "quality" not in self._held_columns():
@@ -192,6 +195,7 @@ class _Tables:
                 add = sql.SQL("ALTER TABLE {} ADD IF NOT EXISTS quality text")
                 connection.execute(add.format(self._values))
         self._held = self._held_columns()
+        self._is_plain = fetch_value(connection, _IS_PLAIN, [self._values.as_string(connection)])
 
     def _held_columns(self) -> list[str]:
         """What a row holds beside its key. The first job with flags adds `quality`."""
@@ -205,8 +209,7 @@ class _Tables:
             self._receive()
             if revise:
                 changes["deleted"] = self._withdraw()
-            self._join_only_by("mergejoin")
-            changes["written"] = self._ask(_MERGE)
+            changes["written"] = self._merge()
         else:
             changes["written"] = self._copy(self._schema, "export_values", _KEY)
         self._describe()
@@ -217,8 +220,22 @@ class _Tables:
         values = [self._extract.job.id, *self._extract.window]
         return self._connection.execute(query.format(self._values), values).rowcount
 
-    def _ask(self, query: str) -> Any:
-        """The one value that a query gives for this job's series in this window."""
+    def _merge(self) -> int:
+        self._join_only_by("mergejoin")
+        differing = self._execute(_FIND_DIFFERING).rowcount
+        written = self._execute(_ADD).rowcount
+        if self._is_plain:
+            self._join_only_by("nestloop")
+        written += self._execute(_CHANGE_BY_PLACE if self._is_plain else _CHANGE_BY_KEY).rowcount
+        if written < differing:
+            raise TransientError(
+                f"{differing - written:,} rows of {self._schema}.export_values did not take their "
+                "values. Another session has changed them meanwhile, or a trigger drops them."
+            )
+        return differing
+
+    def _execute(self, query: str) -> Cursor[Any]:
+        """Run a statement for this job's series in this window."""
         job, (start, end) = self._extract.job.id, self._extract.window
         varieties = sql.Identifier(self._schema, "export_varieties")
         composed = sql.SQL(query).format(
@@ -226,23 +243,28 @@ class _Tables:
             varieties=varieties,
             columns=_listed([*_KEY, *self._held]),
             held=_listed(self._held),
+            place=sql.SQL("ctid" if self._is_plain else "'(0,0)'::tid"),
             arrived=_listed(self._held, "a"),
             excluded=_listed(self._held, "excluded"),
             differs=sql.SQL(" OR ").join(
-                sql.SQL("held.{0}::text IS DISTINCT FROM a.{0}::text").format(sql.Identifier(name))
+                sql.SQL("held.{0} <> a.{0} OR held.{0}::text IS DISTINCT FROM a.{0}::text").format(
+                    sql.Identifier(name)
+                )
                 for name in self._held
             ),
         )
         values = {**self._names, "job": job, "start": start, "end": end}
-        return fetch_value(self._connection, composed, values)
+        return self._connection.execute(composed, values)
 
     def _holds_any(self) -> bool:
-        return bool(self._ask(f"SELECT true FROM {_SERIES}, LATERAL ({_HELD} LIMIT 1) v LIMIT 1"))
+        query = f"SELECT FROM {_SERIES}, LATERAL ({_HELD} LIMIT 1) v LIMIT 1"
+        return self._execute(query).rowcount > 0
 
     def _receive(self) -> None:
         prepare = """
             CREATE TEMPORARY TABLE arriving ON COMMIT DROP AS
                 SELECT 0::bigint AS number, "timestamp", {} FROM {} LIMIT 0;
+            CREATE TEMPORARY TABLE differing (LIKE pg_temp.arriving, place tid) ON COMMIT DROP;
             SET LOCAL jit = off"""
         self._connection.execute(sql.SQL(prepare).format(_listed(self._held), self._values))
         self._copy("pg_temp", "arriving", ("number", "timestamp"))
@@ -254,9 +276,9 @@ class _Tables:
         self._connection.execute(sql.SQL(prepare).format(self._values))
         self._join_only_by("hashjoin")
         # Other runs may have written to the window, so the last census does not tell all.
-        self._extract.require_small_loss(*self._ask(_FIND_WITHDRAWN))
+        self._extract.require_small_loss(*self._execute(_FIND_WITHDRAWN).fetchall()[0])
         self._join_only_by("nestloop")
-        return int(self._ask(_DELETE_WITHDRAWN))
+        return self._execute(_DELETE_WITHDRAWN).rowcount
 
     def _join_only_by(self, method: str) -> None:
         """The planner has no statistics of the temporary tables."""

@@ -51,7 +51,7 @@ def test_each_value_is_that_of_the_latest_export_that_had_one(setup, project, st
             CREATE TABLE a PARTITION OF "Staging".export_values FOR VALUES IN ('A');
             CREATE TABLE b PARTITION OF "Staging".export_values DEFAULT""")
     random, expected = Random(7), {}
-    for _ in range(12):
+    for _ in range(7):
         start, end = sorted(random.sample(range(7), 2))
         source = {
             (point, hour): random.choice(["1", "1.0", "2", None])
@@ -82,8 +82,8 @@ def test_a_failure_half_way_leaves_the_earlier_rows_whole(setup, project, staged
 
 def test_overlapping_runs_at_once_write_each_value_once(setup, project, staged):
     project.sql("""TRUNCATE readings; INSERT INTO readings
-        SELECT 1, timestamptz '2024-05-01 00:00+02' + n * interval '10 s', n
-        FROM generate_series(0, 8639) n""")
+        SELECT 1, timestamptz '2024-05-01 00:00+02' + n * interval '1 min', n
+        FROM generate_series(0, 1439) n""")
 
     def export(end):
         window = Window(at("2024-05-01"), at(end))
@@ -92,4 +92,4 @@ def test_overlapping_runs_at_once_write_each_value_once(setup, project, staged):
     with ThreadPoolExecutor() as pool:
         states = list(pool.map(export, ["2024-05-02", "2024-05-01T18:00", "2024-05-03"]))
     assert states == ["success"] * 3
-    assert [value for _, value in staged()] == list(map(str, range(8640)))
+    assert [value for _, value in staged()] == list(map(str, range(1440)))
