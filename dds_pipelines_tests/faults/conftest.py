@@ -1,6 +1,13 @@
+import os
 from collections import Counter
 
 import pytest
+
+
+def seeds(variable, default):
+    """Those that the variable names, as in `3,10-19`."""
+    ranges = [part.split("-") for part in os.environ.get(variable, default).split(",")]
+    return [seed for ends in ranges for seed in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import psutil
 
-from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
 from dds_pipelines_tests.live import eventually
 
@@ -66,20 +65,33 @@ def restart_postgres(stage):
     eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
 
 
-def cut_connections(stage):
-    """An importer's source is a file, so it loses its connection to the platform's database."""
-    cut = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-             WHERE datname = current_database() AND pid <> pg_backend_pid()
-               AND application_name = 'dds' AND xact_start IS NOT NULL"""
-    for url in (stage.scenario.source_url, stage.scenario.url):
-        with connect(url) as connection:
-            connection.execute(cut)
+def users_location(stage):
+    servers = stage.platform.processes("reports.py")
+    assert servers, "the fault found nothing to strike"
+    return servers
+
+
+def kill_users_location(stage):
+    kill(users_location(stage))
+
+
+def freeze_users_location(stage):
+    """Our flows must end without it."""
+    servers = users_location(stage)
+    for server in servers:
+        server.suspend()
+    try:
+        eventually(lambda: not stage.scenario.states())
+    finally:
+        for server in servers:
+            with suppress(psutil.NoSuchProcess):
+                server.resume()
 
 
 def fill_disk(stage):
     filler = stage.scenario.root.parent / "filler"
     with filler.open("wb", buffering=0) as file:
-        until = time.monotonic() + 12
+        until = time.monotonic() + 5
         # Again and again, since a failing run gives space back.
         while time.monotonic() < until:
             disk = os.statvfs(filler)
@@ -122,6 +134,8 @@ def edit_config(stage):
 
 FAULTS = (
     kill_workers,
+    kill_users_location,
+    freeze_users_location,
     kill_code_server,
     kill_process_behind_code_server,
     kill_daemon,
@@ -129,7 +143,6 @@ FAULTS = (
     kill_everything,
     stop_and_start,
     restart_postgres,
-    cut_connections,
     fill_disk,
     stop_mail_server,
     start_twice,

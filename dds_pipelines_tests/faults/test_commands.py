@@ -4,7 +4,6 @@ The seed picks the scenario, the kind of fault, the data and the message at whic
 strikes. FAULT_SEEDS names the seeds, as in `17` or `0-499`.
 """
 
-import os
 import random
 import shutil
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import pytest
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines_tests.conftest import Server
 from dds_pipelines_tests.faults import exports, gateways, importers
+from dds_pipelines_tests.faults.conftest import seeds
 from dds_pipelines_tests.faults.kinds import KINDS, SLOW_KINDS
 from dds_pipelines_tests.faults.tripwire import Tripwire
 from dds_pipelines_tests.s3 import bucket  # noqa: F401
@@ -39,16 +39,12 @@ rehearsals = {}
 
 def cases():
     """Each round of seeds has every scenario once, with its next kind of fault."""
-    bounds = os.environ.get("FAULT_SEEDS", f"0-{len(SCENARIOS) - 1}")
-    for part in bounds.split(","):
-        for seed in range(int(part.split("-")[0]), int(part.split("-")[-1]) + 1):
-            turn, place = divmod(seed, len(SCENARIOS))
-            scenario = SCENARIOS[place]
-            kinds = [kind for kind in KINDS if kind not in scenario.spared]
-            kind = kinds[(turn + place) % len(kinds)]
-            yield pytest.param(
-                seed, scenario, kind, id=f"{seed}-{scenario.__name__}-{kind.__name__}"
-            )
+    for seed in seeds("FAULT_SEEDS", f"0-{len(SCENARIOS) - 1}"):
+        turn, place = divmod(seed, len(SCENARIOS))
+        scenario = SCENARIOS[place]
+        kinds = [kind for kind in KINDS if kind not in scenario.spared]
+        kind = kinds[(turn + place) % len(kinds)]
+        yield pytest.param(seed, scenario, kind, id=f"{seed}-{scenario.__name__}-{kind.__name__}")
 
 
 @pytest.fixture(scope="module")

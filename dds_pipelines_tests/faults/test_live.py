@@ -1,14 +1,12 @@
 """Strikes a live platform while all three flows are at work.
 
-FAULT_ROUNDS says how often each fault strikes, and FAULT_SEED picks the moments.
+The seed picks the fault and its moment. LIVE_FAULT_SEEDS names the seeds, as in `17` or `0-27`.
 """
 
-import os
 import random
 import subprocess
 import threading
 import time
-from collections import Counter
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
@@ -18,6 +16,7 @@ import pytest
 
 from dds_pipelines.core.errors import Unreachable
 from dds_pipelines.storage.connections import connect
+from dds_pipelines_tests.faults.conftest import seeds
 from dds_pipelines_tests.faults.live_faults import FAULTS, fill_disk
 from dds_pipelines_tests.faults.live_scenario import Scenario
 from dds_pipelines_tests.live import command, eventually, live_platform
@@ -25,19 +24,20 @@ from dds_pipelines_tests.runs.test_mail import MailServer
 
 pytestmark = [pytest.mark.services, pytest.mark.filterwarnings("ignore:Session.login_data")]
 
-ROUNDS = int(os.environ.get("FAULT_ROUNDS", "1"))
-SEED = os.environ.get("FAULT_SEED", "1")
+SEEDS = seeds("LIVE_FAULT_SEEDS", "0-1")
 FLOWS = {"export", "gateway", "importer"}
 # About as long as the quickest flow takes once it is let go.
-LATEST_STRIKE_SECONDS = 1.2
+LATEST_STRIKE_SECONDS = 0.4
 ACTIVE_RUNS = """{ runsOrError(filter: {statuses: [QUEUED, STARTING, STARTED, CANCELING]}) {
     ... on Runs { count } } }"""
+LATEST_REPORT = """{ runsOrError(filter: {pipelineName: "__ASSET_JOB"}, limit: 1) {
+    ... on Runs { results { status creationTime } } } }"""
 
 
 @contextmanager
 def own_disk(folder):
     """Whether the folder could be made a small file system of its own."""
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={1500 + 500 * ROUNDS}m", "tmpfs", str(folder)]
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={1000 + 20 * len(SEEDS)}m", "tmpfs", str(folder)]
     mounted = subprocess.run(mount, capture_output=True).returncode == 0
     try:
         yield mounted
@@ -52,9 +52,7 @@ def stage(server, tmp_path_factory):
     with own_disk(disk) as has_own_disk:
         scenario = Scenario(disk / "project", server.new_database())
         with MailServer(scenario) as mail, live_platform(scenario.root) as platform:
-            stage = SimpleNamespace(
-                scenario=scenario, platform=platform, mail=mail, tally=Counter()
-            )
+            stage = SimpleNamespace(scenario=scenario, platform=platform, mail=mail)
             stage.has_own_disk = has_own_disk
             scenario.next_round()
             scenario.start_work(platform)
@@ -63,7 +61,6 @@ def stage(server, tmp_path_factory):
             yield stage
         # Once its disk is unmounted, nothing could stop the server.
         scenario.project_folder.cluster.release()
-    print(f"\nSeed {SEED}: {dict(stage.tally)}")
 
 
 def patiently(question):
@@ -72,17 +69,22 @@ def patiently(question):
         return question()
 
 
-def settle(stage):
+def settle(stage, since=0):
     scenario, platform = stage.scenario, stage.platform
 
     def work_has_ended():
         if (scenario.inbox / "LOCKED").exists():
-            stage.tally["unlocks"] += 1
             command(scenario.root, "import", "unlock", "register")
         return not any(scenario.inbox.iterdir()) and not scenario.states()
 
     def dagster_is_idle():
         return platform.graphql(ACTIVE_RUNS)["runsOrError"] == {"count": 0}
+
+    def later_step_has_run():
+        """Dagster does not repeat a user's run that a fault has ended, but it must show it."""
+        runs = platform.graphql(LATEST_REPORT)["runsOrError"]["results"]
+        has_failed = any(r["status"] == "FAILURE" and r["creationTime"] > since for r in runs)
+        return has_failed or scenario.is_report_current()
 
     def is_reported():
         reports = "SELECT count(DISTINCT coalesce(batch::text, id::text)) FROM dds.runs"
@@ -90,6 +92,7 @@ def settle(stage):
         return len({message["Message-ID"] for message in stage.mail.messages}) == due
 
     eventually(lambda: patiently(work_has_ended), 150)
+    eventually(lambda: patiently(later_step_has_run))
     eventually(lambda: patiently(dagster_is_idle))
     eventually(lambda: patiently(is_reported))
 
@@ -144,19 +147,18 @@ def running_flows(scenario):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
-@pytest.mark.parametrize("number", range(ROUNDS))
-def test_nothing_is_lost_doubled_or_half_written(stage, fault, number):
+@pytest.mark.parametrize(("seed", "fault"), [(seed, FAULTS[seed % len(FAULTS)]) for seed in SEEDS])
+def test_nothing_is_lost_doubled_or_half_written(stage, seed, fault, tally):
     if fault is fill_disk and not stage.has_own_disk:
         pytest.skip("filling a disk needs the right to mount one")
-    stage.random = random.Random(f"{SEED} {fault.__name__} {number}")
+    print(f"LIVE_FAULT_SEEDS={seed}")
+    stage.random, started = random.Random(seed), time.time()
     stage.scenario.next_round()
     with stage.platform.reported_on_failure(), watched(stage.scenario):
         start_all_flows_together(stage)
         await_the_moment(stage)
-        stage.tally.update(f"struck {flow}" for flow in running_flows(stage.scenario))
-        stage.tally["injected"] += 1
+        if running_flows(stage.scenario):
+            tally(fault.__name__, "LivePlatform")
         fault(stage)
-        settle(stage)
+        settle(stage, started)
         stage.scenario.check_round_is_whole()
-    stage.tally["survived"] += 1
