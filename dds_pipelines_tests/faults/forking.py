@@ -1,7 +1,9 @@
 """Real `dds` processes that start at once, since they fork from one that has done the imports."""
 
+import faulthandler
 import multiprocessing
 import os
+import signal
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -26,6 +28,7 @@ def _main(arguments, variables, log, is_impatient):
     file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(file, 1)
     os.dup2(file, 2)
+    faulthandler.register(signal.SIGUSR1, 2)
     os.environ.update(variables)
     sys.argv[1:] = arguments
     main()

@@ -203,13 +203,13 @@ class CloseDifferingYear(Verify):
     command = ("gateway", "close", "erp", "--year", "2023")
 
     def closed_years(self):
-        gateway = yaml.safe_load((self.root / "config/gateways/erp.yaml").read_text())
-        return {int(year): tenants for year, tenants in gateway.get("closed_years", {}).items()}
+        text = (self.root / "config/gateways/erp.yaml").read_text()
+        return yaml.load(text, yaml.BaseLoader).get("closed_years")
 
     def judge_work(self, staged, is_fresh, health, runs):
         super().judge_work(staged, is_fresh, health, runs)
         if self.closed_years() or self.has_exited_well:
-            assert self.closed_years() == {2023: ["1", "2"]}
+            assert self.closed_years() == {"2023": ["1", "2"]}
             assert is_fresh and "success" in [run.state for run in runs]
 
     def recover(self):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import signal
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from multiprocessing.connection import wait
 
@@ -13,7 +15,7 @@ from dds_pipelines_tests.faults import forking
 from dds_pipelines_tests.faults.kinds import within
 from dds_pipelines_tests.stalling import Relay
 
-_HANG_SECONDS = 60
+_HANG_SECONDS = 45
 
 
 class Scenario(SampleProject):
@@ -70,7 +72,11 @@ class Scenario(SampleProject):
     def await_end(self):
         for process in self.processes:
             process.join(_HANG_SECONDS)
-            assert process.exitcode is not None, "the command hangs"
+            if process.exitcode is None:
+                # It writes its stack to the log.
+                os.kill(process.pid, signal.SIGUSR1)
+                process.join(1)
+                raise AssertionError("the command hangs")
 
     def await_quiet(self):
         """The server takes a moment to notice that a client is gone."""
