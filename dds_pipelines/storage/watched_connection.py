@@ -25,6 +25,7 @@ from dds_pipelines.core.waiting import (
 
 T = TypeVar("T")
 
+_ACTIVE = pq.TransactionStatus.ACTIVE
 # One row of pg_stat_activity, in words.
 SESSION_IN_WORDS = """
     CASE WHEN coalesce(pid, 0) = 0 THEN 'a prepared transaction'
@@ -84,6 +85,11 @@ class WatchedConnection(psycopg.Connection[tuple[Any, ...]]):
                 self._session = None
                 session.terminate()
             raise psycopg.OperationalError(self._complaint) from None
+        except BaseException as error:
+            # A signal that strikes inside the generator ends it, so nobody will read the answer.
+            if not isinstance(error, Exception) and self.pgconn.transaction_status == _ACTIVE:
+                self.pgconn.finish()
+            raise
 
     def await_socket(self, wanted: Wait = Wait.R) -> None:
         """Wait until the socket is ready, for code that drives libpq itself."""
@@ -109,7 +115,7 @@ class WatchedConnection(psycopg.Connection[tuple[Any, ...]]):
             while True:
                 if ready := (yield wanted):
                     silence.reset()
-                elif self.pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+                elif self.pgconn.transaction_status == _ACTIVE:
                     self._cut_if(silence.complaint())
                 wanted = gen.send(ready)
         except StopIteration as end:

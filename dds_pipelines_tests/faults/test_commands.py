@@ -92,11 +92,11 @@ def test_nothing_is_lost_doubled_or_wrongly_green(prepared, seed, kind_of_scenar
                 scenario.start(is_impatient=kind in SLOW_KINDS)
                 scenario.await_end()
             finally:
-                has_struck = wire.finish()
+                if has_struck := wire.finish():
+                    tally(kind.__name__, kind_of_scenario.__name__)
                 print(f"FAULT_SEEDS={seed}: {moment}, {wire.message and wire.message.text}")
             scenario.await_end()
             if has_struck:
-                tally(kind.__name__, kind_of_scenario.__name__)
                 scenario.await_quiet()
                 scenario.judge()
                 scenario.recover()

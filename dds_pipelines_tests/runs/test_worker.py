@@ -10,6 +10,7 @@ import pytest
 
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import BadData, PermanentError, Unreachable
+from dds_pipelines.core.waiting import Silence
 from dds_pipelines.runs.ledger import Ledger, Superseded
 from dds_pipelines.runs.model import Claim, Outcome, State
 from dds_pipelines.runs.retry import RetryPolicy
@@ -44,6 +45,18 @@ def test_a_key_is_granted_once_however_many_ask(project):
 
     granted = [run.key for runs in ThreadPoolExecutor(4).map(ask, range(4)) for run in runs]
     assert sorted(granted) == sorted(map(str, range(50)))
+
+
+def test_a_signal_in_the_midst_of_a_query_cancels_the_runs_at_once(project, ledger, monkeypatch):
+    def interrupt(silence):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), Worker(project.project_folder) as worker:
+        [run] = worker.claim([claim()])
+        monkeypatch.setattr(Silence, "complaint", interrupt)
+        worker.ledger.connection.execute("SELECT pg_sleep(5)")
+    assert ledger.get(run.id).state is State.CANCELLED
 
 
 def test_attempts_are_spaced_from_the_first_start(project):
