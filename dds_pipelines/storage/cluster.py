@@ -37,6 +37,12 @@ shared_buffers = 256MB
 work_mem = 16MB
 maintenance_work_mem = 128MB
 max_wal_size = 4GB
+# The server's helpers write WAL and dirty pages on another core, in place of the loading session.
+wal_buffers = 32MB
+wal_writer_delay = 50ms
+bgwriter_delay = 50ms
+bgwriter_lru_maxpages = 1000
+bgwriter_flush_after = 0
 jit = off
 timezone = 'UTC'
 search_path = 'public'
