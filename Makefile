@@ -19,7 +19,8 @@ test-services: $(READY)  ## Those that need Chromium, another server or a live p
 	$(BIN)/pytest -m services -n 2 --dist loadfile
 
 faults: $(READY)  ## The long form of the fault suite
-	FAULT_ROUNDS=$(or $(FAULT_ROUNDS),5) $(BIN)/pytest -s --timeout 0 dds_pipelines_tests/faults
+	FAULT_SEEDS=$(or $(FAULT_SEEDS),0-527) LIVE_FAULT_SEEDS=$(or $(LIVE_FAULT_SEEDS),0-13) \
+		$(BIN)/pytest dds_pipelines_tests/faults
 
 lint: $(READY)
 	$(BIN)/ruff check .
