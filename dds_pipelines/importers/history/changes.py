@@ -19,6 +19,7 @@ from dds_pipelines.importers.delivery.contents import Warn
 from dds_pipelines.importers.delivery.reading import DeliveryReader
 from dds_pipelines.importers.errors import BadRows
 from dds_pipelines.importers.history import fingerprints
+from dds_pipelines.importers.history.direct import find_marker, write_directly
 from dds_pipelines.importers.history.duplicates import resolve_duplicates
 from dds_pipelines.importers.history.fingerprints import Digests, DigestSet, as_hex
 from dds_pipelines.importers.history.splice import STEP, Splice, chunks
@@ -26,7 +27,7 @@ from dds_pipelines.importers.history.table import HASH, KEY, UNRELIABLE, names
 from dds_pipelines.storage.copy import copy_batches
 
 # A file with more changed batches is written in parts of this size, while the next is parsed.
-BATCHES_PER_PART = 4
+BATCHES_PER_PART = 3
 
 
 @dataclass
@@ -187,15 +188,30 @@ class FileMerge:
         if not self._writes_early:
             copy_batches(connection, staged, batches)
             return
+        copy_batches(connection, staged, islice(batches, BATCHES_PER_PART))
+        if (following := next(batches, None)) is None:
+            return
+        self._has_written, batches = True, chain([following], batches)
+        if marker := find_marker(self.splice, self.reader.columns):
+            self._write_directly(batches, marker)
+            return
         with closing(prefetch(batches, ahead=BATCHES_PER_PART)) as ahead:
-            for number, first in enumerate(ahead):
-                if number:
-                    self._write_staged()
+            for first in ahead:
+                self._write_staged()
                 part = chain([first], islice(ahead, BATCHES_PER_PART - 1))
                 copy_batches(connection, staged, part)
 
+    def _write_directly(self, batches: Iterator[pa.RecordBatch], marker: str) -> None:
+        history, counts = self.history, self.counts
+        with closing(write_directly(self.splice, batches, marker, self._tables["written"])) as done:
+            for changed, unreliable, growth, rest in done:
+                counts.changed += changed
+                counts.unreliable += unreliable
+                counts.open_now += growth
+                if len(rest):
+                    copy_batches(history.connection, history.work_table("staged"), [rest])
+
     def _write_staged(self) -> None:
-        self._has_written = True
         self._compare()
         for chunk in self.chunks(STEP):
             self.write(chunk)

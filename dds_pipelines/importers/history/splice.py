@@ -143,6 +143,27 @@ class Splice:
         rows = f"SELECT {{values}}, {{key}}, {{start}}, {{end}}, {{loaded_at}} {_ROWS}"
         return self.run(f"{_INSERT} {rows}", **parts).rowcount - closed
 
+    def close_differing(
+        self, markers: sql.Identifier, column: str, written: sql.Composable
+    ) -> list[int]:
+        """For an append: close the open rows that differ in this column from those in `markers`.
+
+        Notes the keys and hashes of these in `written`, returns their lines, and empties `markers`.
+        The caller must add their successors.
+        """
+        among = _OPEN_ROWS.replace("{among}", "FROM {markers}")
+        statement = f"""
+            WITH closed AS (
+                {_CLOSE} FROM {{markers}} s WHERE {among} AND h.{{key}} = s.{{key}}
+                    AND h.{{column}} IS DISTINCT FROM s.{{column}}
+                RETURNING s.{{key}}, {{hash}}, {{line}}),
+            noted AS (INSERT INTO {{written}} SELECT {{key}}, {{hash}} FROM closed)
+            SELECT json_agg({{line}}) FROM closed; TRUNCATE {{markers}}"""
+        with self._page_by_page():
+            self._log_before_closing(among, markers=markers)
+            parts = {"markers": markers, "column": names([column]), "written": written}
+            return next(self.run(statement, **parts))[0] or []
+
     def _log_before_closing(self, condition: str, **parts: Any) -> None:
         if self._has_dated_rows:
             unusual = '"ModifiedDate" <> "ValidFrom"'
