@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import psycopg
@@ -146,12 +147,18 @@ class _Session:
             first = waiting[0]
             if (seconds := (self.importer.ready_at(first) - utc_now()).total_seconds()) <= 0:
                 yield first
+                # A backlog goes by tenths, or listing it would take longer than importing it.
+                yield from takewhile(self._is_ready, waiting[1 : len(waiting) // 10])
             elif not self.request.wait:
                 return
             else:
                 if first.name != announced:
                     log.info("Waiting until %s has stopped growing.", announced := first.name)
                 time.sleep(min(seconds, 1))
+
+    def _is_ready(self, delivery: Delivery) -> bool:
+        is_stable = self.importer.ready_at(delivery) <= utc_now() and delivery.is_as_listed()
+        return is_stable and not self.inbox.current_lock()
 
     def import_one(self, delivery: Delivery) -> Run:
         run = next((run for run in self._claimed if is_run_of(run, delivery)), None)

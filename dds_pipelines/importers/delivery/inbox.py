@@ -60,11 +60,17 @@ class Delivery:
         chunked = self.path.name.lower().startswith(Mode.TRANSACTIONAL)
         return Mode.TRANSACTIONAL if chunked else Mode.WHOLE
 
+    def is_as_listed(self) -> bool:
+        """Whether the file is still there, and has not changed."""
+        with suppress(FileNotFoundError):
+            return _identity(self.path, self.path.stat()) == self.identity
+        return False
+
     def checksum(self) -> str:
         """The SHA-256 of its bytes. If it is unreadable or has changed, its former identity."""
         with suppress(OSError), self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-            if _identity(self.path, self.path.stat()) == self.identity:
+            if self.is_as_listed():
                 return digest
         return self.identity
 
@@ -152,13 +158,12 @@ class Inbox:
 
     def archive(self, delivery: Delivery, now: datetime) -> None:
         """A file that was replaced during its import stays, as a new delivery."""
-        path = delivery.path
         try:
-            if delivery.in_inbox and _identity(path, path.stat()) == delivery.identity:
+            if delivery.in_inbox and delivery.is_as_listed():
                 self._move(delivery, self.archive_folder, now)
         except (FileNotFoundError, Unreachable) as error:
             # Otherwise another process has just moved it.
-            if path.exists():
+            if delivery.path.exists():
                 self.lock(Lock.at(delivery, "", "error", f"It was imported. {error}"))
                 raise
 

@@ -237,15 +237,14 @@ class FileMerge:
             self._stage(reader.batches(lambda digests: ~coming.result().contains(digests)))
         known = coming.result()
         # A skipped record whose key comes again must meet its twin after all.
-        repeated = known.asked_for_repeatedly()
+        again = [DigestSet(known.asked_for_repeatedly())]
         if len(unmatched := known.not_asked_for_once()) == len(known):
             self._run("INSERT INTO {suspects} SELECT {key} FROM {known}; TRUNCATE {known}")
         else:
             self._forget(unmatched)
-        twins = "DELETE FROM {known} WHERE {key} IN (SELECT {key} FROM {parsed} s) RETURNING {hash}"
-        for wanted in (DigestSet(repeated), self._digests(twins)):
-            if len(wanted):
-                self._stage(reader.batches(wanted.contains))
+            again.append(self._forget_twins())
+        for wanted in filter(len, again):
+            self._stage(reader.batches(wanted.contains))
         if reader.notations() != notations:
             raise _NotationChanged
 
@@ -266,7 +265,7 @@ class FileMerge:
             WITH found AS ({source})
             SELECT string_agg(uuid_send({{hash}}), '') FROM found
             GROUP BY uuid_hash({{hash}}) & 31"""
-        query = self.history.compose(statement, **self._tables)
+        query = self.history.compose(statement, held=self.held_before, **self._tables)
         parts = self.history.connection.cursor().stream(query, binary=True)
         return DigestSet(fingerprints.from_bytes(b"".join(part for (part,) in parts)))
 
@@ -282,6 +281,15 @@ class FileMerge:
             WITH forgotten AS (
                 DELETE FROM {known} WHERE {hash} IN (SELECT {hash} FROM {hashes}) RETURNING {key})
             INSERT INTO {suspects} SELECT {key} FROM forgotten""")
+
+    def _forget_twins(self) -> DigestSet:
+        """The hashes of the skipped records whose key a parsed record has too."""
+        # The table's index shows that there are none, without a scan of the fingerprints.
+        return self._digests("""
+            DELETE FROM {known} WHERE {key} IN (
+                SELECT {key} FROM {table} WHERE ({held}) IS TRUE AND {key} = ANY(ARRAY(
+                    SELECT {key} FROM {parsed} s EXCEPT SELECT {key} FROM {suspects})))
+            RETURNING {hash}""")
 
     def _compare(self) -> None:
         # One index probe per row, so that the time does not grow with the closed rows.

@@ -50,7 +50,9 @@ class DigestSet:
     def contains(self, digests: Digests) -> Mask:
         if not len(self):
             return np.zeros(len(digests), np.bool_)
-        places = np.minimum(np.searchsorted(self._first, digests[:, 0]), len(self) - 1)
+        # In order, each search finds most of its way in the processor's cache.
+        order, places = np.argsort(digests[:, 0]), np.empty(len(digests), np.intp)
+        places[order] = np.searchsorted(self._first[:-1], digests[:, 0][order])
         found = (self._first[places] == digests[:, 0]) & (self._second[places] == digests[:, 1])
         np.add.at(self._hits, places[found], np.int32(1))
         return np.asarray(found)

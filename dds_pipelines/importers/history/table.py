@@ -213,8 +213,9 @@ class History:
             # No entry repeats, so trying to compact a full page would only cost time.
             KEY: """CREATE UNIQUE INDEX ON {table} ({key}, "ValidTo")
                     WITH (deduplicate_items = off, fillfactor = 70)""",
-            # These two find what a delivery has changed.
-            "ValidFrom": 'CREATE INDEX ON {table} ("ValidFrom")',
+            # These two find what a delivery has changed. Without its second column, the first
+            # would take each closed row for a repeat, and search the table for dead rows to drop.
+            "ValidFrom": 'CREATE INDEX ON {table} ("ValidFrom", "ValidTo")',
             "ValidTo": 'CREATE INDEX ON {table} ("ValidTo") WHERE {is_closed}',
         }
         for column, statement in indexes.items():
