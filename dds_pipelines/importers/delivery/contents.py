@@ -144,7 +144,8 @@ def match_headers(
     found = dict.fromkeys(name for name in table.names if name not in spec.retired)
     sources = {header: source_of(header, spec, found) for header in spec.expected(fixed)}
     expected = [n or h for h, n in sources.items() if n or not spec.column(h).optional]
-    failures = header_failures(list(found), expected)
+    # With the expected names, the file can be read while pandera is still loading.
+    failures = header_failures(list(found), expected) if found.keys() != set(expected) else []
     if missing := [f.column for f in failures if f.check == "missing_column"]:
         remedy = "list it under `retired`" if spec.incomplete else "remove it from the layout"
         raise BadHeaders(

@@ -27,7 +27,7 @@ from dds_pipelines.importers.history.table import HASH, KEY, UNRELIABLE, names
 from dds_pipelines.storage.copy import copy_batches
 
 # A file with more changed batches is written in parts of this size, while the next is parsed.
-BATCHES_PER_PART = 3
+BATCHES_PER_PART = 4
 
 
 @dataclass
