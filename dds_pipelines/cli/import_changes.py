@@ -100,25 +100,25 @@ def diff(
     name: Name,
     since: Annotated[
         str | None,
-        typer.Option("--from", metavar="TIME", help="Default: just before the later delivery."),
+        typer.Option("--from", metavar="TIME", help="Inclusive. Default: one delivery's date."),
     ] = None,
     until: Annotated[
-        str | None, typer.Option("--to", metavar="TIME", help="Default: the open rows.")
+        str | None, typer.Option("--to", metavar="TIME", help="Exclusive. Default: no end.")
     ] = None,
     only: Annotated[
         str | None, typer.Option("--table", metavar="TABLE", help="Default: all tables.")
     ] = None,
     limit: Limit = None,
 ) -> None:
-    """What differs between the tables as of two times. Default: the last imported delivery."""
+    """What the deliveries of a period have changed. Default: the last imported delivery."""
     from dds_pipelines.core.calendars import format_time, parse_time
     from dds_pipelines.importers import load_importer, read_history, table_named
 
     call = invocation(context)
     importer = load_importer(call.project_folder, name)
     start, end = (None if t is None else parse_time(t, importer.zone) for t in (since, until))
-    if start and end and start > end:
-        raise UsageError("--from lies after --to. Swap them.")
+    if start and end and start >= end:
+        raise UsageError("The period is empty: `--to` is exclusive, and must lie after `--from`.")
     only = only and table_named(importer, only)
     with (
         call.project_folder.connect() as connection,
@@ -126,15 +126,23 @@ def diff(
         ChangeOutput(call, limit) as output,
     ):
         delivery, diffs, notes = None, [], list[str]()
+        standing = reader.standing()
+        loads = [load for load in standing if not end or load.valid_from < end]
         if start:
+            loads = [load for load in loads if load.valid_from >= start]
             diffs = reader.diffs(start, end)
-        elif last := reader.delivery_at(end) if end else reader.last_delivery():
-            delivery, end = last.load.name, last.load.valid_from
-            notes, diffs = ([], reader.diffs_at(end)) if until else reader.undo_preview(last)
-            title = f"{delivery}, valid from {format_time(end, importer.zone)}"
-            output.say("\n".join([title, *notes]))
-        if not diffs:
-            output.say(f"{name} has no delivery{' by then' * bool(until)}.")
+        elif end and (loads := loads[-1:]):
+            delivery, diffs = loads[0].name, reader.diffs_at(loads[0].valid_from)
+        elif not end and (last := reader.last_delivery()):
+            delivery, loads = last.load.name, [last.load]
+            notes, diffs = reader.undo_preview(last)
+        for load in (load for load in standing if load.valid_from == end):
+            notes.append(f"{load.name} is left out, because `--to` is exclusive.")
+        named = [f"{n.name}, valid from {format_time(n.valid_from, importer.zone)}" for n in loads]
+        if len(named) > 1:
+            named = [f"{len(named):,} deliveries. First: {named[0]}. Last: {named[-1]}."]
+        none = f"{name} has no delivery{' in that period' * bool(start or end)}."
+        output.say("\n".join([*(named or [none]), *notes]))
         output.add([diff for diff in diffs if only in (None, diff.history.name)])
         times = {"from": start and start.isoformat(), "to": end and end.isoformat()}
         output.answer({"delivery": delivery, "notes": notes, **times})

@@ -27,7 +27,7 @@ from dds_pipelines.importers.history.deliveries import Deliveries, TableLoad
 from dds_pipelines.importers.history.diff import TICK, Diff
 from dds_pipelines.importers.history.splice import STEP, Splice
 from dds_pipelines.importers.history.table import History
-from dds_pipelines.importers.history.undo import against_replaced
+from dds_pipelines.importers.history.undo import against_replaced, undo
 from dds_pipelines.importers.importer import Importer
 from dds_pipelines.runs.model import Outcome
 from dds_pipelines.sources.archives.opening import open_archive
@@ -135,12 +135,24 @@ class Import:
                 date = delivery.valid_from and delivery.valid_from.timestamp()
                 content = _digest([delivery.checksum(), date, *map(self._rules, files)])
             loaded_at = load_time(histories, now, content)
+            if histories[0].unfinished and loaded_at != histories[0].latest_stamp:
+                histories = self._undo_unfinished(histories, loaded_at)
             for history, file in zip(histories, files, strict=True):
                 self._plans.append(self._plan_table(history, file, loaded_at))
         self._stop_unless_accepted(guards.alarms(self.importer, delivery, self._plans, self._warn))
         for plan, file in zip(self._plans, files, strict=True):
             state = {"headers": file.headers, "key": list(file.spec.key), "rules": None}
             plan.history.record(latest_stamp=loaded_at, unfinished=content, **state)
+
+    def _undo_unfinished(self, histories: list[History], now: datetime) -> list[History]:
+        """Half a delivery must not stay in the history when another one follows it."""
+        halves = [(h, load) for h in histories if (load := Deliveries(h).unfinished())]
+        for history, load in halves:
+            undo(history, load, now, self.delivery.name, self.importer.scratch_folder)
+        if halves:
+            self._warn(f"{halves[0][1].name} was only partly written, and has been taken back.")
+        set_up_session(self.connection)
+        return self._histories()
 
     def _plan_table(self, history: History, file: DeliveredFile, loaded_at: datetime) -> FileMerge:
         delivery, scratch = self.delivery, self.importer.scratch_folder

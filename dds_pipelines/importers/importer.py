@@ -18,7 +18,7 @@ from dds_pipelines.importers.errors import BadDelivery
 from dds_pipelines.runs.flow import LONGEST_WAIT, Concern, Level, Schedule
 from dds_pipelines.runs.ledger import Ledger, WorkerDied
 from dds_pipelines.runs.model import Claim, Run, State
-from dds_pipelines.storage.connections import Connection, try_lock
+from dds_pipelines.storage.connections import Connection, fetch_value, try_lock
 
 log = logging.getLogger(__name__)
 
@@ -228,6 +228,12 @@ class Importer:
                 unlock_advice(self.name, lock),
                 [int(lock.run)] if lock.run.isdecimal() else [],
             )
+        elif self._is_half_written(ledger):
+            yield Concern(
+                Level.FAILED,
+                "A transactional delivery was broken off, so the tables hold only a part of it.",
+                f"Import it again, or take it back with `dds import undo {self.name} --yes`.",
+            )
         elif (late := self._first_delivery_left(now)) and not ledger.unfinished(FLOW_NAME, self.id):
             reason = f"{late.name} has waited in the inbox for over an hour."
             step = "See that the platform is running, and that the importer's sensor is on."
@@ -236,6 +242,13 @@ class Importer:
             days = self.properties.most_days_between_runs
             reason = f"No delivery has been imported for over {days:g} days."
             yield Concern(Level.OVERDUE, reason, "Ask the sender why none has reached the inbox.")
+
+    def _is_half_written(self, ledger: Ledger) -> bool:
+        query = """SELECT count(unfinished) FROM dds.history_tables
+                   WHERE schema_name = %s AND table_name = ANY(%s)"""
+        tables = [file.table for file in self.files.values()]
+        is_unfinished = fetch_value(ledger.connection, query, [self.schema, tables])
+        return bool(is_unfinished) and not ledger.unfinished(FLOW_NAME, self.id)
 
     def _first_delivery_left(self, now: datetime) -> Delivery | None:
         first = next(iter(self.deliveries()), None)

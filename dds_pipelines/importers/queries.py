@@ -96,18 +96,18 @@ class HistoryReader:
         """The one that was imported last, and is neither replaced nor undone."""
         return next((one for one in reversed(self.deliveries()) if one.stands), None)
 
-    def delivery_at(self, time: datetime) -> Imported | None:
-        """The one that holds at this time."""
-        earlier = [one for one in self.deliveries() if one.stands and one.load.valid_from <= time]
-        return max(earlier, key=lambda one: one.load.valid_from, default=None)
+    def standing(self) -> list[TableLoad]:
+        """The deliveries that are part of the history, in the order of their dates."""
+        loads = (one.load for one in self.deliveries() if one.stands)
+        return sorted(loads, key=lambda load: load.valid_from)
 
     def diffs(self, since: datetime, until: datetime | None = None) -> list[Diff]:
-        """For each table, from its state at one time to that at another, or to its open rows."""
-        return [Diff.between(h, since, until or OPEN_TIME - TICK) for h in self.tables.values()]
+        """For each table, the changes from one time on. `until` is exclusive."""
+        return [Diff.between(h, since, until or OPEN_TIME) for h in self.tables.values()]
 
     def diffs_at(self, date: datetime) -> list[Diff]:
         """For each table, the changes of the delivery with this date."""
-        return self.diffs(date - TICK, date)
+        return self.diffs(date, date + TICK)
 
     def undo_preview(self, last: Imported) -> tuple[list[str], list[Diff]]:
         """What undoing the last delivery takes back, with notes where the rows do not tell."""

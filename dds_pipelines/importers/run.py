@@ -173,11 +173,9 @@ class _Session:
             run = self.worker.attempt(run, partial(self._work, delivery), config_hash)
         except BaseException:
             with suppress(psycopg.Error):
-                self._note_end(self.worker.ledger.get(run.id))
+                self._conclude(delivery, self.worker.ledger.get(run.id))
             raise
-        self._note_end(run)
-        if run.state is State.CANCELLED and delivery.in_inbox:
-            self.importer.give_up(self.worker.ledger, delivery, [run], self.worker.clock())
+        self._conclude(delivery, run)
         return run
 
     def archive(self, delivery: Delivery) -> None:
@@ -189,10 +187,12 @@ class _Session:
         with suppress(psycopg.OperationalError):
             drop_claims(self.worker.ledger, self.worker.adopt(self._claimed), self.worker.clock())
 
-    def _note_end(self, run: Run) -> None:
-        """A run that died gets its line from the next one."""
+    def _conclude(self, delivery: Delivery, run: Run) -> None:
+        # A run that died gets its line from the next one.
         if run.started_at and run.finished_at and not has_died(run):
             self.logs.sla(run, self.worker.clock())
+        if run.state is State.CANCELLED and delivery.in_inbox:
+            self.importer.give_up(self.worker.ledger, delivery, [run], self.worker.clock())
 
     def _require_unlocked(self) -> None:
         if lock := self.inbox.current_lock():

@@ -72,6 +72,13 @@ class Deliveries:
         """In the order of their dates."""
         return self._select(f"{_STANDING} ORDER BY valid_from")
 
+    def unfinished(self) -> TableLoad | None:
+        """The last delivery, if it was broken off and can be undone."""
+        query = f"""{_STANDING} AND loaded_at = {{at}} AND NOT EXISTS (SELECT FROM dds.deliveries
+                    WHERE history_id = {{id}} AND replaced_at = {{at}} AND NOT can_return)"""
+        found = self._select(query, at=self.history.latest_stamp)
+        return found[0] if found and self.history.unfinished else None
+
     def replaced_by(self, loaded_at: datetime) -> TableLoad | None:
         found = self._select("history_id = {id} AND replaced_at = {at}", at=loaded_at)
         return next(iter(found), None)

@@ -13,13 +13,13 @@ from dds_pipelines.importers.history.table import KEY, History, stored_name
 TICK = timedelta(microseconds=1)
 _FETCHED_ROWS = 2000
 
-# The versions that hold at one time, and not at the other. Each has an index.
+# The versions that hold just before one time, and not just before the other. Each has an index.
 # IS TRUE keeps the planner from also scanning all that the other index has up to that time.
 _ENDED = """SELECT * FROM {table} WHERE {is_closed}
-            AND "ValidTo" > {since} AND "ValidTo" <= {until}
-            AND ("ValidFrom" <= {since}) IS TRUE"""
-_BEGUN = """SELECT * FROM {table} WHERE "ValidFrom" > {since} AND "ValidFrom" <= {until}
-            AND ("ValidTo" > {until} OR "ValidTo" = {open})"""
+            AND "ValidTo" >= {since} AND "ValidTo" < {until}
+            AND ("ValidFrom" < {since}) IS TRUE"""
+_BEGUN = """SELECT * FROM {table} WHERE "ValidFrom" >= {since} AND "ValidFrom" < {until}
+            AND ("ValidTo" >= {until} OR "ValidTo" = {open})"""
 _KEY = "coalesce(n.{key}, o.{key})"
 _CHANGE = """CASE WHEN o.{key} IS NULL THEN 'added' WHEN n.{key} IS NULL THEN 'removed'
              ELSE 'changed' END"""
@@ -64,14 +64,14 @@ class Diff:
 
     @classmethod
     def between(cls, history: History, since: object, until: object) -> "Diff":
-        """From the table as of one time to the table as of a later one."""
+        """What the deliveries from `since` up to, but not including, `until` have changed."""
         sides = (history.compose(side, since=since, until=until) for side in (_ENDED, _BEGUN))
         return cls(history, *sides)
 
     @classmethod
     def at(cls, history: History, date: datetime) -> "Diff":
         """The changes of the delivery with this date."""
-        return cls.between(history, date - TICK, date)
+        return cls.between(history, date, date + TICK)
 
     def _query(self, statement: str, among: sql.Composable | None = None) -> sql.Composed:
         """`statement` may name the joined `pairs` of versions, and their `fields`."""

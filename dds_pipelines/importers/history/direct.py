@@ -74,6 +74,8 @@ def write_directly(
         rows = binary_rows(arrays, [types[name] for name in columns])
         return _Encoded(batch, columns, text_rows(arrays) if rows is None else rows)
 
+    # From here on another thread parses, and cannot use the memory that this one has freed.
+    pa.default_memory_pool().release_unused()
     # The server has the most to do, so it must never wait for a batch to be encoded.
     with closing(prefetch(map(encode, batches), ahead=_BATCHES_AHEAD)) as ahead:
         for batch, columns, rows in ahead:

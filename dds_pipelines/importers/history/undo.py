@@ -47,7 +47,7 @@ def undo(history: History, load: TableLoad, now: datetime, user: str, scratch: P
 def changes_of(history: History, load: TableLoad) -> Diff:
     """What undoing the last delivery takes back. Of an adoption, these are only the open rows."""
     if load.is_adoption:
-        return Diff.between(history, "-infinity", load.valid_from)
+        return Diff.between(history, "-infinity", "infinity")
     replaced = Deliveries(history).replaced_by(load.loaded_at)
     if replaced is None:
         return Diff.at(history, load.valid_from)

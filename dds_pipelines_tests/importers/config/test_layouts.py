@@ -212,11 +212,8 @@ def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2
     )
     (result,) = dds("import", "run", "sor2importer", latest, "--json").json["deliveries"]
     assert all(table["unchanged"] == table["rows"] > 0 for table in result["tables"])
-
-
-def test_the_demo_goes_on_after_a_long_pause(sor2, dds):
-    for days in (0, 140):
-        sor.top_up(sor2.project_folder, datetime(2025, 3, 1, 12, tzinfo=UTC) + timedelta(days=days))
+    # After a long pause, the demo takes steps that pass the guards.
+    sor.top_up(sor2.project_folder, now + timedelta(days=140))
     results = dds("import", "run", "sor2importer", "--json").json["deliveries"]
     assert all(result["state"] == "success" and not result["warnings"] for result in results)
 

@@ -40,7 +40,9 @@ def test_ten_real_snapshots_load_shuffled_and_read_back_by_their_dates(example, 
             file.stem[-10:],
         )
         assert sorted(example.sql(query, [f"{day} 00:00Z"])) == delivered
-        changes = dds("import", "diff", "register", "--to", day, "--json").json["changes"]
+        changes = dds("import", "diff", "register", "--to", f"{day}T00:01", "--json").json[
+            "changes"
+        ]
         kinds = [change["change"] for change in changes]
         assert tuple(map(kinds.count, ("added", "changed", "removed"))) == counts
 
@@ -256,6 +258,20 @@ def test_a_transactional_delivery_that_dies_closes_nothing_and_is_completed_late
     stamp = register.run().json["deliveries"][0]["valid_from"]
     assert set(register.current("ValidFrom")) == {(datetime.fromisoformat(stamp),)}
     assert (len(register.current()), len(register.select(["Id"]))) == (40, 90)
+
+
+def test_half_a_delivery_that_is_set_aside_shows_until_the_next_takes_it_back(register, dds):
+    register.properties("transaction.chunksize=10")
+    register.load(many(20))
+    before = register.everything()
+    register.project.sql("""ALTER TABLE register."Units"
+        ADD CONSTRAINT stop CHECK (("Id", "Name") <> ('15', 'new'))""")
+    register.deliver(many(20, "new"), "transactional_1.zip")
+    assert register.run().code == 1 and register.everything() != before
+    register.unlock("--reject", "transactional_1.zip")
+    assert "only a part of it" in dds("status").out
+    assert "has been taken back" in register.load(many(20))["warnings"][0]
+    assert register.everything() == before and "only a part" not in dds("status").out
 
 
 def test_rows_that_the_database_drops_in_silence_fail_the_count(register):

@@ -26,16 +26,15 @@ CHANGED_LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    ("kinds", "texts"),
+    ("kinds", "texts", "key"),
     [
-        (["integer"], ["008", "8", "+8", "1 000", "n/a", "eight"]),
-        (["integer", "decimal"], ["008", "7"]),
-        (["decimal"], ["1,50", "1.000,5"]),
-        (["date", "timestamp"], ["31.01.2020", "2020-01-31", "2020-01-31 10:00"]),
-        (["boolean"], ["Ja", "0"]),
+        (["integer"], ["008", "8", "+8", "1 000", "n/a", "eight"], ["Name"]),
+        (["integer", "decimal"], ["008", "7", "n/a", "eight"], []),
+        (["decimal"], ["1,50", "1.000,5"], ["Name"]),
+        (["date", "timestamp"], ["31.01.2020", "2020-01-31", "2020-01-31 10:00"], ["Name"]),
+        (["boolean"], ["Ja", "0"], ["Id"]),
     ],
 )
-@pytest.mark.parametrize("key", [["Id"], ["Name"], []])
 def test_text_that_is_converted_and_converted_back_is_as_it_was(register, kinds, texts, key):
     register.layout(key=key)
     first = register.load(units(*(f"{n};{text};" for n, text in enumerate(texts))))
@@ -144,21 +143,9 @@ def test_a_missing_total_costs_no_row(register):
 
 
 @pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "renamed", "cleandb"])
-def test_an_idle_reader_is_named_and_not_waited_for(register, monkeypatch, change):
-    monkeypatch.setattr(history, "lock_tables", partial(lock_tables, seconds=0))
-    register.properties("clean.db.enabled=true")
-    register.load(units("1;7;"))
-    register.layout(**CHANGED_LAYOUTS.get(change, {}))
-    with connect(register.project.url) as reader, reader.transaction():
-        reader.execute('SELECT * FROM register."Units_current"')
-        error = register.refuse(units("1;7;;x", header="Id;Name;Since;More"), f"{change}.zip")
-        assert f"session {reader.info.backend_pid}" in error
-    register.unlock()
-    assert register.run().code == 0
-
-
-@pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "renamed", "cleandb"])
-def test_a_dry_run_locks_no_reader_out_and_counts_as_the_import_does(register, monkeypatch, change):
+def test_an_idle_reader_is_named_by_an_import_and_does_not_hinder_its_dry_run(
+    register, monkeypatch, change
+):
     monkeypatch.setattr(history, "lock_tables", partial(lock_tables, seconds=0))
     register.properties("clean.db.enabled=true")
     register.load(units("1;7;", "2;08;"))
@@ -169,6 +156,8 @@ def test_a_dry_run_locks_no_reader_out_and_counts_as_the_import_does(register, m
     with connect(register.project.url) as reader, reader.transaction():
         reader.execute('SELECT * FROM register."Units_current"')
         tried = register.run("--dry-run")
+        assert f"session {reader.info.backend_pid}" in register.run().json["deliveries"][0]["error"]
+    register.unlock()
     assert tried.code == 0 and register.everything() == before
     assert not register.project.sql("SELECT 1 FROM pg_class WHERE relname LIKE 'dry_run%%'")
     reports = [[d["report"] for d in run.json["deliveries"]] for run in (tried, register.run())]

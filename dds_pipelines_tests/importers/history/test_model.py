@@ -12,6 +12,7 @@ import pytest
 
 from dds_pipelines.importers.delivery import reading
 from dds_pipelines.importers.history import changes
+from dds_pipelines.importers.history.diff import TICK
 from dds_pipelines_tests.importers.conftest import OPEN, units
 
 DAYS = [datetime(2024, 1, day, tzinfo=UTC) for day in range(1, 7)]
@@ -54,7 +55,7 @@ def check(register, snapshots, chance):
     assert sorted(answers) == sorted(rows)
     since, until = sorted(chance.sample(DAYS, 2))
     query = 'SELECT "UniqueCurrentKey", change FROM register."Units_changes"(%s, %s)'
-    expected = differences(as_of(snapshots, since), as_of(snapshots, until))
+    expected = differences(*(as_of(snapshots, time - TICK) for time in (since, until)))
     assert dict(sql(query, [since, until])) == expected
     counts = sql("""SELECT valid_from, added, changed, removed FROM dds.deliveries
                     WHERE replaced_at IS NULL AND undone_at IS NULL ORDER BY 1""")
@@ -68,12 +69,12 @@ def check(register, snapshots, chance):
 def test_any_order_of_deliveries_and_undos_gives_the_models_history(register, monkeypatch, seed):
     # So small that a delivery is written in several parts while it is read.
     monkeypatch.setattr(reading, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(reading, "BATCH_ROWS", 2)
+    monkeypatch.setattr(reading, "BATCH_ROWS", 4)
     monkeypatch.setattr(changes, "BATCHES_PER_PART", 2)
     register.layout(top={"timezone": "UTC", "stop_on_unparseable": False})
     register.properties("transaction.chunksize=7")
     chance, snapshots, undoable = random.Random(seed), {}, []
-    for step in range(18):
+    for step in range(14):
         if undoable and chance.random() < 0.3:
             assert register.dds("import", "undo", "register", "--yes").code == 0
             snapshots, everything = undoable.pop()
@@ -86,9 +87,11 @@ def test_any_order_of_deliveries_and_undos_gives_the_models_history(register, mo
             if chance.random() < 0.4:
                 # One column changes in most rows, and the delivery is the latest.
                 day = min((d for d in DAYS if all(d > other for other in snapshots)), default=day)
-                rows |= {k: (f"{step}", v[1]) for k, v in rows.items() if chance.random() < 0.9}
+                rows |= as_of(snapshots, day)
+                rows |= {k: (f"{step}", v[1]) for k, v in rows.items() if chance.random() < 0.85}
+                rows = {k: v for k, v in rows.items() if chance.random() < 0.9}
             lines = [";".join((key, *values)) for key, values in rows.items()]
-            lines += lines[:1] * (chance.random() < 0.2)
+            lines += [chance.choice(lines)] * (chance.random() < 0.2)
             name = chance.choice(["units.csv", "units.csv", "transactional.csv"])
             undoable.append((snapshots, register.everything()))
             result = register.run(

@@ -35,8 +35,10 @@ def test_diff_dry_run_function_and_history_agree_field_by_field(register, dds):
     ]
     query = """SELECT * FROM register."Units_changes"('2024-01-15', 'infinity') ORDER BY 1, 3"""
     assert register.project.sql(query) == listed
-    text = dds("import", "diff", "register", "--from", "2024-01-01", "--limit", "1").out
+    text = dds("import", "diff", "register", "--from", "2024-02-01", "--limit", "1").out
     assert '~ 2\n    Name: "old" -> "new"' in text and "2 more rows" in text
+    text = dds("import", "diff", "register", "--from", "2024-01-01", "--to", "2024-02-01").out
+    assert "3 added, 0 changed" in text and "2024-02-01.csv is left out" in text
     versions = dds("import", "history", "register", "units", "2", "--json").json["versions"]
     assert [(v["valid_to"], v["delivery"], v["fields"]["Name"]) for v in versions] == [
         ("2024-02-01T00:00:00+00:00", "2024-01-01.csv", "old"),
