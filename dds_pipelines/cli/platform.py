@@ -3,6 +3,7 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,7 +32,7 @@ def init(
 
     project_folder = create_project(directory, DEMO if demo else None)
     top_up(project_folder, utc_now())
-    text = f"Created {project_folder.root}. Start it with: dds --project {directory} up"
+    text = f"Created {project_folder.root}. Start it with: dds --project {quote(str(directory))} up"
     invocation(context).answer({"project": project_folder.root}, text)
 
 
