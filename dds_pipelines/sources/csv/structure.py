@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from dds_pipelines.core.errors import BadData
@@ -155,8 +155,14 @@ class _Reading:
     def merit(self) -> tuple[int, ...]:
         if self.header is None:
             return ()
-        reach = self.header.reach
-        fitting = sum(len(row.cells) >= reach >= row.reach for row in self.body)
+        # A title of two cells may have been taken for the header that stands below it.
+        words = takewhile(lambda row: not re.match(r"\W*\d", row.cells[0]), self.body[:10])
+        reaches = {self.header.reach, *(row.reach for row in words)}
+        fitting = max(
+            sum(len(row.cells) >= reach >= row.reach for row in self.body)
+            for reach in reaches
+            if reach >= self.header.reach
+        )
         return self.header.known(self.expected), len(self.header.cells) > 1, fitting
 
     def dialect(self) -> Dialect:
