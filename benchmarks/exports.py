@@ -108,21 +108,25 @@ class Workload:
             self._zipping("DuckDB \\| zip -1", duckdb, layout),
         ]
 
-    def to_parquet(self, job: str, rows: int, peers: dict[str, str]) -> list[Contender]:
-        """Both write decimal(38, 18), sorted by series and time."""
+    def to_parquet(self, job: str, rows: int) -> list[Contender]:
+        """All write the same rows of decimal(38, 18), sorted by series and time."""
+        types = [pa.string(), pa.string(), pa.timestamp("us", "UTC"), pa.decimal128(38, 18)]
+        schema = pa.schema(zip(["point", "variety", "timestamp", "value"], types, strict=True))
+        tables: list[pa.Table] = []
 
         def verify() -> str:
             (path,) = self.output.glob("*.parquet")
-            table = pyarrow.parquet.read_table(path)
-            found = [len(table), pc.sum(table["value"]).as_py(), table.column_names]
-            assert found == [rows, self.totals[1], ["point", "variety", "timestamp", "value"]], (
-                found
-            )
+            tables[1:] = [table := pyarrow.parquet.read_table(path).cast(schema)]
+            assert [len(table), pc.sum(table["value"]).as_py()] == [rows, self.totals[1]]
+            assert table.equals(tables[0])
             return f"{path.stat().st_size / 1e6:.0f} MB"
 
-        commands: dict[str, Any] = {"dds": dds(self.project, "export", "run", job, *RANGE)}
-        for name, way in peers.items():
-            commands[name] = [peer_python(), DUCKDB, self.url, way, self.output / "peer.parquet"]
+        peer = [peer_python(), DUCKDB, self.url, job, self.output / "peer.parquet"]
+        commands: dict[str, Any] = {
+            "dds": dds(self.project, "export", "run", job, *RANGE),
+            "DuckDB": peer,
+            "DuckDB, unchecked": [*peer, "unchecked"],
+        }
         return [Contender(name, line, self.clear, verify) for name, line in commands.items()]
 
     def clear(self) -> None:
@@ -204,19 +208,12 @@ def files(stage: Bench) -> None:
 def parquet(stage: Bench) -> None:
     work = Workload(stage, STANDARD)
     title = f"Export, {work.rows:,} values of 200 series"
-    contenders = work.to_parquet("parquet", work.rows, {"DuckDB": "parquet"})
-    stage.compare(f"{title}, to Parquet", contenders)
-    peers = {"DuckDB, by the zone's clock": "hours", "DuckDB, by UTC": "utc-hours"}
-    contenders = work.to_parquet("hours", work.rows // 4, peers)
-    stage.compare(f"{title}, as hourly sums to Parquet", contenders)
+    stage.compare(f"{title}, to Parquet", work.to_parquet("parquet", work.rows))
+    stage.compare(f"{title}, as hourly sums to Parquet", work.to_parquet("hours", work.rows // 4))
 
 
 def database(stage: Bench) -> None:
-    for values in (400_000, 4_000_000):
-        _to_database(stage, Workload(stage, replace(STANDARD, values=values)))
-
-
-def _to_database(stage: Bench, work: Workload) -> None:
+    work = Workload(stage, replace(STANDARD, values=4_000_000))
     ours = dds(work.project, "export", "run", "staging", *RANGE)
     rows = """SELECT 'staging', 'meters', station, code, ts, value
               FROM readings JOIN series ON id = series_id ORDER BY series_id, ts"""

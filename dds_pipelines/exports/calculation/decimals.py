@@ -18,7 +18,7 @@ Units: TypeAlias = npt.NDArray[Any]
 
 _INT64_DIGITS = 18
 # What a spreadsheet or a float can hold.
-_QUOTIENT_DIGITS = 15
+_FLOAT_DIGITS = 15
 _MOST_PLACES_ADDED = 12
 _POWERS = 10 ** np.arange(_INT64_DIGITS + 1)
 
@@ -36,6 +36,8 @@ class Decimals:
         if not len(numbers):
             return cls(np.empty(0, np.int64), np.empty(0, np.int64))
         numbers = to_decimal(numbers)
+        if (scale := _common_scale(numbers)) is not None:
+            return cls(_units_at(numbers, scale), np.full(len(numbers), scale, np.int32))
         data, offsets = bytes_of(numbers).to_pybytes(), offsets_of(numbers)
         offsets = offsets - offsets[0]
         points = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("."))
@@ -45,7 +47,7 @@ class Decimals:
             points_before = np.searchsorted(points, offsets)
             rows, scales = np.flatnonzero(np.diff(points_before)), np.zeros(len(numbers), np.int64)
             scales[rows] = offsets[rows + 1] - points - 1
-        digits = text_array((offsets - points_before).astype(np.int32), data.replace(b".", b""))
+        digits = text_array((offsets - points_before).astype(np.int32), data.translate(None, b"."))
         try:
             return cls(np.asarray(digits.cast(pa.int64())), scales)
         except pa.ArrowInvalid:
@@ -84,7 +86,7 @@ class Decimals:
         sizes = abs(_with_room(self.units, 1))
         whole = sizes // counts
         digits = np.searchsorted(_POWERS, np.minimum(whole, _POWERS[-1]).astype(np.int64), "right")
-        places = np.clip(_QUOTIENT_DIGITS - digits, 0, _MOST_PLACES_ADDED)
+        places = np.clip(_FLOAT_DIGITS - digits, 0, _MOST_PLACES_ADDED)
         rest = _with_room(sizes % counts, 4 * 10**_MOST_PLACES_ADDED) * _POWERS[places]
         units = whole * _POWERS[places] + (2 * rest + counts) // (2 * counts)
         for step in (8, 4, 2, 1):
@@ -93,6 +95,11 @@ class Decimals:
         return Decimals(np.where(self.units < 0, -units, units), self.scales + places)
 
     def text(self) -> pa.Array:
+        scales, is_short = self.scales, _with_room(self.units, 5).dtype != object
+        # Arrow writes an exponent beyond six places.
+        if is_short and len(scales) and scales.min() == scales.max() <= 6:
+            units = pa.array(self.units).view(pa.decimal64(_INT64_DIGITS, int(scales[0])))
+            return units.cast(pa.string())
         sizes = abs(_with_room(self.units, 1))
         digits = pa.array(list(map(str, sizes)) if sizes.dtype == object else sizes)
         text = digits.cast(pa.string())
@@ -109,6 +116,35 @@ class _PointAt:
     def __call__(self, digits: pa.Array) -> pa.Array:
         padded = pc.ascii_lpad(digits, self.scale + 1, "0")
         return pc.binary_replace_slice(padded, -self.scale, -self.scale, ".")
+
+
+def as_decimal128(numbers: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Plain numbers as a type that holds them, or None where that takes Arrow's slower cast."""
+    if numbers.null_count or not numbers or (scale := _common_scale(numbers)) is None:
+        return None
+    if not 0 <= kind.scale - scale <= _INT64_DIGITS or kind.byte_width != 16:
+        return None
+    units, factor = _units_at(numbers, scale), 10 ** (kind.scale - scale)
+    words = np.empty((len(units), 2), np.int64)
+    words[:, 0] = low = units * factor
+    # The product has under 33 digits, so a float tells exactly how often it has wrapped round.
+    words[:, 1] = np.rint((units * float(factor) - low) * 2.0**-64) - (low < 0)
+    return pa.Array.from_buffers(kind, len(units), [None, pa.py_buffer(words)])
+
+
+def _common_scale(numbers: pa.Array) -> int | None:
+    """Of numbers without an exponent, if all have the same and are short enough for a float."""
+    offsets, first = offsets_of(numbers), numbers[0].as_py()
+    lengths, scale = np.diff(offsets), len(first.partition(".")[2])
+    if not scale or lengths.min() <= scale or lengths.max() > _FLOAT_DIGITS + 1:
+        return None
+    signs = np.frombuffer(numbers.buffers()[2], np.uint8).take(offsets[1:] - (scale + 1))
+    return scale if (signs == ord(".")).all() else None
+
+
+def _units_at(numbers: pa.Array, scale: int) -> Units:
+    """The nearest float to 15 digits is off by less than a quarter of the last, so it is exact."""
+    return np.rint(np.asarray(numbers.cast(pa.float64())) * 10.0**scale).astype(np.int64)
 
 
 def is_finite(values: pa.Array) -> Mask:

@@ -1,7 +1,10 @@
 """Gives sorted series a longer interval. A bucket without all its inputs gets no value."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +14,25 @@ from dds_pipelines.exports.config.calculation_spec import Function
 from dds_pipelines.exports.series.clocks import SECOND
 from dds_pipelines.exports.series.findings import Findings, Oddity
 from dds_pipelines.exports.series.grid import Grid, Grids
+from dds_pipelines.exports.series.parallel import THREADS, in_order
 from dds_pipelines.exports.series.readings import Mask, Numbers, Readings, joined
 
 # How late a meter may stamp a value that is still meant for the start of its slot.
 _JITTER = 60 * SECOND
 _UFUNCS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+
+
+class _Buckets(NamedTuple):
+    """Buckets as far as one tile holds them."""
+
+    # Each has the time of its last value.
+    results: Readings
+    counts: Numbers
+    surpluses: Numbers
+    first_times: Numbers
+
+    def part(self, start: int, end: int | None = None) -> "_Buckets":
+        return _Buckets(self.results.part(start, end), *(some[start:end] for some in self[1:]))
 
 
 class Aggregator:
@@ -28,36 +45,50 @@ class Aggregator:
         self._findings = findings
 
     def __call__(self, tiles: Iterable[Readings]) -> Iterator[Readings]:
-        """A tile's last bucket may go on in the next, where its result so far is the first row."""
-        carried: Readings | None = None
-        count = surplus = 0
-        for tile in tiles:
-            rows = joined([carried, tile]) if carried else tile
-            slots = self._buckets.slots(rows.times)
-            starts = np.flatnonzero(~_repeats(rows.series, slots))
-            counts = np.diff(starts, append=len(rows))
-            lasts, surpluses = starts + counts - 1, self._surpluses(rows, starts)
-            if carried:
-                counts[0], surpluses[0] = counts[0] + count - 1, surpluses[0] + surplus
-            if self._function == "last":
-                values = rows.values.take(lasts)
-            else:
-                values = Decimals.parse(rows.values).reduced(_UFUNCS[self._function], starts).text()
-            qualities = merged(rows.qualities, starts)
-            results = Readings(rows.series[lasts], rows.times[lasts], values, None, qualities)
-            carried, count, surplus = results.part(-1), counts[-1], surpluses[-1]
-            yield self._finished(results.part(0, -1), counts[:-1], surpluses[:-1])
+        """Tiles are reduced side by side. The last bucket of one may go on in the next."""
+        carried: _Buckets | None = None
+        with ThreadPoolExecutor(THREADS, "resample") as pool:
+            tasks = (partial(self._reduced, tile) for tile in tiles)
+            for buckets in in_order(pool, tasks, THREADS):
+                whole = self._continued(carried, buckets) if carried else buckets
+                yield self._finished(whole.part(0, -1))
+                carried = whole.part(-1)
         if carried:
-            yield self._finished(carried, np.array([count]), np.array([surplus]))
+            yield self._finished(carried)
+
+    def _reduced(self, rows: Readings) -> _Buckets:
+        starts = np.flatnonzero(~_repeats(rows.series, self._buckets.slots(rows.times)))
+        counts = np.diff(starts, append=len(rows))
+        lasts = starts + counts - 1
+        if self._function == "last":
+            values = rows.values.take(lasts)
+        else:
+            values = Decimals.parse(rows.values).reduced(_UFUNCS[self._function], starts).text()
+        qualities = merged(rows.qualities, starts)
+        results = Readings(rows.series[lasts], rows.times[lasts], values, None, qualities)
+        return _Buckets(results, counts, self._surpluses(rows, starts), rows.times[starts])
+
+    def _continued(self, last: _Buckets, following: _Buckets) -> _Buckets:
+        """Both as one. The results so far of a bucket that they share are reduced once more."""
+        first = following.part(0, 1)
+        seam = self._reduced(joined([last.results, first.results.at(first.first_times)]))
+        if len(seam.results) == 1:
+            counts, surpluses = last.counts + first.counts, last.surpluses + first.surpluses
+            results = seam.results.at(first.results.times)
+            last = _Buckets(results, counts, surpluses + seam.surpluses, last.first_times)
+            following = following.part(1)
+        numbers = map(np.concatenate, zip(last[1:], following[1:], strict=True))
+        return _Buckets(joined([last.results, following.results]), *numbers)
 
     def _surpluses(self, rows: Readings, starts: Numbers) -> Numbers:
         """How many values of each bucket share their slot with the value before."""
-        is_surplus = _repeats(rows.series, self._inputs.slots(rows.series, rows.times))
-        is_surplus &= self._inputs.is_regular[rows.series]
-        buckets = np.searchsorted(starts, np.flatnonzero(is_surplus), "right") - 1
+        found = np.flatnonzero(_repeats(rows.series, self._inputs.slots(rows.series, rows.times)))
+        found = found[self._inputs.is_regular[rows.series[found]]]
+        buckets = np.searchsorted(starts, found, "right") - 1
         return np.bincount(buckets, minlength=len(starts))
 
-    def _finished(self, results: Readings, counts: Numbers, surpluses: Numbers) -> Readings:
+    def _finished(self, buckets: _Buckets) -> Readings:
+        results, counts, surpluses, _ = buckets
         slots = self._buckets.slots(results.times)
         start, end = self._buckets.starts(slots), self._buckets.starts(slots + 1)
         inputs = self._inputs

@@ -23,7 +23,6 @@ from dds_pipelines.exports.sources.files.stated_units import (
 from dds_pipelines.exports.sources.timeline import is_about
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, Notation
-from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.headers import without_number
 from dds_pipelines.tabular.parsing import ColumnParser
 
@@ -79,12 +78,14 @@ class ColumnRoles:
         )
 
     def decimal(self) -> str | None:
-        """The decimal mark, if one column leaves it open and the others settle it."""
+        """The decimal mark, if the file settles it. The next download may have only 1,234."""
         columns = [self._cells(name).unique() for name in self.values]
-        if self._sample.options.decimal or not any(map(_is_in_doubt, columns)):
+        fits = {mark: [_parsed(c, mark).null_count for c in columns] for mark in ".,"}
+        best, other = sorted(fits, key=lambda mark: sum(fits[mark]))
+        if self._sample.options.decimal or sum(fits[best]) == sum(fits[other]):
             return None
-        misfits = {mark: sum(_parsed(c, mark).null_count for c in columns) for mark in ".,"}
-        return None if misfits["."] == misfits[","] else min(misfits, key=misfits.__getitem__)
+        is_mixed = any(own > others for own, others in zip(fits[best], fits[other], strict=True))
+        return None if is_mixed else best
 
     def varieties(self) -> Iterator[Variety]:
         if self.variety_columns:
@@ -251,14 +252,6 @@ class ColumnRoles:
         return above or unit_in_titles(self._sample)
 
 
-def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
+def _parsed(text: pa.Array, mark: str) -> pa.Array:
     notation = Notation.model_validate({"decimal": mark})
     return ColumnParser(Column("value", "decimal"), notation).parse(text).values
-
-
-def _is_in_doubt(text: pa.Array) -> bool:
-    try:
-        _parsed(text, None)
-    except Ambiguous:
-        return True
-    return False

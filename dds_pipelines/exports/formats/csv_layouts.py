@@ -20,10 +20,9 @@ import pyarrow.compute as pc
 from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_text import CsvText
 from dds_pipelines.exports.formats.layouts import Wide, WideRows, distinct, header_of, places_among
-from dds_pipelines.exports.formats.protocol import THREADS
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.series.extraction import Extract
-from dds_pipelines.exports.series.parallel import in_order
+from dds_pipelines.exports.series.parallel import THREADS, in_order
 from dds_pipelines.exports.series.readings import Numbers, Readings
 from dds_pipelines.tabular.arrays import bytes_of
 

@@ -1,6 +1,6 @@
 """Writes an export as Parquet, with exact decimals."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dds_pipelines.exports.calculation.decimals import as_decimal128
 from dds_pipelines.exports.config.target_spec import MOST_PRECISION, DecimalType
 from dds_pipelines.exports.formats.layouts import Wide, WideRows, header_of
 from dds_pipelines.exports.formats.manifest import manifest, metadata_of
-from dds_pipelines.exports.formats.protocol import THREADS, DoesNotFit, numbers_of
+from dds_pipelines.exports.formats.protocol import DoesNotFit, numbers_of
 from dds_pipelines.exports.series.extraction import Extract
-from dds_pipelines.exports.series.parallel import in_order
+from dds_pipelines.exports.series.parallel import THREADS, in_order
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.tabular.arrays import bytes_of, offsets_of
 from dds_pipelines.tabular.numbers import normalized
@@ -29,6 +30,8 @@ _USUAL = DecimalType(precision=38, scale=18)
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 # A row group of the wide layout. Each costs memory for every column until the file is closed.
 _WIDE_CELLS = 2_000_000
+# Statistics have a cost for each such piece, and the default is 1,024.
+_ROWS_AT_ONCE = 20_000
 
 
 class _TooNarrow(DoesNotFit):
@@ -72,7 +75,10 @@ class _Table:
                 types[column] = self._number
         else:
             types = [_TEXT, _TEXT, self._stamp, self._number, pa.string()]
-        self._schema = pa.schema(zip(self._header, types, strict=False))
+        # Only values and flags can be null.
+        keys = 1 if self._wide else 3
+        fields = enumerate(zip(self._header, types, strict=False))
+        self._schema = pa.schema(pa.field(*field, nullable=n >= keys) for n, field in fields)
         self._names = [
             pa.array([getattr(s, n) for s in extract.series]) for n in ("point", "variety")
         ]
@@ -85,24 +91,30 @@ class _Table:
             use_dictionary=[name for name in self._header if name not in {"timestamp", *numbers}],
             column_encoding={"timestamp": "DELTA_BINARY_PACKED"},
             write_statistics=["point", "variety", "timestamp"],
+            write_batch_size=_ROWS_AT_ONCE,
         )
         with (
             writer,
             ThreadPoolExecutor(THREADS, "parquet") as pool,
+            ThreadPoolExecutor(1, "parquet writer") as one_thread,
             closing(in_order(pool, self._tasks(), THREADS)) as batches,
         ):
-            group: list[pa.RecordBatch] = []
-            for batch in batches:
-                group.append(batch)
-                if not self._wide or sum(map(len, group)) * self._wide.width >= _WIDE_CELLS:
-                    writer.write_table(pa.Table.from_batches(group))
-                    group = []
-            if group:
-                writer.write_table(pa.Table.from_batches(group))
+            writes = (partial(writer.write_table, group) for group in self._row_groups(batches))
+            deque(in_order(one_thread, writes, 0 if self._wide else 2), maxlen=0)
             described = {"manifest": manifest(self._extract, now, about)} | metadata_of(
                 self._extract
             )
             writer.add_key_value_metadata({f"dds.{key}": text for key, text in described.items()})
+
+    def _row_groups(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+        group: list[pa.RecordBatch] = []
+        for batch in batches:
+            group.append(batch)
+            if not self._wide or sum(map(len, group)) * self._wide.width >= _WIDE_CELLS:
+                yield pa.Table.from_batches(group)
+                group = []
+        if group:
+            yield pa.Table.from_batches(group)
 
     def _tasks(self) -> Iterator[Callable[[], pa.RecordBatch]]:
         for tile in self._extract.tiles():
@@ -114,10 +126,12 @@ class _Table:
     def _by_value(self, tile: Readings) -> pa.RecordBatch:
         # Each row group stores its dictionaries, so they hold only its own series.
         first, last = tile.series[0], tile.series[-1]
-        places = tile.series - first
-        columns = [
-            names[first : last + 1].dictionary_encode().take(places) for names in self._names
-        ]
+        sizes = np.diff(np.searchsorted(tile.series, np.arange(first, last + 2, dtype=np.int32)))
+        columns = []
+        for names in self._names:
+            own = names[first : last + 1].dictionary_encode()
+            rows = np.repeat(np.asarray(own.indices), sizes)
+            columns.append(pa.DictionaryArray.from_arrays(rows, own.dictionary, safe=False))
         columns += [pa.array(tile.times, self._stamp), self._numbers(tile)]
         if self._extract.has_quality:
             columns.append(tile.flags_or_null())
@@ -151,7 +165,8 @@ class _Table:
                     f"it, which decimal({precision}, {scale}) cannot hold. "
                     "Raise `parquet.precision` or `parquet.scale` in the target."
                 )
-        return values.cast(self._number)
+        numbers = as_decimal128(values, self._number)
+        return values.cast(self._number) if numbers is None else numbers
 
 
 def _digits(values: pa.Array) -> tuple[int, int]:

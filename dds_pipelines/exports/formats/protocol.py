@@ -1,6 +1,5 @@
 """What every file format offers."""
 
-import os
 from collections.abc import Mapping
 from datetime import datetime
 from typing import IO, Any, Protocol
@@ -11,8 +10,6 @@ from dds_pipelines.core.errors import PermanentError
 from dds_pipelines.exports.series.extraction import Extract
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.tabular.arrays import bytes_of, keep, mask_of
-
-THREADS = min(os.cpu_count() or 1, 3)
 
 
 class DoesNotFit(PermanentError):

@@ -20,11 +20,12 @@ from xlsxwriter.utility import xl_col_to_name
 from dds_pipelines.exports.formats.csv_layouts import Task
 from dds_pipelines.exports.formats.layouts import Wide, header_of
 from dds_pipelines.exports.formats.manifest import describe_series, summary
-from dds_pipelines.exports.formats.protocol import THREADS, DoesNotFit, numbers_of
+from dds_pipelines.exports.formats.protocol import DoesNotFit, numbers_of
 from dds_pipelines.exports.formats.timestamps import Stamps
 from dds_pipelines.exports.formats.zip import Members
 from dds_pipelines.exports.series.clocks import DAY, SECOND
 from dds_pipelines.exports.series.extraction import Extract
+from dds_pipelines.exports.series.parallel import THREADS
 from dds_pipelines.exports.series.readings import Numbers, Readings
 from dds_pipelines.tabular.arrays import bytes_of, map_distinct, mask_of, offsets_of
 

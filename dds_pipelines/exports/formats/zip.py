@@ -17,9 +17,8 @@ from isal import isal_zlib
 from dds_pipelines.exports.config.target_spec import CsvFormat
 from dds_pipelines.exports.formats.csv_layouts import Task, data_csv
 from dds_pipelines.exports.formats.manifest import manifest, metadata_files
-from dds_pipelines.exports.formats.protocol import THREADS
 from dds_pipelines.exports.series.extraction import Extract
-from dds_pipelines.exports.series.parallel import in_order
+from dds_pipelines.exports.series.parallel import THREADS, in_order
 
 _EMPTY_LAST_BLOCK = b"\x03\x00"
 # An extra field that readers skip. It holds the place of the ZIP64 sizes until those are known.

@@ -1,11 +1,14 @@
 """Work in threads whose results keep their order. Arrow, NumPy, ISA-L and libpq release the GIL."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future
 from typing import TypeVar
 
 T = TypeVar("T")
+
+THREADS = min(os.cpu_count() or 1, 3)
 
 
 def in_order(

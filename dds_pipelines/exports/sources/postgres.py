@@ -4,7 +4,6 @@ The server packs many values into each row of its answer. That spares both
 sides the cost per row, which is most of what even a binary COPY takes.
 """
 
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -21,7 +20,7 @@ from dds_pipelines.core.calendars import moment_at
 from dds_pipelines.core.errors import InvalidConfig, Problem, TransientError, Unreachable
 from dds_pipelines.exports.config.source_spec import DatabaseSource
 from dds_pipelines.exports.series.clocks import SECOND
-from dds_pipelines.exports.series.parallel import in_order
+from dds_pipelines.exports.series.parallel import THREADS, in_order
 from dds_pipelines.exports.series.readings import Readings, text_array
 from dds_pipelines.exports.sources.catalog import Series
 from dds_pipelines.exports.sources.request import Request, Watch
@@ -36,10 +35,9 @@ from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
 
 PACK_ROWS = 200_000
 PACK_BLOCKS = 2000
-_MOST_CONNECTIONS = 3
 # From this share of a table on, reading all of it beats any index.
 _LARGE_SHARE = 0.25
-# From this one on, it is cheaper to drop unwanted series after packing than row by row.
+# From this one on, it is cheaper to drop unwanted values after packing than row by row.
 _NEARLY_ALL = 0.95
 _YEAR_2000 = 946_684_800_000_000
 _NUMBERS = ("smallint", "integer", "bigint", "numeric", "real", "double precision")
@@ -47,14 +45,14 @@ _CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
 _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time zone"
 
 # A row for each series of a pack. Its head holds the series' place and its count of values.
-# An xid cannot be sorted, so the server groups by hashing. That keeps the rows in their order,
-# which decides between two values for one time; its sort would shuffle them.
+# The server must group by hashing. That keeps the rows in their order, which decides between two
+# values for one time; its sort would shuffle them. An xid cannot be sorted, which forces that.
 _SERIES = sql.SQL("""
     SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
            convert_to(numbers, 'UTF8') AS numbers, flags {pack}
     FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
                  string_agg(coalesce({number}, ''), E'\\n') AS numbers, {flags} AS flags
-          FROM ({rows}) AS chosen GROUP BY key {pack}, unsortable) AS grouped
+          FROM ({rows}) AS chosen GROUP BY key {pack} {unsortable}) AS grouped
     JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
 _FLAGS = r"convert_to(string_agg(translate(coalesce(flag, ''), E'\n', ' '), E'\n'), 'UTF8')"
 # A stream has a high cost per row, so there the server joins the series of each pack.
@@ -113,7 +111,7 @@ class PostgresReader:
         timeline, types = Timeline(self.spec, self.file, request), self._types(connection)
         if types.time == "date":
             TimeChecks(self.spec, self.file, timeline, "the database").refuse_dates()
-        return _Query(self._relation, self.spec, types, request, timeline)
+        return _Query(connection, self._relation, self.spec, types, request, timeline)
 
     def _packs(self, connection: Connection, query: "_Query") -> Generator[Readings, None, None]:
         blocks, share = self._blocks_to_scan(connection, query)
@@ -122,28 +120,31 @@ class PostgresReader:
             with closing(stream):
                 yield from (query.unpack([row]) for row in stream)
             return
-        count = min(os.cpu_count() or 1, _MOST_CONNECTIONS)
         idle: SimpleQueue[Connection] = SimpleQueue()
 
         def read_blocks(first: int) -> list[Readings]:
             helper = idle.get()
             try:
-                statement = query.of_blocks(first, picks_series=share < _NEARLY_ALL)
+                statement = query.of_blocks(first, picks_rows=share < _NEARLY_ALL)
                 rows = helper.execute(statement, binary=True).fetchall()
             finally:
                 idle.put(helper)
             return [query.unpack(sorted(rows))] if rows else []
 
         with ExitStack() as stack:
-            idle.put(connection)
+            helpers = [connection]
             shared = fetch_value(connection, "SELECT pg_export_snapshot()")
             # A login may be allowed one connection only.
             with suppress(Unreachable):
-                for _ in range(count - 1):
-                    idle.put(stack.enter_context(self._snapshot(shared)))
-            pool = stack.enter_context(ThreadPoolExecutor(count, "postgres"))
+                for _ in range(THREADS - 1):
+                    helpers.append(stack.enter_context(self._snapshot(shared)))
+            for helper in helpers:
+                # A range of blocks has one plan, so this is a cheaper way to force hashing.
+                helper.execute("SET LOCAL enable_sort = off; SET LOCAL enable_hashagg = on")
+                idle.put(helper)
+            pool = stack.enter_context(ThreadPoolExecutor(THREADS, "postgres"))
             tasks = (partial(read_blocks, first) for first in range(0, blocks, PACK_BLOCKS))
-            for packs in stack.enter_context(closing(in_order(pool, tasks, count + 1))):
+            for packs in stack.enter_context(closing(in_order(pool, tasks, THREADS + 1))):
                 yield from packs
 
     def _blocks_to_scan(self, connection: Connection, query: "_Query") -> tuple[int, float]:
@@ -213,6 +214,7 @@ class PostgresReader:
 class _Query:
     def __init__(
         self,
+        connection: Connection,
         relation: sql.Composable,
         spec: DatabaseSource,
         types: _Types,
@@ -224,7 +226,8 @@ class _Query:
         self.timeline, self.is_local = timeline, not zoned
         bounds = timeline.bounds(self.is_local)
         keys = sql.Literal([series.key for series in request.series])
-        self._keys = sql.SQL("{}::{}[]").format(keys, sql.SQL(types.series))
+        # Rendered once, since it is part of many statements.
+        self._keys = sql.SQL(f"{keys.as_string(connection)}::{types.series}[]")
         time = sql.Identifier(values.time_column)
         moment = sql.SQL("{}::{}").format(time, sql.SQL(_WITH_ZONE if zoned else _WITHOUT_ZONE))
         limits: list[Any] = [m if zoned else m.replace(tzinfo=None) for m in map(moment_at, bounds)]
@@ -233,19 +236,18 @@ class _Query:
             moment = sql.SQL("to_timestamp({}::float8 / {})").format(time, SECOND // unit)
             limits = [bounds[0] // unit, bounds[1] // unit + 1]
         self._has_flags = bool(values.quality_column)
-        self._in_span = sql.SQL("""
+        self._all = sql.SQL("""
             SELECT {key} AS key, {moment} AS moment, {value} AS value, {flag}::text AS flag,
                    '0'::xid AS unsortable
-            FROM {relation} WHERE {time} >= {start} AND {time} < {end}""").format(
+            FROM {relation} WHERE {time} IS NOT NULL""").format(
             key=sql.Identifier(values.series_column),
             time=time,
             moment=moment,
             value=sql.Identifier(values.value_column),
             flag=sql.Identifier(values.quality_column) if values.quality_column else sql.NULL,
             relation=relation,
-            start=limits[0],
-            end=limits[1],
         )
+        self._in_span = sql.SQL("{0} AND {1} >= {2} AND {1} < {3}").format(self._all, time, *limits)
         key = sql.Identifier(values.series_column)
         self.rows = sql.SQL("{} AND {} = ANY({})").format(self._in_span, key, self._keys)
 
@@ -255,9 +257,12 @@ class _Query:
             series=self._by_series(numbered.format(PACK_ROWS, self.rows), ", pack")
         )
 
-    def of_blocks(self, first: int, *, picks_series: bool) -> sql.Composed:
+    def of_blocks(self, first: int, *, picks_rows: bool) -> sql.Composed:
         blocks = sql.SQL("{} AND ctid >= {}::tid AND ctid < {}::tid")
-        chosen = self.rows if picks_series else self._in_span
+        chosen = self.rows if picks_rows else self._in_span
+        # Other types need converting, which an unwanted row must not fail.
+        if not picks_rows and self._types.time == _WITH_ZONE and self._types.holds_numbers:
+            chosen = self._all
         rows = blocks.format(chosen, f"({first},0)", f"({first + PACK_BLOCKS},0)")
         return self._by_series(rows)
 
@@ -280,6 +285,7 @@ class _Query:
         send = "timestamptz_send" if self._types.is_zoned else "timestamp_send"
         parts = {"send": sql.SQL(send), "number": sql.SQL(number), "keys": self._keys}
         parts["flags"] = sql.SQL(_FLAGS if self._has_flags else "NULL::bytea")
+        parts["unsortable"] = sql.SQL(", unsortable" if pack else "")
         return _SERIES.format(pack=sql.SQL(pack), rows=rows, **parts)
 
 
@@ -288,6 +294,7 @@ def _lines(packs: Sequence[bytes]) -> pa.Array:
     lines = b"\n".join(packs)
     ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
     text = lines.translate(None, b"\n")
-    offsets = np.empty(len(ends) + 2, np.int32)
-    offsets[0], offsets[1:-1], offsets[-1] = 0, ends - np.arange(len(ends)), len(text)
+    offsets = np.arange(-1, len(ends) + 1, dtype=np.int32)
+    np.subtract(ends, offsets[1:-1], out=offsets[1:-1], casting="unsafe")
+    offsets[0], offsets[-1] = 0, len(text)
     return text_array(offsets, text)

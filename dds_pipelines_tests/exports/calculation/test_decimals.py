@@ -6,7 +6,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dds_pipelines.exports.calculation.decimals import Decimals
+from dds_pipelines.exports.calculation.decimals import Decimals, as_decimal128
 
 UNITS = st.integers(-2000, 2000) | st.integers(-(2**63), 2**63) | st.integers(-(10**30), 10**30)
 NUMBERS = st.builds(
@@ -41,3 +41,15 @@ def test_a_mean_has_no_more_digits_than_it_needs():
     sums = Decimals.parse(pa.array(["0.50", "4.00", "-2", "100000.001", "0.0"]))
     means = sums.divided(np.array([4, 4, 3, 3, 7])).text().to_pylist()
     assert means == ["0.125", "1.00", "-0.666666666667", "33333.3336666667", "0.0"]
+
+
+@given(st.lists(st.integers(-(10**16), 10**16) | st.integers(-999, 999), min_size=1), st.data())
+def test_numbers_of_one_scale_keep_every_digit_on_their_way_through_floats(units, data):
+    scale, digits = data.draw(st.integers(0, 14)), data.draw(st.integers(13, 17))
+    units = [int(str(one)[:digits]) for one in (*units, 10**17 - 1, 1 - 10**17)]
+    numbers = [Decimal(one).scaleb(-scale) for one in units]
+    text = pa.array(["1", *map(plain, numbers)])[1:]
+    parsed = Decimals.parse(text)
+    assert (parsed.units.tolist(), parsed.text()) == (units, text)
+    typed = as_decimal128(text, pa.decimal128(38, 18))
+    assert typed.to_pylist() == numbers if typed else not scale or digits > 15
