@@ -54,6 +54,15 @@ class CopyDestination(ABC):
     def remove(self, table: CopiedTable, key: TenantYear) -> None:
         """Remove the slice, if it is there."""
 
+    def write_ahead(
+        self, table: CopiedTable, key: TenantYear, batches: list["pa.RecordBatch"]
+    ) -> bool:
+        """Take some rows of a coming `replace` already, unseen by readers, or return False."""
+        return False
+
+    def drop_drafts(self) -> None:  # noqa: B027
+        """Forget what was written ahead for slices that have not been replaced."""
+
     def interrupt(self) -> None:  # noqa: B027
         """Abort the running statement. Another thread calls it."""
 

@@ -1,19 +1,18 @@
-"""Reads slices of a staging table into a temporary file of Arrow batches, in one scan.
+"""Reads slices of a staging table as Arrow batches, in one scan.
 
 The server packs each column of a range of pages into one value. That spares Python the cost per
 row, which is most of what a COPY would take.
 """
 
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from dds_pipelines.core.allocation import reuse_freed_memory
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.copies.columns import (
     INSTANT,
@@ -25,7 +24,8 @@ from dds_pipelines.gateways.copies.columns import (
     CopiedTable,
     Misfit,
 )
-from dds_pipelines.gateways.refresh.spill_file import SpillFile
+from dds_pipelines.gateways.copies.destination import CopyDestination
+from dds_pipelines.gateways.copies.slice_buffer import SliceBuffer
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
     SOURCE_ID,
@@ -38,7 +38,11 @@ from dds_pipelines.gateways.staging.names import (
 from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.arrays import from_offsets, mask_of
 
-_PAGES, _LONG_VALUE_BYTES = 256, 4 * 2**20
+_PAGES, _LONG_VALUE_BYTES = 512, 4 * 2**20
+# Between texts. Where one holds this sign, NUL takes its place, which costs the server more.
+_SEPARATOR, _NUL = b"\x1f", b"\0"
+# A word that no decimal of a usable size holds.
+_BETWEEN_NUMBERS = -(2**15)
 _DAY = 86_400_000_000
 # From 1970 to PostgreSQL's year 2000, and from there to the years 1 and 10000.
 _EPOCH_DAYS, _FIRST_DAY, _END_DAY = 10_957, -730_119, 2_921_940
@@ -56,10 +60,16 @@ _FIXED = {
     TIMESTAMP: ("timestamp_send", ">i8", pa.timestamp("us")),
     INSTANT: ("timestamptz_send", ">i8", pa.timestamp("us", "UTC")),
 }
+# Once it has freed 16 MB in one piece, glibc keeps the memory of one scan for the next.
 _SESSION = """
+    SELECT length(repeat(repeat('x', 4096), 4096));
     SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL work_mem = '64MB';
     SET LOCAL enable_sort = off; SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off
 """
+
+
+class _HoldsSeparator(Exception):
+    """A text holds the sign that stands between texts."""
 
 
 def arrow_type(column: CopiedColumn) -> pa.DataType:
@@ -74,46 +84,48 @@ def arrow_type(column: CopiedColumn) -> pa.DataType:
 class StagedRows:
     """The rows of some slices of one table. Threads may fill it, and then read it, side by side."""
 
-    def __init__(self, table: CopiedTable, folder: Path, *, holds_nan: bool) -> None:
-        self.table, self._holds_nan = table, holds_nan
+    def __init__(self, table: CopiedTable, folder: Path, destination: CopyDestination) -> None:
+        # Arrow's own allocator hands each batch's memory back, and holds more for each thread.
+        pa.set_memory_pool(pa.system_memory_pool())
+        reuse_freed_memory()
+        self.table, self._destination, self._separator = table, destination, _SEPARATOR
         self.schema = pa.schema([(column.name, arrow_type(column)) for column in table.columns])
-        self._file = SpillFile(folder)
-        self._places: defaultdict[TenantYear, list[tuple[int, int, int]]] = defaultdict(list)
-        self._lock = threading.Lock()
+        self._buffer = SliceBuffer(folder, partial(destination.write_ahead, table))
+        self._prepared: set[Connection] = set()
 
     def close(self) -> None:
-        self._file.close()
+        self._buffer.close()
+        self._destination.drop_drafts()
 
     def batches(self, key: TenantYear) -> Iterator[pa.RecordBatch]:
-        for _, start, size in sorted(self._places[key]):
-            data = pa.py_buffer(b"".join(part for part, _ in self._file.chunks([(start, size, 0)])))
-            yield pa.ipc.read_record_batch(data, self.schema)
+        """The rows that the destination has not written ahead."""
+        return self._buffer.batches(key, self.schema)
 
     def scans(
-        self, target: Connection, name: str, keys: Collection[TenantYear]
+        self, target: Connection, name: str, keys: Collection[TenantYear] | None
     ) -> list[Callable[[Connection], None]]:
-        """The steps that read the slices, each on any connection that has `target`'s snapshot."""
+        """The steps that read those slices, or all, on connections with `target`'s snapshot."""
         [(pages, has_long_values)] = target.execute(
             """SELECT pg_relation_size(oid) / current_setting('block_size')::integer,
                 pg_relation_size(reltoastrelid) > 0 FROM pg_class WHERE oid = %s::regclass""",
             [name],
         )
-        start, end = self._query(name, keys, has_long_values)
+        queries = {s: self._query(name, keys, has_long_values, s) for s in (_SEPARATOR, _NUL)}
 
-        def scan(page: int) -> Callable[[Connection], None]:
-            query = f"{start} ctid >= '({page},0)' AND ctid < '({page + _PAGES},0)' {end}"
-            return lambda connection: self._scan(connection, query, page)
-
-        return list(map(scan, range(0, pages, _PAGES)))
+        return [partial(self._scan, queries, page) for page in range(0, pages, _PAGES)]
 
     def _query(
-        self, name: str, keys: Collection[TenantYear], has_long_values: bool
+        self,
+        name: str,
+        keys: Collection[TenantYear] | None,
+        has_long_values: bool,
+        separator: bytes,
     ) -> tuple[str, str]:
         """The text before and after the condition on the pages."""
         columns, names = self.table.columns, self.schema.names
         tenant = TENANT if TENANT in names else "NULL::text"
         year = FISCAL_YEAR if FISCAL_YEAR in names else "NULL::integer"
-        holds = any_key(
+        holds = keys and any_key(
             keys,
             lambda tenants: one_of(tenant, tenants, literal),
             lambda number: f"{year} IS NULL" if number is None else f"{year} = {number}",
@@ -126,58 +138,87 @@ class StagedRows:
         nulls = (f"{_joined('tidsend(ctid)')} FILTER (WHERE {quote(c.name)} IS NULL)" for c in sent)
         lengths = (f"int4send(length({quote(c.name)}))" for c in sent if c.kind == "bytea")
         fields = [
-            f"{tenant}, {year}, {_joined('tidsend(ctid)')}",
+            f"{tenant}, {year}, {quote('dds part')}, {_joined('tidsend(ctid)')}",
             f"ARRAY[{', '.join(nulls)}]::bytea[]",
             f"ARRAY[{', '.join(map(_joined, lengths))}]::bytea[]",
-            *map(_packed, sent),
+            *(_packed(column, separator) for column in sent),
         ]
         return (
             f"""SELECT {", ".join(fields)} FROM (
                 SELECT ctid, *, {part if long else 0} AS "dds part" FROM {name}
-                WHERE {quote(SOURCE_ID)} = {self.table.source_id} AND {holds} AND""",
-            ') rows GROUP BY 1, 2, "dds part"',
+                WHERE {quote(SOURCE_ID)} = {self.table.source_id} AND {holds or "true"} AND""",
+            ") rows GROUP BY 1, 2, 3",
         )
 
-    def _scan(self, connection: Connection, query: str, page: int) -> None:
-        connection.execute(_SESSION)
-        for tenant, year, *packed in connection.cursor(binary=True).stream(query):
-            key = TenantYear(tenant, year)
-            data = self._batch(key, *packed).serialize()
-            with self._lock:
-                self._places[key].append((page, self._file.append(data), data.size))
+    def _scan(
+        self, queries: Mapping[bytes, tuple[str, str]], page: int, connection: Connection
+    ) -> None:
+        if connection not in self._prepared:
+            self._prepared.add(connection.execute(_SESSION).connection)
+        done, fault = set[Any](), None
+        for separator in dict.fromkeys([self._separator, _NUL]):
+            start, end = queries[separator]
+            query = f"{start} ctid >= '({page},0)' AND ctid < '({page + _PAGES},0)' {end}"
+            fault = None
+            # Left unfinished, the query would be cancelled, and its transaction with it.
+            for tenant, year, part, *packed in connection.cursor(binary=True).stream(query):
+                if not fault and (tenant, year, part) not in done:
+                    try:
+                        key = TenantYear(tenant, year)
+                        self._buffer.add(key, self._batch(key, separator, *packed))
+                        done.add((tenant, year, part))
+                    except (Misfit, _HoldsSeparator) as error:
+                        fault = error
+            if not isinstance(fault, _HoldsSeparator):
+                break
+            self._separator = _NUL
+        if fault:
+            raise fault
 
     def _batch(
-        self, key: TenantYear, ids: bytes, nulls: list[Any], lengths: list[Any], *values: Any
+        self,
+        key: TenantYear,
+        separator: bytes,
+        ids: bytes,
+        nulls: list[Any],
+        lengths: list[Any],
+        *values: Any,
     ) -> pa.RecordBatch:
         rows, arrays = _row_numbers(ids), []
+        order = rows.argsort(kind="stable")
         own = {SOURCE_ID: self.table.source_id, TENANT: key.tenant, FISCAL_YEAR: key.year}
         sent, sizes = zip(values, nulls, strict=True), iter(lengths)
-        for column in self.table.columns:
+        for column, kind in zip(self.table.columns, self.schema.types, strict=True):
             if column.name in own:
-                arrays.append(_repeated(own[column.name], len(rows), arrow_type(column)))
+                arrays.append(_repeated(own[column.name], len(rows), kind))
                 continue
             (data, absent), cuts = next(sent), next(sizes) if column.kind == "bytea" else None
             if data is None:
-                arrays.append(pa.nulls(len(rows), arrow_type(column)))
+                arrays.append(pa.nulls(len(rows), kind))
                 continue
-            array = self._unpacked(column, data, cuts)
+            array, gaps = self._unpacked(column, data, cuts, separator), _row_numbers(absent or b"")
+            if len(array) + len(gaps) != len(rows):
+                raise _HoldsSeparator if column.kind == TEXT else Misfit
             if absent:
-                present = ~np.isin(rows, _row_numbers(absent))
+                present = np.ones(len(rows), bool)
+                present[order[rows.searchsorted(gaps, sorter=order)]] = False
                 places = pa.py_buffer(np.cumsum(present, dtype=np.int32) - present)
                 buffers = [mask_of(present).buffers()[1], places]
                 array = array.take(pa.Array.from_buffers(pa.int32(), len(rows), buffers))
             arrays.append(array)
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
-    def _unpacked(self, column: CopiedColumn, data: bytes, lengths: bytes | None) -> pa.Array:
+    def _unpacked(
+        self, column: CopiedColumn, data: bytes, lengths: bytes | None, separator: bytes
+    ) -> pa.Array:
         """The values that are not NULL."""
         if lengths is not None:
             cuts = np.concatenate([[0], np.cumsum(np.frombuffer(lengths, ">i4"))])
             return from_offsets(data, cuts.astype(np.int32), pa.binary())
         if column.kind == TEXT:
-            return _split(data, b"\0")
+            return _split(data, separator)
         if column.kind == "numeric":
-            return _decimals(_split(data, b","), column)
+            return _decimals(data, column)
         _, code, kind = _FIXED[column.kind]
         values = np.frombuffer(data, code).astype(code.lstrip(">"))
         if column.kind == "boolean":
@@ -189,7 +230,9 @@ class StagedRows:
             if values.min() < _FIRST_DAY * unit or values.max() >= _END_DAY * unit:
                 raise Misfit
             values += _EPOCH_DAYS * unit
-        is_lost = code.startswith(">f") and not (self._holds_nan or np.isfinite(values).all())
+        is_lost = code.startswith(">f") and not (
+            self._destination.holds_nan or np.isfinite(values).all()
+        )
         if is_lost or (column.kind == TIME and values.max() >= _DAY):
             raise Misfit
         return _array(kind, values)
@@ -203,16 +246,17 @@ def _bytes(column: CopiedColumn) -> str:
     return quote(column.name) + ("::text" if column.kind == TEXT else "")
 
 
-def _packed(column: CopiedColumn) -> str:
+def _packed(column: CopiedColumn, separator: bytes) -> str:
     """The aggregate that packs the column's values, apart from NULL."""
     name = quote(column.name)
     if column.kind in _FIXED:
         return _joined(f"{_FIXED[column.kind][0]}({name})")
     if column.kind == "numeric":
-        return "textsend({})".format(_joined(f"{name}::text", "','"))
-    if column.kind == TEXT:
-        # No text holds a NUL.
+        return _joined(f"numeric_send({name})", f"int2send(({_BETWEEN_NUMBERS})::smallint)")
+    if column.kind == TEXT and separator == _NUL:
         return _joined(f"textsend({name}::text)", "decode('00', 'hex')")
+    if column.kind == TEXT:
+        return f"textsend({_joined(f'{name}::text', f'chr({ord(separator)})')})"
     return _joined(name)
 
 
@@ -242,14 +286,30 @@ def _split(data: bytes, separator: bytes) -> pa.Array:
     return from_offsets(data, cuts).take(_array(pa.int64(), np.arange(0, len(cuts), 2)))
 
 
-def _decimals(text: pa.Array, column: CopiedColumn) -> pa.Array:
-    # Arrow lets a number wrap around that has too many digits, or gets them from the scale.
-    if pc.max(pc.binary_length(text)).as_py() > MOST_DIGITS - column.scale:
-        text = pc.replace_substring_regex(text, r"\.0*$|(\.\d*[1-9])0*$", r"\1")
-        too_long = rf"^-?[1-9]\d{{{MOST_DIGITS - column.scale}}}|\.\d{{{column.scale + 1}}}"
-        if pc.match_substring_regex(text, too_long).true_count:
+def _decimals(data: bytes, column: CopiedColumn) -> pa.Array:
+    """Each has 16-bit words: count, first digit's place, sign, scale, digits of base 10,000."""
+    words = np.frombuffer(data, ">i2").astype(np.int16)
+    starts = np.concatenate([[0], np.flatnonzero(words == _BETWEEN_NUMBERS) + 1])
+    count, first, sign = (words[field:].take(starts, mode="clip") for field in range(3))
+    last, lowest = first - count + 1, -((column.scale + 3) // 4)
+    # NaN and the infinities have the sign's top bit.
+    if sign.min() < 0 or last.min() < lowest or 4 * int(first.max()) + column.scale > MOST_DIGITS:
+        raise Misfit
+    # Sums of 32 bits each, with room for what they carry over.
+    parts, units, factor = np.zeros((4, len(starts)), np.int64), starts + first, 1 - (sign >> 13)
+    for place in range(int(last.min()), int(first.max()) + 1):
+        digits = words.take(units + (4 - place), mode="clip") * ((last <= place) & (place <= first))
+        if (exponent := 4 * place + column.scale) < 0:
+            digits, rest = np.divmod(digits, 10**-exponent)
+            if rest.any():
+                raise Misfit
+        power = 10 ** max(exponent, 0)
+        if int(digits.max()) * power >= 10**MOST_DIGITS:
             raise Misfit
-    try:
-        return text.cast(arrow_type(column))
-    except pa.ArrowInvalid:
-        raise Misfit from None
+        signed = (digits * factor).astype(np.int64)
+        for part in range((power.bit_length() + 31) // 32):
+            parts[part] += signed * (power >> 32 * part & 0xFFFFFFFF)
+    packed = np.empty((len(starts), 4), np.int32)
+    for part in range(4):
+        packed[:, part] = parts[part] = parts[part] + (parts[part - 1] >> 32 if part else 0)
+    return _array(arrow_type(column), packed)

@@ -6,11 +6,12 @@ from the names, and pandas passes over a folder that starts with an underscore.
 
 import os
 import re
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from dds_pipelines.config.project_folder import ProjectFolder
@@ -32,6 +33,8 @@ _FILE, _DRAFT = "data.parquet", ".draft-"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # The most rows and bytes.
 _ROW_GROUP = 500_000, 8 * 2**20
+# Each keeps a file open.
+_MOST_DRAFTS = 100
 _LONGEST_NAME, _SAMPLE_ROWS = 200, 4000
 # What a path, Windows or a reader's pattern would take for something else.
 _UNSAFE = re.compile(r'^[._]|[. ]$|[\x00-\x1f/\\:*?"<>|%=\[\]]')
@@ -43,7 +46,8 @@ class ParquetDestination(CopyDestination):
     holds_nan = is_thread_safe = True
 
     def __init__(self, spec: ParquetCopy, home: ProjectFolder) -> None:
-        self._home = home
+        self._home, self._place, self._lock = home, spec.place, threading.Lock()
+        self._drafts: dict[str, _Draft] = {}
         secret = spec.secret_access_key and spec.secret_access_key.get_secret_value()
         login = spec.model_dump(include={"endpoint_url", "region", "access_key_id"})
         self._folder = (
@@ -80,23 +84,73 @@ class ParquetDestination(CopyDestination):
         expected: Totals,
     ) -> str:
         name = self.address(table, key)
-        with _explained(name):
-            if isinstance(self._folder, _LocalFolder):
-                folder = self._folder.cleared(name)
-            else:
-                folder = self._home.private_folder("tmp")
-            draft = folder / f"{_DRAFT}{uuid.uuid4().hex}"
-            try:
-                _write(draft, batches)
-                check(_totals(draft, list(expected.sums)), expected)
-                size = draft.stat().st_size
-                self._folder.upload(draft, name)
-            finally:
-                draft.unlink(missing_ok=True)
+        with _explained(name), closing(self._draft(name)) as draft:
+            del self._drafts[name]
+            for group in gathered(batches, lambda b: (len(b), b.nbytes), *_ROW_GROUP):
+                draft.write(group)
+            draft.finish()
+            check(_totals(draft.path, list(expected.sums)), expected)
+            size = draft.path.stat().st_size
+            self._folder.upload(draft.path, name)
         return str(size)
+
+    def write_ahead(
+        self, table: CopiedTable, key: TenantYear, batches: list["pa.RecordBatch"]
+    ) -> bool:
+        name = self.address(table, key)
+        if name not in self._drafts and len(self._drafts) >= _MOST_DRAFTS:
+            return False
+        with _explained(name):
+            self._draft(name).write(batches)
+        return True
+
+    def drop_drafts(self) -> None:
+        while self._drafts:
+            self._drafts.popitem()[1].close()
+
+    def _draft(self, name: str) -> "_Draft":
+        with self._lock:
+            if name not in self._drafts:
+                if not isinstance(folder := self._folder, _LocalFolder):
+                    folder = _LocalFolder(self._home.private_folder("tmp") / digest(self._place))
+                self._drafts[name] = _Draft(folder.cleared(name))
+            return self._drafts[name]
 
     def remove(self, table: CopiedTable, key: TenantYear) -> None:
         self._folder.delete([self.address(table, key)])
+
+
+class _Draft:
+    """A slice's file while it is written, by one thread at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self._lock = folder / f"{_DRAFT}{uuid.uuid4().hex}", threading.Lock()
+        self._writer: Any = None
+
+    def write(self, row_group: list["pa.RecordBatch"]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with self._lock:
+            self._writer = self._writer or pq.ParquetWriter(
+                self.path,
+                row_group[0].schema,
+                store_decimal_as_integer=True,
+                use_dictionary=_repetitive(row_group[0]),
+                write_batch_size=2**14,
+                write_page_checksum=True,
+            )
+            self._writer.write_table(pa.Table.from_batches(row_group))
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def close(self) -> None:
+        """Remove the file, unless it has been put in its place."""
+        with suppress(OSError):
+            self.finish()
+        self.path.unlink(missing_ok=True)
 
 
 class _LocalFolder:
@@ -162,27 +216,6 @@ def _levels(name: str) -> list[str]:
     return [level.partition("=")[0] for level in name.split("/")]
 
 
-def _write(path: Path, batches: Iterable["pa.RecordBatch"]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    writer = None
-    try:
-        for group in gathered(batches, lambda b: (len(b), b.nbytes), *_ROW_GROUP):
-            writer = writer or pq.ParquetWriter(
-                path,
-                group[0].schema,
-                store_decimal_as_integer=True,
-                use_dictionary=_repetitive(group[0]),
-                write_batch_size=2**14,
-                write_page_checksum=True,
-            )
-            writer.write_table(pa.Table.from_batches(group))
-    finally:
-        if writer:
-            writer.close()
-
-
 def _repetitive(batch: "pa.RecordBatch") -> list[str]:
     """The columns that gain from a dictionary. For the others it would take a third of the time."""
     sample = batch[:_SAMPLE_ROWS]
@@ -203,7 +236,7 @@ def _totals(path: Path, summed: list[str]) -> Totals:
     if not path.exists():
         return Totals(0, dict.fromkeys(summed, total_of(())))
     sums = dict.fromkeys(summed, total_of(()))
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+    with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
         for batch in file.iter_batches(columns=summed, use_threads=False) if summed else ():
             for name in summed:
                 values = batch[name]
@@ -222,5 +255,7 @@ def _is_small(decimals: "pa.Array") -> bool:
     """Whether the sum of a batch is safe in their own type, in which it would wrap around."""
     import pyarrow.compute as pc
 
+    if decimals.type.precision <= 30:
+        return True
     ends = pc.min_max(decimals).as_py().values()
     return all(not end or end.adjusted() + decimals.type.scale < 30 for end in ends)

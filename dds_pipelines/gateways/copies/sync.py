@@ -172,10 +172,12 @@ class _Update:
                     ]
                     keys = [key for key in stale if not slices[key].is_damaged]
                     try:
-                        extract = self._extract(table, keys, stack) if keys else None
+                        # Without a condition on the slices, the scan is quicker.
+                        wanted = keys if len(keys) < len(slices) else None
+                        extract = self._extract(table, wanted, stack) if keys else None
                         break
                     except Misfit:
-                        continue
+                        stack.close()
                 else:
                     raise BadData("A value fits no type of the copy. Exclude its column.")
             self._state.note_slices(name, [key for key in stale if not slices[key].is_private])
@@ -245,13 +247,13 @@ class _Update:
         return bool(one.totals) and not (one.is_current and (one.columns, one.stamp) == there)
 
     def _extract(
-        self, table: CopiedTable, keys: list[TenantYear], stack: ExitStack
+        self, table: CopiedTable, keys: list[TenantYear] | None, stack: ExitStack
     ) -> "StagedRows":
         from dds_pipelines.gateways.copies.extract import StagedRows
 
         gateway, idle = self._gateway, SimpleQueue[Connection]()
         folder = gateway.project_folder.private_folder("tmp")
-        extract = StagedRows(table, folder, holds_nan=self._destination.holds_nan)
+        extract = StagedRows(table, folder, self._destination)
         stack.callback(extract.close)
         scans = extract.scans(self._reader, quote(gateway.schema, table.name), keys)
         threads = min(gateway.spec.parallel, 1 + len(scans) // _SCANS_FOR_A_CONNECTION)

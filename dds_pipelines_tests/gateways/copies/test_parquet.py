@@ -1,12 +1,15 @@
 import io
 import random
 import shutil
-from decimal import Decimal
+from decimal import Context, Decimal
 
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from dds_pipelines.gateways.copies.columns import CopiedColumn, Misfit
+from dds_pipelines.gateways.copies.extract import _decimals
 from dds_pipelines_tests.gateways.copies.conftest import copy
 
 LAKE = [{"kind": "parquet", "path": "lake"}]
@@ -124,18 +127,52 @@ def test_two_gateways_share_one_table_with_one_scale(erp):
 def test_random_rows_with_gaps_and_long_values_arrive(source, monkeypatch):
     monkeypatch.setattr("dds_pipelines.gateways.copies.extract._PAGES", 2)
     monkeypatch.setattr("dds_pipelines.gateways.copies.extract._LONG_VALUE_BYTES", 20_000)
+    # Some rows are written ahead, some spilled and some held, and the late misfit undoes all.
+    monkeypatch.setattr("dds_pipelines.gateways.copies.slice_buffer._OFFERED_BYTES", 30_000)
+    monkeypatch.setattr("dds_pipelines.gateways.copies.slice_buffer._HELD_BYTES", 40_000)
+    monkeypatch.setattr("dds_pipelines.gateways.copies.parquet._MOST_DRAFTS", 2)
+    monkeypatch.setattr("dds_pipelines.gateways.copies.sync._SAMPLE_ROWS", 1)
     chance = random.Random(3)
     source.sql("CREATE TABLE postings (id int, tenant text, n numeric, note text, blob bytea)")
     with source.connection.cursor().copy("COPY postings FROM STDIN") as rows:
         for number in range(2000):
             size = 9000 if chance.random() < 0.02 else chance.randrange(3)
             amount = Decimal(chance.randrange(-(10**20), 10**20)).scaleb(-chance.randrange(18))
-            values = [chance.choice("abc"), amount, chance.randbytes(size).hex(), b"\0" * size]
+            # Late rows hold the sign that stands between packed texts.
+            note = chance.randbytes(size).hex() + "\x1f" * (number > 1900)
+            values = [chance.choice("abc"), amount, note, b"\0" * size]
             rows.write_row([number, *(v if chance.random() < 0.7 else None for v in values)])
+    source.sql("INSERT INTO postings (id, tenant, n) VALUES (2000, 'c', 1e-18)")
     source.configure({"postings": {}}, copies=LAKE)
     source.run()
     columns = "id, _tenant, n, note, blob"
     assert in_lake(source, columns) == source.staged(columns)
+    assert all(name.endswith("/data.parquet") for name in files_of(source))
+
+
+def test_random_decimals_are_exact_or_do_not_fit(source):
+    chance, exact = random.Random(5), Context(prec=99)
+    query = "SELECT string_agg(numeric_send(n), '\\x8000') FROM unnest(%s::numeric[]) n"
+    for _ in range(300):
+        column = CopiedColumn("n", "numeric", 38, chance.randrange(39))
+        bound = 10 ** chance.choice([1, 5, 19, 20, 37, 38, 39])
+        wholes = [0, bound - 1, 1 - bound, *(chance.randrange(-bound, bound) for _ in range(5))]
+        shift = chance.choice([0, 0, 0, 1, -1, -6])
+        values = [exact.scaleb(Decimal(n), -column.scale - shift) for n in wholes]
+        [(data,)] = source.connection.execute(query, [values])
+        if shift > 0 or bound * 10**-shift > 10**38:
+            with pytest.raises(Misfit):
+                _decimals(data, column)
+        else:
+            assert _decimals(data, column).to_pylist() == values
+
+
+def test_value_that_does_not_fit_in_the_middle_of_a_scan_becomes_text(source):
+    source.sql("""CREATE TABLE postings AS SELECT n AS id, (n % 40)::text AS tenant,
+        repeat(md5(n::text), 50) AS note, 'infinity'::date AS due FROM generate_series(1, 2000) n""")
+    source.configure({"postings": {}}, copies=LAKE)
+    source.run()
+    assert in_lake(source, "count(*), min(due)") == [(2000, "infinity")]
 
 
 def test_s3_gets_the_same_files(erp, bucket):
