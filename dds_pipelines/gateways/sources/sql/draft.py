@@ -27,10 +27,12 @@ log = logging.getLogger(__name__)
 Keys = list[tuple[str, dict[str, str]]]
 
 _TENANT = re.compile(
-    r"(tenant|mandant|company|organi[sz]ation|firma|bukrs)_?(id|key|no|nr|code)?", re.I
+    r"(tenant|mandant|company|organi[sz]ation|firma|bukrs)_?(id|key|no|nr|code)?|entity", re.I
 )
 _POSTING_DATE = re.compile(
-    r"^(date|datum|day)$|(post|book|buch|beleg|invoice|order|pay|entry|trans).*(dat|_at|_on)", re.I
+    r"^(date|datum|day|budat|(tran|doc|ord)_?date)$"
+    r"|(post|book|buch|beleg|invoice|order|pay|entry|trans).*(dat|_at|_on)",
+    re.I,
 )
 _YEAR = re.compile(r"(fiscal|financial|geschaefts|geschäfts|wirtschafts|g)?_?(year|jahr)", re.I)
 _PERIOD = re.compile(r"periode", re.I)
@@ -42,6 +44,10 @@ _PRIVATE = re.compile(
     r"|bank_?(acc|acct|account|konto|code|branch|leitzahl|verbindung)(?!.*(group|type|name))"
     r"|routing_?number|card_?(no|nr|number)(_|$)"
 )
+# Bank details too, in a table of bank accounts.
+_ACCOUNT_NUMBER = re.compile(r"((acc|acct|account|konto)_?)?(no|nr|number|nummer)")
+_BANK_TABLE = re.compile(r"bank_?(acc|konto|verbindung)|(^|_)rib(\d|_|$)")
+_REFERENCE = re.compile(r"^fk_|_id$")
 
 
 def write_draft(
@@ -138,7 +144,9 @@ def _by_column(
     everywhere = Counter(c.name for relation in relations.values() for c in relation.columns)
     if column and column not in everywhere:
         raise UsageError(f'No table has a column "{column}". {suggest(column, everywhere)}')
-    column = column or next((n for n, _ in everywhere.most_common() if _TENANT.fullmatch(n)), None)
+    # A tenant's column is in more than the odd table.
+    common = (name for name, count in everywhere.most_common() if count >= len(relations) / 20)
+    column = column or next(filter(_TENANT.fullmatch, common), None)
     tables = {name: _entry(relation) for name, relation in relations.items()}
     split = {n for n, r in relations.items() if any(c.name == column for c in r.columns)}
     for name, relation in relations.items():
@@ -156,10 +164,13 @@ def _by_column(
 def _undeclared_keys(relation: Relation, others: dict[str, Relation]) -> Keys:
     """Many systems declare no foreign keys, but name a column like its parent's primary key."""
     names = {column.name for column in relation.columns} - {"id", "ID", "Id"}
+    # A key that several tables have, such as "rowid", points to none of them.
+    tables = Counter(tuple(other.primary_key) for other in others.values())
     return [
         (name, {column: column for column in other.primary_key})
         for name, other in others.items()
         if other.primary_key and set(other.primary_key) <= names
+        if tables[tuple(other.primary_key)] == 1
     ]
 
 
@@ -168,7 +179,7 @@ def _under_parent(
 ) -> dict[str, Any]:
     if not keys or (not has_tenants and _is_yearly(entry)):
         return ({"shared": True} if has_tenants else {}) | entry
-    parent, key = max(keys, key=lambda found: _is_yearly(tables[found[0]]))
+    parent, key = max(keys, key=lambda found: (_is_yearly(tables[found[0]]), len(found[1])))
     return entry | {"via": {"table": parent, "key": key}}
 
 
@@ -194,14 +205,21 @@ def _entry(relation: Relation) -> dict[str, Any]:
 
 def _private(relation: Relation) -> dict[str, list[str]]:
     """The setting that keeps out what looks like a password or bank details."""
+    is_of_banks = _BANK_TABLE.search(_words(relation.name))
     names = [
         column.name
         for column in relation.columns
-        if _PRIVATE.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", column.name).lower())
+        if (words := _words(column.name))
+        and (_PRIVATE.search(words) or (is_of_banks and _ACCOUNT_NUMBER.fullmatch(words)))
+        and not (column.kind == "integer" and _REFERENCE.search(words))
         and column.name not in relation.primary_key
         and column.kind not in ("date", "timestamp", "instant")
     ]
     return {"exclude_columns": names} if names else {}
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
 
 
 def _year_source(entry: dict[str, Any]) -> str | None:

@@ -30,3 +30,15 @@ def test_the_source_id_of_a_gateway_that_lacks_a_variable_is_not_given_again(sou
     source.project.write("config/gateways/other.yaml", other)
     source.project.write("config/gateways/torn.yaml", "a: [")
     assert draft(source.url)["source_id"] == 71
+
+
+def test_names_that_only_look_like_tenants_parents_or_secrets_are_passed_over(source, draft):
+    source.sql("".join(f"CREATE TABLE list{n} (rowid int PRIMARY KEY);" for n in range(20)))
+    source.sql("""CREATE TABLE fees (rowid int PRIMARY KEY, organization text, doc_date date);
+        CREATE TABLE cheques (rowid int PRIMARY KEY, fk_bank_account int, number text);
+        CREATE TABLE bank_accounts (rowid int PRIMARY KEY, number text, iban text)""")
+    written = draft(source.url)
+    assert "tenants" not in written
+    assert written["datasets"]["transactions"] == {"fees": {"date_column": "doc_date"}}
+    entries = {name: entry for name, entry in written["datasets"]["master_data"].items() if entry}
+    assert entries == {"bank_accounts": {"exclude_columns": ["number", "iban"]}}
