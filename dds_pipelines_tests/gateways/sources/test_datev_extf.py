@@ -157,6 +157,15 @@ def test_a_batch_that_a_spreadsheet_saved_again_gives_the_same_postings(extf, pr
     assert extf.rows("Buchungsstapel", "count(*)", f"GROUP BY {columns}") == [(2,), (2,)]
 
 
+def test_a_file_in_another_encoding_or_without_titles_fails_only_its_slice(extf, project):
+    project.write("data/EXTF_1.csv", batch(posting(), client=1, encoding="utf-8"))
+    project.write("data/EXTF_2.csv", batch(posting(more=';;;;"Ý"'), client=2, encoding="utf-8"))
+    project.write("data/EXTF_3.csv", batch(posting(), client=3, titles=""))
+    project.write("data/EXTF_4.csv", batch(posting(), client=4))
+    assert list(extf.run(code=1).values()) == ["failed", "failed", "failed", "loaded"]
+    assert extf.rows("Buchungsstapel", "_tenant") == [("1001-4",)]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_utf_8_files_are_read_with_the_setting(gateway, project, encoding):
     project.write("data/EXTF_1.csv", batch(posting(more=';;;;"Öl"'), encoding=encoding))

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from dds_pipelines.core.errors import Unreachable
-from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.core.errors import BadData, Unreachable
+from dds_pipelines.gateways.connector import Column, Connector, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.datev_extf.file import ExtfFile, damaged, open_extf
 from dds_pipelines.gateways.sources.datev_extf.spec import POSTINGS, ExtfGateway
@@ -33,10 +33,18 @@ class ExtfConnector(Connector):
         tables = []
         for table in self._spec.chosen_tables():
             # Files of one version have the same columns, so one of each tells all.
-            kinds = {extf.titles: extf for _, extf in self._files if extf.table == table.name}
-            columns = {c.name: c for extf in kinds.values() for c in extf.columns()}
-            if columns:
+            kinds: dict[tuple[str, ...], list[Column]] = {}
+            faults = []
+            for _, extf in self._files:
+                if extf.table == table.name and extf.titles not in kinds:
+                    try:
+                        kinds[extf.titles] = extf.columns()
+                    except BadData as fault:
+                        faults.append(fault)
+            if columns := {column.name: column for kind in kinds.values() for column in kind}:
                 tables.append(replace(table, columns=[*columns.values(), *FILE_AND_LINE]))
+            elif faults:
+                tables.append(replace(table, error=faults[0]))
             elif self._spec.datasets or table.name == POSTINGS:
                 error = Unreachable(f"No file in {self._spec.source.path} holds {table.name}.")
                 tables.append(replace(table, error=error))

@@ -1,10 +1,12 @@
 """One file in the DATEV format: a line about the batch, a line of titles, then the rows."""
 
+import codecs
 import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 
@@ -55,6 +57,8 @@ class ExtfFile:
 
     def reader(self) -> tuple[CsvTable, list[Column]]:
         """Producers write the titles of postings differently, so their place identifies them."""
+        if not self.titles or self.titles[0].strip()[:1].isdigit():
+            raise BadData(f"{self.label}: line 2 must hold the column titles.")
         known = _posting_columns() if self.table == POSTINGS else []
         names = (*(column.name for column in known), *self.titles[len(known) :])
         options = self.options.model_copy(update={"names": names})
@@ -120,9 +124,19 @@ def with_year(days: pa.Array, year_begins: date | None) -> pa.Array:
 def open_extf(file: File, encoding: str, by_tenant: Mapping[str, str]) -> ExtfFile | None:
     """None for a file of another kind. `by_tenant` holds the encodings of some tenants."""
     # Line 1 names the tenant in ASCII, and Latin-1 takes any bytes.
-    if by_tenant and (first := open_extf(file, "latin-1", {})):
-        client = first.tenant.partition("-")[2]
-        encoding = by_tenant.get(first.tenant) or by_tenant.get(client) or encoding
+    is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+    if not (first := _opened(file, encoding if is_wide else "latin-1")):
+        return None
+    encoding = by_tenant.get(first.tenant) or by_tenant.get(
+        first.tenant.partition("-")[2], encoding
+    )
+    with suppress(BadData):
+        first = _opened(file, encoding) or first
+    # In a wrong encoding, it fails only its own slice, when it is read.
+    return replace(first, options=first.options.model_copy(update={"encoding": encoding}))
+
+
+def _opened(file: File, encoding: str) -> ExtfFile | None:
     label = file.name
     top = next(utf8_chunks(file.open, 2**15, label, encoding), b"").decode(errors="replace")
     if not (mark := _MARK.match(top)):
@@ -133,8 +147,6 @@ def open_extf(file: File, encoding: str, by_tenant: Mapping[str, str]) -> ExtfFi
     reader = csv.reader(io.StringIO(top, newline=""), delimiter=mark[1])
     field = dict(enumerate((cell.strip() for cell in next(reader)), 1))
     titles = next((cells for cells in reader if any(map(str.strip, cells))), [])
-    if not titles or titles[0].strip()[:1].isdigit():
-        raise BadData(f"{label}: line 2 must hold the column titles.")
     table = EXTF_TABLES.get(_number(field, 3, "Formatkategorie", label), "")
     about = {name: field.get(place) or None for name, place in _BATCH_FIELDS.items()}
     return ExtfFile(

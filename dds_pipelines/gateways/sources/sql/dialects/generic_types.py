@@ -77,6 +77,8 @@ def named_column(
         staged = f"character varying({size})" if size and size > 0 else "text", "text"
     elif is_unsigned and type_name in ("smallint", "int", "bigint"):
         staged = _INTEGERS[_INTEGERS.index(staged[0]) + 1], "integer"
+    elif type_name == "double" and scale is not None:
+        staged = "double precision", "float", "rounded"
     sql_type, kind, *reading = staged
     collation = collation if kind == "text" else None
     return SourceColumn(name, sql_type, kind, "".join(reading), collation=collation or "")
