@@ -169,7 +169,8 @@ def test_random_decimals_are_exact_or_do_not_fit(source):
 
 def test_value_that_does_not_fit_in_the_middle_of_a_scan_becomes_text(source):
     source.sql("""CREATE TABLE postings AS SELECT n AS id, (n % 40)::text AS tenant,
-        repeat(md5(n::text), 50) AS note, 'infinity'::date AS due FROM generate_series(1, 2000) n""")
+        repeat(md5(n::text), 50) AS note, 'infinity'::date AS due
+        FROM generate_series(1, 2000) n""")
     source.configure({"postings": {}}, copies=LAKE)
     source.run()
     assert in_lake(source, "count(*), min(due)") == [(2000, "infinity")]
