@@ -17,7 +17,13 @@ from dds_pipelines.web.toolkit import ownership
 from dds_pipelines.web.toolkit.site import Site
 
 # Stands for what is no single job's own, or is of another code location. It is left to admins.
+# What follows it is for the audit trail.
 UNKNOWN = "?"
+
+
+def located(name: str, location: str) -> str:
+    """The name of a job, schedule, sensor or asset. Another location may use the same as ours."""
+    return name if location == LOCATION else f"{UNKNOWN}{name} in {location}"
 
 
 class Caller:
@@ -45,6 +51,8 @@ class Caller:
         return self._jobs.get(stem(name), ("", None))[1]
 
     def title_of(self, name: str) -> str:
+        if name.startswith(UNKNOWN):
+            return name.removeprefix(UNKNOWN)
         title, suffix = self._jobs.get(stem(name), ("", None))[0], name.partition("__")[2]
         return f"{title} ({suffix})" if title and suffix else title or name
 
@@ -58,13 +66,14 @@ class Caller:
         if not isinstance(selector, dg.AssetKey):
             fields = ("job_name", "schedule_name", "name")
             name = next(filter(None, (getattr(selector, field, None) for field in fields)), None)
-            return name if name and selector.location_name == LOCATION else UNKNOWN
+            return located(name, selector.location_name) if name else UNKNOWN
         graph = self.workspace.asset_graph
         if not graph.has(selector):
             return UNKNOWN
         node = graph.get(selector).resolve_to_singular_repo_scoped_node()
-        jobs = node.job_names if node.repository_handle.location_name == LOCATION else ()
-        names = {stem(job) for job in jobs if not job.startswith(ANY_ASSETS)}
+        if (location := node.repository_handle.location_name) != LOCATION:
+            return located(selector.to_user_string(), location)
+        names = {stem(job) for job in node.job_names if not job.startswith(ANY_ASSETS)}
         return names.pop() if len(names) == 1 else UNKNOWN
 
     @cached_property

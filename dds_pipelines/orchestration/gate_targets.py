@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import dagster as dg
 
-from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller
+from dds_pipelines.orchestration.gate_caller import UNKNOWN, Caller, located
 from dds_pipelines.orchestration.own_runs import is_our_run
 from dds_pipelines.runs.dagster_names import ANY_ASSETS, LOCATION
 
@@ -65,13 +65,15 @@ def instigator(caller: Caller, arguments: Arguments) -> Iterator[str]:
     """The schedules and sensors that a mutation names."""
     if selector := arguments.get("scheduleSelector") or arguments.get("sensorSelector"):
         name = selector.get("scheduleName") or selector["sensorName"]
-        yield name if is_ours(selector) else UNKNOWN
+        yield located(name, selector["repositoryLocationName"])
         return
     # Dagster checks the right by one of the two ids, and stops the schedule by the other.
     names: dict[str, str] = {}
-    for repository in _repositories(caller):
-        for entry in (*repository.get_schedules(), *repository.get_sensors()):
-            names[entry.get_remote_origin_id()] = names[entry.selector_id] = entry.name
+    for location in caller.workspace.code_locations:
+        for repository in location.get_repositories().values():
+            for entry in (*repository.get_schedules(), *repository.get_sensors()):
+                name = located(entry.name, location.name)
+                names[entry.get_remote_origin_id()] = names[entry.selector_id] = name
     for given in filter(None, arguments.values()):
         yield from (names.get(part, UNKNOWN) for part in given.split("::"))
 
@@ -82,21 +84,23 @@ def is_ours(selector: Arguments) -> bool:
 
 
 def _selected(caller: Caller, selector: Arguments) -> Iterator[str]:
-    jobs = {selector.get("jobName"), selector.get("pipelineName")} - {None}
+    jobs = {
+        str(selector[key]) for key in ("jobName", "pipelineName") if selector.get(key) is not None
+    }
     keys = list(selector.get("assetSelection") or ())
     if not is_ours(selector) or (
         ANY_ASSETS in jobs and (not keys or selector.get("solidSelection"))
     ):
         yield UNKNOWN
     keys += [check["assetKey"] for check in selector.get("assetCheckSelection") or ()]
-    yield from (str(job) for job in jobs - {ANY_ASSETS})
+    yield from (located(job, selector["repositoryLocationName"]) for job in jobs - {ANY_ASSETS})
     yield from (_asset(caller, key) for key in keys)
 
 
 def _run(caller: Caller, run_id: str) -> Iterator[str]:
     run = caller.workspace.instance.get_run_by_id(run_id)
     if not run or not is_our_run(run, [LOCATION]):
-        yield UNKNOWN
+        yield UNKNOWN + (f"a run of {run.job_name}" if run else "")
     elif run.job_name != ANY_ASSETS:
         yield run.job_name
     elif run.asset_selection:

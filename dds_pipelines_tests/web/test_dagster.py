@@ -289,12 +289,23 @@ def test_other_code_locations_are_left_to_admins(dagster):
     assert is_refused(author, "launchRun", executionParams=launch)
     assert is_refused(author, "terminateRun", runId=run)
     assert is_refused(author, "startSchedule", scheduleSelector=SCHEDULE | other)
+    subjects = [subject for *_, subject in dagster.audit()[-3:]]
+    assert subjects == [
+        "export_daily in other",
+        "a run of export_daily",
+        "export_daily__schedule in other",
+    ]
     report = {"assetSelection": [{"path": ["report"]}], "allPartitions": True}
     assert is_refused(author, "launchPartitionBackfill", backfillParams=report)
     pickles = {"resources": {"io_manager": {"config": {"base_dir": "/tmp"}}}}
     launch = launch_of("export_daily", pickles, tags=(), **other)
     assert is_refused(dagster.admin, "launchRun", executionParams=launch)
     assert dagster.state == before
+    fields = "... on ScheduleStateResult { scheduleState { id } }"
+    started = mutate(dagster.admin, "startSchedule", fields, scheduleSelector=SCHEDULE | other)
+    assert is_refused(author, "stopRunningSchedule", id=started["scheduleState"]["id"])
+    mutate(dagster.admin, "stopRunningSchedule", id=started["scheduleState"]["id"])
+    assert dagster.audit()[-1][2] == "export_daily__schedule in other"
 
 
 def test_a_stopped_sensor_is_named_in_health_and_in_the_audit_trail(dagster):
