@@ -102,6 +102,12 @@ def add_partitions(
         instance.add_dynamic_partitions(name, new)
 
 
+def tenants(instance: dg.DagsterInstance, gateway: Gateway) -> list[str | None]:
+    """The tenants that are among Dagster's partitions."""
+    keys = instance.get_dynamic_partitions(dagster_name(gateway, "tenant", by_id=True))
+    return [Partitions(gateway, True, False).place(key).tenant for key in keys]
+
+
 def asset_key(gateway: Gateway, table: str) -> dg.AssetKey:
     """The key of a staged table's asset."""
     # Letter case and hyphens alone may tell two tables apart, and a slug keeps only the first.

@@ -99,6 +99,24 @@ class Slices:
             results = [result(entry) for entry in slices if entry.table == table]
             yield from with_summary(results) if with_summaries else results
 
+    def purged(
+        self, instance: dg.DagsterInstance, tenants: Collection[str | None]
+    ) -> Iterator[Event]:
+        """An empty materialization for each slice that Dagster knows of these tenants.
+
+        A purge is no run, and later steps would otherwise keep the tenant's rows.
+        """
+        emptied: list[tuple[str, TenantYear]] = []
+        for name in (name for name, table in self._tables.items() if table.by_tenant):
+            keys = sorted(instance.get_materialized_partitions(self._keys[name]))
+            places = [p for p in map(self._partitions[name].place, keys) if p.tenant in tenants]
+            emptied += [(name, place) for place in places]
+        described = self._describe({name for name, _ in emptied})
+        for name, place in emptied:
+            yield from self._refreshed(
+                name, place, 0, {"outcome": "purged"}, described.get(name, {})
+            )
+
     def corrections(self, log: EventLog, has_errors: bool) -> Iterator[Event]:
         """Results for the slices on which Dagster and the inventory disagree.
 
@@ -184,7 +202,8 @@ class Slices:
         metadata = details | whole | {count: rows}
         # A forced run loads a slice although no row of it has changed.
         counts = [details[kind] for kind in ("added", "changed", "removed") if kind in details]
-        tags = data_version(details["outcome"] == "loaded" and (any(counts) or not counts))
+        is_written = details["outcome"] in ("loaded", "purged")
+        tags = data_version(is_written and (any(counts) or not counts))
         yield dg.AssetMaterialization(self._keys[table], None, metadata, partition, tags)
         yield self._check(table, place, details | {"rows": rows})
 

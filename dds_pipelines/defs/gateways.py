@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -261,30 +261,38 @@ def _partition_sensor(gateway: Gateway, inventory: dg.JobDefinition) -> dg.Senso
     )
     @not_in_previews
     def sensor(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        try:
-            _follow_inventory(context.instance, gateway)
-        except DdsError as error:
-            return dg.SkipReason(describe(error))
         now, config = time.time(), gateway.config_hash
         # A schedule's first run starts at once, and updates the inventory itself.
         first = (now, config) if gateway.spec.refresh_schedules else (0.0, "")
-        taken_at, taken_with = json.loads(context.cursor) if context.cursor else first
+        taken_at, taken_with, *absent = json.loads(context.cursor) if context.cursor else first
+        try:
+            absent = _follow_inventory(context.instance, gateway, absent)
+        except DdsError as error:
+            return dg.SkipReason(describe(error))
         is_due = taken_with != config or now - taken_at > gateway.spec.inventory_minutes * 60
         if not is_due or not gateway.spec.active:
-            context.update_cursor(json.dumps([taken_at, taken_with]))
+            context.update_cursor(json.dumps([taken_at, taken_with, *absent]))
             return dg.SkipReason("No inventory is due.")
-        context.update_cursor(json.dumps([now, config]))
+        context.update_cursor(json.dumps([now, config, *absent]))
         return dg.RunRequest()
 
     return sensor
 
 
-def _follow_inventory(instance: dg.DagsterInstance, gateway: Gateway) -> None:
+def _follow_inventory(
+    instance: dg.DagsterInstance, gateway: Gateway, absent_before: Collection[str | None]
+) -> list[str | None]:
+    """Bring Dagster in step with staging. Returns Dagster's tenants that staging lacks."""
     inventory = inventory_of(gateway)
     _add_partitions(instance, gateway, inventory)
+    staged = {s.tenant for s in inventory if s.by_tenant and s.check != "not loaded"}
+    absent = [tenant for tenant in assets.tenants(instance, gateway) if tenant not in staged]
+    if gone := set(absent).difference(absent_before):
+        report_in_bulk(instance, list(Slices(gateway).purged(instance, gone)))
     if isinstance(log := instance.event_log_storage, EventLog):
         has_errors = any(map(is_error, inventory))
         report_in_bulk(instance, list(Slices(gateway).corrections(log, has_errors)))
+    return absent
 
 
 def _add_partitions(

@@ -27,6 +27,7 @@ def clinics(): ...
 class Deployment:
     def __init__(self, instance, **projects):
         self.instance, self.projects, self.cursor = instance, projects, None
+        self.sensor_cursors = {}
 
     @property
     def definitions(self):
@@ -36,12 +37,16 @@ class Deployment:
     def tick(self, *sensors):
         repository = self.definitions.get_repository_def()
         for sensor in sensors:
-            context = dg.build_sensor_context(instance=self.instance, repository_def=repository)
-            repository.get_sensor_def(sensor).evaluate_tick(context)
+            context = dg.build_sensor_context(
+                self.instance, self.sensor_cursors.get(sensor), repository_def=repository
+            )
+            self.sensor_cursors[sensor] = (
+                repository.get_sensor_def(sensor).evaluate_tick(context).cursor
+            )
 
     def followers(self):
         """The team's assets that Dagster would run now. They are then taken as done."""
-        self.tick("north_dds_history")
+        self.tick("north_dds_history", "north_gateway_erp__new_partitions")
         result = dg.evaluate_automation_conditions(
             self.definitions, self.instance, cursor=self.cursor
         )
@@ -111,6 +116,8 @@ def test_a_later_step_runs_after_a_change_and_only_then(deployment, project):
         assert deployment.followers() == ["balances"]
     small_project.deliver(project.root, "id;name\n1;Hospital\n")
     assert deployment.followers() == ["clinics"]
+    small_project.dds(project.root, "gateway", "purge", "erp", "--tenant", "a", "--yes")
+    assert deployment.followers() == ["balances"]
     assert deployment.followers() == []
 
 
