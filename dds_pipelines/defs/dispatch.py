@@ -13,9 +13,10 @@ import dagster as dg
 
 from dds_pipelines.config.project_folder import ProjectFolder
 from dds_pipelines.core.clock import utc_now
-from dds_pipelines.core.errors import describe_publicly
+from dds_pipelines.core.errors import describe, describe_publicly
 from dds_pipelines.defs.recovery import recover
 from dds_pipelines.defs.wiring import Launch, Wiring
+from dds_pipelines.health.rules import DETAIL
 from dds_pipelines.orchestration.internals import not_in_previews
 from dds_pipelines.orchestration.own_runs import note_pauses
 from dds_pipelines.project import Project, current_project
@@ -51,9 +52,7 @@ class Dispatcher:
         unwired: Sequence[tuple[Job, Exception]],
     ) -> None:
         self.project_folder = project_folder
-        self._unwired = {
-            job_heartbeat(job.flow, job.id): describe_publicly(e) for job, e in unwired
-        }
+        self._unwired = unwired
         self.wirings = {(wiring.job.flow, wiring.job.id): wiring for wiring in wirings}
         self._caught_up: tuple[Project | None, float] = (None, 0.0)
 
@@ -80,8 +79,8 @@ class Dispatcher:
             with self._tick(context) as tick:
                 beat(tick.ledger.connection, DAEMON, tick.now)
                 recover(tick.project, tick.ledger, context.instance, tick.now)
-                for name, problem in self._unwired.items():
-                    beat(tick.ledger.connection, name, tick.now, problem)
+                for job, error in self._unwired:
+                    tick.note_failure(job, error)
                 if self._should_catch_up(tick.project):
                     for wiring in self.wirings.values():
                         if not wiring.sensor:
@@ -186,6 +185,12 @@ class _Tick:
             tags["dagster/parent_run_id"] = first.dagster_run_id or first.first_dagster_run_id
         return [request.with_replaced_attrs(run_key=str(token), tags={**request.tags, **tags})]
 
+    def note_failure(self, job: Job, error: Exception) -> None:
+        """Tell health why a job cannot be started. Only admins get a text that may quote data."""
+        name, connection = job_heartbeat(job.flow, job.id), self.ledger.connection
+        beat(connection, name + DETAIL, self.now, describe(error))
+        beat(connection, name, self.now, describe_publicly(error))
+
     @contextmanager
     def _guard(self, wiring: Wiring) -> Iterator[None]:
         name = job_heartbeat(wiring.job.flow, wiring.job.id)
@@ -194,7 +199,7 @@ class _Tick:
         except Exception as error:
             problem = describe_publicly(error)
             self.context.log.warning(f"{wiring.job.name} cannot be started: {problem}")
-            beat(self.ledger.connection, name, self.now, problem)
+            self.note_failure(wiring.job, error)
         else:
             if name in self._troubled:
                 beat(self.ledger.connection, name, self.now)

@@ -6,14 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import islice
+from pathlib import PurePosixPath
 from typing import TypeAlias
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 from zoneinfo import ZoneInfo
 
 import psycopg
 from cronsim import CronSim
 
-from dds_pipelines.core.errors import DdsError, InvalidConfig, describe
+from dds_pipelines.config.documents import read_document
+from dds_pipelines.core.errors import DdsError, InvalidConfig, Problem, describe
 from dds_pipelines.core.wording import counted
 from dds_pipelines.exports import ExportJob
 from dds_pipelines.project import BrokenJob, Project
@@ -31,8 +33,11 @@ DAEMON_SILENCE = timedelta(seconds=90)
 LONGEST_ATTEMPT = timedelta(hours=6)
 # How long due work may wait behind other jobs' runs while none of those ends or begins.
 LONGEST_STANDSTILL = timedelta(minutes=15)
+# After a job's heartbeat, it names the one that holds the whole text of its trouble.
+DETAIL = ":detail"
 _MOST_LISTED = 4
-_CHECK = "Correct the file; `dds check` lists every problem."
+# The files that have a form, by their folder.
+_EDITABLE = {"config/exports": "jobs", "config/templates": "templates", "config/blocks": "blocks"}
 _LOOK = "Look for the cause with `dds check`."
 
 
@@ -85,8 +90,9 @@ def assess(project: Project, now: datetime) -> Health:
             ledger.recover(now)
             return _Assessment(project, ledger, now).health()
     except (DdsError, psycopg.OperationalError) as error:
-        down = Concern(Level.FAILED, describe(error), "Check the database and DDS_DATABASE_URL.")
-        broken = [_broken_health(job, job.health_check) for job in project.broken]
+        step = "Whoever operates the server has to check the database and DDS_DATABASE_URL."
+        down = Concern(Level.FAILED, describe(error), step)
+        broken = [_broken_health(project, job, job.health_check) for job in project.broken]
         return Health(False, False, [down, *_file_concerns(project)], broken)
 
 
@@ -151,7 +157,8 @@ class _Assessment:
         return flagged
 
     def _broken(self, job: BrokenJob, flagged: set[JobKey]) -> JobHealth:
-        key, health = (job.flow, job.id), _broken_health(job, (job.flow, job.name) in flagged)
+        key = (job.flow, job.id)
+        health = _broken_health(self.project, job, (job.flow, job.name) in flagged)
         latest = next(iter(self.latest[key]), None)
         return replace(health, latest=latest, unfinished=self.unfinished[key])
 
@@ -190,7 +197,13 @@ class _Assessment:
         if stopped:
             yield _paused("Paused:", [f'"{name}"' for name in stopped])
         if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
-            yield Concern(Level.FAILED, f"It cannot be started: {beat.problem}", _LOOK)
+            whole = self.beats.get(job_heartbeat(*key) + DETAIL, beat).problem or ""
+            yield Concern(
+                Level.FAILED,
+                f"It cannot be started: {beat.problem}",
+                "Whoever operates the server has to remove the cause. `dds check` may show it.",
+                detail="" if whole == beat.problem else whole,
+            )
 
     def _own_concerns(self, job: Job) -> list[Concern]:
         try:
@@ -204,10 +217,12 @@ class _Assessment:
         if failed:
             last = failed[-1]
             others = f" {len(failed) - 1} more failed before it." if len(failed) > 1 else ""
+            # An importer has no way to run again: it takes what lies in its inbox.
+            again = "Wait for the next import" if last.flow == "importer" else "Run it again"
             yield Concern(
                 Level.FAILED,
                 f"{last.title} failed: {last.public_error}{others}",
-                f"{last.advice} Run it again, or accept the failure with "
+                f"{last.advice} {again}, or accept the failure with "
                 f"`dds runs acknowledge {last.id}`.".lstrip(),
                 [run.id for run in failed],
             )
@@ -222,7 +237,8 @@ class _Assessment:
             yield Concern(Level.WARNING, reason, step, [run.id for run in retrying])
         if latest and latest.state is State.SUCCESS and latest.warnings:
             reason = f"{latest.title} succeeded with {counted(len(latest.warnings), 'warning')}."
-            step = f"Read them with `dds runs show {latest.id}`."
+            pronoun = "them" if latest.warnings[1:] else "it"
+            step = f"Read {pronoun} with `dds runs show {latest.id}`."
             yield Concern(Level.WARNING, reason, step, [latest.id])
 
     def _late(self, key: JobKey) -> Iterator[Concern]:
@@ -240,7 +256,8 @@ class _Assessment:
         if self.is_queue_still and all((run.flow, run.job) != key for run in others):
             listed = ", ".join(f"{run.title} (run {run.id})" for run in others[:_MOST_LISTED])
             limit = LONGEST_STANDSTILL
-            step = f"It waits behind {listed}. Cancel what hangs, or raise max_concurrent_runs."
+            step = f"It waits behind {listed}. Cancel what hangs, or have the "
+            step += "server's operator raise max_concurrent_runs."
         if (waited := self.now - since) > limit:
             reason = f"{title} has waited {waited // timedelta(minutes=1)} minutes for its start."
             yield Concern(Level.OVERDUE, reason, step, run_ids, page="/runs")
@@ -271,8 +288,8 @@ def _by_job(runs: Iterable[Run]) -> defaultdict[JobKey, list[Run]]:
     return grouped
 
 
-def _broken_health(job: BrokenJob, is_flagged: bool) -> JobHealth:
-    concerns = [Concern(Level.FAILED, str(problem.public), _CHECK) for problem in job.problems]
+def _broken_health(project: Project, job: BrokenJob, is_flagged: bool) -> JobHealth:
+    concerns = [_of_problem(project, problem) for problem in job.problems]
     return JobHealth(job.flow, job.name, None, is_flagged, concerns, author=job.author)
 
 
@@ -298,6 +315,16 @@ def _next_due(job: Job, now: datetime) -> datetime | None:
 def _file_concerns(project: Project) -> list[Concern]:
     """Report broken files that no job depends on."""
     shown = {problem for job in project.broken for problem in job.problems}
-    return [
-        Concern(Level.FAILED, str(p.public), _CHECK) for p in project.problems if p not in shown
-    ]
+    return [_of_problem(project, one) for one in project.problems if one not in shown]
+
+
+def _of_problem(project: Project, problem: Problem) -> Concern:
+    """A file's problem. A job, template or block that still parses can be corrected in its form."""
+    path, reason = PurePosixPath(problem.file), str(problem.public)
+    with suppress(InvalidConfig):
+        section = _EDITABLE.get(str(path.parent))
+        if section and isinstance(read_document(project.project_folder.root / path, ""), dict):
+            page = f"/dds/{section}/{quote(path.stem)}"
+            return Concern(Level.FAILED, reason, "Edit it to correct this.", page=page)
+    step = "Whoever operates the server has to correct the file. `dds check` lists every problem."
+    return Concern(Level.FAILED, reason, step)

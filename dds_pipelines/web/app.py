@@ -72,4 +72,5 @@ def http_error(request: Request, error: Any) -> Response:
 
 
 def _fault(request: Request, error: Exception) -> Response:
-    return error_response(request, 500, "This is a fault in the platform. web.log has the details.")
+    reason = "This is a fault in the platform. The server's operator finds it in web.log."
+    return error_response(request, 500, reason)

@@ -9,7 +9,7 @@ import pytest
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.defs import build, upkeep
 from dds_pipelines.defs.build import own_definitions
-from dds_pipelines.orchestration import wake_up
+from dds_pipelines.orchestration import daemon
 from dds_pipelines.orchestration.bulk_events import report_in_bulk
 from dds_pipelines.orchestration.checks import with_targets
 from dds_pipelines.runs.launches import wake_daemon
@@ -68,8 +68,8 @@ def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, mon
 
 
 def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, monkeypatch):
-    monkeypatch.setattr(wake_up, "_SHORTEST_PAUSE_SECONDS", 0)
-    sleep = wake_up.SensorSleep(project.project_folder, threading.Event())
+    monkeypatch.setattr(daemon, "_SHORTEST_PAUSE_SECONDS", 0)
+    sleep = daemon.SensorSleep(project.project_folder, threading.Event())
 
     def slept(seconds):
         began = time.monotonic()
@@ -138,6 +138,8 @@ def test_a_job_that_dagster_cannot_load_fails_in_health_until_it_can(tick, dds, 
     with monkeypatch.context() as patch:
         patch.setitem(build._WIRE, "importer", lambda *_: 1 / 0)
         tick("dds_dispatch")
-    assert "register: It cannot be started: ZeroDivisionError" in dds("status").out
+    status = dds("status").out
+    assert "register: It cannot be started: ZeroDivisionError" in status
+    assert "division by zero" in status
     tick("importer_register__inbox")
     assert "cannot be started" not in dds("status").out

@@ -13,7 +13,6 @@ from dds_pipelines.web.access.accounts import Accounts
 from dds_pipelines.web.access.model import Account
 
 LONGEST_LABEL = 100
-MOST_TOKEN_DAYS = 3650
 
 
 @dataclass(frozen=True)

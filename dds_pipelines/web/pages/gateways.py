@@ -61,7 +61,10 @@ def gateway_detail(context: RequestContext, name: str) -> Response:
         grid=replace(grid, rows=page.rows),
         page=page,
         search=search,
-        errors_of=[(row, cell) for row in page.rows for cell in _cells(row) if cell.error],
+        places_of=_places_by_error(page.rows),
+        vanished=[
+            r for r in page.rows if r.tenant and {c.check for c in _cells(r)} == {"vanished"}
+        ],
         losses=_losses(gateway) if any(c.held_loss for r in grid.rows for c in _cells(r)) else [],
         runs=context.ledger.history(gateway.flow, gateway.id, _RUNS_SHOWN),
         copies=[] if isinstance(found, str) else gateway.copies(),
@@ -89,13 +92,17 @@ def verify_gateway(context: RequestContext, name: str) -> Response:
     return context.back(link("runs", runs[0].id), started_notice(runs))
 
 
-@routes.add("POST", "/dds/gateways/{name}/reopen", Role.ADMIN)
+@routes.add("GET POST", "/dds/gateways/{name}/reopen", Role.ADMIN)
 def reopen_year(context: RequestContext, name: str) -> Response:
-    """Reopen one tenant's closed year."""
+    """Ask whether to reopen a closed year or all of a tenant's, or reopen them."""
     gateway: Gateway = find_job(context, "gateway", name)
-    select = Select().overridden(
-        tenants=[context.field("tenant")], fiscal_years=[context.field("year")]
-    )
+    given = context.form if context.is_post else context.query
+    tenant, year = (str(given.get(field, "")).strip() for field in ("tenant", "year"))
+    if not year:
+        raise UsageError("Name the year to reopen.")
+    select = Select().overridden(tenants=[tenant or "all"], fiscal_years=[year])
+    if not context.is_post:
+        return context.page("reopen", gateway=gateway, tenant=tenant, year=year)
     years = describe_years(reopen_years(gateway, select))
     context.audit("reopen year", f"gateway {gateway.name}", years)
     return context.back(link("gateways", gateway.name), f"Reopened {years}. Refresh to load it.")
@@ -115,6 +122,16 @@ def purge_rows(context: RequestContext, name: str) -> Response:
     context.audit("purge", f"gateway {gateway.name}", done)
     sequel = " Refresh to update the copies." if gateway.spec.copies else ""
     return context.redirect(link("gateways", gateway.name), f"Removed {done}.{sequel}")
+
+
+def _places_by_error(rows: Sequence[GridRow]) -> dict[str, list[str]]:
+    """Each error once, since a source that is down fails every cell alike."""
+    places = defaultdict(list)
+    for row in rows:
+        for cell in _cells(row):
+            if cell.error:
+                places[cell.error].append(f"{row.label} {cell.fiscal_year or ''}".strip())
+    return places
 
 
 def _losses(gateway: Gateway) -> list[dict[str, object]]:

@@ -31,9 +31,11 @@ def broken_page(context: RequestContext, flow: str, name: str, may_edit: bool = 
 
 
 def concerns_of(context: RequestContext, job: JobHealth) -> list[Concern]:
-    """The concerns that are worth showing. Each one's `detail` is fit for this account."""
+    """The concerns that are worth showing. Each says what this account may read, and once."""
     shown = list(_without_repeats(job))[:_MOST_SHOWN]
-    return [replace(concern, detail=_detail(context, job, concern)) for concern in shown]
+    disclosed = [_disclosed(context, job, concern) for concern in shown]
+    reasons = "\n".join(concern.reason for concern in disclosed)
+    return [replace(one, detail="") if one.detail in reasons else one for one in disclosed]
 
 
 def _without_repeats(job: JobHealth) -> Iterator[Concern]:
@@ -46,12 +48,13 @@ def _without_repeats(job: JobHealth) -> Iterator[Concern]:
         told.update(concern.run_ids)
 
 
-def _detail(context: RequestContext, job: JobHealth, concern: Concern) -> str:
-    """The error that the reason withholds, as far as that can be granted without a source."""
+def _disclosed(context: RequestContext, job: JobHealth, concern: Concern) -> Concern:
+    """With the error that the reason withholds, as far as that can be granted without a source."""
     if concern.detail or not concern.run_ids:
-        return concern.detail if context.account.is_admin else ""
+        return concern if context.account.is_admin else replace(concern, detail="")
     for run in context.ledger.find(ids=concern.run_ids[-1:]):
         shown = Disclosure(run, context.account.audience(job.author, *run.notify), None).error
-        if shown and shown != run.public_error:
-            return shown
-    return ""
+        if shown and run.public_error and shown != run.public_error:
+            reason = concern.reason.replace(run.public_error, shown)
+            return replace(concern, reason=reason, detail=shown)
+    return concern

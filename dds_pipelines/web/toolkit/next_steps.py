@@ -1,7 +1,13 @@
-"""Messages name their next step as a command. A page shows the way to that step instead."""
+"""Messages name their next step as a command. A page shows the way to that step instead.
+
+Only what stands in backticks is read, as a command, an option or a setting. A command or an
+option that no page offers is left to the server's operator.
+"""
 
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -16,33 +22,41 @@ class Step(NamedTuple):
     label: str
     path: str
     is_for_admins: bool = False
+    # The options that fill in the page's form, and those that the page does without.
+    fields: tuple[str, ...] = ()
+    implied: tuple[str, ...] = ()
+    # Whether the label names a page, and not a button.
+    is_place: bool = False
 
 
-_GATEWAY, _JOB = "/dds/gateways/{}", "/dds/jobs/{}"
-_STEPS: Mapping[str, Step] = {
-    "check": Step("the Check page", "/dds/check", True),
+_GATEWAY, _IMPORTER, _JOB = "/dds/gateways/{}", "/dds/importers/{}", "/dds/jobs/{}"
+_RANGE = ("from", "to", "replace")
+STEPS: Mapping[str, Step] = {
+    "check": Step("the Check page", "/dds/check", True, is_place=True),
     "export activate": Step("Activate on the job's page", _JOB),
-    "export backfill": Step("Backfill on the job's page", _JOB),
-    "export catalog": Step("the catalogue", "/dds/catalogue"),
-    "export run": Step("Start export on the job's page", _JOB),
+    "export backfill": Step("Backfill on the job's page", _JOB, False, _RANGE, ("missing",)),
+    "export catalog": Step("the catalogue", "/dds/catalogue", fields=("source",)),
+    "export run": Step("Start export on the job's page", _JOB, fields=_RANGE),
     "gateway copy": Step("Refresh on the gateway's page", _GATEWAY, True),
-    "gateway inventory": Step("the gateway's inventory", _GATEWAY, True),
-    "gateway purge": Step("Purge", f"{_GATEWAY}/purge", True),
-    "gateway reopen": Step("Reopen on the gateway's page", _GATEWAY, True),
-    "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True),
-    "import undo": Step("Undo on the importer's page", "/dds/importers/{}", True),
-    "import unlock": Step("the buttons on the importer's page", "/dds/importers/{}", True),
+    "gateway inventory": Step("the gateway's inventory", _GATEWAY, True, (), ("cached", "tables")),
+    "gateway purge": Step("Purge", f"{_GATEWAY}/purge", True, ("tenant",), ("yes",)),
+    "gateway reopen": Step("Reopen", f"{_GATEWAY}/reopen", True, ("tenant", "year")),
+    "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True, implied=("failed",)),
+    "import undo": Step("Undo on the importer's page", _IMPORTER, True),
+    "import unlock": Step("Unlock on the importer's page", _IMPORTER, True),
+    "import unlock --accept": Step("Accept on the importer's page", _IMPORTER, True),
+    "import unlock --reject": Step("Set aside on the importer's page", _IMPORTER, True),
     "runs acknowledge": Step("Acknowledge", "/dds/runs/{}"),
     "runs list": Step("the list of runs", "/dds/runs"),
-    "runs show": Step("the page of run {}", "/dds/runs/{}"),
+    "runs show": Step("the page of run {}", "/dds/runs/{}", is_place=True),
     "user list": Step("the list of users", "/dds/users", True),
 }
-# Settings that messages name as in a file, by their labels on the forms.
+# Settings and options, by what the forms and buttons call them.
 _LABELS = {
     "allow_empty": "Allow empty windows",
-    "allow_empty: true": "Allow empty windows",
     "backfill_from": "Backfills go back to",
     "day_start": "Days start at",
+    "draft": "Draft",
     "exclude": "Exclude",
     "factor": "Factor",
     "look_back_windows": "Look-back",
@@ -50,54 +64,74 @@ _LABELS = {
     "resample": "Resample by",
     "sum_as": "Add the series up as",
     "variety_suffix": "Suffix for the varieties",
+    "--accept-loss": "Accept the loss on the gateway's page",
+    "--force": "Reload everything",
     "--replace": "Replace",
 }
-# Advice that cannot be put right by a link alone.
-_PHRASES = {
-    r"Set `draft: false`": "Untick Draft",
-    r"(`backfill_from`) in its file": r"\1 under Edit",
-    r"Run `dds up`, with (.*?) on\.": r"See in Dagster that \1 is on.",
-    r"See its page, or ": "See ",
-    r"repeat the run with `--accept-loss .*?`, or ": "",
-    r"with --force": "with Reload everything",
-}
+# The word that leads to a command has to suit the button or page that takes its place.
 _CODE = re.compile(r"(?:\b([Rr]un|with) )?`([^`]*)`")
-_COMMAND = re.compile(rf"dds ({'|'.join(_STEPS)})(?: (\w[\w.-]*))?( --.*)?")
-# The options that fill in the form on the page.
-_OPTION = re.compile(r" --(from|to|source|tenant) ('[^']*'|\S+)| --(replace)")
 _VERBS = {"Run": "Use", "run": "use"}
+_COMMAND = re.compile(rf"dds ({'|'.join(STEPS)})(?: (\w[\w.-]*))?( --.*)?")
 
 
 def on_pages(message: str, account: Account | None) -> Markup:
     """A message as HTML. What is in backticks is code, or a link if a page does its work."""
-    for pattern, words in _PHRASES.items():
-        message = re.sub(pattern, words, message)
-    html, rest = Markup(), 0
+    html, rest, for_operator = Markup(), 0, []
     for found in _CODE.finditer(message):
-        html += message[rest : found.start()]
-        starts_sentence = html.rstrip()[-1:] in ("", ".")
-        html += _shown(found[1] or "", found[2], account, starts_sentence)
-        rest = found.end()
-    return html + message[rest:]
+        html, rest = html + message[rest : found.start()], found.end()
+        word, code = found[1] or "", found[2]
+        if label := _label_of(code):
+            html += Markup("{}<b>{}</b>").format(word and f"{word} ", label)
+        elif way := _way_to(code, account):
+            html += _phrased(word, html, *way)
+        elif code.startswith(("dds ", "--")):
+            html += _phrased(word, html, "the operator's help")
+            for_operator.append(Markup("<code>{}</code>").format(code))
+        else:
+            html += Markup("{}<code>{}</code>").format(word and f"{word} ", code)
+    request = Markup(" Ask whoever operates the server for {}.").format(
+        Markup(" or ").join(dict.fromkeys(for_operator))
+    )
+    return html + message[rest:] + (request if for_operator else "")
 
 
-def _shown(word: str, code: str, account: Account | None, starts_sentence: bool) -> Markup:
-    command = _COMMAND.fullmatch(code)
-    if code in _LABELS:
-        return Markup("{}<b>{}</b>").format(word and f"{word} ", _LABELS[code])
-    if command is None:
-        return Markup("{}<code>{}</code>").format(word and f"{word} ", code)
-    step, argument = _STEPS[command[1]], command[2] or ""
+def _label_of(code: str) -> str | None:
+    """The label of an option, whatever its value, or of a setting that is to be switched on."""
+    return _LABELS.get(code.split()[0] if code.startswith("--") else code.removesuffix(": true"))
+
+
+def _way_to(code: str, account: Account | None) -> tuple[str, str, bool] | None:
+    """The label of the command's step, its URL if the account may go there, and `is_place`."""
+    if not (command := _COMMAND.fullmatch(code)):
+        return None
+    name, argument = command[1], command[2] or ""
+    options = _options(command[3] or "")
+    for option in [option for option in options if f"{name} --{option}" in STEPS][:1]:
+        name = f"{name} --{option}"
+        del options[option]
+    step = STEPS[name]
+    if not options.keys() <= {*step.fields, *step.implied}:
+        return None
     label = step.label.format(argument)
-    if not word and starts_sentence:
+    if step.is_for_admins and not (account and account.is_admin):
+        return f"{label} (admins only)", "", step.is_place
+    query = urlencode({option: options[option] for option in step.fields if option in options})
+    url = step.path.format(quote(argument)) + (query and f"?{query}")
+    return label, url if argument or "{}" not in step.path else "", step.is_place
+
+
+def _options(text: str) -> dict[str, str]:
+    """The options of a command line by name. A flag is "on", as a ticked box is."""
+    options, name = {}, ""
+    with suppress(ValueError):
+        for word in shlex.split(text):
+            name, value = (word[2:], "on") if word.startswith("--") else (name, word)
+            options[name] = value
+    return options
+
+
+def _phrased(word: str, before: str, label: str, url: str = "", is_place: bool = False) -> Markup:
+    if not word and before.rstrip()[-1:] in ("", "."):
         label = label[0].upper() + label[1:]
-    is_place = word == "with" and label.startswith(("the page", "the Check page"))
-    lead = "on " if is_place else word and f"{_VERBS.get(word, word)} "
-    is_closed = step.is_for_admins and not (account and account.is_admin)
-    if is_closed or ("{}" in step.path and not argument):
-        return Markup("{}{}").format(lead, label)
-    options = {
-        name or flag: value.strip("'") or "on" for name, value, flag in _OPTION.findall(code)
-    }
-    url = step.path.format(quote(argument)) + (f"?{urlencode(options)}" if options else "")
-    return Markup('{}<a href="{}">{}</a>').format(lead, url, label)
+    lead = "on " if is_place and word == "with" else word and f"{_VERBS.get(word, word)} "
+    return Markup('{0}<a href="{2}">{1}</a>' if url else "{0}{1}").format(lead, label, url)

@@ -31,6 +31,7 @@ _TITLES = {
     401: "Not logged in",
     403: "Not allowed",
     404: "Not found",
+    409: "A config file is broken",
     410: "The file is gone",
     503: "Not available",
 }
@@ -73,7 +74,7 @@ def error_response(request: HTTPConnection, status: int, reason: str) -> Respons
     if wants_json(request):
         return json_response({"error": reason}, status)
     title = _TITLES.get(status, HTTPStatus(status).phrase)
-    return html_response(request, "error", status, heading=title, reason=reason)
+    return html_response(request, "error", status, heading=title, reason=reason, code=status)
 
 
 def duration(span: timedelta) -> str:

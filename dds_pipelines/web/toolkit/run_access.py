@@ -128,7 +128,7 @@ class RunAccess:
         except DdsError as error:
             raise Unreachable(
                 "The file's source cannot be read, so it is not known how confidential its series "
-                f"are today. Try again later. {source_trouble(self._context, error)}"
+                f"are today. {source_trouble(self._context, error)}"
             ) from None
         self._account.require_clearance(level)
 

@@ -11,7 +11,8 @@ from dds_pipelines.project import load_project
 from dds_pipelines.runs.launches import store_pauses
 from dds_pipelines.web.access.model import Account, Rights, Role
 from dds_pipelines.web.toolkit import routing
-from dds_pipelines.web.toolkit.next_steps import on_pages
+from dds_pipelines.web.toolkit.next_steps import STEPS, on_pages
+from dds_pipelines_tests.live import eventually
 from dds_pipelines_tests.web.conftest import problems_on, submit
 from dds_pipelines_tests.web.plant import (
     ADMIN,
@@ -45,17 +46,45 @@ def text_of(page):
             "Read it with `dds runs show 3`.",
             'Read it on <a href="/dds/runs/3">the page of run 3</a>.',
         ),
-        ("Run `dds check`.", "Use the Check page."),
+        ("Run `dds check`.", "Use the Check page (admins only)."),
+        ("Turn `draft` off, or set `id`.", "Turn <b>Draft</b> off, or set <code>id</code>."),
+        (
+            "Load it with `dds gateway run a --truncate`, or with `--valid-from`.",
+            "Load it with the operator&#39;s help, or with the operator&#39;s help. Ask whoever "
+            "operates the server for <code>dds gateway run a --truncate</code> or "
+            "<code>--valid-from</code>.",
+        ),
+        (
+            "See `dds export catalog --source 'a'\"'\"'s b'`.",
+            'See <a href="/dds/catalogue?source=a%27s+b">the catalogue</a>.',
+        ),
         (
             "`dds export run a --from 2024-05-01T00:00+02:00 --replace`",
             '<a href="/dds/jobs/a?from=2024-05-01T00%3A00%2B02%3A00&amp;replace=on">'
             "Start export on the job&#39;s page</a>",
         ),
-        ("<b> `dds runs show <i>` `", "&lt;b&gt; <code>dds runs show &lt;i&gt;</code> `"),
+        ("<b> `<i>` `` `", "&lt;b&gt; <code>&lt;i&gt;</code> <code></code> `"),
     ],
 )
 def test_a_command_becomes_a_link_that_its_reader_may_follow(message, shown):
     assert on_pages(message, Account(AUTHOR, Rights.of(Role.USER))) == shown
+
+
+def test_each_step_names_a_command_and_options_that_exist(dds):
+    for command, step in STEPS.items():
+        words = command.split()
+        usage = dds(*(word for word in words if not word.startswith("--")), "--help")
+        options = [f"--{option}" for option in (*step.fields, *step.implied)]
+        assert usage.code == 0 and all(word in usage.out for word in (*words, *options)), command
+
+
+def test_a_broken_file_leads_to_its_form_or_to_the_operator(web, plant):
+    author = web.user(AUTHOR)
+    plant.write("config/templates/works.yaml", {"author": AUTHOR, "blocks": ["wroks"]})
+    assert 'href="/dds/templates/works">Go there' in author.get("/dds/").text
+    plant.write("config/templates/works.yaml", "blocks: [works")
+    assert "operates the server has to correct the file" in text_of(author.get("/dds/"))
+    assert "tell an admin" in text_of(author.get("/dds/templates/works"))
 
 
 def test_a_failure_tells_each_reader_what_they_may_know_and_do(web, plant):
@@ -132,7 +161,7 @@ def test_a_backfill_starts_only_what_is_missing(web, plant, ledger):
     author.post("/dds/jobs/daily/run", data=form)
     assert [run.range_start.day for run in ledger.unfinished("export", "daily")] == [2, 3]
     too_early = author.post("/dds/jobs/daily/run", data=form | {"from": "2024-01-01T00:00"})
-    assert "Set Backfills go back to under Edit" in text_of(too_early)
+    assert "Set its Backfills go back to" in text_of(too_early)
 
 
 def test_a_block_holds_what_its_author_may_see_and_refuses_mistakes(web, plant):
@@ -164,6 +193,19 @@ def test_a_locked_source_holds_up_no_page(web, plant, monkeypatch):
         assert "a table is locked" in catalogue and "river" in catalogue
         assert "a table is locked" in admin.get("/dds/blocks/sql").text
     assert "<td>far</td>" in admin.get("/dds/blocks/sql").text
+
+
+def test_a_catalogue_that_is_always_slow_fails_only_the_first_request(web, plant, monkeypatch):
+    monkeypatch.setattr(routing, "_CATALOG_SECONDS", 0.1)
+    web.connection.execute("CREATE VIEW points AS SELECT 1 id, 'far' point, pg_sleep(1)::text unit")
+    plant.write("config/sources/sql.yaml", SQL_SOURCE)
+    admin = web.user(ADMIN, "admin")
+
+    def is_listed():
+        return "<td>far</td>" in admin.get("/dds/catalogue?source=sql").text
+
+    assert not is_listed() and eventually(is_listed, seconds=20)
+    assert all(is_listed() for _ in range(4))
 
 
 def test_the_audit_trail_has_values_and_refusals_and_tells_addresses_apart(web, plant):
