@@ -1,8 +1,10 @@
 """Arrow batches into a PostgreSQL table, by COPY."""
 
+from binascii import hexlify
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
 from itertools import chain, groupby
 from typing import Any, cast
 
@@ -81,6 +83,27 @@ def text_rows(columns: Sequence[pa.Array]) -> pa.Array:
     nulls = {"null_handling": "replace", "null_replacement": r"\N"}
     last = pc.binary_join_element_wise(last, "", "\n", **nulls)
     return pc.binary_join_element_wise(*fields, last, "\t", **nulls)
+
+
+def text_row_in_pieces(columns: Sequence[pa.Array]) -> Iterator[bytes]:
+    """The same for a single row that is too large to copy."""
+    for number, values in enumerate(columns, 1):
+        if values.null_count:
+            yield rb"\N"
+        elif values.type == pa.binary():
+            yield rb"\\x"
+            yield from map(hexlify, _pieces(values))
+        elif values.type == pa.string():
+            for piece in _pieces(values):
+                yield reduce(lambda raw, pair: raw.replace(*pair), _ESCAPES.items(), piece)
+        else:
+            yield from _pieces(_field(values))
+        yield b"\t" if number < len(columns) else b"\n"
+
+
+def _pieces(values: pa.Array) -> Iterator[bytes]:
+    data = bytes_of(values)
+    return (data[at : at + _SEND_BYTES].to_pybytes() for at in range(0, len(data), _SEND_BYTES))
 
 
 def _field(values: pa.Array) -> pa.Array:

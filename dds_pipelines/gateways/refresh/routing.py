@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from functools import reduce
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ import pyarrow.compute as pc
 
 from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.config.selection import TenantYear, shared_key
-from dds_pipelines.gateways.refresh.spill_file import SpilledFields, TableSpill
+from dds_pipelines.gateways.refresh.spill_file import LARGE_BYTES, SpilledFields, TableSpill
 from dds_pipelines.gateways.sources.model import EXACT, Table, TableUnfit, as_sum
 from dds_pipelines.gateways.staging.rows import own_columns
 from dds_pipelines.storage.binary_rows import binary_array, binary_rows
-from dds_pipelines.storage.copy import text_rows
+from dds_pipelines.storage.copy import text_row_in_pieces, text_rows
 from dds_pipelines.tabular.arrays import bytes_of, offsets_of, without_nul
 from dds_pipelines.tabular.cells import as_text
 from dds_pipelines.tabular.digits import Digits, Numbers, digits_of
 
 NUL_RULE = "NUL characters were removed"
+_BYTES = (pa.string(), pa.binary())
 
 
 def implausible_year(table: Table, year: int) -> TableUnfit:
@@ -54,8 +56,24 @@ def spill_batch(
     summed: Sequence[str],
 ) -> None:
     """Spill each row to the slice that `tenants` and `years` give it, and add up `summed`."""
-    if not batch.num_rows:
-        return
+    cuts = {0, batch.num_rows}
+    if batch.get_total_buffer_size() > LARGE_BYTES:
+        sizes = sum(
+            np.diff(offsets_of(values)) for values in batch.columns if values.type in _BYTES
+        )
+        large = np.flatnonzero(sizes > LARGE_BYTES)
+        cuts.update(large.tolist(), (large + 1).tolist())
+    for run in starmap(slice, pairwise(sorted(cuts))):
+        _spill_run(spill, batch[run], tenants[run], years[run], summed)
+
+
+def _spill_run(
+    spill: TableSpill,
+    batch: pa.RecordBatch,
+    tenants: pa.Array,
+    years: pa.Array,
+    summed: Sequence[str],
+) -> None:
     keys, codes = _distinct_keys(tenants, years)
     table, names = spill.table, tuple(batch.schema.names)
     own = [years] * table.by_year + [tenants] * table.by_tenant
@@ -67,6 +85,9 @@ def spill_batch(
             text = as_text(columns[number])
             digits[number] = digits_of(text)
             _add_sums(spill, name, text, digits[number], keys, codes)
+    if batch.num_rows == 1 and batch.nbytes > LARGE_BYTES:
+        spill.add_row(SpilledFields(names), text_row_in_pieces(columns), keys[0])
+        return
     types = spill.binary_types(names)
     rows = types and binary_rows(columns, [*own_columns(table).values(), *types], digits)
     if rows:

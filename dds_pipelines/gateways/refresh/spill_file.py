@@ -18,6 +18,8 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.sources.model import AnyColumn, Sum, Table
 
 _READ_BYTES = 512 * 1024
+# A row of this size is handled by itself, and copied as seldom as possible.
+LARGE_BYTES = 8 * 2**20
 
 # Start, length and rows of a run of bytes.
 Segment: TypeAlias = tuple[int, int, int]
@@ -42,18 +44,18 @@ class SpillFile:
     """A temporary file without a name, so that not even a killed run leaves it behind."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._size = folder, 0
+        self._folder, self.size = folder, 0
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()
 
     def append(self, data: Any) -> int:
-        start, view = self._size, memoryview(data)
+        start, view = self.size, memoryview(data)
         try:
             while view:
-                written = os.pwrite(self._file.fileno(), view, self._size)
-                self._size, view = self._size + written, view[written:]
+                written = os.pwrite(self._file.fileno(), view, self.size)
+                self.size, view = self.size + written, view[written:]
         except OSError as error:
             raise Unreachable(
                 f"Cannot write rows to a spill file in {self._folder}: {error.strerror}."
@@ -127,12 +129,18 @@ class TableSpill:
             return tuple(self.staged_types[name] for name in names)
         return None
 
-    def add(
-        self, layout: SpilledFields, data: Any, parts: Mapping[TenantYear, tuple[int, int, int]]
-    ) -> None:
+    def add(self, layout: SpilledFields, data: Any, parts: Mapping[TenantYear, Segment]) -> None:
         """`parts` gives each slice's start and length within `data`, and its number of rows."""
-        view = memoryview(data).cast("B")
-        base = self.file.append(view)
+        self._note(layout, self.file.append(memoryview(data).cast("B")), parts)
+
+    def add_row(self, layout: SpilledFields, pieces: Iterable[bytes], key: TenantYear) -> None:
+        """Add one row that comes in pieces."""
+        start = self.file.size
+        for piece in pieces:
+            self.file.append(piece)
+        self._note(layout, start, {key: (0, self.file.size - start, 1)})
+
+    def _note(self, layout: SpilledFields, base: int, parts: Mapping[TenantYear, Segment]) -> None:
         for key, (start, length, rows) in parts.items():
             spilled = self.slice(key)
             if layout not in spilled.segments:

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -294,16 +295,20 @@ def without_repeated_header(
     """Drop repeats of the header, which files have that were joined end to end."""
     if len(header) < 2:  # a lone name may well be a value too
         return block
-    cells = ("".join(rf"\x{byte:02x}" for byte in cell.strip().encode()) for cell in header[:50])
+    initial = (header[0].strip() or dialect.delimiter).encode()[0]
+    initials = [initial, initial ^ 0x20, _SPACE, _QUOTE, codecs.BOM_UTF8[0]]  # in either case
+    return _without(block, _header_patterns(tuple(header[:50]), dialect), initials)
+
+
+@lru_cache
+def _header_patterns(header: tuple[str, ...], dialect: Dialect) -> list[str]:
+    cells = ("".join(rf"\x{byte:02x}" for byte in cell.strip().encode()) for cell in header)
     fields = [rf' *"? *{cell} *"? *' for cell in cells]
     # The long pattern is slow to compile, so the first cell is tried by itself.
-    patterns = [
+    return [
         rf"(?i)^(?:\xef\xbb\xbf)?{dialect.escaped.join(some)}[{dialect.escaped}\r\n]"
         for some in (fields[:1], fields)
     ]
-    initial = (header[0].strip() or dialect.delimiter).encode()[0]
-    initials = [initial, initial ^ 0x20, _SPACE, _QUOTE, codecs.BOM_UTF8[0]]  # in either case
-    return _without(block, patterns, initials)
 
 
 def _without_blank_rows(block: RecordBlock, dialect: Dialect) -> RecordBlock:

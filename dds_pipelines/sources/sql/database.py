@@ -2,7 +2,7 @@
 
 import shlex
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -106,7 +106,7 @@ class SqlDatabase:
 
     def batches(
         self, query: str | sa.Executable, values: Mapping[str, Any] | None = None
-    ) -> Iterator[pa.RecordBatch]:
+    ) -> Generator[pa.RecordBatch, None, None]:
         """The result in batches of a few megabytes, typed as `exact_batch` describes."""
         with self.stream(query, values) as result:
             names = list(result.keys())

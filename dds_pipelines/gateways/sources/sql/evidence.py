@@ -169,9 +169,10 @@ class Evidence:
         ranges = {}
         for width, keys in by_width.items():
             spans = None if is_whole and len(keys) == len(found) else [sizes[k][1] for k in keys]
-            for key, entries in self._scan_ranges(self._ranged_by, width, keys, spans).items():
+            scanned = self._scan_ranges(self._ranged_by, width, keys, spans)
+            for key in scanned.keys() & keys:
                 # Rows whose key is NULL, or that were written meanwhile, leave a slice without.
-                if key in sizes and sum(entries[1::3]) == sizes[key][0]:
+                if sum((entries := scanned[key])[1::3]) == sizes[key][0]:
                     ranges[key] = KeyRanges(basis, self._ranged_by.column.name, width, entries)
         return ranges
 
@@ -179,7 +180,8 @@ class Evidence:
         self, field: Field, width: int, keys: list[TenantYear], spans: list[Interval] | None
     ) -> dict[TenantYear, "array[int]"]:
         part, db = self._part, self._db
-        query, number = part.query(keys if spans else None), db.quotient(field.sql, width)
+        query = part.query(keys if spans else None, roughly=True)
+        number = db.quotient(field.sql, width)
         tenant = part.tenant_column
         fields = [tenant.key if tenant else "NULL", query.year or "NULL", number, db.count]
         groups = [*filter(None, [tenant.group if tenant else None, query.year]), number]

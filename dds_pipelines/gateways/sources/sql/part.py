@@ -142,9 +142,13 @@ class Part:
         keys = [key for key in (tenant, self._year_sql) if key]
         return query + (f" GROUP BY {', '.join(keys)}" if keys else "")
 
-    def query(self, keys: Collection[TenantYear] | None) -> Query:
-        """Of these slices, or of all."""
-        condition = "1 = 1" if keys is None else any_key(keys, self._tenants_are, self._year_is)
+    def query(self, keys: Collection[TenantYear] | None, roughly: bool = False) -> Query:
+        """Of these slices, or of all. `roughly`, it may give some rows of other years too."""
+
+        def year_is(year: int | None) -> str:
+            return self.year_column.equals(year, roughly) if self.year_column else "1 = 1"
+
+        condition = "1 = 1" if keys is None else any_key(keys, self._tenants_are, year_is)
         tenant = self.db.literal(self.tenant) if self.tenant else self._tenant_sql
         relation = self.own[0]
         if any(map(self.rules.covers, relation.primary_key)):
@@ -154,9 +158,6 @@ class Part:
 
     def _tenants_are(self, tenants: Collection[str | None]) -> str:
         return self.tenant_column.is_in(tenants) if self.tenant_column else "1 = 1"
-
-    def _year_is(self, year: int | None) -> str:
-        return self.year_column.equals(year) if self.year_column else "1 = 1"
 
 
 def _needs_parsing(column: SourceColumn, declared: DeclaredColumn) -> bool:

@@ -58,10 +58,11 @@ class YearColumn:
             cases = f"WHEN {is_date} THEN NULL {cases}"
         return f"(CASE {cases} END)"
 
-    def equals(self, year: int | None) -> str:
-        return f"{self.sql} IS NULL" if year is None else self.between(year, year)
+    def equals(self, year: int | None, roughly: bool = False) -> str:
+        return f"{self.sql} IS NULL" if year is None else self.between(year, year, roughly)
 
-    def between(self, first: int, last: int) -> str:
+    def between(self, first: int, last: int, roughly: bool = False) -> str:
+        """`roughly` may let some days of the neighbouring years through, which is cheaper."""
         exact, field, db = f"{self.sql} BETWEEN {first} AND {last}", self._field, self._db
         if not self._spec.date_column or not db.may_narrow_by(field.column):
             return exact
@@ -75,7 +76,7 @@ class YearColumn:
         if 1800 < last < 9000:
             day = date.fromisoformat(f"{last + 1}-{starts[-1]}") + timedelta(days=2)
             bounds.append(f"{field.sql} < {db.date_literal(day)}")
-        return " AND ".join([*bounds, exact])
+        return " AND ".join(bounds if roughly and len(bounds) == 2 else [*bounds, exact])
 
     def _of_date(self, tenant: TenantColumn | TenantColumns | str | None) -> str:
         gateway = cast(SqlGateway, self._context.spec)

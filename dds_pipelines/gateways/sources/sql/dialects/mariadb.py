@@ -112,7 +112,8 @@ class MariaDb(Packed):
         if column.sql_type == "bytea" or column.kind == "text":
             return field.sql
         # FLOAT is shown with six digits, and FLOAT(M,D) with D places, unless it is widened.
-        if column.kind == "float":
+        # DOUBLE(M,D) means those places: rounding to them may have stored a neighbouring double.
+        if column.kind == "float" and column.reading != "rounded":
             return self.text(f"{field.sql} + 0e0")
         return self.text(f"{field.sql} + 0" if column.reading == "bits" else field.sql)
 

@@ -15,7 +15,10 @@ _GATHER_SECONDS = 0.0005
 
 
 def binary_rows(connection: Connection, select: str) -> Iterator[tuple[bytearray, list[int]]]:
-    """Whole rows and their lengths, without the format's header and trailer."""
+    """Whole rows and their lengths, without the format's header and trailer.
+
+    A block is valid until the next one is asked for.
+    """
     is_first = True
     for data, lengths in _messages(connection, select):
         if is_first:
@@ -49,6 +52,8 @@ def _messages(connection: Connection, select: str) -> Iterator[tuple[bytearray, 
             most_at_once = max(most_at_once, len(data) - size)
             if len(data) >= _BLOCK_BYTES:
                 yield data, lengths
+                # The caller's variable would keep a large row while the next one arrives.
+                data.clear()
                 data, lengths = bytearray(), []
             _receive(connection, selector)
             # libpq's buffer starts at 16 KB, and grows only if it is asked for more while full.
