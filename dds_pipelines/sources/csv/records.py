@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -133,9 +134,11 @@ def split_records(
     chunks: Iterator[bytes], dialect: Dialect, skip_lines: int, file: str, options: FileOptions
 ) -> Iterator[RecordBlock]:
     """The records below the first `skip_lines` lines, about one block per chunk."""
-    rest, line = b"", 1
-    for chunk, is_added in _closed(chunks):
-        data = rest + chunk
+    rest, line, coming = b"", 1, _closed(chunks)
+    for first in coming:
+        # A very long record is searched for its end ever more seldom.
+        taken = [first, *islice(coming, len(rest) // 8 // max(len(first[0]), 1))]
+        data = rest = b"".join([rest, *(chunk for chunk, _ in taken)])
         ends = _line_ends(data)
         if line <= skip_lines and (skipped := min(skip_lines - line + 1, len(ends))):
             data, ends = data[ends[skipped - 1] :], ends[skipped:] - ends[skipped - 1]
@@ -152,9 +155,9 @@ def split_records(
             )
         rest, line = data[cuts[-1] :], int(lines[-1])
         if len(closing):
-            block = RecordBlock(
-                from_offsets(data, cuts, pa.binary()), lines[:-1], lines[0] * is_added
-            )
+            is_unended = taken[-1][1]
+            records = from_offsets(data, cuts, pa.binary())
+            block = RecordBlock(records, lines[:-1], lines[-2] * is_unended)
             if len(spanning := block.take(np.diff(lines) > 1)):
                 for _, message in stray_quotes(spanning, dialect, file):
                     raise BadData(message)

@@ -425,3 +425,19 @@ def test_a_seventh_fractional_digit_is_cut_so_that_a_row_stays_in_its_year(sourc
     source.run()
     last = datetime(2024, 12, 31, 23, 59, 59, 999999)
     assert source.staged("day, at, kept") == [(last, last.replace(tzinfo=UTC), end)]
+
+
+def test_very_large_rows_among_small_ones_arrive_byte_for_byte(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("dds_pipelines.gateways.refresh.routing.LARGE_BYTES", 1000)
+    monkeypatch.setattr("dds_pipelines.storage.copy._SEND_BYTES", 7)
+    text, blob = "ä\\N\t€\r\n" * 200, bytes(range(256)) * 5
+    rows = [
+        (n, "ab"[n % 2], text if n in (0, 3, 4) else None, blob if n in (4, 9) else b"", 1.5)
+        for n in range(10)
+    ]
+    with closing(sqlite3.connect(tmp_path / "big.db")) as file, file:
+        file.execute("CREATE TABLE scans (id int, tenant text, note text, image blob, fee numeric)")
+        file.executemany("INSERT INTO scans VALUES (?, ?, ?, ?, ?)", rows)
+    source.configure({"scans": {}}, source={"kind": "sql", "url": f"sqlite:///{tmp_path}/big.db"})
+    source.run()
+    assert source.staged("id, _tenant, note, image, fee", "scans") == rows
