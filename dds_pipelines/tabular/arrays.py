@@ -90,7 +90,7 @@ def first_row(mask: pa.Array) -> int | None:
 
 def without_nul(text: pa.Array) -> tuple[pa.Array, int]:
     """Remove NUL, which PostgreSQL cannot store, and count the values that had one."""
-    if b"\0" not in bytes_of(text).to_pybytes():
+    if np.frombuffer(bytes_of(text), np.uint8).all():
         return text, 0
     return pc.replace_substring(text, "\0", ""), pc.match_substring(text, "\0").true_count
 

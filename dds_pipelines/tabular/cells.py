@@ -33,7 +33,9 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if pa.types.is_nested(cells.type):
         return keep(pa.array(map(to_json, cells.to_pylist()), pa.string()), cells.is_valid())
     if cells.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(cells.type):
-        return map_distinct(cells, lambda value: f"\\x{value.hex()}")
+        # Not by distinct value: `take` would reserve the mean size of those for every row.
+        texts = (None if value is None else f"\\x{value.hex()}" for value in cells.to_pylist())
+        return pa.array(texts, pa.string(), size=len(cells))
     if isinstance(cells.type, pa.BaseExtensionType):
         return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
     text = cells.cast(pa.string())
