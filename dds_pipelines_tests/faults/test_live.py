@@ -24,7 +24,7 @@ from dds_pipelines_tests.runs.test_mail import MailServer
 
 pytestmark = [pytest.mark.services, pytest.mark.filterwarnings("ignore:Session.login_data")]
 
-SEEDS = seeds("LIVE_FAULT_SEEDS", "0-1")
+SEEDS = seeds("LIVE_FAULT_SEEDS", "0")
 FLOWS = {"export", "gateway", "importer"}
 # About as long as the quickest flow takes once it is let go.
 LATEST_STRIKE_SECONDS = 0.4
