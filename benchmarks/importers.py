@@ -5,7 +5,6 @@ and reading. Only when named: shapes, history and ten_times.
 """
 
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -36,7 +35,6 @@ NARROW_TYPES = {"id": "text", "version": "integer"} | {
     f"{k}_{n}": k for n, k in enumerate(NARROW_KINDS)
 }
 FIRST_DAY, SNAPSHOTS = np.datetime64("2020-01-01"), 100
-DLT_SNAPSHOTS = int(os.environ.get("BENCH_DLT_SNAPSHOTS", "15"))
 _DLT_FORMATS = ("csv", "parquet")
 _STEP, _VARIETY = 20_000, 5000
 _WORDS = ("region", "sygehus", "klinik", "læge", "afdeling", "center", "Århus", "vej", "hus")
@@ -222,10 +220,15 @@ def next_load(stage: Bench, targets: Sequence[Target]) -> None:
 
 
 def every_row(stage: Bench, targets: Sequence[Target]) -> None:
-    latest = _latest(targets[:2])
-    _write_files(stage, changed := latest.later(50))
-    contenders = [target.contender([changed]) for target in targets[:2]]
-    stage.compare(f"Import, {ROWS:,} rows: every row changed", contenders, rounds=1)
+    """Each round begins after a first load, so that all of them do the same work."""
+    _write_files(stage, first := Snapshot(), changed := first.later(50))
+
+    def contender(target: Target) -> Contender:
+        once = target.contender([changed] * ROUNDS)
+        return replace(once, prepare=lambda: (target.start_from(first), once.prepare()))
+
+    title = f"Import, {ROWS:,} rows by {len(TYPES)} columns: every row changed"
+    stage.compare(title, list(map(contender, targets)))
 
 
 def shapes(stage: Bench, targets: Sequence[Target]) -> None:
@@ -319,38 +322,37 @@ def folder(stage: Bench, targets: Sequence[Target]) -> None:
     register, work = Register(stage, scaled(100_000)), stage.folder / "dlt_dated"
     files = [register.write(stage.folder / "snapshots", day) for day in range(SNAPSHOTS)]
 
-    def link(some: Sequence[Path], into: Path) -> None:
+    def link(into: Path) -> None:
         into.mkdir(parents=True)
-        for file in some:
+        for file in files:
             (into / file.name).hardlink_to(file)
 
-    def prepare() -> None:
+    def prepare_ours() -> None:
         register.reset()
-        link(files, register.inbox)
+        link(register.inbox)
 
-    def peer(days: int) -> Contender:
-        url = stage.url("dlt_dated")
+    def prepare_peer() -> None:
+        shutil.rmtree(work, ignore_errors=True)
+        stage.new_database("dlt_dated")
+        link(work / "in")
 
-        def prepare() -> None:
-            shutil.rmtree(work, ignore_errors=True)
-            stage.new_database("dlt_dated")
-            link(files[:days], work / "in")
-
-        command = [peer_python(), PEER, work / "in", url, work, json.dumps(NARROW_TYPES), "csv"]
-        verify = partial(register.verify, url, days, "_dlt_valid_from", "_dlt_valid_to")
-        return Contender(f"dlt scd2 in one process, the first {days}", command, prepare, verify)
-
-    command = dds(register.project, "import", "run", "register")
-    verify = partial(register.verify, register.url, SNAPSHOTS, '"ValidFrom"', '"ValidTo"')
-    contenders = [Contender(f"dds, all {SNAPSHOTS}", command, prepare, verify), peer(DLT_SNAPSHOTS)]
+    url, types = stage.url("dlt_dated"), json.dumps(NARROW_TYPES)
+    contenders = [
+        Contender(
+            "dds",
+            dds(register.project, "import", "run", "register"),
+            prepare_ours,
+            partial(register.verify, register.url, SNAPSHOTS, '"ValidFrom"', '"ValidTo"'),
+        ),
+        Contender(
+            "dlt scd2, csv files, in one process",
+            [peer_python(), PEER, work / "in", url, work, types, "csv"],
+            prepare_peer,
+            partial(register.verify, url, SNAPSHOTS, "_dlt_valid_from", "_dlt_valid_to"),
+        ),
+    ]
     title = f"Import, {SNAPSHOTS} dated snapshots of {register.rows:,} rows by {len(NARROW_TYPES)}"
-    ours, some, one = stage.compare(f"{title} columns, 1% changed", [*contenders, peer(1)]).values()
-    if DLT_SNAPSHOTS < SNAPSHOTS:
-        whole = one + (some - one) / (DLT_SNAPSHOTS - 1) * (SNAPSHOTS - 1)
-        print(
-            f"\ndlt was timed on {DLT_SNAPSHOTS} snapshots only. At that pace, all of them take "
-            f"{whole:.1f} s, or {whole / ours:.2f} times ours. BENCH_DLT_SNAPSHOTS=100 times them."
-        )
+    stage.compare(f"{title} columns, 1% changed", contenders)
     shutil.rmtree(stage.folder / "snapshots")
 
 

@@ -68,6 +68,7 @@ class RowMaker:
         self.spec, self._parsers, self._defaults = spec, parsers, defaults
         self._replaced: dict[str, _Replaced] = {}
         self.parse_counts = dict.fromkeys(parsers, ParseCounts())
+        self._types: list[pa.DataType] = []
         self._checked = [
             Column(name, column.type, required=column.on_error == "fail")
             for name, column in spec.columns.items()
@@ -119,15 +120,19 @@ class RowMaker:
                 yield f'{file}, column "{name}": removed NUL characters from {values}.'
 
     @cached_property
-    def _validator(self) -> Validator:
-        return Validator(self._checked)
+    def _mandatory(self) -> Validator:
+        return Validator(column for column in self._checked if column.required)
 
     def _validate(self, batch: Batch, parsed: Mapping[str, Parsed]) -> None:
         """An unparseable value is null by now, so one check covers it and the empty one."""
         if not self._checked:
             return
         frame = pa.record_batch({c.name: parsed[c.name].values for c in self._checked})
-        if failures := sorted(self._validator.failures(frame), key=lambda f: f.row or 0):
+        # pandera costs most for each column, and types that have passed once would pass again.
+        is_known, self._types = frame.schema.types == self._types, frame.schema.types
+        validator = self._mandatory if is_known else Validator(self._checked)
+        frame = frame.select(list(validator.schema.columns))
+        if failures := sorted(validator.failures(frame), key=lambda f: f.row or 0):
             lines = [
                 f"{batch.place(f.row, f.column)}: {self._fault(batch, f.column, f.row or 0)}"
                 for f in failures[:_MOST_ERRORS_LISTED]

@@ -20,7 +20,6 @@ from dds_pipelines.tabular.arrays import bytes_of
 from dds_pipelines.tabular.columns import SQL_TYPES
 
 _SAMPLE_ROWS = 200
-_BATCHES_AHEAD = 2
 
 
 class Written(NamedTuple):
@@ -77,7 +76,7 @@ def write_directly(
     # From here on another thread parses, and cannot use the memory that this one has freed.
     pa.default_memory_pool().release_unused()
     # The server has the most to do, so it must never wait for a batch to be encoded.
-    with closing(prefetch(map(encode, batches), ahead=_BATCHES_AHEAD)) as ahead:
+    with closing(prefetch(map(encode, batches))) as ahead:
         for batch, columns, rows in ahead:
             copy_batches(connection, markers, [batch.select(narrow)])
             closed = splice.close_differing(markers, marker, written)
