@@ -1,5 +1,6 @@
 """`dds import`"""
 
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +16,8 @@ from dds_pipelines.core.wording import counted
 if TYPE_CHECKING:
     from dds_pipelines.importers import Delivery, Importer
     from dds_pipelines.runs.model import Run
+
+log = logging.getLogger(__name__)
 
 app = command_group("Import snapshots into SCD2 history tables.")
 for command in (diff, history, undo, adopt, layout):
@@ -66,6 +69,8 @@ def run(
             text += f"\n\nThe inbox is locked. {unlock_advice(name, lock)}"
         call.answer({"dry_run": False, "deliveries": results}, printable(text))
     if any(result["state"] != "success" for result in results):
+        if untried := given[len(results) :]:
+            log.warning("These were not tried: %s.", ", ".join(one.name for one in untried))
         raise typer.Exit(1)
 
 

@@ -274,7 +274,10 @@ class Import:
             return
         # The open rows have kept their values, so their fingerprints still hold.
         history.record(unfinished=None, rules=history.rules)
-        if all(load.valid_from != splice.end for load in Deliveries(history).standing()):
+        by_date = {load.valid_from: load for load in Deliveries(history).standing()}
+        if following := by_date.get(splice.end):
+            guards.warn_of_following(plan, following, self._warn)
+        else:
             self._warn(
                 f"{history.name} has a change at {splice.end.isoformat()} that no delivery made, "
                 f"so {self.delivery.name} holds only until then."

@@ -238,7 +238,7 @@ class Importer:
             reason = f"{late.name} has waited in the inbox for over an hour."
             step = "See that the platform is running, and that the importer's sensor is on."
             yield Concern(Level.OVERDUE, reason, step, page="/automation")
-        if self.is_overdue(ledger, now):
+        if not lock and self.is_overdue(ledger, now):
             days = self.properties.most_days_between_runs
             reason = f"No delivery has been imported for over {days:g} days."
             yield Concern(Level.OVERDUE, reason, "Ask the sender why none has reached the inbox.")

@@ -1,5 +1,6 @@
 """Finds the column types and the candidate keys that hold for every row of a file."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.arrays import matches
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.evidence import Ambiguous
+
+log = logging.getLogger(__name__)
 
 _OFFSET = r":.*(?i:[Z+-]|UTC|GMT)"
 _BELOW_MICROSECONDS = r"[.,]\d{6}0*[1-9]"
@@ -66,6 +69,16 @@ def profile(table: TabularFile, names: Sequence[str]) -> Profile:
                 hashes[name].append(_hashed(text))
             texts.append(text)
         whole.append(_hashed(key_of_row(dict(zip(names, texts, strict=True)))))
+    # A note such as "Created at 21:31" would else become a row of every delivery.
+    if rows > 1 and sum(text[-1].is_valid for text in texts) == 1:
+        lacking = [n for n, text in zip(names, texts, strict=True) if not text[-1].is_valid]
+        if sum(filled[name] == rows - 1 for name in lacking) > 1:
+            log.warning(
+                "%s, line %d: the last row fills only one column. If it is a footer, leave it out "
+                "with `--footer-rows 1`.",
+                table.file,
+                batch.lines[-1],
+            )
     types = {name: guess.best if filled[name] else "text" for name, guess in guesses.items()}
     never_empty = {name for name in names if rows and filled[name] == rows}
     # A column with gaps, or an amount, is part of a key only if nothing else helps.

@@ -13,7 +13,7 @@ from dds_pipelines.importers.delivery.contents import Warn
 from dds_pipelines.importers.delivery.inbox import Delivery
 from dds_pipelines.importers.delivery.name_dates import has_date, is_older
 from dds_pipelines.importers.history.changes import Counts, FileMerge
-from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries
+from dds_pipelines.importers.history.deliveries import CLOCK_TOLERANCE, Deliveries, TableLoad
 from dds_pipelines.importers.history.table import stored_name
 from dds_pipelines.importers.importer import Importer
 
@@ -100,6 +100,19 @@ def _closed_rows(counts: Counts, has_key: bool, most_percent: float) -> Iterator
             f"{counts.file} has {counted(counts.keys, 'row')}, and would close {lost:,} of "
             f"{counted(before, 'open row')} in {counts.table} without a successor, so "
             f"{cause or 'it may be cut off'} (`max_closed_percent` is {most_percent:g}).",
+        )
+
+
+def warn_of_following(plan: FileMerge, following: TableLoad, warn: Warn) -> None:
+    """For a delivery that has been slotted in. In date order, the next might have been stopped."""
+    spec, rows = plan.reader.file.spec, plan.counts.keys
+    added, removed = following.added or 0, following.removed or 0
+    counts = Counts("", "", rows=rows + added - removed, closed=removed, open_before=rows)
+    if any(_closed_rows(counts, bool(spec.key), spec.max_closed_percent)):
+        warn(
+            f"{following.name}, the next delivery by date, lacks {removed:,} of the "
+            f"{counted(rows, 'row')} of {plan.counts.file}. If that one is cut off or wrong, "
+            "import a sound delivery for its date."
         )
 
 
