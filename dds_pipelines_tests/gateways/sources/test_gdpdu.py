@@ -1,6 +1,6 @@
 import io
 import zipfile
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
@@ -48,6 +48,8 @@ def read(data, *description, **more):
 
 HEADS = table("Köpfe", {"Nr": TEXT, "Datum": DAY})
 LINES = table("Zeilen", {"Id": NUMBER, "Nr": TEXT, "Betrag": NUMBER, "IBAN": TEXT})
+# As one producer writes it.
+LINES = LINES.replace("Zeilen.txt", "<File>Zeilen.txt</File>")
 EXPORT = {
     "index.xml": index(HEADS, LINES),
     "KÖPFE.TXT": b'"01";31.12.2023\r\n"1";01.01.2024\r\n',
@@ -125,6 +127,7 @@ PAIR = {"a": TEXT, "b": NUMBER}
 CENTS = "<Numeric><ImpliedAccuracy>2</ImpliedAccuracy></Numeric>"
 FIXED = {"a": TEXT + span(1, 3), "b": CENTS + span(4, 8)}
 SHORT_YEAR = {"a": "<Date><Format>YYMMDD</Format></Date>"}
+QUOTED_T = {"a": '<Date><Format>YYYY-MM-DD"T"hh:mm:ss</Format></Date>'}
 POINT = "<DecimalSymbol>.</DecimalSymbol><DigitGroupingSymbol/>"
 
 
@@ -148,6 +151,7 @@ POINT = "<DecimalSymbol>.</DecimalSymbol><DigitGroupingSymbol/>"
             [("a", "-12.34"), ("b", "0.07")],
         ),
         (b"1.2.29\r\n00.00.0000\r\n", [{"a": DAY}], [(date(2029, 2, 1),), (None,)]),
+        (b"2024-02-01T10:00:05", [QUOTED_T], [(datetime(2024, 2, 1, 10, 0, 5),)]),
         (b"290201\r\n", [SHORT_YEAR, "<Epoch>20</Epoch>"], [(date(1929, 2, 1),)]),
     ],
 )

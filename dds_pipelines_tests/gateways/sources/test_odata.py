@@ -155,6 +155,14 @@ def test_any_service_is_read_by_entity_set_and_split_by_its_rows(gateway, servic
     assert gateway.rows(ENTRIES, "_tenant, _fiscal_year") == [("A", 2023), ("A", 2024)]
 
 
+def test_sets_within_a_company_have_their_metadata_at_the_root(gateway, service):
+    login = {"kind": "bearer", "token": "granted"}
+    source = {"kind": "odata", "url": service.url + service.south, "auth": login}
+    gateway.write(source, datasets={"d": {ENTRIES: {}}})
+    gateway.run()
+    assert gateway.rows(ENTRIES, '"entryNumber"') == [(9,)]
+
+
 def invoice(name, day, *amounts):
     tags = [{"id": "area", "code": name}]
     lines = [

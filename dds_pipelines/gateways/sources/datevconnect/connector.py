@@ -7,6 +7,7 @@ from datetime import date
 from functools import cache, cached_property
 
 from dds_pipelines.core.errors import BadData, DdsError, TransientError, Unreachable
+from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.connector import Column, Context, Piece, Rows, Table, Tenant
 from dds_pipelines.gateways.sources.api import ApiConnector, field_of, segment
 from dds_pipelines.gateways.sources.datevconnect.postings import (
@@ -140,8 +141,8 @@ class DatevConnector(ApiConnector):
             stated = [row for rows in self._lists(_BALANCES, year) for row in rows]
             if differences := balances.differences(stated):
                 self.context.warn(
-                    f"{place}: the postings of {len(differences)} accounts do not add up to their "
-                    f"balances, such as {'; '.join(differences[:3])}."
+                    f"{place}: the postings do not add up to the balance in "
+                    f"{counted(len(differences), 'account')}, such as {'; '.join(differences[:3])}."
                 )
         except TransientError as error:
             self.context.warn(f"{place}: the postings were not compared with the balances. {error}")

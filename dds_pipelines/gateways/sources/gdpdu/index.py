@@ -128,7 +128,8 @@ def _layout(table: Element, file: str) -> RecordFormat:
 
 def _field(element: Element, name: str, is_fixed: bool) -> IndexField:
     kind: ColumnType = "text"
-    date_format = _text(element, "Date/Format").upper() or "DD.MM.YYYY"
+    # Some producers quote the T between date and time.
+    date_format = re.sub("['\"]", "", _text(element, "Date/Format").upper()) or "DD.MM.YYYY"
     if _find(element, "Numeric") is not None:
         # Accuracy is 0 by default, also for the prices of some producers, so it gives no type.
         kind = "decimal"
@@ -164,7 +165,7 @@ def _find(parent: Element, path: str) -> Element | None:
 
 def _text(parent: Element, path: str) -> str:
     found = _find(parent, path)
-    return "" if found is None else (found.text or "").strip()
+    return "" if found is None else "".join(found.itertext()).strip()
 
 
 def _sign(parent: Element, tag: str, default: str) -> str:

@@ -90,7 +90,9 @@ class Metadata:
 
 
 def _download(api: Api) -> Element:
-    url, parser, size = api.url("$metadata"), XMLParser(), 0
+    # The sets may lie within an entity, as in .../ODataV4/Company('CRONUS').
+    is_within = api.url("").path.endswith(")/")
+    url, parser, size = api.url("../$metadata" if is_within else "$metadata"), XMLParser(), 0
     try:
         with api.get(url, accept="application/xml") as response:
             for chunk in response.iter_bytes():
