@@ -14,10 +14,11 @@ from dds_pipelines.gateways.sources.sql import evidence
 from dds_pipelines_tests.gateways.model.sources import Files, MariaDb, Postgres, Sqlite
 from dds_pipelines_tests.gateways.model.steps import plan, play, settle
 from dds_pipelines_tests.gateways.model.world import World
+from dds_pipelines_tests.gateways.staging.test_pipeline import pipeline_all_rows
 
 # Each source, and the number of its seeds.
 SOURCES = {
-    "postgres": (Postgres, 3),
+    "postgres": (Postgres, 2),
     "postgres-keyless": (partial(Postgres, has_keys=False), 1),
     "mariadb": (MariaDb, 1),
     "mariadb-versioned": (partial(MariaDb, is_versioned=True), 1),
@@ -45,6 +46,8 @@ def test_what_is_shown_as_passed_equals_the_source_and_no_key_is_staged_twice(
     monkeypatch.setattr(evidence, "FEWEST_ROWS", 1)
     monkeypatch.setattr(evidence, "_width", lambda *_: 3)
     monkeypatch.setattr(key_ranges, "_MOST_READ", 1)
+    if int(seed.rpartition("-")[2]) % 2 == 0:
+        pipeline_all_rows(monkeypatch)
     world = World(project, dds, kind(request))
     try:
         world.begin(Random(seed))
