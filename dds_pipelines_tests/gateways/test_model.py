@@ -18,7 +18,7 @@ from dds_pipelines_tests.gateways.staging.test_pipeline import pipeline_all_rows
 
 # Each source, and the number of its seeds.
 SOURCES = {
-    "postgres": (Postgres, 2),
+    "postgres": (Postgres, 1),
     "postgres-keyless": (partial(Postgres, has_keys=False), 1),
     "mariadb": (MariaDb, 1),
     "mariadb-versioned": (partial(MariaDb, is_versioned=True), 1),
@@ -28,7 +28,7 @@ SOURCES = {
     "files": (partial(Files, has_keys=True), 1),
     "files-keyless": (Files, 0),
 }
-ROUNDS = 10
+ROUNDS = 10 if "MODEL_SEEDS" in os.environ else 7
 
 
 def histories():

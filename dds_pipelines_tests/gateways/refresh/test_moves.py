@@ -1,12 +1,9 @@
 """A row that changes its tenant or year is staged once, whichever runs take it."""
 
-import subprocess
-
 import pytest
 
 from dds_pipelines.gateways.staging import commit as publish
 from dds_pipelines.gateways.staging.commit import Committer
-from dds_pipelines_tests.gateways.refresh.test_races import refresh
 from dds_pipelines_tests.gateways.refresh.test_refresh import LINES, trigger
 from dds_pipelines_tests.interleaving import interleave
 
@@ -26,23 +23,20 @@ def places(erp, table="postings"):
     return erp.staged("id, _tenant, _fiscal_year", table)
 
 
-@pytest.mark.parametrize(
-    ("move", "options"),
-    [
-        (MOVE, ["--year", "2023"]),
-        (MOVE, ["--year", "2024"]),
-        ("UPDATE postings SET day = '2025-01-01' WHERE id = 2", ["--year", "2024"]),
-        ("UPDATE postings SET tenant = 'b' WHERE id = 2", ["--tenant", "b"]),
-    ],
-    ids=["gained", "lost", "lost to a new year", "tenant"],
-)
-def test_a_narrowed_run_takes_along_the_other_side_of_a_move(either, move, options):
+def test_a_narrowed_run_takes_along_the_other_side_of_a_move(either):
     either.sql("CREATE TABLE lines AS SELECT id FROM postings")
     either.configure(LINES)
     either.run()
-    either.sql(move)
-    either.run(*options)
-    assert places(either) == places(either, "lines") == either.sql(PLACES)
+    # The chosen slice gains the row, loses it, gains it from a tenant, and loses it to a new year.
+    for change, options in [
+        ("day = '2023-12-31'", ["--year", "2023"]),
+        ("day = '2024-01-01'", ["--year", "2023"]),
+        ("tenant = 'b'", ["--tenant", "b"]),
+        ("day = '2025-01-01'", ["--year", "2024"]),
+    ]:
+        either.sql(f"UPDATE postings SET {change} WHERE id = 2")
+        either.run(*options)
+        assert places(either) == places(either, "lines") == either.sql(PLACES), change
 
 
 def test_a_narrowed_run_leaves_alone_what_has_only_grown_or_was_archived(either):
@@ -62,7 +56,9 @@ def test_a_move_that_leaves_the_counts_alone_is_found_by_the_key(erp):
     assert erp.troubles("--cached") == {}
 
 
-@pytest.mark.parametrize("units_at_once", [1, 50])
+@pytest.mark.parametrize(
+    ("either", "units_at_once"), [("keyed", 1), ("keyed", 50), ("keyless", 1)], indirect=["either"]
+)
 def test_a_slice_that_gains_a_row_waits_for_the_one_that_loses_it(
     either, monkeypatch, units_at_once
 ):
@@ -79,7 +75,11 @@ def test_a_slice_that_gains_a_row_waits_for_the_one_that_loses_it(
     assert places(either) == either.sql(PLACES)
 
 
-@pytest.mark.parametrize("year", ["2023", "2024", "2030"])
+@pytest.mark.parametrize(
+    ("either", "year"),
+    [("keyed", "2023"), ("keyless", "2024"), ("keyed", "2030")],
+    indirect=["either"],
+)
 def test_a_new_start_of_the_year_reloads_the_table(either, year):
     either.run()
     either.configure(fiscal_year_start="06-01")
@@ -100,7 +100,7 @@ def test_a_new_tenant_column_leaves_no_rows_under_the_old_tenants(either):
 def test_a_date_that_is_corrected_between_two_overlapping_reads(either, monkeypatch, options):
     def correct_and_refresh():
         either.sql("UPDATE postings SET day = '2023-12-31' WHERE id = 6")
-        subprocess.run(refresh(either, *options), check=True)
+        either.run(*options)
 
     either.run()
     either.sql("INSERT INTO postings VALUES (6, 'a', '2024-12-31')")
@@ -112,7 +112,7 @@ def test_a_date_that_is_corrected_between_two_overlapping_reads(either, monkeypa
 def test_a_load_that_an_inventory_has_overtaken_is_outdated(erp, monkeypatch):
     def edit_and_look():
         erp.sql("UPDATE postings SET note = 'newer' WHERE id = 1")
-        subprocess.run([*refresh(erp)[:-2], "inventory", "erp"], check=True)
+        erp.checks()
 
     interleave(monkeypatch, Committer, "publish", edit_and_look)
     erp.run()

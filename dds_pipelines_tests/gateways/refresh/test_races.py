@@ -25,7 +25,7 @@ def refresh(erp, *options):
 def test_a_slow_run_does_not_overwrite_the_rows_of_a_later_one(erp, monkeypatch):
     def overtake():
         erp.sql("UPDATE postings SET note = 'newer'")
-        subprocess.run(refresh(erp), check=True)
+        erp.run()
 
     interleave(monkeypatch, Committer, "publish", overtake)
     assert erp.loaded() == set()
@@ -45,7 +45,7 @@ def test_a_later_run_replaces_rows_that_were_loaded_while_it_read(erp, monkeypat
 def test_a_forced_run_does_not_yield_to_one_that_loaded_nothing(erp, monkeypatch):
     erp.run()
     erp.project.sql(f"{OWN_WRITES}; UPDATE staging.postings SET note = 'damaged'")
-    interleave(monkeypatch, Committer, "publish", lambda: subprocess.run(refresh(erp), check=True))
+    interleave(monkeypatch, Committer, "publish", erp.run)
     assert len(erp.loaded("--force")) == 4
     assert "damaged" not in erp.staged("note")
 
@@ -53,7 +53,7 @@ def test_a_forced_run_does_not_yield_to_one_that_loaded_nothing(erp, monkeypatch
 def test_a_slow_failure_does_not_mark_the_slices_of_a_later_run(erp, monkeypatch):
     def mend_and_refresh():
         erp.project.sql("DROP TRIGGER meddle ON staging.postings")
-        subprocess.run([*refresh(erp), "--force"], check=True)
+        erp.run("--force")
 
     erp.run()
     trigger(erp, "RAISE 'refused'")

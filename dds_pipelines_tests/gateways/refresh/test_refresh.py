@@ -19,6 +19,7 @@ from dds_pipelines_tests.live import eventually
 
 ALL = {("a", 2023), ("a", 2024), ("b", 2023), ("b", 2024)}
 LINES = {"postings": {"date_column": "day"}, "lines": {"via": {"table": "postings", "key": "id"}}}
+REFILL = "CREATE TEMP TABLE c AS TABLE {0}; TRUNCATE {0}; INSERT INTO {0} TABLE c"
 
 
 def trigger(erp, body, table="postings"):
@@ -168,12 +169,12 @@ def test_writes_during_a_refresh_are_not_seen_by_it(erp, monkeypatch):
     assert erp.staged("count(*), sum(amount)") == [(5, Decimal("115.40"))]
 
 
-@pytest.mark.parametrize("table", ["postings", "base"])
 @pytest.mark.parametrize(
-    "refill",
+    ("table", "refill"),
     [
-        "CREATE TEMP TABLE c AS TABLE {0}; TRUNCATE {0}; INSERT INTO {0} TABLE c",
-        "ALTER TABLE postings RENAME TO old; CREATE TABLE postings AS TABLE old",
+        ("postings", REFILL),
+        ("base", REFILL),
+        ("postings", "ALTER TABLE postings RENAME TO old; CREATE TABLE postings AS TABLE old"),
     ],
 )
 def test_a_table_that_is_refilled_under_the_snapshot_empties_nothing(

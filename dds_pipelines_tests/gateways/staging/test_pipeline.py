@@ -1,6 +1,5 @@
 """Rows that go into staging while the source is still being read."""
 
-import subprocess
 import threading
 import time
 
@@ -11,7 +10,6 @@ from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.apply import _Refresh
 from dds_pipelines.gateways.staging import pipeline
 from dds_pipelines.gateways.staging.rows import StagingTable
-from dds_pipelines_tests.conftest import DDS
 from dds_pipelines_tests.interleaving import interleave
 from dds_pipelines_tests.live import eventually
 
@@ -106,7 +104,7 @@ def test_a_slice_that_fails_late_takes_no_other_with_it(erp, meanwhile, fault):
 def test_a_run_that_loads_the_slices_meanwhile_is_not_held_up_and_doubles_nothing(erp, meanwhile):
     def overtake(comparison):
         erp.sql("UPDATE postings SET note = 'newer'")
-        subprocess.run([*DDS, "--project", erp.project.root, "gateway", "run", "erp"], check=True)
+        erp.run()
 
     meanwhile(overtake)
     erp.run()
