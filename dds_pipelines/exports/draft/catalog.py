@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dds_pipelines.config.drafts import as_yaml, settings
+from dds_pipelines.core.errors import UsageError
 from dds_pipelines.exports.draft.sample import Sample
 from dds_pipelines.exports.draft.series import ColumnRoles, Variety
 from dds_pipelines.exports.draft.times import Timing
@@ -16,6 +17,7 @@ from dds_pipelines.exports.series.clocks import DAY
 _MOST_POINTS_LISTED = 100
 # Fewer values may show a spacing by chance.
 _FEWEST_ROWS_SPACED = 8
+_ROWS_AT_EDGE = 48
 
 
 class CatalogDraft:
@@ -31,6 +33,8 @@ class CatalogDraft:
         for variety in self.varieties:
             usual = interval or self._interval(variety)
             for point, own in self._by_point(variety, name):
+                if not interval:
+                    self._refuse_change_of_interval(own)
                 is_spaced = not interval and own.rows.sum() >= _FEWEST_ROWS_SPACED
                 self._points.setdefault(point, {})[variety.name] = {
                     "column": sample.lasting_name(variety.column),
@@ -79,6 +83,21 @@ class CatalogDraft:
             rows = variety.rows & np.asarray(pc.equal(names, point).fill_null(False))
             unit = self._contents.unit(variety.column, rows) or variety.unit
             yield point, replace(variety, rows=rows, unit=unit)
+
+    def _refuse_change_of_interval(self, variety: Variety) -> None:
+        """As when a market goes from hours to quarter-hours."""
+        local = self._timing.start.local
+        if len(times := np.unique(local[variety.rows])) < 2 * _ROWS_AT_EDGE:
+            return
+        edges = local < times[_ROWS_AT_EDGE], local >= times[-_ROWS_AT_EDGE]
+        first, last = (self._timing.interval(variety.rows & edge) for edge in edges)
+        # Days among shorter rows are their totals.
+        if first and last and first != last and "1d" not in (first, last):
+            raise UsageError(
+                f'{self._sample.file}: "{variety.name}" begins with an interval of {first}, and '
+                f"ends with {last}. A series has one, so save each part by itself, or set "
+                "`interval` to the one that you need."
+            )
 
     def _interval(self, variety: Variety) -> str | None:
         """A column with few values, such as a reading at each day's end, may have its own."""

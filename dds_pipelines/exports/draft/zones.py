@@ -30,8 +30,11 @@ def find_zone(sample: Sample, times: TimeCandidate, zone: ZoneInfo) -> StatedZon
     if says.dates_the_file or (says.where != HEADER and stated_zones.are_dates(times.local)):
         remedy = "If that is wrong, set `timezone`."
         return StatedZone(note=f"{says}, but the times are read in {zone.key}. {remedy}")
-    if found["short"] or says.is_of_winter or any(one[0] != found[0] for one in others):
+    if any(one[0] != found[0] for one in others):
         return StatedZone()
+    if found["short"] or says.is_of_winter:
+        remedy = "If they keep one offset all year, set `timezone` to a zone such as Etc/GMT-1."
+        return StatedZone(note=f"{says}, and the times are read in {zone.key}. {remedy}")
     seconds = (stated_zones.offset_of(found) or 0) // SECOND
     # The names of these zones have the opposite sign.
     key = found["place"] or (f"Etc/GMT{-seconds / 3600:+g}" if seconds else "UTC")

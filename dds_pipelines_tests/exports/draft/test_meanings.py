@@ -18,7 +18,7 @@ def draft(project, dds, lines, *options):
         ("Time;Zone;kWh", "UTC;", "12:00", "not in Europe/Vienna"),
         ("Time;Zone;kWh", "Europe/Lisbon;", "11:00", "not in Europe/Vienna"),
         ("Made at 09:30 UTC\nTime;kWh", "", "10:00", "but the times are read in Europe/Vienna"),
-        ("(UTC+01:00) Wien\nTime;kWh", "", "10:00", ""),
+        ("(UTC+01:00) Wien\nTime;kWh", "", "10:00", "If they keep one offset all year"),
     ],
 )
 def test_a_zone_in_the_file_is_used_or_named(project, dds, head, cell, first, note):
@@ -77,3 +77,10 @@ def test_the_last_days_of_months_are_ends(project, dds):
     lines = ["Datum;Stand (kWh)", "31.01.2024;100", "29.02.2024;250", "31.03.2024;450"]
     found = preview(dds, draft(project, dds, lines))
     assert [row["timestamp"][5:10] for row in found] == ["01-01", "02-01", "03-01"]
+
+
+def test_an_interval_that_changes_for_good_is_not_guessed(project, dds):
+    minutes = [*range(0, 9000, 60), *range(9000, 9900, 15)]
+    rows = (f"2024-06-{1 + m // 1440:02} {m // 60 % 24:02}:{m % 60:02};1,5" for m in minutes)
+    refused = draft(project, dds, ["Start;kWh", *rows])
+    assert "interval of 1h, and ends with 15min" in refused.err and "--interval" in refused.err
