@@ -15,6 +15,7 @@ from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.wording import counted
 from dds_pipelines.gateways.config.privacy import ColumnRules
 from dds_pipelines.gateways.connector import Connector, Context, Piece, Rows, Table, Tenant
+from dds_pipelines.gateways.refresh.spill_file import LARGE_BYTES
 from dds_pipelines.gateways.sources.context import connect_to_target
 from dds_pipelines.gateways.sources.declared import declared_columns, needed_columns, whole_piece
 from dds_pipelines.gateways.sources.files.spec import FilesGateway
@@ -109,7 +110,9 @@ class FilesConnector(Connector):
                 if is_instant and not (zone or self.context.chosen_timezone):
                     as_days = [Column(day, "date")]
             batches = source.typed_batches([*columns, *as_days], self.context.warn)
-            for batch in prefetch(batches) if file.size > _WORTH_A_THREAD_BYTES else batches:
+            if file.size > _WORTH_A_THREAD_BYTES:
+                batches = prefetch(batches, is_large=lambda batch: batch.data.nbytes > LARGE_BYTES)
+            for batch in batches:
                 data, days = batch.data, batch.data.columns[-1] if as_days else None
                 shown, data = columns, data.select(range(len(columns)))
                 if self._has_file_and_line(table):

@@ -61,7 +61,7 @@ def spill_fields(db: Database, query: Query, spill: TableSpill, arrays: Iterable
             array = field.convert(array)
             if name == spill.table.spec.date_column and years.null_count:
                 _refuse_lost_years(name, array.filter(years.is_null()), spill)
-        columns[name] = as_text(array)
+        columns[name] = array if array.type == pa.binary() else as_text(array)
         if name in wanted and (field.convert or not db.exact_sum(field)):
             summed.append(name)
     spill_batch(spill, pa.record_batch(columns), as_text(tenants), years.cast(pa.int64()), summed)

@@ -2,11 +2,12 @@
 
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from datetime import datetime
 from functools import partial, reduce
-from operator import add
+from operator import add, attrgetter
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import NoSuchTableError, SAWarning
 
 from dds_pipelines.core.prefetch import prefetch
-from dds_pipelines.gateways.refresh.spill_file import TableSpill
+from dds_pipelines.gateways.refresh.spill_file import LARGE_BYTES, TableSpill
 from dds_pipelines.gateways.sources.sql.conversion import spill_fields
 from dds_pipelines.gateways.sources.sql.database import (
     Database,
@@ -204,20 +205,23 @@ class Alchemy(Database):
 
     def spill(self, query: Query, spill: TableSpill) -> None:
         reading = self.read(query, spill.progress.total)
-        with closing(reading), closing(prefetch(reading, self.interrupt, ahead=3)) as batches:
-            for tenants, years, *values in batches:
-                pairs = zip(query.fields, values, strict=True)
-                arrays = [self.storable(field.column, array, spill) for field, array in pairs]
-                spill_fields(self, query, spill, [tenants, years, *arrays])
+        with closing(reading), closing(prefetch(reading, self.interrupt, 3, _is_large)) as batches:
+            # No variable may hold a large row while the next one is fetched.
+            deque(map(partial(self._spill_batch, query, spill), batches), maxlen=0)
+
+    def _spill_batch(self, query: Query, spill: TableSpill, batch: Iterable[pa.Array]) -> None:
+        tenants, years, *values = batch
+        pairs = zip(query.fields, values, strict=True)
+        arrays = [self.storable(field.column, array, spill) for field, array in pairs]
+        spill_fields(self, query, spill, [tenants, years, *arrays])
 
     def read(self, query: Query, rows: int | None) -> Batches:
         """Tenant, year and the fields, in batches."""
         values = [query.tenant or "NULL", query.year or "NULL", *map(self.value, query.fields)]
         listed = ", ".join(f"{value} AS c{number}" for number, value in enumerate(values))
-        for batch in self.db.batches(
-            f"SELECT {listed} FROM {query.source} WHERE {query.condition}"
-        ):
-            yield batch.columns
+        select = f"SELECT {listed} FROM {query.source} WHERE {query.condition}"
+        with closing(self.db.batches(select)) as batches:
+            yield from map(attrgetter("columns"), batches)
 
     def value(self, field: Field) -> str:
         return field.sql
@@ -231,6 +235,10 @@ class Alchemy(Database):
         if staged.startswith("time") and values.type == pa.string():
             return _to_microseconds(values, has_date=staged.startswith("timestamp"))
         return values
+
+
+def _is_large(batch: Iterable[pa.Array]) -> bool:
+    return isinstance(batch, list) and sum(array.nbytes for array in batch) > LARGE_BYTES
 
 
 def _to_microseconds(times: pa.Array, has_date: bool) -> pa.Array:
