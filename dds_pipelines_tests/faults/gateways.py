@@ -189,6 +189,7 @@ class Verify(Refresh):
     """One value differs, which no count or sum shows."""
 
     command = ("gateway", "verify", "erp")
+    can_succeed = False
 
     def change(self):
         key = self.random.choice([k for k, row in self.journal.items() if row[2].year == 2023])
@@ -224,6 +225,8 @@ class CloseDifferingYear(Verify):
 
 
 class CloseYear(CloseDifferingYear):
+    can_succeed = True
+
     def prepare_night(self):
         """Both sides are equal."""
 

@@ -26,6 +26,7 @@ class Scenario(SampleProject):
     """
 
     command = ()
+    can_succeed = True
     # The kinds of fault that mean nothing here.
     spared = ()
 

@@ -81,7 +81,7 @@ def test_nothing_is_lost_doubled_or_wrongly_green(prepared, seed, kind_of_scenar
             wire = Tripwire(scenario.relays)
             scenario.start()
             scenario.await_end()
-            assert [run for run in scenario.runs() if run.finished_at]
+            assert scenario.has_exited_well == scenario.can_succeed
         rehearsals[kind_of_scenario] = wire
     # The work may end before its moment comes, and a lock may be in nobody's way.
     for number in range(MOST_TRIES):

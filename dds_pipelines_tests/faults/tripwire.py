@@ -4,6 +4,7 @@ import re
 import threading
 from collections import Counter
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
 from dds_pipelines.core.waiting import in_background
@@ -57,10 +58,11 @@ class Tripwire:
         return bool(self._striking and self._striking.result())
 
     def choose(self, random):
-        """A moment among those that it has seen."""
-        peer = random.choice(sorted({peer for peer, _ in self.counts}))
+        """A moment among those that it has seen. The early ones only set things up."""
+        peers = sorted({peer for peer, _ in self.counts})
+        [peer] = random.choices(peers, [1 if peer == "source" else 2 for peer in peers])
         sort = random.choice([sort for sort in SORTS if self.counts[peer, sort]])
-        return Moment(peer, sort, random.randint(1, self.counts[peer, sort]))
+        return Moment(peer, sort, ceil(self.counts[peer, sort] * random.triangular(0, 1, 0.7)))
 
     def _tap(self, peer, link, data, sink):
         with self._lock:
