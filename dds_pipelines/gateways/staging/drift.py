@@ -11,7 +11,6 @@ import psycopg
 from dds_pipelines.config.drafts import as_yaml
 from dds_pipelines.core.errors import suggest
 from dds_pipelines.gateways.config.spec import StagingTarget
-from dds_pipelines.gateways.config.table_spec import matches
 from dds_pipelines.gateways.sources.model import AnyColumn, SqlColumn, Table, TableUnfit
 from dds_pipelines.gateways.staging.foreign_writes import (
     locate_damage,
@@ -31,7 +30,7 @@ from dds_pipelines.gateways.staging.names import (
     staged_table_name,
 )
 from dds_pipelines.gateways.staging.state_schema import stored_format
-from dds_pipelines.gateways.staging.widening import fits_text, staged_type
+from dds_pipelines.gateways.staging.widening import fits_text, staged_type, type_for
 from dds_pipelines.storage.connections import Connection, fetch_value, lock
 from dds_pipelines.storage.names import LONGEST_NAME_BYTES
 from dds_pipelines.storage.table_locks import TableInUse, lock_tables
@@ -201,15 +200,26 @@ class _Planner:
 
     def _widened(self, name: str, source: AnyColumn) -> str:
         old, place = self.staged[name].sql_type, self.place
-        if (wide := _type_for(self.table, source, old)) is None:
+        if (wide := type_for(self.table, source, old)) is None:
             raise TableUnfit(
                 f"The column {quote(name)} of {self.table.name} is {source.sql_type} in the source "
                 f"but {old} in staging, which is no safe widening. {self._remedy(name, source)}"
+                + self._others_that_disagree(name)
             )
         if wide == "text" and staged_type(old, wide) is None:
             refuse_text(self.target, place, self.table.name, name, old)
             self._do(_without_sum(place.schema_name, self.table.name, source.name))
         return wide
+
+    def _others_that_disagree(self, first: str) -> str:
+        others = [
+            quote(name)
+            for column in self.table.columns
+            if (name := staged_column_name(column.name)) != first
+            and name in self.staged
+            and not type_for(self.table, column, self.staged[name].sql_type)
+        ]
+        return f" These columns disagree too: {', '.join(others)}." if others else ""
 
     def _remedy(self, name: str, source: AnyColumn) -> str:
         if not _is_shared(self.target, self.place, self.table.name):
@@ -223,7 +233,8 @@ class _Planner:
         if fits_text(self.staged[name].sql_type) and source.name not in self.table.summed:
             remedy += (
                 f"Add `columns: {as_yaml({source.name: 'text'})}` to this one's entry: the column "
-                "then becomes text, and the others go on as before. Or "
+                "then becomes text, and the others go on as before. Or declare the staged type "
+                "there if the values fit it, or "
             )
         else:
             remedy += "Declare the staged type under `columns` if the values fit it, or "
@@ -279,23 +290,8 @@ def source_types(table: Table, staged: Mapping[str, StagedColumn]) -> dict[str, 
     types = {}
     for column in table.columns:
         old = staged.get(staged_column_name(column.name), column).sql_type
-        types[column.name] = _type_for(table, column, old) or old
+        types[column.name] = type_for(table, column, old) or old
     return types
-
-
-def _type_for(table: Table, column: AnyColumn, old: str) -> str | None:
-    """What the staged column must be to take the source's values. None if no type can."""
-    is_inferred = isinstance(column, SqlColumn) and column.is_inferred
-    if wide := staged_type(old, column.sql_type, is_inferred):
-        return wide
-    if column.name in table.summed:
-        return None
-    if old == "text" and fits_text(column.sql_type):
-        return old
-    # Text would change what queries on the column mean, so only config can ask for it.
-    declared = (*getattr(table.spec, "as_text", ()), *getattr(table.spec, "columns", ()))
-    is_hashed = any(matches(rule, column.name, ignore_case=True) for rule in table.hash_rules)
-    return "text" if column.sql_type == "text" and (column.name in declared or is_hashed) else None
 
 
 def old_name(column: str) -> str:
