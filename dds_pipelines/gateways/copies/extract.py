@@ -72,6 +72,11 @@ class _HoldsSeparator(Exception):
     """A text holds the sign that stands between texts."""
 
 
+def release_memory() -> None:
+    """Hand back what the last step has freed, which the next one's threads would not reuse."""
+    pa.default_memory_pool().release_unused()
+
+
 def arrow_type(column: CopiedColumn) -> pa.DataType:
     """The type of the column's values in Arrow and in Parquet."""
     if column.kind == "numeric":
@@ -85,6 +90,7 @@ class StagedRows:
     """The rows of some slices of one table. Threads may fill it, and then read it, side by side."""
 
     def __init__(self, table: CopiedTable, folder: Path, destination: CopyDestination) -> None:
+        release_memory()
         # Arrow's own allocator hands each batch's memory back, and holds more for each thread.
         pa.set_memory_pool(pa.system_memory_pool())
         reuse_freed_memory()

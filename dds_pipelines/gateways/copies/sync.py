@@ -249,7 +249,7 @@ class _Update:
     def _extract(
         self, table: CopiedTable, keys: list[TenantYear] | None, stack: ExitStack
     ) -> "StagedRows":
-        from dds_pipelines.gateways.copies.extract import StagedRows
+        from dds_pipelines.gateways.copies.extract import StagedRows, release_memory
 
         gateway, idle = self._gateway, SimpleQueue[Connection]()
         folder = gateway.project_folder.private_folder("tmp")
@@ -273,6 +273,7 @@ class _Update:
                 idle.put(other)
             idle.put(self._reader)
             self._side_by_side([partial(carry_out, scan) for scan in scans], threads)
+        release_memory()
         return extract
 
     def _write(
