@@ -1,6 +1,6 @@
 """Postings from files and from a JSON API into PostgreSQL.
 
-`python -m benchmarks.connectors [csv] [api] [tenants] [shapes]`
+`python -m benchmarks.connectors [csv] [csv_tenfold] [api] [tenants] [shapes]`
 """
 
 import json
@@ -144,9 +144,12 @@ def csv(stage: Bench, rows: Sequence[Posting]) -> None:
             race.copy(folder / "postings.csv"),
         ],
     )
+
+
+def csv_tenfold(stage: Bench, rows: Sequence[Posting]) -> None:
     many = [*rows] * 10
     race, folder = Race(stage, many), write_csv(stage.folder / "many" / "postings.csv", many)
-    stage.compare(f"The same with {len(many):,} rows", [race.from_files("dds", folder)], rounds=1)
+    stage.compare(f"{len(many):,} rows from a CSV file", [race.from_files("dds", folder)], rounds=1)
 
 
 def api(stage: Bench, rows: Sequence[Posting]) -> None:
@@ -172,6 +175,7 @@ def tenants(stage: Bench, rows: Sequence[Posting]) -> None:
             [
                 race.ours("dds", source, keys, **listing),
                 race.ours("dds, one at a time", source | {"parallel_requests": 1}, keys, **listing),
+                race.ours("dds, eight at once", source | {"parallel_requests": 8}, keys, **listing),
                 race.dlt("dlt, parallelized", "dlt_rest_tenants.py", url, str(len(keys))),
             ],
         )
@@ -230,7 +234,7 @@ def api_shapes(stage: Bench, rows: Sequence[Posting], servers: ExitStack) -> lis
 
 
 def main(*names: str) -> None:
-    parts = {part.__name__: part for part in (csv, api, tenants, shapes)}
+    parts = {part.__name__: part for part in (csv, csv_tenfold, api, tenants, shapes)}
     rows = list(postings(scaled(1_000_000)))
     for name in names or parts:
         with bench() as stage:

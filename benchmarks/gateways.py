@@ -1,6 +1,6 @@
 """Gateways from SQL databases against dlt and a psql pipe, then shapes without a peer.
 
-`python -m benchmarks.gateways [postgres|mariadb|sqlite|indexes|shapes]...`
+`python -m benchmarks.gateways [postgres|reloads|mariadb|sqlite|indexes|shapes]...`
 """
 
 import json
@@ -126,6 +126,11 @@ def postgres(stage: Bench) -> None:
     pipe = case.pipe(reader, "FORMAT binary")
     stage.compare(f"Gateway from PostgreSQL, {rows:,} rows", [case.ours(), case.dlt(), pipe])
 
+
+def reloads(stage: Bench) -> None:
+    rows = scaled(5_000_000)
+    case = Case(stage, "postgres", *generate(stage, "ledger", rows))
+
     def edit() -> None:
         with connect(case.source) as source:
             source.execute(
@@ -242,7 +247,7 @@ def shapes(stage: Bench) -> None:
 
 
 def main(*names: str) -> None:
-    parts = {part.__name__: part for part in (postgres, mariadb, sqlite, indexes, shapes)}
+    parts = {part.__name__: part for part in (postgres, reloads, mariadb, sqlite, indexes, shapes)}
     for name in names or parts:
         with bench() as stage:
             parts[name](stage)

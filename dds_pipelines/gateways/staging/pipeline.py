@@ -15,6 +15,7 @@ from time import monotonic
 import psycopg
 
 from dds_pipelines.core.errors import Cancelled, DdsError
+from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.plan import Action, RefreshPlan
 from dds_pipelines.gateways.refresh.table_sync import Group, TableSync, Unit
 from dds_pipelines.gateways.staging.transaction import MOST_UNITS, Load, Work, keys_by_table
@@ -39,6 +40,8 @@ class Pipeline:
         self.stage = next(iter(work)).stage
         self.load: Load | None = None
         self.rows = 0
+        # By table: how many rows had been read when none was left to send.
+        self._caught_up = dict.fromkeys(self.tables, 0)
         self._begin, self._is_wanted, self._stopped = begin, True, threading.Event()
         self._thread = threading.Thread(target=self._run, name="pipeline")
         self._thread.start()
@@ -86,12 +89,7 @@ class Pipeline:
         load.target.execute("SET LOCAL lock_timeout = '1s'")
         began = wrote = looked = monotonic()
         while not self._stopped.is_set():
-            before = self.rows
-            for sync, keys in self.tables.values():
-                if sync.has_late_columns:
-                    raise Cancelled("The table must be changed first.")
-                load.feed(sync).send(keys, self._advance, in_part=True)
-            if self.rows > before:
+            if sum(self._send(load, *table) for table in self.tables.values()):
                 wrote = monotonic()
             elif monotonic() - wrote > max(PATIENCE_SECONDS, wrote - began):
                 raise Cancelled("The pause has lasted longer than the writing.")
@@ -103,6 +101,17 @@ class Pipeline:
                 if fetch_value(load.target, _IS_IN_THE_WAY):
                     raise Cancelled("Another session waits for the table.")
         load.target.execute("SET LOCAL lock_timeout = DEFAULT")
+
+    def _send(self, load: Load, sync: TableSync, keys: list[TenantYear]) -> int:
+        """Send some of the table's new rows, and return how many."""
+        read, before = sync.spill.progress.done, self.rows
+        if read > self._caught_up[sync.table.name]:
+            if sync.has_late_columns:
+                raise Cancelled("The table must be changed first.")
+            load.feed(sync).send(keys, self._advance, in_part=True)
+            if self.rows == before:
+                self._caught_up[sync.table.name] = read
+        return self.rows - before
 
     def _advance(self, rows: int) -> None:
         if not self._is_wanted:
