@@ -111,9 +111,12 @@ class ParquetDestination(CopyDestination):
     def _draft(self, name: str) -> "_Draft":
         with self._lock:
             if name not in self._drafts:
-                if not isinstance(folder := self._folder, _LocalFolder):
-                    folder = _LocalFolder(self._home.private_folder("tmp") / digest(self._place))
-                self._drafts[name] = _Draft(folder.cleared(name))
+                if isinstance(self._folder, _LocalFolder):
+                    path = self._folder.cleared(name) / f"{_DRAFT}{uuid.uuid4().hex}"
+                else:
+                    # The next run overwrites what a killed one has left.
+                    path = self._home.private_folder("tmp") / digest([self._place, name])
+                self._drafts[name] = _Draft(path)
             return self._drafts[name]
 
     def remove(self, table: CopiedTable, key: TenantYear) -> None:
@@ -123,8 +126,9 @@ class ParquetDestination(CopyDestination):
 class _Draft:
     """A slice's file while it is written, by one thread at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path, self._lock = folder / f"{_DRAFT}{uuid.uuid4().hex}", threading.Lock()
+    def __init__(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        self.path, self._lock = path, threading.Lock()
         self._writer: Any = None
 
     def write(self, row_group: list["pa.RecordBatch"]) -> None:
