@@ -35,8 +35,8 @@ Context: TypeAlias = dg.AssetExecutionContext | dg.OpExecutionContext
 
 _MOST_FAILURES_LISTED = 10
 _EXIT_SECONDS = 5
-# Each takes Dagster a twentieth of a second.
-MOST_EVENTS_YIELDED = 400
+# Dagster takes ten times as long for an event that is yielded as we take to store one.
+MOST_EVENTS_YIELDED = 20
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from dds_pipelines.core.errors import DdsError, PermanentError, UsageError, desc
 from dds_pipelines.core.waiting import in_background
 from dds_pipelines.defs import gateway_assets as assets
 from dds_pipelines.defs.execution import (
-    MOST_EVENTS_YIELDED,
     Context,
     conclude,
     dagster_worker,
@@ -46,7 +45,7 @@ from dds_pipelines.runs import launches
 from dds_pipelines.runs.dagster_names import dagster_name
 from dds_pipelines.runs.model import Run
 
-_MOST_LISTED = 10
+_MOST_LISTED, _MOST_SLICES_SHOWN = 10, 200
 
 
 def wire(project_folder: ProjectFolder, gateway: Gateway) -> Wiring:
@@ -100,7 +99,7 @@ def _refresh(
             if context.has_assets_def:
                 vanished += Slices(gateway).vanished(run, results)
             # A backfill counts only its own runs' events. Others can wait, and hold no slot.
-            if context.has_assets_def or 2 * len(results) <= MOST_EVENTS_YIELDED:
+            if context.has_assets_def or len(results) <= _MOST_SLICES_SHOWN:
                 yield from show(context, Slices(gateway).of_run(context.instance, run, results))
                 launches.mark_shown(worker.ledger, [run])
             else:

@@ -113,7 +113,7 @@ def test_a_scattered_pick_loses_no_partition_between_the_daemons_rounds(instance
     assert sorted(one.start for one in ranges) == sorted(picked) and not has_more
 
 
-@pytest.mark.parametrize("most_yielded", [400, 1])
+@pytest.mark.parametrize("most_yielded", [20, 1])
 def test_pairs_that_the_source_lacks_succeed_as_empty(erp, dagster, monkeypatch, most_yielded):
     monkeypatch.setattr(execution, "MOST_EVENTS_YIELDED", most_yielded)
     erp.sql("DELETE FROM postings WHERE id = 4")
