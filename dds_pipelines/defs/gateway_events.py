@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 
-from dds_pipelines.core.errors import DdsError
+from dds_pipelines.core.errors import DdsError, UsageError
 from dds_pipelines.core.wording import counted
 from dds_pipelines.defs.data_versions import data_version
 from dds_pipelines.defs.gateway_assets import CHECK, Partitions, add_partitions, asset_key
@@ -108,9 +109,11 @@ class Slices:
         """
         emptied: list[tuple[str, TenantYear]] = []
         for name in (name for name, table in self._tables.items() if table.by_tenant):
-            keys = sorted(instance.get_materialized_partitions(self._keys[name]))
-            places = [p for p in map(self._partitions[name].place, keys) if p.tenant in tenants]
-            emptied += [(name, place) for place in places]
+            for key in sorted(instance.get_materialized_partitions(self._keys[name])):
+                # Dagster keeps the keys from before a table was split in another way.
+                with suppress(UsageError):
+                    if (place := self._partitions[name].place(key)).tenant in tenants:
+                        emptied.append((name, place))
         described = self._describe({name for name, _ in emptied})
         for name, place in emptied:
             yield from self._refreshed(

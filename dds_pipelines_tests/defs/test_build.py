@@ -1,14 +1,21 @@
 import dagster as dg
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dds_pipelines.defs.build import own_definitions
 from dds_pipelines.runs.dagster_names import slug
-from dds_pipelines_tests.faults.scenario import Scenario
+from dds_pipelines_tests.stored.small_project import FILES
 
 
-def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, empty_database):
-    Scenario(project.root, empty_database, project.url)
+@pytest.fixture
+def project(project):
+    for name, text in FILES.items():
+        project.write(f"config/{name}", text)
+    return project
+
+
+def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project):
     project.write("config/exports/typo.yaml", "period: dayly")
     project.write("config/gateways/Größe.yaml", "source: [")
     definitions = own_definitions(project.project_folder)
@@ -16,18 +23,17 @@ def test_a_broken_file_is_an_asset_of_its_own_and_the_rest_still_loads(project, 
     specs = definitions.resolve_all_asset_specs()
     broken = [spec.description for spec in specs if spec.group_name == "broken_config"]
     assert len(broken) == 2 and 'Did you mean "daily"?' in "".join(broken)
-    assert {"export_meters", "gateway_erp", "importer_register"} <= {
+    assert {"export_daily", "gateway_erp", "importer_register"} <= {
         j.name for j in definitions.jobs
     }
 
 
-def test_a_run_builds_only_what_its_job_needs(project, empty_database):
+def test_a_run_builds_only_what_its_job_needs(project):
     def assets(job):
         specs = own_definitions(project.project_folder, for_job=job).resolve_all_asset_specs()
         return {spec.key.path[0] for spec in specs}
 
-    Scenario(project.root, empty_database, project.url)
-    assert assets("export_meters") == assets("export_meters__adhoc") == {"exports", "sources"}
+    assert assets("export_daily") == assets("export_daily__adhoc") == {"exports", "sources"}
     assert assets("__ASSET_JOB") == {"exports", "gateways", "importers", "sources", "inboxes"}
 
 

@@ -116,6 +116,8 @@ def test_a_later_step_runs_after_a_change_and_only_then(deployment, project):
         assert deployment.followers() == ["balances"]
     small_project.deliver(project.root, "id;name\n1;Hospital\n")
     assert deployment.followers() == ["clinics"]
+    of_earlier_split = dg.AssetMaterialization(POSTINGS, partition="a")
+    deployment.instance.report_runless_asset_event(of_earlier_split)
     small_project.dds(project.root, "gateway", "purge", "erp", "--tenant", "a", "--yes")
     assert deployment.followers() == ["balances"]
     assert deployment.followers() == []
