@@ -238,10 +238,10 @@ class FileMerge:
         known = coming.result()
         # A skipped record whose key comes again must meet its twin after all.
         again = [DigestSet(known.asked_for_repeatedly())]
-        if len(unmatched := known.not_asked_for_once()) == len(known):
+        if not known.count_asked_for_once():
             self._run("INSERT INTO {suspects} SELECT {key} FROM {known}; TRUNCATE {known}")
         else:
-            self._forget(unmatched)
+            self._forget(known.not_asked_for_once())
             again.append(self._forget_twins())
         for wanted in filter(len, again):
             self._stage(reader.batches(wanted.contains))

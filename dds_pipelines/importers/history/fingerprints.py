@@ -57,6 +57,9 @@ class DigestSet:
         np.add.at(self._hits, places[found], np.int32(1))
         return np.asarray(found)
 
+    def count_asked_for_once(self) -> int:
+        return int(np.count_nonzero(self._hits == 1))
+
     def not_asked_for_once(self) -> Digests:
         return self._where(self._hits != 1)
 

@@ -24,9 +24,20 @@ _ROWS = f"FROM {{staged}} WHERE ctid = ANY(ARRAY(SELECT place {_CHUNK}))"
 _INSERT = 'INSERT INTO {table} ({values}, {key}, "ValidFrom", "ValidTo", "ModifiedDate")'
 _LOG = "INSERT INTO dds.undo_log SELECT {id}, {loaded_at}, {key}"
 _TIMES = '"ValidFrom", "ValidTo", "ModifiedDate"'
-_OPEN_ROWS = '"ValidTo" = {open} AND h.{key} = ANY(ARRAY(SELECT {key} {among}))'
-_CLOSE = 'UPDATE {table} h SET "ValidTo" = {start}, "ModifiedDate" = {loaded_at}'
 _COVERS = '"ValidFrom" <= {start} AND "ValidTo" > {start}'
+
+# Closes the open rows of some keys. OFFSET makes the server find and update one row after the
+# other, so that it meets each page of the key's index while that is in the processor's cache.
+_CLOSE = f"""
+    WITH closed AS (
+        UPDATE {{table}} h SET "ValidTo" = {{start}}, "ModifiedDate" = {{loaded_at}}
+        FROM (SELECT s.*, " place", " modified" FROM ({{among}}) s, LATERAL (
+            SELECT ctid AS " place", "ModifiedDate" AS " modified" FROM {{table}} o
+            WHERE o.{{key}} = s.{{key}} AND "ValidTo" = {{open}} AND {{condition}}
+            OFFSET 0) o OFFSET 0) s
+        WHERE h.ctid = " place" RETURNING s.*, h."ValidFrom"),
+    logged AS ({_LOG}, "ValidFrom", {{open}}, " modified" FROM closed
+               WHERE " modified" <> "ValidFrom")"""
 
 # Takes out the version in the period, and its neighbours if they equal the new row. Puts back what
 # lay outside the period, and the new row, widened by those neighbours.
@@ -125,21 +136,18 @@ class Splice:
     def write(self, keys: sql.Identifier, chunk: range) -> int:
         """Write the keys with these numbers. Returns by how many rows the period has grown."""
         parts = {"keys": keys, "first": chunk.start, "stop": chunk.stop}
-        with self._page_by_page():
-            return self._append(parts) if self.appends else self._splice(parts)
+        return self._append(parts) if self.appends else self._splice(parts)
 
     @contextmanager
-    def _page_by_page(self) -> Iterator[None]:
-        """A bitmap scan visits each page once. An index scan does so once for each row."""
-        self.run("SET LOCAL enable_indexscan = off")
+    def _planner(self, **methods: bool) -> Iterator[None]:
+        self.run("; ".join(f"SET LOCAL enable_{m} = {on}" for m, on in methods.items()))
         yield
-        self.run("SET LOCAL enable_indexscan = DEFAULT")
+        self.run("; ".join(f"SET LOCAL enable_{m} = {not on}" for m, on in methods.items()))
 
     def _append(self, parts: dict[str, Any]) -> int:
         """The splice for a period without a later neighbour, at half its cost."""
-        changed = _OPEN_ROWS.replace("{among}", f"{_CHUNK} AND differs")
-        self._log_before_closing(changed, **parts)
-        closed = self.run(f"{_CLOSE} WHERE {changed}", **parts).rowcount
+        among = self.history.compose(f"SELECT {{key}} {_CHUNK} AND differs", **parts)
+        closed: int = self._close("SELECT count(*) FROM closed", among=among, condition=True)
         rows = f"SELECT {{values}}, {{key}}, {{start}}, {{end}}, {{loaded_at}} {_ROWS}"
         return self.run(f"{_INSERT} {rows}", **parts).rowcount - closed
 
@@ -151,29 +159,17 @@ class Splice:
         Notes the keys and hashes of these in `written`, returns their lines, and empties `markers`.
         The caller must add their successors.
         """
-        among = _OPEN_ROWS.replace("{among}", "FROM {markers}")
-        statement = f"""
-            WITH closed AS (
-                {_CLOSE} FROM {{markers}} s WHERE {among} AND h.{{key}} = s.{{key}}
-                    AND h.{{column}} IS DISTINCT FROM s.{{column}}
-                RETURNING s.{{key}}, {{hash}}, {{line}}),
-            noted AS (INSERT INTO {{written}} SELECT {{key}}, {{hash}} FROM closed)
-            SELECT json_agg({{line}}) FROM closed; TRUNCATE {{markers}}"""
-        with self._page_by_page():
-            self._log_before_closing(among, markers=markers)
-            parts = {"markers": markers, "column": names([column]), "written": written}
-            return next(self.run(statement, **parts))[0] or []
+        ending = """, noted AS (INSERT INTO {written} SELECT {key}, {hash} FROM closed)
+                    SELECT json_agg({line}) FROM closed; TRUNCATE {markers}"""
+        among = sql.SQL("TABLE {}").format(markers)
+        differs = sql.SQL("o.{0} IS DISTINCT FROM s.{0}").format(names([column]))
+        parts = {"among": among, "condition": differs, "markers": markers, "written": written}
+        return self._close(ending, **parts) or []
 
-    def _log_before_closing(self, condition: str, **parts: Any) -> None:
-        if self._has_dated_rows:
-            unusual = '"ModifiedDate" <> "ValidFrom"'
-            self.run(f"{_LOG}, {_TIMES} FROM {{table}} h WHERE {condition} AND {unusual}", **parts)
-
-    @cached_property
-    def _has_dated_rows(self) -> bool:
-        query = """SELECT bool_or(loaded_at <> valid_from) FROM dds.deliveries
-                   WHERE history_id = {id}"""
-        return bool(self.history.value(query))
+    def _close(self, ending: str, **parts: Any) -> Any:
+        # Whatever its statistics say, the history must not be scanned once for each key.
+        with self._planner(nestloop=True, seqscan=False):
+            return next(self.run(f"{_CLOSE} {ending}", **parts))[0]
 
     def _splice(self, parts: dict[str, Any]) -> int:
         log, stamped = f"{_LOG}, {_TIMES} FROM gone", "SELECT *, {loaded_at} FROM pieces"
@@ -186,7 +182,9 @@ class Splice:
         statement = _SPLICE.replace("{log}", log).replace("{stamped}", stamped)
         is_same = "(s.{key} IS NOT NULL AND NOT {differs})"
         same = self.history.compose(is_same, differs=self.differs("h", "s"))
-        return int(next(self.run(statement, same=same, **parts))[0])
+        # A bitmap scan visits each page once. An index scan does so once for each row.
+        with self._planner(indexscan=False):
+            return int(next(self.run(statement, same=same, **parts))[0])
 
 
 def chunks(count: int, size: int = STEP) -> list[range]:
