@@ -9,7 +9,6 @@ import httpx
 
 from dds_pipelines.storage.connections import connect, fetch_value
 from dds_pipelines_tests.conftest import SampleProject
-from dds_pipelines_tests.live import command
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 WINDOWS_PER_ROUND = 3
@@ -26,29 +25,6 @@ SOURCE_TABLES = f"""
     CREATE TABLE postings (tenant int, booked date, round int, amount numeric);
     CREATE TABLE batches (tenant int, booked date, round int)"""
 
-# A user's own code location, whose asset follows the gateway.
-WORKSPACE = """
-    load_from:
-      - python_module: {module_name: dds_pipelines.definitions, location_name: dds_pipelines}
-      - python_file: reports.py"""
-REPORTS = """
-    import os
-
-    import dagster as dg
-    import psycopg
-    from dds_pipelines.defs import when_data_changed
-
-    @dg.asset(deps=[["gateways", "erp", "postings"]], automation_condition=when_data_changed())
-    def report():
-        with psycopg.connect(os.environ["DDS_DATABASE_URL"]) as database:
-            database.execute("DROP TABLE IF EXISTS report")
-            database.execute("CREATE TABLE report AS SELECT min(round) FROM staging.postings")
-
-    sensor = dg.AutomationConditionSensorDefinition(
-        "follow", target="*", default_status=dg.DefaultSensorStatus.RUNNING,
-        minimum_interval_seconds=3)
-    defs = dg.Definitions(assets=[report], sensors=[sensor])"""
-
 
 class Scenario(SampleProject):
     def __init__(self, root, source_url, database_url=""):
@@ -60,8 +36,6 @@ class Scenario(SampleProject):
         self.set_variables(SOURCE_URL=source_url)
         with connect(source_url) as source:
             source.execute(SOURCE_TABLES)
-        self.write("workspace.yaml", WORKSPACE)
-        self.write("reports.py", REPORTS)
         self.configure()
 
     def configure(self, description=""):
@@ -153,10 +127,6 @@ class Scenario(SampleProject):
         """Flow and state of the runs that have not ended."""
         return set(self.sql("SELECT flow, state FROM dds.runs WHERE finished_at IS NULL"))
 
-    def is_report_current(self):
-        has_report = self.sql("SELECT to_regclass('report')") != [(None,)]
-        return has_report and self.sql("TABLE report") == [(self.round,)]
-
     # What must hold at every moment
 
     def check_nothing_is_half_visible(self):
@@ -191,9 +161,6 @@ class Scenario(SampleProject):
         assert len(files) == WINDOWS_PER_ROUND
         assert self.sql("SELECT DISTINCT round FROM staging.postings") == [(self.round,)]
         self.check_history()
-        for arguments in (["gateway", "verify", "erp"], ["status"]):
-            answer = command(self.root, *arguments)
-            assert answer.returncode == 0, answer.stdout
         assert [path for path in self.root.rglob("*") if _is_temporary(path)] == []
 
     def check_history(self):

@@ -33,6 +33,29 @@ ACTIVE_RUNS = """{ runsOrError(filter: {statuses: [QUEUED, STARTING, STARTED, CA
 LATEST_REPORT = """{ runsOrError(filter: {pipelineName: "__ASSET_JOB"}, limit: 1) {
     ... on Runs { results { status creationTime } } } }"""
 
+# A user's own code location, whose asset follows the gateway.
+WORKSPACE = """
+    load_from:
+      - python_module: {module_name: dds_pipelines.definitions, location_name: dds_pipelines}
+      - python_file: reports.py"""
+REPORTS = """
+    import os
+
+    import dagster as dg
+    import psycopg
+    from dds_pipelines.defs import when_data_changed
+
+    @dg.asset(deps=[["gateways", "erp", "postings"]], automation_condition=when_data_changed())
+    def report():
+        with psycopg.connect(os.environ["DDS_DATABASE_URL"]) as database:
+            database.execute("DROP TABLE IF EXISTS report")
+            database.execute("CREATE TABLE report AS SELECT min(round) FROM staging.postings")
+
+    sensor = dg.AutomationConditionSensorDefinition(
+        "follow", target="*", default_status=dg.DefaultSensorStatus.RUNNING,
+        minimum_interval_seconds=3)
+    defs = dg.Definitions(assets=[report], sensors=[sensor])"""
+
 
 @contextmanager
 def own_disk(folder):
@@ -51,6 +74,8 @@ def stage(server, tmp_path_factory):
     disk = tmp_path_factory.mktemp("disk")
     with own_disk(disk) as has_own_disk:
         scenario = Scenario(disk / "project", server.new_database())
+        scenario.write("workspace.yaml", WORKSPACE)
+        scenario.write("reports.py", REPORTS)
         with MailServer(scenario) as mail, live_platform(scenario.root) as platform:
             stage = SimpleNamespace(scenario=scenario, platform=platform, mail=mail)
             stage.has_own_disk = has_own_disk
@@ -84,7 +109,8 @@ def settle(stage, since=0):
         """Dagster does not repeat a user's run that a fault has ended, but it must show it."""
         runs = platform.graphql(LATEST_REPORT)["runsOrError"]["results"]
         has_failed = any(r["status"] == "FAILURE" and r["creationTime"] > since for r in runs)
-        return has_failed or scenario.is_report_current()
+        has_report = scenario.sql("SELECT to_regclass('report')") != [(None,)]
+        return has_failed or (has_report and scenario.sql("TABLE report") == [(scenario.round,)])
 
     def is_reported():
         reports = "SELECT count(DISTINCT coalesce(batch::text, id::text)) FROM dds.runs"
@@ -162,3 +188,6 @@ def test_nothing_is_lost_doubled_or_half_written(stage, seed, fault, tally):
         fault(stage)
         settle(stage, started)
         stage.scenario.check_round_is_whole()
+        for arguments in (["gateway", "verify", "erp"], ["status"]):
+            answer = command(stage.scenario.root, *arguments)
+            assert answer.returncode == 0, answer.stdout
