@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from dds_pipelines.storage.connections import connect
-from dds_pipelines_tests.faults.scenario import Scenario
+from dds_pipelines_tests.faults.live_scenario import Scenario
 from dds_pipelines_tests.live import command, eventually, free_port, live_platform
 from dds_pipelines_tests.runs.test_mail import MailServer
 

@@ -10,7 +10,7 @@ import pytest
 
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.conftest import DDS
-from dds_pipelines_tests.faults.scenario import Scenario
+from dds_pipelines_tests.faults.live_scenario import Scenario
 from dds_pipelines_tests.live import command, eventually, free_port, live_platform
 
 PASSWORD = "marked-redis-password"
