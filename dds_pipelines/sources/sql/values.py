@@ -1,5 +1,7 @@
 """Rows from a database driver as Arrow arrays, with no digit lost."""
 
+import codecs
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
@@ -15,6 +17,7 @@ from dds_pipelines.tabular.arrays import amend, map_distinct
 from dds_pipelines.tabular.cells import to_json
 
 BATCH_BYTES = 2 * 2**20
+_LONGEST_STR = 4 * BATCH_BYTES
 _TYPES = {
     str: pa.string(),
     int: pa.int64(),
@@ -23,6 +26,19 @@ _TYPES = {
     bytes: pa.binary(),
     date: pa.date32(),
 }
+
+
+class Utf8(bytes):
+    """A very long text, undecoded: with one wide letter in it, a `str` takes up to four times."""
+
+
+def decoded(raw: bytes) -> str | Utf8:
+    """A driver's UTF-8 as text that `exact_array` takes."""
+    if len(raw) <= _LONGEST_STR:
+        return raw.decode()
+    pieces = (raw[at : at + BATCH_BYTES] for at in range(0, len(raw), BATCH_BYTES))
+    deque(codecs.iterdecode(pieces, "utf-8"), maxlen=0)  # raises unless it is valid
+    return Utf8(raw)
 
 
 def row_batches(rows: Iterable[Sequence[Any]], most: int) -> Iterator[list[Sequence[Any]]]:
@@ -84,9 +100,9 @@ def exact_array(values: Sequence[Any]) -> pa.Array:
     return pa.array(map(_formatted, values), pa.string(), size=len(values))
 
 
-def _formatted(value: Any) -> str | None:
+def _formatted(value: Any) -> str | Utf8 | None:
     match value:
-        case None | str():
+        case None | str() | Utf8():
             return value
         case Decimal():
             return format(value, "f")

@@ -430,6 +430,7 @@ def test_a_seventh_fractional_digit_is_cut_so_that_a_row_stays_in_its_year(sourc
 def test_very_large_rows_among_small_ones_arrive_byte_for_byte(source, tmp_path, monkeypatch):
     monkeypatch.setattr("dds_pipelines.gateways.refresh.routing.LARGE_BYTES", 1000)
     monkeypatch.setattr("dds_pipelines.storage.copy._SEND_BYTES", 7)
+    monkeypatch.setattr("dds_pipelines.sources.sql.values._LONGEST_STR", 1000)
     text, blob = "ä\\N\t€\r\n" * 200, bytes(range(256)) * 5
     rows = [
         (n, "ab"[n % 2], text if n in (0, 3, 4) else None, blob if n in (4, 9) else b"", 1.5)

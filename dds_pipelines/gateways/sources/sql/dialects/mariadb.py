@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dds_pipelines.core.errors import BadData
 from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects import mysql_catalog
@@ -98,7 +99,8 @@ class MariaDb(Packed):
         if field.column.kind in ("integer", "decimal", "date", "timestamp"):
             return f"IFNULL({field.sql}, '')"
         # HEX gives NULL if its result outgrows max_allowed_packet.
-        return f"COALESCE(CRC32(HEX({self.value(field)})), CRC32({self.value(field)}), '')"
+        value = field.sql if field.column.kind == "text" else self.value(field)
+        return f"COALESCE(CRC32(HEX({value})), CRC32({value}), '')"
 
     def quotient(self, value: str, divisor: int) -> str:
         return f"({value} DIV {divisor})"
@@ -109,8 +111,11 @@ class MariaDb(Packed):
     def value(self, field: Field) -> str:
         column = field.column
         # A function whose result outgrows max_allowed_packet gives NULL, and no error.
-        if column.sql_type == "bytea" or column.kind == "text":
+        if column.sql_type == "bytea":
             return field.sql
+        if column.kind == "text":
+            # As bytes, which IF makes of it at any length. A `str` may take four times the memory.
+            return f"IF(0, CAST('' AS BINARY), CONVERT({field.sql} USING utf8mb4))"
         # FLOAT is shown with six digits, and FLOAT(M,D) with D places, unless it is widened.
         # DOUBLE(M,D) means those places: rounding to them may have stored a neighbouring double.
         if column.kind == "float" and column.reading != "rounded":
@@ -141,8 +146,17 @@ class MariaDb(Packed):
         return 4 * len(text) < self._longest - 4 or len(text.encode()) < self._longest - 4
 
     def storable(self, column: SourceColumn, values: pa.Array, spill: TableSpill) -> pa.Array:
+        if column.kind == "text" and values.type == pa.binary():
+            return _as_utf8(column, values)
         if column.kind in ("date", "timestamp"):
             is_no_date = matches(values, _NO_DATE)
             spill.amended[column.name, NO_DATE_RULE] += is_no_date.true_count
             return keep(values, pc.invert(is_no_date))
         return super().storable(column, values, spill)
+
+
+def _as_utf8(column: SourceColumn, values: pa.Array) -> pa.Array:
+    try:
+        return values.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise BadData(f'The column "{column.name}" holds text that is not valid Unicode.') from None

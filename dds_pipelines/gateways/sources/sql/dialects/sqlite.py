@@ -17,7 +17,7 @@ from dds_pipelines.gateways.refresh.spill_file import TableSpill
 from dds_pipelines.gateways.sources.sql.database import Field, Query, Relation, SourceColumn
 from dds_pipelines.gateways.sources.sql.dialects.packed import BLOCK_BYTES, NULL, SEPARATOR, Packed
 from dds_pipelines.sources.sql.database import QueryFailed, SqlDatabase
-from dds_pipelines.sources.sql.values import exact_array
+from dds_pipelines.sources.sql.values import decoded, exact_array
 from dds_pipelines.tabular.arrays import keep
 from dds_pipelines.tabular.cells import as_text
 
@@ -43,6 +43,7 @@ class Sqlite(Packed):
         # Counting by slice sorts every row, which a second thread shares.
         db.rows("PRAGMA threads = 1")
         db.driver.create_function("dds_hash", -1, _hash, deterministic=True)
+        db.driver.text_factory = decoded
         db.rows("BEGIN")
         db.rows("SELECT count(*) FROM sqlite_master")
 
