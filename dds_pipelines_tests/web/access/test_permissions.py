@@ -130,6 +130,7 @@ ACTIONS = [
     Action("POST /dds/gateways/books/verify", ADMINS),
     Action("GET /dds/gateways/books/purge", ADMINS, status=400),
     Action("POST /dds/gateways/books/purge", ADMINS, status=400),
+    Action("GET /dds/gateways/books/reopen", ADMINS, status=400),
     Action("POST /dds/gateways/books/reopen", ADMINS, {"tenant": "b", "year": "2024"}, status=400),
     Action(f"GET /dds/runs/{OF_GATEWAY}/report", ADMINS, status=404),
     Action("GET /dds/importers/shops", ADMINS),
