@@ -255,6 +255,16 @@ def test_a_fault_in_mid_stream_keeps_the_old_rows(erp, monkeypatch, fault):
     assert erp.loaded() == {("a", 2024)}
 
 
+def test_an_error_in_mid_copy_leaves_the_source_fit_for_the_next_table(erp, monkeypatch):
+    def strike():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    erp.sql("""CREATE TABLE a_first AS SELECT repeat('x', 1000) FROM generate_series(1, 9000)""")
+    erp.configure({"a_first": {"shared": True}, "postings": {"date_column": "day"}})
+    interleave(monkeypatch, os, "pwrite", strike)
+    assert erp.loaded(code=1) == ALL
+
+
 def test_a_retry_loads_what_failed_and_mails_the_outcome(erp):
     erp.configure(retry={"interval_seconds": 0}, notify=["ops@example.org"])
     erp.run()

@@ -1,7 +1,7 @@
 """PostgreSQL as a source: one snapshot, read by binary COPY."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -206,7 +206,9 @@ class Postgres(Database):
             if not query.in_any_order:
                 self._connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
             select = f"SELECT {', '.join(values)} FROM {query.source} WHERE {query.condition}"
-            yield binary_rows(self._connection, select)
+            # An error that is kept would keep the COPY open, and with it the connection's lock.
+            with closing(binary_rows(self._connection, select)) as blocks:
+                yield blocks
 
 
 def staged_value(field: Field, staged_type: str | None) -> str:

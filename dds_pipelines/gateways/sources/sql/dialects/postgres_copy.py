@@ -2,7 +2,7 @@
 
 import selectors
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import psycopg
 from psycopg import pq
@@ -14,7 +14,9 @@ _BLOCK_BYTES, _RECEIVE_BYTES = 2 * 2**20, 2**18
 _GATHER_SECONDS = 0.0005
 
 
-def binary_rows(connection: Connection, select: str) -> Iterator[tuple[bytearray, list[int]]]:
+def binary_rows(
+    connection: Connection, select: str
+) -> Generator[tuple[bytearray, list[int]], None, None]:
     """Whole rows and their lengths, without the format's header and trailer.
 
     A block is valid until the next one is asked for.
