@@ -160,7 +160,8 @@ class StagedRows:
         self, queries: Mapping[bytes, tuple[str, str]], page: int, connection: Connection
     ) -> None:
         if connection not in self._prepared:
-            self._prepared.add(connection.execute(_SESSION).connection)
+            connection.execute(_SESSION)
+            self._prepared.add(connection)
         done, fault = set[Any](), None
         for separator in dict.fromkeys([self._separator, _NUL]):
             start, end = queries[separator]

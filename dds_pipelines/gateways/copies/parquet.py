@@ -111,23 +111,27 @@ class ParquetDestination(CopyDestination):
     def _draft(self, name: str) -> "_Draft":
         with self._lock:
             if name not in self._drafts:
-                if isinstance(self._folder, _LocalFolder):
-                    path = self._folder.cleared(name) / f"{_DRAFT}{uuid.uuid4().hex}"
-                else:
-                    # The next run overwrites what a killed one has left.
-                    path = self._home.private_folder("tmp") / digest([self._place, name])
-                self._drafts[name] = _Draft(path)
+                self._drafts[name] = _Draft(self._draft_path(name))
             return self._drafts[name]
 
+    def _draft_path(self, name: str) -> Path:
+        """A free name, without what a killed run has left of the slice."""
+        if isinstance(self._folder, _LocalFolder):
+            return self._folder.cleared(name) / f"{_DRAFT}{uuid.uuid4().hex}"
+        path = self._home.private_folder("tmp") / digest([self._place, name])
+        path.unlink(missing_ok=True)
+        return path
+
     def remove(self, table: CopiedTable, key: TenantYear) -> None:
-        self._folder.delete([self.address(table, key)])
+        with _explained(name := self.address(table, key)):
+            self._draft_path(name)
+        self._folder.delete([name])
 
 
 class _Draft:
     """A slice's file while it is written, by one thread at a time."""
 
     def __init__(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
         self.path, self._lock = path, threading.Lock()
         self._writer: Any = None
 

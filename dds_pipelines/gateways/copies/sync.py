@@ -170,6 +170,8 @@ class _Update:
                     stale = [
                         k for k, one in slices.items() if self._is_stale(table, k, one, stamps)
                     ]
+                    # Before any draft, so that a purge finds what a killed run leaves.
+                    self._state.note_slices(name, [k for k in stale if not slices[k].is_private])
                     keys = [key for key in stale if not slices[key].is_damaged]
                     try:
                         # Without a condition on the slices, the scan is quicker.
@@ -180,7 +182,6 @@ class _Update:
                         stack.close()
                 else:
                     raise BadData("A value fits no type of the copy. Exclude its column.")
-            self._state.note_slices(name, [key for key in stale if not slices[key].is_private])
             if stale or before != table.types:
                 self._destination.prepare(table, before)
                 self._state.note_shape(name, table.types, needs, table.digest)
