@@ -144,7 +144,8 @@ def _common_scale(numbers: pa.Array) -> int | None:
 
 def _units_at(numbers: pa.Array, scale: int) -> Units:
     """The nearest float to 15 digits is off by less than a quarter of the last, so it is exact."""
-    return np.rint(np.asarray(numbers.cast(pa.float64())) * 10.0**scale).astype(np.int64)
+    floats: Units = np.asarray(numbers.cast(pa.float64())) * 10.0**scale
+    return floats.round().astype(np.int64)
 
 
 def is_finite(values: pa.Array) -> Mask:

@@ -28,7 +28,7 @@ class SeriesNumbers:
     def __call__(self, names: pa.Array) -> Numbers:
         encoded, known = names.dictionary_encode(null_encoding="encode"), self._numbers
         numbers = [known.setdefault(name, len(known)) for name in encoded.dictionary.to_pylist()]
-        return np.array(numbers, np.int64)[np.asarray(encoded.indices)]
+        return np.asarray(np.array(numbers, np.int64)[np.asarray(encoded.indices)])
 
 
 class _Rows(NamedTuple):
@@ -118,7 +118,7 @@ class Wraps:
         steps = np.diff(local) * (goes_on & (rows.places[1:] >= 0))
         for way, moves in ((1, steps), (-1, -steps)):
             leaps = np.flatnonzero(moves > DAY // 2) + 1
-            self._steps[way] += np.count_nonzero(moves > 0) - len(leaps)
+            self._steps[way] += int(np.count_nonzero(moves > 0)) - len(leaps)
             # A day that is only sent again does not leap beyond its first row.
             first = firsts[np.searchsorted(firsts, leaps, "right") - 1]
             for place in rows.places[leaps[way * (local[leaps] - local[first]) > 0]][:1].tolist():

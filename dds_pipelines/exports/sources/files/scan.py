@@ -31,7 +31,6 @@ from dds_pipelines.tabular.arrays import first_row, tidy
 from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.evidence import Ambiguous
 from dds_pipelines.tabular.parsing import ColumnParser
-from dds_pipelines.tabular.times import Times
 
 # Joins a row's point and variety. The parsers remove it from all text.
 JOINT = "\0"
@@ -44,8 +43,7 @@ class _ValueColumns(NamedTuple):
 
 class _Timed(NamedTuple):
     batch: Batch
-    stamps: RowTimes  # as written
-    times: Times  # on their calendar dates
+    stamps: RowTimes  # with the times on their calendar dates
     lengths: Numbers | None  # of the rows that state their end
 
 
@@ -108,11 +106,11 @@ class FileScan:
         statements = Statements(file_rows, spec, [*spec.value_columns, *parsers], stating)
         checks = TimeChecks(spec, self._file, timeline, table.file)
         columns = [*self.columns, *stating.units, *stating.zones]
-        for batch, stamps, written, lengths in self._timed_batches(file_rows, columns, checks):
-            for rows, times, local in timeline.wanted(written):
+        for batch, stamps, lengths in self._timed_batches(file_rows, columns, checks):
+            for rows, times, local in timeline.wanted(stamps.times):
                 wanted = batch.where(rows)
                 wanted.refuse_faults()
-                checks.spacing(written)
+                checks.spacing(stamps.times)
                 if local:
                     statements.require_zone(batch, stamps, rows, timeline.clock, self._job_zone)
                 for own, readings in self._readings(
@@ -125,7 +123,7 @@ class FileScan:
     def try_times(self, table: TabularFile) -> None:
         checks = TimeChecks(self._spec, self._file, self._timeline, table.file)
         for timed in self._timed_batches(FileRows(table, self._spec), self.columns, checks):
-            for rows, *_ in self._timeline.wanted(timed.times):
+            for rows, *_ in self._timeline.wanted(timed.stamps.times):
                 timed.batch.where(rows).refuse_faults()
 
     def _row_name(self, series: Series) -> str:
@@ -166,7 +164,7 @@ class FileScan:
                 wraps.watch(batch, times, series)
             if is_short and is_split:
                 clocks.watch(batch, times)
-            yield _Timed(batch, stamps, times, lengths)
+            yield _Timed(batch, stamps._replace(times=times), lengths)
         if wraps.doubt and by_series:
             raise Ambiguous(wraps.doubt)
         if wraps.doubt:
