@@ -218,4 +218,6 @@ def _place(entry: Mapping[str, Any]) -> list[object]:
 
 
 def _key(key: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in key.items())
+    from dds_pipelines.gateways import shown
+
+    return ", ".join(f"{name} {shown(str(value))}" for name, value in key.items())

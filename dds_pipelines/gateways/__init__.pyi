@@ -2,6 +2,7 @@ from .changes import RunChanges, changes_of
 from .config.selection import NONE, Names, Select, TenantYear, check_years, fiscal_year_of
 from .copies.state import CopyStatus
 from .copies.sync import update_copies
+from .differences import shown as shown
 from .events import stored_events
 from .flow import FLOW, find_gateway
 from .gateway import Gateway, RefreshRequest
