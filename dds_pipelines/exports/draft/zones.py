@@ -30,7 +30,7 @@ def find_zone(sample: Sample, times: TimeCandidate, zone: ZoneInfo) -> StatedZon
     if says.dates_the_file or (says.where != HEADER and stated_zones.are_dates(times.local)):
         remedy = "If that is wrong, set `timezone`."
         return StatedZone(note=f"{says}, but the times are read in {zone.key}. {remedy}")
-    if any(one[0] != found[0] for one in others):
+    if any(one[0].upper() != found[0].upper() for one in others):
         return StatedZone()
     if found["short"] or says.is_of_winter:
         remedy = "If they keep one offset all year, set `timezone` to a zone such as Etc/GMT-1."
@@ -60,5 +60,5 @@ def _statements(sample: Sample, times: TimeCandidate) -> Iterator[ZoneStatement]
         columns = {"Each time": stated_zones.zones_after_ranges(times.stamps.cells)} | columns
     for where, column in columns.items():
         if stated_zones.holds_zones(cells := column.filter(times.has_time)):
-            yield ZoneStatement(where, ", ".join(cells.unique()[:5].to_pylist()))
+            yield ZoneStatement(where, ", ".join(cells.drop_null().unique()[:5].to_pylist()))
     yield from sorted(above, key=lambda one: one.dates_the_file)

@@ -27,6 +27,11 @@ def test_a_zone_in_the_file_is_used_or_named(project, dds, head, cell, first, no
     assert preview(dds, drafted)[0]["timestamp"] == f"2024-06-01T{first}:00+02:00"
 
 
+def test_one_odd_cell_does_not_hide_a_column_of_zones(project, dds):
+    rows = (f"2024-06-01 1{h}:00;{zone};1,5" for h, zone in enumerate(["", "UTC", "utc"]))
+    assert "not in Europe/Vienna" in draft(project, dds, ["Time;Z;kWh", *rows]).out
+
+
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     ("start", "clock"),

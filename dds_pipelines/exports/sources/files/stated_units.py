@@ -32,8 +32,8 @@ def unit_in_titles(table: TabularFile) -> str | None:
 
 def holds_units(name: str, cells: pa.Array) -> bool:
     """Whether a column names the unit of each row, as its header or these cells show."""
-    texts = cells.drop_null().unique()[:20].to_pylist()
-    are_units = bool(texts) and all(map(vocabulary.is_metered, texts))
+    texts = cells.drop_null()[:100].to_pylist()
+    are_units = 2 * sum(map(vocabulary.is_metered, texts)) > len(texts)
     return are_units or vocabulary.UNIT_COLUMN.occur_in(name)
 
 

@@ -91,9 +91,9 @@ def statements_above(table: TabularFile, time_headers: Iterable[str]) -> Iterato
 
 
 def holds_zones(cells: pa.Array) -> bool:
-    """Whether these cells of a column all name a zone."""
-    texts = cells.unique()[:5].to_pylist()
-    return bool(texts) and all(text and _ZONE.fullmatch(text) for text in texts)
+    """Whether most of a column's first cells name a zone."""
+    texts = cells[:100].to_pylist()
+    return 2 * sum(bool(text and _ZONE.fullmatch(text)) for text in texts) > len(texts)
 
 
 def zones_after_ranges(cells: pa.Array) -> pa.Array:
