@@ -198,12 +198,12 @@ class _Assessment:
             yield _paused("Paused:", [f'"{name}"' for name in stopped])
         if (beat := self.beats.get(job_heartbeat(*key))) and beat.problem:
             whole = self.beats.get(job_heartbeat(*key) + DETAIL, beat).problem or ""
-            yield Concern(
-                Level.FAILED,
-                f"It cannot be started: {beat.problem}",
-                "Whoever operates the server has to remove the cause. `dds check` may show it.",
-                detail="" if whole == beat.problem else whole,
-            )
+            step = "Whoever operates the server has to remove the cause. `dds check` may show it."
+            if whole == beat.problem:
+                yield Concern(Level.FAILED, f"It cannot be started: {whole}", step)
+            else:
+                reason = "It cannot be started. The error may quote data, so only admins see it."
+                yield Concern(Level.FAILED, reason, step, detail=whole)
 
     def _own_concerns(self, job: Job) -> list[Concern]:
         try:

@@ -71,7 +71,8 @@ def instigator(caller: Caller, arguments: Arguments) -> Iterator[str]:
     names: dict[str, str] = {}
     for location in caller.workspace.code_locations:
         for repository in location.get_repositories().values():
-            for entry in (*repository.get_schedules(), *repository.get_sensors()):
+            entries: list[Any] = [*repository.get_schedules(), *repository.get_sensors()]
+            for entry in entries:
                 name = located(entry.name, location.name)
                 names[entry.get_remote_origin_id()] = names[entry.selector_id] = name
     for given in filter(None, arguments.values()):

@@ -139,7 +139,7 @@ def test_a_job_that_dagster_cannot_load_fails_in_health_until_it_can(tick, dds, 
         patch.setitem(build._WIRE, "importer", lambda *_: 1 / 0)
         tick("dds_dispatch")
     status = dds("status").out
-    assert "register: It cannot be started: ZeroDivisionError" in status
-    assert "division by zero" in status
+    assert "register: It cannot be started." in status
+    assert "ZeroDivisionError: division by zero" in status
     tick("importer_register__inbox")
     assert "cannot be started" not in dds("status").out
