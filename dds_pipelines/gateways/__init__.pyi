@@ -2,7 +2,7 @@ from .changes import RunChanges, changes_of
 from .config.selection import NONE, Names, Select, TenantYear, check_years, fiscal_year_of
 from .copies.state import CopyStatus
 from .copies.sync import update_copies
-from .differences import shown as shown
+from .differences import shown
 from .events import stored_events
 from .flow import FLOW, find_gateway
 from .gateway import Gateway, RefreshRequest
@@ -60,6 +60,7 @@ __all__ = [
     "rows_by_source",
     "script",
     "set_up",
+    "shown",
     "staged_table_name",
     "stored_events",
     "take_inventory",
