@@ -192,6 +192,7 @@ class FileMerge:
         if (following := next(batches, None)) is None:
             return
         self._has_written, batches = True, chain([following], batches)
+        del following  # The chain lets go of it, and it is several megabytes.
         if marker := find_marker(self.splice, self.reader.columns):
             self._write_directly(batches, marker)
             return
