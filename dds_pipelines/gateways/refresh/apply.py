@@ -280,7 +280,7 @@ class _Refresh:
         held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)
         if any(closed.values()):
-            moves.tie_by_key(self.state, self.attempt.check_cancelled)
+            moves.tie_by_rows(self.gateway.spec, self.state, self.attempt.check_cancelled)
         work = self._loadable(comparison, plan, held, moves)
         publisher = Committer(self.gateway, self.attempt, self.report, work, self.read_at, moves)
         self._progress = publisher.progress
@@ -328,6 +328,14 @@ class _Refresh:
                     if sync.stored[key].error:
                         self.report.mended.add((sync.table.name, key))
         for unit, message in moves.failures(failed).items():
+            is_held = any(
+                unit.key in held[t.name] for t in plan.tables if t.sync.group == unit.group
+            )
+            if unit in units and unit not in failed and not is_held:
+                self.report.warn(
+                    f"The old rows of {unit} stay too, since rows may have moved between it and a "
+                    "slice that has failed."
+                )
             self.report.add(sync.failed(unit.key, message) for sync in units.pop(unit, ()))
         return dict(units)
 

@@ -186,6 +186,9 @@ class Comparison(TableSet):
         # A second read takes all rows, since it may be the stored ranges that did not fit.
         may_patch = not self._is_again and self.request.truncate is None
         intact = {k: sync.stored[k] for k in found if may_patch and sync.may_patch(k)}
+        if (stored := self._stored_tables.get(table.name)) and stored.vanished_columns:
+            # A patch is merged, which would empty those columns. A whole slice can prove identical.
+            intact = {key: known for key, known in intact.items() if not sync.is_closed(key)}
         earlier = self.state.key_ranges(table.name, intact) if intact else {}
         ranges = self.source.key_ranges(table, found, earlier) if found and table.key else {}
         patches = {

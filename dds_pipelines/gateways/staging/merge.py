@@ -115,6 +115,19 @@ class Merge:
             FROM {self.differences} GROUP BY 1, 2, 3""")
         return Counter({(shared_key(*key), change): n for *key, change, n in rows})
 
+    def traded(self, columns: Collection[str]) -> list[tuple[TenantYear, TenantYear]]:
+        """Pairs of a slice that gains a row, and one that loses a row with the same `columns`."""
+        values = ", ".join(quote(staged_column_name(name)) for name in columns)
+        pairs = self._target.execute(f"""
+            WITH changes (tenant, year, content, gain) AS (
+                SELECT {", ".join(slice_fields(self._sync.table))}, md5(ROW({values})::text),
+                    sum(CASE WHEN _dds_place IS NULL THEN 1 ELSE -1 END)
+                FROM {self._name} GROUP BY 1, 2, 3)
+            SELECT DISTINCT one.tenant, one.year, other.tenant, other.year
+            FROM changes one JOIN changes other USING (content)
+            WHERE one.gain > 0 AND other.gain < 0""")
+        return [(shared_key(*pair[:2]), shared_key(*pair[2:])) for pair in pairs]
+
     def _key_as_json(self) -> str:
         """Whole numbers stay numbers. All else is text, so that no reader rounds it."""
         pairs = []

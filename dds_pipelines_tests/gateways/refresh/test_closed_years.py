@@ -19,7 +19,7 @@ def test_a_change_fails_by_key_and_column_until_the_year_is_reopened(erp):
     for options in ([], ["--force"], ["--accept-loss", "all"]):
         error = erp.run(*options, code=1).err
         assert "postings, key 2, amount 20.50 to 1000.00, in closed year 2024 of tenant a." in error
-    assert "reopen erp --year 2024" in erp.run("--truncate", "--yes", code=2).err
+    assert "reopen erp --year all`" in erp.run("--truncate", "--yes", code=2).err
     assert {row for row, _ in set(erp.staged(VERSIONS)) - set(before)} == {1, 4, 5}
     assert erp.troubles("--cached") == {("a", 2024): "failed"}
     erp.configure()
@@ -92,3 +92,38 @@ def test_the_error_names_a_write_to_staging_or_a_new_setting_and_reopens_one_ten
     error = erp.run(code=1).err
     assert "Someone has written to this year in staging" in error and "Undo" not in error
     assert "`dds gateway reopen erp --year 2024 --tenant 'a b'`" in error
+
+
+@pytest.mark.parametrize("cause", ["an exempt change", "damage"])
+def test_no_write_empties_a_vanished_column_in_a_closed_year(erp, cause):
+    erp.sql(f"{MORE}; ALTER TABLE postings ADD open integer DEFAULT 1")
+    erp.run()
+    erp.configure(closed_years=CLOSED, may_change_when_closed={"postings": ["open"]})
+    notes = "SELECT id, note FROM staging.postings WHERE (_tenant, _fiscal_year) = ('a', 2024)"
+    before = set(erp.project.sql(notes))
+    erp.sql("ALTER TABLE postings DROP note")
+    erp.run()
+    erp.sql("UPDATE postings SET amount = amount WHERE id = 2")
+    erp.run()
+    if cause == "damage":
+        erp.project.sql("UPDATE staging.postings SET day = day WHERE id = 2")
+    else:
+        erp.sql("UPDATE postings SET open = 0 WHERE id = 2")
+    assert 'would empty the column "note"' in erp.run(code=1).err
+    assert set(erp.project.sql(notes)) == before
+    erp.configure(closed_years=CLOSED, may_change_when_closed={"postings": ["open", "note"]})
+    assert erp.loaded() == {("a", 2024)}
+
+
+@pytest.mark.parametrize(
+    ("row", "to", "left"), [(1, 2024, 2023), (2, 2023, 2024)], ids=["out", "in"]
+)
+def test_a_move_without_a_key_is_found_although_the_counts_even_out(erp, row, to, left):
+    erp.sql("ALTER TABLE postings DROP CONSTRAINT postings_pkey")
+    erp.run()
+    erp.configure(closed_years={2023: ["a"]})
+    before = places(erp)
+    erp.sql(f"""UPDATE postings SET day = '{to}-07-01' WHERE id = {row};
+        INSERT INTO postings VALUES (6, 'a', '{left}-07-01'), (7, 'b', '2024-07-01')""")
+    assert "The old rows of tenant a, year 2024 stay too" in erp.run(code=1).err
+    assert places(erp) == [*before, (7, "b", 2024)]

@@ -15,7 +15,9 @@ from dds_pipelines.gateways.refresh.guards.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.report import Report
 from dds_pipelines.gateways.refresh.table_sync import TableSync
+from dds_pipelines.gateways.staging.drift import staged_columns
 from dds_pipelines.gateways.staging.merge import Merge
+from dds_pipelines.gateways.staging.names import quote, staged_column_name
 from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.storage.connections import Connection
 
@@ -48,7 +50,7 @@ def refuse_truncate(gateway: Gateway, request: RefreshRequest, target: Connectio
                 raise UsageError(
                     f"TRUNCATE would take the rows of {name} in closed year {key.year}. Reload "
                     "the open years with `--force`, or run "
-                    f"`{owner.reopen_command(key)}` first."
+                    f"`dds gateway reopen {owner.name} --year all` first."
                 )
 
 
@@ -73,6 +75,10 @@ class ClosedYearGuard:
             keys = sorted(self._guarded(table, loaded), key=lambda key: key.order)
             differing, errors = self._compare(table.sync, keys) if keys else (set(), {})
             identical = frozenset(keys) - differing - table.sync.patches.keys()
+            to_write = table.wanted - identical - errors.keys()
+            errors |= self._would_lose_values(
+                table.sync, set(filter(table.sync.is_closed, to_write))
+            )
             tables.append(replace(table, sync=replace(table.sync, identical=identical)))
             held[table.name] = {
                 key: table.sync.failed(key, self._report.error("", error))
@@ -122,18 +128,44 @@ class ClosedYearGuard:
         errors = {k: self._changed(sync, k, rows, counts[k]) for k, rows in examples.items()}
         return differing, errors
 
+    def _would_lose_values(
+        self, sync: TableSync, keys: set[TenantYear]
+    ) -> dict[TenantYear, ClosedYearChanged]:
+        """Of these slices, those with values in a vanished column, which a write would empty."""
+        name, target = sync.table.name, self._state.target
+        if not keys:
+            return {}
+        vanished = self._state.tables(name)[name].vanished_columns
+        exempt = self._gateway.spec.closed.exempt_columns(name, vanished)
+        staged, errors = staged_columns(target, self._gateway.schema, name), {}
+        for column in sorted(set(vanished) - exempt):
+            if (field := staged_column_name(column)) in staged:
+                rows = f"{sync.staging.rows_of(keys)} AND {quote(field)} IS NOT NULL"
+                for key in sync.staging.totals(target, rows, ()):
+                    errors[key] = ClosedYearChanged(
+                        f"{name} must be written in closed year {key.year}{_of_tenant(key)}, which "
+                        f'would empty the column "{column}", since the source no longer has it. '
+                        "The staged rows stay. To give its values up, list it under "
+                        "`may_change_when_closed`, or let the change in with "
+                        f"`{self._gateway.reopen_command(key)}`."
+                    )
+        return errors
+
     def _changed(
         self, sync: TableSync, key: TenantYear, examples: Sequence[RowDifference], count: int
     ) -> ClosedYearChanged:
-        tenant = f" of tenant {key.tenant}" if key.tenant else ""
         reopen = self._gateway.reopen_command(key)
         first, *others = map(str, examples)
         others += [counted(n, "more row")] if (n := count - len(examples)) else []
         return ClosedYearChanged(
-            f"{first}, in closed year {key.year}{tenant}"
+            f"{first}, in closed year {key.year}{_of_tenant(key)}"
             f"{''.join(f'; also {other}' for other in others)}. The staged rows stay. "
             f"{_advice(sync, key)} with `{reopen}`."
         )
+
+
+def _of_tenant(key: TenantYear) -> str:
+    return f" of tenant {key.tenant}" if key.tenant else ""
 
 
 def _advice(sync: TableSync, key: TenantYear) -> str:

@@ -14,15 +14,19 @@ from datetime import datetime
 from itertools import product
 
 from dds_pipelines.core.errors import DdsError, PermanentError
+from dds_pipelines.gateways.config.privacy import tenant_columns
 from dds_pipelines.gateways.config.selection import TenantYear
+from dds_pipelines.gateways.config.spec import GatewaySpec
 from dds_pipelines.gateways.refresh.comparison import Comparison
 from dds_pipelines.gateways.refresh.guards.losses import HeldSlices
 from dds_pipelines.gateways.refresh.plan import RefreshPlan, TablePlan
 from dds_pipelines.gateways.refresh.table_sync import TableSync, Unit
+from dds_pipelines.gateways.sources.model import Table
 from dds_pipelines.gateways.staging.merge import Merge
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
 from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.transaction import Load, ReadAgain, TableWrite, UnitsFailed
+from dds_pipelines.storage.connections import Connection
 
 log = logging.getLogger(__name__)
 
@@ -143,22 +147,25 @@ class Moves:
         for keys in _tied_keys(sync, table.actions.keys()):
             self.ties.add(Unit(sync.group, key) for key in keys)
 
-    def tie_by_key(self, state: StagingState, check_cancelled: Callable[[], None]) -> None:
+    def tie_by_rows(
+        self, spec: GatewaySpec, state: StagingState, check_cancelled: Callable[[], None]
+    ) -> None:
         """Tie the slices that have traded rows, so that none gives a row to one that is held."""
         target = state.target
         for table in self._plan.tables:
-            sync, staging = table.sync, table.sync.staging
+            sync = table.sync
             read = table.wanted - sync.identical - sync.spill.errors.keys()
-            keys = [k for k in read if sync.spill.slice(k).rows and not sync.is_unchanged(k)]
-            if not (keys and sync.table.key) or sync.spill.is_first:
+            keys = [key for key in read if not sync.is_unchanged(key)]
+            if not any(sync.spill.slice(key).rows for key in keys) or sync.spill.is_first:
                 continue
             with target.transaction(force_rollback=True):
                 columns = state.tables(table.name)[table.name].columns
                 merge = Merge(target, sync, keys, columns, lambda rows: check_cancelled())
-                if not (ambiguous := staging.ambiguous(target, merge.new)):
-                    merge.compare(keys)
-                added = merge.new if ambiguous else merge.added
-                for key, other in staging.sharing_keys(target, added, staging.slices(target)):
+                if sync.table.key:
+                    pairs = _sharing_keys(target, sync, merge, keys)
+                else:
+                    pairs = merge.traded(_kept_in_a_move(spec, sync.table))
+                for key, other in pairs:
                     if sync.has_tenant_column or key.tenant == other.tenant:
                         self.ties.add([Unit(sync.group, key), Unit(sync.group, other)])
 
@@ -249,6 +256,24 @@ class Moves:
             f"Rows of {sync.table.name} have the same keys as rows that are kept for the "
             f"vanished tenant {tenant}, and would be staged twice. Remove those with `{purge}`."
         )
+
+
+def _sharing_keys(
+    target: Connection, sync: TableSync, merge: Merge, keys: Collection[TenantYear]
+) -> list[tuple[TenantYear, TenantYear]]:
+    staging = sync.staging
+    if not (ambiguous := staging.ambiguous(target, merge.new)):
+        merge.compare(keys)
+    added = merge.new if ambiguous else merge.added
+    return staging.sharing_keys(target, added, staging.slices(target))
+
+
+def _kept_in_a_move(spec: GatewaySpec, table: Table) -> list[str]:
+    """The columns by which a row without a key is known again in another slice."""
+    placing = [*tenant_columns(spec, table), table.spec.year_source]
+    changing = [*placing, *table.version_columns, table.spec.version_column]
+    left_out = {name.casefold() for name in changing if name}
+    return [column.name for column in table.columns if column.name.casefold() not in left_out]
 
 
 def _tied_keys(sync: TableSync, keys: Collection[TenantYear]) -> Iterator[Iterable[TenantYear]]:
