@@ -1,9 +1,10 @@
 """Time limits for any SQLAlchemy driver: its calls run in threads that can be abandoned."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _MYSQL_REFUSALS = (1040, 1203, 1226)
 _MYSQL_SESSION = sa.text("SELECT command, state FROM information_schema.processlist WHERE id = :id")
 _MYSQL_SENDING = ("Writing to net", "Sending to client")
+_ROUND_TRIP_ROWS = 200
 _ITERATION_ROWS = 1000
 
 
@@ -78,13 +80,19 @@ class WatchedCalls:
 
 
 class _WatchedCursor:
-    def __init__(self, cursor: object, calls: WatchedCalls) -> None:
+    def __init__(self, cursor: Any, calls: WatchedCalls) -> None:
         self._cursor, self._calls = cursor, calls
+        self._rows: Iterator[Any] = iter(cursor.fetchone, None)
+        if hasattr(cursor, "itersize"):
+            # With psycopg's cursor on the server, each fetch is a round trip.
+            self._rows = chain.from_iterable(iter(partial(cursor.fetchmany, _ROUND_TRIP_ROWS), []))
 
     def fetchmany(self, size: int = _ITERATION_ROWS) -> list[Any]:
         """Fewer if they are large."""
-        rows = iter(cast(Any, self._cursor).fetchone, None)
-        return self._calls.call(lambda: next(row_batches(rows, size), []))
+        return self._calls.call(lambda: next(row_batches(self._rows, size), []))
+
+    def fetchall(self) -> list[Any]:
+        return self._calls.call(list, self._rows)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._cursor, name)

@@ -2,6 +2,7 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from dds_pipelines.core.errors import DdsError, Unreachable
@@ -70,3 +71,17 @@ def test_a_missing_or_foreign_file_is_named_and_not_created(tmp_path):
         with pytest.raises(Unreachable, match=reason):
             SqlDatabase(f"sqlite:///{name}", tmp_path)
     assert not (tmp_path / "none.db").exists()
+
+
+def test_a_stream_from_postgresql_is_whole_and_takes_few_round_trips(
+    empty_database, tmp_path, monkeypatch
+):
+    trips, fetch = [], psycopg.ServerCursor._fetch_gen
+    monkeypatch.setattr(
+        psycopg.ServerCursor, "_fetch_gen", lambda *call: trips.append(1) or fetch(*call)
+    )
+    query = "SELECT generate_series(1, 5000)"
+    with SqlDatabase(empty_database, tmp_path) as database, database.stream(query) as result:
+        rows = [*result.fetchmany(1234), *result.fetchall()]
+    assert rows == [(number,) for number in range(1, 5001)]
+    assert 1 < len(trips) < 50
