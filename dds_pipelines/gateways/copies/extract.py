@@ -4,6 +4,7 @@ The server packs each column of a range of pages into one value. That spares Pyt
 row, which is most of what a COPY would take.
 """
 
+import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ from dds_pipelines.gateways.staging.names import (
 from dds_pipelines.storage.connections import Connection
 from dds_pipelines.tabular.arrays import from_offsets, mask_of
 
-_PAGES, _LONG_VALUE_BYTES = 512, 4 * 2**20
+_PAGES, _LONG_VALUE_BYTES = 256, 4 * 2**20
 # Between texts. Where one holds this sign, NUL takes its place, which costs the server more.
 _SEPARATOR, _NUL = b"\x1f", b"\0"
 # A word that no decimal of a usable size holds.
@@ -74,7 +75,9 @@ class _HoldsSeparator(Exception):
 
 def release_memory() -> None:
     """Hand back what the last step has freed, which the next one's threads would not reuse."""
-    pa.default_memory_pool().release_unused()
+    gc.collect()
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
 
 
 def arrow_type(column: CopiedColumn) -> pa.DataType:

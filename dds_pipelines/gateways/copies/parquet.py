@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _FILE, _DRAFT = "data.parquet", ".draft-"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # The most rows and bytes.
-_ROW_GROUP = 500_000, 8 * 2**20
+_ROW_GROUP = 500_000, 4 * 2**20
 # Each keeps a file open.
 _MOST_DRAFTS = 100
 _LONGEST_NAME, _SAMPLE_ROWS = 200, 4000

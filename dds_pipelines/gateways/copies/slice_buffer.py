@@ -10,7 +10,7 @@ import pyarrow as pa
 from dds_pipelines.gateways.config.selection import TenantYear
 from dds_pipelines.gateways.refresh.spill_file import SpillFile
 
-_OFFERED_BYTES, _HELD_BYTES = 8 * 2**20, 16 * 2**20
+_OFFERED_BYTES, _HELD_BYTES = 4 * 2**20, 12 * 2**20
 
 
 class SliceBuffer:
