@@ -18,6 +18,7 @@ NAMES = (
     "copies",
     "importers",
     "exports",
+    "features",
     "platform",
 )
 
