@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from dds_pipelines.cli.main import run
 from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.core import secrets
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.storage.cluster import Cluster
 from dds_pipelines.storage.connections import connect
@@ -37,6 +38,14 @@ for name in ("DDS_DATABASE_URL", "DDS_PROJECT", "DDS_DEBUG", "DAGSTER_HOME"):
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 # Started in the background, we would hand down an ignored Ctrl-C, and Dagster then ignores SIGTERM.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets():
+    """Or one test's password, if it is a common word, would be masked in all later tests."""
+    before = set(secrets._known)
+    yield
+    secrets._known.intersection_update(before)
 
 
 class Server:
