@@ -3,8 +3,11 @@
 `python -m benchmarks.features`
 """
 
+import gzip
+import json
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +15,10 @@ from benchmarks.harness import Bench, bench, dds, measure, scaled
 from benchmarks.live_runs import await_first_inventory, launch, until_finished
 from dds_pipelines.storage.connections import connect
 from dds_pipelines_tests.live import live_platform
+from dds_pipelines_tests.s3 import bucket
+from dds_pipelines_tests.sshd import sshd
 
-SIZES = (1000, scaled(500_000))
+SIZES = (1000, max(scaled(500_000), 2000))
 START, END = "2010-01-01T00:00", "2030-01-01T00:00"
 FORMATS = ("csv", "xlsx", "parquet")
 JOURNAL = """
@@ -28,6 +33,12 @@ DOWNLOAD = """
 SNAPSHOT = """
     SELECT n AS id, 'Ward ' || n AS name, md5(n::text) AS note, (n + {day}) / 50 AS beds
     FROM generate_series(1, {rows}) n"""
+
+BOOKINGS = """
+    SELECT n / 2 AS document, to_char(date '2024-01-01' + n / 2 % 300, 'DD.MM.YYYY') AS day,
+        n / 2 || ',50' AS amount, CASE n % 2 WHEN 0 THEN 'S' ELSE 'H' END AS side
+    FROM generate_series(2, {rows} + 1) n"""
+AUDIT_COLUMNS = {"document": "Numeric", "day": "Date", "amount": "Numeric", "side": "AlphaNumeric"}
 
 
 class Trial:
@@ -69,6 +80,51 @@ def exports(trial: Trial, download: Path) -> None:
     trial.write("templates/days.yaml", "blocks: [days]")
     trial.write("exports/days.yaml", f"{{template: days, target: csv, {job}}}")
     trial.time("The download as daily means", "export", "run", "days", "--from", START, "--to", END)
+
+
+def deliveries(trial: Trial) -> None:
+    with (
+        contextmanager(sshd.__wrapped__)(trial.root) as server,
+        contextmanager(bucket.__wrapped__)() as store,
+    ):
+        places = {"SFTP": server.send_to(), "S3": {"url": store.url, **store.settings}}
+        for name, place in places.items():
+            target = {"kind": "files", "directory": "csv", "format": "csv", "send_to": place}
+            trial.write("targets/csv.yaml", json.dumps(target))
+            span = ["--from", START, "--to", END]
+            trial.time(f"The download to csv, sent to {name}", "export", "run", "csv", *span)
+    trial.write("targets/csv.yaml", "{kind: files, directory: csv, format: csv}")
+
+
+def save_bookings(trial: Trial) -> None:
+    """As an audit export, and as a packed CSV file."""
+    for folder in ("audit", "packed"):
+        (trial.root / folder).mkdir()
+    path = trial.save("audit/bookings.csv", BOOKINGS.format(rows=trial.rows))
+    (trial.root / "packed/bookings.csv.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+    columns = "".join(
+        f"<VariableColumn><Name>{name}</Name><{kind}/></VariableColumn>"
+        for name, kind in AUDIT_COLUMNS.items()
+    )
+    path.with_name("index.xml").write_text(f"""<DataSet><Media><Table>
+        <URL>bookings.csv</URL><Name>bookings</Name><VariableLength>
+        <RecordDelimiter>&#10;</RecordDelimiter>{columns}</VariableLength>
+        </Table></Media></DataSet>""")
+
+
+def file_gateways(trial: Trial) -> None:
+    table = "date_column: day, balance: [{amount: amount, indicator: side, per: document}]"
+    for name, kind, more, title in (
+        ("audit", "gdpdu", "", "An audit export, balanced by document"),
+        ("packed", "files", ", files: bookings.csv.gz", "The same as CSV in gzip"),
+    ):
+        settings = f"""
+            source_id: 1
+            source: {{kind: {kind}, path: {name}}}
+            target: {{schema: {name}}}
+            datasets: {{books: {{bookings: {{{table}{more}}}}}}}"""
+        trial.write(f"gateways/{name}.yaml", settings)
+        trial.time(title, "gateway", "run", name)
 
 
 def gateways(trial: Trial) -> None:
@@ -141,10 +197,13 @@ def main() -> None:
             snapshots = [
                 trial.save(f"{n}.csv", SNAPSHOT.format(rows=rows, day=n)) for n in range(3)
             ]
+            save_bookings(trial)
             # A file is read once it has been still for five seconds.
             time.sleep(5)
             exports(trial, download)
+            deliveries(trial)
             gateways(trial)
+            file_gateways(trial)
             importers(trial, snapshots)
             through_dagster(trial)
     print(f"\n| | {SIZES[0]:,} rows | {SIZES[1]:,} rows |\n|---|---:|---:|")

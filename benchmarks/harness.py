@@ -137,7 +137,7 @@ def _users_dds() -> Path:
     """
     if installed := os.environ.get("BENCH_DDS"):
         return Path(installed)
-    pins, package = _ROOT / "constraints.txt", f"{_ROOT}[mariadb,s3]"
+    pins, package = _ROOT / "constraints.txt", f"{_ROOT}[mariadb,s3,sftp]"
     wanted = pins.read_text() + (_ROOT / "setup.py").read_text()
     # A folder left by an earlier build would bring modules that are gone.
     shutil.rmtree(_ROOT / "build", ignore_errors=True)
