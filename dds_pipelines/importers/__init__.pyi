@@ -10,7 +10,7 @@ from .history.diff import Diff, RowChange
 from .importer import SENSOR, Importer, unlock_advice
 from .queries import HistoryReader, Imported, Version, read_history, table_named, unique_key
 from .run import ImportRequest, dry_run, import_deliveries
-from .status import importer_status, inbox_state, unlock
+from .status import importer_status, inbox_state, unlock, unlock_with_date
 
 __all__ = [
     "FLOW",
@@ -42,4 +42,5 @@ __all__ = [
     "unique_key",
     "unlock",
     "unlock_advice",
+    "unlock_with_date",
 ]

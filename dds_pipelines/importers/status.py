@@ -12,6 +12,7 @@ from pathlib import Path
 import psycopg
 
 from dds_pipelines.config.project_folder import ProjectFolder
+from dds_pipelines.core.calendars import format_time
 from dds_pipelines.core.clock import utc_now
 from dds_pipelines.core.errors import DdsError, InvalidConfig, UsageError
 from dds_pipelines.importers.config.loader import load_importers, require_importer
@@ -23,6 +24,8 @@ from dds_pipelines.importers.queries import histories
 from dds_pipelines.runs.ledger import Ledger
 from dds_pipelines.runs.model import Run, State
 from dds_pipelines.storage.connections import try_lock
+
+_BUSY = "An import is running. Wait for its end, or cancel it."
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,25 @@ def unlock(
     return done + ("The inbox is unlocked." if was_locked else "The inbox was not locked.")
 
 
+def unlock_with_date(
+    importer: Importer, delivery: Delivery, valid_from: datetime, user: str, shown_checksum: str
+) -> str:
+    """Let the importer go on with this date for the delivery, and say what was done."""
+    _described_checksum(importer.inbox, delivery, shown_checksum)
+    with importer.project_folder.connect() as connection:
+        ledger = Ledger(connection)
+        with connection.transaction():
+            # The lock keeps the sensor from claiming the delivery without its date.
+            is_idle = try_lock(connection, *importer.writer_lock)
+            if not is_idle or ledger.unfinished(importer.flow, importer.id):
+                raise UsageError(_BUSY)
+            claim = importer.claim_for(delivery.with_date(valid_from), "adhoc", user)
+            ledger.claim([claim], utc_now())
+            importer.inbox.unlock()
+    date = format_time(valid_from, importer.zone)
+    return f"{delivery.name} will be imported as valid from {date}. The inbox is unlocked."
+
+
 def _described_checksum(inbox: Inbox, delivery: Delivery, shown: str) -> str:
     """The delivery's checksum, unless the lock or the page speaks of other bytes."""
     checksum, lock = delivery.checksum(), inbox.current_lock()
@@ -151,7 +173,7 @@ def _set_aside(inbox: Inbox, delivery: Delivery) -> str:
             and not inbox.current_lock()
             and not try_lock(connection, *importer.writer_lock)
         ):
-            raise UsageError("An import is running. Wait for its end, or cancel it.")
+            raise UsageError(_BUSY)
         job_id = importer.id if importer else inbox.importer
         settle_failures(Ledger(connection), job_id, delivery, now)
         acceptances.withdraw_all(connection, inbox.importer)

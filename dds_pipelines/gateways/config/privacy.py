@@ -95,7 +95,7 @@ class ColumnRules:
                     f'The private column "{private}" of {self.table} may have a new name that no '
                     f"rule covers: {listed}. Add it to `exclude_columns` or `hash_columns`. If "
                     "it is not private, refresh once with "
-                    f"`dds gateway run NAME --accept-loss {shlex.quote(self.table)}`."
+                    f"`--accept-loss {shlex.quote(self.table)}`."
                 )
 
     def check_roles(self, spec: TableSpec, tenant_columns: Iterable[str]) -> None:

@@ -78,7 +78,15 @@ def refresh_gateway(context: RequestContext, name: str) -> Response:
     gateway: Gateway = find_job(context, "gateway", name)
     force = bool(context.field("force"))
     request = request_for(gateway, context.fields("tenant"), context.fields("year"), force=force)
-    request = replace(request, accept_loss=tuple(context.fields("accept_loss")))
+    tables, once = tuple(context.fields("table")), context.field("once")
+    if once == "truncate" and not tables:
+        raise UsageError("Choose the table to empty.")
+    request = replace(
+        request,
+        tables=tables,
+        truncate=() if once == "truncate" else None,
+        accept_loss=tables if once == "accept" else tuple(context.fields("accept_loss")),
+    )
     runs = start_refresh(context, gateway, [request])
     return context.back(link("runs", runs[0].id), started_notice(runs))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
+from dds_pipelines.core.calendars import parse_time
 from dds_pipelines.core.errors import InvalidConfig, UsageError
 from dds_pipelines.importers import (
     Diff,
@@ -17,6 +18,7 @@ from dds_pipelines.importers import (
     read_history,
     undo_delivery,
     unlock,
+    unlock_with_date,
 )
 from dds_pipelines.web.access.model import Role
 from dds_pipelines.web.toolkit.concerns import health_of
@@ -54,6 +56,7 @@ def importer_detail(context: RequestContext, name: str) -> Response:
         "importer",
         name=name,
         job_id=job_id,
+        date_zone=importer and importer.zone,
         description=importer and importer.layout.description,
         health=health_of(context, "importer", name),
         inbox=inbox_state(context.site.project_folder, name),
@@ -137,14 +140,19 @@ def undo_last_delivery(context: RequestContext, name: str) -> Response:
 
 @routes.add("POST", "/dds/importers/{name}/unlock", Role.ADMIN)
 def unlock_inbox(context: RequestContext, name: str) -> Response:
-    """Unlock the inbox, and reject or accept the delivery that the form names."""
+    """Unlock the inbox, and reject, accept or date the delivery that the form names."""
     _require_importer(context, name)
     inbox = Inbox(context.site.project_folder, name)
     # Not trimmed: a file's name may end in a space.
-    written = (str(context.form.get(key, "")) for key in ("reject", "accept_shrink"))
-    reject, accept = (inbox.named(delivery) if delivery else None for delivery in written)
+    written = (str(context.form.get(key, "")) for key in ("reject", "accept_shrink", "dated"))
+    reject, accept, dated = (inbox.named(delivery) if delivery else None for delivery in written)
     shown = str(context.form.get("checksum", ""))
-    done = unlock(inbox, reject=reject, accept=accept, shown_checksum=shown)
+    if dated:
+        importer = _importer(context, name)
+        date = parse_time(context.field("valid_from"), importer.zone)
+        done = unlock_with_date(importer, dated, date, context.account.email, shown)
+    else:
+        done = unlock(inbox, reject=reject, accept=accept, shown_checksum=shown)
     context.audit("unlock", f"importer {name}", done)
     return context.back(link("importers", name), done)
 

@@ -1,7 +1,6 @@
 """Messages name their next step as a command. A page shows the way to that step instead.
 
-Only what stands in backticks is read, as a command, an option or a setting. A command or an
-option that no page offers is left to the server's operator.
+Only what stands in backticks is read, as a command, an option or a setting.
 """
 
 import re
@@ -42,7 +41,7 @@ STEPS: Mapping[str, Step] = {
     "gateway purge": Step("Purge", f"{_GATEWAY}/purge", True, ("tenant",), ("yes",)),
     "gateway reopen": Step("Reopen", f"{_GATEWAY}/reopen", True, ("tenant", "year")),
     "gateway run": Step("Refresh on the gateway's page", _GATEWAY, True, implied=("failed",)),
-    "import undo": Step("Undo on the importer's page", _IMPORTER, True),
+    "import undo": Step("Undo on the importer's page", _IMPORTER, True, implied=("yes",)),
     "import unlock": Step("Unlock on the importer's page", _IMPORTER, True),
     "import unlock --accept": Step("Accept on the importer's page", _IMPORTER, True),
     "import unlock --reject": Step("Set aside on the importer's page", _IMPORTER, True),
@@ -64,10 +63,20 @@ _LABELS = {
     "resample": "Resample by",
     "sum_as": "Add the series up as",
     "variety_suffix": "Suffix for the varieties",
-    "--accept-loss": "Accept the loss on the gateway's page",
+    "--accept-loss": "Accept on the gateway's page",
     "--force": "Reload everything",
     "--replace": "Replace",
+    "--truncate": "Empty and reload on the gateway's page",
+    "--valid-from": "Valid from on the importer's page",
 }
+# These take the server's files, its database's logins, or tables that are not the job's own.
+_FOR_OPERATOR = (
+    "dds db reader",
+    "dds gateway draft",
+    "dds gateway setup",
+    "dds import adopt",
+    "--also-source-id",
+)
 # The word that leads to a command has to suit the button or page that takes its place.
 _CODE = re.compile(r"(?:\b([Rr]un|with) )?`([^`]*)`")
 _VERBS = {"Run": "Use", "run": "use"}
@@ -76,7 +85,7 @@ _COMMAND = re.compile(rf"dds ({'|'.join(STEPS)})(?: (\w[\w.-]*))?( --.*)?")
 
 def on_pages(message: str, account: Account | None) -> Markup:
     """A message as HTML. What is in backticks is code, or a link if a page does its work."""
-    html, rest, for_operator = Markup(), 0, []
+    html, rest = Markup(), 0
     for found in _CODE.finditer(message):
         html, rest = html + message[rest : found.start()], found.end()
         word, code = found[1] or "", found[2]
@@ -84,15 +93,11 @@ def on_pages(message: str, account: Account | None) -> Markup:
             html += Markup("{}<b>{}</b>").format(word and f"{word} ", label)
         elif way := _way_to(code, account):
             html += _phrased(word, html, *way)
-        elif code.startswith(("dds ", "--")):
-            html += _phrased(word, html, "the operator's help")
-            for_operator.append(Markup("<code>{}</code>").format(code))
+        elif code.startswith(_FOR_OPERATOR):
+            html += _phrased(word, html, "the help of whoever operates the server")
         else:
             html += Markup("{}<code>{}</code>").format(word and f"{word} ", code)
-    request = Markup(" Ask whoever operates the server for {}.").format(
-        Markup(" or ").join(dict.fromkeys(for_operator))
-    )
-    return html + message[rest:] + (request if for_operator else "")
+    return html + message[rest:]
 
 
 def _label_of(code: str) -> str | None:

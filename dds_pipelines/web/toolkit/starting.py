@@ -48,7 +48,9 @@ def start_refresh(
 ) -> list[Run]:
     """Claim a gateway run for each request in the user's name, and wake the daemon."""
     context.account.require_control(None)
-    claims = [gateway.claim_of(one, requested_by=context.account.email) for one in requests]
+    by = context.account.email
+    # A retry would empty the tables at a time that nobody has confirmed.
+    claims = [gateway.claim_of(r, requested_by=by, retried=r.truncate is None) for r in requests]
     with context.connection.transaction():
         runs = context.ledger.claim(claims, context.now)
         titles = "; ".join(run.title for run in runs)

@@ -5,7 +5,7 @@ import pytest
 from dds_pipelines.gateways import Runner, find_gateway
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.gateways.conftest import erp, source  # noqa: F401
-from dds_pipelines_tests.web.plant import ADMIN, STRANGER
+from dds_pipelines_tests.web.plant import ADMIN, POSTINGS, STRANGER, write_gateway
 
 
 @pytest.fixture
@@ -13,14 +13,36 @@ def people(web):
     return web.user(ADMIN, "admin"), web.user(STRANGER)
 
 
+def carry_out(project, gateway, number):
+    with Worker(project.project_folder) as worker:
+        [run] = worker.adopt([worker.ledger.get(number)])
+        Runner(find_gateway(project.project_folder, gateway), worker).attempt(run)
+
+
+def test_one_table_is_reloaded_in_its_new_shape_or_may_lose_its_rows(web, project, dds):
+    write_gateway(project)
+    project.write("books/Postings.csv", POSTINGS + "b,2024-06-01,1.00\n" * 200)
+    dds("gateway", "run", "books")
+    file = project.root / "config/gateways/books.yaml"
+    file.write_text(file.read_text().replace('"date_column": "Day",', ""))
+    assert dds("gateway", "run", "books").code == 1
+    admin, url = web.user(ADMIN, "admin"), "/dds/gateways/books/refresh"
+    assert "anew with <b>Empty and reload" in admin.get("/dds/gateways/books").text
+    assert admin.post(url, data={"once": "truncate"}).status_code == 400
+    for number, once, rows in ((3, "truncate", 203), (4, "", 203), (5, "accept", 3)):
+        admin.post(url, data={"table": "Postings", "once": once})
+        carry_out(project, "books", number)
+        assert project.sql('SELECT count(*) FROM staging."Postings"') == [(rows,)]
+        project.write("books/Postings.csv", POSTINGS)
+    assert "1 table; truncate" in admin.get("/dds/audit").text
+
+
 def test_the_page_starts_a_verification_whose_values_only_admins_see(erp, web, people):  # noqa: F811
     admin, user = people
     erp.run()
     erp.sql("UPDATE postings SET note = '<b>secret</b>' WHERE id IN (1, 2)")
     assert admin.post("/dds/gateways/erp/verify", data={"year": "2023"}).status_code == 303
-    with Worker(erp.project.project_folder) as worker:
-        [run] = worker.adopt([worker.ledger.get(2)])
-        Runner(find_gateway(erp.project.project_folder, "erp"), worker).attempt(run)
+    carry_out(erp.project, "erp", 2)
 
     page = admin.get("/dds/runs/2").text
     assert "postings, key 1, note one to &#34;&lt;b&gt;secret" in page

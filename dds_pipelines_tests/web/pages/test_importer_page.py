@@ -56,3 +56,17 @@ def test_deliveries_changes_a_key_and_a_stop_are_shown_to_admins_alone(web, proj
         admin.post(f"{PAGE}/undo", data=undo)
         assert register.current("Name") == [("unit",)] * 150
     assert f"by {ADMIN}" in admin.get(PAGE).text
+
+
+def test_an_older_delivery_is_slotted_in_at_the_date_that_the_page_gives_it(web, project, dds):
+    register, admin = Register(project, dds), web.user(ADMIN, "admin")
+    register.load(many(2, "new"), "units_2024-06-01.zip")
+    register.refuse(many(2, "old"), "units_2024-05-01.zip")
+    page = admin.get(PAGE).text
+    assert "use <b>Valid from on the importer" in page
+    form = button(page, "dated")
+    assert admin.post(f"{PAGE}/unlock", data=form).status_code == 400 and register.is_locked
+    admin.post(f"{PAGE}/unlock", data=form | {"valid_from": "2024-05-01T00:00"})
+    assert register.run().code == 0
+    assert register.as_of("2024-05-01T00:00Z", '"Name"') == [("old",)] * 2
+    assert register.current("Name") == [("new",)] * 2

@@ -1,5 +1,6 @@
 """Each problem comes with a step that its reader can take on a page."""
 
+import ast
 import re
 from html import unescape
 
@@ -12,6 +13,7 @@ from dds_pipelines.runs.launches import store_pauses
 from dds_pipelines.web.access.model import Account, Rights, Role
 from dds_pipelines.web.toolkit import routing
 from dds_pipelines.web.toolkit.next_steps import STEPS, on_pages
+from dds_pipelines_tests.conftest import REPOSITORY
 from dds_pipelines_tests.live import eventually
 from dds_pipelines_tests.web.conftest import problems_on, submit
 from dds_pipelines_tests.web.plant import (
@@ -26,6 +28,13 @@ from dds_pipelines_tests.web.plant import (
     write_importer,
 )
 
+# Their messages only answer a command that has no page.
+NOT_FOR_PAGES = (
+    *("cli/", "server/", "config/project_folder.py", "defs/dbt.py", "web/toolkit/next_steps.py"),
+    *("operations/backup.py", "operations/dagster_home.py", "operations/readers.py"),
+    *("exports/draft/", "gateways/sources/sql/draft.py"),
+    *("importers/adoption/", "importers/config/drafting.py", "importers/config/profiling.py"),
+)
 SQL_SOURCE = """
     kind: sql
     url: ${DDS_DATABASE_URL}
@@ -49,10 +58,9 @@ def text_of(page):
         ("Run `dds check`.", "Use the Check page (admins only)."),
         ("Turn `draft` off, or set `id`.", "Turn <b>Draft</b> off, or set <code>id</code>."),
         (
-            "Load it with `dds gateway run a --truncate`, or with `--valid-from`.",
-            "Load it with the operator&#39;s help, or with the operator&#39;s help. Ask whoever "
-            "operates the server for <code>dds gateway run a --truncate</code> or "
-            "<code>--valid-from</code>.",
+            "Load it with `--force`, or take it over with `dds import adopt a b`.",
+            "Load it with <b>Reload everything</b>, or take it over with the help of whoever "
+            "operates the server.",
         ),
         (
             "See `dds export catalog --source 'a'\"'\"'s b'`.",
@@ -68,6 +76,46 @@ def text_of(page):
 )
 def test_a_command_becomes_a_link_that_its_reader_may_follow(message, shown):
     assert on_pages(message, Account(AUTHOR, Rights.of(Role.USER))) == shown
+
+
+def messages_in(path):
+    """A module's texts, apart from its documentation. A field becomes its command, or else x."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    commands = {
+        ast.unparse(node.targets[0]): node.value
+        for node in nodes
+        if isinstance(node, ast.Assign) and re.match(r"f?.dds ", ast.unparse(node.value))
+    }
+
+    def text(node):
+        if isinstance(node, ast.JoinedStr):
+            return "".join(map(text, node.values))
+        if isinstance(node, ast.FormattedValue):
+            return text(commands[name]) if (name := ast.unparse(node.value)) in commands else "x"
+        return str(node.value)
+
+    parts = {n.value for n in nodes if isinstance(n, ast.Expr)}
+    parts |= {n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "description"}
+    parts |= {part for n in nodes if isinstance(n, ast.JoinedStr) for part in n.values}
+    texts = (
+        text(n) for n in nodes if isinstance(n, ast.JoinedStr | ast.Constant) and n not in parts
+    )
+    # A command that stands alone is put in backticks by another message.
+    return [f"`{one}`" if re.match(r"dds \w+ \w", one) else one for one in texts]
+
+
+def test_no_message_sends_the_reader_of_a_page_to_the_command_line():
+    package = REPOSITORY / "dds_pipelines"
+    assert all(any(package.glob(f"{name}*")) for name in NOT_FOR_PAGES)
+    shown = {
+        message: on_pages(message, None)
+        for path in package.rglob("*.py")
+        if not path.relative_to(package).as_posix().startswith(NOT_FOR_PAGES)
+        for message in messages_in(path)
+        if re.search(r"`dds |[ `]--[a-z]", message)
+    }
+    assert len(shown) > 40
+    assert [one for one in shown if re.search(r"\bdds [a-z]|--[a-z]", shown[one])] == []
 
 
 def test_each_step_names_a_command_and_options_that_exist(dds):
