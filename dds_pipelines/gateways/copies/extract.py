@@ -5,9 +5,12 @@ row, which is most of what a COPY would take.
 """
 
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ from dds_pipelines.gateways.copies.columns import (
 )
 from dds_pipelines.gateways.copies.destination import CopyDestination
 from dds_pipelines.gateways.copies.slice_buffer import SliceBuffer
+from dds_pipelines.gateways.refresh.routing import rows_by_slice
 from dds_pipelines.gateways.staging.names import (
     FISCAL_YEAR,
     SOURCE_ID,
@@ -69,8 +73,24 @@ _SESSION = """
 """
 
 
-class _HoldsSeparator(Exception):
-    """A text holds the sign that stands between texts."""
+class _Miscounted(Exception):
+    """Its columns came with another number of values than there are rows."""
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """The cheapest way to pack that has been enough for the rows so far."""
+
+    # The columns for which the server tells which rows are NULL.
+    nullable: frozenset[str] = frozenset()
+    separator: bytes = _SEPARATOR
+
+    def widened(self, miscounted: Collection[str]) -> "_Packing":
+        if not self.nullable.issuperset(miscounted):
+            return replace(self, nullable=self.nullable.union(miscounted))
+        if self.separator == _NUL:
+            raise Misfit
+        return replace(self, separator=_NUL)
 
 
 def release_memory() -> None:
@@ -97,7 +117,8 @@ class StagedRows:
         # Arrow's own allocator hands each batch's memory back, and holds more for each thread.
         pa.set_memory_pool(pa.system_memory_pool())
         reuse_freed_memory()
-        self.table, self._destination, self._separator = table, destination, _SEPARATOR
+        self.table, self._destination, self._packing = table, destination, _Packing()
+        self._sent = [column for column in table.columns if column.name != SOURCE_ID]
         self.schema = pa.schema([(column.name, arrow_type(column)) for column in table.columns])
         self._buffer = SliceBuffer(folder, partial(destination.write_ahead, table))
         self._prepared: set[Connection] = set()
@@ -112,111 +133,105 @@ class StagedRows:
 
     def scans(
         self, target: Connection, name: str, keys: Collection[TenantYear] | None
-    ) -> list[Callable[[Connection], None]]:
-        """The steps that read those slices, or all, on connections with `target`'s snapshot."""
+    ) -> list[Callable[[SimpleQueue[Connection]], None]]:
+        """The steps that read those slices, or all. They borrow connections to this snapshot."""
         [(pages, has_long_values)] = target.execute(
             """SELECT pg_relation_size(oid) / current_setting('block_size')::integer,
                 pg_relation_size(reltoastrelid) > 0 FROM pg_class WHERE oid = %s::regclass""",
             [name],
         )
-        queries = {s: self._query(name, keys, has_long_values, s) for s in (_SEPARATOR, _NUL)}
+        rows = self._rows(name, keys, has_long_values)
+        return [partial(self._scan, *rows, page) for page in range(0, pages, _PAGES)]
 
-        return [partial(self._scan, queries, page) for page in range(0, pages, _PAGES)]
-
-    def _query(
-        self,
-        name: str,
-        keys: Collection[TenantYear] | None,
-        has_long_values: bool,
-        separator: bytes,
+    def _rows(
+        self, name: str, keys: Collection[TenantYear] | None, has_long_values: bool
     ) -> tuple[str, str]:
-        """The text before and after the condition on the pages."""
-        columns, names = self.table.columns, self.schema.names
-        tenant = TENANT if TENANT in names else "NULL::text"
-        year = FISCAL_YEAR if FISCAL_YEAR in names else "NULL::integer"
+        """A query's text from FROM on: before and after the condition on the pages."""
+        tenant = TENANT if TENANT in self.schema.names else "NULL::text"
+        year = FISCAL_YEAR if FISCAL_YEAR in self.schema.names else "NULL::integer"
         holds = keys and any_key(
             keys,
             lambda tenants: one_of(tenant, tenants, literal),
             lambda number: f"{year} IS NULL" if number is None else f"{year} = {number}",
         )
-        sent = [c for c in columns if c.name not in (SOURCE_ID, TENANT, FISCAL_YEAR)]
+        rows = f"FROM {name} WHERE {quote(SOURCE_ID)} = {self.table.source_id}"
+        rows += f" AND {holds or 'true'} AND"
+        if not has_long_values:
+            return rows, ""
         # A page may point to gigabytes of long values, so those are sent in several parts.
-        long = [_bytes(c) for c in sent if c.kind in (TEXT, "bytea") and has_long_values]
-        size = " + ".join(f"coalesce(octet_length({value}), 0)::bigint" for value in long)
+        long = (_bytes(c) for c in self._sent if c.kind in (TEXT, "bytea"))
+        size = " + ".join(f"coalesce(octet_length({value}), 0)::bigint" for value in long) or "0"
         part = f"sum({size}) OVER (ROWS UNBOUNDED PRECEDING)::bigint / {_LONG_VALUE_BYTES}"
-        nulls = (f"{_joined('tidsend(ctid)')} FILTER (WHERE {quote(c.name)} IS NULL)" for c in sent)
-        lengths = (f"int4send(length({quote(c.name)}))" for c in sent if c.kind == "bytea")
-        fields = [
-            f"{tenant}, {year}, {quote('dds part')}, {_joined('tidsend(ctid)')}",
-            f"ARRAY[{', '.join(nulls)}]::bytea[]",
-            f"ARRAY[{', '.join(map(_joined, lengths))}]::bytea[]",
-            *(_packed(column, separator) for column in sent),
-        ]
-        return (
-            f"""SELECT {", ".join(fields)} FROM (
-                SELECT ctid, *, {part if long else 0} AS "dds part" FROM {name}
-                WHERE {quote(SOURCE_ID)} = {self.table.source_id} AND {holds or "true"} AND""",
-            ") rows GROUP BY 1, 2, 3",
-        )
+        return f'FROM (SELECT *, {part} AS "dds part" {rows}', ') rows GROUP BY "dds part"'
 
-    def _scan(
-        self, queries: Mapping[bytes, tuple[str, str]], page: int, connection: Connection
-    ) -> None:
-        if connection not in self._prepared:
-            connection.execute(_SESSION)
-            self._prepared.add(connection)
-        done, fault = set[Any](), None
-        for separator in dict.fromkeys([self._separator, _NUL]):
-            start, end = queries[separator]
-            query = f"{start} ctid >= '({page},0)' AND ctid < '({page + _PAGES},0)' {end}"
+    def _scan(self, start: str, end: str, page: int, idle: SimpleQueue[Connection]) -> None:
+        rows = f"{start} ctid >= '({page},0)' AND ctid < '({page + _PAGES},0)' {end}"
+        packing, done = self._packing, set[int]()
+        while True:
             fault = None
-            # Left unfinished, the query would be cancelled, and its transaction with it.
-            for tenant, year, part, *packed in connection.cursor(binary=True).stream(query):
-                if not fault and (tenant, year, part) not in done:
-                    try:
-                        key = TenantYear(tenant, year)
-                        self._buffer.add(key, self._batch(key, separator, *packed))
-                        done.add((tenant, year, part))
-                    except (Misfit, _HoldsSeparator) as error:
-                        fault = error
-            if not isinstance(fault, _HoldsSeparator):
-                break
-            self._separator = _NUL
-        if fault:
-            raise fault
+            fields = ", ".join(field for c in self._sent for field in _fields(c, packing))
+            query = f"""SELECT {'"dds part"' if end else 0}, count(*), {fields} {rows}"""
+            with closing(self._parts(idle, query, is_long=bool(end))) as parts:
+                # Left unfinished, the query would be cancelled, and its transaction with it.
+                for part, count, *packed in parts:
+                    if count and not fault and part not in done:
+                        try:
+                            self._add(self._batch(count, packing, iter(packed)))
+                            done.add(part)
+                        except (Misfit, _Miscounted) as error:
+                            fault = error
+            if not fault:
+                return
+            if isinstance(fault, Misfit):
+                raise fault
+            self._packing = packing = packing.widened(fault.args)
 
-    def _batch(
-        self,
-        key: TenantYear,
-        separator: bytes,
-        ids: bytes,
-        nulls: list[Any],
-        lengths: list[Any],
-        *values: Any,
-    ) -> pa.RecordBatch:
-        rows, arrays = _row_numbers(ids), []
-        order = rows.argsort(kind="stable")
-        own = {SOURCE_ID: self.table.source_id, TENANT: key.tenant, FISCAL_YEAR: key.year}
-        sent, sizes = zip(values, nulls, strict=True), iter(lengths)
-        for column, kind in zip(self.table.columns, self.schema.types, strict=True):
-            if column.name in own:
-                arrays.append(_repeated(own[column.name], len(rows), kind))
-                continue
-            (data, absent), cuts = next(sent), next(sizes) if column.kind == "bytea" else None
+    def _parts(
+        self, idle: SimpleQueue[Connection], query: str, *, is_long: bool
+    ) -> Generator[tuple[Any, ...], None, None]:
+        """A short answer frees its connection at once, so that the server need not wait for us."""
+        connection = idle.get()
+        try:
+            if connection not in self._prepared:
+                connection.execute(_SESSION)
+                self._prepared.add(connection)
+            parts = connection.cursor(binary=True).stream(query)
+            if is_long:
+                yield from parts
+            rest = list(parts)
+        finally:
+            idle.put(connection)
+        yield from rest
+
+    def _add(self, batch: pa.RecordBatch) -> None:
+        tenants, years = (
+            batch[name] if name in self.schema.names else pa.nulls(len(batch), pa.int32())
+            for name in (TENANT, FISCAL_YEAR)
+        )
+        for key, rows in rows_by_slice(tenants, years):
+            self._buffer.add(key, batch if len(rows) == len(batch) else batch.take(rows))
+
+    def _batch(self, count: int, packing: _Packing, fields: Iterator[Any]) -> pa.RecordBatch:
+        source_ids = np.full(count, self.table.source_id, np.int32)
+        arrays, miscounted = {SOURCE_ID: _array(pa.int32(), source_ids)}, []
+        for column in self._sent:
+            data, lengths = next(fields), next(fields) if column.kind == "bytea" else None
+            flags = next(fields) if column.name in packing.nullable else None
             if data is None:
-                arrays.append(pa.nulls(len(rows), kind))
+                arrays[column.name] = pa.nulls(count, arrow_type(column))
                 continue
-            array, gaps = self._unpacked(column, data, cuts, separator), _row_numbers(absent or b"")
-            if len(array) + len(gaps) != len(rows):
-                raise _HoldsSeparator if column.kind == TEXT else Misfit
-            if absent:
-                present = np.ones(len(rows), bool)
-                present[order[rows.searchsorted(gaps, sorter=order)]] = False
+            array = self._unpacked(column, data, lengths, packing.separator)
+            if len(array) != (flags.count(b"1") if flags else count):
+                miscounted.append(column.name)
+            elif flags and len(array) < count:
+                present = np.frombuffer(flags, np.uint8) == ord("1")
                 places = pa.py_buffer(np.cumsum(present, dtype=np.int32) - present)
                 buffers = [mask_of(present).buffers()[1], places]
-                array = array.take(pa.Array.from_buffers(pa.int32(), len(rows), buffers))
-            arrays.append(array)
-        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+                array = array.take(pa.Array.from_buffers(pa.int32(), count, buffers))
+            arrays[column.name] = array
+        if miscounted:
+            raise _Miscounted(*miscounted)
+        return pa.RecordBatch.from_arrays([*map(arrays.get, self.schema.names)], schema=self.schema)
 
     def _unpacked(
         self, column: CopiedColumn, data: bytes, lengths: bytes | None, separator: bytes
@@ -248,7 +263,7 @@ class StagedRows:
         return _array(kind, values)
 
 
-def _joined(value: str, separator: str = "''") -> str:
+def _joined(value: str, separator: str = "NULL") -> str:
     return f"string_agg({value}, {separator})"
 
 
@@ -256,37 +271,29 @@ def _bytes(column: CopiedColumn) -> str:
     return quote(column.name) + ("::text" if column.kind == TEXT else "")
 
 
-def _packed(column: CopiedColumn, separator: bytes) -> str:
-    """The aggregate that packs the column's values, apart from NULL."""
-    name = quote(column.name)
+def _fields(column: CopiedColumn, packing: _Packing) -> Iterator[str]:
+    """The aggregates for the column's values without NULL, their lengths, and their rows."""
+    name, is_nullable = quote(column.name), column.name in packing.nullable
     if column.kind in _FIXED:
-        return _joined(f"{_FIXED[column.kind][0]}({name})")
-    if column.kind == "numeric":
-        return _joined(f"numeric_send({name})", f"int2send(({_BETWEEN_NUMBERS})::smallint)")
-    if column.kind == TEXT and separator == _NUL:
-        return _joined(f"textsend({name}::text)", "decode('00', 'hex')")
-    if column.kind == TEXT:
-        return f"textsend({_joined(f'{name}::text', f'chr({ord(separator)})')})"
-    return _joined(name)
-
-
-def _row_numbers(ids: bytes) -> Any:
-    places = np.frombuffer(ids, ">u4,>u2")
-    return places["f0"].astype(np.int64) << 16 | places["f1"]
+        yield _joined(f"{_FIXED[column.kind][0]}({name})")
+    elif column.kind == "numeric":
+        yield _joined(f"numeric_send({name})", f"int2send(({_BETWEEN_NUMBERS})::smallint)")
+    elif column.kind == "bytea":
+        yield from map(_joined, (name, f"int4send(length({name}))"))
+    else:
+        is_nul = packing.separator == _NUL
+        text = f"textsend({name}::text)" if is_nul else f"{name}::text"
+        separator = "decode('00', 'hex')" if is_nul else f"chr({ord(packing.separator)})"
+        # An unexpected NULL counts twice, or it could make up for a text that holds the separator.
+        joined = _joined(text if is_nullable else f"coalesce({text}, {separator})", separator)
+        yield joined if is_nul else f"textsend({joined})"
+    if is_nullable:
+        yield _joined(f"CASE WHEN {name} IS NULL THEN '0'::bytea ELSE '1' END")
 
 
 def _array(kind: pa.DataType, values: Any) -> pa.Array:
     # pa.array would load pandas, which takes longer than a small copy.
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values.view(np.uint8))])
-
-
-def _repeated(value: str | int | None, count: int, kind: pa.DataType) -> pa.Array:
-    if value is None:
-        return pa.nulls(count, kind)
-    if isinstance(value, int):
-        return _array(kind, np.full(count, value, np.int32))
-    data = value.encode()
-    return from_offsets(data * count, np.arange(count + 1, dtype=np.int32) * len(data))
 
 
 def _split(data: bytes, separator: bytes) -> pa.Array:

@@ -257,23 +257,15 @@ class _Update:
         extract = StagedRows(table, folder, self._destination)
         stack.callback(extract.close)
         scans = extract.scans(self._reader, quote(gateway.schema, table.name), keys)
-        threads = min(gateway.spec.parallel, 1 + len(scans) // _SCANS_FOR_A_CONNECTION)
-
-        def carry_out(scan: Callable[[Connection], None]) -> None:
-            connection = idle.get()
-            try:
-                scan(connection)
-            finally:
-                idle.put(connection)
-
+        connections = min(gateway.spec.parallel, 1 + len(scans) // _SCANS_FOR_A_CONNECTION)
         with ExitStack() as others:
-            for _ in range(threads - 1):
+            for _ in range(connections - 1):
                 snapshot = fetch_value(self._reader, "SELECT pg_export_snapshot()")
                 other = others.enter_context(closing(gateway.connect()))
                 other.execute(f"BEGIN; {_SNAPSHOT}; SET TRANSACTION SNAPSHOT {literal(snapshot)}")
                 idle.put(other)
             idle.put(self._reader)
-            self._side_by_side([partial(carry_out, scan) for scan in scans], threads)
+            self._side_by_side([partial(scan, idle) for scan in scans], connections + 1)
         release_memory()
         return extract
 
@@ -298,7 +290,8 @@ class _Update:
             self._state.note_slices(table.name, [key], one.committed_at, table.digest, stamp)
             self._written.append(expected.rows)
 
-        threads = self._gateway.spec.parallel if self._destination.is_thread_safe else 1
+        # One more, since each waits for the disk or the network at its end.
+        threads = self._gateway.spec.parallel + 1 if self._destination.is_thread_safe else 1
         self._side_by_side([partial(write, *entry) for entry in slices.items()], threads)
         return sorted(errors, key=lambda error: error[0].order)
 

@@ -1,7 +1,7 @@
 """Sorts rows into the spill file by slice, with no Python loop per row."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal, InvalidOperation
 from functools import reduce
 from itertools import pairwise, starmap
@@ -44,8 +44,7 @@ def spill_binary(
     offsets = np.concatenate([[0], np.cumsum(np.array(lengths, np.int64))]).astype(np.int32)
     heads = _heads(data, offsets, spill.table).dictionary_encode()
     keys = [_key_in(head, spill.table) for head in heads.dictionary.to_pylist()]
-    codes = np.frombuffer(heads.indices.buffers()[1], np.int32, len(heads))
-    _add(spill, layout, binary_array(data, offsets), keys, codes)
+    _add(spill, layout, binary_array(data, offsets), keys, _codes(heads))
 
 
 def spill_batch(
@@ -119,13 +118,23 @@ def _key_in(head: bytes, table: Table) -> TenantYear:
     return shared_key(tenant, year)
 
 
+def rows_by_slice(tenants: pa.Array, years: pa.Array) -> Iterator[tuple[TenantYear, pa.Array]]:
+    """Each slice that occurs, with the numbers of its rows."""
+    keys, codes = _distinct_keys(tenants, years)
+    order, bounds = _grouped(codes)
+    rows = _arrow(np.arange(len(codes)) if order is None else order)
+    return (
+        (key, rows[start:end]) for key, (start, end) in zip(keys, pairwise(bounds), strict=True)
+    )
+
+
 def _distinct_keys(tenants: pa.Array, years: pa.Array) -> tuple[list[TenantYear], Numbers]:
     by_tenant, by_year = (pc.dictionary_encode(a, null_encoding="encode") for a in (tenants, years))
     names, numbers = by_tenant.dictionary.to_pylist(), by_year.dictionary.to_pylist()
-    pairs = by_tenant.indices.to_numpy().astype(np.int64) * len(numbers)
-    distinct = _arrow(pairs + by_year.indices.to_numpy()).dictionary_encode()
+    pairs = _codes(by_tenant).astype(np.int64) * len(numbers)
+    distinct = _arrow(pairs + _codes(by_year)).dictionary_encode()
     places = (divmod(pair, len(numbers)) for pair in distinct.dictionary.to_pylist())
-    return [shared_key(names[t], numbers[y]) for t, y in places], distinct.indices.to_numpy()
+    return [shared_key(names[t], numbers[y]) for t, y in places], _codes(distinct)
 
 
 def _grouped(codes: Numbers) -> tuple[Numbers | None, list[int]]:
@@ -150,6 +159,10 @@ def _add(
         for n, key in enumerate(keys)
     }
     spill.add(layout, bytes_of(rows), parts)
+
+
+def _codes(encoded: pa.DictionaryArray) -> Numbers:
+    return np.frombuffer(encoded.indices.buffers()[1], np.int32, len(encoded))
 
 
 def _arrow(numbers: Numbers) -> pa.Array:

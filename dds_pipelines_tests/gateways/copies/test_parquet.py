@@ -150,6 +150,15 @@ def test_random_rows_with_gaps_and_long_values_arrive(source, monkeypatch):
     assert all(name.endswith("/data.parquet") for name in files_of(source))
 
 
+@pytest.mark.parametrize("sign", ["chr(31)", "'a' || chr(31) || 'b'"])
+def test_a_null_does_not_make_up_for_a_text_that_holds_the_separator(source, sign):
+    source.sql(f"""CREATE TABLE postings (id int, tenant text, note text);
+                   INSERT INTO postings VALUES (1, 'a', NULL), (2, 'a', {sign}), (3, 'b', '')""")
+    source.configure({"postings": {}}, copies=LAKE)
+    source.run()
+    assert in_lake(source, "id, note") == source.staged("id, note")
+
+
 def test_random_decimals_are_exact_or_do_not_fit(source):
     chance, exact = random.Random(5), Context(prec=99)
     query = "SELECT string_agg(numeric_send(n), '\\x8000') FROM unnest(%s::numeric[]) n"
