@@ -31,7 +31,8 @@ class Problem:
 
     def __str__(self) -> str:
         place = ": ".join(part for part in (self.file, self.field) if part)
-        return f"{place}: {self.message.rstrip('.')}. {self.remedy}".rstrip()
+        end = "" if self.message.endswith("?") else "."
+        return f"{place}: {self.message.rstrip('.')}{end} {self.remedy}".rstrip()
 
 
 class DdsError(Exception):

@@ -53,7 +53,9 @@ def inventory_concerns(
         step = f"Run `dds gateway run {name}` for them. {look}"
         yield Concern(Level.FAILED, f"Someone else changed staging: {_extent(damaged)}.", step)
     failed = [t for t in troubles if t.check == "failed"]
-    if closed := [t for t in failed if t.is_closed]:
+    # An error that open years have too, such as a source that is down, is not about the closing.
+    general = {t.error for t in failed if not t.is_closed}
+    if closed := [t for t in failed if t.error not in general]:
         years = ", ".join(sorted({str(t.key.year) for t in closed}))
         yield Concern(
             _failure_level(closed, unfinished),
@@ -61,7 +63,7 @@ def inventory_concerns(
             f"If the source has changed there, undo that or reopen the year. {look}",
             detail=closed[0].error or "",
         )
-    if failed := [t for t in failed if not t.is_closed]:
+    if failed := [t for t in failed if t.error in general]:
         yield Concern(
             _failure_level(failed, unfinished),
             f"The last refresh failed for {_extent(failed)}.",

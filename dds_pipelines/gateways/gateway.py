@@ -107,7 +107,7 @@ class RefreshRequest:
         many = self.only is not None and len(self.only) > 1
         what = f"{len(self.only or ())} tenant-years" if many else str(self.select)
         parts = [f"verify {what}" if self.verify else what]
-        parts += [counted(len(self.tables), "table")] if self.tables else []
+        parts += [counted(len(self.tables), "table")] if self.tables[1:] else self.tables
         parts += [f"accepting losses in {', '.join(self.accept_loss)}"] if self.accept_loss else []
         return "; ".join(
             parts + ["forced"] * self.force + ["truncate"] * (self.truncate is not None)

@@ -10,11 +10,11 @@ from dds_pipelines.importers.engine import set_up_session, sql_errors_explained
 from dds_pipelines.importers.history.stops import forget_stop
 from dds_pipelines.importers.history.table import History
 from dds_pipelines.importers.history.undo import undo
-from dds_pipelines.importers.importer import FLOW_NAME, Importer
+from dds_pipelines.importers.importer import FLOW_NAME, Importer, mark_handled
 from dds_pipelines.importers.queries import HistoryReader
 from dds_pipelines.importers.run import sole_writer
 from dds_pipelines.runs.attempt import Attempt
-from dds_pipelines.runs.model import Claim, Outcome, Run
+from dds_pipelines.runs.model import Claim, Outcome, Run, State
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines.storage.connections import Connection
 
@@ -69,4 +69,8 @@ def run_correction(
             return outcome
 
         (run,) = worker.claim([claim])
-        return worker.attempt(run, work, importer.config_hash)
+        run = worker.attempt(run, work, importer.config_hash)
+        if run.state is State.FAILED:
+            # It has changed nothing, and its user sees the error, so the importer is still healthy.
+            mark_handled(worker.ledger, [run], worker.clock())
+        return run

@@ -92,6 +92,8 @@ class Run(Claim):
                 "A source or target does not answer, or denies access. An admin can test "
                 "the connections with `dds check`."
             )
+        if self.error_type == "SlicesFailed":
+            return "An admin can test the source and the target with `dds check`."
         if self.error_type in ("BadData", "QueryFailed", "Ambiguous"):
             return "The source's data, or the config that describes it, has to be corrected."
         return ""

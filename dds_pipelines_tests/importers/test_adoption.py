@@ -74,6 +74,7 @@ def test_periods_that_do_not_fit_are_refused_with_examples(register, first_end, 
     rows = (f"1;a;;2024-01-01;{first_end}", "1;b;;2024-02-01;")
     result = from_file(register, *rows)
     assert result.code and message in result.err and register.everything() == {}
+    assert register.dds("status").code == 0
     if "inclusive" in message:
         assert from_file(register, *rows, options=message.split()).code == 0
         assert register.select(PERIODS) == [("1", "a", JAN, FEB), ("1", "b", FEB, OPEN)]

@@ -34,7 +34,7 @@ def test_one_table_is_reloaded_in_its_new_shape_or_may_lose_its_rows(web, projec
         carry_out(project, "books", number)
         assert project.sql('SELECT count(*) FROM staging."Postings"') == [(rows,)]
         project.write("books/Postings.csv", POSTINGS)
-    assert "1 table; truncate" in admin.get("/dds/audit").text
+    assert "Postings; truncate" in admin.get("/dds/audit").text
 
 
 def test_the_page_starts_a_verification_whose_values_only_admins_see(erp, web, people):  # noqa: F811
@@ -84,3 +84,13 @@ def test_changes_and_closed_years_show_and_only_admins_see_keys_and_values(erp, 
     assert admin.post("/dds/gateways/erp/reopen", data=year).status_code == 303
     assert web.audit()[-1] == (ADMIN, "reopen year", "gateway erp")
     assert erp.loaded() == {("a", 2023)}
+
+
+def test_a_source_that_is_down_leads_to_the_check_and_not_to_a_closed_year(web, project, dds):
+    write_gateway(project)
+    dds("gateway", "run", "books")
+    assert dds("gateway", "close", "books", "--year", 2023).code == 0
+    (project.root / "books").rename(project.root / "gone")
+    assert dds("gateway", "run", "books").code == 1
+    page = web.user(ADMIN, "admin").get("/dds/gateways/books").text
+    assert "failed for 2 slices" in page and "the Check page" in page and "reopen" not in page
