@@ -178,7 +178,8 @@ class Comparison(TableSet):
 
     def _is_trusted(self, sync: TableSync) -> bool:
         has_ranges = any(stored.has_ranges for stored in sync.stored.values())
-        return self._trusts_state and has_ranges and not sync.damaged
+        # A table that someone has dropped shows no damage until it has been created anew.
+        return self._trusts_state and has_ranges and not (sync.damaged or sync.column_changes)
 
     def find_patches(self, sync: TableSync, keys: Collection[TenantYear]) -> TableSync:
         """Ask for the key ranges of these slices, and compare them with the stored ones."""

@@ -176,3 +176,9 @@ def test_a_patch_covers_just_the_keys_of_the_ranges_that_differ(seed):
     wanted = [key for key in range(-110, 110) if int(key / width) in changed]
     assert [key for key in range(-110, 110) if fits(key, 500)] == wanted
     assert all(fits(key, 2) for key in wanted) and patch.rows == len(new.keys() & wanted)
+
+
+def test_a_staging_table_that_was_dropped_is_filled_again_although_it_had_key_ranges(ledger):
+    ledger.project.sql("DROP TABLE staging.postings")
+    assert "Someone else changed postings in staging" in ledger.run().err
+    assert is_mirrored(ledger)
