@@ -275,12 +275,12 @@ class _Refresh:
 
     def _publish(self, comparison: Comparison, plan: RefreshPlan, is_last: bool) -> Ties:
         others, tables = self.request.truncate, [table.sync.table for table in plan.tables]
-        guard = ClosedYearGuard(self.gateway, self.state, self.report, self.attempt.check_cancelled)
-        plan, closed = guard.hold_back(plan)
+        check = self.attempt.check_cancelled
+        plan, closed = ClosedYearGuard(self.gateway, self.state, self.report, check).hold_back(plan)
         held = hold_back_losses(plan, self.report, closed)
         moves = Moves(self.gateway.name, plan, held, self._ties)
         if any(closed.values()):
-            moves.tie_by_rows(self.gateway.spec, self.state, self.attempt.check_cancelled)
+            moves.tie_by_rows(self.gateway.spec, self.state, self.report.warn, check)
         work = self._loadable(comparison, plan, held, moves)
         publisher = Committer(self.gateway, self.attempt, self.report, work, self.read_at, moves)
         self._progress = publisher.progress

@@ -115,17 +115,25 @@ class Merge:
             FROM {self.differences} GROUP BY 1, 2, 3""")
         return Counter({(shared_key(*key), change): n for *key, change, n in rows})
 
-    def traded(self, columns: Collection[str]) -> list[tuple[TenantYear, TenantYear]]:
-        """Pairs of a slice that gains a row, and one that loses a row with the same `columns`."""
-        values = ", ".join(quote(staged_column_name(name)) for name in columns)
+    def traded(
+        self, identity: Collection[str], kept: Collection[str]
+    ) -> list[tuple[TenantYear, TenantYear]]:
+        """Pairs of a slice that gains a row, and one that loses a row with the same `kept` values.
+
+        Within a slice, a row is known by the columns of its `identity`.
+        """
+        row, mark = (
+            f"md5(ROW({', '.join(quote(staged_column_name(name)) for name in columns)})::text)"
+            for columns in (identity, kept)
+        )
+        gain = "sum(CASE WHEN _dds_place IS NULL THEN 1 ELSE -1 END)"
         pairs = self._target.execute(f"""
-            WITH changes (tenant, year, content, gain) AS (
-                SELECT {", ".join(slice_fields(self._sync.table))}, md5(ROW({values})::text),
-                    sum(CASE WHEN _dds_place IS NULL THEN 1 ELSE -1 END)
-                FROM {self._name} GROUP BY 1, 2, 3)
+            WITH changes (tenant, year, mark, is_gained) AS (
+                SELECT DISTINCT {", ".join(slice_fields(self._sync.table))}, {mark}, {gain} > 0
+                FROM {self._name} GROUP BY 1, 2, 3, {row} HAVING {gain} <> 0)
             SELECT DISTINCT one.tenant, one.year, other.tenant, other.year
-            FROM changes one JOIN changes other USING (content)
-            WHERE one.gain > 0 AND other.gain < 0""")
+            FROM changes one JOIN changes other USING (mark)
+            WHERE one.is_gained AND NOT other.is_gained""")
         return [(shared_key(*pair[:2]), shared_key(*pair[2:])) for pair in pairs]
 
     def _key_as_json(self) -> str:

@@ -175,6 +175,18 @@ def move_into_closed_year(world, random):
         world.run()
 
 
+def move_out_of_closed_year(world, random):
+    """The row changes another value too, and a new one takes its place."""
+    close_year(world, random)
+    table = _table(world, random, ["headers", "postings"])
+    with world.editing() as erp:
+        rows = erp.tables[table].values()
+        for row in [row for row in rows if erp.slice_of(table, row)[1:] in world.closed][:1]:
+            _change(world, table, row, **{c: any_value(random, c) for c in (*PLACING, "note")})
+            erp.add(random, table, **row)
+    random.choice([full_run, narrowed_run])(world, random)
+
+
 def reopen(world, random=None):
     world.tell("config: all years are open")
     world.closed, world.frozen = set(), {}
@@ -378,7 +390,8 @@ MEDDLING = {reconfigure: 3, tamper: 4}
 UPKEEP = {restore: 1, compact: 2, toggle_key: 0.5, close_year: 3, reopen: 1.5}
 FAULTS = {unbalance: 1.5, drop: 1, retype: 1, mend: 5}
 COMMANDS = {full_run: 2, narrowed_run: 6, inventory: 2}
-CALM_COMMANDS = {full_run: 4, long_transaction: 2, verify: 2, move_into_closed_year: 2}
+CALM_COMMANDS = {full_run: 4, long_transaction: 2, verify: 2}
+CALM_COMMANDS |= {move_into_closed_year: 2, move_out_of_closed_year: 2}
 DISTURBED_COMMANDS = {overlap: 6, cancelled_run: 1, cut_run: 1}
 
 

@@ -147,11 +147,13 @@ class World:
         }
         reading.is_complete |= result.code == 0 or not is_disturbed
         if asked and not is_disturbed:
+            if self.closed and self.is_sound():
+                self.check_none_doubled(before)
             if result.code == 0:
                 self.check_loaded(chosen)
             elif "in closed year" in result.err:
                 assert self.closed_differences(), "False alarm: no closed year has changed."
-                if chosen == Selection() and self.had_keys and self.is_sound():
+                if chosen == Selection() and self.is_sound():
                     self.check_none_lost(before)
             elif self.is_sound():
                 assert "--accept-loss" in result.err, "False alarm: the source is sound."
@@ -267,13 +269,14 @@ class World:
 
     def check_none_lost(self, before):
         """A row that was staged, and that the source still has, is staged in some year."""
-        # A declared key, as a file's is, holds within a tenant.
-        is_declared = isinstance(self.source, Files)
-        old, source, staged = (
-            {(p.table, is_declared and p.tenant, r[0]) for p, rows in slices.items() for r in rows}
-            for slices in (before, self.erp.slices(), self.staged())
-        )
+        old, source, staged = (set(_ids(s)) for s in (before, self.erp.slices(), self.staged()))
         assert not (lost := (old & source) - staged), f"In no year: {sorted(lost)[:5]}"
+
+    def check_none_doubled(self, before):
+        """With or without a key, a run stages no row of a closed year a second time."""
+        closed = _ids({place: rows for place, rows in before.items() if place[1:] in self.closed})
+        twice = closed & (_ids(self.staged()) - _ids(before))
+        assert not twice, f"Closed, and staged again: {sorted(twice)[:5]}"
 
     def finish(self):
         """Once the source is sound again, one full run makes staging equal to it."""
@@ -282,6 +285,10 @@ class World:
         self.check()
         assert self.staged() == self.erp.slices(), "Staging differs at the end."
         assert not self.verify()
+
+
+def _ids(slices):
+    return Counter((place.table, row[0]) for place, rows in slices.items() for row in rows)
 
 
 def _difference(place, staged, source):

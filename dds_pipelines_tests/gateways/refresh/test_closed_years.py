@@ -54,14 +54,29 @@ def test_exempt_columns_tables_and_new_tables_are_loaded(either):  # noqa: F811
 
 
 @pytest.mark.parametrize("options", [[], ["--year", "2025"]], ids=["whole", "narrowed"])
-def test_a_row_that_leaves_a_closed_year_is_not_staged_twice(either, options):  # noqa: F811
-    either.run()
-    either.configure(closed_years=CLOSED)
-    before = places(either)
-    either.sql("""UPDATE postings SET day = '2025-01-01' WHERE id = 2;
-        INSERT INTO postings VALUES (6, 'b', '2025-01-01'), (7, 'b', '2025-01-01')""")
-    assert "in closed year 2024" in either.run(*options, code=1).err
-    assert places(either) == [*before, (6, "b", 2025), (7, "b", 2025)]
+@pytest.mark.parametrize("key", [None, ["id", "day"]], ids=["primary key", "dated key"])
+def test_a_row_that_leaves_a_closed_year_is_not_staged_twice(erp, key, options):
+    tables = {"postings": {"date_column": "day", "key": key}}
+    erp.configure(tables)
+    erp.run()
+    erp.configure(tables, closed_years=CLOSED)
+    before = places(erp)
+    erp.sql("""UPDATE postings SET day = '2025-01-01', amount = 1 WHERE id = 2;
+        INSERT INTO postings VALUES (6, 'b', '2025-01-01'), (7, 'a', '2024-05-01')""")
+    assert "in closed year 2024" in erp.run(*options, code=1).err
+    assert places(erp) == [*before, (6, "b", 2025)]
+
+
+def test_a_row_that_leaves_for_another_tenant_is_known_by_the_rest_of_its_key(erp):
+    tables = {"postings": {"date_column": "day", "key": ["tenant", "id"]}}
+    erp.configure(tables)
+    erp.run()
+    erp.configure(tables, closed_years=CLOSED)
+    before = places(erp)
+    erp.sql("""UPDATE postings SET tenant = 'b' WHERE id = 2;
+        INSERT INTO postings VALUES (6, 'b', '2025-01-01')""")
+    erp.run(code=1)
+    assert places(erp) == [*before, (6, "b", 2025)]
 
 
 @pytest.mark.parametrize("exempt", [{}, {"lines": "all"}, {"postings": "all"}], ids=str)
@@ -116,14 +131,33 @@ def test_no_write_empties_a_vanished_column_in_a_closed_year(erp, cause):
 
 
 @pytest.mark.parametrize(
-    ("row", "to", "left"), [(1, 2024, 2023), (2, 2023, 2024)], ids=["out", "in"]
+    ("row", "left", "to", "options"),
+    [
+        (1, 2023, ("a", 2024), []),
+        (1, 2023, ("a", 2024), ["--year", "2024"]),
+        (1, 2023, ("b", 2024), ["--tenant", "b"]),
+        (2, 2024, ("a", 2023), ["--year", "2024"]),
+    ],
+    ids=["out", "out, narrowed", "to a tenant", "in"],
 )
-def test_a_move_without_a_key_is_found_although_the_counts_even_out(erp, row, to, left):
+def test_without_a_key_what_may_have_moved_waits_although_the_counts_even_out(
+    erp, row, left, to, options
+):
     erp.sql("ALTER TABLE postings DROP CONSTRAINT postings_pkey")
     erp.run()
     erp.configure(closed_years={2023: ["a"]})
     before = places(erp)
-    erp.sql(f"""UPDATE postings SET day = '{to}-07-01' WHERE id = {row};
-        INSERT INTO postings VALUES (6, 'a', '{left}-07-01'), (7, 'b', '2024-07-01')""")
-    assert "The old rows of tenant a, year 2024 stay too" in erp.run(code=1).err
-    assert places(erp) == [*before, (7, "b", 2024)]
+    erp.sql(f"""UPDATE postings SET tenant = '{to[0]}', day = '{to[1]}-07-01', amount = 1, note = ''
+        WHERE id = {row}; INSERT INTO postings VALUES (6, 'a', '{left}-05-01')""")
+    error = erp.run(*options, code=1).err
+    assert "year 2024 stay too" in error and "With a unique `key`" in error
+    assert places(erp) == before
+
+
+def test_without_a_key_a_late_posting_holds_back_no_year_that_only_grows(erp):
+    erp.sql("ALTER TABLE postings DROP CONSTRAINT postings_pkey")
+    erp.run()
+    erp.configure(closed_years={2023: ["a"]})
+    erp.sql("INSERT INTO postings VALUES (6, 'a', '2023-07-01'), (7, 'a', '2024-07-01')")
+    assert erp.loaded(code=1) == {("a", 2024)}
+    assert erp.staged() == [1, 2, 3, 4, 5, 7]

@@ -2,7 +2,8 @@
 
 Counts show most moves before the load, and the other slice is then loaded too. The last check
 before a commit finds the rest, such as those that an overlapping run brings about. Such units are
-read again, and commit together.
+read again, and commit together. A closed year cannot commit, so the slices that may have traded
+rows with it wait.
 """
 
 import logging
@@ -26,7 +27,6 @@ from dds_pipelines.gateways.staging.merge import Merge
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT
 from dds_pipelines.gateways.staging.state import StagingState
 from dds_pipelines.gateways.staging.transaction import Load, ReadAgain, TableWrite, UnitsFailed
-from dds_pipelines.storage.connections import Connection
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def follow_moves(comparison: Comparison) -> None:
         partners = {
             Unit(sync.group, key)
             for sync in comparison.syncs
-            for key in _partners(comparison, sync)
+            for key in (*_partners(comparison, sync), *_closed_partners(comparison, sync))
         } - comparison.added
         if not (partners and (added := comparison.add(partners))):
             return
@@ -103,6 +103,18 @@ def _partners(comparison: Comparison, sync: TableSync) -> Iterator[TenantYear]:
             is_new = gain <= lost and sync.is_chosen(key, comparison.standing)
             if sync.loaded_rows(key) or is_new:
                 yield key
+
+
+def _closed_partners(comparison: Comparison, sync: TableSync) -> Iterator[TenantYear]:
+    """Where no key would reveal a move, each closed slice that may have changed is compared."""
+    table = sync.table
+    if table.key and table.spec.year_source not in table.key:
+        return
+    closed = [k for k in sync.stored.keys() - sync.chosen if sync.is_closed(k)]
+    if closed and not all(map(sync.is_unchanged, sync.chosen)):
+        sync = comparison.widen(sync, to_all_tenants=sync.has_tenant_column)
+        # A year that the source has archived is left to the counts.
+        yield from (key for key in closed if key in sync.found and sync.differs(key) is not False)
 
 
 def _may_trade(sync: TableSync, loser: TenantYear, gainer: TenantYear) -> bool:
@@ -148,12 +160,16 @@ class Moves:
             self.ties.add(Unit(sync.group, key) for key in keys)
 
     def tie_by_rows(
-        self, spec: GatewaySpec, state: StagingState, check_cancelled: Callable[[], None]
+        self,
+        spec: GatewaySpec,
+        state: StagingState,
+        warn: Callable[[str], None],
+        check_cancelled: Callable[[], None],
     ) -> None:
-        """Tie the slices that have traded rows, so that none gives a row to one that is held."""
+        """Tie the slices that may have traded rows, so that none trades with one that is held."""
         target = state.target
         for table in self._plan.tables:
-            sync = table.sync
+            sync, held = table.sync, self._held[table.name]
             read = table.wanted - sync.identical - sync.spill.errors.keys()
             keys = [key for key in read if not sync.is_unchanged(key)]
             if not any(sync.spill.slice(key).rows for key in keys) or sync.spill.is_first:
@@ -161,13 +177,19 @@ class Moves:
             with target.transaction(force_rollback=True):
                 columns = state.tables(table.name)[table.name].columns
                 merge = Merge(target, sync, keys, columns, lambda rows: check_cancelled())
-                if sync.table.key:
-                    pairs = _sharing_keys(target, sync, merge, keys)
-                else:
-                    pairs = merge.traded(_kept_in_a_move(spec, sync.table))
-                for key, other in pairs:
-                    if sync.has_tenant_column or key.tenant == other.tenant:
-                        self.ties.add([Unit(sync.group, key), Unit(sync.group, other)])
+                is_keyed = bool(sync.table.key) and not any(
+                    sync.staging.ambiguous(target, rows) for rows in (merge.old, merge.new)
+                )
+                traded = merge.traded(*_known_by(spec, sync.table, is_keyed))
+            pairs = [(a, b) for a, b in traded if sync.has_tenant_column or a.tenant == b.tenant]
+            for pair in pairs:
+                self.ties.add(Unit(sync.group, key) for key in pair)
+            if not is_keyed and any((a in held) != (b in held) for a, b in pairs):
+                warn(
+                    f"{table.name} has no key that tells its rows apart, so a row that one slice "
+                    "has lost may be any that another has gained. With a unique `key` in its "
+                    "entry, only the slices that have traded rows wait for a closed year."
+                )
 
     def failures(self, own: Mapping[Unit, str]) -> dict[Unit, str]:
         """Before the load: these units, and those that must not commit without them.
@@ -258,22 +280,17 @@ class Moves:
         )
 
 
-def _sharing_keys(
-    target: Connection, sync: TableSync, merge: Merge, keys: Collection[TenantYear]
-) -> list[tuple[TenantYear, TenantYear]]:
-    staging = sync.staging
-    if not (ambiguous := staging.ambiguous(target, merge.new)):
-        merge.compare(keys)
-    added = merge.new if ambiguous else merge.added
-    return staging.sharing_keys(target, added, staging.slices(target))
+def _known_by(spec: GatewaySpec, table: Table, is_keyed: bool) -> tuple[list[str], list[str]]:
+    """The columns that tell a row within its slice, and those that it keeps in a move.
 
-
-def _kept_in_a_move(spec: GatewaySpec, table: Table) -> list[str]:
-    """The columns by which a row without a key is known again in another slice."""
-    placing = [*tenant_columns(spec, table), table.spec.year_source]
-    changing = [*placing, *table.version_columns, table.spec.version_column]
-    left_out = {name.casefold() for name in changing if name}
-    return [column.name for column in table.columns if column.name.casefold() not in left_out]
+    Without a key, a move may change any value.
+    """
+    if not is_keyed:
+        versions = {*table.version_columns, table.spec.version_column}
+        return [column.name for column in table.columns if column.name not in versions], []
+    key = [name for name in table.key if name not in (TENANT, FISCAL_YEAR)]
+    placing = (*tenant_columns(spec, table), table.spec.year_source)
+    return key, [name for name in key if name not in placing]
 
 
 def _tied_keys(sync: TableSync, keys: Collection[TenantYear]) -> Iterator[Iterable[TenantYear]]:
