@@ -229,7 +229,8 @@ class _Assessment:
         waiting = [run for run in self.unfinished[key] if run.is_waiting]
         yield from self._late(key)
         yield from self._hung(self.unfinished[key])
-        if retrying := [run for run in waiting if run.state is State.RETRY]:
+        retries = [run for run in waiting if run.state is State.RETRY]
+        if retrying := [run for run in retries if not self._is_made_good(run, self.latest[key])]:
             run = retrying[-1]
             reason = f"{run.title}, attempt {run.attempt} failed: {run.public_error}"
             due = f"{run.due_at.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
@@ -240,6 +241,16 @@ class _Assessment:
             pronoun = "them" if latest.warnings[1:] else "it"
             step = f"Read {pronoun} with `dds runs show {latest.id}`."
             yield Concern(Level.WARNING, reason, step, [latest.id])
+
+    def _is_made_good(self, retry: Run, latest: Iterable[Run]) -> bool:
+        """Whether the same work has succeeded since the retry's last attempt."""
+        work = (retry.scope, retry.range_start, retry.range_end)
+        return any(
+            run.state is State.SUCCESS
+            and (run.scope, run.range_start, run.range_end) == work
+            and run.created_at > self.ledger.attempts(retry.id)[-1].started_at
+            for run in latest
+        )
 
     def _late(self, key: JobKey) -> Iterator[Concern]:
         """Report due work that has waited too long for its start.

@@ -8,6 +8,7 @@ from dds_pipelines.project import load_project
 from dds_pipelines.runs.flow import Level
 from dds_pipelines.runs.heartbeats import DAEMON, beat, queue_heartbeat
 from dds_pipelines.runs.launches import store_pauses
+from dds_pipelines.runs.retry import RetryPolicy
 from dds_pipelines.runs.worker import Worker
 from dds_pipelines_tests.runs.test_worker import claim, fail, succeed
 
@@ -44,6 +45,15 @@ def test_only_a_flagged_failure_alarms_and_the_worst_comes_first(project, health
     assert not health().is_healthy
     work(project, "flagged", succeed)
     assert health().is_healthy
+
+
+def test_a_waiting_retry_warns_until_the_same_work_has_succeeded(project, health):
+    with Worker(project.project_folder) as worker:
+        [run] = worker.claim([claim(flow="importer", job="plain", retry=RetryPolicy())])
+        worker.attempt(run, fail)
+    assert levels(health())[0] == ("plain", Level.WARNING)
+    work(project, "plain", succeed)
+    assert dict(levels(health()))["plain"] is Level.OK
 
 
 def test_an_acknowledged_failure_no_longer_counts(project, health, dds):
