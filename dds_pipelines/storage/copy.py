@@ -62,12 +62,16 @@ def copy_bytes(
 ) -> int:
     """Append rows in one of COPY's formats to a table and its columns, and return their number."""
     statement = sql.SQL("COPY {} FROM STDIN" + " (FORMAT binary)" * is_binary).format(place)
+    is_at_hand = isinstance(pieces, list)
     if is_binary:
         pieces = chain([BINARY_HEADER], pieces, [BINARY_TRAILER])
     with connection.cursor() as cursor:
         with cursor.copy(statement) as copy, ThreadPoolExecutor(1, "copy") as sender:
             sending: deque[Future[None]] = deque()
             for data in pieces:
+                if is_at_hand:
+                    send(copy, data)
+                    continue
                 # The server works on earlier pieces while the next one is read and parsed.
                 sending.append(sender.submit(send, copy, data))
                 if len(sending) > _PIECES_AHEAD:

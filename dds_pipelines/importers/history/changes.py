@@ -91,7 +91,9 @@ class FileMerge:
         self.counts = Counts(
             self.history.name, file.table.file, unexpected_headers=file.unexpected_headers
         )
-        self._to_write, self._writes_early, self._has_written = 0, False, False
+        self._to_write, self._writes_early = 0, False
+        # Once rows are written early: the query for a key that has come again.
+        self._repeats: str | None = None
         self.reader.start_over()
 
     def _run(self, statement: str, **parts: object) -> psycopg.Cursor[tuple[Any, ...]]:
@@ -152,8 +154,9 @@ class FileMerge:
         missing = """
             CREATE TABLE {missing} AS
             SELECT row_number() OVER () AS number, {key}, true AS differs, NULL::tid AS place
-            FROM {suspects} m WHERE NOT EXISTS (SELECT FROM {parsed} s WHERE s.{key} = m.{key})"""
-        counts.closed = self._run(missing).rowcount
+            FROM {suspects} m WHERE {any_left}
+                AND NOT EXISTS (SELECT FROM {parsed} s WHERE s.{key} = m.{key})"""
+        counts.closed = self._run(missing, any_left=counts.changed != counts.open_before).rowcount
         counts.unchanged = counts.keys - counts.new - counts.changed
         if self.splice.is_latest and counts.keys <= fingerprints.MOST_FINGERPRINTS:
             self._run("INSERT INTO {fingerprints} SELECT * FROM {parsed} s")
@@ -167,8 +170,7 @@ class FileMerge:
                 self._run("""CREATE TABLE {suspects} ({key} text COLLATE "C");
                              CREATE TABLE {written} ({key} text COLLATE "C", {hash} uuid)""")
                 self._stage_unknown() if skip_known else self._stage_all()
-                repeats = "SELECT FROM {parsed} s GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
-                if self._has_written and self._run(repeats).rowcount:
+                if self._repeats and self._run(f"{self._repeats} LIMIT 1").rowcount:
                     raise _KeyRepeated
             return
         except (_KeyRepeated, psycopg.errors.UniqueViolation):
@@ -191,11 +193,13 @@ class FileMerge:
         copy_batches(connection, staged, islice(batches, BATCHES_PER_PART))
         if (following := next(batches, None)) is None:
             return
-        self._has_written, batches = True, chain([following], batches)
+        batches = chain([following], batches)
         del following  # The chain lets go of it, and it is several megabytes.
         if marker := find_marker(self.splice, self.reader.columns):
+            self._repeats = self._repeats or "SELECT FROM {staged} JOIN {written} USING ({key})"
             self._write_directly(batches, marker)
             return
+        self._repeats = "SELECT FROM {parsed} s GROUP BY {key} HAVING count(*) > 1"
         with closing(prefetch(batches, ahead=BATCHES_PER_PART)) as ahead:
             for first in ahead:
                 self._write_staged()

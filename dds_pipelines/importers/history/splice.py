@@ -5,8 +5,7 @@ delivery. A second one for a date sets the first one's period. An undo sets a pe
 Equal neighbours are always joined, so the versions depend only on the snapshots that stand.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -138,11 +137,15 @@ class Splice:
         parts = {"keys": keys, "first": chunk.start, "stop": chunk.stop}
         return self._append(parts) if self.appends else self._splice(parts)
 
-    @contextmanager
-    def _planner(self, **methods: bool) -> Iterator[None]:
-        self.run("; ".join(f"SET LOCAL enable_{m} = {on}" for m, on in methods.items()))
-        yield
-        self.run("; ".join(f"SET LOCAL enable_{m} = {not on}" for m, on in methods.items()))
+    def _value(self, statement: str, methods: Mapping[str, bool], **parts: Any) -> Any:
+        """A statement's first value, with these methods of the planner on or off meanwhile."""
+        before, after = (
+            "; ".join(f"SET LOCAL enable_{name} = {on == wanted}" for name, on in methods.items())
+            for wanted in (True, False)
+        )
+        return next(self.run(f"{before}; {statement}; {after}", **parts).set_result(len(methods)))[
+            0
+        ]
 
     def _append(self, parts: dict[str, Any]) -> int:
         """The splice for a period without a later neighbour, at half its cost."""
@@ -162,14 +165,15 @@ class Splice:
         ending = """, noted AS (INSERT INTO {written} SELECT {key}, {hash} FROM closed)
                     SELECT json_agg({line}) FROM closed; TRUNCATE {markers}"""
         among = sql.SQL("TABLE {}").format(markers)
-        differs = sql.SQL("o.{0} IS DISTINCT FROM s.{0}").format(names([column]))
+        # A key that comes again is not closed again.
+        condition = sql.SQL('o.{0} IS DISTINCT FROM s.{0} AND ("ValidFrom" < {1}) IS TRUE')
+        differs = condition.format(names([column]), self.start)
         parts = {"among": among, "condition": differs, "markers": markers, "written": written}
         return self._close(ending, **parts) or []
 
     def _close(self, ending: str, **parts: Any) -> Any:
         # Whatever its statistics say, the history must not be scanned once for each key.
-        with self._planner(nestloop=True, seqscan=False):
-            return next(self.run(f"{_CLOSE} {ending}", **parts))[0]
+        return self._value(f"{_CLOSE} {ending}", {"nestloop": True, "seqscan": False}, **parts)
 
     def _splice(self, parts: dict[str, Any]) -> int:
         log, stamped = f"{_LOG}, {_TIMES} FROM gone", "SELECT *, {loaded_at} FROM pieces"
@@ -183,8 +187,7 @@ class Splice:
         is_same = "(s.{key} IS NOT NULL AND NOT {differs})"
         same = self.history.compose(is_same, differs=self.differs("h", "s"))
         # A bitmap scan visits each page once. An index scan does so once for each row.
-        with self._planner(indexscan=False):
-            return int(next(self.run(statement, same=same, **parts))[0])
+        return int(self._value(statement, {"indexscan": False}, same=same, **parts))
 
 
 def chunks(count: int, size: int = STEP) -> list[range]:

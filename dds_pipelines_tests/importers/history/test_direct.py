@@ -1,5 +1,7 @@
 """A delivery in which one column has changed is stored as staging would have stored it."""
 
+import pytest
+
 from dds_pipelines.importers.delivery import reading
 from dds_pipelines.importers.history import changes
 from dds_pipelines_tests.importers.conftest import units
@@ -15,10 +17,26 @@ FIELDS = {
 }
 
 
-def test_rows_that_are_written_directly_equal_staged_ones(register, monkeypatch):
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
     monkeypatch.setattr(reading, "BLOCK_BYTES", 256)
     monkeypatch.setattr(reading, "BATCH_ROWS", 4)
     monkeypatch.setattr(changes, "BATCHES_PER_PART", 1)
+
+
+@pytest.mark.parametrize(("key", "place"), [(0, 40), (40, 41), (20, 50), (70, 50)])
+def test_a_key_that_comes_again_after_it_was_written_has_one_new_version(register, key, place):
+    register.layout(columns={"Id": {}, "Stamp": {}}, on_duplicate="last")
+    register.load(units(*(f"{n};{'old' * 9}" for n in range(60)), header="Id;Stamp"))
+    rows = [(n, "new" * 9) for n in (*range(45), 70, *range(45, 60))]
+    rows.insert(place, (key, "newer"))
+    delivery = units(*(f"{n};{stamp}" for n, stamp in rows), header="Id;Stamp")
+    assert register.counts(delivery) == (1, 60, 0)
+    query = 'SELECT "Id"::int, "Stamp" FROM register."Units" WHERE "Stamp" !~ \'old\' ORDER BY 1'
+    assert register.project.sql(query) == sorted(dict(rows).items())
+
+
+def test_rows_that_are_written_directly_equal_staged_ones(register, monkeypatch):
     columns = {"Id": {}, "Stamp": {}} | {kind: {"type": kind} for kind in FIELDS}
     register.layout(columns=columns)
     header, values = ";".join(columns), ";".join(FIELDS.values())
