@@ -18,6 +18,8 @@ Connection: TypeAlias = WatchedConnection
 
 # Our tables and Dagster's; no flow may write results there.
 RESERVED_SCHEMAS = ("dds", "dagster")
+# Once it has freed 16 MB in one piece, glibc keeps the memory of one large query for the next.
+KEEP_FREED_MEMORY = "SELECT length(repeat(repeat('x', 4096), 4096))"
 
 _SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?://")
 _DEFAULTS = {"connect_timeout": LOGIN_SECONDS, "application_name": "dds", "keepalives_idle": "60"}

@@ -28,7 +28,12 @@ from dds_pipelines.exports.sources.sql_catalog import catalog_of_rows
 from dds_pipelines.exports.sources.time_checks import TimeChecks
 from dds_pipelines.exports.sources.timeline import Timeline
 from dds_pipelines.exports.sources.value_rules import flag_text, stored_numbers
-from dds_pipelines.storage.connections import Connection, fetch_value, open_snapshot
+from dds_pipelines.storage.connections import (
+    KEEP_FREED_MEMORY,
+    Connection,
+    fetch_value,
+    open_snapshot,
+)
 from dds_pipelines.storage.errors import translated
 from dds_pipelines.storage.snapshots import is_rewritten
 from dds_pipelines.tabular.time_patterns import UNIX_FORMATS
@@ -37,8 +42,8 @@ PACK_ROWS = 200_000
 PACK_BLOCKS = 2000
 # From this share of a table on, reading all of it beats any index.
 _LARGE_SHARE = 0.25
-# From this one on, it is cheaper to drop unwanted values after packing than row by row.
-_NEARLY_ALL = 0.95
+# From this share of some blocks on, it is cheaper to drop the other rows after packing.
+_NEARLY_ALL = 0.85
 _YEAR_2000 = 946_684_800_000_000
 _NUMBERS = ("smallint", "integer", "bigint", "numeric", "real", "double precision")
 _CONVERTIBLE = {"boolean": "integer", "money": "numeric"}
@@ -49,12 +54,12 @@ _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", "timestamp without time 
 # values for one time; its sort would shuffle them. An xid cannot be sorted, which forces that.
 _SERIES = sql.SQL("""
     SELECT int4send(place::integer) || int4send(length(times) / 8) AS head, times,
-           convert_to(numbers, 'UTF8') AS numbers, flags {pack}
+           textsend(numbers) AS numbers, flags {pack}
     FROM (SELECT key {pack}, string_agg({send}(moment), NULL) AS times,
                  string_agg(coalesce({number}, ''), E'\\n') AS numbers, {flags} AS flags
           FROM ({rows}) AS chosen GROUP BY key {pack} {unsortable}) AS grouped
     JOIN unnest({keys}) WITH ORDINALITY AS wanted (key, place) USING (key)""")
-_FLAGS = r"convert_to(string_agg(translate(coalesce(flag, ''), E'\n', ' '), E'\n'), 'UTF8')"
+_FLAGS = r"textsend(string_agg(translate(coalesce(flag, ''), E'\n', ' '), E'\n'))"
 # A stream has a high cost per row, so there the server joins the series of each pack.
 _PACKS = sql.SQL("""
     SELECT string_agg(head, NULL), string_agg(times, NULL), string_agg(numbers, E'\\n'),
@@ -114,22 +119,28 @@ class PostgresReader:
         return _Query(connection, self._relation, self.spec, types, request, timeline)
 
     def _packs(self, connection: Connection, query: "_Query") -> Generator[Readings, None, None]:
-        blocks, share = self._blocks_to_scan(connection, query)
+        blocks, table_rows = self._blocks_to_scan(connection, query)
         if blocks <= PACK_BLOCKS:
             stream: Any = connection.cursor(binary=True).stream(query.in_one_go())
             with closing(stream):
                 yield from (query.unpack([row]) for row in stream)
             return
         idle: SimpleQueue[Connection] = SimpleQueue()
+        picks_rows = True
 
         def read_blocks(first: int) -> list[Readings]:
+            nonlocal picks_rows
             helper = idle.get()
             try:
-                statement = query.of_blocks(first, picks_rows=share < _NEARLY_ALL)
+                statement = query.of_blocks(first, picks_rows=picks_rows)
                 rows = helper.execute(statement, binary=True).fetchall()
             finally:
                 idle.put(helper)
-            return [query.unpack(sorted(rows))] if rows else []
+            packs = [query.unpack(sorted(rows))] if rows else []
+            # The next blocks are likely to be like these, which the planner cannot know.
+            expected = table_rows * PACK_BLOCKS / blocks
+            picks_rows = expected <= 0 or sum(map(len, packs)) < expected * _NEARLY_ALL
+            return packs
 
         with ExitStack() as stack:
             helpers = [connection]
@@ -141,6 +152,7 @@ class PostgresReader:
             for helper in helpers:
                 # A range of blocks has one plan, so this is a cheaper way to force hashing.
                 helper.execute("SET LOCAL enable_sort = off; SET LOCAL enable_hashagg = on")
+                helper.execute(KEEP_FREED_MEMORY)
                 idle.put(helper)
             pool = stack.enter_context(ThreadPoolExecutor(THREADS, "postgres"))
             tasks = (partial(read_blocks, first) for first in range(0, blocks, PACK_BLOCKS))
@@ -150,7 +162,7 @@ class PostgresReader:
     def _blocks_to_scan(self, connection: Connection, query: "_Query") -> tuple[int, float]:
         """The table's size if it is best read whole, in ranges of blocks side by side; else 0.
 
-        Beside it, the share of its rows that the planner expects to be wanted.
+        Beside it, about how many rows it has.
         """
         if not self.spec.values.table or connection.info.server_version < 140000:
             return 0, 0
@@ -167,7 +179,7 @@ class PostgresReader:
         plan = fetch_value(connection, explain)[0]["Plan"]
         share = plan["Plan Rows"] / facts[1] if facts[1] > 0 else 0
         is_scanned = share >= _LARGE_SHARE or plan["Node Type"] == "Seq Scan"
-        return int(facts[0]) if is_scanned else 0, share
+        return int(facts[0]) if is_scanned else 0, facts[1]
 
     def _types(self, connection: Connection) -> _Types:
         values = self.spec.values
@@ -236,10 +248,12 @@ class _Query:
             moment = sql.SQL("to_timestamp({}::float8 / {})").format(time, SECOND // unit)
             limits = [bounds[0] // unit, bounds[1] // unit + 1]
         self._has_flags = bool(values.quality_column)
-        self._all = sql.SQL("""
+        self._in_span = sql.SQL("""
             SELECT {key} AS key, {moment} AS moment, {value} AS value, {flag}::text AS flag,
                    '0'::xid AS unsortable
-            FROM {relation} WHERE {time} IS NOT NULL""").format(
+            FROM {relation} WHERE {time} >= {start} AND {time} < {end}""").format(
+            start=limits[0],
+            end=limits[1],
             key=sql.Identifier(values.series_column),
             time=time,
             moment=moment,
@@ -247,7 +261,6 @@ class _Query:
             flag=sql.Identifier(values.quality_column) if values.quality_column else sql.NULL,
             relation=relation,
         )
-        self._in_span = sql.SQL("{0} AND {1} >= {2} AND {1} < {3}").format(self._all, time, *limits)
         key = sql.Identifier(values.series_column)
         self.rows = sql.SQL("{} AND {} = ANY({})").format(self._in_span, key, self._keys)
 
@@ -260,9 +273,6 @@ class _Query:
     def of_blocks(self, first: int, *, picks_rows: bool) -> sql.Composed:
         blocks = sql.SQL("{} AND ctid >= {}::tid AND ctid < {}::tid")
         chosen = self.rows if picks_rows else self._in_span
-        # Other types need converting, which an unwanted row must not fail.
-        if not picks_rows and self._types.time == _WITH_ZONE and self._types.holds_numbers:
-            chosen = self._all
         rows = blocks.format(chosen, f"({first},0)", f"({first + PACK_BLOCKS},0)")
         return self._by_series(rows)
 

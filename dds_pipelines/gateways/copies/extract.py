@@ -40,7 +40,7 @@ from dds_pipelines.gateways.staging.names import (
     one_of,
     quote,
 )
-from dds_pipelines.storage.connections import Connection
+from dds_pipelines.storage.connections import KEEP_FREED_MEMORY, Connection
 from dds_pipelines.tabular.arrays import from_offsets, mask_of
 
 _PAGES, _LONG_VALUE_BYTES = 256, 4 * 2**20
@@ -65,9 +65,8 @@ _FIXED = {
     TIMESTAMP: ("timestamp_send", ">i8", pa.timestamp("us")),
     INSTANT: ("timestamptz_send", ">i8", pa.timestamp("us", "UTC")),
 }
-# Once it has freed 16 MB in one piece, glibc keeps the memory of one scan for the next.
-_SESSION = """
-    SELECT length(repeat(repeat('x', 4096), 4096));
+_SESSION = f"""
+    {KEEP_FREED_MEMORY};
     SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL work_mem = '64MB';
     SET LOCAL enable_sort = off; SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off
 """
