@@ -229,7 +229,7 @@ def _describe_run(project_folder: ProjectFolder, run: Run, shown: Disclosure) ->
     lines = [run.title, f"State: {_outcome(run)} after {attempts}"]
     if run.error:
         lines.append(f"Error: {shown.error}")
-    lines += run.report
+    lines += [line for line in run.report if line != run.error]
     lines += [f"Warning: {warning}" for warning in shown.warnings[:_MOST_WARNINGS_LISTED]]
     if run.warnings and not shown.warnings:
         lines.append(f"Warnings: {len(run.warnings)}. They may quote data, so see the details.")
