@@ -88,6 +88,15 @@ def test_a_new_start_of_the_year_reloads_the_table(either, year):
     assert places(either) == expected
 
 
+def test_a_new_start_of_the_year_passes_over_a_tenant_that_has_vanished(either):
+    either.run()
+    either.configure(fiscal_year_start="06-01")
+    either.sql("DELETE FROM postings WHERE tenant = 'b'")
+    either.run()
+    expected = [(1, "a", 2022), (2, "a", 2023), (3, "a", 2024), (4, "b", 2023), (5, "b", 2024)]
+    assert places(either) == expected
+
+
 def test_a_new_tenant_column_leaves_no_rows_under_the_old_tenants(either):
     either.sql("ALTER TABLE postings ADD firm text DEFAULT 'x'")
     either.run()

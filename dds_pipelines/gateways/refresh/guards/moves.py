@@ -301,7 +301,7 @@ def _tied_keys(sync: TableSync, keys: Collection[TenantYear]) -> Iterator[Iterab
     if any(map(sync.has_new_tenant_rule, keys)):
         yield keys
     moved = {k.tenant for k, stored in sync.stored.items() if sync.slicing.has_moved(k, stored)}
-    yield from (by_tenant[tenant] for tenant in moved)
+    yield from (by_tenant[tenant] for tenant in moved & by_tenant.keys())
     if not sync.table.key:
         gains = {key: sync.gain(key) for key in keys}
         by_size: defaultdict[int, list[TenantYear]] = defaultdict(list)
