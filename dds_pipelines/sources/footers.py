@@ -10,8 +10,9 @@ from dds_pipelines.core.errors import BadData
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table_shape import Lines, Row
 
-# A footer is told from the data by comparing it with this many rows above it.
-_ROWS_COMPARED = 50
+# A footer is told from the data by comparing it with this many rows above it, or with fewer
+# if they are very long.
+_ROWS_COMPARED, _MOST_HELD_BYTES = 50, 16 * 2**20
 # The `footer_label` for a footer that starts with no fixed text, such as a count.
 _ANY_ROW = "*"
 _TOTALS = r"(grand |sub)?totals?|sum|(gesamt|end)?summe|gesamt(ergebnis)?|i alt"
@@ -28,6 +29,10 @@ class RowBlock(Protocol):
     def lines(self) -> Lines:
         """The line on which each row starts."""
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the rows take."""
+
     def head(self, count: int) -> Self:
         """The first `count` rows."""
 
@@ -42,11 +47,15 @@ def without_footer(
     """Leave out the stated footer, and refuse an unstated total, which would double every sum."""
     held: deque[Block] = deque()
     stated = options.footer_rows or int(bool(options.footer_label))
-    needed = max(stated, 1) + _ROWS_COMPARED
+
+    def can_spare_first() -> bool:
+        compared = _ROWS_COMPARED * (sum(b.nbytes for b in held) <= _MOST_HELD_BYTES)
+        return sum(len(b.lines) for b in held) - len(held[0].lines) >= max(stated, 1) + compared
+
     for block in blocks:
         if len(block.lines):
             held.append(block)
-        while held and sum(len(b.lines) for b in held) - len(held[0].lines) >= needed:
+        while held and can_spare_first():
             yield held.popleft()
     footer = _footer_size(_upwards(list(held), last_row), stated, file, options) if held else 0
     left = sum(len(block.lines) for block in held) - footer

@@ -34,6 +34,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.lines)
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.data.nbytes)
+
     def head(self, count: int) -> "Batch":
         return Batch(self.file, self.data[:count], self.lines[:count], self.faults)
 

@@ -70,3 +70,18 @@ def test_a_total_with_more_words_is_refused(total):
 @pytest.mark.parametrize("row", ["Total Energies;Paris;9", "Saldo;Cy;9"])
 def test_a_row_that_only_starts_like_a_total_is_data(row):
     assert amounts(NAMED + row) == ["5", "7", "9"]
+
+
+def test_long_rows_are_passed_on_without_waiting_for_fifty_more(monkeypatch):
+    monkeypatch.setattr("dds_pipelines.sources.footers._MOST_HELD_BYTES", 1000)
+    rows = "".join(f"{n};{'x' * 600}\n" for n in range(40))
+    text, streams = f"id;note\n{rows}Rows: 40;\n".encode(), []
+
+    def opener():
+        streams.append(io.BytesIO(text))
+        return streams[-1]
+
+    blocks = csv_table.CsvTable(opener, "notes.csv", FileOptions(footer_rows=1)).blocks(700)
+    first = next(blocks)
+    assert streams[-1].tell() < 3000
+    assert len(first) + sum(map(len, blocks)) == 40

@@ -67,6 +67,10 @@ class RecordBlock:
     def __len__(self) -> int:
         return len(self.lines)
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.records.nbytes)
+
     def take(self, rows: Any) -> "RecordBlock":
         """The records at these places, or where this mask is true."""
         rows = np.asarray(rows)

@@ -33,7 +33,7 @@ from dds_pipelines.tabular.arrays import bytes_of, matches, single
 from dds_pipelines.tabular.headers import column_names
 
 BLOCK_BYTES = 4 * 2**20
-_WIDE_COLUMNS = 100
+_WIDE_COLUMNS, _LOOKED_AT_BYTES = 100, 4 * 2**20
 
 
 class CsvTable(TabularFile):
@@ -96,7 +96,9 @@ class CsvTable(TabularFile):
         return (self.parse(block, chosen) for block in self.blocks(size))
 
     def _last_row(self, block: RecordBlock) -> list[str]:
-        last = decoded(block.records[-1].as_py(), block.lines[-1], self.file, self.options.encoding)
+        """Of a very long one only the start, since the reader takes ten times its size."""
+        start = bytes_of(block.records[-1:])[:_LOOKED_AT_BYTES].to_pybytes()
+        last = decoded(start, block.lines[-1], self.file, self.options.encoding)
         return list(next(self.dialect.reader(io.StringIO(last, newline=""))))
 
     def _fields(

@@ -111,7 +111,7 @@ class FilesConnector(Connector):
                     as_days = [Column(day, "date")]
             batches = source.typed_batches([*columns, *as_days], self.context.warn)
             if file.size > _WORTH_A_THREAD_BYTES:
-                batches = prefetch(batches, is_large=lambda batch: batch.data.nbytes > LARGE_BYTES)
+                batches = prefetch(batches, is_large=lambda batch: batch.nbytes > LARGE_BYTES)
             for batch in batches:
                 data, days = batch.data, batch.data.columns[-1] if as_days else None
                 shown, data = columns, data.select(range(len(columns)))
