@@ -129,6 +129,20 @@ class Workload:
         }
         return [Contender(name, line, self.clear, verify) for name, line in commands.items()]
 
+    def floor(self) -> Contender:
+        """Two sessions pack the values in the cheapest way that we know, and send nothing."""
+        with connect(self.url) as source:
+            [(blocks,)] = source.execute("SELECT pg_relation_size('readings') / 8192")
+        query = """SELECT min(series_id), length(string_agg(timestamptz_send(ts), NULL)),
+            length(string_agg(numeric_send(value), NULL)) FROM readings
+            WHERE ctid >= '({},0)' AND ctid < '({},0)';"""
+        queries = [query.format(first, first + 500) for first in range(0, blocks, 500)]
+        scripts = [self.stage.folder / f"floor{number}.sql" for number in range(2)]
+        for number, script in enumerate(scripts):
+            script.write_text("\n".join(queries[number::2]))
+        one, other = (f"psql -qX {self.url} -v ON_ERROR_STOP=1 -f {script}" for script in scripts)
+        return Contender("the server's packing alone", f"{one} & {other} && wait $!")
+
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
         self.output.mkdir(parents=True)
@@ -209,7 +223,8 @@ def parquet(stage: Bench) -> None:
     work = Workload(stage, STANDARD)
     title = f"Export, {work.rows:,} values of 200 series"
     stage.compare(f"{title}, to Parquet", work.to_parquet("parquet", work.rows))
-    stage.compare(f"{title}, as hourly sums to Parquet", work.to_parquet("hours", work.rows // 4))
+    contenders = [*work.to_parquet("hours", work.rows // 4), work.floor()]
+    stage.compare(f"{title}, as hourly sums to Parquet", contenders)
 
 
 def database(stage: Bench) -> None:
