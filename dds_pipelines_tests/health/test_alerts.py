@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import apprise
 import pytest
 
 from dds_pipelines.core.clock import utc_now
@@ -65,3 +66,20 @@ def test_a_refused_alert_is_sent_later_and_its_url_stays_secret(project, hook, d
     checked = dds("check").out
     assert "alerts.desk: This is no URL that Apprise knows" in checked
     assert "secret-path" not in checked
+
+
+def test_the_url_of_a_slack_webhook_is_taken_as_it_is(project, serve, monkeypatch):  # noqa: F811
+    slack = serve(lambda request: Reply(b"ok"))
+    monkeypatch.setattr("apprise.plugins.slack.NotifySlack.webhook_url", slack.url)
+    configure(project, "units")
+    url = "https://hooks.slack.com/services/T000/B000/secret"
+    # So that nothing can go to Slack itself.
+    assert apprise.Apprise.instantiate(url).webhook_url == slack.url
+    project.write("config/platform.yaml", {"alerts": {"desk": url}})
+    work(project, "units", fail)
+    for _ in range(2):
+        with project.project_folder.connect() as connection:
+            send_alerts(load_project(project.project_folder), connection, utc_now())
+    [sent] = slack.requests
+    assert sent.path == "/T000/B000/secret"
+    assert "The importer units has failed." in sent.body

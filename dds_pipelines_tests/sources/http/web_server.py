@@ -19,6 +19,7 @@ class Request:
     query: dict
     headers: object
     form: dict
+    body: str
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
         form = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         query = dict(parse_qsl(parts.query))
         request = Request(
-            self.path, unquote(parts.path), query, self.headers, dict(parse_qsl(form))
+            self.path, unquote(parts.path), query, self.headers, dict(parse_qsl(form)), form
         )
         self.server.requests.append(request)
         reply = self.server.answer(request)
