@@ -253,18 +253,25 @@ class History:
             self._rename(*pair)
         self.renamed.append([old, new])
         self.key = [new if stored_name(name) == old else name for name in self.key]
-        self.forget_replaced_rows()
 
     def _rename(self, old: str, new: str) -> None:
-        rename = "ALTER TABLE {table} RENAME COLUMN {old} TO {new}"
-        if text_column(old) in self.columns():
-            self.run(rename, old=names([text_column(old)]), new=names([text_column(new)]))
-        rename += "; ALTER VIEW IF EXISTS {current} RENAME COLUMN {old} TO {new}"
-        self.run(rename, old=names([old]), new=names([new]))
-        marks = """UPDATE {table} SET "Unreliable" = "Unreliable" - {old}
-                       || jsonb_build_object({new}, "Unreliable" -> {old})
-                   WHERE "Unreliable" ? {old}"""
-        self.run(marks, old=old, new=new)
+        """Also in the marks, and in the rows that are kept of replaced deliveries."""
+
+        def renamed(json: str) -> str:
+            return f"{json} - {{old}} || jsonb_build_object({{new}}, {json} -> {{old}})"
+
+        kept, marks = "UPDATE dds.undo_log SET version =", "(version -> 'Unreliable')"
+        columns = [(text_column(old), text_column(new))] * (text_column(old) in self.columns())
+        for one, other in [*columns, (old, new)]:
+            statements = f"""ALTER TABLE {{table}} RENAME COLUMN {{a}} TO {{b}};
+                {kept} {renamed("version")} WHERE history_id = {{id}} AND version ? {{old}}"""
+            self.run(statements, a=names([one]), b=names([other]), old=one, new=other)
+        statements = f"""ALTER VIEW IF EXISTS {{current}} RENAME COLUMN {{a}} TO {{b}};
+            UPDATE {{table}} SET "Unreliable" = {renamed('"Unreliable"')}
+            WHERE "Unreliable" ? {{old}};
+            {kept} version || jsonb_build_object('Unreliable', {renamed(marks)})
+            WHERE history_id = {{id}} AND {marks} ? {{old}}"""
+        self.run(statements, a=names([old]), b=names([new]), old=old, new=new)
 
     def forget_replaced_rows(self) -> None:
         """Drop the rows that were kept of replaced deliveries, which no longer fit the table."""

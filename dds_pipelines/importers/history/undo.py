@@ -54,7 +54,7 @@ def changes_of(history: History, load: TableLoad) -> Diff:
     if not replaced.can_return:
         raise PermanentError(
             f"{load.name} cannot be undone. It replaced {replaced.name}, whose rows no longer fit "
-            f"{history.name}, since a column or the key has changed in the layout. "
+            f"{history.name}, since a type or the key has changed in the layout. "
             f"Import {replaced.name} again instead."
         )
     return against_replaced(history, load.valid_from, load.loaded_at)

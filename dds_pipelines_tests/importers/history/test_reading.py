@@ -101,6 +101,22 @@ def test_undo_takes_a_rename_back(register, dds, key):
     assert load_as(register, "2024-03-01", "Name", old_key)["unchanged"] == 1
 
 
+def test_a_replacement_is_undone_after_a_rename(register, dds):
+    def deliver(day, name, date, row, former=([], [])):
+        columns = {"Id": {}, name: {"also_named": former[0]}}
+        register.layout(columns=columns | {date: COLUMNS["Since"] | {"also_named": former[1]}})
+        path = register.project.write("a.csv", units(row, header=f"Id;{name};{date}"))
+        assert register.run(path, "--valid-from", day).code == 0
+
+    deliver("2024-01-01", "Name", "Since", "1;a;soon")
+    before = register.everything()
+    deliver("2024-01-01", "Name", "Since", "1;b;")
+    deliver("2024-01-01", "Town", "From", "1;c;", (["Name"], ["Since"]))
+    deliver("2024-02-01", "City", "Day", "1;d;", (["Town"], ["From"]))
+    assert [dds("import", "undo", "register", "--yes").code for _ in range(3)] == [0, 0, 0]
+    assert register.everything() == before
+
+
 def test_the_column_of_an_undone_delivery_is_not_in_the_way_of_a_rename(register, dds):
     load_as(register, "2024-01-01", "Name")
     assert load_as(register, "2024-02-01", "Title")["changed"] == 1
