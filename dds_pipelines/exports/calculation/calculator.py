@@ -64,9 +64,11 @@ class Calculator:
         if spec.sum_as:
             steps.insert(0 if sums_first else 1, self._summed)
         if spec.factor:
-            # A mean is rounded, so it comes after the factor.
-            is_mean = spec.resample and spec.resample.function == "mean"
-            steps.insert(0 if is_mean else len(steps), partial(map, partial(_scaled, spec.factor)))
+            # It comes last, where the values are fewest, unless the order matters: a mean is
+            # rounded, and a negative factor turns the lowest value into the highest.
+            function = spec.resample and spec.resample.function
+            first = function == "mean" or (function in ("min", "max") and spec.factor < 0)
+            steps.insert(0 if first else len(steps), partial(map, partial(_scaled, spec.factor)))
         for step in steps:
             batches = step(batches)
         return batches

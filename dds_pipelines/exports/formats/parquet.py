@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dds_pipelines.core.wording import counted
 from dds_pipelines.exports.calculation.decimals import as_decimal128
 from dds_pipelines.exports.config.target_spec import MOST_PRECISION, DecimalType
 from dds_pipelines.exports.formats.layouts import Wide, WideRows, header_of
@@ -161,8 +162,8 @@ class _Table:
             whole, places = _digits(values)
             if whole > precision - scale or places > scale:
                 raise _TooNarrow(
-                    f"The values have up to {whole} digits before the point and {places} after "
-                    f"it, which decimal({precision}, {scale}) cannot hold. "
+                    f"The values have up to {counted(whole, 'digit')} before the point and "
+                    f"{places} after it, which decimal({precision}, {scale}) cannot hold. "
                     "Raise `parquet.precision` or `parquet.scale` in the target."
                 )
         numbers = as_decimal128(values, self._number)

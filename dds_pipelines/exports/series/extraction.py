@@ -42,20 +42,20 @@ class Extraction:
     def __init__(
         self, job: JobConfig, plan: Plan, windows: Sequence[Window], zone: ZoneInfo
     ) -> None:
-        """Each window starts where the one before it ends."""
+        """Each window starts where the one before it ends. `zone` only decides how times read."""
         self.job, self.plan, self.windows, self.zone = job, plan, windows, zone
         self.selection = selection = plan.selection
         self.span = Window(windows[0].start, windows[-1].end)
         edges = np.array([microseconds(m) for m in (self.span.start, *(w.end for w in windows))])
         # The inputs are numbered after the results, so that a finding can name either.
         numbered = (series for part in plan.parts for series in part.numbered)
-        self.findings = Findings([*selection.series, *numbered], edges, zone)
+        self.findings = Findings([*selection.series, *numbered], edges, job.zone)
         is_wide = job.target.shape.is_wide
         self.sort = ExternalSort(job.sort_file(), edges, len(selection.series), is_wide)
 
     def read(self, sources: Sources, watch: Watch) -> None:
         progress, first = Progress("Reading", unit="values"), len(self.selection.series)
-        clock = Clock(self.zone, self.span)
+        clock = Clock(self.job.zone, self.span)
 
         def watched(batch: Readings) -> Readings:
             watch.check_cancelled()
@@ -123,7 +123,7 @@ class Extract:
         self.selection, self.series = extraction.selection, extraction.selection.series
         self.plan = extraction.plan
         self.window = extraction.windows[index]
-        self.clock = Clock(self.zone, self.window)
+        self.clock = Clock(self.job.zone, self.window)
         # Until a pass has ended, it includes the duplicates that will be left out.
         self.rows = extraction.sort.count(index)
         self.remarks = list(extraction.selection.warnings)
@@ -153,7 +153,7 @@ class Extract:
     def clock_of_stamps(self) -> Clock:
         """It covers the times of `tiles`, which as ends of intervals may lie after the window."""
         if not self.job.target.shape.marks_end:
-            return self.clock
+            return Clock(self.zone, self.window)
         longest = max(series.interval or timedelta() for series in self.series)
         return Clock(self.zone, Window(self.window.start, self.window.end + longest + MICROSECOND))
 

@@ -7,6 +7,7 @@ from dds_pipelines.core.calendars import format_time
 from dds_pipelines.core.errors import DdsError, PermanentError, TransientError
 from dds_pipelines.exports.series.census import Census
 from dds_pipelines.exports.series.extraction import Extract, Step
+from dds_pipelines.exports.series.findings import Oddity
 from dds_pipelines.exports.series.readings import Readings
 from dds_pipelines.exports.targets.outcomes import fingerprint
 from dds_pipelines.exports.targets.publications import Contents, latest
@@ -14,6 +15,13 @@ from dds_pipelines.runs.model import Run
 from dds_pipelines.storage.connections import Connection
 
 _MOST_LOST_PERCENT = 10
+# They make gaps although the values have arrived, so waiting does not help.
+_LASTING_CAUSES = (
+    Oddity.other_intervals,
+    Oddity.crowded_buckets,
+    Oddity.straddled_buckets,
+    Oddity.backward_readings,
+)
 
 
 class EmptyWindow(DdsError):
@@ -70,21 +78,23 @@ class Candidate(Extract):
                     f"The sources no longer have {lost:,} of the values that were exported "
                     f"before.{sequel}"
                 )
+        causes = "".join(f" {one.value}" for one in _LASTING_CAUSES if self.counts[one.name])
         if not self.is_complete_enough:
             raise TooIncomplete(
                 f"Only {self.counts['delivered']:,} of {self.counts['expected']:,} expected values "
                 f"from {self.window.formatted(self.zone)} have arrived. The window is held back "
                 f"until {self.job.spec.min_completeness_percent:g}% have "
-                "(`min_completeness_percent`)."
+                f"(`min_completeness_percent`).{causes}"
             )
         if self._is_wrongly_empty:
             what = "no values"
             if any(block.spec.resample or block.spec.sum_as for block in self.job.blocks):
                 what = "no values that have all inputs of their calculation"
             kind = NoValuesYet if run.trigger == "schedule" else NoValues
+            remedy = causes or " Check the source, or give the job `allow_empty: true`."
             raise kind(
                 f"There are {what} from {self.window.formatted(self.zone)}, so nothing is "
-                "published. Check the source, or give the job `allow_empty: true`."
+                f"published.{remedy}"
             )
 
     @property

@@ -124,10 +124,24 @@ def test_a_result_that_could_be_wrong_is_refused(setup, interval, block, message
     assert setup.spooled() == []
 
 
+def test_a_preview_in_another_zone_keeps_the_jobs_buckets(setup):
+    setup.csv(quarter_hours("2024-10-26", "2024-10-29"), points=TWO, interval="15min")
+    setup.block(resample={"interval": "1d", "function": "sum"}, exclude="A")
+    span = ("--from", "2024-10-26T12:00", "--to", "2024-10-28", "--timezone", "UTC")
+    assert setup.dds("export", "preview", "meters", *span).out.split()[1:] == [
+        "B,load,2024-10-26T22:00:00+00:00,100",
+        "B,load,2024-10-27T23:00:00+00:00,96",
+    ]
+    assert setup.dds("export", "preview", "meters", *span, "--json").json["missing"] == 0
+
+
 def test_calendar_days_are_not_passed_off_as_gas_days(setup):
     setup.csv("time,load\n2024-05-01 00:00,1\n2024-05-02 00:00,2\n", interval="1d")
     setup.block(resample={"interval": "1d", "function": "sum"})
-    setup.job(day_start="06:00", allow_empty=True)
+    for least in (0, 100):
+        setup.job(day_start="06:00", min_completeness_percent=least, retry={"max_attempts": 1})
+        assert "reaches over the end of its bucket" in setup.run().err
+    setup.job(min_completeness_percent=0, allow_empty=True)
     export = setup.export()
     assert (export.values, export.manifest["counts"]["straddled_buckets"]) == ([], 1)
 

@@ -99,6 +99,8 @@ def test_resampling_agrees_with_pandas_over_clock_changes(setup, monkeypatch, fu
             **{"interval": f"{step.seconds}s", "timestamp_marks": marks, "timezone": zone},
         )
 
+        if factor and function != "difference":
+            frame, factor = frame.map(lambda v, by=factor: None if v is None else v * by), None
         if is_summed and function in ("min", "max"):
             total = [None if None in row else sum(row) for row in frame.itertuples(index=False)]
             wanted = model(
@@ -122,7 +124,7 @@ def test_resampling_agrees_with_pandas_over_clock_changes(setup, monkeypatch, fu
         assert preview.counts["delivered"] == len(wanted)
         if function == "sum" and not holes:
             inside = frame[(frame.index >= window.start) & (frame.index < window.end)]
-            assert sum(found.values()) == inside.sum().sum() * (factor or 1)
+            assert sum(found.values()) == inside.sum().sum()
             assert preview.counts["missing"] == 0
         compared += len(wanted)
     assert compared > 50
