@@ -155,6 +155,8 @@ class World:
                 assert self.closed_differences(), "False alarm: no closed year has changed."
                 if chosen == Selection() and self.is_sound():
                     self.check_none_lost(before)
+            elif "would be staged twice" in result.err:
+                assert self.moved_from_vanished_tenants(), "False alarm: no such row has moved."
             elif self.is_sound():
                 assert "--accept-loss" in result.err, "False alarm: the source is sound."
         return result
@@ -190,6 +192,12 @@ class World:
 
     def closed_differences(self):
         return {place for place in self.differing() if place[1:] in self.closed}
+
+    def moved_from_vanished_tenants(self):
+        source = self.erp.slices()
+        tenants = {place.tenant for place in source}
+        kept = {place: rows for place, rows in self.staged().items() if place.tenant not in tenants}
+        return _ids(kept) & _ids(source)
 
     def freeze(self):
         """What the closed slices hold now is what they may hold."""
