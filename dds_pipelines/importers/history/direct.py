@@ -8,9 +8,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 from psycopg import sql
 
 from dds_pipelines.core.prefetch import prefetch
@@ -40,8 +38,6 @@ class _Encoded(NamedTuple):
     columns: list[str]
     rows: pa.Array
     markers: pa.Array
-    # Both are in the order of the keys, so that the server keeps to one part of their index.
-    order: npt.NDArray[np.uint64]
 
 
 def find_marker(splice: Splice, columns: list[str]) -> str | None:
@@ -77,19 +73,18 @@ def write_directly(
         arrays = [*values.columns, *(pa.repeat(time, len(batch)) for time in times.values())]
         rows = binary_rows(arrays, [types[name] for name in columns])
         rows = text_rows(arrays) if rows is None else rows
-        order, markers = pc.sort_indices(batch[KEY]), text_rows(batch.select(narrow).columns)
-        return _Encoded(batch, columns, rows.take(order), markers.take(order), order.to_numpy())
+        return _Encoded(batch, columns, rows, text_rows(batch.select(narrow).columns))
 
     # From here on another thread parses, and cannot use the memory that this one has freed.
     pa.default_memory_pool().release_unused()
     # The server has the most to do, so it must never wait for a batch to be encoded.
     with closing(prefetch(map(encode, batches))) as ahead:
-        for batch, columns, rows, narrow_rows, order in ahead:
+        for batch, columns, rows, narrow_rows in ahead:
             copy_bytes(connection, markers, [bytes_of(narrow_rows)], False)
             closed = splice.close_differing(markers, marker, written)
             is_changed = np.isin(batch[LINE].to_numpy(), closed)
             if not is_changed.all():
-                rows = rows.filter(is_changed[order])
+                rows = rows.filter(is_changed)
             place = sql.SQL("{} ({})").format(history.table, names(columns))
             added = copy_bytes(connection, place, [bytes_of(rows)], rows.type == pa.binary())
             unreliable = len(rows) - batch[UNRELIABLE].filter(is_changed).null_count
