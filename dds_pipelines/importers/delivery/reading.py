@@ -35,7 +35,7 @@ from dds_pipelines.tabular.columns import Column
 from dds_pipelines.tabular.parsing import ColumnParser
 
 # Parsing has a fixed cost per batch and column, so the chosen records are gathered first.
-BATCH_BYTES = 4 * 2**20
+BATCH_BYTES = 3 * 2**20
 BATCH_ROWS = 100_000
 BLOCK_BYTES, _BLOCKS_AHEAD = 2**20, 4
 # Values with two readings. How a parser reads them shows which notation it has settled on.
