@@ -94,7 +94,8 @@ class _Packing:
 
 def release_memory() -> None:
     """Hand back what the last step has freed, which the next one's threads would not reuse."""
-    gc.collect()
+    # Only the young objects: a walk through all of Dagster's would delay every table.
+    gc.collect(1)
     for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
         pool.release_unused()
 
