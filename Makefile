@@ -12,10 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 up: $(READY)  ## Run this folder's demo project
 	$(BIN)/dds up --port $(PORT)
 
-test: $(READY)  ## The tests that need nothing but Python
+test: $(READY)  ## The quick tests that need nothing but Python
 	$(BIN)/pytest -m "not services" -n $(TEST_PROCESSES) --dist worksteal
 
-test-services: $(READY)  ## Those that need Chromium, another server or a live platform
+test-services: $(READY)  ## Those that need Chromium, another server or a live platform, and slow ones
 	$(BIN)/pytest -m services -n 2 --dist loadfile
 
 faults: $(READY)  ## The long form of the fault suite

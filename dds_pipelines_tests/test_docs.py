@@ -23,6 +23,7 @@ BLOCK = re.compile(r"^```(\w+)(?: (\S.*))?\n((?s:.*?))^```$", re.MULTILINE)
 GETTING_STARTED = re.compile(r"^## Getting started\n(.*?)^## ", re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     "name", ["exports", "gateways", "gateway-verify", "copies", "importers", "connectors"]
 )

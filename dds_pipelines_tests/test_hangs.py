@@ -21,6 +21,8 @@ from dds_pipelines_tests.exports.conftest import DAY, Setup
 from dds_pipelines_tests.live import eventually
 from dds_pipelines_tests.stalling import Relay
 
+pytestmark = pytest.mark.services
+
 ROWS = 20_000
 QUICK = "&silence_timeout=1&connect_timeout=2"
 COMMANDS = {"gateway": ["gateway", "run", "erp"], "export": ["export", "run", "meters", *DAY]}
@@ -57,7 +59,7 @@ class Source:
         )
 
 
-@pytest.fixture(params=["postgresql", pytest.param("mariadb", marks=pytest.mark.services)])
+@pytest.fixture(params=["postgresql", "mariadb"])
 def source(request, project, dds):
     if request.param == "mariadb":
         return Source(project, dds, request.getfixturevalue("mariadb")())
@@ -121,9 +123,9 @@ def test_a_locked_source_table_fails_the_run_and_names_the_cause(dds, source, re
     ("command", "stall_after", "stop"),
     [
         ("gateway", 100_000, "SIGTERM"),
-        pytest.param("gateway", 0, "cancel", marks=pytest.mark.services),
-        pytest.param("export", 100_000, "cancel", marks=pytest.mark.services),
-        pytest.param("export", 0, "SIGTERM", marks=pytest.mark.services),
+        ("gateway", 0, "cancel"),
+        ("export", 100_000, "cancel"),
+        ("export", 0, "SIGTERM"),
     ],
 )
 def test_cancel_and_sigterm_end_a_run_whose_source_is_silent(
