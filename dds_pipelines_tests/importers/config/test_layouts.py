@@ -205,6 +205,8 @@ def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2
     assert path.name == "generated_sor_2025-03-02.zip"
     latest = sor2.root / "latest.zip"
     sor.write_delivery(latest, now.date())
+    with zipfile.ZipFile(latest) as archive:
+        assert {member.date_time for member in archive.infolist()} == {(2025, 3, 1, 0, 0, 0)}
     sor2.write("config/importers/sor2importer/layout.yaml", dds("import", "layout", latest).out)
     assert not any(
         file.incomplete
