@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.harness import Bench, dds, measure
 from dds_pipelines.storage.connections import connect, fetch_value
-from dds_pipelines_tests.live import LivePlatform
+from dds_pipelines_tests.live import LivePlatform, eventually
 
 REPOSITORY = {"repositoryLocationName": "dds_pipelines", "repositoryName": "__repository__"}
 DAY = datetime(2024, 1, 1, tzinfo=UTC)
@@ -72,11 +72,13 @@ def launch(
     assert "run" in answer, answer
 
 
-def await_first_inventory(url: str) -> None:
-    """It is all that such a project starts by itself."""
+def await_idle(url: str, inventories: int = 1) -> None:
+    """Until the platform has done what it starts by itself: each gateway's first inventory."""
+    is_idle = f"""
+        SELECT count(*) FILTER (WHERE status = 'SUCCESS') >= {inventories}
+            AND bool_and(status = 'SUCCESS') FROM dagster.runs"""
     with connect(url) as connection:
-        while not fetch_value(connection, "SELECT 1 FROM dagster.runs WHERE status = 'SUCCESS'"):
-            time.sleep(0.25)
+        eventually(lambda: fetch_value(connection, is_idle), seconds=600)
 
 
 def until_finished(url: str, start: Callable[[], object], runs: int = 1) -> float:
@@ -93,6 +95,7 @@ def until_finished(url: str, start: Callable[[], object], runs: int = 1) -> floa
         wanted, began = successes() + runs, time.perf_counter()
         start()
         while successes() < wanted:
+            assert time.perf_counter() - began < 600, "The runs have not ended."
             time.sleep(0.02)
     return time.perf_counter() - began
 

@@ -21,7 +21,7 @@ from benchmarks.harness import ROUNDS, Bench, bench, dds, measure, scaled
 from benchmarks.live_runs import (
     KEYS,
     REPOSITORY,
-    await_first_inventory,
+    await_idle,
     launch,
     median_run,
     median_seconds,
@@ -106,7 +106,7 @@ def _flows(
             delivery = next(deliveries)
             delivery.rename(root / "var/inbox/register" / delivery.name)
 
-        await_first_inventory(url)
+        await_idle(url)
         exported = times(
             lambda: dds(root, "export", "run", "job0", "--from", span["start"], "--to", until),
             partial(launch, platform, "export_job0", KEYS[0])
@@ -172,7 +172,7 @@ def slices(stage: Bench) -> None:
     count, shown = tenants * 5 * 30, "SELECT bool_and(shown_in_dagster) FROM dds.runs"
     measure(dds(root, "gateway", "inventory", "erp"))
     with live_platform(root) as platform, connect(url) as connection:
-        await_first_inventory(url)
+        await_idle(url)
         began = time.perf_counter()
         loaded = until_finished(url, partial(launch, platform, "gateway_erp"))
         eventually(lambda: fetch_value(connection, shown), seconds=900)
@@ -188,7 +188,7 @@ def backfill(stage: Bench) -> None:
     keys = KEYS[: scaled(len(KEYS))]
     selection = {"assetSelection": [{"path": ["exports", "job0"]}], "partitionNames": keys}
     with live_platform(root) as platform:
-        await_first_inventory(url)
+        await_idle(url)
         single = median_run(url, lambda: platform.graphql(BACKFILL, p=selection), ROUNDS)
         apart = until_finished(
             url, lambda: [launch(platform, "export_job0", key) for key in keys], len(keys)
@@ -230,7 +230,7 @@ def _command_figures(root: Path, url: str, past: int) -> dict[str, float]:
 
 
 def _live_figures(platform: LivePlatform, url: str) -> dict[str, float]:
-    await_first_inventory(url)
+    await_idle(url)
     start = partial(launch, platform, "export_job0", KEYS[1])
     until_finished(url, start)
     with _client(platform) as client:
