@@ -3,10 +3,9 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
-from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pyarrow as pa
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
@@ -24,13 +23,11 @@ from dds_pipelines.gateways.copies.columns import (
     CopiedTable,
 )
 from dds_pipelines.gateways.copies.destination import CopyDestination, check, total_of
+from dds_pipelines.gateways.copies.inserts import insert
 from dds_pipelines.gateways.copies.spec import SqlCopy
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, SOURCE_ID, TENANT, digest
 from dds_pipelines.gateways.staging.rows import Totals
 from dds_pipelines.sources.sql.database import SqlDatabase
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 SqlType = sa.types.TypeEngine[Any]
 # Its types have no annotations.
@@ -146,7 +143,7 @@ class SqlDestination(CopyDestination):
         self,
         table: CopiedTable,
         key: TenantYear,
-        batches: Iterable["pa.RecordBatch"],
+        batches: Iterable[pa.RecordBatch],
         expected: Totals,
     ) -> str:
         stored, step = self._table(table), max(_CELLS_AT_ONCE // len(table.columns), 1)
@@ -154,7 +151,7 @@ class SqlDestination(CopyDestination):
             self._connection.execute(stored.delete().where(*_holds(stored, table, key)))
             for batch in batches:
                 for start in range(0, len(batch), step):
-                    self._insert(stored, table, batch[start : start + step])
+                    insert(self._database, stored, batch[start : start + step])
             check(self._totals(stored, table, key, list(expected.sums)), expected)
         return str(expected.rows)
 
@@ -229,28 +226,6 @@ class SqlDestination(CopyDestination):
             has_too_many_places = self._dialect == "mysql" and column.scale > _MOST_MYSQL_PLACES
             return self._dialect == "sqlite" or has_too_many_places
         return column.kind == "uuid" and self._dialect in ("mysql", "sqlite")
-
-    def _insert(self, stored: sa.Table, table: CopiedTable, batch: "pa.RecordBatch") -> None:
-        columns = list(map(self._values, table.columns, batch.columns))
-        keys = stored.c.keys()
-        rows = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
-        # SQL Server's driver guesses a parameter's type from its values, and from NULL too.
-        casts = {
-            key: sa.cast(sa.bindparam(key, type_=stored.c[key].type), stored.c[key].type)
-            for key, column in zip(keys, table.columns, strict=True)
-            if self._dialect == "mssql" and column.kind != TEXT
-        }
-        self._connection.execute(stored.insert().values(casts), rows)
-
-    def _values(self, column: CopiedColumn, array: "pa.Array") -> list[Any]:
-        if column.kind == INSTANT:
-            # Arrow's own way to a time with a zone is slow, and fails at the ends of the calendar.
-            times: list[datetime | None] = array.cast("timestamp[us]").to_pylist()
-            return [time and time.replace(tzinfo=UTC) for time in times]
-        values: list[Any] = array.to_pylist()
-        if self._is_text(column):
-            return [v if v is None else f"{v:f}" if type(v) is Decimal else str(v) for v in values]
-        return values
 
     def _totals(
         self, stored: sa.Table, table: CopiedTable, key: TenantYear, summed: list[str]

@@ -2,7 +2,7 @@
 
 import shlex
 import sqlite3
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -147,6 +147,13 @@ class SqlDatabase:
                     result.cursor.close()
                 with suppress(ServerSilent):
                     result.close()
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Use the driver directly, under the same limit for silence as a statement."""
+        if self._calls:
+            self._calls.call(function, *args)
+        else:
+            function(*args)
 
     def interrupt(self) -> None:
         """Stop the running query. Call it from another thread, as `Attempt.on_cancel` does."""

@@ -118,3 +118,16 @@ def test_neither_staging_nor_a_foreign_table_is_written(erp):
     assert "without DatenquellenID, so it is no copy" in log
     assert erp.staged() == [1, 2, 3, 4, 5]
     assert erp.sql("SELECT count(*) FROM postings") == [(5,)]
+
+
+def test_text_arrives_in_a_database_of_another_encoding(erp, server):
+    server.admin.execute("CREATE DATABASE latin TEMPLATE template0 ENCODING LATIN1 LOCALE 'C'")
+    place = Place(server.url("latin"), erp.project.root)
+    erp.sql("ALTER TABLE postings ADD payee text DEFAULT 'Müller'")
+    erp.configure(copies=place.copies)
+    erp.run()
+    assert set(place.rows("payee")) == {("Müller",)}
+    erp.sql("UPDATE postings SET payee = '€' WHERE id = 1")
+    assert "LATIN1" in erp.run(code=1).err
+    assert set(place.rows("payee")) == {("Müller",)}
+    server.drop(place.url)
