@@ -26,6 +26,8 @@ from dds_pipelines.storage.connections import Connection
 BACKFILL_POLL_SECONDS = 2
 # Dagster passes over a sensor that has ticked within the last second.
 _SHORTEST_PAUSE_SECONDS = 1.1
+# A sensor that waits for a thread, or is still at work, misses a round. So a request gets several.
+_ROUNDS_FOR_A_REQUEST = 3
 _SHUTDOWN_POLL_SECONDS = 0.5
 
 
@@ -36,6 +38,7 @@ class SensorSleep(threading.Event):
         super().__init__()
         self._project_folder, self._shutdown = project_folder, shutdown
         self._connection: Connection | None = None
+        self._rounds_owed = 0
 
     def wait(self, timeout: float | None = None) -> bool:
         deadline = time.monotonic() + (timeout or 0)
@@ -43,8 +46,11 @@ class SensorSleep(threading.Event):
             connection = self._listening()
             self._shutdown.wait(min(timeout or 0, _SHORTEST_PAUSE_SECONDS))
             while not self._shutdown.is_set() and (left := deadline - time.monotonic()) > 0:
-                seconds = min(left, _SHUTDOWN_POLL_SECONDS)
+                seconds = 0 if self._rounds_owed else min(left, _SHUTDOWN_POLL_SECONDS)
                 if list(connection.notifies(timeout=seconds, stop_after=1)):
+                    self._rounds_owed = _ROUNDS_FOR_A_REQUEST
+                if self._rounds_owed:
+                    self._rounds_owed -= 1
                     break
         except (psycopg.Error, DdsError):
             self._shutdown.wait(max(deadline - time.monotonic(), 0))

@@ -82,7 +82,8 @@ def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, 
     assert slept(0.1) and slept(0.1)
     with project.project_folder.connect() as connection:
         wake_daemon(Ledger(connection))
-    assert not slept(60)
+    # The sensor may have been busy in the first round.
+    assert [slept(1) for _ in range(4)] == [False, False, False, True]
 
 
 def test_schedules_start_their_work_themselves_and_only_once(tick, project, instance):
