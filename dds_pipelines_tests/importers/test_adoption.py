@@ -1,6 +1,8 @@
 """Taking over an SCD2 table that another program has kept."""
 
+import random
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 
@@ -48,6 +50,23 @@ def test_a_dbt_snapshot_is_adopted_and_the_next_delivery_changes_only_what_chang
     for left in (3, 0):
         assert register.dds("import", "undo", "register", "--yes").code == 0
         assert len(register.select(["Id"])) == left
+
+
+def test_only_versions_that_repeat_the_one_just_before_are_joined(register):
+    chance, rows, expected = random.Random(20), [], []
+    days = [*(datetime(2024, 1, day, tzinfo=UTC) for day in range(1, 9)), OPEN]
+    for key in map(str, range(100, 160)):
+        for start, end in pairwise(days):
+            if (name := chance.choice(["a", "a", "b", None, "gap"])) == "gap":
+                continue
+            rows.append(f"{key};{name or ''};;{start:%F};{end:%F}")
+            if expected and (*expected[-1][:2], expected[-1][3]) == (key, name, start):
+                start = expected.pop()[2]
+            expected.append((key, name, start, end))
+    chance.shuffle(rows)
+    assert from_file(register, *rows).code == 0
+    assert sorted(register.select(PERIODS), key=lambda row: (row[0], row[2])) == expected
+    assert len(expected) < len(rows)
 
 
 def test_every_spelling_of_open_is_one(register):

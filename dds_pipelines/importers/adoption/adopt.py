@@ -1,6 +1,7 @@
 """Adopts a table: reads it whole, checks its periods, and only then fills our table."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -11,6 +12,7 @@ from psycopg import sql
 from dds_pipelines.config.validation import validate
 from dds_pipelines.core.calendars import format_time
 from dds_pipelines.core.errors import BadData, UsageError
+from dds_pipelines.core.prefetch import prefetch
 from dds_pipelines.core.progress import Progress
 from dds_pipelines.core.wording import counted
 from dds_pipelines.importers.adoption.mapping import map_columns
@@ -117,9 +119,10 @@ def _stage(history: History, types: dict[str, str], rows: SourceRows, attempt: A
     adopted, progress = history.work_table("adopted"), Progress(history.name)
     columns = definitions(_OWN | PERIOD_COLUMNS | types)
     history.run("CREATE TABLE {adopted} ({columns})", adopted=adopted, columns=columns)
-    for batch in rows.batches():
-        attempt.check_cancelled()
-        progress.advance(copy_batches(history.connection, adopted, [batch]))
+    with closing(prefetch(rows.batches())) as batches:
+        for batch in batches:
+            attempt.check_cancelled()
+            progress.advance(copy_batches(history.connection, adopted, [batch]))
     return progress.done
 
 

@@ -106,23 +106,23 @@ class Periods:
 
     def write(self, columns: list[str], loaded_at: datetime) -> int:
         """Fill the history. A version that only repeats the one before it prolongs that one."""
+        # Each window has the same order, so the rows are sorted once.
         statement = """
             INSERT INTO {table}
                 ({columns}, "Unreliable", {key}, "ValidFrom", "ValidTo", "ModifiedDate")
             WITH marked AS (
-                SELECT p.*, (lag(p.stop) OVER w = p.start AND lag(ROW({row})) OVER w = ROW({row}))
-                    IS NOT TRUE AS is_first
+                SELECT {stored}, {marks} AS " marks", p.key AS {key}, p.start AS " start",
+                    lag(p.stop) OVER w AS " earlier stop",
+                    last_value(p.stop) OVER w AS " last stop",
+                    lag(p.stop) OVER w = p.start AND lag(ROW({row})) OVER w = ROW({row})
+                        AS " repeats"
                 FROM {periods} p JOIN {adopted} a ON a.{line} = p.line WHERE p.start < p.stop
-                WINDOW w AS (PARTITION BY p.key ORDER BY p.start)),
-            runs AS (
-                SELECT *, sum(is_first::int) OVER (PARTITION BY key ORDER BY start) AS run
-                FROM marked),
-            joined AS (
-                SELECT min(line) FILTER (WHERE is_first) AS line, min(start) AS start,
-                    max(stop) AS stop
-                FROM runs GROUP BY key, run)
-            SELECT {stored}, {marks}, a.{key}, j.start, j.stop, {loaded_at}
-            FROM joined j JOIN {adopted} a ON a.{line} = j.line"""
+                WINDOW w AS (PARTITION BY p.key ORDER BY p.start
+                             ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING))
+            SELECT {columns}, " marks", {key}, " start",
+                lead(" earlier stop", 1, " last stop") OVER (PARTITION BY {key} ORDER BY " start"),
+                {loaded_at}
+            FROM marked WHERE " repeats" IS NOT TRUE"""
         marks = sql.SQL('coalesce(a."Unreliable" || a." marks", a."Unreliable", a." marks")')
         stored = names(columns, "a")
         row = sql.SQL("{}, {}").format(stored, marks)
