@@ -17,6 +17,7 @@ def gathered(
         more_rows, more_size = measure(item)
         rows_held, size_held = rows_held + more_rows, size_held + more_size
         if rows_held >= rows or size_held >= size:
+            del item  # It may be large, and must be gone before the next is made.
             yield batch
             batch, rows_held, size_held = [], 0, 0
     if batch:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -41,6 +41,8 @@ class ConnectorSource(Source):
 
     def __init__(self, connector: Connector, threads: int = 1) -> None:
         """With several `threads` it reads slices side by side."""
+        # Arrow's own allocator would hold on to the memory of a large row.
+        pa.set_memory_pool(pa.system_memory_pool())
         self._connector, self._context, self._threads = connector, connector.context, threads
         self._placements: dict[str, Placement] = {}
         self._spilling = threading.Lock()
@@ -187,11 +189,12 @@ class ConnectorSource(Source):
     def _read_all(self, table: Table, pieces: list[Piece], spill: TableSpill) -> DdsError | None:
         try:
             with _in_words():
-                batches = (batch for piece in pieces for batch in self._read(table, piece, spill))
+                batches = chain.from_iterable(self._read(table, piece, spill) for piece in pieces)
                 for batch in _gathered(batches):
                     values = batch.select(range(2, batch.num_columns))
                     with self._spilling:
                         spill_batch(spill, values, batch[0], batch[1], _summed(table, spill))
+                    del batch, values  # A large row must be gone before the next is read.
         except Cancelled:
             raise
         except DdsError as error:
@@ -210,6 +213,7 @@ class ConnectorSource(Source):
             if batch.num_rows:
                 tenants, years = self._placements[table.name].place(piece, rows, batch)
                 yield batch.add_column(0, "", years).add_column(0, "", tenants)
+            del rows, batch
         if expected not in (None, count):
             raise BadData(f"The source announced {expected:,} rows, but delivered {count:,}.")
 

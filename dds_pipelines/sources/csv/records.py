@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import starmap
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ Opener = Callable[[], IO[bytes]]
 Bytes = npt.NDArray[np.uint8]
 
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
+_SEARCHED_BYTES = 8 * 2**20
 QUOTED = r'"(?:[^"]|"")*"'
 _NO_QUOTING = "If quotes are plain text in this file, set `quoting` to false."
 # The mark of UTF-32 starts with that of UTF-16, so it comes first.
@@ -138,38 +139,58 @@ def split_records(
     chunks: Iterator[bytes], dialect: Dialect, skip_lines: int, file: str, options: FileOptions
 ) -> Iterator[RecordBlock]:
     """The records below the first `skip_lines` lines, about one block per chunk."""
-    rest, line, coming = b"", 1, _closed(chunks)
-    for first in coming:
+    splitter = _Splitter(dialect, skip_lines, file, options)
+    # No variable keeps a block, which may be large, while the next one is read.
+    yield from filter(None, starmap(splitter.add, _closed(chunks)))
+    if block := splitter.cut():
+        yield block
+    if any(splitter.rest):
+        raise open_quote(file, splitter.line)
+
+
+class _Splitter:
+    """The bytes that end no record yet, and the line on which they start."""
+
+    def __init__(self, dialect: Dialect, skip_lines: int, file: str, options: FileOptions) -> None:
+        self._dialect, self._skip_lines = dialect, skip_lines
+        self._file, self._options = file, options
+        self.rest, self.line, self._is_unended = [b""], 1, False
+
+    def add(self, chunk: bytes, is_unended: bool) -> RecordBlock | None:
+        self.rest.append(chunk)
+        self._is_unended = is_unended
         # A very long record is searched for its end ever more seldom.
-        taken = [first, *islice(coming, len(rest) // 8 // max(len(first[0]), 1))]
-        data = rest = b"".join([rest, *(chunk for chunk, _ in taken)])
+        is_due = 8 * (len(self.rest) - 1) * len(chunk) >= len(self.rest[0])
+        return self.cut() if is_due else None
+
+    def cut(self) -> RecordBlock | None:
+        """The records that have ended."""
+        data, dialect, file = b"".join(self.rest), self._dialect, self._file
+        self.rest.clear()
         ends = _line_ends(data)
-        if line <= skip_lines and (skipped := min(skip_lines - line + 1, len(ends))):
+        if (skipped := min(self._skip_lines - self.line + 1, len(ends))) > 0:
             data, ends = data[ends[skipped - 1] :], ends[skipped:] - ends[skipped - 1]
-            line += skipped
+            self.line += skipped
         closing = np.flatnonzero(~_inside_quotes(data, ends - 1, dialect))
         cuts = np.concatenate(([0], ends[closing])).astype(np.int32)
-        lines = line + np.concatenate(([0], closing + 1))
-        too_long = np.flatnonzero(np.diff(cuts, append=len(data)) > options.max_line_bytes)
-        if len(too_long):
+        lines = self.line + np.concatenate(([0], closing + 1))
+        longest = self._options.max_line_bytes
+        if len(too_long := np.flatnonzero(np.diff(cuts, append=len(data)) > longest)):
             raise BadData(
                 f"{file}, line {lines[too_long[0]]}: the row is longer than `max_line_bytes` "
-                f"({options.max_line_bytes:,}). Look for a quote that is never closed. "
-                + _NO_QUOTING
+                f"({longest:,}). Look for a quote that is never closed. {_NO_QUOTING}"
             )
-        rest, line = data[cuts[-1] :], int(lines[-1])
-        if len(closing):
-            is_unended = taken[-1][1]
-            records = from_offsets(data, cuts, pa.binary())
-            block = RecordBlock(records, lines[:-1], lines[-2] * is_unended)
-            if len(spanning := block.take(np.diff(lines) > 1)):
-                for _, message in stray_quotes(spanning, dialect, file):
-                    raise BadData(message)
-                if options.quoting is None:
-                    _refuse_merged_rows(spanning, dialect, file)
-            yield _without_blank_rows(block, dialect)
-    if rest:
-        raise open_quote(file, line)
+        self.rest, self.line = [data[cuts[-1] :]], int(lines[-1])
+        if not len(closing):
+            return None
+        records = from_offsets(data, cuts, pa.binary())
+        block = RecordBlock(records, lines[:-1], lines[-2] * self._is_unended)
+        if len(spanning := block.take(np.diff(lines) > 1)):
+            for _, message in stray_quotes(spanning, dialect, file):
+                raise BadData(message)
+            if self._options.quoting is None:
+                _refuse_merged_rows(spanning, dialect, file)
+        return _without_blank_rows(block, dialect)
 
 
 def open_quote(file: str, line: int) -> BadData:
@@ -217,12 +238,19 @@ def _closed(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
         yield b"\n", not chunk.endswith(b"\r")
 
 
+def _places(codes: Bytes, holds: np.ufunc, code: int) -> Lines:
+    """Where the comparison holds. In parts, since a very long record's mask would double it."""
+    starts = range(0, len(codes) + 1, _SEARCHED_BYTES)
+    parts = [np.flatnonzero(holds(codes[at : at + _SEARCHED_BYTES], code)) for at in starts]
+    return np.concatenate([*map(np.add, parts, starts)]) if parts[1:] else parts[0]
+
+
 def _line_ends(data: bytes) -> Lines:
     """The place after each LF, CRLF or lone CR. A last CR may yet be followed by LF."""
     codes = np.frombuffer(data, np.uint8)
     if b"\r" not in data:
-        return np.flatnonzero(codes == _LF) + 1
-    controls = np.flatnonzero(codes <= _CR)
+        return _places(codes, np.equal, _LF) + 1
+    controls = _places(codes, np.less_equal, _CR)
     following = codes[np.minimum(controls + 1, len(codes) - 1)]
     lone_cr = (codes[controls] == _CR) & (following != _LF) & (controls + 1 < len(codes))
     return np.asarray(controls[(codes[controls] == _LF) | lone_cr] + 1)
@@ -237,7 +265,7 @@ def _inside_quotes(data: bytes, places: Lines, dialect: Dialect) -> npt.NDArray[
     if not dialect.quoted or b'"' not in data:
         return np.zeros(len(places), np.bool_)
     codes = np.frombuffer(data, np.uint8)
-    quotes = np.flatnonzero(codes == _QUOTE)
+    quotes = _places(codes, np.equal, _QUOTE)
     if _enclose_fields(quotes, codes, dialect):
         return np.asarray(np.searchsorted(quotes, places) & 1 == 1)
     runs = np.flatnonzero(np.diff(quotes, prepend=-2) != 1)
@@ -284,7 +312,7 @@ def decoded(data: bytes, line: int, file: str, encoding: str) -> str:
 def stray_quotes(block: RecordBlock, dialect: Dialect, file: str) -> Iterator[tuple[int, str]]:
     """Line and message for each stray quote, which Arrow would drop or let swallow more rows."""
     codes = np.frombuffer(bytes_of(block.records), np.uint8)
-    if not dialect.quoted or _enclose_fields(np.flatnonzero(codes == _QUOTE), codes, dialect):
+    if not dialect.quoted or _enclose_fields(_places(codes, np.equal, _QUOTE), codes, dialect):
         return
     field = rf'(?: ?{QUOTED} *|[^"\r\n{dialect.escaped}][^\r\n{dialect.escaped}]*|)'
     sound = matches(block.records, rf"^{field}(?:{dialect.escaped}{field})*[\r\n]+$")

@@ -26,7 +26,7 @@ from dds_pipelines.sources.table_shape import (
     refuse_data_as_header,
 )
 
-_SAMPLE_BYTES = 2**16
+_SAMPLE_BYTES, _MOST_SAMPLE_BYTES = 2**16, 4 * 2**20
 _DELIMITERS = "\t;|,"  # on a tie, the one that is rarer in text wins
 # A header may start with a bracket too, as in <DATE>,<OPEN> and [Id];[Name].
 _OTHER_FORMATS = {
@@ -93,11 +93,11 @@ def refuse_binary(opener: Opener, file: str) -> None:
 
 
 def _sample(opener: Opener, file: str, options: FileOptions) -> str:
-    data, lines = b"", 0
+    data, lines = bytearray(), 0
     for chunk in utf8_chunks(opener, _SAMPLE_BYTES, file, options.encoding):
         data += chunk
         lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
-        if lines > SAMPLE_ROWS + (options.header_line or 0):
+        if lines > (options.header_line or 0) + SAMPLE_ROWS * (len(data) < _MOST_SAMPLE_BYTES):
             break
         if len(data) > max(options.max_line_bytes, _SAMPLE_BYTES):
             if lines:
@@ -108,7 +108,7 @@ def _sample(opener: Opener, file: str, options: FileOptions) -> str:
             )
     else:
         data += b"\n"
-    text = decoded(data, 1, file, options.encoding)
+    text = decoded(bytes(data), 1, file, options.encoding)
     return text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
 
 

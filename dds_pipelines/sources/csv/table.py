@@ -4,6 +4,7 @@ import codecs
 import io
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -69,8 +70,8 @@ class CsvTable(TabularFile):
         size = block_bytes or BLOCK_BYTES
         chunks = utf8_chunks(self._opener, size, self.file, self.options.encoding)
         blocks = split_records(chunks, self.dialect, self._skip_lines, self.file, self.options)
-        blocks = (without_repeated_header(block, self._header, self.dialect) for block in blocks)
-        return without_footer(blocks, self._last_row, self.file, self.options)
+        unique = partial(without_repeated_header, header=self._header, dialect=self.dialect)
+        return without_footer(map(unique, blocks), self._last_row, self.file, self.options)
 
     def parse(self, block: RecordBlock, names: Sequence[str] | None = None) -> Batch:
         """The fields of any choice of records, as text."""
@@ -93,7 +94,7 @@ class CsvTable(TabularFile):
         chosen = self._chosen(names)
         # Each column of a batch has a fixed cost, so wide tables take more bytes at once.
         size = BLOCK_BYTES if len(self.names) > _WIDE_COLUMNS else BLOCK_BYTES // 2
-        return (self.parse(block, chosen) for block in self.blocks(size))
+        return map(partial(self.parse, names=chosen), self.blocks(size))
 
     def _last_row(self, block: RecordBlock) -> list[str]:
         """Of a very long one only the start, since the reader takes ten times its size."""

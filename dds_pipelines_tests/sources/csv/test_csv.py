@@ -268,3 +268,21 @@ def test_the_grid_load_year_sums_to_its_published_figure(samples):
     assert sum(map(len, batches)) == 35136
     amounts = [amount for batch in batches for amount in batch.data[name].drop_null().to_pylist()]
     assert sum(map(Decimal, amounts)) == Decimal("465500907.50")
+
+
+def test_very_long_first_rows_are_not_read_whole_to_find_the_header(monkeypatch):
+    monkeypatch.setattr("dds_pipelines.sources.csv.structure._MOST_SAMPLE_BYTES", 100_000)
+    monkeypatch.setattr("dds_pipelines.sources.csv.records._SEARCHED_BYTES", 1000)
+    notes, reached = ['a "b";\r\n' * 50_000, "x" * 400_000, "short"], []
+    text = io.StringIO()
+    csv.writer(text, delimiter=";").writerows([("id", "note"), *enumerate(notes)])
+
+    class Stream(io.BytesIO):
+        def close(self):
+            reached.append(self.tell())
+
+    options = FileOptions(max_line_bytes=2**28)
+    table = CsvTable(lambda: Stream(text.getvalue().encode()), "notes.csv", options)
+    assert max(reached) < 200_000
+    batches = map(table.parse, table.blocks(30_000))
+    assert [note for batch in batches for note in batch.text("note").to_pylist()] == notes

@@ -34,7 +34,7 @@ from dds_pipelines.sources.csv.table import CsvTable
 from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.files import open_table
 from dds_pipelines.sources.folders import PACKED, File, Folder, path_pattern
-from dds_pipelines.sources.table import TabularFile
+from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.columns import Column, ColumnType
 from dds_pipelines.tabular.headers import name_key
 
@@ -112,12 +112,15 @@ class FilesConnector(Connector):
             batches = source.typed_batches([*columns, *as_days], self.context.warn)
             if file.size > _WORTH_A_THREAD_BYTES:
                 batches = prefetch(batches, is_large=lambda batch: batch.nbytes > LARGE_BYTES)
-            for batch in batches:
+
+            def rows_of(batch: Batch) -> Rows:
                 data, days = batch.data, batch.data.columns[-1] if as_days else None
                 shown, data = columns, data.select(range(len(columns)))
                 if self._has_file_and_line(table):
                     shown, data = with_file_and_line(columns, replace(batch, data=data))
-                yield Rows(shown, data, timezone=zone, days=days)
+                return Rows(shown, data, timezone=zone, days=days)
+
+            yield from map(rows_of, batches)
 
     def _has_file_and_line(self, table: Table) -> bool:
         own = self._spec.table_spec(table)
