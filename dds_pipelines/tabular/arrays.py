@@ -14,6 +14,12 @@ Places = npt.NDArray[np.integer[Any]]
 _TEXT = pa.string()
 
 
+def prefer_jemalloc() -> None:
+    """Arrow's default allocator holds on to 25 MB more for each thread, and to large rows."""
+    if "jemalloc" in pa.supported_memory_backends():
+        pa.set_memory_pool(pa.jemalloc_memory_pool())
+
+
 def single(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """The values as one array, not chunked."""
     if not isinstance(values, pa.ChunkedArray):

@@ -5,6 +5,7 @@ import sys
 import pyarrow as pa
 
 from dds_pipelines.core.allocation import reuse_freed_memory
+from dds_pipelines.tabular.arrays import prefer_jemalloc
 
 
 class _NoPandas:
@@ -16,9 +17,7 @@ class _NoPandas:
 def prepare_arrow() -> None:
     """Choose the allocators and keep pyarrow from importing pandas. Call it once, early."""
     reuse_freed_memory()
-    # The default allocator holds on to some 25 MB more for each thread.
-    if "jemalloc" in pa.supported_memory_backends():
-        pa.set_memory_pool(pa.jemalloc_memory_pool())
+    prefer_jemalloc()
     # pyarrow tries once to import pandas, which takes as long as exporting a million values.
     sys.meta_path.insert(0, finder := _NoPandas())
     try:

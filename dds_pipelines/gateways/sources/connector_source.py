@@ -31,6 +31,7 @@ from dds_pipelines.gateways.sources.placement import Placement, known_key, named
 from dds_pipelines.gateways.sources.threads import side_by_side
 from dds_pipelines.gateways.staging.names import FISCAL_YEAR, TENANT, digest
 from dds_pipelines.storage.widening import is_float, widest
+from dds_pipelines.tabular.arrays import prefer_jemalloc
 from dds_pipelines.tabular.columns import Column
 
 _ENOUGH_ROWS, _ENOUGH_BYTES = 5000, 2**20
@@ -41,8 +42,7 @@ class ConnectorSource(Source):
 
     def __init__(self, connector: Connector, threads: int = 1) -> None:
         """With several `threads` it reads slices side by side."""
-        # Arrow's own allocator would hold on to the memory of a large row.
-        pa.set_memory_pool(pa.system_memory_pool())
+        prefer_jemalloc()
         self._connector, self._context, self._threads = connector, connector.context, threads
         self._placements: dict[str, Placement] = {}
         self._spilling = threading.Lock()
