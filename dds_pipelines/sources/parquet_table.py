@@ -13,7 +13,7 @@ from dds_pipelines.sources.file_options import FileOptions
 from dds_pipelines.sources.table import Batch, TabularFile
 from dds_pipelines.tabular.headers import column_names
 
-_BATCH_CELLS = 250_000
+_BATCH_CELLS, _COLUMN_BYTES = 250_000, 2**20
 
 
 class ParquetTable(TabularFile):
@@ -35,8 +35,8 @@ class ParquetTable(TabularFile):
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Batch]:
         chosen, done = self._chosen(names), 0
         stored = [self._fields[name].name for name in chosen]
-        size = max(_BATCH_CELLS // max(len(chosen), 8), 1)
         with self._open() as parquet:
+            size = _batch_rows(parquet.metadata, len(chosen))
             for data in parquet.iter_batches(size, columns=stored, use_threads=False):
                 lines = np.arange(done + 1, done + len(data) + 1)
                 yield Batch(self.file, data.select(stored).rename_columns(chosen), lines)
@@ -52,3 +52,15 @@ class ParquetTable(TabularFile):
                 )
             except (pa.ArrowException, OSError) as error:
                 raise BadData(f"{self.file} cannot be read as Parquet: {error}") from None
+
+
+def _batch_rows(metadata: pq.FileMetaData, columns: int) -> int:
+    """Fewer if a column has long values in any row group."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    fitting = (
+        group.num_rows * _COLUMN_BYTES // size
+        for group in groups
+        for number in range(group.num_columns)
+        if (size := group.column(number).total_uncompressed_size) > _COLUMN_BYTES
+    )
+    return max(min([_BATCH_CELLS // max(columns, 8), *fitting]), 1)

@@ -121,3 +121,11 @@ def test_sparks_timestamps_beyond_the_reach_of_nanoseconds_stay_in_their_year(tm
     as_spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
     pq.write_table(pa.table({"at": moments}), path, **as_spark)
     assert read(path, [Column("at", "timestamp")]) == [(moment,) for moment in moments]
+
+
+def test_long_parquet_values_after_short_ones_come_in_small_batches(tmp_path):
+    notes = ["short"] * 500 + [f"{n:<100000}" for n in range(100)]
+    pq.write_table(pa.table({"note": notes}), tmp_path / "t.parquet", row_group_size=500)
+    batches = list(open_table(tmp_path / "t.parquet").batches())
+    assert max(batch.nbytes for batch in batches) < 2**21
+    assert [note for batch in batches for note in batch.text("note").to_pylist()] == notes
