@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -38,6 +39,12 @@ for name in ("DDS_DATABASE_URL", "DDS_PROJECT", "DDS_DEBUG", "DAGSTER_HOME"):
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 # Started in the background, we would hand down an ignored Ctrl-C, and Dagster then ignores SIGTERM.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Or the collector would walk all imported modules again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

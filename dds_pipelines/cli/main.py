@@ -10,7 +10,10 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import NoReturn
+
+from typer.main import get_command
 
 from dds_pipelines import __version__
 from dds_pipelines.cli import db, dbt, exports, gateways, importers, platform, runs, users
@@ -36,6 +39,7 @@ app.add_typer(runs.app, name="runs")
 app.add_typer(db.app, name="db")
 app.add_typer(dbt.app, name="dbt")
 app.add_typer(users.app, name="user")
+_commands = cache(partial(get_command, app))
 
 
 def main() -> NoReturn:
@@ -66,7 +70,7 @@ def run(arguments: Sequence[str]) -> int:
             call.answer({"version": __version__}, f"dds-pipelines {__version__}")
             return 0
         with _logging_to_stderr(options.log_level):
-            app(rest, prog_name="dds", obj=call)
+            _commands()(rest, prog_name="dds", obj=call)
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else 1
         if code and call.as_json and not call.answered:

@@ -104,6 +104,7 @@ def test_escaped_text_reads_back_unchanged(text):
     assert expand(escape_variables(text), lambda name: "secret") == (text, [])
 
 
+@pytest.mark.services
 def test_one_broken_file_leaves_its_neighbours_alone(project):
     project.write("config/things/good.yaml", "count: 2")
     project.write("config/things/bad.yml", "count: x")

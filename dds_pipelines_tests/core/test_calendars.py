@@ -42,6 +42,7 @@ def at(text):
     return parse_time(text, VIENNA)
 
 
+@pytest.mark.services
 @settings(max_examples=1500)
 @given(calendars_and_moments())
 def test_windows_tile_time_without_gap_or_overlap(case):
@@ -57,6 +58,7 @@ def test_windows_tile_time_without_gap_or_overlap(case):
         window = following
 
 
+@pytest.mark.services
 @settings(max_examples=500)
 @given(calendars_and_moments(), st.datetimes(datetime(2020, 1, 1), datetime(2030, 1, 1)))
 def test_each_window_is_due_after_its_end_and_in_order(case, first_run):

@@ -70,6 +70,7 @@ def deployment(project, server, tmp_path, monkeypatch):
     server.drop(south.url)
 
 
+@pytest.mark.services
 def test_two_projects_run_side_by_side_and_touch_nothing_else(deployment, project):
     instance, south = deployment.instance, deployment.projects["south"]
     theirs = instance.add_run(run_of("gateway_own", status=dg.DagsterRunStatus.STARTED))
@@ -98,6 +99,7 @@ def test_two_projects_run_side_by_side_and_touch_nothing_else(deployment, projec
     assert instance.get_run_by_id(theirs.run_id).status == dg.DagsterRunStatus.STARTED
 
 
+@pytest.mark.services
 def test_a_later_step_runs_after_a_change_and_only_then(deployment, project):
     def refresh():
         small_project.dds(project.root, "gateway", "run", "erp")

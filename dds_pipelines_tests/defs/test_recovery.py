@@ -79,6 +79,7 @@ with execution.dagster_worker(context, ProjectFolder(Path(sys.argv[1]))):
 """
 
 
+@pytest.mark.services
 def test_a_runs_process_ends_although_a_thread_waits_for_a_silent_source(project):
     command = [sys.executable, "-c", ABANDONING_RUN, str(project.root)]
     assert subprocess.run(command, timeout=120).returncode == -signal.SIGALRM

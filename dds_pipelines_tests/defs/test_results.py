@@ -87,6 +87,7 @@ def loaded(erp, dagster):
     return erp
 
 
+@pytest.mark.services
 def test_a_jobs_backfill_refreshes_its_whole_range(loaded, dagster):
     loaded.sql("UPDATE postings SET note = 'new'")
     first = {"dagster/partition/fiscal_year": "2024", "dagster/partition/tenant": "a"}
@@ -113,6 +114,7 @@ def test_a_scattered_pick_loses_no_partition_between_the_daemons_rounds(instance
     assert sorted(one.start for one in ranges) == sorted(picked) and not has_more
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("most_yielded", [20, 1])
 def test_pairs_that_the_source_lacks_succeed_as_empty(erp, dagster, monkeypatch, most_yielded):
     monkeypatch.setattr(execution, "MOST_EVENTS_YIELDED", most_yielded)
@@ -129,6 +131,7 @@ def test_pairs_that_the_source_lacks_succeed_as_empty(erp, dagster, monkeypatch,
     assert erp.project.sql("SELECT warnings FROM dds.runs") == [([],)]
 
 
+@pytest.mark.services
 def test_a_source_that_is_down_gives_no_empty_successes(erp, dagster):
     dagster.instance.add_dynamic_partitions("gateway_erp__tenant", ["a"])
     dagster.instance.add_dynamic_partitions("gateway_erp__fiscal_year", ["2024"])
@@ -138,6 +141,7 @@ def test_a_source_that_is_down_gives_no_empty_successes(erp, dagster):
     assert dagster.shown(MATCHES)[1] == {"2024|a": "EXECUTION_FAILED"}
 
 
+@pytest.mark.services
 def test_a_failed_partition_shows_on_the_asset_until_it_is_mended(erp, dagster):
     erp.sql("UPDATE postings SET amount = 0 WHERE id > 1")
     erp.configure(BALANCED, retry={"max_attempts": 1})
@@ -151,6 +155,7 @@ def test_a_failed_partition_shows_on_the_asset_until_it_is_mended(erp, dagster):
     assert dagster.shown(MATCHES) == ("SUCCEEDED", ALL_PASSED)
 
 
+@pytest.mark.services
 def test_execute_all_compares_with_the_source_and_loads_nothing(loaded, dagster):
     assert dagster.execute_all(MATCHES).success
     assert dagster.shown(MATCHES) == ("SUCCEEDED", ALL_PASSED)
@@ -170,6 +175,7 @@ def test_the_check_follows_what_an_inventory_or_a_purge_finds(loaded, dagster):
     assert dagster.shown(MATCHES)[0] == "SUCCEEDED"
 
 
+@pytest.mark.services
 def test_the_check_of_a_shared_table_follows_the_inventory_too(erp, dagster):
     def status():
         dagster.tick("dds_history", "gateway_erp__new_partitions")
@@ -186,6 +192,7 @@ def test_the_check_of_a_shared_table_follows_the_inventory_too(erp, dagster):
     assert status() == "SUCCEEDED"
 
 
+@pytest.mark.services
 def test_picking_a_vanished_tenant_fails_with_the_reason_until_it_is_purged(loaded, dagster):
     loaded.sql("DELETE FROM postings WHERE tenant = 'b'; UPDATE postings SET note = 'new'")
     result = dagster.over_range("gateway_erp__tenant_year", "2024|a", "2024|b")
@@ -198,6 +205,7 @@ def test_picking_a_vanished_tenant_fails_with_the_reason_until_it_is_purged(load
     assert dagster.over_range("gateway_erp__tenant_year", "2024|a", "2024|b").success
 
 
+@pytest.mark.services
 def test_results_of_the_last_release_show_after_the_upgrade(loaded, dagster, monkeypatch):
     project = loaded.project
     project.sql("UPDATE dagster.asset_check_executions SET materialization_event_storage_id = NULL")
@@ -209,6 +217,7 @@ def test_results_of_the_last_release_show_after_the_upgrade(loaded, dagster, mon
     assert dagster.shown(MATCHES) == ("SUCCEEDED", ALL_PASSED)
 
 
+@pytest.mark.services
 def test_a_re_execution_repeats_the_request(loaded, dagster, ledger):
     gateway = find_gateway(loaded.project.project_folder, "erp")
     request = RefreshRequest(force=True).narrowed([TenantYear("a", 2023), TenantYear("b", 2024)])
@@ -255,6 +264,7 @@ def three_days(setup):
     return setup
 
 
+@pytest.mark.services
 def test_an_incomplete_window_shows_on_its_partition_and_on_the_asset(three_days, dagster):
     assert dagster.over_range("export_meters", *DAYS[:2]).success
     expected = ("FAILED", {DAYS[0]: "FAILED", DAYS[1]: "SUCCEEDED"})
@@ -271,6 +281,7 @@ def test_a_window_that_failed_on_the_command_line_fails_its_check(three_days, da
     assert dagster.shown(COMPLETE) == expected
 
 
+@pytest.mark.services
 def test_a_picked_window_that_another_worker_drops_is_still_exported(three_days, dagster):
     job, project = three_days.loaded(), three_days.project
     windows = backfill_windows(job, job.calendar.containing(at("2024-05-01")), utc_now())

@@ -31,6 +31,7 @@ def tick(project, instance):
     return partial(evaluate, project, instance)
 
 
+@pytest.mark.services
 def test_each_command_line_run_shows_once_on_its_partition(tick, dds, instance):
     for _ in range(2):
         assert dds("export", "run", "daily", *WINDOW).code == 0
@@ -67,6 +68,7 @@ def test_events_in_bulk_are_stored_as_dagster_stores_them(project, instance, mon
     assert all(expected) and stored() == expected
 
 
+@pytest.mark.services
 def test_a_request_ends_the_sensors_sleep_even_after_a_lost_connection(project, monkeypatch):
     monkeypatch.setattr(daemon, "_SHORTEST_PAUSE_SECONDS", 0)
     sleep = daemon.SensorSleep(project.project_folder, threading.Event())
@@ -109,6 +111,7 @@ def test_the_inbox_sensor_starts_an_import(tick, project):
     ]
 
 
+@pytest.mark.services
 def test_trimming_history_makes_no_window_run_again(tick, project, dds, instance, monkeypatch):
     [request] = tick("dds_dispatch")
     assert tick("dds_dispatch") == []

@@ -1,11 +1,14 @@
 from datetime import UTC, datetime
 from importlib.resources import files
 
+import pytest
+
 from dds_pipelines.demo.bookkeeping import top_up
 
 GATEWAY = "config/gateways/bookkeeping.yaml"
 
 
+@pytest.mark.services
 def test_a_new_month_reloads_only_its_own_fiscal_year(project, dds):
     project.write(GATEWAY, (files("dds_pipelines.demo") / "project" / GATEWAY).read_bytes())
 

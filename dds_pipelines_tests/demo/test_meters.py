@@ -1,6 +1,9 @@
+import pytest
+
 from dds_pipelines.project import load_project
 
 
+@pytest.mark.services
 def test_the_exports_offer_only_time_that_has_readings(project, dds):
     assert dds("init", project.root, "--demo").code == 0
     loaded = load_project(project.project_folder)

@@ -127,6 +127,7 @@ def test_cancel_stops_a_long_query_and_no_retry_follows(setup, ledger, slow_sour
     assert (run.state, run.attempt, setup.spooled(), slow_source()) == ("cancelled", 1, [], [])
 
 
+@pytest.mark.services
 def test_the_same_range_is_not_started_twice_and_a_killed_run_is_taken_over(
     setup, project, ledger, slow_source
 ):

@@ -171,6 +171,7 @@ def test_each_schedule_claims_its_own_selection_once_and_is_missed_when_overdue(
         assert len(claimed(now + timedelta(days=90))) == 2
 
 
+@pytest.mark.services
 def test_the_demo_erp_has_three_balanced_years_of_three_tenants_and_keeps_growing(source):
     for file in ("config/platform.yaml", "config/gateways/erp.yaml"):
         source.project.write(file, (DEMO / file).read_text("utf-8"))

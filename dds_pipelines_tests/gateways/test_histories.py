@@ -38,6 +38,7 @@ def world(project, dds, request):
     return world
 
 
+@pytest.mark.services
 def test_a_tenant_that_comes_back_does_not_pass_with_the_rows_that_were_kept(world):
     with world.editing() as erp:
         erp.delete_tenant("b")
@@ -112,6 +113,7 @@ def test_a_later_read_that_agrees_with_a_slow_run_raises_no_alarm(world, later):
         world.run()
 
 
+@pytest.mark.services
 def test_a_row_that_someone_moved_into_an_emptied_slice_is_not_staged_twice(world):
     post(world, "a", 2025)
     world.run()

@@ -160,6 +160,7 @@ def test_another_key_or_a_lifted_rule_reloads_every_year_and_nothing_is_hashed_t
     assert notes(["--year", "2024"], KEY) == hashed("one")
 
 
+@pytest.mark.services
 def test_one_gateways_rule_leaves_the_rows_of_another_and_does_not_wait_for_readers(erp):
     erp.configure(name="other", source_id=2)
     erp.run()
@@ -181,6 +182,7 @@ def test_one_gateways_rule_leaves_the_rows_of_another_and_does_not_wait_for_read
     assert erp.staged("count(note)") == [0]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("kind", ["postgres", "sqlite"])
 def test_where_removes_rows_in_every_year_and_lines_with_their_headers(source, kind):
     script = """CREATE TABLE heads (id integer PRIMARY KEY, tenant text, day date, test boolean);
@@ -264,6 +266,7 @@ def test_equal_values_have_one_hash_however_they_are_written_and_others_do_not()
     assert hashes(times, "timestamp with time zone") == hashes(written, "timestamp with time zone")
 
 
+@pytest.mark.services
 def test_a_rule_added_later_reaches_the_copies_of_every_year(source):
     source.sql(STAFF)
     copies = {"copies": [{"kind": "parquet", "path": "lake"}]}
@@ -289,6 +292,7 @@ def test_where_on_mariadb_follows_rows_that_enter_and_leave_by_key_range(source,
     assert source.staged() == [2, *range(3, 6000, 2)]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("rule", ["exclude_columns", "hash_columns"])
 def test_a_copied_slice_that_cannot_follow_a_new_rule_is_removed(source, rule):
     source.sql(STAFF.replace("'SECRET3'", "NULL").replace("'', NULL", "'', 'SECRET3'"))

@@ -6,6 +6,7 @@ from collections import Counter
 from datetime import datetime
 from decimal import Decimal
 
+import pytest
 from psycopg import sql
 
 
@@ -43,6 +44,7 @@ def assert_mirrored(source, table):
     assert list(source.types(table))[: len(names) + 1] == ["DatenquellenID", *names]
 
 
+@pytest.mark.services
 def test_the_finance_example_stages_every_value(example, source, samples):
     load_finance(source, samples)
     example.set_variables(FINANCE_URL=source.url)
@@ -63,6 +65,7 @@ def test_the_finance_example_stages_every_value(example, source, samples):
     assert source.loaded(name="finance") == set()
 
 
+@pytest.mark.services
 def test_pagila_keeps_its_types_and_reaches_the_store_through_staff(source, samples):
     load_pagila(source, samples)
     payment = {"date_column": "payment_date", "via": {"table": "staff", "key": "staff_id"}}
@@ -90,6 +93,7 @@ def test_pagila_keeps_its_types_and_reaches_the_store_through_staff(source, samp
     assert source.loaded() == set()
 
 
+@pytest.mark.services
 def test_chinook_stages_its_floats_as_the_decimals_they_stand_for(source, samples):
     file = samples / "chinook" / "Chinook_Sqlite.sqlite"
     tables = {

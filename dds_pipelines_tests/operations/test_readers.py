@@ -26,6 +26,7 @@ def reader(project, *arguments):
     return command(project.root, "db", "reader", *arguments, check=True).stdout.strip()
 
 
+@pytest.mark.services
 def test_a_reader_reads_present_and_future_results_and_nothing_else(private):
     private.sql("CREATE SCHEMA register; CREATE TABLE register.old AS SELECT 1")
     private.sql("CREATE TABLE public.other AS SELECT 3")
@@ -45,6 +46,7 @@ def test_a_reader_reads_present_and_future_results_and_nothing_else(private):
                 bi.execute(statement)
 
 
+@pytest.mark.services
 def test_a_new_password_ends_the_old_one_and_removal_ends_both(private):
     old, new = reader(private, "excel"), reader(private, "excel")
     psycopg.connect(new).close()

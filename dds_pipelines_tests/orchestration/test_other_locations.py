@@ -93,6 +93,7 @@ def test_their_stopped_schedule_does_not_pause_ours(project, ledger, instance):
     assert launches.pauses(ledger) == {("export", "daily", "schedule")}
 
 
+@pytest.mark.services
 def test_each_stopped_sensor_of_ours_is_a_concern(project, instance, dds):
     sensors = own_definitions(project.project_folder).get_repository_def().sensor_defs
     names = {sensor.name for sensor in sensors} - {"dds_dispatch"}

@@ -50,6 +50,7 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+@pytest.mark.services
 def test_no_other_package_imports_more_of_dagster_than_its_top_level():
     users = {
         path.relative_to(SOURCE).parent.as_posix()

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock, create_autospec
 
 import dagster as dg
+import pytest
 from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._core.workspace.load_target import ModuleTarget
 from dagster._grpc.client import DagsterGrpcClient
@@ -24,6 +25,7 @@ def test_a_full_disk_loses_log_lines_quietly(tmp_path, capsys):
     assert service.last_words == "first\nsecond" and capsys.readouterr().err == ""
 
 
+@pytest.mark.services
 def test_a_job_is_fetched_when_needed(project, instance, monkeypatch):
     project.write("config/importers/register/layout.yaml", FILES["importers/register/layout.yaml"])
     fetch_jobs_on_demand()

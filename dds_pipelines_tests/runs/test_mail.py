@@ -323,6 +323,7 @@ def test_no_further_report_is_begun_after_the_deadline(project):
     assert (len(server.messages), unreported(project)) == (1, 1)
 
 
+@pytest.mark.services
 def test_a_host_that_is_no_name_fails_nothing(project, dds, monkeypatch):
     def encode_only(address, *_):
         address[0].encode("idna")

@@ -69,6 +69,7 @@ def from_text(database, types, rows):
     return stored(database, types, write)
 
 
+@pytest.mark.services
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(list(VALUES)), min_size=1, max_size=4), st.booleans(), st.data())
 def test_binary_rows_store_what_their_text_would(database, types, as_text, data):

@@ -35,6 +35,7 @@ def server_of(cluster):
     return psutil.Process(int((cluster.data / "postmaster.pid").read_text().split()[0]))
 
 
+@pytest.mark.services
 def test_several_commands_at_once_share_a_server_and_leave_none_behind(root, cluster):
     results = list(ThreadPoolExecutor(4).map(lambda _: command(root, "runs", "list"), range(4)))
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * 4
@@ -80,6 +81,7 @@ def test_on_the_network_the_owner_cannot_log_in(root, cluster):
         psycopg.connect(f"postgresql://dds@127.0.0.1:{port}/postgres")
 
 
+@pytest.mark.services
 def test_processes_that_start_at_once_migrate_once(tmp_path, empty_database):
     (tmp_path / "config").mkdir()
     environment = os.environ | {"DDS_DATABASE_URL": empty_database}

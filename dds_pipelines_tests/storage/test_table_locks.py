@@ -25,6 +25,7 @@ def truncate(url, seconds):
         return fetch_value(connection, "SHOW lock_timeout")
 
 
+@pytest.mark.services
 def test_an_idle_reader_is_named_and_new_readers_get_through(empty_database, reader):
     with ThreadPoolExecutor(1) as pool, connect(empty_database) as newcomer:
         waiting = pool.submit(truncate, empty_database, 3)
@@ -39,6 +40,7 @@ def test_an_idle_reader_is_named_and_new_readers_get_through(empty_database, rea
     assert "program report, idle in transaction since" in str(refusal.value)
 
 
+@pytest.mark.services
 def test_a_reader_that_ends_in_time_is_waited_for(empty_database, reader):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(truncate, empty_database, 30)

@@ -77,6 +77,7 @@ def check_the_further_parts(project):
     assert project.sql(rows.format("staging.")) == source
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("backup", STORED, ids=lambda path: path.name)
 def test_every_stored_project_still_opens(tmp_path, empty_database, backup):
     project = restored(backup, tmp_path / "project", empty_database)
@@ -85,6 +86,7 @@ def test_every_stored_project_still_opens(tmp_path, empty_database, backup):
         check_the_further_parts(project)
 
 
+@pytest.mark.services
 def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
     original = SampleProject(tmp_path / "original", "")
     fill(original)
@@ -98,6 +100,7 @@ def test_a_project_with_a_private_server_is_restored_whole(tmp_path):
     copy.project_folder.cluster.release()
 
 
+@pytest.mark.services
 def test_a_backup_waits_for_the_run_under_way(project, tmp_path, empty_database):
     backup = threading.Thread(
         target=small_project.dds, args=[project.root, "backup", tmp_path / "backup.tar"]
@@ -253,6 +256,7 @@ def test_a_failed_restore_leaves_the_given_folder_itself_alone(dds, tmp_path):
     assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.services
 def test_runs_go_on_during_the_dump_and_stay_out_of_the_backup(
     project, dds, tmp_path, empty_database, monkeypatch
 ):

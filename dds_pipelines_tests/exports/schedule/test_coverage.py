@@ -35,6 +35,7 @@ def test_days_that_were_exported_cover_their_hours(setup, ledger):
     assert strip(setup, ledger, "2024-05-02T02:00") == ["success"] * 22 + ["not exported"] * 2
 
 
+@pytest.mark.services
 def test_hours_that_were_exported_cover_their_days_and_the_rest_is_missing(setup, ledger):
     setup.job(period="hourly")
     setup.backfill("2024-05-01", "2024-05-02T10:00")

@@ -115,6 +115,7 @@ edits = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.services
 @given(st.lists(st.tuples(edits, st.integers(0, 20_000)), min_size=2, max_size=8))
 def test_no_sequence_of_edits_and_downtimes_repeats_or_loses_a_moment(setup, steps):
     setup.csv("time,load\n")

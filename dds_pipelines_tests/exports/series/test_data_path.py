@@ -34,6 +34,7 @@ readings = st.tuples(
 )
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("layout", ["long", "wide"])
 @settings(max_examples=60)
 @given(st.lists(st.lists(readings, min_size=1, max_size=25), max_size=6))

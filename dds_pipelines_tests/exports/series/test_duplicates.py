@@ -241,6 +241,7 @@ def cells_of(text, layout):
     return sorted((p, datetime.fromisoformat(time), v or None) for p, _, time, v in rows)
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("kind", "examples"),
     [("csv", 120), ("parquet", 10), ("xlsx", 10), ("sqlite", 20), ("postgres", 20)],

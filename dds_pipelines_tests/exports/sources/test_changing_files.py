@@ -17,6 +17,7 @@ def append(project, text):
         file.write(text)
 
 
+@pytest.mark.services
 def test_a_file_that_is_still_being_copied_is_read_once_it_is_whole(setup, project, monkeypatch):
     setup.csv(CUT, still_seconds=1)
     pieces, state_of = list("98.316\n"), stillness.state_of

@@ -40,6 +40,7 @@ def test_a_repeat_inserts_and_updates_and_only_replace_deletes(setup, project, s
     assert staged() == [("A", "9.10")]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("partitioned", [False, True])
 def test_each_value_is_that_of_the_latest_export_that_had_one(setup, project, staged, partitioned):
     if partitioned:

@@ -76,6 +76,7 @@ def visible(remote):
     return {name: data for name, data in remote.files().items() if "/." not in name}
 
 
+@pytest.mark.services
 def test_a_cut_transfer_shows_nothing_and_the_retry_sends_the_same_file(setup, project, remote):
     setup.csv(ROWS)
     setup.job(retry={"max_attempts": 3, "interval_seconds": 0})
@@ -95,6 +96,7 @@ def test_a_cut_transfer_shows_nothing_and_the_retry_sends_the_same_file(setup, p
     assert run["sent_to"].endswith(NAME) and "Traceback" not in result.err
 
 
+@pytest.mark.services
 def test_a_failed_delivery_costs_no_name_and_nothing_is_overwritten(setup, project, remote):
     setup.csv(ROWS)
     with Cutter(remote.port, 1) as cutter:
@@ -119,6 +121,7 @@ def test_a_failed_delivery_costs_no_name_and_nothing_is_overwritten(setup, proje
     assert remote.files() == {NAME: first, "2024/LP_0501_r002.csv": Path(run["file"]).read_bytes()}
 
 
+@pytest.mark.services
 def test_a_file_whose_series_became_too_confidential_is_not_sent(setup, bucket):
     setup.csv(ROWS)
     setup.job(retry={"max_attempts": 3, "interval_seconds": 0})

@@ -185,6 +185,7 @@ def test_value_that_does_not_fit_in_the_middle_of_a_scan_becomes_text(source):
     assert in_lake(source, "count(*), min(due)") == [(2000, "infinity")]
 
 
+@pytest.mark.services
 def test_s3_gets_the_same_files(erp, bucket):
     erp.configure(copies=[{"kind": "parquet", "path": f"{bucket.url}/lake", **bucket.settings}])
     erp.run()

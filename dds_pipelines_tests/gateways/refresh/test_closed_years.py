@@ -10,6 +10,7 @@ CLOSED = {2024: ["a"]}
 VERSIONS = "id, xmin::text"
 
 
+@pytest.mark.services
 def test_a_change_fails_by_key_and_column_until_the_year_is_reopened(erp):
     erp.sql(MORE)
     erp.run()
@@ -79,6 +80,7 @@ def test_a_row_that_leaves_for_another_tenant_is_known_by_the_rest_of_its_key(er
     assert places(erp) == [*before, (6, "b", 2025)]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("exempt", [{}, {"lines": "all"}, {"postings": "all"}], ids=str)
 def test_no_row_is_lost_on_its_way_into_or_out_of_a_closed_year(erp, exempt):
     erp.sql("""INSERT INTO postings VALUES (6, 'a', '2025-01-01'), (7, 'a', '2026-01-01');
@@ -109,6 +111,7 @@ def test_the_error_names_a_write_to_staging_or_a_new_setting_and_reopens_one_ten
     assert "`dds gateway reopen erp --year 2024 --tenant 'a b'`" in error
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("cause", ["an exempt change", "damage"])
 def test_no_write_empties_a_vanished_column_in_a_closed_year(erp, cause):
     erp.sql(f"{MORE}; ALTER TABLE postings ADD open integer DEFAULT 1")

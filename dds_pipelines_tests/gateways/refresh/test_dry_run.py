@@ -1,3 +1,6 @@
+import pytest
+
+
 def plan_of(erp, *options, **expected):
     slices = erp.run("--dry-run", *options, **expected).json["slices"]
     return {(s["tenant"], s["fiscal_year"]): s["action"] for s in slices}
@@ -22,6 +25,7 @@ def test_a_first_dry_run_creates_nothing(erp, project):
     assert not project.sql("SELECT FROM pg_namespace WHERE nspname = 'staging'")
 
 
+@pytest.mark.services
 def test_a_run_loads_what_the_dry_run_has_planned(erp, project):
     erp.run()
     erp.sql("UPDATE postings SET note = 'new' WHERE id = 1")

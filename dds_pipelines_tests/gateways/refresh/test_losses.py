@@ -90,6 +90,7 @@ def test_rows_that_are_kept_for_one_tenant_are_not_staged_for_another_as_well(le
     assert rows(erp, "postings") == rows(erp, "lines") == {"a": 120, "b": 120}
 
 
+@pytest.mark.services
 def test_the_page_accepts_the_loss_of_one_table_and_tenant(ledger_of_120):
     erp = ledger_of_120
     erp.sql("DELETE FROM lines")

@@ -23,6 +23,7 @@ def places(erp, table="postings"):
     return erp.staged("id, _tenant, _fiscal_year", table)
 
 
+@pytest.mark.services
 def test_a_narrowed_run_takes_along_the_other_side_of_a_move(either):
     either.sql("CREATE TABLE lines AS SELECT id FROM postings")
     either.configure(LINES)

@@ -62,6 +62,7 @@ def test_a_slow_failure_does_not_mark_the_slices_of_a_later_run(erp, monkeypatch
     assert erp.project.sql("SELECT DISTINCT error FROM staging._dds_slices") == [(None,)]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("day", ["2025-01-01", "2024-07-01"], ids=["new slice", "grown slice"])
 def test_a_run_that_waits_for_a_truncate_doubles_nothing(erp, monkeypatch, day):
     erp.run()

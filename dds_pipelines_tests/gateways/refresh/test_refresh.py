@@ -188,6 +188,7 @@ def test_a_table_that_is_refilled_under_the_snapshot_empties_nothing(
     assert erp.staged() == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("stop", ["kill", "cancel"])
 def test_a_load_that_is_stopped_halfway_shows_progress_and_never_half_a_tenant_year(erp, stop):
     erp.sql("CREATE TABLE lines AS SELECT id, 'old' AS note FROM postings")
@@ -326,6 +327,7 @@ def test_a_column_that_is_widened_after_the_reading_gets_the_right_values(source
     assert source.staged() == [7]
 
 
+@pytest.mark.services
 def test_a_table_whose_name_looks_like_a_pattern_is_loaded(source):
     source.sql('CREATE TABLE "paid?" AS SELECT 7 AS id')
     source.configure({"paid?": {}}, tenants=None)

@@ -42,6 +42,7 @@ def changes(erp):
         FROM staging._dds_changes WHERE run_id = (SELECT max(id) FROM dds.runs) ORDER BY 1, 2, 3""")
 
 
+@pytest.mark.services
 def test_a_night_reads_a_few_ranges_and_writes_and_records_only_what_differs(ledger):
     assert {(change, key) for _, change, key, *_ in changes(ledger)} == {("added", None)}
     before = set(ledger.staged("id, xmin::text"))
@@ -92,6 +93,7 @@ def test_new_storage_in_the_source_is_read_and_nothing_is_written(ledger):
     assert (rows_read(result), changes(ledger), rows_read(ledger.run())) == (4001, [], 0)
 
 
+@pytest.mark.services
 def test_a_slice_that_has_mostly_changed_is_replaced_and_counted(ledger, monkeypatch):
     monkeypatch.setattr(transaction, "MANY_CHANGES", 100)
     ledger.sql("UPDATE postings SET note = 'x' WHERE id > 5")
@@ -99,6 +101,7 @@ def test_a_slice_that_has_mostly_changed_is_replaced_and_counted(ledger, monkeyp
     assert is_mirrored(ledger) and changes(ledger) == [(2024, "changed", None, None, 2995)]
 
 
+@pytest.mark.services
 def test_ranges_that_do_not_add_up_are_followed_by_a_read_of_the_whole_slice(ledger):
     ledger.project.sql(f"{OWN_WRITES}; DELETE FROM staging.postings WHERE id = 901")
     ledger.sql(NIGHT)

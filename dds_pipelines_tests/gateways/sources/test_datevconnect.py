@@ -35,6 +35,7 @@ def datev(gateway, serve):
     return datev
 
 
+@pytest.mark.services
 def test_the_whole_preset_stages_with_what_rows_leave_out_added(gateway, datev):
     link, quantity = 'BEDI "4711"', Decimal("123456789012.3456")
     nested = {"open_item_information": {"due": Decimal("1.10")}}
@@ -116,6 +117,7 @@ def test_open_items_on_overlong_pages_arrive_once_with_fields_the_documents_lack
     assert gateway.rows("accounts-receivable", columns) == [(11, 11, "manual", "true")]
 
 
+@pytest.mark.services
 def test_a_client_that_an_incomplete_list_lacks_fails_and_keeps_its_rows(gateway, datev):
     gateway.write(datev.source | {"page_size": 10}, **ONLY_POSTINGS)
     gateway.run()

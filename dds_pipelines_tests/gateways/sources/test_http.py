@@ -217,6 +217,7 @@ def test_years_before_a_raised_first_year_keep_their_rows(gateway, api):
     assert {year for *_, year in gateway.run(code=1)} == {2024}
 
 
+@pytest.mark.services
 def test_slices_are_read_side_by_side_and_wait_together(gateway, serve):
     all_four, times = threading.Barrier(4, timeout=20), []
 

@@ -172,6 +172,7 @@ def invoice(name, day, *amounts):
     return {"id": name, "postingDate": day, "salesInvoiceLines": lines, "dimensionSetLines": tags}
 
 
+@pytest.mark.services
 def test_lines_come_through_their_parents_and_take_their_year(gateway, service):
     invoices = [invoice("a", "2024-03-31", 1, 2, 3, 4, 5), invoice("b", "2024-04-01", 6)]
     service.sets[f"{service.north}/salesInvoices"] = [*invoices, invoice("c", "2024-04-02")]

@@ -43,6 +43,7 @@ def test_a_view_survives_the_widening_of_its_column(erp):
     assert erp.project.sql("SELECT min(id) FROM by_number") == [(2**40 + 1,)]
 
 
+@pytest.mark.services
 def test_the_remedy_for_two_gateways_that_disagree_on_a_type_breaks_neither(erp):
     erp.run()
     erp.sql("""CREATE SCHEMA other; CREATE TABLE other.postings AS
@@ -64,6 +65,7 @@ def test_the_remedy_for_two_gateways_that_disagree_on_a_type_breaks_neither(erp)
     assert erp.staged() == [*"12346", "X1", "X2", "X3", "X4", "X5"]
 
 
+@pytest.mark.services
 def test_a_long_reader_delays_a_change_of_columns_but_never_a_load(erp):
     erp.configure(target={"lock_timeout_seconds": 1})
     erp.run()
@@ -76,6 +78,7 @@ def test_a_long_reader_delays_a_change_of_columns_but_never_a_load(erp):
     erp.run()
 
 
+@pytest.mark.services
 def test_a_truncate_gives_up_on_a_long_reader_and_names_it(erp):
     erp.configure(target={"lock_timeout_seconds": 1})
     erp.run()

@@ -75,6 +75,7 @@ def test_a_writer_needs_no_right_on_the_state_tables(erp):
     assert erp.loaded() == ONE
 
 
+@pytest.mark.services
 def test_upkeep_and_our_own_writes_are_no_damage(erp):
     erp.run()
     for upkeep in (

@@ -36,6 +36,7 @@ def test_an_edit_in_the_source_that_keeps_the_count_is_outdated(erp, kind, tmp_p
     assert erp.troubles("--cached") == {("b", 2024): "outdated"}
 
 
+@pytest.mark.services
 def test_a_source_that_is_put_back_from_a_cold_copy_is_judged_by_its_sums_too(erp, tmp_path):
     def post_and_refresh(amount):
         with connect(cluster.acquire()) as source:
@@ -73,6 +74,7 @@ def test_a_table_that_cannot_be_compared_has_not_passed(erp):
     assert erp.troubles() == {}
 
 
+@pytest.mark.services
 def test_damage_fails_the_gateways_health_until_it_is_mended(erp):
     erp.configure(health_check=True)
     erp.run()
@@ -102,6 +104,7 @@ def test_a_failed_slice_counts_after_its_run_was_acknowledged(erp):
     assert erp.health()["state"] == "warning"
 
 
+@pytest.mark.services
 def test_a_silent_target_delays_the_health_check_once_and_is_not_ok(erp, server):
     with Relay(server.new_database()) as relay:
         for number, name in enumerate(["erp", "second", "third", "fourth", "fifth"]):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from dds_pipelines.gateways.flow import find_gateway
 
 FILE = """\
@@ -23,6 +25,7 @@ def closed(erp):
     return find_gateway(erp.project.project_folder, "erp").spec.closed_years
 
 
+@pytest.mark.services
 def test_a_year_is_closed_once_it_is_equal_and_then_keeps_its_rows_until_reopened(erp):
     def gateway(command, *options, code=0):
         result = erp.dds("gateway", command, "erp", *options)

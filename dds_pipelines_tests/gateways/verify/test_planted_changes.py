@@ -111,6 +111,7 @@ class Plan:
         assert verify() == []
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("seed", SEEDS)
 def test_postgres(source, verify, seed):
     plan = Plan(POSTGRES, seed)

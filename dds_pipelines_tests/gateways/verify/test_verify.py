@@ -5,11 +5,14 @@ import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from dds_pipelines.gateways.flow import find_gateway
 from dds_pipelines.gateways.run import Runner
 from dds_pipelines.runs.worker import Worker
 
 
+@pytest.mark.services
 def test_it_names_each_row_that_differs_and_the_next_run_mends_those_slices(erp, verify, unnoticed):
     assert [change for *_, change, _ in verify()] == ["missing"] * 5
     assert erp.project.sql("SELECT to_regnamespace('staging')") == [(None,)]
@@ -118,6 +121,7 @@ def test_files_are_read_again_and_our_own_conversions_are_no_difference(
     assert verify() == [(None, 2024, {"id": "2"}, "changed", {"note": ("new", "old")})]
 
 
+@pytest.mark.services
 def test_the_report_holds_what_an_auditor_needs_and_keeps_text_as_text(erp, verify, tmp_path):
     def report():
         verify("--report", tmp_path / "report.html")
@@ -210,6 +214,7 @@ def test_it_follows_the_rules_for_private_data_and_what_it_has_quoted_is_removed
     assert "postings: where id &lt;&gt; 5" in traces()
 
 
+@pytest.mark.services
 def test_the_next_run_loads_a_change_that_a_version_column_has_hidden(source, verify, tmp_path):
     def erp(statement):
         with closing(sqlite3.connect(tmp_path / "erp.db")) as database, database:

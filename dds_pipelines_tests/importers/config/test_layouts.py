@@ -192,6 +192,7 @@ def sor2(project):
     return project
 
 
+@pytest.mark.services
 def test_generated_sor_deliveries_load_daily_and_move_to_the_drafted_layout(sor2, dds):
     now = datetime(2025, 3, 1, 12, tzinfo=UTC)
     sor.top_up(sor2.project_folder, now)

@@ -80,6 +80,7 @@ def test_a_given_date_outlasts_a_stop_and_a_future_one_is_stopped(register):
     assert register.run("--valid-from", "2024-01-01").code == 2
 
 
+@pytest.mark.services
 def test_every_format_gives_the_same_rows_and_a_draft_that_fits(register):
     rows = [(1, "Næstved", date(2020, 1, 31)), (2, "b", date(2021, 2, 1))]
     file = {"table": "Units", "key": ["Id"], "columns": COLUMNS}
@@ -135,6 +136,7 @@ def test_a_draft_finds_a_key_that_only_the_end_of_the_file_reveals(register, mon
     assert register.dds("import", "run", "facts", path).code == 0
 
 
+@pytest.mark.services
 def test_check_refuses_columns_that_no_row_can_hold(register):
     register.layout(key=["c0"], columns={f"c{n}": {"type": "integer"} for n in range(1000)})
     result = register.dds("check")

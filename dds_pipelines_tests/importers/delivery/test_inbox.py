@@ -103,6 +103,7 @@ def test_the_sensor_claims_the_first_delivery_once_it_has_stopped_growing(regist
     assert [run.state for run in ledger.history("importer", "register")] == ["success"] * 2
 
 
+@pytest.mark.services
 def test_a_growing_zip_waits_and_holds_back_later_names(register):
     register.properties(period=0.6)
     content = zipped(units("1;a;"))
@@ -169,6 +170,7 @@ def test_the_pages_can_name_only_deliveries_in_the_inbox(register):
     assert outside.exists()
 
 
+@pytest.mark.services
 def test_a_killed_import_is_not_running_and_is_taken_up_again(register, ledger):
     with import_held_up(register) as process:
         code, first, second = register.status()
@@ -182,6 +184,7 @@ def test_a_killed_import_is_not_running_and_is_taken_up_again(register, ledger):
     assert re.findall(r"Result=(\w+)", register.log("-sla")) == ["OK", "ERROR", "OK"]
 
 
+@pytest.mark.services
 def test_a_cancelled_import_writes_nothing_and_is_not_taken_up_again(register, ledger):
     with import_held_up(register) as process:
         (run,) = ledger.unfinished("importer", "register")

@@ -142,6 +142,7 @@ def test_a_missing_total_costs_no_row(register):
     )
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("change", ["added", "retyped", "rekeyed", "renamed", "cleandb"])
 def test_an_idle_reader_is_named_by_an_import_and_does_not_hinder_its_dry_run(
     register, monkeypatch, change

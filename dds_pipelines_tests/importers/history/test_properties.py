@@ -85,6 +85,7 @@ def attempt(register):
         (register.inbox / "LOCKED").unlink(missing_ok=True)
 
 
+@pytest.mark.services
 @settings(max_examples=8)
 @given(steps=st.lists(STEPS, min_size=3, max_size=7))
 def test_reading_as_of_any_delivery_gives_exactly_that_delivery(register, monkeypatch, steps):

@@ -109,6 +109,7 @@ def sheets(draw):
     return xml
 
 
+@pytest.mark.services
 @given(
     sheets(),
     st.integers(20, 400),

@@ -77,6 +77,7 @@ def database(plant):
     return plant
 
 
+@pytest.mark.services
 def test_an_error_is_as_confidential_as_anything_in_the_source(web, plant):
     plant.write("readings.csv", GARBLED)
     run = export(web, plant)

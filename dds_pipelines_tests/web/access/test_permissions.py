@@ -237,6 +237,7 @@ def test_the_actions_cover_every_route():
     assert untried == []
 
 
+@pytest.mark.services
 def test_in_a_browser_each_role_may_do_exactly_its_own(stage):
     faults = {
         (action.request, who): fault
@@ -247,6 +248,7 @@ def test_in_a_browser_each_role_may_do_exactly_its_own(stage):
     assert faults == {}
 
 
+@pytest.mark.services
 def test_a_token_has_its_accounts_rights_but_sends_no_form(stage):
     def is_allowed(action, who):
         if who is None and "/metrics" in action.request:
@@ -285,6 +287,7 @@ def test_behind_a_proxy_the_base_url_is_our_own_origin(web, project):
     assert browser.post("/dds/account/tokens", headers=origin).status_code == 303
 
 
+@pytest.mark.services
 def test_every_change_is_in_the_audit_trail(stage):
     unrecorded = []
     for action in ACTIONS:

@@ -71,6 +71,7 @@ TYPED = st.lists(
 ).map(lambda parts: "".join(parts).strip())
 
 
+@pytest.mark.services
 def test_what_is_typed_stays_text(web, plant):
     browser = web.user(AUTHOR)
 

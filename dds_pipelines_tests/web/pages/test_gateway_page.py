@@ -60,6 +60,7 @@ def test_the_page_starts_a_verification_whose_values_only_admins_see(erp, web, p
     assert "secret" not in web.script(STRANGER).get("/dds/api/runs/2").text
 
 
+@pytest.mark.services
 def test_changes_and_closed_years_show_and_only_admins_see_keys_and_values(erp, web, people):  # noqa: F811
     admin, user = people
     erp.sql("INSERT INTO postings SELECT n, 'a', '2024-01-01' FROM generate_series(47100, 47119) n")

@@ -104,6 +104,7 @@ def messages_in(path):
     return [f"`{one}`" if re.match(r"dds \w+ \w", one) else one for one in texts]
 
 
+@pytest.mark.services
 def test_no_message_sends_the_reader_of_a_page_to_the_command_line():
     package = REPOSITORY / "dds_pipelines"
     assert all(any(package.glob(f"{name}*")) for name in NOT_FOR_PAGES)
@@ -229,6 +230,7 @@ def test_a_block_holds_what_its_author_may_see_and_refuses_mistakes(web, plant):
     assert (plant.root / "config/blocks/power.yaml").exists()
 
 
+@pytest.mark.services
 def test_a_locked_source_holds_up_no_page(web, plant, monkeypatch):
     monkeypatch.setattr(routing, "_CATALOG_SECONDS", 1)
     plant.write("config/sources/sql.yaml", SQL_SOURCE)
@@ -243,6 +245,7 @@ def test_a_locked_source_holds_up_no_page(web, plant, monkeypatch):
     assert "<td>far</td>" in admin.get("/dds/blocks/sql").text
 
 
+@pytest.mark.services
 def test_a_catalogue_that_is_always_slow_fails_only_the_first_request(web, plant, monkeypatch):
     monkeypatch.setattr(routing, "_CATALOG_SECONDS", 0.1)
     web.connection.execute("CREATE VIEW points AS SELECT 1 id, 'far' point, pg_sleep(1)::text unit")

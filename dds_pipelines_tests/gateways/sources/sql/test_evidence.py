@@ -39,6 +39,7 @@ def run(dds, *options):
     return result
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("kind", [Postgres, pytest.param(MariaDb, marks=pytest.mark.services)])
 def test_the_checksum_of_a_view_notices_each_edit_and_spares_the_other_rows(
     kind, request, project, dds

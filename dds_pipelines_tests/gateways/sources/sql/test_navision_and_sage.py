@@ -63,6 +63,7 @@ def test_a_year_start_of_a_tenant_outside_the_selection_is_no_slip(erp, options)
     assert "fiscal_year_starts" not in erp.run(*options).err
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("options", [(), ("--year", "2024")])
 def test_a_year_start_of_no_tenant_gets_a_warning(source, options):
     use_sqlite(source, ENTRIES, DATED, tenants=starting_in_april("CRONUS UK"))

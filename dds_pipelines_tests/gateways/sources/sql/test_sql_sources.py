@@ -301,6 +301,7 @@ def test_a_canonical_key_takes_over_the_rows_of_a_staged_spelling(source):
     assert source.staged("id, _tenant") == [(1, "ACME"), (2, "ACME"), (3, "other")]
 
 
+@pytest.mark.services
 def test_spellings_are_found_among_a_thousand_tenants(source):
     script = """CREATE TABLE postings (tenant TEXT COLLATE NOCASE);
         WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)

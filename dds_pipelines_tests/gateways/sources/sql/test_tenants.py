@@ -52,6 +52,7 @@ def test_each_schema_is_a_tenant(source):
     assert source.staged() == [2]
 
 
+@pytest.mark.services
 def test_a_tenant_whose_database_is_down_keeps_its_rows_and_stops_no_other(erp, server):
     south = server.new_database()
     with connect(south) as connection:
