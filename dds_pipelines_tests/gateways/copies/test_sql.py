@@ -38,6 +38,7 @@ class Place:
     params=[
         "sqlite",
         "postgres",
+        "generic",
         pytest.param("mariadb", marks=SERVICE),
         pytest.param("mssql", marks=[SERVICE, needs_sql_server]),
     ]
@@ -50,6 +51,9 @@ def place(request, project):
         yield Place(request.getfixturevalue("mariadb")(), project.root)
     elif request.param == "postgres":
         yield Place(project.url, project.root, "mart")
+    elif request.param == "generic":
+        # Dagster's driver, for which we have no path of our own.
+        yield Place(project.url.replace("://", "+psycopg2://"), project.root, "mart")
     else:
         yield Place("sqlite:///copy.db", project.root)
 
