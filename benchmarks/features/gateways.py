@@ -21,6 +21,7 @@ FIRST_LOADS = {
     "hashed": "The same with a hashed column",
     "lake": "The same with a Parquet copy",
     "mart": "The same with a SQLite copy",
+    "store": "The same with a PostgreSQL copy",
     "audit": "An audit export, balanced by document",
     "packed": "The same as CSV in gzip",
 }
@@ -46,6 +47,7 @@ def _of_journal(trial: Trial, kind: str, name: str) -> str:
     copies = {
         "lake": f"{{kind: parquet, path: {name}}}",
         "mart": f'{{kind: sql, url: "sqlite:///{name}.db"}}',
+        "store": f'{{kind: sql, url: "{trial.url}", schema: {name}_copy}}',
     }
     return f"""source: {{kind: sql, url: "{trial.source}"}}, tenants: {{column: company}},
         hash_key: a key that guards nothing but a benchmark, copies: [{copies.get(kind, "")}],
