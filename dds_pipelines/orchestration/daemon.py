@@ -1,7 +1,6 @@
 """Dagster's daemon: quicker to notice work, and fairer with slots.
 
-Waking the sensors ends a small run from a page in 3.6 s instead of 5.9 s. Looking for backfills
-more often ends one of 96 windows in 12 s instead of 21 s.
+Left alone, it would see a page's request up to 5 seconds late, and a backfill up to 30.
 """
 
 import threading

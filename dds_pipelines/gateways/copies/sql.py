@@ -1,4 +1,4 @@
-"""A copy as tables in another database, written through SQLAlchemy."""
+"""A copy as tables in another database."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -221,11 +221,9 @@ class SqlDestination(CopyDestination):
         return _TYPES[column.kind]
 
     def _is_text(self, column: CopiedColumn) -> bool:
-        """Whether the database gets the column's values as text, for lack of an exact type."""
-        if column.kind == "numeric":
-            has_too_many_places = self._dialect == "mysql" and column.scale > _MOST_MYSQL_PLACES
-            return self._dialect == "sqlite" or has_too_many_places
-        return column.kind == "uuid" and self._dialect in ("mysql", "sqlite")
+        """Whether the database keeps the column's numbers as text, for lack of an exact type."""
+        has_too_many_places = self._dialect == "mysql" and column.scale > _MOST_MYSQL_PLACES
+        return self._dialect == "sqlite" or has_too_many_places
 
     def _totals(
         self, stored: sa.Table, table: CopiedTable, key: TenantYear, summed: list[str]
@@ -234,7 +232,7 @@ class SqlDestination(CopyDestination):
         for column, there in zip(table.columns, stored.c, strict=True):
             if column.name not in summed:
                 continue
-            if column.kind == TEXT or self._dialect == "sqlite" or self._is_text(column):
+            if column.kind == TEXT or self._is_text(column):
                 values = self._connection.execute(sa.select(there).where(*holds)).scalars()
                 sums[column.name] = total_of(values)
             else:

@@ -97,7 +97,8 @@ def _sample(opener: Opener, file: str, options: FileOptions) -> str:
     for chunk in utf8_chunks(opener, _SAMPLE_BYTES, file, options.encoding):
         data += chunk
         lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
-        if lines > (options.header_line or 0) + SAMPLE_ROWS * (len(data) < _MOST_SAMPLE_BYTES):
+        wanted_rows = SAMPLE_ROWS if len(data) < _MOST_SAMPLE_BYTES else 0
+        if lines > (options.header_line or 0) + wanted_rows:
             break
         if len(data) > max(options.max_line_bytes, _SAMPLE_BYTES):
             if lines:
